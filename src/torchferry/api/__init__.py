@@ -1,0 +1,1 @@
+"""The public functions. `torchferry` exports them on first use."""

@@ -1,0 +1,77 @@
+"""`convert` and `verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torchferry.api import jobs
+from torchferry.core.result import Journal, Result
+from torchferry.pipeline import Order
+from torchferry.sources.models import FilePath, Source
+from torchferry.targets import onnx
+
+
+def convert(
+    model: Any,
+    inputs: Any,
+    path: FilePath,
+    to: str | None = None,
+    opset: int | None = None,
+    dynamic: Mapping[str, Any] | None = None,
+    ranges: Mapping[str, tuple[int, int]] | None = None,
+    samples: Sequence[Any] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    *,
+    args: Mapping[str, Any] | None = None,
+    weights: FilePath | None = None,
+    weights_key: str | None = None,
+    load_with: str | None = None,
+    trust_pickle: bool = False,
+    paths: Sequence[FilePath] = (),
+    plugins: Sequence[FilePath] = (),
+    keep_ops: Sequence[str] = (),
+    accept_limits: bool = False,
+    keep_unverified: bool = False,
+) -> Result:
+    """Writes the model to `path`, once the file has been run and shown to match it.
+
+    `model` is a module or a MODEL string. `inputs` is a tensor or array, a tuple (positional), a dict (by name), or
+    None where the model brings its own. `dynamic` names the axes that may vary, as in `{"x": {0: "batch"}}`, and
+    `ranges` bounds them. The keyword-only options are those of the command line.
+
+    Raises ConversionError, and leaves `path` as it was, if no such file can be made.
+    """
+    order = Order(Path(path), onnx.choose(Path(path), to, opset), accept_limits, keep_unverified)
+    source = Source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins)
+    example = jobs.Example(inputs, dynamic, ranges, samples, input_names, output_names)
+    return jobs.convert(source, example, order, Journal(), keep_ops)
+
+
+def verify(
+    path: FilePath,
+    model: Any,
+    inputs: Any = None,
+    *,
+    dynamic: Mapping[str, Any] | None = None,
+    ranges: Mapping[str, tuple[int, int]] | None = None,
+    samples: Sequence[Any] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    args: Mapping[str, Any] | None = None,
+    weights: FilePath | None = None,
+    weights_key: str | None = None,
+    load_with: str | None = None,
+    trust_pickle: bool = False,
+    paths: Sequence[FilePath] = (),
+    plugins: Sequence[FilePath] = (),
+) -> Result:
+    """Compares a file from any tool with its model. The probes vary every axis that the file declares dynamic.
+
+    Raises ConversionError if they do not match.
+    """
+    source = Source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins)
+    example = jobs.Example(inputs, dynamic, ranges, samples, input_names, output_names)
+    return jobs.verify(Path(path), source, example, Journal())

@@ -1,0 +1,107 @@
+"""NumPy on values that depend on the inputs. `torch._numpy` stands behind the arrays, so the recorder sees it all."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry.capture import idioms, private
+from torchferry.capture.scalars import Real, Size, compute, is_symbolic
+from torchferry.core.patching import patched
+
+_ON_NUMBERS = {
+    "add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "floor_divide": "floordiv",
+    "remainder": "mod", "power": "pow", "absolute": "abs", "minimum": "sym_min", "maximum": "sym_max", "equal": "eq",
+    "not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge",
+    **{name: name for name in ("sqrt", "exp", "log", "log2", "sin", "cos")},
+}  # fmt: skip
+_ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "rint": "round", "round": "round", "around": "round"}
+#: These take sizes, which torch accepts in symbolic form.
+_TAKE_SIZES = {"zeros", "ones", "empty", "full", "eye", "reshape", "tile", "repeat", "broadcast_to", "roll"}
+
+
+def wrap(tensor: torch.Tensor) -> Any:
+    return private.numpy_on_torch().ndarray(tensor)
+
+
+def _double(value: Any) -> Any:
+    """As an array, in NumPy's default types."""
+    if not idioms.holds_symbols(value) or idioms.is_array(value):
+        return value
+    if isinstance(value, list | tuple) and any(idioms.is_array(item) and item.ndim for item in value):
+        return value
+    natural = idioms.tensor(value)
+    return wrap(idioms.tensor(value, torch.float64) if natural.is_floating_point() else natural)
+
+
+def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """One of NumPy's functions, on arguments of which any may be symbolic."""
+    if not any(idioms.holds_symbols(arg) for arg in (*args, *kwargs.values())):
+        return function(*args, **kwargs)
+    name, numpy = function.__name__, private.numpy_on_torch()
+    if (result := _on_numbers(name, args, kwargs)) is not NotImplemented:
+        return result
+    if name in ("arange", "linspace") and kwargs.keys() <= {"dtype", "num"}:
+        bounds = [idioms.number(arg) for arg in (*args, *([kwargs["num"]] if "num" in kwargs else []))]
+        whole = name == "arange" and all(isinstance(bound, int) for bound in bounds)
+        line = wrap(getattr(torch, name)(*bounds, dtype=torch.int64 if whole else torch.float64))
+        return line.astype(kwargs["dtype"]) if kwargs.get("dtype") else line
+    home = getattr(numpy, (getattr(function, "__module__", "") or "").rpartition(".")[2], numpy)
+    ours = getattr(home, name, None) or getattr(numpy, name, None)
+    if ours is None:
+        return getattr(function, "_implementation", function)(*args, **kwargs)
+    result = ours(*(args if name in _TAKE_SIZES else map(_double, args)), **kwargs)
+    from_numbers = not any(map(idioms.is_array, private.tree_leaves(args)))
+    return result.tensor.item() if from_numbers and idioms.is_array(result) and result.ndim == 0 else result
+
+
+def _on_numbers(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def is_number(value: Any) -> bool:
+        return isinstance(value, int | float | np.number)
+
+    if kwargs:
+        return NotImplemented
+    if name == "prod" and len(args) == 1 and isinstance(args[0], list | tuple) and all(map(is_number, args[0])):
+        return math.prod(args[0])
+    if not all(map(is_number, args)):
+        return NotImplemented
+    if name in _ROUNDINGS and len(args) == 1:
+        return compute("sym_float", compute(_ROUNDINGS[name], *args)) if isinstance(args[0], float) else args[0]
+    return compute(_ON_NUMBERS[name], *args) if name in _ON_NUMBERS else NotImplemented
+
+
+def _ufunc(_: Any, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    if method != "__call__" or "out" in kwargs:
+        return NotImplemented
+    if not any(idioms.is_array(arg) or (is_symbolic(arg) and arg.node.is_symbolic()) for arg in args):
+        return ufunc(*(arg.node.hint if is_symbolic(arg) else arg for arg in args), **kwargs)
+    return call(ufunc, *args, **kwargs)
+
+
+Size.__array_ufunc__ = Real.__array_ufunc__ = _ufunc
+
+
+@contextlib.contextmanager
+def understood() -> Iterator[None]:
+    """Makes NumPy hand our arrays back to us, and `torch._numpy` take NumPy's dtypes."""
+    ndarray, dtypes = private.numpy_on_torch().ndarray, private.numpy_dtypes_on_torch()
+    by_name = dtypes.sctype_from_string
+
+    @functools.wraps(by_name)
+    def scalar_type(dtype: Any) -> Any:
+        is_numpys = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
+        return by_name(np.dtype(dtype).name if is_numpys else dtype)
+
+    with (
+        patched(ndarray, "__array_ufunc__", _ufunc),
+        patched(ndarray, "__array_function__", lambda _, function, types, args, kwargs: call(function, *args, **kwargs)),
+        patched(ndarray, "__array__", lambda self, dtype=None, copy=None: np.array(self.tensor.tolist(), dtype or self.dtype.name)),
+        patched(dtypes, "sctype_from_string", scalar_type),
+    ):
+        yield

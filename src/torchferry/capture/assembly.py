@@ -1,0 +1,162 @@
+"""Writes terms as an ONNX graph. What only one side of an If needs goes inside that side."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from torchferry.capture.sizing import Sizer
+from torchferry.capture.terms import CONSTANT, INPUT, REFUSED, SIZES, Node, Term, operands, ordered, resolved
+from torchferry.core import expr
+from torchferry.core.expr import Expr, Sym
+from torchferry.graph import builder, editing, operators
+from torchferry.graph.builder import Value
+
+
+def assemble(inputs: Sequence[Term], outputs: Mapping[str, Term], is_positive: Callable[[Sym], bool]) -> ir.Model:
+    """`is_positive` says whether a size is at least 1 for every valid input."""
+    shared = _Shared(is_positive)
+    scope = _Scope(shared, None)
+    for term in inputs:
+        scope.declare(term, Value(name=term.name))
+    results = scope.finish(list(outputs.values()))
+    for name, value, term in zip(outputs, results, outputs.values()):
+        value.name = name
+        value.shape = shared.shape(term.dims if term.node.shaped else [None] * term.rank)
+    graph = ir.Graph([scope.values[term] for term in inputs], results, nodes=scope.nodes, name="main")
+    domains = {node.domain for node in graph.all_nodes()}
+    graph.opset_imports.update(dict.fromkeys(domains, 1) | {"": operators.CANONICAL_OPSET})
+    model = ir.Model(graph, ir_version=8)
+    editing.tidy(model)
+    return model
+
+
+class _Shared:
+    def __init__(self, is_positive: Callable[[Sym], bool]) -> None:
+        self.is_positive = is_positive
+        self.constants: dict[Term, Value] = {}
+        self._names: dict[Expr, str] = {}
+        self._certain: dict[Node, set[Node]] = {}
+
+    def shape(self, dims: Sequence[Sym]) -> ir.Shape:
+        """Runtimes take equal names for equal sizes, so each expression has a name of its own."""
+        for size in dims:
+            if isinstance(size, Expr) and size not in self._names:
+                text = expr.text(size)
+                is_plain = size.op == "axis" or (not size.opaque and len(text) < 60 and "..." not in text)
+                self._names[size] = text if is_plain else f"size_{len(self._names)}"
+        return ir.Shape([self._names.get(size, size) for size in dims])
+
+    def certain(self, roots: Sequence[Term]) -> set[Node]:
+        """The nodes that are computed whichever way the Ifs go."""
+        found: set[Node] = set()
+        pending = [resolved(term).node for term in roots]
+        while pending:
+            if (node := pending.pop()) not in found:
+                found.add(node)
+                pending += [resolved(term).node for term in operands(node)]
+                if node.op == "If" and not node.domain:
+                    if node not in self._certain:
+                        self._certain[node] = self.certain(node.attrs["then"]) & self.certain(node.attrs["else"])
+                    found |= self._certain[node]
+        return found
+
+
+class _Scope:
+    """The main graph, or one side of an If."""
+
+    def __init__(self, shared: _Shared, outer: _Scope | None) -> None:
+        self.shared = shared
+        self.nodes: list[ir.Node] = []
+        self.values: dict[Term, Value] = dict(outer.values) if outer else {}
+        self.sizer: Sizer = Sizer(self.add, self.value, outer and outer.sizer)
+        self._current: Node | None = None
+
+    def finish(self, results: Sequence[Term]) -> list[Value]:
+        needed = self.shared.certain(results)
+        for node in ordered(results):
+            if node in needed and node.op not in (CONSTANT, SIZES) and node.outputs[0] not in self.values:
+                self._emit(node)
+        outputs: list[Value] = []
+        own = set(self.nodes)
+        for term in results:
+            value = self.value(term)
+            if value.producer() not in own or value in outputs:
+                value = self.add("Identity", value)
+                self._describe(value, resolved(term))
+            outputs.append(value)
+        return outputs
+
+    def declare(self, term: Term, value: Value) -> None:
+        self._describe(value, term)
+        self.values[term] = value
+        if term.node.shaped:
+            self.sizer.offer(value, term.dims)
+
+    def value(self, term: Term) -> Value:
+        term = resolved(term)
+        if term.node.op == CONSTANT:
+            if term not in self.shared.constants:
+                assert term.content is not None
+                self.shared.constants[term] = builder.constant(term.content)
+                self.shared.constants[term].name = term.name
+            return self.shared.constants[term]
+        if term not in self.values:
+            assert term.content is not None, term
+            self.values[term] = self.sizer.tensor(term.content, term.dtype)
+            self._describe(self.values[term], term)
+        return self.values[term]
+
+    def add(self, op_type: str, *inputs: Any, domain: str = "", count: int = 1, **attrs: Any) -> Any:
+        values = [each if each is None or isinstance(each, Value) else builder.constant(np.asarray(each)) for each in inputs]
+        where = self._current.origin if self._current else None
+        name = "/".join(filter(None, [where and where.module, op_type]))
+        node = ir.Node(domain, op_type, values, operators.attributes(attrs), num_outputs=count, name=name)
+        node.doc_string = where and where.place
+        self.nodes.append(node)
+        return node.outputs[0] if count == 1 else node.outputs
+
+    def _describe(self, value: Value, term: Term) -> None:
+        if term.dtype != ir.DataType.UNDEFINED:
+            value.type = ir.TensorType(term.dtype)
+        if term.node.shaped:
+            value.shape = self.shared.shape(term.dims)
+
+    def _emit(self, node: Node) -> None:
+        if node.op == REFUSED:
+            raise node.attrs["error"]
+        assert node.op != INPUT
+        self._current = node
+        attrs: dict[str, Any] = node.attrs
+        if node.op == "Reshape" and not node.domain and (plain := self._plain_shape(node.outputs[0])) is not None:
+            inputs, attrs = [self.value(node.outputs[0].source), self.sizer.tensor(np.array(plain, object), ir.DataType.INT64)], {}
+        else:
+            inputs = [term and self.value(term) for term in node.inputs]
+        if node.op == "If" and not node.domain:
+            attrs = {f"{side}_branch": self._branch(side, attrs[side]) for side in ("then", "else")}
+        made = functools.partial(self.add, domain=node.domain, count=len(node.outputs))(node.op, *inputs, **attrs)
+        for term, value in zip(node.outputs, [made] if len(node.outputs) == 1 else made):
+            self.declare(term, value)
+
+    def _branch(self, name: str, results: Sequence[Term]) -> ir.Graph:
+        inner = _Scope(self.shared, self)
+        inner._current = self._current
+        return ir.Graph([], inner.finish(results), nodes=inner.nodes, name=name)
+
+    def _plain_shape(self, result: Term) -> list[Sym] | None:
+        """A shape that uses 0 and -1 where it can, as a constant needs no nodes. None where a size may be zero."""
+        wanted, source = result.node.inputs[1], resolved(result.source)
+        if wanted is None or wanted.content is None or not source.node.shaped:
+            return None
+        unsure = [axis for axis, size in enumerate(result.dims) if not self.shared.is_positive(size)]
+        if unsure and (len(unsure) > 1 or any(isinstance(size, Expr) for axis, size in enumerate(result.dims) if axis not in unsure)):
+            return None
+        shape = [0 if isinstance(size, Expr) and source.dims[axis : axis + 1] == (size,) else size for axis, size in enumerate(result.dims)]
+        open_axes = unsure or [axis for axis, size in enumerate(shape) if isinstance(size, Expr)]
+        if open_axes:
+            shape[max(open_axes, key=lambda axis: not self.sizer.has(shape[axis]))] = -1
+        return shape

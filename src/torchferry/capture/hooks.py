@@ -1,0 +1,166 @@
+"""What rewritten functions call through. For plain values, each hook does just what Python would."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry.capture import arrays, idioms, private, refusals
+from torchferry.capture.recorder import Recorder
+from torchferry.capture.scalars import is_symbolic
+
+_TRANSPARENT = frozenset({"torch", "numpy", "builtins", *sys.stdlib_module_names})
+
+
+def kernel_name(function: Any) -> str | None:
+    """The name of a compiled function that is neither Python's, torch's nor NumPy's."""
+    home = getattr(function, "__module__", None)
+    if not isinstance(function, types.BuiltinFunctionType) or not home or home.partition(".")[0] in _TRANSPARENT:
+        return None
+    return f"{home}.{function.__name__}"
+
+
+class Hooks:
+    def __init__(self) -> None:
+        self.recorder: Recorder | None = None
+        self._thread = threading.get_ident()
+        self._stored: list[tuple[dict[Any, Any], Key]] = []
+
+    def call(self, function: Any) -> Any:
+        """The function to call in its place."""
+        if threading.get_ident() != self._thread or self.recorder is None:
+            return function
+        if isinstance(function, type | types.BuiltinFunctionType) and function in idioms.SUBSTITUTES:
+            return idioms.SUBSTITUTES[function]
+        if isinstance(function, types.BuiltinFunctionType):
+            owner = function.__self__
+            if isinstance(owner, torch.Size) and function.__name__ == "numel":
+                return lambda: math.prod(owner)
+            if isinstance(owner, dict) and function.__name__ in ("get", "setdefault"):
+                return lambda key, *default: getattr(Table(owner, self), function.__name__)(key, *default)
+            if name := kernel_name(function):
+                return functools.partial(self._compiled, name, function)
+        if isinstance(function, np.ufunc) or (str(getattr(function, "__module__", "")).startswith("numpy") and not isinstance(function, type | types.MethodType)):
+            return functools.partial(arrays.call, function)
+        if type(getattr(function, "__func__", function)).__name__ == "_lru_cache_wrapper":
+            return functools.partial(_uncached, function)
+        return function
+
+    def at(self, container: Any) -> Any:
+        """The object to subscript or to search in its place."""
+        if threading.get_ident() != self._thread or self.recorder is None:
+            return container
+        if isinstance(container, dict | set | frozenset):
+            return Table(container, self)
+        return Sequence(container) if isinstance(container, list | tuple | np.ndarray) else container
+
+    def forget(self) -> None:
+        """Takes the entries with symbolic keys out of the caches again."""
+        while self._stored:
+            table, key = self._stored.pop()
+            table.pop(key, None)
+
+    def remember(self, table: dict[Any, Any], key: Any) -> Key:
+        self._stored.append((table, Key(key)))
+        return self._stored[-1][1]
+
+    def _compiled(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        assert self.recorder is not None
+        with self.recorder.aside():
+            is_live = any(self.recorder.is_live(idioms.unwrap(leaf)) for leaf in private.tree_leaves((args, kwargs)))
+        if is_live:
+            raise refusals.unknown_kernel(name, self.recorder.trail.here())
+        return function(*args, **kwargs)
+
+
+def _has_symbols(key: Any) -> bool:
+    return any(map(_has_symbols, key)) if isinstance(key, tuple) else is_symbolic(key)
+
+
+def _uncached(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _has_symbols((*args, *kwargs.values())):
+        return function(*args, **kwargs)
+    owner = [function.__self__] if isinstance(function, types.MethodType) else []
+    return function.__wrapped__(*owner, *args, **kwargs)
+
+
+class Key:
+    """A key that holds sizes. Its hash would fix them, so it is found by comparing instead."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Table:
+    """A dict or set in which a symbolic key is compared with each of the others, each comparison a branch."""
+
+    def __init__(self, table: Any, hooks: Hooks) -> None:
+        self.table, self.hooks = table, hooks
+
+    def _find(self, key: Any) -> Any:
+        if not _has_symbols(key):
+            return key
+        return next((each for each in self.table if key == (each.value if isinstance(each, Key) else each)), Key(key))
+
+    def __contains__(self, key: Any) -> bool:
+        return self._find(key) in self.table
+
+    def __getitem__(self, key: Any) -> Any:
+        found = self._find(key)
+        if isinstance(found, Key) and found not in self.table and hasattr(self.table, "__missing__"):
+            return self.table[key]
+        return self.table[found]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        found = self._find(key)
+        self.table[self.hooks.remember(self.table, key) if isinstance(found, Key) and found not in self.table else found] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self.table[self._find(key)]
+
+    def get(self, key: Any, *default: Any) -> Any:
+        return self.table.get(self._find(key), *default)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+
+class Sequence:
+    """A list or array of numbers, in which a symbolic index is a Gather."""
+
+    def __init__(self, items: Any) -> None:
+        self.items = items
+
+    def __contains__(self, item: Any) -> bool:
+        return item in self.items
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(self.items, np.ndarray):
+            bounds = [index] if not isinstance(index, tuple) else index
+            parts = [part for each in bounds for part in ((each.start, each.stop) if isinstance(each, slice) else [each])]
+            return arrays.wrap(torch.tensor(self.items))[index] if idioms.holds_symbols(parts) else self.items[index]
+        place = idioms.number(index)
+        if not is_symbolic(place) or not self.items:
+            return self.items[index]
+        for kind, dtype in (int, torch.int64), (float, torch.float64):
+            if all(isinstance(item, kind) and not isinstance(item, bool) for item in self.items):
+                return idioms.tensor(list(self.items), dtype)[place].item()
+        if all(isinstance(item, int | float) for item in self.items):
+            return idioms.tensor(list(self.items), torch.float64)[place].item()
+        return self.items[place]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.items[index] = value
+
+    def __delitem__(self, index: Any) -> None:
+        del self.items[index]

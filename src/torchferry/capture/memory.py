@@ -1,0 +1,169 @@
+"""Which term each tensor holds now, through views and in-place writes."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from torchferry.capture import private
+from torchferry.capture.tape import Tape, Untranslatable
+from torchferry.capture.terms import Dims, Term
+from torchferry.core import algebra as sym
+from torchferry.sources.snapshot import Snapshot
+
+_SWEEP = 2**29  # bytes of new results after which those that nothing refers to are let go
+
+DTYPES = {
+    torch.bool: ir.DataType.BOOL, torch.uint8: ir.DataType.UINT8, torch.int8: ir.DataType.INT8,
+    torch.int16: ir.DataType.INT16, torch.int32: ir.DataType.INT32, torch.int64: ir.DataType.INT64,
+    torch.float16: ir.DataType.FLOAT16, torch.bfloat16: ir.DataType.BFLOAT16, torch.float32: ir.DataType.FLOAT,
+    torch.float64: ir.DataType.DOUBLE, torch.uint16: ir.DataType.UINT16, torch.uint32: ir.DataType.UINT32,
+    torch.complex64: ir.DataType.COMPLEX64, torch.complex128: ir.DataType.COMPLEX128,
+}  # fmt: skip
+
+
+@dataclass(eq=False)
+class View:
+    parent: Cell
+    #: The view's term from its parent's.
+    read: Callable[[Term], Term]
+    #: The parent's term after a write, from its old one and the view's new one. None leaves that to a scatter.
+    write: Callable[[Term, Term], Term] | None
+
+
+@dataclass(eq=False)
+class Cell:
+    """One tensor. Without a term, it is a constant, and its real values are read whenever it is used."""
+
+    tensor: torch.Tensor | None
+    born: int
+    term: Term | None = None
+    view: View | None = None
+    #: For a root, how often it was written to; for a view, its root's count when `term` was made.
+    version: int = 0
+
+    @property
+    def root(self) -> Cell:
+        cell = self
+        while cell.view is not None:
+            cell = cell.view.parent
+        return cell
+
+
+class Memory:
+    def __init__(self, tape: Tape, snapshot: Snapshot, names: dict[int, str]) -> None:
+        self.tape, self.snapshot, self.names = tape, snapshot, names
+        self.clock = itertools.count(1)
+        #: The roots that were written to, in order.
+        self.written: list[Cell] = []
+        self._cells: dict[int, Cell] = {}
+        self._owners: dict[int | None, Cell] = {}
+        self._fresh_bytes = 0
+
+    def cell(self, tensor: torch.Tensor) -> Cell:
+        key = private.identity(tensor)
+        if key not in self._cells:
+            self._cells[key] = Cell(tensor, 0, view=self._unseen_view(tensor))
+            self._cells[key].version = -1 if self._cells[key].view else 0
+        return self._cells[key]
+
+    def is_live(self, tensor: torch.Tensor) -> bool:
+        """Whether it depends on the inputs."""
+        cell = self.cell(tensor)
+        return cell.term is not None or cell.root.term is not None
+
+    def term(self, tensor: torch.Tensor) -> Term:
+        return self.read(self.cell(tensor))
+
+    def dims(self, tensor: torch.Tensor) -> Dims:
+        cell = self.cell(tensor)
+        return cell.term.dims if cell.term is not None else self.read(cell).dims if cell.root.term else tuple(tensor.shape)
+
+    def read(self, cell: Cell) -> Term:
+        if cell.view is not None and cell.version != cell.root.version and (cell.term or cell.root.term):
+            cell.term, cell.version = cell.view.read(self.read(cell.view.parent)), cell.root.version
+        if cell.term is not None:
+            return cell.term
+        assert cell.tensor is not None
+        return self.constant(cell.tensor)
+
+    def bind(self, tensor: torch.Tensor, term: Term | None, view: View | None = None) -> Cell:
+        """Notes a new tensor."""
+        cell = self._cells[private.identity(tensor)] = Cell(tensor, next(self.clock), term, view)
+        if view is not None:
+            cell.version = cell.root.version
+        elif tensor.layout == torch.strided:
+            self._owners[private.storage_identity(tensor)] = cell
+            self._fresh_bytes += tensor.nbytes
+        return cell
+
+    def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
+        """For a tensor that is about to take on the memory and shape of another."""
+        self.cell(tensor).tensor = tensor.detach()
+        parent = self.cell(source)
+        term = self.read(parent) if self.is_live(source) else None
+        self.bind(tensor, term, View(parent, lambda x: x, lambda _, new: new))
+
+    def write(self, tensor: torch.Tensor, term: Term | None) -> None:
+        """None is for a write that kept the tensor constant."""
+        target = cell = self.cell(tensor)
+        new = term
+        while cell.view is not None and new is not None:
+            old = self.read(cell.view.parent)
+            new = cell.view.write(old, new) if cell.view.write else self._scatter(cell.view, old, new)
+            new, cell = new if new.dims == old.dims else self.tape.with_dims(new, old.dims), cell.view.parent
+        root = target.root
+        root.term, root.version = new, root.version + 1
+        target.term, target.version = term, root.version
+        self._owners[private.storage_identity(tensor)] = root
+        self.written.append(root)
+
+    def constant(self, tensor: torch.Tensor) -> Term:
+        if tensor.dtype not in DTYPES or tensor.is_complex():
+            raise Untranslatable(f"a tensor of {tensor.dtype}")
+        kept = self.snapshot.unchanged(tensor)
+        source = (tensor if kept is None else kept).detach().cpu().to_dense()
+        is_bfloat = source.dtype == torch.bfloat16
+        array: np.ndarray = source.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat else source.numpy(force=True)
+        return self.tape.constant(array, self.names.get(private.identity(tensor)), lasting=kept is not None)
+
+    def sweep(self) -> None:
+        if self._fresh_bytes < _SWEEP:
+            return
+        self._fresh_bytes = 0
+        for key, cell in reversed(list(self._cells.items())):
+            # The two references are the cell's and the argument's.
+            if cell.term and cell.tensor is not None and sys.getrefcount(cell.tensor) <= 2 and not private.is_held_by_torch(cell.tensor):
+                if cell.view is None:
+                    self._owners.pop(private.storage_identity(cell.tensor), None)
+                cell.tensor = None
+                del self._cells[key]
+
+    def _scatter(self, view: View, old: Term, new: Term) -> Term:
+        """Any view can be written to, by taking it of the parent's flat indices."""
+        op = self.tape
+        places = view.read(op.reshape(op.arange(sym.product(old.dims)), old.dims))
+        flat = op.ScatterElements(op.reshape(old, [-1]), op.reshape(places, [-1]), op.reshape(new, [-1]))
+        return op.reshape(flat, old.dims)
+
+    def _unseen_view(self, tensor: torch.Tensor) -> View | None:
+        """A tensor that no operator made may still share the memory of one that depends on the inputs."""
+        owner = self._owners.get(private.storage_identity(tensor))
+        if owner is None or owner.term is None or owner.tensor is None or not private.shares_memory(owner.tensor, tensor):
+            return None
+        kin = [cell for cell in self._cells.values() if cell.root is owner and cell.tensor is not None]
+        for cell in reversed(kin):
+            if cell.tensor.dtype == tensor.dtype and cell.tensor.is_set_to(tensor):  # type: ignore[union-attr]
+                return View(cell, lambda x: x, lambda _, new: new)
+
+        def unknown(_: Term) -> Term:
+            raise Untranslatable("a view that was made outside the recording")
+
+        return View(owner, unknown, None)

@@ -1,0 +1,17 @@
+"""Our own translations of aten operators, one family a file."""
+
+from torchferry.capture.operators import (  # noqa: F401  Importing them registers their rules.
+    creation,
+    elementwise,
+    indexing,
+    layers,
+    movement,
+    pooling,
+    recurrent,
+    reductions,
+    resizing,
+    vision,
+)
+from torchferry.capture.operators.registry import INVERSES, RECIPES, RULES, VIEW_RECIPES, pure_form
+
+__all__ = ["INVERSES", "RECIPES", "RULES", "VIEW_RECIPES", "pure_form"]

@@ -1,0 +1,76 @@
+"""New tensors whose sizes or values follow the inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchferry.capture import shapes
+from torchferry.capture.operators.registry import recipe, translates
+from torchferry.capture.tape import DOUBLE, INT64, Tape
+from torchferry.capture.terms import Term
+from torchferry.core import algebra as sym
+from torchferry.core.expr import Sym, kind_of
+
+# Memory that is left unset is zero, so that every run gives the same.
+translates("zeros", "empty")(lambda op, size, **_: op.full(size, 0))
+translates("ones")(lambda op, size, **_: op.full(size, 1))
+translates("full")(lambda op, size, value, **_: op.full(size, value))
+translates("new_zeros", "new_empty")(lambda op, x, size, **_: op.full(size, 0))
+translates("new_ones")(lambda op, x, size, **_: op.full(size, 1))
+translates("new_full")(lambda op, x, size, value, **_: op.full(size, value))
+translates("zeros_like", "empty_like", "zero")(lambda op, x, **_: op.full(x.dims, 0))
+translates("ones_like")(lambda op, x, **_: op.full(x.dims, 1))
+translates("full_like", "fill")(lambda op, x, value, **_: op.full(x.dims, value))
+translates("scalar_tensor")(lambda op, value, **_: op.cast(value))
+translates("_shape_as_tensor")(lambda op, x: op.literal(list(x.dims), INT64))
+
+
+@translates("arange")
+def arange(op: Tape, *bounds: Sym, **_: Any) -> Term:
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if float not in map(kind_of, bounds):
+        return op.cast(op.Range(*(op.literal(bound, INT64) for bound in (start, end, step))))
+    count = shapes.range_length(sym.sub(end, start), step)
+    return op.cast(op.Add(op.Mul(op.arange(count, DOUBLE), step), start))
+
+
+@translates("linspace")
+def linspace(op: Tape, start: Any, end: Any, steps: Sym, **_: Any) -> Term:
+    start, end = op.cast(start, DOUBLE), op.cast(end, DOUBLE)
+    step = op.Div(op.Sub(end, start), sym.maximum(sym.sub(steps, 1), 1))
+    return op.cast(op.Add(op.Mul(op.arange(steps, DOUBLE), step), start))
+
+
+@translates("eye")
+def eye(op: Tape, rows: Sym, columns: Sym = None, **_: Any) -> Term:
+    return op.cast(op.Equal(op.Unsqueeze(op.arange(rows), [1]), op.arange(rows if columns is None else columns)))
+
+
+@translates("one_hot")
+def one_hot(op: Tape, x: Term, classes: Sym) -> Term:
+    count = op.Add(op.ReduceMax(x, keepdims=0), 1) if classes == -1 else classes
+    return op.cast(op.Equal(op.Unsqueeze(x, [-1]), op.Range(op.literal(0), count, 1)))
+
+
+@recipe("meshgrid")
+def meshgrid(vectors: Sequence[Tensor], *, indexing: str = "ij") -> list[Tensor]:
+    order = list(range(len(vectors)))
+    if indexing == "xy" and len(vectors) > 1:
+        order[:2] = 1, 0
+    size = [vectors[index].numel() for index in order]
+    return [x.reshape([-1 if axis == order[i] else 1 for axis in range(len(size))]).expand(size) for i, x in enumerate(vectors)]
+
+
+@recipe("affine_grid_generator")
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
+    def centres(count: int) -> Tensor:
+        line = torch.linspace(-1, 1, count, dtype=theta.dtype, device=theta.device)
+        return line * (torch.sym_min(count - 1, 1) if align_corners else (count - 1) / count)
+
+    planes = torch.meshgrid([centres(count) for count in size[2:]], indexing="ij")
+    points = torch.stack([*reversed(planes), torch.ones_like(planes[0])], -1).flatten(0, -2)
+    return (points @ theta.transpose(1, 2)).view(size[0], *size[2:], len(planes))

@@ -1,0 +1,131 @@
+"""Reading and writing at places that tensors give."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from torchferry.capture import shapes
+from torchferry.capture.operators.elementwise import select
+from torchferry.capture.operators.movement import permute
+from torchferry.capture.operators.registry import recipe, translates
+from torchferry.capture.tape import BOOL, INT64, Tape
+from torchferry.capture.terms import Dims, Term
+from torchferry.core import algebra as sym
+
+Indices = Sequence[Term | None]
+_MASKS = (BOOL, ir.DataType.UINT8)
+
+translates("embedding")(lambda op, table, indices, *_: op.Gather(table, indices))
+
+
+@translates("index_select")
+def index_select(op: Tape, x: Term, dim: int, indices: Term) -> Term:
+    return op.Gather(x, op.reshape(indices, [-1]), axis=dim % x.rank) if x.rank else x
+
+
+@translates("gather")
+def gather(op: Tape, x: Term, dim: int, indices: Term, **_: Any) -> Term | None:
+    return op.GatherElements(x, indices, axis=dim % x.rank) if x.rank and indices.rank else None
+
+
+@translates("nonzero", "argwhere")
+def nonzero(op: Tape, x: Term) -> Term | None:
+    return op.Transpose(op.NonZero(op.cast(x, BOOL)), perm=[1, 0]) if x.rank else None
+
+
+@recipe("masked_select")
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.flatten()[mask.flatten()]
+
+
+def _by_axis(op: Tape, x: Term, indices: Indices) -> dict[int, Term]:
+    """Integer indices for each axis that has some. A mask stands for the places at which it is true."""
+    found, axis = {}, 0
+    for index in indices:
+        if index is not None and index.dtype in _MASKS:
+            op.need(sym.all_of(*map(sym.eq, index.dims, x.dims[axis:])))
+            places = op.NonZero(op.cast(index, BOOL)) if index.fixed is None else op.literal(list(index.fixed.nonzero()), INT64)
+            found |= {axis + row: op.Gather(places, row) for row in range(index.rank)}
+            axis += index.rank
+            continue
+        if index is not None:
+            found[axis] = op.cast(index, INT64)
+        axis += 1
+    return found
+
+
+def _places(op: Tape, x: Term, by_axis: dict[int, Term]) -> tuple[list[int], Dims, Term]:
+    """The order that puts the indexed axes first, the indices' common shape, and the indices side by side."""
+    dims = shapes.broadcast(op.need, *(index.dims for index in by_axis.values()))
+    places = op.Concat(*(op.Unsqueeze(op.expand(index, dims), [len(dims)]) for index in by_axis.values()), axis=len(dims))
+    return [*by_axis, *(axis for axis in range(x.rank) if axis not in by_axis)], dims, places
+
+
+def _result_order(by_axis: dict[int, Term], index_rank: int, rank: int) -> list[int]:
+    """The indices' axes come first, unless the indexed axes were neighbours: then they take their place."""
+    first = min(by_axis) if max(by_axis) - min(by_axis) + 1 == len(by_axis) else 0
+    return [*range(index_rank, index_rank + first), *range(index_rank), *range(index_rank + first, rank)]
+
+
+@translates("index", "_unsafe_index")
+def index(op: Tape, x: Term, indices: Indices) -> Term:
+    by_axis = _by_axis(op, x, indices)
+    if len(by_axis) == 1:
+        [(axis, places)] = by_axis.items()
+        return op.Gather(x, places, axis=axis)
+    order, dims, places = _places(op, x, by_axis)
+    picked = op.GatherND(permute(op, x, order), places)
+    return permute(op, picked, _result_order(by_axis, len(dims), picked.rank))
+
+
+@translates("index_put", "_unsafe_index_put")
+def index_put(op: Tape, x: Term, indices: Indices, values: Term, accumulate: bool) -> Term:
+    given, values = [index for index in indices if index is not None], op.cast(values)
+    if len(given) == 1 and given[0].dtype in _MASKS and set(values.dims) <= {1} and not accumulate:
+        mask, start = given[0], list(indices).index(given[0])
+        op.need(sym.all_of(*map(sym.eq, mask.dims, x.dims[start:])))
+        aligned = op.reshape(mask, [*mask.dims, *[1] * (x.rank - start - mask.rank)])
+        return op.with_dims(select(op, aligned, op.reshape(values, []), x), x.dims)
+    by_axis = _by_axis(op, x, indices)
+    order, dims, places = _places(op, x, by_axis)
+    dims = (*dims, *(x.dims[axis] for axis in order[len(by_axis) :]))
+    shown = _result_order(by_axis, places.rank - 1, len(dims))
+    values = op.expand(op.reshape(values, values.dims[max(values.rank - len(dims), 0) :]), [dims[axis] for axis in shown])
+    updates = permute(op, values, [shown.index(axis) for axis in range(len(dims))])
+    written = op.ScatterND(permute(op, x, order), places, updates, reduction="add" if accumulate else None)
+    return permute(op, written, [order.index(axis) for axis in range(x.rank)])
+
+
+@translates("scatter")
+def scatter(op: Tape, x: Term, dim: int, indices: Term, source: Any, *, reduce: str | None = None) -> Term | None:
+    if not x.rank or indices.rank != x.rank or (isinstance(source, Term) and source.rank != x.rank):
+        return None
+    updates = op.cast(source) if isinstance(source, Term) else op.full(indices.dims, source)
+    for axis, size in enumerate(indices.dims):
+        op.need(sym.all_of(sym.le(size, updates.dims[axis]), axis == dim % x.rank or sym.le(size, x.dims[axis])))
+        updates = op.slice(updates, axis, 0, size)
+    return op.ScatterElements(x, indices, updates, axis=dim % x.rank, reduction=reduce and reduce[:3])
+
+
+translates("scatter_add")(lambda op, *operands: scatter(op, *operands, reduce="add"))
+
+
+def _along(x: Tensor, dim: int, indices: Tensor) -> list[Tensor | None]:
+    return [*[None] * (dim % x.dim()), indices.reshape(-1)]
+
+
+@recipe("index_add")
+def index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, *, alpha: Any) -> Any:
+    return torch.ops.aten.index_put(x, _along(x, dim, indices), source * alpha, True) if x.dim() else NotImplemented
+
+
+@recipe("index_copy", "index_fill")
+def index_copy(x: Tensor, dim: int, indices: Tensor, source: Any) -> Any:
+    values = source if isinstance(source, Tensor) else torch.scalar_tensor(source, dtype=x.dtype)
+    return torch.ops.aten.index_put(x, _along(x, dim, indices), values.to(x.dtype)) if x.dim() else NotImplemented

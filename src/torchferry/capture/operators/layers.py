@@ -1,0 +1,159 @@
+"""Matrix products, convolutions, normalisation and attention."""
+
+from __future__ import annotations
+
+import math
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchferry.capture.operators.registry import recipe, spread, translates
+from torchferry.capture.tape import BOOL, Random, Tape
+from torchferry.capture.terms import Term
+from torchferry.core import algebra as sym
+from torchferry.core.expr import Expr, Sym
+
+translates("matmul", "mm", "bmm", "mv", "dot", "linalg_matmul")(lambda op, a, b: op.MatMul(a, b))
+
+
+@translates("linear")
+def linear(op: Tape, x: Term, weight: Term, bias: Term | None) -> Term:
+    if x.rank == weight.rank == 2 and x.dtype.is_floating_point():
+        return op.Gemm(x, weight, bias, transB=1)
+    product = op.MatMul(x, op.Transpose(weight, perm=[1, 0]) if weight.rank == 2 else weight)
+    return product if bias is None else op.Add(product, bias)
+
+
+@translates("addmm", "baddbmm", "addmv")
+def addmm(op: Tape, bias: Term, a: Term, b: Term, *, beta: Any, alpha: Any) -> Term:
+    product = op.Mul(op.MatMul(a, b), alpha)
+    return product if beta == 0 else op.Add(product, op.Mul(bias, beta))
+
+
+@translates("einsum")
+def einsum(op: Tape, equation: str, operands: Sequence[Term], **_: Any) -> Term:
+    """Spelled out: lower-case letters, no ellipsis, and an explicit result."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    specs = left.split(",")
+    spare = [letter for letter in string.ascii_letters if letter not in equation]
+    widths = [x.rank - len(spec) + 3 if "..." in spec else 0 for spec, x in zip(specs, operands)]
+    batch = "".join(spare[: max(widths)])
+    specs = [spec.replace("...", batch[len(batch) - width :]) for spec, width in zip(specs, widths)]
+    right = right.replace("...", batch) if arrow else batch + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    letters = str.maketrans(dict(zip(dict.fromkeys("".join(specs)), string.ascii_lowercase)))
+    return op.Einsum(*map(op.cast, operands), equation=f"{','.join(specs)}->{right}".translate(letters))
+
+
+@translates("convolution", "_convolution")
+def convolution(
+    op: Tape, x: Term, weight: Term, bias: Term | None, stride: Any, padding: Any, dilation: Any, transposed: bool, *rest: Any
+) -> Term:
+    extra, groups, rank = rest[0], rest[1], weight.rank - 2
+    if x.rank < weight.rank:
+        batched = convolution(op, op.Unsqueeze(x, [0]), weight, bias, stride, padding, dilation, transposed, *rest)
+        return op.Squeeze(batched, [0])
+    dilations = spread(dilation, rank)
+    if isinstance(padding, str):
+        needed = [sym.mul(sym.sub(size, 1), step) if padding == "same" else 0 for size, step in zip(weight.dims[2:], dilations)]
+        pads = [sym.floordiv(each, 2) for each in needed] + [sym.ceildiv(each, 2) for each in needed]
+    else:
+        pads = spread(padding, rank) * 2
+    if not transposed and any(isinstance(amount, Expr) for amount in pads):
+        x, pads = op.Pad(x, [0, 0, *pads[:rank], 0, 0, *pads[rank:]]), [0] * 2 * rank
+    kernel = None if any(isinstance(size, Expr) for size in weight.dims[2:]) else weight.dims[2:]
+    attrs = {"kernel_shape": kernel, "strides": spread(stride, rank), "pads": pads, "dilations": dilations, "group": groups}
+    if transposed:
+        return op.ConvTranspose(x, weight, bias, output_padding=spread(extra, rank), **attrs)
+    return op.Conv(x, weight, bias, **attrs)
+
+
+@translates("conv1d", "conv2d", "conv3d")
+def conv(op: Tape, x: Term, weight: Term, bias: Term | None, stride: Any, padding: Any, dilation: Any, groups: Sym) -> Term:
+    return convolution(op, x, weight, bias, stride, padding, dilation, False, 0, groups)
+
+
+@translates("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def conv_transpose(op: Tape, x: Term, weight: Term, bias: Term | None, stride: Any, padding: Any, *rest: Any) -> Term:
+    extra, groups, dilation = rest
+    return convolution(op, x, weight, bias, stride, padding, dilation, True, extra, groups)
+
+
+def _affine(op: Tape, dims: Sequence[Sym], weight: Term | None, bias: Term | None) -> tuple[Term, Term]:
+    return op.cast(weight or op.full(dims, 1)), op.cast(bias or op.full(dims, 0))
+
+
+@translates("batch_norm")
+def batch_norm(op: Tape, x: Term, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Term:
+    scale, shift = _affine(op, x.dims[1:2], weight, bias)
+    if not training:
+        return op.BatchNormalization(x, scale, shift, op.cast(mean), op.cast(variance), epsilon=float(rest[1]))
+    axes, per_channel = [0, *range(2, x.rank)], [-1, *[1] * (x.rank - 2)]
+    centred = op.Sub(x, op.ReduceMean(x, axes))
+    deviation = op.Sqrt(op.Add(op.ReduceMean(op.Mul(centred, centred), axes), rest[1]))
+    return op.Add(op.Mul(op.Div(centred, deviation), op.reshape(scale, per_channel)), op.reshape(shift, per_channel))
+
+
+@translates("instance_norm")
+def instance_norm(op: Tape, x: Term, weight: Any, bias: Any, mean: Any, variance: Any, own_statistics: bool, *rest: Any) -> Term:
+    if not own_statistics:
+        return batch_norm(op, x, weight, bias, mean, variance, False, *rest)
+    return op.InstanceNormalization(x, *_affine(op, x.dims[1:2], weight, bias), epsilon=float(rest[1]))
+
+
+@translates("layer_norm")
+def layer_norm(op: Tape, x: Term, shape: Sequence[Sym], weight: Any, bias: Any, eps: float, *_: Any) -> Term:
+    return op.LayerNormalization(x, *_affine(op, shape, weight, bias), axis=-len(shape), epsilon=float(eps))
+
+
+@translates("group_norm")
+def group_norm(op: Tape, x: Term, groups: Sym, weight: Any, bias: Any, eps: float, *_: Any) -> Term:
+    op.need(sym.eq(sym.mod(x.dims[1], groups), 0))
+    return op.GroupNorm(x, *_affine(op, x.dims[1:2], weight, bias), num_groups=groups, epsilon=float(eps))
+
+
+@translates("rms_norm")
+def rms_norm(op: Tape, x: Term, shape: Sequence[Sym], weight: Any, eps: float | None) -> Term:
+    epsilon = 2.0 ** (-52 if x.dtype.bitwidth == 64 else -23) if eps is None else float(eps)
+    return op.RMSNorm(x, _affine(op, shape, weight, None)[0], axis=-len(shape), epsilon=epsilon)
+
+
+@translates("scaled_dot_product_attention")
+def attention(
+    op: Tape, q: Term, k: Term, v: Term, mask: Term | None, dropout: float, causal: bool, *, scale: Any, enable_gqa: bool
+) -> Term:
+    if dropout:
+        raise Random
+    if enable_gqa:
+        k, v = (_repeat_heads(op, x, q.dims[-3]) for x in (k, v))
+    if causal:
+        mask = op.LessOrEqual(op.arange(k.dims[-2]), op.Unsqueeze(op.arange(q.dims[-2]), [1]))
+    if scale is None and isinstance(q.dims[-1], Expr):
+        q, scale = op.Div(q, sym.function("sqrt", q.dims[-1])), 1.0
+    mask = mask and (mask if mask.dtype == BOOL else op.cast(mask))
+    return op.Attention(q, k, v, mask, scale=1 / math.sqrt(q.dims[-1]) if scale is None else float(scale))
+
+
+def _repeat_heads(op: Tape, x: Term, heads: Sym) -> Term:
+    *batch, own, length, width = x.dims
+    copies = op.expand(op.Unsqueeze(x, [x.rank - 2]), [*batch, own, sym.floordiv(heads, own), length, width])
+    return op.reshape(copies, [*batch, heads, length, width])
+
+
+@recipe("im2col")
+def im2col(x: Tensor, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+    kernel, dilation, padding, stride = (spread(each, 2) for each in (kernel, dilation, padding, stride))
+    x = torch.nn.functional.pad(x, [padding[1]] * 2 + [padding[0]] * 2)
+    first = x.dim() - 2
+    for axis in (0, 1):
+        x = x.unfold(first + axis, (kernel[axis] - 1) * dilation[axis] + 1, stride[axis])[..., :: dilation[axis]]
+    return x.movedim((-2, -1), (first, first + 1)).flatten(-2).flatten(first - 1, first + 1).clone()
+
+
+@translates("col2im")
+def col2im(op: Tape, x: Term, size: Any, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Term:
+    attrs = {"dilations": spread(dilation, 2), "pads": spread(padding, 2) * 2, "strides": spread(stride, 2)}
+    image = op.Col2Im(op.reshape(x, [1, *x.dims][-3:]), spread(size, 2), spread(kernel, 2), **attrs)
+    return op.reshape(image, image.dims[3 - x.rank :])

@@ -1,0 +1,312 @@
+"""Views, and operators that only rearrange elements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchferry.capture import shapes
+from torchferry.capture.operators.registry import inverts, recipe, translates
+from torchferry.capture.tape import BOOL, INT64, Tape
+from torchferry.capture.terms import Term
+from torchferry.core import algebra as sym
+from torchferry.core.expr import Sym
+
+aten = torch.ops.aten
+
+translates("alias", "detach", "lift_fresh")(lambda op, x: x)
+
+
+@translates("view", "reshape", "_unsafe_view")
+def reshape(op: Tape, x: Term, shape: Any) -> Term | None:
+    return op.reshape(x, shape) if isinstance(shape, list | tuple) else None
+
+
+@translates("flatten")
+def flatten(op: Tape, x: Term, start: int, end: int) -> Term:
+    dims = x.dims or (1,)
+    start, end = start % len(dims), end % len(dims) + 1
+    return op.reshape(x, [*dims[:start], sym.product(dims[start:end]), *dims[end:]])
+
+
+@translates("unflatten")
+def unflatten(op: Tape, x: Term, dim: int, sizes: Sequence[Sym]) -> Term:
+    dim %= x.rank
+    return op.reshape(x, [*x.dims[:dim], *shapes.solved(op.need, (x.dims[dim],), sizes), *x.dims[dim + 1 :]])
+
+
+@translates("unsqueeze")
+def unsqueeze(op: Tape, x: Term, dim: int) -> Term:
+    return op.Unsqueeze(x, [dim % (x.rank + 1)])
+
+
+@recipe("squeeze", view=True)
+def squeeze(x: Tensor, dim: Any = None) -> Tensor:
+    """Whether a dynamic axis goes is a branch on its size."""
+    axes = range(x.dim()) if dim is None else [axis % max(x.dim(), 1) for axis in ([dim] if isinstance(dim, int) else dim)]
+    return x.view([size for axis, size in enumerate(x.shape) if not (axis in axes and size == 1)])
+
+
+@inverts("view", "reshape", "_unsafe_view", "flatten", "unflatten", "unsqueeze", "alias", "detach", "lift_fresh")
+def reshape_back(op: Tape, old: Term, new: Term, *_: Any) -> Term:
+    return op.reshape(new, old.dims)
+
+
+def _swapped(rank: int, first: int, second: int) -> list[int]:
+    order = list(range(rank))
+    if rank:
+        order[first], order[second] = order[second], order[first]
+    return order
+
+
+@translates("permute")
+def permute(op: Tape, x: Term, order: Sequence[int]) -> Term:
+    return op.Transpose(x, perm=[axis % x.rank for axis in order]) if x.rank > 1 else x
+
+
+@inverts("permute")
+def permute_back(op: Tape, old: Term, new: Term, order: Sequence[int]) -> Term:
+    return permute(op, new, sorted(range(new.rank), key=lambda axis: order[axis] % new.rank))
+
+
+@translates("transpose", "swapaxes", "swapdims")
+def transpose(op: Tape, x: Term, first: int, second: int) -> Term:
+    return permute(op, x, _swapped(x.rank, first, second))
+
+
+inverts("transpose", "swapaxes", "swapdims")(lambda op, old, new, *axes: transpose(op, new, *axes))
+recipe("t", "numpy_T", view=True)(lambda x: x.permute(list(range(x.dim()))[::-1]))
+recipe("mT", view=True)(lambda x: x.transpose(-2, -1))
+recipe("view_as", "reshape_as", view=True)(lambda x, other: x.reshape(other.shape))
+recipe("expand_as", view=True)(lambda x, other: x.expand(other.shape))
+recipe("ravel", view=True)(lambda x: x.reshape(-1))
+
+
+@recipe("movedim", "moveaxis", view=True)
+def movedim(x: Tensor, source: Any, destination: Any) -> Tensor:
+    if not x.dim():
+        return x.view([])
+    sources, places = ([axis % x.dim() for axis in ([each] if isinstance(each, int) else each)] for each in (source, destination))
+    rest = iter(axis for axis in range(x.dim()) if axis not in sources)
+    return x.permute([sources[places.index(axis)] if axis in places else next(rest) for axis in range(x.dim())])
+
+
+@translates("expand", "broadcast_to")
+def expand(op: Tape, x: Term, size: Sequence[Sym], **_: Any) -> Term:
+    return op.expand(x, [x.dims[axis - len(size)] if wanted == -1 else wanted for axis, wanted in enumerate(size)])
+
+
+@translates("broadcast_tensors")
+def broadcast_tensors(op: Tape, tensors: Sequence[Term]) -> list[Term]:
+    dims = shapes.broadcast(op.need, *(x.dims for x in tensors))
+    return [op.expand(x, dims) for x in tensors]
+
+
+@translates("slice")
+def slice_(op: Tape, x: Term, dim: int, start: Sym, end: Sym, step: Sym) -> Term:
+    return op.slice(x, dim, 0 if start is None else start, shapes.END if end is None else end, step)
+
+
+@inverts("slice")
+def slice_back(op: Tape, old: Term, new: Term, dim: int, start: Sym, end: Sym, step: Sym) -> Term:
+    dim %= old.rank
+    size, count = old.dims[dim], new.dims[dim]
+    first = shapes.clamped(0 if start is None else start, size)
+    if step == 1:
+        parts = [op.slice(old, dim, 0, first), new, op.slice(old, dim, sym.add(first, count), size)]
+        return op.Concat(*parts, axis=dim)
+    # With the new elements behind the old ones, a gather picks each place from one or the other.
+    place = op.arange(size)
+    offset = op.Sub(place, first)
+    turn = op.Div(offset, step)
+    written = op.And(op.Equal(op.Mul(turn, step), offset), op.And(op.Greater(offset, -1), op.Less(turn, count)))
+    return op.Gather(op.Concat(old, new, axis=dim), op.Where(written, op.Add(turn, size), place), axis=dim)
+
+
+translates("slice_scatter")(lambda op, x, source, *place: slice_back(op, x, op.cast(source), *place))
+
+
+@translates("select")
+def select(op: Tape, x: Term, dim: int, index: Sym) -> Term:
+    dim %= x.rank
+    if x.node.op == "Concat" and x.node.attrs["axis"] == dim and type(index) is int:
+        piece = op.slice(x, dim, index, index + 1 or shapes.END)
+        if piece.node.op != "Slice" or piece.source is not x:
+            return op.Squeeze(piece, [dim])
+    return op.Gather(x, op.literal(index, INT64), axis=dim)
+
+
+@inverts("select")
+def select_back(op: Tape, old: Term, new: Term, dim: int, index: Sym) -> Term:
+    return slice_back(op, old, unsqueeze(op, new, dim % old.rank), dim, index, None, 1)
+
+
+translates("select_scatter")(lambda op, x, source, *place: select_back(op, x, op.cast(source), *place))
+
+
+@recipe("narrow", view=True)
+def narrow(x: Tensor, dim: int, start: Any, length: int) -> Tensor:
+    start = start.item() if isinstance(start, Tensor) else start
+    start = start + x.shape[dim] if start < 0 else start
+    if length < 0 or start + length > x.shape[dim]:
+        raise RuntimeError(f"start ({start}) + length ({length}) exceeds the size ({x.shape[dim]}).")
+    return aten.slice(x, dim, start, start + length)
+
+
+@recipe("split_with_sizes", "unsafe_split_with_sizes", view=True)
+def pieces(x: Tensor, sizes: Sequence[int], dim: int) -> list[Tensor]:
+    if sum(sizes) != x.shape[dim]:
+        raise RuntimeError(f"The split sizes {sizes} must sum to {x.shape[dim]}.")
+    return [aten.slice(x, dim, end - size, end) for size, end in zip(sizes, itertools.accumulate(sizes))]
+
+
+@recipe("split", "unsafe_split", view=True)
+def split(x: Tensor, size: Any, dim: int) -> list[Tensor]:
+    if isinstance(size, list | tuple):
+        return pieces(x, size, dim)
+    count = max(int((x.shape[dim] + size - 1) // size), 1) if size else 1
+    return [aten.slice(x, dim, index * size, (index + 1) * size) for index in range(count)]
+
+
+@recipe("chunk", "unsafe_chunk", view=True)
+def chunk(x: Tensor, chunks: int, dim: int) -> list[Tensor]:
+    size = (x.shape[dim] + chunks - 1) // chunks
+    return split(x, size, dim) if size else [aten.slice(x, dim, 0, 0) for _ in range(chunks)]
+
+
+@recipe("unbind", view=True)
+def unbind(x: Tensor, dim: int) -> list[Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+@translates("unfold")
+def unfold(op: Tape, x: Term, dim: int, size: Sym, step: Sym) -> Term | None:
+    if not x.rank:
+        return None
+    dim %= x.rank
+    op.need(sym.le(size, x.dims[dim]))
+    starts = op.Mul(op.arange(sym.add(sym.floordiv(sym.sub(x.dims[dim], size), step), 1)), step)
+    windows = op.Gather(x, op.Add(op.Unsqueeze(starts, [1]), op.arange(size)), axis=dim)
+    return permute(op, windows, [*range(dim + 1), *range(dim + 2, x.rank + 1), dim + 1])
+
+
+@translates("diagonal")
+def diagonal(op: Tape, x: Term, offset: int, first: int, second: int) -> Term:
+    first, second = first % x.rank, second % x.rank
+    rest = [axis for axis in range(x.rank) if axis not in (first, second)]
+    rows, columns = x.dims[first], x.dims[second]
+    count = sym.maximum(sym.minimum(sym.add(rows, min(offset, 0)), sym.sub(columns, max(offset, 0))), 0)
+    flat = op.reshape(permute(op, x, [*rest, first, second]), [*(x.dims[axis] for axis in rest), sym.mul(rows, columns)])
+    start = offset if offset >= 0 else sym.mul(-offset, columns)
+    return op.Gather(flat, op.Add(op.Mul(op.arange(count), sym.add(columns, 1)), start), axis=len(rest))
+
+
+@translates("cat", "concat", "concatenate")
+def cat(op: Tape, tensors: Sequence[Term], dim: int) -> Term:
+    parts = [op.cast(x) for x in tensors if x.dims != (0,)] or [op.cast(tensors[0])]
+    return op.Concat(*parts, axis=dim % parts[0].rank)
+
+
+@translates("stack")
+def stack(op: Tape, tensors: Sequence[Term], dim: int) -> Term:
+    op.need(sym.all_of(*(sym.eq(a, b) for x in tensors for a, b in zip(x.dims, tensors[0].dims))))
+    return op.Concat(*(unsqueeze(op, op.cast(x), dim) for x in tensors), axis=dim % (tensors[0].rank + 1))
+
+
+@translates("repeat")
+def repeat(op: Tape, x: Term, counts: Sequence[Sym]) -> Term:
+    x = op.reshape(x, [*[1] * (len(counts) - x.rank), *x.dims])
+    if all(1 in pair for pair in zip(x.dims, counts)):
+        return op.expand(x, list(map(sym.mul, x.dims, counts)))
+    return op.Tile(x, list(counts))
+
+
+recipe("tile")(lambda x, counts: x.repeat([*[1] * (x.dim() - len(counts)), *counts]))
+
+
+@recipe("repeat_interleave")
+def repeat_interleave(x: Tensor, repeats: Any = None, dim: int | None = None, **_: Any) -> Tensor:
+    if repeats is None:
+        return repeat_interleave(torch.arange(x.shape[0], dtype=x.dtype, device=x.device), x, 0)
+    x, dim = (x.flatten(), 0) if dim is None else (x, dim % x.dim())
+    if isinstance(repeats, Tensor):
+        counts = repeats.reshape(-1).expand(x.shape[dim])
+        places = torch.arange(counts.sum().item(), device=x.device)
+        return x.index_select(dim, (places[:, None] >= counts.cumsum(0)).sum(1))
+    return x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], repeats, *x.shape[dim + 1 :]).flatten(dim, dim + 1).clone()
+
+
+@translates("flip")
+def flip(op: Tape, x: Term, dims: Sequence[int]) -> Term:
+    count = len(dims) if x.rank else 0
+    return op.Slice(x, [-1] * count, [-shapes.END] * count, [dim % x.rank for dim in dims], [-1] * count) if count else x
+
+
+@translates("roll")
+def roll(op: Tape, x: Term, shifts: Sequence[Sym], dims: Sequence[int]) -> Term:
+    if not dims:
+        return op.reshape(roll(op, op.reshape(x, [-1]), shifts, [0]), x.dims)
+    for shift, dim in zip(shifts, dims):
+        if x.dims[dim] != 0 and (steps := sym.mod(shift, x.dims[dim])) != 0:
+            x = op.Roll(x, op.literal([steps], INT64), axis=dim % x.rank)
+    return x
+
+
+@translates("pad")
+def pad(op: Tape, x: Term, amounts: Sequence[Sym], mode: str, value: Any = None) -> Term:
+    pairs = [(0, 0)] * (x.rank - len(amounts) // 2) + list(zip(amounts[::2], amounts[1::2]))[::-1]
+    if mode == "circular":
+        for axis, (before, after) in enumerate(pairs):
+            size = x.dims[axis]
+            op.need(sym.all_of(sym.le(before, size), sym.le(after, size)))
+            x = op.slice(x, axis, sym.maximum(sym.neg(before), 0), sym.add(size, sym.minimum(after, 0)))
+            size, before, after = x.dims[axis], sym.maximum(before, 0), sym.maximum(after, 0)
+            head = [op.slice(x, axis, sym.sub(size, before), size)] if before != 0 else []
+            x = op.Concat(*head, x, op.slice(x, axis, 0, after), axis=axis)
+        return x
+    widths = op.literal([pair[side] for side in (0, 1) for pair in pairs], INT64)
+    if mode != "constant":
+        return op.Pad(x, widths, mode={"replicate": "edge"}.get(mode, mode))
+    if x.dtype == BOOL:
+        return op.cast(op.Pad(op.cast(x, INT64), widths, int(bool(value))), BOOL)
+    return op.Pad(x, widths, op.cast(value, x.dtype) if value else None)
+
+
+translates("constant_pad_nd")(lambda op, x, amounts, value: pad(op, x, amounts, "constant", value))
+translates(*(f"reflection_pad{n}d" for n in (1, 2, 3)))(lambda op, x, amounts: pad(op, x, amounts, "reflect"))
+translates(*(f"replication_pad{n}d" for n in (1, 2, 3)))(lambda op, x, amounts: pad(op, x, amounts, "replicate"))
+
+
+@translates("pixel_shuffle")
+def pixel_shuffle(op: Tape, x: Term, factor: int) -> Term:
+    images = op.DepthToSpace(op.reshape(x, [sym.product(x.dims[:-3]), *x.dims[-3:]]), blocksize=factor, mode="CRD")
+    return op.reshape(images, [*x.dims[:-3], *images.dims[1:]])
+
+
+@recipe("pixel_unshuffle")
+def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    *batch, channels, height, width = x.shape
+    blocks = x.reshape(math.prod(batch) * channels, height // factor, factor, width // factor, factor)
+    return blocks.permute(0, 2, 4, 1, 3).reshape(*batch, channels * factor**2, height // factor, width // factor).clone()
+
+
+@recipe("channel_shuffle")
+def channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    return x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2).clone()
+
+
+def _triangle(upper: int) -> Any:
+    def rule(op: Tape, x: Term, diagonal: Sym) -> Term:
+        wide = x if x.dtype.is_floating_point() else op.cast(x, INT64)
+        return op.Trilu(wide, op.literal(diagonal, INT64), upper=upper)
+
+    return rule
+
+
+translates("triu")(_triangle(1))
+translates("tril")(_triangle(0))

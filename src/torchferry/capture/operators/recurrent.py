@@ -1,0 +1,72 @@
+"""Recurrent layers and cells."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from torchferry.capture.operators.registry import recipe, translates
+from torchferry.capture.tape import Random, Tape, Untranslatable
+from torchferry.capture.terms import Term
+
+#: For each layer: its operator, where ONNX's gates are among PyTorch's, and further attributes.
+_KINDS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
+    "lstm": ("LSTM", [0, 3, 1, 2], {}),
+    "gru": ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
+    "rnn_tanh": ("RNN", [0], {}),
+    "rnn_relu": ("RNN", [0], {"activations": ["Relu"]}),
+}
+
+
+def layers(kind: str, op: Tape, x: Term, state: Any, weights: Sequence[Term], biased: Any, *options: Any) -> list[Term]:
+    if not isinstance(biased, bool):
+        raise Untranslatable("a packed sequence")
+    count, dropout, train, both_ways, batch_first = options
+    if dropout and train:
+        raise Random
+    op_type, gates, attrs = _KINDS[kind]
+    states, ways, each = list(state) if kind == "lstm" else [state], 1 + both_ways, 2 + 2 * biased
+    if len(weights) != count * ways * each:
+        raise Untranslatable("an LSTM with projections")
+    width = states[0].dims[2]
+    attrs = {name: value * ways if name == "activations" else value for name, value in attrs.items()}
+
+    def stacked(layer: int, part: int) -> Term:
+        own = [weights[(layer * ways + way) * each + part] for way in range(ways)]
+        ordered = [op.Concat(*(op.slice(w, 0, gate * width, (gate + 1) * width) for gate in gates), axis=0) for w in own]
+        return op.Concat(*(op.Unsqueeze(w, [0]) for w in ordered), axis=0)
+
+    x, finals = op.Transpose(x, perm=[1, 0, 2]) if batch_first else x, []
+    for layer in range(count):
+        bias = op.Concat(stacked(layer, 2), stacked(layer, 3), axis=1) if biased else None
+        initial = [op.slice(whole, 0, layer * ways, (layer + 1) * ways) for whole in states]
+        steps, *final = op.call(
+            op_type, x, stacked(layer, 0), stacked(layer, 1), bias, None, *initial, hidden_size=width,
+            direction="bidirectional" if both_ways else "forward", outputs=1 + len(states), **attrs,
+        )  # fmt: skip
+        x = op.reshape(op.Transpose(steps, perm=[0, 2, 1, 3]), [*x.dims[:2], ways * width])
+        finals.append(final)
+    return [op.Transpose(x, perm=[1, 0, 2]) if batch_first else x, *(op.Concat(*each, axis=0) for each in zip(*finals))]
+
+
+for _kind in _KINDS:
+    translates(_kind)(functools.partial(layers, _kind))
+
+
+@recipe("lstm_cell")
+def lstm_cell(x: Tensor, state: Sequence[Tensor], w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any) -> tuple[Tensor, Tensor]:
+    enter, forget, new, leave = (linear(x, w_x, b_x) + linear(state[0], w_h, b_h)).chunk(4, -1)
+    cell = forget.sigmoid() * state[1] + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * cell.tanh(), cell
+
+
+@recipe("gru_cell")
+def gru_cell(x: Tensor, state: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any) -> Tensor:
+    given, kept = linear(x, w_x, b_x).chunk(3, -1), linear(state, w_h, b_h).chunk(3, -1)
+    new = torch.tanh(given[2] + torch.sigmoid(given[0] + kept[0]) * kept[2])
+    return (state - new) * torch.sigmoid(given[1] + kept[1]) + new

@@ -1,0 +1,171 @@
+"""Sums, extremes, statistics and sorting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchferry.capture.operators import elementwise
+from torchferry.capture.operators.elementwise import INT32
+from torchferry.capture.operators.registry import recipe, translates
+from torchferry.capture.tape import BOOL, INT64, Tape
+from torchferry.capture.terms import Term
+from torchferry.core.expr import Sym
+
+
+def _axes(rank: int, dim: Any) -> list[int]:
+    """No axis means all of them."""
+    listed = [dim] if isinstance(dim, int) else dim or range(rank)
+    return [axis % rank for axis in listed] if rank else []
+
+
+def reduce(op: Tape, op_type: str, x: Term, dim: Any = None, keepdim: bool = False) -> Term:
+    return op.call(op_type, x, _axes(x.rank, dim), keepdims=keepdim) if x.rank else x
+
+
+def _orderable(op: Tape, x: Term) -> Term:
+    """Runtimes compare no bools and few narrow integers."""
+    return x if x.dtype.is_floating_point() or x.dtype == INT64 else op.cast(x, INT32)
+
+
+def _in_result_type(op_type: str) -> Callable[..., Term]:
+    return lambda op, x, *axes, **_: reduce(op, op_type, op.cast(x), *axes)
+
+
+translates("sum")(_in_result_type("ReduceSum"))
+translates("prod")(_in_result_type("ReduceProd"))
+translates("logsumexp")(_in_result_type("ReduceLogSumExp"))
+translates("amax")(lambda op, x, *axes: reduce(op, "ReduceMax", _orderable(op, x), *axes))
+translates("amin")(lambda op, x, *axes: reduce(op, "ReduceMin", _orderable(op, x), *axes))
+translates("mean")(_in_result_type("ReduceMean"))
+
+
+def _count(op: Tape, truths: Term, dim: Any, keepdim: bool) -> Term:
+    return op.cast(truths, INT64) if dim == [] else reduce(op, "ReduceSum", op.cast(truths, INT64), dim, keepdim)
+
+
+@translates("any")
+def any_(op: Tape, x: Term, dim: Any = None, keepdim: bool = False) -> Term:
+    return op.Greater(_count(op, op.cast(x, BOOL), dim, keepdim), 0)
+
+
+@translates("all")
+def all_(op: Tape, x: Term, dim: Any = None, keepdim: bool = False) -> Term:
+    return op.Equal(_count(op, op.Not(op.cast(x, BOOL)), dim, keepdim), 0)
+
+
+def _place_of(op_type: str) -> Callable[..., Term]:
+    def rule(op: Tape, x: Term, dim: int | None = None, keepdim: bool = False) -> Term:
+        if dim is not None and x.rank:
+            return op.call(op_type, _orderable(op, x), axis=dim % x.rank, keepdims=keepdim)
+        return op.reshape(rule(op, op.reshape(x, [-1]), 0), [1] * x.rank * keepdim)
+
+    return rule
+
+
+def _extreme(kind: str, pairwise: Callable[..., Term]) -> Callable[..., Any]:
+    def rule(op: Tape, x: Term, dim: Any = None, keepdim: bool = False) -> Any:
+        if isinstance(dim, Term):
+            return pairwise(op, x, dim)
+        values = reduce(op, f"Reduce{kind}", _orderable(op, x), dim, keepdim)
+        return values if dim is None else [values, _place_of(f"Arg{kind}")(op, x, dim, keepdim)]
+
+    return rule
+
+
+translates("argmax")(_place_of("ArgMax"))
+translates("argmin")(_place_of("ArgMin"))
+translates("max")(_extreme("Max", elementwise.maximum))
+translates("min")(_extreme("Min", elementwise.minimum))
+
+
+def _softmax(op_type: str) -> Callable[..., Term]:
+    def rule(op: Tape, x: Term, dim: int, *_: Any) -> Term:
+        return op.reshape(op.call(op_type, op.reshape(op.cast(x), x.dims or [1]), axis=dim), x.dims)
+
+    return rule
+
+
+translates("softmax", "_softmax")(_softmax("Softmax"))
+translates("log_softmax", "_log_softmax")(_softmax("LogSoftmax"))
+
+
+@translates("cumsum")
+def cumsum(op: Tape, x: Term, dim: int, **_: Any) -> Term:
+    return op.CumSum(op.cast(x), op.literal(dim % x.rank)) if x.rank else op.cast(x)
+
+
+@translates("topk")
+def topk(op: Tape, x: Term, k: Sym, dim: int, largest: bool, *_: Any) -> list[Term]:
+    if not x.rank:
+        return [x, op.literal(0)]
+    return list(op.TopK(_orderable(op, x), op.literal([k], INT64), axis=dim % x.rank, largest=largest, outputs=2))
+
+
+@translates("sort")
+def sort(op: Tape, x: Term, *given: Any, **options: Any) -> list[Term]:
+    dim, descending = given or (options["dim"], options["descending"])
+    return topk(op, x, x.dims[dim] if x.rank else 1, dim, descending)
+
+
+translates("argsort")(lambda op, x, *given, **options: sort(op, x, *given, **options)[1])
+
+
+@recipe("var_mean")
+def var_mean(x: Tensor, *given: Any, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    dim = given[0] if given and not isinstance(given[0], bool) else None
+    if given and isinstance(given[-1], bool):  # the older overloads: (unbiased) and (dim, unbiased, keepdim)
+        correction, keepdim = (given[0], False) if len(given) == 1 else given[1:]
+    axes = _axes(x.dim(), dim)
+    count = math.prod(x.shape[axis] for axis in axes)
+    squares = (x - x.mean(axes, True)).square().sum(axes, keepdim)
+    return squares / torch.sym_max(count - (1 if correction is None else correction), 0), x.mean(axes, keepdim)
+
+
+@recipe("std_mean")
+def std_mean(x: Tensor, *given: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = var_mean(x, *given, **options)
+    return variance.sqrt(), mean
+
+
+recipe("var")(lambda *given, **options: var_mean(*given, **options)[0])
+recipe("std")(lambda *given, **options: std_mean(*given, **options)[0])
+
+
+@translates("linalg_vector_norm", "norm")
+def vector_norm(op: Tape, x: Term, order: Any = None, dim: Any = None, keepdim: bool = False, **_: Any) -> Term:
+    x, order = op.cast(x), 2 if order is None else order
+    if order in (1, 2) and x.rank:
+        return reduce(op, f"ReduceL{int(order)}", x, dim, keepdim)
+    if math.isinf(order):
+        return reduce(op, "ReduceMax" if order > 0 else "ReduceMin", op.Abs(x), dim, keepdim)
+    if order == 0:
+        return reduce(op, "ReduceSum", op.cast(op.cast(x, BOOL)), dim, keepdim)
+    return op.Pow(reduce(op, "ReduceSum", op.Pow(op.Abs(x), op.cast(order)), dim, keepdim), op.cast(1 / order))
+
+
+@recipe("cosine_similarity")
+def cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
+    a, b = (x / torch.linalg.vector_norm(x, 2, dim, True).clamp_min(eps) for x in torch.broadcast_tensors(a, b))
+    return (a * b).sum(dim)
+
+
+@recipe("cdist", "_cdist_forward")
+def cdist(a: Tensor, b: Tensor, p: float, *_: Any) -> Tensor:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+def _loss(errors: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def reduced(x: Tensor, target: Tensor, reduction: int, *options: Any) -> Tensor:
+        each = errors(x - target, *options)
+        return each.mean() if reduction == 1 else each.sum() if reduction == 2 else each
+
+    return reduced
+
+
+recipe("mse_loss")(_loss(torch.square))
+recipe("l1_loss")(_loss(torch.abs))

@@ -1,0 +1,77 @@
+"""Resizing and grid sampling, with PyTorch's own choice of pixels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from torchferry.capture.operators.registry import translates
+from torchferry.capture.tape import FLOAT, INT64, Tape
+from torchferry.capture.terms import Term
+from torchferry.core import algebra as sym
+from torchferry.core.expr import Expr, Sym
+
+_SLACK = 2.0**-22  # two roundings of a float32
+
+
+def _targets(op: Tape, x: Term, size: Sequence[Sym] | None, factors: Sequence[Any]) -> tuple[list[Sym], list[Any]]:
+    """The factors come as one list, or one by one after a size."""
+    listed = list(factors[0]) if factors and isinstance(factors[0], list | tuple) else [*factors, None, None][: x.rank - 2]
+    sizes = list(size) if size else [sym.floor(sym.mul(length, factor)) for length, factor in zip(x.dims[2:], listed)]
+    op.need(sym.all_of(*(sym.gt(length, 0) for length in (*sizes, *x.dims[2:]))))
+    return sizes, listed
+
+
+def nearest(exact: bool, op: Tape, x: Term, size: Sequence[Sym] | None, *given: Any) -> Term:
+    sizes, factors = _targets(op, x, size, given)
+    ratios = [sym.floordiv(new, old) for new, old in zip(sizes, x.dims[2:])]
+    whole = all(type(ratio) is int and sym.mul(ratio, old) == new for ratio, old, new in zip(ratios, x.dims[2:], sizes))
+    if whole and all(factor in (None, ratio) for factor, ratio in zip(factors, ratios)):
+        if set(ratios) == {1}:
+            return x
+        attrs = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return op.Resize(x, None, op.literal([1, 1, *ratios], FLOAT), **attrs)
+    # Where a position is a whole number, rounding picks the pixel; so these are PyTorch's very steps, in float32.
+    for axis, (new, factor) in enumerate(zip(sizes, factors), 2):
+        old = x.dims[axis]
+        if old == new and factor in (None, 1):
+            continue
+        step = sym.div(old, new) if factor is None else sym.div(1, factor)
+        if factor is not None and not exact and x.rank == 4:
+            step = sym.where(sym.eq(new, old), 1.0, sym.where(sym.eq(new, sym.mul(old, 2)), 0.5, step))
+        places = op.cast(op.Mul(op.Add(op.arange(new, FLOAT), 0.5 * exact), step), INT64)
+        x = op.Gather(x, op.Min(places, sym.sub(old, 1)), axis=axis)
+    return x
+
+
+def smooth(mode: str, op: Tape, x: Term, size: Sequence[Sym] | None, align_corners: bool, *given: Any) -> Term:
+    sizes, factors = _targets(op, x, size, given)
+    attrs = {"mode": mode, "coordinate_transformation_mode": "align_corners" if align_corners else "half_pixel"}
+    if align_corners or None in factors:
+        return x if tuple(sizes) == x.dims[2:] else op.Resize(x, None, None, [*x.dims[:2], *sizes], **attrs)
+    scales = [_scale(mode, *each) for each in zip(x.dims[2:], sizes, factors)]
+    resized = op.Resize(x, None, op.literal([1, 1, *scales], FLOAT), **attrs)
+    return resized if resized.dims[2:] == tuple(sizes) else op.with_dims(resized, [*x.dims[:2], *sizes])
+
+
+def _scale(mode: str, old: Sym, new: Sym, factor: Any) -> Sym:
+    """The factor, moved by a rounding error where a runtime's float32 product would give another size."""
+    if not isinstance(factor, Expr) and Fraction(factor).denominator <= 64 and (factor >= 2 or factor <= 1):
+        return factor
+    lowest, highest = sym.mul(sym.div(new, old), 1 + _SLACK), sym.mul(sym.div(sym.add(new, 1), old), 1 - _SLACK)
+    scale = sym.minimum(sym.maximum(factor, lowest), highest)
+    return sym.where(sym.eq(new, old), 1.0, scale) if mode == "linear" else scale  # PyTorch copies such an axis
+
+
+translates(*(f"upsample_nearest{rank}d" for rank in (1, 2, 3)))(functools.partial(nearest, False))
+translates(*(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)))(functools.partial(nearest, True))
+translates("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(functools.partial(smooth, "linear"))
+translates("upsample_bicubic2d")(functools.partial(smooth, "cubic"))
+
+
+@translates("grid_sampler", "grid_sampler_2d")
+def grid_sample(op: Tape, x: Term, grid: Term, mode: int, padding: int, align_corners: bool) -> Term | None:
+    modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+    return op.GridSample(x, grid, mode=modes[mode], padding_mode=paddings[padding], align_corners=align_corners) if x.rank == 4 else None

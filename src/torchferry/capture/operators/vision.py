@@ -1,0 +1,36 @@
+"""torchvision's compiled operators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchferry.capture.operators.registry import translates
+from torchferry.capture.tape import FLOAT, INT64, Tape
+from torchferry.capture.terms import Term
+
+
+@translates("torchvision::deform_conv2d")
+def deform_conv(op: Tape, x: Term, weight: Term, offset: Term, mask: Term, bias: Term, *numbers: Any) -> Term:
+    strides, pads, dilations, (groups, offset_groups, masked) = numbers[0:2], numbers[2:4], numbers[4:6], numbers[6:]
+    window = {"strides": strides, "pads": pads * 2, "dilations": dilations}
+    return op.DeformConv(x, weight, offset, bias, mask if masked else None, group=groups, offset_group=offset_groups, **window)
+
+
+@translates("torchvision::nms")
+def nms(op: Tape, boxes: Term, scores: Term, threshold: float) -> Term:
+    boxes, scores = op.Unsqueeze(op.cast(boxes, FLOAT), [0]), op.Unsqueeze(op.cast(scores, FLOAT), [0, 1])
+    return op.Gather(op.NonMaxSuppression(boxes, scores, [2**31 - 1], [threshold]), 2, axis=1)
+
+
+@translates("torchvision::roi_align")
+def roi_align(op: Tape, x: Term, rois: Term, scale: float, height: int, width: int, samples: int, aligned: bool) -> Term:
+    return op.RoiAlign(
+        x,
+        op.slice(rois, 1, 1, 5),
+        op.cast(op.Gather(rois, 0, axis=1), INT64),
+        coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
+        output_height=height,
+        output_width=width,
+        sampling_ratio=max(samples, 0),
+        spatial_scale=float(scale),
+    )

@@ -1,0 +1,330 @@
+"""Sees every aten operator that a run executes, and gives each result a term."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchferry.capture import operators, private, refusals, torchlib
+from torchferry.capture.memory import DTYPES, Memory, View
+from torchferry.capture.private import Disguised, tree_leaves, tree_map
+from torchferry.capture.scalars import Scalar, expression, hint, is_symbolic, wrap
+from torchferry.capture.tape import BOOL, DOUBLE, FLOAT, INT64, Random, Tape, Untranslatable
+from torchferry.capture.terms import REFUSED, Node, Term
+from torchferry.capture.trail import Trail
+from torchferry.compat.kernels import Kernels
+from torchferry.core import algebra as sym
+from torchferry.core import expr
+from torchferry.core.errors import ConversionError
+from torchferry.core.expr import Expr, Sym
+
+aten = torch.ops.aten
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+_UNSET_MEMORY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
+_UNSEEN = {"detach_", "requires_grad_", "record_stream", "_assert_tensor_metadata", "_assert_async", "_assert_scalar"}
+_DEEPEST = 12  # decompositions within each other
+
+
+class Recorder(private.DispatchMode):
+    """An operator is translated by our own rule or recipe, else by torch_lib, else through torch's decomposition."""
+
+    def __init__(self, tape: Tape, trail: Trail, memory: Memory, kernels: Kernels) -> None:
+        super().__init__()
+        self.tape, self.trail, self.memory, self.kernels = tape, trail, memory, kernels
+        #: The function mode, which recipes and decompositions in Python need for their sizes.
+        self.surface: Any = contextlib.nullcontext()
+        self._disguising = False
+        self._open: list[Any] = []
+        tape.need, tape.origin = trail.need, trail.here
+        tape.pin = lambda value: trail.pin(value, trail.hints(value))
+
+    def number(self, value: Sym, known: Any = None) -> Any:
+        """What the model gets for an expression."""
+        return wrap(Scalar(self.trail, value, self.trail.hints(value) if known is None else known))
+
+    def sizes(self, tensor: Tensor) -> list[Any]:
+        with self.aside():
+            dims, real = self.memory.dims(tensor), tensor.shape
+        return [self.number(size, known) if isinstance(size, Expr) else known for size, known in zip(dims, real)]
+
+    def item(self, tensor: Tensor) -> Any:
+        with self.aside():
+            known = tensor.item()
+            if not self.memory.is_live(tensor):
+                return known
+            kind = type(known)
+            term = self.tape.cast(self.tape.reshape(self.memory.term(tensor), []), {int: INT64, bool: BOOL}.get(kind, DOUBLE))
+        value = expr.make("item", kind, term) if term.content is None else term.content.item()
+        if expr.is_opaque(value):
+            self.trail.hints.known[value] = known
+        return self.number(value, known)
+
+    def is_live(self, value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return self.memory.is_live(value)
+        return is_symbolic(value) and value.node.is_symbolic()
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Inside the block, torch is plain torch."""
+        with private.no_function_modes(), private.no_dispatch_modes():
+            yield
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        disguising, self._disguising = self._disguising, False
+        try:
+            with private.no_function_modes():
+                args, kwargs = tree_map(_plain, (args, kwargs or {}))
+                result = self._call(operator, args, kwargs or {})
+                return tree_map(self._disguised, result) if disguising else result
+        finally:
+            self._disguising = disguising
+
+    def _call(self, operator: Any, args: Args, kwargs: Kwargs) -> Any:
+        name = private.name_of(operator)
+        if "::" in name and operator not in self._open and (kernel := self.kernels.for_operator(name, operator)):
+            return self.again(operator, kernel, args, kwargs)
+        if name in _UNSEEN or name.startswith("profiler::"):
+            return operator(*tree_map(hint, args), **kwargs)
+        if name in ("item", "_local_scalar_dense"):
+            return self.item(args[0])
+        rule, recipe = operators.RULES.get(name), operators.RECIPES.get(name)
+        draws = torch.Tag.nondeterministic_seeded in operator.tags and not rule and not recipe
+        live = draws or any(map(self.is_live, tree_leaves((args, kwargs))))
+        if any(written for _, _, written, _ in private.parameters_of(operator)) and not (live and (rule or recipe)):
+            return self._mutate(operator, name, args, kwargs, live, draws)
+        if recipe and (live or name in operators.VIEW_RECIPES):
+            result = self.again(operator, recipe, *_bound(operator, args, kwargs))
+            if result is not NotImplemented:
+                return result
+        result = self._run(operator, rule, args, kwargs)
+        if not live:
+            return self._constant(operator, name, args, kwargs, result)
+        if draws:
+            return self.refused(result, args, refusals.random_numbers(name, self.trail.here()))
+        try:
+            return self._translated(operator, name, args, kwargs, result)
+        except Random:
+            return self.refused(result, args, refusals.random_numbers(name, self.trail.here()))
+        except Untranslatable as reason:
+            return self._decomposed(operator, name, args, kwargs, result, reason)
+
+    def again(self, operator: Any, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """Runs Python code that stands for an operator, and records what that does."""
+        self._open.append(operator)
+        try:
+            with private.function_modes_enabled(), self.surface, self:
+                return function(*args, **kwargs)
+        finally:
+            self._open.pop()
+
+    def _run(self, operator: Any, rule: Any, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            return operator(*tree_map(hint, args), **tree_map(hint, kwargs))
+        except Exception:
+            # The rule notes the conditions on sizes, and so tells which other sizes would fail as well.
+            with contextlib.suppress(Exception):
+                self._apply(operator, rule, args, kwargs, next(filter(torch.is_tensor, tree_leaves(args)), torch.empty(0)))
+            raise
+
+    def _apply(self, operator: Any, rule: Any, args: Args, kwargs: Kwargs, result: Tensor, first: Term | None = None) -> list[Any]:
+        if result.dtype not in DTYPES or any(torch.is_tensor(x) and x.is_complex() for x in (result, *tree_leaves(args))):
+            raise Untranslatable("complex numbers" if result.dtype in DTYPES else f"a tensor of {result.dtype}")
+        given, options = _bound(operator, args, kwargs) if rule else (args, kwargs)
+        operands = [first] * bool(first) + tree_map(self._operand, list(given[bool(first) :]))
+        options = tree_map(self._operand, options)
+        self.tape.dtype = DTYPES[result.dtype]
+        terms = rule(self.tape, *operands, **options) if rule else None
+        if terms is None:
+            if (function := private.torch_lib_function(operator)) is None:
+                raise Untranslatable("")
+            operands = tree_map(self._operand, list(args))
+            if torch.Tag.pointwise in operator.tags and result.is_floating_point():
+                operands = [self.tape.cast(x) if isinstance(x, Term) and x.dtype != BOOL else x for x in operands]
+            options = tree_map(self._operand, kwargs)
+            if "dtype" in options or not any(map(torch.is_tensor, tree_leaves(args))):
+                options["dtype"] = result.dtype
+            terms = torchlib.translate(self.tape, function, [first or operands[0], *operands[1:]], options)
+        return list(terms) if isinstance(terms, list | tuple) else [terms]
+
+    def _translated(self, operator: Any, name: str, args: Args, kwargs: Kwargs, result: Any) -> Any:
+        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        if not outputs:
+            raise Untranslatable("")
+        terms = self._apply(operator, operators.RULES.get(name), args, kwargs, outputs[0])
+        if len(terms) != len(outputs):
+            raise Untranslatable("")
+        terms = [term and self.fitted(term, output) for term, output in zip(terms, outputs)]
+        if args and result is args[0]:
+            if terms[0] is self.memory.term(result):
+                return result
+            outputs = [result := aten.alias(result)]
+        for index, (output, term) in enumerate(zip(outputs, terms)):
+            if term is None:
+                self.refused(output, args, refusals.missing(f"result {index} of {name}", "", self.trail.here()))
+            else:
+                self.memory.bind(output, term, self._view(operator, name, args, kwargs, output, index))
+        return result
+
+    def fitted(self, term: Term, real: Tensor) -> Term:
+        """The real result gives a term its dtype, checks its shape, and tells the sizes that follow no formula."""
+        hints, mismatch = self.trail.hints, Untranslatable(f"its translation has the shape {term.dims}")
+        if term.rank != real.dim():
+            raise mismatch
+        for size, known in zip(term.dims, real.shape):
+            try:
+                if hints(size) != known and not self.trail.diverted:
+                    raise mismatch
+            except KeyError:
+                hints.known[size] = known
+        return self.tape.cast(term, DTYPES[real.dtype])
+
+    def _view(self, operator: Any, name: str, args: Args, kwargs: Kwargs, output: Tensor, index: int) -> View | None:
+        if not args or not isinstance(args[0], Tensor) or not private.shares_memory(output, args[0]):
+            return None
+        rule, inverse = operators.RULES.get(name), operators.INVERSES.get(name)
+        like = torch.empty(0, dtype=output.dtype)
+        rest, parent = [torch.empty(0, dtype=args[0].dtype), *args[1:]], self.memory.cell(args[0])
+
+        def read(term: Term) -> Term:
+            return self._apply(operator, rule, rest, kwargs, like, term)[index]
+
+        def write(old: Term, new: Term) -> Term:
+            assert inverse is not None
+            return inverse(self.tape, old, new, *tree_map(expression, _bound(operator, rest, kwargs)[0][1:]))
+
+        if rule is None and not self.memory.is_live(args[0]) and not any(map(is_symbolic, tree_leaves(args))):
+            shape = args[0].shape
+
+            def gather(term: Term) -> Term:
+                places = tree_leaves(operator(torch.arange(shape.numel()).view(shape), *args[1:], **kwargs))[index]
+                return self.tape.Gather(self.tape.reshape(term, [-1]), self.memory.constant(places))
+
+            return View(parent, gather, None)
+        return View(parent, read, write if inverse else None)
+
+    def _constant(self, operator: Any, name: str, args: Args, kwargs: Kwargs, result: Any) -> Any:
+        if name in _UNSET_MEMORY:
+            result.zero_()  # so that no garbage ends up in a file
+        for index, output in enumerate(leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
+            if not any(output is arg for arg in tree_leaves(args)):
+                self.memory.bind(output, None, self._view(operator, name, args, kwargs, output, index))
+        return result
+
+    def _decomposed(self, operator: Any, name: str, args: Args, kwargs: Kwargs, result: Any, reason: Untranslatable) -> Any:
+        if operator not in self._open and len(self._open) < _DEEPEST and "complex" not in str(reason):
+            if composite := private.composite_of(operator):
+                return self._composite(operator, composite, args, kwargs)
+            if decomposition := private.decomposition_of(operator):
+                with contextlib.suppress(RuntimeError, TypeError, NotImplementedError, AssertionError):
+                    if (found := self.again(operator, decomposition, args, kwargs)) is not NotImplemented:
+                        return found
+        error = refusals.missing(name, str(reason), self.trail.here())
+        if not any(map(torch.is_tensor, tree_leaves(result))):
+            raise error
+        return self.refused(result, args, error)
+
+    def _composite(self, operator: Any, composite: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        dims = [size for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) for size in self.memory.dims(x)]
+        self._open.append(operator)
+        try:
+            if any(isinstance(size, Expr) for size in dims):
+                disguised = tree_map(self._disguised, (args, kwargs))
+                try:
+                    self._disguising = True
+                    with self:
+                        return tree_map(_plain, composite(*disguised[0], **disguised[1]))
+                except RuntimeError:  # this part of torch cannot do with symbolic sizes
+                    for size in dims:
+                        self.tape.pin(size)
+                finally:
+                    self._disguising = False
+            with self:
+                return composite(*args, **kwargs)
+        finally:
+            self._open.pop()
+
+    def _disguised(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        dims = self.memory.dims(value)
+        strides = [sym.product(dims[axis + 1 :]) for axis in range(len(dims))]
+        return Disguised(value, *([self.number(size) for size in sizes] for sizes in (dims, strides)))
+
+    def _mutate(self, operator: Any, name: str, args: Args, kwargs: Kwargs, live: bool, draws: bool) -> Any:
+        declared = private.parameters_of(operator)
+        given = dict(zip((parameter for parameter, *_ in declared), args)) | kwargs
+        written = [parameter for parameter, _, is_written, _ in declared if is_written]
+        targets = tree_leaves([given.get(parameter) for parameter in written])
+        reshapes = torch.Tag.inplace_view in operator.tags
+        pure = operators.pure_form(name, by_keyword=written[0] in kwargs)
+        if pure is not None and (reshapes or (live and not draws)):
+            options = {key: value for key, value in kwargs.items() if key not in written}
+            news = tree_leaves(self.again(operator, pure, args, options))
+            for target, new in zip(targets, news):
+                self._assign(target, new, reshapes or (target.shape != new.shape and written[0] in kwargs))
+            return targets[0] if len(targets) == 1 else tuple(targets)
+        result = operator(*tree_map(hint, args), **tree_map(hint, kwargs))
+        error = refusals.random_numbers(name, self.trail.here()) if draws else refusals.missing(name, "", self.trail.here())
+        for target in filter(torch.is_tensor, targets):
+            self.memory.write(target, self._refusal(error, target, self.memory.dims(target)) if live else None)
+        return self.refused(result, args, error) if live and not any(result is target for target in targets) else result
+
+    def take_over(self, target: Tensor, source: Tensor) -> None:
+        """`target.data = source`."""
+        self.memory.rebind(target, source)
+        with torch.inference_mode(target.is_inference()):
+            target.data = source if target.is_inference() == source.is_inference() else source.detach().clone()
+
+    def by_rule(self, name: str, function: Callable[..., Tensor], args: Args, kwargs: Kwargs) -> Tensor:
+        """Records a call that the dispatcher would turn a symbolic number of into a plain one."""
+        with self.aside():
+            result = function(*tree_map(hint, args), **kwargs)
+            self.tape.dtype = DTYPES[result.dtype]
+            term = operators.RULES[name](self.tape, *tree_map(self._operand, args))
+            self.memory.bind(result, self.fitted(term, result))
+        return result
+
+    def _operand(self, value: Any) -> Any:
+        return self.memory.term(value) if isinstance(value, Tensor) else expression(value)
+
+    def _assign(self, target: Tensor, new: Tensor, reshapes: bool) -> None:
+        if reshapes:
+            self.take_over(target, new)
+            return
+        dims, term = self.memory.dims(target), self.tape.cast(self.memory.term(new), DTYPES.get(target.dtype))
+        self.memory.write(target, self.tape.expand(term, dims))
+        if target.shape != new.shape:
+            raise RuntimeError(f"A result of shape {new.shape} cannot be written to a tensor of shape {target.shape}.")
+        target.copy_(new)
+
+    def refused(self, result: Any, args: Args, error: ConversionError) -> Any:
+        first = next(filter(torch.is_tensor, tree_leaves(args)), None)
+        for output in filter(torch.is_tensor, tree_leaves(result)):
+            like = first is not None and first.shape == output.shape
+            self.memory.bind(output, self._refusal(error, output, self.memory.dims(first) if like else output.shape))
+        return result
+
+    def _refusal(self, error: ConversionError, real: Tensor, dims: Sequence[Sym]) -> Term:
+        node = Node(REFUSED, attrs={"error": error})
+        return self.tape.special((REFUSED, str(error), tuple(dims)), node, [(DTYPES.get(real.dtype, FLOAT), dims)])[0]
+
+
+def _plain(value: Any) -> Any:
+    """Takes off what C++ put around our tensors and numbers."""
+    if isinstance(value, Disguised):
+        return vars(value)["behind"]
+    return wrap(value.node) if is_symbolic(value) else value
+
+
+def _bound(operator: Any, args: Args, kwargs: Kwargs) -> tuple[list[Any], Kwargs]:
+    """With every default filled in, as the dispatcher leaves those out."""
+    declared = private.parameters_of(operator)
+    positional = [*args, *(kwargs.get(name, default) for name, keyword, _, default in declared[len(args) :] if not keyword)]
+    return positional, {name: kwargs.get(name, default) for name, keyword, _, default in declared if keyword}

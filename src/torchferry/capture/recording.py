@@ -1,0 +1,268 @@
+"""Records one run of the model."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dis
+import sys
+import threading
+import traceback
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry.capture import arrays, custom, hooks, idioms, private, refusals, script
+from torchferry.capture.memory import DTYPES, Memory
+from torchferry.capture.recorder import Recorder
+from torchferry.capture.rewriting import Rewriter
+from torchferry.capture.scalars import expression, is_symbolic
+from torchferry.capture.surface import Surface
+from torchferry.capture.tape import Tape, Untranslatable
+from torchferry.capture.terms import INPUT, JOIN, Node, Term
+from torchferry.capture.trail import Ending, Frame, Requirement, Trail
+from torchferry.compat.kernels import Kernel
+from torchferry.core import algebra as sym
+from torchferry.core import origin
+from torchferry.core.contract import Axes, Sizes
+from torchferry.core.errors import ConversionError
+from torchferry.core.expr import Expr
+from torchferry.core.patching import patched
+from torchferry.sources import trees
+from torchferry.sources.subject import Feed, Outputs, Rejected, Subject, to_numpy
+
+_REWRITES = 8  # rounds of rewriting before a recording is taken as it is
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How to record. The defaults suit nearly every model; the pipeline tries others when a file does not match."""
+
+    #: Whether torch tells the model that it is being exported.
+    exporting: bool = True
+    #: Axes for which size 1 is recorded on its own: whether a view shares memory can depend on that.
+    ones: tuple[str, ...] = ()
+
+
+@dataclass
+class Recording:
+    sizes: Sizes
+    feed: Feed
+    root: Frame
+    diverted: bool
+    values: Outputs = field(default_factory=dict)
+    kept: list[custom.Kept] = field(default_factory=list)
+    error: BaseException | None = None
+
+    @property
+    def outputs(self) -> list[Term]:
+        return self.root.ending.results
+
+    @property
+    def failed_in_python(self) -> bool:
+        """Then the guards alone decided it. An operator may fail for reasons of its own."""
+        return not origin.is_ours(self._traceback()[-1].tb_frame.f_code.co_filename) and not any(
+            entry.tb_frame.f_code.co_name == "_run" and origin.is_ours(entry.tb_frame.f_code.co_filename) for entry in self._traceback()
+        )
+
+    @property
+    def failed_on_purpose(self) -> bool:
+        last = self._traceback()[-1]
+        return self.failed_in_python and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+    def _traceback(self) -> list[Any]:
+        entries, entry = [], self.error and self.error.__traceback__
+        while entry is not None:
+            entries.append(entry)
+            entry = entry.tb_next
+        return entries
+
+
+class Studio:
+    """What all the recordings of one model share."""
+
+    def __init__(self, subject: Subject, axes: Axes, manner: Manner) -> None:
+        self.subject, self.axes, self.manner = subject, axes, manner
+        self.tape, self.rewriter = Tape(), Rewriter()
+        self.histories: dict[Hashable, int] = {}
+        model = subject.model
+        self.modules = {id(module): name for name, module in model.named_modules()}
+        self.weights = {private.identity(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+        symbols = {name: axes.symbol(name) for name in axes.example}
+        self.inputs = []
+        for name, tensor in subject.example.items():
+            [term] = self.tape.special((INPUT, name), Node(INPUT), [(DTYPES[tensor.dtype], axes.shape(name, tensor.shape, symbols))])
+            term.name = name
+            self.inputs.append(term)
+
+    def record(self, feed: Feed, forced: Mapping[Expr, bool], accepted: bool) -> Recording:
+        """`accepted` says that a plain run succeeds, so that a failure is ours, and a rewrite may mend it."""
+        for _ in range(_REWRITES):
+            take = _Take(self, feed, forced)
+            recording = take.run()
+            suspects = take.trail.pinning | (_passed_through(recording.error) if accepted else set())
+            if not self.rewriter.add(suspects):
+                break
+        return recording
+
+
+def _passed_through(error: BaseException | None) -> set[CodeType]:
+    frames = traceback.walk_tb(error.__traceback__) if error else ()
+    return {frame.f_code for frame, _ in frames if origin.is_users(frame.f_code.co_filename)}
+
+
+class _Take:
+    def __init__(self, studio: Studio, feed: Feed, forced: Mapping[Expr, bool]) -> None:
+        self.studio, self.subject, self.feed = studio, studio.subject, feed
+        self.sizes = studio.axes.sizes({name: tensor.shape for name, tensor in feed.items()})
+        self.trail = Trail(self.sizes, studio.histories, forced)
+        self.memory = Memory(studio.tape, self.subject.snapshot, studio.weights)
+        self.recorder = Recorder(studio.tape, self.trail, self.memory, self.subject.compat.kernels)
+        self.recorder.surface = Surface(self.recorder)
+        self.kept: list[custom.Kept] = []
+
+    def run(self) -> Recording:
+        root, values, error = self.trail.frames[0], {}, None
+        self.trail.base = sys._getframe()
+        try:
+            with self.subject.fresh(), torch.inference_mode():
+                tensors = [tensor.clone() for tensor in self.feed.values()]
+                for tensor, term in zip(tensors, self.studio.inputs):
+                    self.memory.bind(tensor, term)
+                for name in set(self.studio.manner.ones) & self.sizes.keys():
+                    self.trail.decide(sym.eq(self.studio.axes.symbol(name), 1), self.sizes[name] == 1)
+                with self._watching():
+                    result = self.subject.invoke(tensors)
+                outputs = [torch.as_tensor(leaf) for _, leaf in trees.results(_without_arrays(result))]
+                root.ending = Ending((), [self.memory.term(output) for output in outputs])
+                values = dict(zip(self.subject.output_names, map(to_numpy, outputs)))
+                _drop_broken_requirements(root, self.trail)
+        except Rejected as rejection:
+            error = rejection.__cause__
+        except Untranslatable as reason:
+            error = reason
+        finally:
+            self.trail.active = False
+            self.studio.tape.need = lambda condition: None
+        if isinstance(error, Untranslatable):
+            raise refusals.missing("this step", str(error), origin.raising(error)) from error
+        if not error and len(root.ending.results) != len(self.subject.output_names):
+            error = ConversionError("The model returns another number of tensors than for the example.")
+        return Recording(self.sizes, self.feed, root, self.trail.diverted, values, self.kept, error)
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        thread, plain_call = threading.get_ident(), torch.nn.Module.__call__
+        plain_subclass = torch.Tensor._make_subclass
+
+        def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return plain_call(module, *args, **kwargs)
+            frame = self.trail.enter(self.studio.modules.get(id(module), self.trail.frames[-1].module))
+            start, writes = next(self.memory.clock), len(self.memory.written)
+            try:
+                result = plain_call(module, *args, **kwargs)
+                if frame.branches:
+                    with self.recorder.aside():
+                        frame.ending = self._join(frame, result, [args, kwargs], start, writes)
+                return result
+            finally:
+                self.trail.leave()
+                with self.recorder.aside():
+                    self.memory.sweep()
+
+        def subclass(cls: type, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            """`nn.Parameter(x)` needs a tensor that nothing else holds, and we hold all that we see."""
+            with self.recorder.aside():
+                result = plain_subclass(cls, tensor, *args, **kwargs)
+                if threading.get_ident() == thread:
+                    self.memory.rebind(result, tensor)
+            return result
+
+        kernels, rewriter = self.subject.compat.kernels, self.studio.rewriter
+        with (
+            private.exporting() if self.studio.manner.exporting else contextlib.nullcontext(),
+            private.python_functions_entered(),
+            arrays.understood(),
+            script.interpreted(),
+            rewriter.applied(),
+            patched(rewriter.hooks, "recorder", self.recorder),
+            patched(kernels, "interceptor", self._kernel),
+            patched(torch.nn.Module, "__call__", call),
+            patched(torch.Tensor, "_make_subclass", staticmethod(subclass)),
+            self.recorder.surface,
+            self.recorder,
+        ):
+            yield
+
+    def _kernel(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not kernel.keep:
+            return kernel.run_equivalent(args, kwargs)
+        with patched(kernel.owner, "interceptor", None), patched(self.studio.rewriter.hooks, "recorder", None):
+            result, kept = custom.keep(self.recorder, kernel, args, kwargs, len(self.kept))
+        self.kept.append(kept)
+        return result
+
+    def _join(self, frame: Frame, result: Any, arguments: Any, start: int, writes: int) -> Ending:
+        """Gives the caller stand-ins for the new tensors that a call returns, whichever way it went inside.
+
+        All else that the caller can see is the signature. Where that differs, the ways join further out.
+        """
+        memory = self.memory
+        changes = [change for change in self.subject.snapshot.changes() if change[1] != "training"]
+        returned, beside = (list(trees.leaves(value, trees.attributes)) for value in (result, [arguments, changes]))
+        tensors = {id(leaf): leaf for _, leaf in (*returned, *beside) if isinstance(leaf, torch.Tensor)}
+        sharers = collections.Counter(memory.cell(tensor).root for tensor in tensors.values())
+        joined = {
+            id(leaf): leaf
+            for _, leaf in returned
+            if isinstance(leaf, torch.Tensor) and memory.is_live(leaf) and memory.term(leaf).content is None
+            if (root := memory.cell(leaf).root).born > start and sharers[root] == 1
+        }
+
+        def described(leaf: Any) -> Hashable:
+            if id(leaf) in joined:
+                return list(joined).index(id(leaf)), leaf.dtype, memory.dims(leaf)
+            if isinstance(leaf, torch.Tensor):
+                return memory.term(leaf) if memory.is_live(leaf) or leaf.numel() < 2**16 else (leaf.dtype, leaf.shape)
+            return _plain(leaf)
+
+        written = {memory.read(cell): None for cell in memory.written[writes:] if cell.born < start and cell.term}
+        signature = (*((_plain(path), described(leaf)) for path, leaf in (*returned, *beside)), *written)
+        results = [memory.term(tensor) for tensor in joined.values()]
+        caller = self.trail.frames[-2]
+        joins = self.studio.tape.special((JOIN, caller.history, caller.calls, signature), Node(JOIN), [(x.dtype, x.dims) for x in results])
+        for tensor, join in zip(joined.values(), joins):
+            memory.bind(tensor, join)
+        return Ending(signature, results, joins)
+
+
+def _plain(value: Any) -> Hashable:
+    """What identifies a value that is no tensor, in the same way in every recording."""
+    if isinstance(value, tuple | hooks.Key):
+        return tuple(map(_plain, value)) if isinstance(value, tuple) else _plain(value.value)
+    if is_symbolic(value) or isinstance(value, int | float | str | None | torch.dtype | np.number):
+        return expression(value) if is_symbolic(value) or value == value else "nan"
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    return getattr(value, "__qualname__", None) if callable(value) and not isinstance(value, torch.nn.Module) else type(value)
+
+
+def _without_arrays(result: Any) -> Any:
+    """As the plain run saw it: with no tensor beside them, the arrays are the outputs."""
+    leaves = [leaf for _, leaf in trees.leaves(result)]
+    if any(isinstance(leaf, torch.Tensor) for leaf in leaves) or not any(map(idioms.is_array, leaves)):
+        return result
+    return [torch.as_tensor(idioms.unwrap(leaf)) for leaf in leaves if idioms.is_array(leaf) or trees.is_array(leaf)]
+
+
+def _drop_broken_requirements(frame: Frame, trail: Trail) -> None:
+    """The run succeeded, so one that it broke belongs to an error that the model caught."""
+    frame.steps = [step for step in frame.steps if not isinstance(step, Requirement) or trail.hints(step.test)]
+    for step in frame.steps:
+        if isinstance(step, Frame):
+            _drop_broken_requirements(step, trail)

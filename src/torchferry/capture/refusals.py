@@ -1,0 +1,60 @@
+"""The words of the recorder's refusals: what, where, and the way out."""
+
+from __future__ import annotations
+
+from torchferry.core import expr
+from torchferry.core.errors import ConversionError, MissingOperatorError, shorten
+from torchferry.core.expr import Expr
+from torchferry.core.origin import Origin
+
+
+def missing(name: str, detail: str, where: Origin | None) -> ConversionError:
+    if "::" in name and not name.startswith("torchvision::"):
+        return unknown_kernel(name, where)
+    reason = f" ({' '.join(detail.split())[:120]})" if detail else ""
+    hint = "Convert the model without this step, or give an equivalent for the function that holds it with --plugin."
+    return MissingOperatorError(f"There is no translation for {name}{reason}.", where, hint)
+
+
+def unknown_kernel(name: str, where: Origin | None) -> ConversionError:
+    return ConversionError(
+        f"{name} is a compiled kernel, and what it computes cannot be seen.",
+        where,
+        f'Write it in plain PyTorch, decorate that with @torchferry.replaces("{name}") and pass the file as '
+        f"--plugin FILE.py. Or keep it as a custom node, for a plugin of your runtime: --keep-op {name}",
+    )
+
+
+def raw_memory(where: Origin | None) -> ConversionError:
+    return ConversionError(
+        "A tensor's memory is handed to compiled code, and what that computes cannot be seen.",
+        where,
+        "Write the function that holds this line in plain PyTorch, decorate that with @torchferry.replaces(NAME) "
+        "and pass the file as --plugin FILE.py. Or keep the function as a custom node: --keep-op NAME",
+    )
+
+
+def random_numbers(name: str, where: Origin | None) -> ConversionError:
+    return ConversionError(
+        f"The model draws random numbers in eval mode ({name}), so no file can be shown to match it.",
+        where,
+        "Pass the noise as an input, or switch it off with the model's own option.",
+    )
+
+
+def _ways_out(subject: Expr) -> str:
+    if subject.opaque:
+        return "Convert the part of the model that comes before or after this line."
+    names = shorten(sorted(expr.axis_names(subject)))
+    return f"Fix or narrow these axes (--dynamic, --range): {names}. Or pass --accept-limits, for a file that fails elsewhere."
+
+
+def plain_number(subject: Expr, where: Origin | None) -> ConversionError:
+    what = "a value computed from the inputs" if subject.opaque else f"the size `{subject}`"
+    message = f"Python takes {what} as a plain number here, so the file would hold the example's and be wrong for others."
+    return ConversionError(message, where, _ways_out(subject))
+
+
+def unexplored(subject: Expr, where: Origin | None, why: str) -> ConversionError:
+    what = "the inputs' values" if subject.opaque else f"`{subject}`"
+    return ConversionError(f"The model branches on {what} here, and {why}.", where, _ways_out(subject))

@@ -1,0 +1,142 @@
+"""Sends a function's calls and subscripts through hooks, for as long as a recording lasts.
+
+Rebinding `int` or `len` in the function's globals would break `dtype=int` and `type(k) == int`. So the function is
+compiled again from its source, with `f(x)` as `hooks.call(f)(x)`. The hooks are a constant of the new code, and
+nothing else about the function changes: not its globals, its closure or its line numbers.
+"""
+
+from __future__ import annotations
+
+import __future__
+
+import ast
+import contextlib
+import copy
+import gc
+import inspect
+import linecache
+import types
+import warnings
+from collections.abc import Iterable, Iterator
+from types import CodeType
+
+from torchferry.capture.hooks import Hooks
+
+_PLACEHOLDER = "<torchferry's hooks>"
+_FUTURES = __future__.annotations.compiler_flag
+
+Place = tuple[str, str, int]
+
+
+class _Transformer(ast.NodeTransformer):
+    def _through(self, hook: str, value: ast.expr) -> ast.expr:
+        method = ast.Attribute(ast.Constant(_PLACEHOLDER), hook, ast.Load())
+        for node in (method.value, method):
+            ast.copy_location(node, value)
+        return ast.copy_location(ast.Call(method, [value], []), value)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        node.func = self._through("call", node.func)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.slice, ast.Constant):
+            node.value = self._through("at", node.value)
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.ops[-1], ast.In | ast.NotIn):
+            node.comparators[-1] = self._through("at", node.comparators[-1])
+        return node
+
+
+class Rewriter:
+    def __init__(self) -> None:
+        self.hooks = Hooks()
+        self._tried: set[Place] = set()
+        self._trees: dict[str, ast.Module] = {}
+        self._swaps: dict[types.FunctionType, tuple[CodeType, CodeType]] = {}
+
+    def add(self, codes: Iterable[CodeType]) -> bool:
+        """Whether any of these functions was not rewritten before, and is now."""
+        found: dict[Place, tuple[CodeType, CodeType]] = {}
+        for code in codes:
+            if _place(code) not in self._tried:
+                found |= {_place(plain): (plain, hooked) for plain, hooked in self._rewrite(code)}
+                self._tried.update(found, [_place(code)])
+        count = len(self._swaps)
+        for function in gc.get_objects() if found else ():
+            if type(function) is types.FunctionType and (pair := found.get(_place(function.__code__))):
+                if _outline(pair[0]) == _outline(function.__code__):  # or the file has changed since its import
+                    self._swaps.setdefault(function, (function.__code__, pair[1]))
+        return len(self._swaps) > count
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        try:
+            for function, (_, hooked) in self._swaps.items():
+                function.__code__ = hooked
+            yield
+        finally:
+            for function, (original, _) in self._swaps.items():
+                function.__code__ = original
+            self.hooks.forget()
+
+    def _rewrite(self, code: CodeType) -> list[tuple[CodeType, CodeType]]:
+        """The whole function or method around the code, as a comprehension is made anew at each call of that."""
+
+        def around(statements: list[ast.stmt]) -> list[ast.stmt]:
+            return [each for each in statements if _first_line(each) <= code.co_firstlineno <= (each.end_lineno or 0)]
+
+        tree = self._tree(code.co_filename)
+        holders = [copy.copy(each) for each in around(tree.body)]
+        for holder in holders:
+            if isinstance(holder, ast.ClassDef):
+                holder.body = around(holder.body) or holder.body
+
+        def compiled(statements: list[ast.stmt]) -> CodeType:
+            with warnings.catch_warnings(action="ignore"):
+                return compile(ast.Module(statements, []), code.co_filename, "exec", code.co_flags & _FUTURES, True)
+
+        hooked = self._with_hooks(compiled([_Transformer().visit(copy.deepcopy(holder)) for holder in holders]))
+        return [pair for pair in zip(_nested(compiled(holders)), _nested(hooked)) if pair[0].co_flags & inspect.CO_OPTIMIZED]
+
+    def _tree(self, file: str) -> ast.Module:
+        if file not in self._trees:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    self._trees[file] = ast.parse("".join(linecache.getlines(file)))
+            except SyntaxError:
+                self._trees[file] = ast.Module([], [])
+        return self._trees[file]
+
+    def _with_hooks(self, code: CodeType) -> CodeType:
+        def constant(value: object) -> object:
+            if isinstance(value, CodeType):
+                return self._with_hooks(value)
+            return self.hooks if isinstance(value, str) and value == _PLACEHOLDER else value
+
+        return code.replace(co_consts=tuple(map(constant, code.co_consts)))
+
+
+def _place(code: CodeType) -> Place:
+    return code.co_filename, code.co_name, code.co_firstlineno
+
+
+def _first_line(statement: ast.stmt) -> int:
+    return min(each.lineno for each in [statement, *getattr(statement, "decorator_list", [])])
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _outline(code: CodeType) -> tuple[object, ...]:
+    constants = [each for each in code.co_consts if not isinstance(each, CodeType)]
+    return code.co_names, code.co_varnames, code.co_freevars, constants

@@ -1,0 +1,181 @@
+"""The guards of one recording, in the order and the nesting of the module calls in which they arose."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import re
+import sys
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+from torchferry.capture.terms import Term
+from torchferry.core import origin
+from torchferry.core.expr import Evaluator, Expr, Sym
+from torchferry.core.origin import Origin
+
+RAISED = "raised"
+_SPEAKS = re.compile(r"print|log|warn|assert|check|debug|info|error|write|message|msg", re.IGNORECASE)
+
+
+@dataclass
+class Requirement:
+    """An operator runs only where this holds."""
+
+    test: Expr
+    origin: Origin | None
+
+
+@dataclass
+class Choice:
+    """Python took an expression as a plain bool or number. What follows holds where it has this value."""
+
+    subject: Expr
+    value: Any
+    origin: Origin | None
+    #: The outcomes of the tests on data that led here.
+    route: dict[Expr, bool]
+
+
+@dataclass
+class Ending:
+    """How a call ended. Two ways through it with one signature look the same to the caller."""
+
+    signature: Hashable
+    results: list[Term] = field(default_factory=list)
+    joins: list[Term] = field(default_factory=list)
+
+
+@dataclass
+class Frame:
+    """One module call. `history` identifies all that decided the state of the program so far."""
+
+    module: str
+    history: int
+    steps: list[Requirement | Choice | Frame] = field(default_factory=list)
+    ending: Ending = field(default_factory=lambda: Ending(RAISED))
+    decided: set[Expr] = field(default_factory=set)
+    required: set[Expr] = field(default_factory=set)
+    calls: int = 0
+
+    @property
+    def branches(self) -> bool:
+        return not all(isinstance(step, Requirement) for step in self.steps)
+
+    def flat(self) -> list[Requirement | Choice | Frame]:
+        return [part for step in self.steps for part in ([step, *step.flat()] if isinstance(step, Frame) else [step])]
+
+
+class Trail:
+    def __init__(self, sizes: Mapping[str, int], histories: dict[Hashable, int], forced: Mapping[Expr, bool]) -> None:
+        self.active, self.hints = True, Evaluator(sizes)
+        self.frames = [Frame("", 0)]
+        #: Whether a test on data was given another answer than the true one.
+        self.diverted = False
+        #: The functions in which a size or a value became a plain number.
+        self.pinning: set[CodeType] = set()
+        self.base: FrameType | None = None
+        self._histories, self._forced = histories, forced
+        self._route: dict[Expr, bool] = {}
+
+    def here(self) -> Origin | None:
+        return origin.calling(self.base, self.frames[-1].module)
+
+    def enter(self, module: str) -> Frame:
+        caller = self.frames[-1]
+        caller.calls += 1
+        self.frames.append(Frame(module, self._after(caller.history, caller.calls)))
+        return self.frames[-1]
+
+    def leave(self) -> None:
+        frame, caller = self.frames.pop(), self.frames[-1]
+        if frame.branches:
+            caller.steps.append(frame)
+            caller.history = self._after(caller.history, (caller.calls, frame.ending.signature))
+        else:
+            caller.steps += frame.steps
+            caller.required |= frame.required
+
+    def need(self, condition: Sym) -> None:
+        if self.active and isinstance(condition, Expr) and not condition.opaque:
+            for test in condition.args if condition.op == "and" else [condition]:
+                if not any(test in frame.required for frame in self.frames):
+                    self.frames[-1].required.add(test)
+                    self.frames[-1].steps.append(Requirement(test, self.here()))
+
+    def decide(self, test: Sym, hint: bool) -> bool:
+        if not isinstance(test, Expr):
+            return bool(test)
+        if test.op == "not":
+            return not self.decide(test.args[0], not hint)
+        outcome = self._forced.get(test, hint)
+        self.diverted |= outcome != hint
+        self._choose(test, outcome)
+        if test.opaque:
+            self._route[test] = outcome
+        return outcome
+
+    def pin(self, value: Sym, hint: Any, as_text: bool = False) -> Any:
+        if not isinstance(value, Expr) or not self.active:
+            return hint
+        frames = self._callers()
+        if not _only_speaks(frames, as_text):
+            self.pinning.update(frame.f_code for frame in frames)
+            self._choose(value, hint)
+        return hint
+
+    def _choose(self, subject: Expr, value: Any) -> None:
+        if not any(subject in frame.decided for frame in self.frames):
+            frame = self.frames[-1]
+            frame.decided.add(subject)
+            frame.steps.append(Choice(subject, value, self.here(), dict(self._route)))
+            frame.history = self._after(frame.history, (subject, value))
+
+    def _after(self, history: int, event: Hashable) -> int:
+        return self._histories.setdefault((history, event), len(self._histories) + 1)
+
+    def _callers(self) -> list[FrameType]:
+        """The frames from the innermost foreign one out to the first of the user's."""
+        frames: list[FrameType] = []
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame is not self.base:
+            if not origin.is_ours(frame.f_code.co_filename):
+                frames.append(frame)
+                if origin.is_users(frame.f_code.co_filename):
+                    break
+            frame = frame.f_back
+        return frames
+
+
+def _only_speaks(frames: list[FrameType], as_text: bool) -> bool:
+    """Whether the number goes into a message, and so cannot change what the model computes."""
+    if not frames or (as_text and not origin.is_users(frames[0].f_code.co_filename)):
+        return as_text
+    source = "".join(linecache.getlines(frames[-1].f_code.co_filename))
+    return frames[-1].f_lineno in _message_lines(source, as_text)
+
+
+@functools.lru_cache(64)
+def _message_lines(source: str, as_text: bool) -> set[int]:
+    lines: set[int] = set()
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except SyntaxError:
+        return lines
+    for node in nodes:
+        match node:
+            case ast.Raise():
+                speaks = True
+            case ast.Assert():
+                speaks = as_text
+            case ast.Expr(value=ast.Call(func=name)) | ast.Assign(targets=[ast.Name() as name]):
+                spelled = ast.unparse(name)
+                speaks = spelled == "print" or (as_text and bool(_SPEAKS.search(spelled)))
+            case _:
+                continue
+        if speaks:
+            lines.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    return lines

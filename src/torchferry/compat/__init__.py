@@ -1,0 +1,1 @@
+"""What lets old code run at all: absent devices, moved names, missing packages and kernels."""

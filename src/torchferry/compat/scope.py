@@ -1,0 +1,61 @@
+"""All the repairs for old code, in force for the duration of one job."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from torchferry.compat import devices
+from torchferry.compat.imports import Imports
+from torchferry.compat.kernels import Kernels
+from torchferry.core.errors import ConversionError
+from torchferry.core.patching import LOCK
+from torchferry.core.result import Journal
+
+
+class Compat:
+    def __init__(self, journal: Journal, keep_ops: Sequence[str] = ()) -> None:
+        self.journal = journal
+        self.kernels = Kernels(journal, keep_ops)
+        self._imports = Imports(journal, self.kernels)
+        self._redirect_runs = False
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Compat]:
+        with LOCK, self.kernels.active(), self._imports.active(), devices.without_gpu(self.journal):
+            try:
+                yield self
+            except ConversionError as error:
+                error.hint = " ".join(filter(None, [error.hint, *self._imports.suspicions(error)])) or None
+                raise
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """For importing and building a model."""
+        with devices.redirected(self.journal):
+            yield
+        self.kernels.install()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """For one run of the model, in full precision and as plain Python."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(devices.full_precision())
+            if self._redirect_runs:
+                stack.enter_context(devices.redirected(self.journal))
+            if "torch._dynamo" in sys.modules:  # otherwise nothing can have been compiled
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+
+    def repair_after(self, error: BaseException) -> bool:
+        """Whether a run that failed so is worth repeating.
+
+        Devices are redirected only on demand, as any function mode turns torch's fast paths off.
+        """
+        if self._redirect_runs or not devices.is_about_gpu(error):
+            return False
+        self._redirect_runs = True
+        return True

@@ -1,0 +1,1 @@
+"""What every stage shares: errors, size expressions, the input contract and results."""

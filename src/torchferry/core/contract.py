@@ -1,0 +1,115 @@
+"""The input contract: a file's tensors, their named axes, and the sizes for which it is valid."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NotRequired, TypedDict
+
+from torchferry.core import expr
+from torchferry.core.errors import UsageError, describe
+
+METADATA_KEY = "torchferry"
+METADATA_VERSION = 1
+
+Sizes = dict[str, int]
+
+
+class Port(TypedDict):
+    """An input or output. A string in `shape` names a dynamic axis; None is one without a name."""
+
+    name: str
+    shape: list[int | str | None]
+    dtype: str
+
+
+class Limit(TypedDict):
+    """One condition on the axes. `condition` is an expression in the form of `expr.to_json`."""
+
+    text: str
+    condition: Any
+    where: NotRequired[str]
+
+
+@dataclass
+class Axes:
+    """Which axes of which inputs are dynamic, their sizes in the example, and the user's bounds."""
+
+    labels: dict[str, dict[int, str]] = field(default_factory=dict)
+    example: Sizes = field(default_factory=dict)
+    ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    def bounds(self, name: str) -> tuple[int, float]:
+        return self.ranges.get(name, (min(1, self.example[name]), math.inf))
+
+    def symbol(self, name: str) -> expr.Expr:
+        return expr.axis(name, *self.bounds(name))
+
+    def shape(self, name: str, example: Sequence[int], sizes: Mapping[str, Any]) -> list[Any]:
+        """The shape of an input when the axes have these sizes."""
+        labels = self.labels.get(name, {})
+        return [sizes[labels[index]] if index in labels else size for index, size in enumerate(example)]
+
+    def sizes(self, shapes: Mapping[str, Sequence[int]]) -> Sizes:
+        """The size of each axis in inputs of these shapes."""
+        sizes: Sizes = {}
+        for name, labels in self.labels.items():
+            for index, label in labels.items():
+                size = int(shapes[name][index])
+                if sizes.setdefault(label, size) != size:
+                    raise UsageError(
+                        f"Axes named '{label}' must have one size, but axis {index} of '{name}' has {size} "
+                        f"and an earlier one has {sizes[label]}.",
+                        hint="Give axes that may differ different names.",
+                    )
+        return sizes
+
+    def without(self, fixed: Iterable[str]) -> Axes:
+        gone = set(fixed)
+        return Axes(
+            {name: {i: label for i, label in labels.items() if label not in gone} for name, labels in self.labels.items()},
+            {label: size for label, size in self.example.items() if label not in gone},
+            {label: bounds for label, bounds in self.ranges.items() if label not in gone},
+        )
+
+
+def describe_sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def describe_shape(shape: Iterable[object]) -> str:
+    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+
+
+def broken_limit(limits: Iterable[Limit], sizes: Mapping[str, int]) -> Limit | None:
+    """The first limit that these sizes break. One on an axis that is not among them says nothing."""
+    for limit in limits:
+        try:
+            if not expr.evaluate_json(limit["condition"], sizes):
+                return limit
+        except KeyError:
+            continue
+    return None
+
+
+def write_metadata(valid_for: Sequence[Limit], verified: bool) -> str:
+    return json.dumps({"version": METADATA_VERSION, "valid_for": valid_for, "verified": verified})
+
+
+def read_valid_for(metadata: Mapping[str, str], file: object) -> list[Limit]:
+    """The limits stored in a file's metadata; none for a file from another tool."""
+    if METADATA_KEY not in metadata:
+        return []
+    try:
+        stored = json.loads(metadata[METADATA_KEY])
+        if stored["version"] > METADATA_VERSION:
+            raise UsageError(
+                f"{file} holds torchferry metadata of version {stored['version']}; this release reads "
+                f"up to version {METADATA_VERSION}.",
+                hint="Upgrade torchferry.",
+            )
+        return [Limit(text=limit["text"], condition=limit["condition"]) for limit in stored["valid_for"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"The torchferry metadata in {file} is damaged: {describe(error)}") from error

@@ -1,0 +1,102 @@
+"""Writes nodes as function calls: `op.Mul(x, op.Sigmoid(x))`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from torchferry.graph import folding, operators
+
+Value = ir.Value
+
+
+def known(value: Value | None) -> np.ndarray | None:
+    """The content of a constant."""
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def constant(array: np.ndarray) -> Value:
+    """`tidy` makes it an initializer if a node uses it."""
+    tensor = ir.tensor(array)
+    return Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)
+
+
+def shape_of(value: Value) -> operators.Shape | None:
+    return None if value.shape is None else [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+
+
+class Builder:
+    """Inserts canonical nodes in front of an existing one, whose origin they inherit.
+
+    Python numbers become constants of the right type, constants are folded, and results get a type and shape.
+    """
+
+    def __init__(self, anchor: ir.Node) -> None:
+        self.anchor = anchor
+
+    def __getattr__(self, op_type: str) -> Callable[..., Any]:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return functools.partial(self.call, op_type)
+
+    def call(self, op_type: str, *inputs: Any, outputs: int = 1, **attrs: Any) -> Any:
+        values = self.operands(op_type, inputs, operators.CANONICAL_OPSET)
+        attrs = {name: value for name, value in attrs.items() if value is not None}
+        if all(value is None or value.const_value is not None for value in values):
+            folded = folding.fold(op_type, [known(value) for value in values], attrs)
+            if folded is not None:
+                return constant(folded)
+        results = self.emit(op_type, values, attrs, outputs)
+        return results[0] if outputs == 1 else results
+
+    def emit(self, op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any], count: int) -> Sequence[Value]:
+        return self.insert(op_type, inputs, attrs, count, operators.CANONICAL_OPSET)
+
+    def operands(self, op_type: str, inputs: Sequence[Any], opset: int) -> list[Value | None]:
+        dtypes = [item.dtype if isinstance(item, Value) else None for item in inputs]
+        values = [
+            item
+            if item is None or isinstance(item, Value)
+            else constant(operators.literal(item, operators.literal_type(op_type, index, dtypes, opset)))
+            for index, item in enumerate(inputs)
+        ]
+        while values and values[-1] is None:
+            values.pop()
+        return values
+
+    def insert(
+        self, op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any], count: int, opset: int
+    ) -> Sequence[Value]:
+        """Adds the node as it stands, in the signature that it has at this opset."""
+        node = ir.Node("", op_type, inputs, operators.attributes(attrs), num_outputs=count, name=self.anchor.name)
+        node.doc_string = self.anchor.doc_string
+        assert self.anchor.graph is not None
+        self.anchor.graph.insert_before(self.anchor, node)
+        described = [None if value is None else (value.dtype, shape_of(value), _small(value)) for value in inputs]
+        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            for output, (dtype, shape) in zip(node.outputs, operators.infer(op_type, described, attrs, count, opset)):
+                output.type = None if dtype is None else ir.TensorType(dtype)
+                output.shape = None if shape is None else ir.Shape(shape)
+        return node.outputs
+
+    def cast(self, x: Value, dtype: ir.DataType | None) -> Value:
+        return x if x.dtype == dtype else self.Cast(x, to=dtype)
+
+    def size(self, x: Value, axis: int) -> Value:
+        """One size as a vector of one element: a constant where it is fixed."""
+        if x.shape is not None and isinstance(fixed := x.shape[axis], int):
+            return constant(np.array([fixed], np.int64))
+        return self.Gather(self.Shape(x), [axis])
+
+    def shape(self, *sizes: int | Value) -> Value:
+        return self.Concat(*(size if isinstance(size, Value) else np.array([size], np.int64) for size in sizes), axis=0)
+
+
+def _small(value: Value) -> np.ndarray | None:
+    return known(value) if value.const_value is not None and value.const_value.size <= 16 else None

@@ -1,0 +1,87 @@
+"""Computes the simple operators on constants, so that no file holds their nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+LARGEST_GROWTH = 1024  # elements; a constant that folding would blow up past this stays a node
+
+
+def _slice(x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> np.ndarray:
+    index = [slice(None)] * x.ndim
+    for i, (start, end) in enumerate(zip(starts, ends)):
+        index[i if axes is None else axes[i]] = slice(start, end, None if steps is None else steps[i])
+    return x[tuple(index)]
+
+
+def _reshape(x: np.ndarray, shape: np.ndarray, allowzero: int = 0) -> np.ndarray:
+    return x.reshape([x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(shape)])
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.asarray((a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b)
+
+
+def _expand(x: np.ndarray, shape: np.ndarray) -> np.ndarray | None:
+    target = np.broadcast_shapes(x.shape, tuple(shape))
+    return np.broadcast_to(x, target).copy() if np.prod(target) <= max(x.size, LARGEST_GROWTH) else None
+
+
+def _range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> np.ndarray | None:
+    short = start.dtype.kind == "i" and (limit - start) // delta <= 16 * LARGEST_GROWTH
+    return np.arange(start, limit, delta, dtype=start.dtype) if short else None
+
+
+#: These only move the elements of their first input (for Concat, of all), whatever those are.
+MOVES: dict[str, Callable[..., Any]] = {
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Expand": _expand,
+    "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),
+    "Identity": lambda x: x,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(axes.reshape(-1))),
+    "Transpose": lambda x, perm=None: np.transpose(x, perm),
+    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes.reshape(-1))),
+}
+
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Abs": np.abs,
+    "Add": np.add,
+    "And": np.logical_and,
+    "Cast": lambda x, to: x.astype(ir.DataType(to).numpy()),
+    "Ceil": np.ceil,
+    "Div": _divide,
+    "Equal": np.equal,
+    "Floor": np.floor,
+    "Greater": np.greater,
+    "Less": np.less,
+    "Max": lambda *values: np.maximum.reduce(np.broadcast_arrays(*values)),
+    "Min": lambda *values: np.minimum.reduce(np.broadcast_arrays(*values)),
+    "Mod": lambda a, b, fmod=0: (np.fmod if fmod else np.mod)(a, b),
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Not": np.logical_not,
+    "Or": np.logical_or,
+    "Range": _range,
+    "Sqrt": np.sqrt,
+    "Sub": np.subtract,
+    "Where": np.where,
+}
+
+
+def fold(op_type: str, inputs: Sequence[np.ndarray | None], attrs: Mapping[str, Any]) -> np.ndarray | None:
+    """The result of a canonical node, or None if it is to stay a node."""
+    function = MOVES.get(op_type) or ARITHMETIC.get(op_type)
+    if function is None:
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            result = function(*inputs, **attrs)
+    except (ValueError, IndexError, TypeError):  # an invalid node; its runtime has the better message
+        return None
+    return None if result is None else np.asarray(result, object if inputs[0].dtype == object else None)  # type: ignore[union-attr]

@@ -1,0 +1,1 @@
+"""Real runtimes, each in a child process."""

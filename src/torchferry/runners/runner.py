@@ -1,0 +1,107 @@
+"""Runs a file in its real runtime. That lives in a child process, so its crash or hang is only a message."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, Self
+
+import numpy as np
+
+from torchferry.core.errors import ConversionError
+from torchferry.runners import wire
+
+PATIENCE = 600.0  # seconds for one load or one run
+ONNX_WORKER = (sys.executable, "-P", "-m", "torchferry.runners.onnx_worker")
+
+
+class RuntimeFailure(ConversionError):
+    """The runtime rejected the file or the inputs, crashed, or did not answer."""
+
+
+class Runner:
+    """Starts at once, so that the runtime loads while the caller does other work."""
+
+    def __init__(self, command: Sequence[str] = ONNX_WORKER, patience: float = PATIENCE) -> None:
+        self.name, self._command, self._patience = "ONNX Runtime", command, patience
+        self._turn = threading.Lock()
+        self._start()
+
+    def open(self, path: Path) -> None:
+        if not self._stop.alive:
+            self._start()
+        self._ask({"open": str(path.absolute())})
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> wire.Arrays:
+        return self._ask({}, feeds)
+
+    def close(self) -> None:
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed with the process.
+        package = str(Path(__file__).parents[2])
+        found = {} if "site-packages" in package else {"PYTHONPATH": os.pathsep.join(_search_path(package))}
+        self._process = subprocess.Popen(
+            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=os.environ | found
+        )
+        self._stop = weakref.finalize(self, _stop, self._process, self._log)
+
+    def _ask(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray] | None = None) -> wire.Arrays:
+        with self._turn, concurrent.futures.ThreadPoolExecutor(1) as pool:
+            if not self._stop.alive:
+                raise RuntimeFailure(f"{self.name} has been closed.")
+            try:
+                reply = pool.submit(self._exchange, header, arrays).result(self._patience)
+            except TimeoutError:
+                self.close()
+                raise RuntimeFailure(f"{self.name} gave no answer within {self._patience:g} seconds.") from None
+            except BaseException:
+                self.close()
+                raise
+        if reply is None:
+            raise RuntimeFailure(self._obituary())
+        if "error" in reply[0]:
+            raise RuntimeFailure(f"{self.name} failed: {' '.join(reply[0]['error'].split())[:600]}")
+        return reply[1]
+
+    def _exchange(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray] | None) -> wire.Message | None:
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(OSError):  # a dead process shows when its reply is read
+            wire.send(self._process.stdin, header, arrays)
+        return wire.receive(self._process.stdout)
+
+    def _obituary(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self._log.seek(0)
+        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        self.close()
+        return " ".join([f"{self.name} crashed with exit status {self._process.returncode}.", *last_words])
+
+
+def _search_path(package: str) -> list[str]:
+    return [package, *filter(None, [os.environ.get("PYTHONPATH")])]
+
+
+def _stop(process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+    process.kill()
+    process.wait()
+    for pipe in (process.stdin, process.stdout, log):
+        with contextlib.suppress(OSError):
+            assert pipe is not None
+            pipe.close()

@@ -1,0 +1,1 @@
+"""Where a model and its inputs come from: MODEL strings, checkpoints, input specs and scripts."""

@@ -1,0 +1,182 @@
+"""Turns a MODEL into a module."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import reprlib
+import runpy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchferry.compat.scope import Compat
+from torchferry.core.errors import UsageError, shorten, suggest
+from torchferry.core.result import Journal
+from torchferry.sources import checkpoints, pickles, roots
+from torchferry.sources.binding import Arguments
+from torchferry.sources.hubs import HUBS, Built
+from torchferry.sources.snapshot import Snapshot
+
+_FORMS = "A MODEL is FILE.py:Name, package.module:Name, torchvision:NAME, timm:NAME, hf:REPO, or a .pt or .pt2 file."
+
+FilePath = str | os.PathLike[str]
+
+
+@dataclass
+class Source:
+    """A model, and all that is needed to build it."""
+
+    model: Any
+    args: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None  # a callable runs once the repo is importable
+    weights: FilePath | None = None
+    weights_key: str | None = None
+    load_with: str | None = None
+    trust_pickle: bool = False
+    paths: Sequence[FilePath] = field(default_factory=list)
+    plugins: Sequence[FilePath] = field(default_factory=list)
+
+
+@contextlib.contextmanager
+def opened(source: Source, compat: Compat) -> Iterator[Built]:
+    """The module with its weights, and its own example if it has one. Its code is importable inside the block."""
+    if source.weights is None and (source.load_with or source.weights_key):
+        raise UsageError("--load-with and --weights-key need --weights.")
+    if source.weights is not None:
+        pickles.check_file(Path(source.weights))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(roots.importable(_folders(source)))
+        with compat.loading():
+            load_plugins(source.plugins, compat)
+            model, example = _build(source, compat.journal)
+            if source.weights is not None:
+                if model is source.model:
+                    stack.callback(Snapshot(model).restore)
+                if source.load_with:
+                    checkpoints.load_with(model, Path(source.weights), source.load_with, compat.journal)
+                else:
+                    checkpoints.load_weights(model, Path(source.weights), compat.journal, source.weights_key, source.trust_pickle)
+        yield model, getattr(model, "example_input_array", None) if example is None else example
+
+
+def load_plugins(files: Sequence[FilePath], compat: Compat) -> None:
+    for file in files:
+        with roots.running_users_code(f"load the plugin {file}"), compat.kernels.collecting():
+            runpy.run_path(str(file))
+
+
+def _split(model: Any) -> tuple[str, str]:
+    """What precedes the last colon and what follows it; a drive letter's colon does not count."""
+    text = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
+    if text.partition(":")[0] in HUBS:
+        hub, _, name = text.partition(":")
+        return hub, name
+    home, _, name = text.rpartition(":")
+    return (home, name) if home and all(part.isidentifier() for part in name.split(".")) and not os.path.isfile(text) else (text, "")
+
+
+def _folders(source: Source) -> list[Path]:
+    folders = [Path(path).resolve() for path in source.paths]
+    if absent := [folder for folder in folders if not folder.is_dir()]:
+        raise UsageError(f"--path names {absent[0]}, which is not a folder.")
+    home, _ = _split(source.model)
+    if not home.endswith(".py"):
+        return folders if folders or not home or home in HUBS else [Path.cwd()]
+    file = Path(home).resolve()
+    if not file.is_file():
+        raise UsageError(f"There is no file {home}.", hint=suggest(file.name, [each.name for each in file.parent.glob("*.py")]))
+    # The file's own folder comes last, for code that imports its neighbours as a script would.
+    return [*(folders or [roots.find_root(file)]), file.parent]
+
+
+def _build(source: Source, journal: Journal) -> Built:
+    home, name = _split(source.model)
+    if not home:
+        return _instantiate(source.model, getattr(source.model, "__name__", "The model"), source, journal)
+    if home in HUBS:
+        args = _arguments(source)
+        pretrained = bool(args.pop("pretrained", source.weights is None))
+        with roots.running_users_code(f"load {source.model}"):
+            built = HUBS[home](name, pretrained, args)
+        journal.note(f"Model: {source.model}({_listed({'pretrained': pretrained} | args)}).")
+        return built
+    if home.endswith(".py"):
+        file = Path(home).resolve()
+        module = roots.import_file(file, roots.dotted_name(file, _folders(source)))
+    elif name:
+        module = roots.import_module(home)
+    else:
+        return _instantiate(_read(Path(home), source.trust_pickle), home, source, journal)
+    try:
+        found = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        local = [key for key in known if getattr(vars(module)[key], "__module__", None) == module.__name__]
+        message = f"{home} has no '{name}'." if name else f"Say which model in {home} you mean, as {home}:Name."
+        raise UsageError(message, hint=suggest(name, local or known)) from None
+    return _instantiate(found, name, source, journal)
+
+
+def _read(path: Path, trust: bool) -> Any:
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}.", hint=_FORMS)
+    if path.suffix.lower() == ".onnx":
+        raise UsageError(f"{path} is an ONNX file, and a PyTorch model is needed here.", hint=_FORMS)
+    pickles.check_file(path)
+    with roots.running_users_code(f"read {path}"):
+        if path.suffix.lower() == ".pt2":
+            return torch.export.load(path)
+        if pickles.is_torchscript(path):
+            return torch.jit.load(path, map_location="cpu")
+    content, refused = pickles.load(path, trust, layers=True)
+    held = [content, *(content.values() if isinstance(content, Mapping) else ())]
+    whole = [item for item in held if isinstance(item, torch.nn.Module) or "_modules" in getattr(item, "contents", ())]
+    if not whole:
+        raise UsageError(f"{path} holds weights, but no model.", hint=f"Name the model's class, and pass --weights {path}.")
+    if refused:
+        hint = "If you trust the file, add --trust-pickle."
+        raise UsageError(f"{path} is a pickled model, and loading it runs code: {shorten(dict.fromkeys(refused), 3)}.", hint=hint)
+    return whole[0]
+
+
+def _arguments(source: Source) -> dict[str, Any]:
+    return dict((source.args() if callable(source.args) else source.args) or {})
+
+
+def _listed(args: Mapping[str, Any]) -> str:
+    brief = reprlib.Repr()
+    brief.maxstring, brief.maxother, brief.maxlist, brief.maxtuple = 200, 120, 12, 12
+    return ", ".join(f"{name}={brief.repr(value)}" for name, value in args.items())
+
+
+def _instantiate(found: Any, name: str, source: Source, journal: Journal) -> Built:
+    args, example = _arguments(source), None
+    if isinstance(found, torch.export.ExportedProgram):
+        example, found = found.example_inputs and Arguments(*found.example_inputs), found.module()
+    if isinstance(found, torch.nn.Module):
+        if args:
+            raise UsageError(f"{name} is already built, so it takes no constructor arguments ({shorten(args)}).")
+        return found, example
+    if not callable(found):
+        raise UsageError(f"{name} is {type(found).__name__}, not a module, a class or a function.", hint=_FORMS)
+    parameters = inspect.signature(found).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    for key in args.keys() - named.keys():
+        if all(p.kind != p.VAR_KEYWORD for p in parameters):
+            raise UsageError(f"{name} has no argument '{key}'.", hint=suggest(key, named))
+        journal.warn(f"{name} has no argument '{key}' of its own; only its **kwargs took it. Check that it had an effect.")
+    if missing := [key for key, p in named.items() if p.default is p.empty and key not in args]:
+        raise UsageError(f"{name} needs a value for {shorten(missing)}.", hint=f"Pass --arg {missing[0]}=VALUE.")
+    with roots.running_users_code(f"build {name}"):
+        model = found(**args)
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"{name} gives {type(model).__name__}, not a torch.nn.Module.")
+    journal.note(f"Model: {name}({_listed({key: p.default for key, p in named.items()} | args)}).")
+    if source.weights is None and next(model.parameters(), None) is not None:
+        journal.note("No --weights were given, so the file holds those that the model was built with.")
+    return model, None

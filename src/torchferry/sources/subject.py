@@ -1,0 +1,186 @@
+"""The model that is being converted, with its example: the one place from which it is called."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry.compat.scope import Compat
+from torchferry.core import origin
+from torchferry.core.contract import Sizes, describe_shape
+from torchferry.core.errors import ConversionError, UsageError, describe
+from torchferry.sources import binding, trees
+from torchferry.sources.snapshot import Snapshot
+
+Feed = dict[str, torch.Tensor]
+Outputs = dict[str, np.ndarray]
+
+
+class Rejected(Exception):
+    """The model itself raised. Its exception is the cause."""
+
+
+class Subject:
+    """Every run starts from one snapshot, in eval mode, and leaves the model as the user had it."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        inputs: Any,
+        compat: Compat,
+        *,
+        dynamic: Mapping[str, Any] | None = None,
+        ranges: Mapping[str, tuple[int, int]] | None = None,
+        samples: Sequence[Any] | None = None,
+        input_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+    ) -> None:
+        self.model, self.compat, self.journal = unwrapped(model), compat, compat.journal
+        self.call = binding.bind(self.model, inputs)
+        found = self.call.tensors()
+        if not found:
+            raise UsageError("The example holds no tensor, so a file would have no input.")
+        self.paths = [path for path, _ in found]
+        names = binding.choose_names(trees.names(self.paths, "input"), input_names, "input")
+        self.example: Feed = dict(zip(names, (tensor for _, tensor in found)))
+        self.axes = binding.bind_axes(self.example, self.paths, dynamic, ranges)
+        self.samples = [self._sample(number, sample) for number, sample in enumerate(samples or [], 1)]
+        _check_tensors(self.model, self.example)
+        self.snapshot = Snapshot(self.model)
+        self.output_names: list[str] = []
+        self.expected = self._first_run(output_names)
+
+    def sizes(self, feed: Feed) -> Sizes:
+        return self.axes.sizes({name: tensor.shape for name, tensor in feed.items()})
+
+    @contextlib.contextmanager
+    def fresh(self) -> Iterator[None]:
+        try:
+            with contextlib.suppress(NotImplementedError):  # an exported program has one mode only
+                self.model.eval()
+            with torch.no_grad(), self.compat.running():
+                yield
+        finally:
+            self.snapshot.restore()
+
+    def invoke(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """Calls the model on these very tensors. For use inside `fresh`."""
+        arguments = self.call.with_tensors(tensors)
+        try:
+            return self.model(*arguments.args, **arguments.kwargs)
+        except ConversionError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise Rejected(describe(error)) from error
+
+    def evaluate(self, feed: Feed) -> Outputs:
+        """The model's outputs on copies of the inputs. For use inside `fresh`."""
+        return self._named(self.invoke([tensor.clone() for tensor in feed.values()]))
+
+    def run(self, feed: Feed) -> Outputs:
+        with self.fresh():
+            return self.evaluate(feed)
+
+    def _named(self, result: Any) -> Outputs:
+        found = [leaf for _, leaf in trees.results(result)]
+        if len(found) != len(self.output_names):
+            raise ConversionError(
+                f"The model returns {len(self.output_names)} tensors for the example, and {len(found)} for another input.",
+                hint="A file has a fixed number of outputs. Fix the axis on which that number depends.",
+            )
+        return {name: to_numpy(leaf) for name, leaf in zip(self.output_names, found)}
+
+    def _first_run(self, output_names: Sequence[str] | None) -> Outputs:
+        try:
+            with self.fresh():
+                result = self.invoke([tensor.clone() for tensor in self.example.values()])
+                self._name_outputs(result, output_names)
+                return self._named(result)
+        except Rejected as rejection:
+            cause = rejection.__cause__ or rejection
+            if self.compat.repair_after(cause):
+                return self._first_run(output_names)
+            shapes = ", ".join(f"{name}: {describe_shape(t.shape)} {dtype_name(t)}" for name, t in self.example.items())
+            hint = f"The example is {shapes}. Give one that the model accepts."
+            raise UsageError(f"The model rejects the example. {rejection}", origin.raising(cause), hint) from cause
+
+    def _name_outputs(self, result: Any, given: Sequence[str] | None) -> None:
+        paths = [path for path, _ in trees.results(result)]
+        if not paths:
+            raise UsageError(f"The model returns no tensor, but {type(result).__name__}.")
+        for path, leaf in trees.leaves(result):
+            if leaf is not None and not any(kept[: len(path)] == path for kept in paths):
+                place = "".join(f"[{key!r}]" for key in path)
+                self.journal.warn(f"result{place} is no tensor but {type(leaf).__name__}, so it is not an output.")
+        inputs = list(self.example)
+        self.output_names = binding.choose_names(trees.names(paths, "output", inputs), given, "output", inputs)
+
+    def _sample(self, number: int, sample: Any) -> Feed:
+        flat = isinstance(sample, Mapping) and set(sample) == set(self.example) and all(map(trees.is_array, sample.values()))
+        if flat:  # keyed by the file's input names, as in a .npz
+            feed = {name: torch.as_tensor(sample[name]).detach() for name in self.example}
+        else:
+            try:
+                call = binding.bind(self.model, sample)
+            except UsageError as error:
+                raise UsageError(f"Sample {number}: {error.message}", hint=error.hint) from error
+            if [path for path, _ in call.tensors()] != self.paths:
+                raise UsageError(f"Sample {number} must hold the same tensors as the example: {', '.join(self.example)}.")
+            fixed = dict(self.call.constants())
+            for path, value in call.constants():
+                if isinstance(value, int | float | str | None) and value != fixed.get(path, value):
+                    message = f"Sample {number} has {path[0]}={value!r}, but the file holds the example's {fixed[path]!r}."
+                    raise UsageError(message, hint="Only tensors become inputs of a file.")
+            feed = dict(zip(self.example, (tensor for _, tensor in call.tensors())))
+        for name, tensor in feed.items():
+            like = self.example[name]
+            shape = self.axes.shape(name, like.shape, {label: label for label in self.axes.example})
+            fits = tensor.dim() == len(shape) and all(isinstance(n, str) or n == m for n, m in zip(shape, tensor.shape))
+            if not fits or tensor.dtype != like.dtype:
+                raise UsageError(
+                    f"In sample {number}, '{name}' is {describe_shape(tensor.shape)} {dtype_name(tensor)}, but the "
+                    f"file takes {describe_shape(shape)} {dtype_name(like)}.",
+                    hint="Samples have the example's dtypes, and differ from it only on dynamic axes.",
+                )
+        for label, size in self.sizes(feed).items():
+            if not self.axes.bounds(label)[0] <= size <= self.axes.bounds(label)[1]:
+                raise UsageError(f"Sample {number} has {label}={size}, outside the range of that axis.")
+        return {name: tensor.to(self.example[name].device) for name, tensor in feed.items()}
+
+
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """Looks through DataParallel, DistributedDataParallel and torch.compile."""
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._modules["_orig_mod"]) if "_orig_mod" in vars(model).get("_modules", {}).keys() else model  # noqa: SIM118
+
+
+def _check_tensors(model: torch.nn.Module, example: Feed) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise UsageError(f"The model's '{name}' has no values yet.", hint="Load its weights, or run it once.")
+    for name, tensor in example.items():
+        if tensor.layout != torch.strided or tensor.is_complex() or tensor.dtype == torch.bfloat16:
+            raise ConversionError(
+                f"The input '{name}' is a {tensor.layout} tensor of {dtype_name(tensor)}, which a runtime cannot be fed.",
+                hint="Wrap the model in one that takes dense float32 tensors.",
+            )
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def to_numpy(value: torch.Tensor | np.ndarray) -> np.ndarray:
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if value.layout != torch.strided or value.dtype == torch.bfloat16:
+        raise ConversionError(
+            f"An output is a {value.layout} tensor of {dtype_name(value)}, which a runtime cannot return.",
+            hint="Wrap the model in one that returns dense float32 tensors.",
+        )
+    return np.array(value.numpy(force=True), order="C")

@@ -1,0 +1,1 @@
+"""What each target accepts, and how its files are written."""

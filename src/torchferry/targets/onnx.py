@@ -1,0 +1,43 @@
+"""The ONNX target."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from torchferry.core.errors import ConversionError, UsageError, describe
+from torchferry.graph.operators import CANONICAL_OPSET
+from torchferry.lower import Target
+
+LOWEST_OPSET = 18
+LARGEST_FILE = 2**31 - 2**26  # protobuf's limit, less room for the graph itself
+_OTHER_SUFFIXES = {".pb": "tf-frozen", ".tflite": "tflite"}
+
+
+def choose(path: Path, to: str | None, opset: int | None) -> Target:
+    """Checks the user's choice before any work is done."""
+    if to is None and not path.name.lower().endswith(".onnx.pb"):
+        to = _OTHER_SUFFIXES.get(path.suffix.lower())
+    if to not in (None, "onnx"):
+        raise UsageError(f"This release cannot write the target '{to}'.", hint="Write ONNX: name a .onnx file.")
+    newest = onnx.defs.onnx_opset_version()
+    if opset is not None and not (isinstance(opset, int) and LOWEST_OPSET <= opset <= newest):
+        raise UsageError(f"The opset must be from {LOWEST_OPSET} to {newest}, not {opset!r}.")
+    return Target(opset or CANONICAL_OPSET)
+
+
+def write(model: ir.Model, path: Path) -> None:
+    """Stamps the IR version of the opset's time, as runtimes reject one that is newer than they are."""
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset_imports[""])])
+    model.producer_name = "torchferry"
+    weights = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if weights > LARGEST_FILE else None)
+
+
+def check(path: Path) -> None:
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise ConversionError(f"The graph is not valid ONNX. {describe(error)}") from error

@@ -1,0 +1,1 @@
+"""Shows that a written file computes what its reference does."""

@@ -1,0 +1,172 @@
+"""Chooses the inputs on which a file is compared with its model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchferry.core import expr, origin
+from torchferry.core.contract import Limit, Sizes, broken_limit, describe_sizes
+from torchferry.core.domain import Domain, Mask
+from torchferry.core.errors import MismatchError, UsageError
+from torchferry.sources.subject import Feed, Outputs, Rejected, Subject
+from torchferry.verification import values
+
+_ALONE = 8  # inputs that are changed one at a time; any further ones change together with all the rest
+
+
+@dataclass
+class Probe:
+    label: str
+    feed: Feed
+    expected: Outputs
+    #: The one input in which it differs from the example.
+    changed: str | None = None
+
+
+@dataclass
+class Plan:
+    """What is known about the valid inputs before verification starts."""
+
+    domain: Domain
+    limits: list[Limit]
+    #: Inputs on the other sides of the guards.
+    crossings: list[Probe]
+
+    def adopt(self, stored: list[Limit]) -> None:
+        """A file is held only to what it says that it is valid for."""
+        for limit in stored:
+            try:
+                holds = expr.evaluate_json(limit["condition"], self.domain.axes.example)
+            except KeyError:  # its axes have since been fixed or renamed
+                continue
+            if not holds:
+                raise MismatchError(f"The example is outside what the file is valid for: {limit['text']}.")
+            if all(limit["text"] != known["text"] for known in self.limits):
+                self.limits.append(limit)
+
+
+class Prober:
+    """A probe that PyTorch rejects teaches a limit, which is added to the plan's."""
+
+    def __init__(self, subject: Subject, plan: Plan) -> None:
+        self.subject, self.plan, self.axes = subject, plan, plan.domain.axes
+        self._random = np.random.default_rng(2)
+        self._accepted: list[Sizes] = []
+        self._finite = all(np.isfinite(array).all() for array in subject.expected.values())
+
+    def __iter__(self) -> Iterator[Probe]:
+        for probe in self._all():
+            self._accepted.append(self._sizes(probe.feed))
+            yield probe
+
+    def unvaried(self) -> list[str]:
+        return [name for name, size in self.axes.example.items() if all(sizes[name] == size for sizes in self._accepted)]
+
+    def _all(self) -> Iterator[Probe]:
+        subject, example = self.subject, self.subject.example
+        yield Probe("the example", example, subject.expected)
+        for name in list(example)[:_ALONE]:
+            if probe := self._first(f"other values of {name}", values.changed(example, name, self._random)):
+                probe.changed = name
+                yield probe
+        for number, feed in enumerate(subject.samples, 1):
+            yield self._sample(number, feed)
+        yield from (probe for probe in self.plan.crossings if not broken_limit(self.plan.limits, self._sizes(probe.feed)))
+        if len(example) > 1 and (probe := self._at("other values of all inputs", self.axes.example)):
+            yield probe
+        yield from self._other_sizes()
+        if (feed := values.wider(example, self._random)) and (probe := self._first("wider values", [feed], strict=True)):
+            yield probe
+
+    def _sample(self, number: int, feed: Feed) -> Probe:
+        try:
+            expected = self.subject.run(feed)
+        except Rejected as rejection:
+            raise UsageError(f"The model rejects sample {number}. {rejection}", origin.raising(rejection.__cause__ or rejection)) from None
+        if limit := broken_limit(self.plan.limits, self._sizes(feed)):
+            raise UsageError(f"Sample {number} is outside what the file is valid for: {limit['text']}.")
+        return Probe(f"sample {number}", feed, expected)
+
+    def _other_sizes(self) -> Iterator[Probe]:
+        example, domain = self.axes.example, self.plan.domain
+        odd = {name: (size + size // 4 + 2 * index + 1) | 1 for index, (name, size) in enumerate(example.items())}
+        large = {name: 2 * size + 2 * index if size < 100 else size + size // 2 + 2 * index for index, (name, size) in enumerate(example.items())}
+        goals = [(example | {name: size}, [name]) for name in example for size in (self.axes.bounds(name)[0], odd[name])]
+        if len(example) > 1:
+            goals += [({name: self.axes.bounds(name)[0] for name in example}, list(example)), (odd, list(example))]
+        goals += [(large, list(example))] * bool(example)
+        tried = [*self._accepted]
+        for goal, _ in goals:
+            domain.visit(goal, neighbours=False)
+        for goal, moving in goals:
+            for _ in range(3):
+                moved = np.any([np.sign(domain.column(name) - example[name]) == (np.sign(goal[name] - example[name]) or 2) for name in moving], 0)
+                sizes = domain.nearest(self._valid() & domain.affordable() & moved, goal)
+                if sizes is None or sizes in tried:
+                    break
+                tried.append(sizes)
+                if probe := self._at(describe_sizes({name: size for name, size in sizes.items() if size != example[name]}), sizes):
+                    yield probe
+                    break
+                self._learn(sizes)
+
+    def _valid(self) -> Mask:
+        domain = self.plan.domain
+        columns = {name: domain.column(name) for name in domain.names}
+        holds = [expr.evaluate_json(limit["condition"], columns) for limit in self.plan.limits]
+        return np.asarray(np.all(np.broadcast_arrays(domain.everywhere(), *holds), 0))
+
+    def _learn(self, rejected: Sizes) -> None:
+        """Finds the limit on one axis that a rejection points to, by trying more sizes along that axis."""
+        example, domain = self.axes.example, self.plan.domain
+        if len(moved := [name for name in example if rejected[name] != example[name]]) != 1:
+            return
+        name, size = moved[0], example[moved[0]]
+        others = np.all([domain.everywhere(), *(domain.column(other) == example[other] for other in example if other != name)], 0)
+        line = sorted(domain.column(name)[self._valid() & others].tolist())
+
+        def accepts(candidate: int) -> bool:
+            return candidate in line and self._at("", example | {name: candidate}) is not None
+
+        step = next((step for step in (2, 4, 8, 16, 32, 64) if (rejected[name] - size) % step and accepts(size + step)), None)
+        if step and size % step == 0 and size + step // 2 in line and not accepts(size + step // 2):
+            limit = Limit(text=f"{name} is a multiple of {step}", condition=["eq", ["mod", name, step], 0])
+        elif rejected[name] < size:
+            lowest = _last_accepted([each for each in line[::-1] if rejected[name] <= each <= size], accepts)
+            limit = Limit(text=f"{name} is at least {lowest}", condition=["le", lowest, name])
+        else:
+            highest = _last_accepted([each for each in line if size <= each <= rejected[name]], accepts)
+            limit = Limit(text=f"{name} is at most {highest}", condition=["le", name, highest])
+        if not any(broken_limit([limit], sizes) for sizes in self._accepted):
+            self.plan.limits.append(limit)
+
+    def _at(self, label: str, sizes: Sizes) -> Probe | None:
+        return self._first(label, values.resized(self.subject.example, self.axes, sizes, self._random))
+
+    def _first(self, label: str, feeds: Iterable[Feed], strict: bool = False) -> Probe | None:
+        """The first that the model accepts. One that makes its outputs NaN is most likely no valid input."""
+        fallback = None
+        for feed in feeds:
+            try:
+                probe = Probe(label, feed, self.subject.run(feed))
+            except Rejected:
+                continue
+            if not self._finite or all(np.isfinite(array).all() for array in probe.expected.values()):
+                return probe
+            fallback = None if strict else probe
+        return fallback
+
+    def _sizes(self, feed: Feed) -> Sizes:
+        return self.axes.sizes({name: tensor.shape for name, tensor in feed.items()})
+
+
+def _last_accepted(sizes: list[int], accepts: Callable[[int], bool]) -> int:
+    """Bisects sizes that run from an accepted one to a rejected one."""
+    good, bad = 0, len(sizes) - 1
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if accepts(sizes[middle]) else (good, middle)
+    return sizes[good]

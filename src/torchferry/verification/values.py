@@ -1,0 +1,119 @@
+"""Other inputs that are as valid as the example: ids stay in range, masks stay masks, lengths stay lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from torchferry.core.contract import Axes, Sizes
+from torchferry.sources.subject import Feed
+
+Random = np.random.Generator
+
+
+def resized(example: Feed, axes: Axes, sizes: Sizes, random: Random) -> Iterator[Feed]:
+    """Inputs of these sizes, the boldest first. Each is for a model that rejects the one before."""
+    arrays = {name: tensor.numpy(force=True) for name, tensor in example.items()}
+    tiled = {name: _tiled(array, axes.shape(name, array.shape, sizes)) for name, array in arrays.items()}
+    fresh = {name: _like(arrays[name], array, random) for name, array in tiled.items()}
+    yield _feed({name: _within(arrays[name], array, axes, sizes, lengths_only=True) for name, array in fresh.items()}, example)
+    careful = {name: fresh[name] if array.dtype.kind == "f" and not _is_whole(array) else array for name, array in tiled.items()}
+    yield _feed({name: _within(arrays[name], array, axes, sizes, lengths_only=False) for name, array in careful.items()}, example)
+    yield _feed(tiled, example)
+
+
+def changed(example: Feed, name: str, random: Random) -> Iterator[Feed]:
+    """The example with other values in one input."""
+    array = example[name].numpy(force=True)
+    options = [_like(array, array, random) for _ in range(4)]
+    if array.dtype.kind in "iu" and array.size:
+        options += [np.maximum(array - 1, 0), array + 1]
+    for option in (*options, np.flip(array), array * 0.9):
+        if not np.array_equal(option := np.asarray(option).astype(array.dtype), array):
+            yield example | _feed({name: option}, example)
+
+
+def wider(example: Feed, random: Random) -> Feed | None:
+    """Larger numbers of both signs, which reach the clamps and the far ends of the activations."""
+    arrays = {name: tensor.numpy(force=True) for name, tensor in example.items()}
+    real = {name: array for name, array in arrays.items() if array.dtype.kind == "f" and array.size and not _is_whole(array)}
+    spread = {name: 3 * np.sqrt(np.mean(np.square(array[np.isfinite(array)], dtype=np.float64))) for name, array in real.items()}
+    return example | _feed({name: random.normal(0, spread[name], real[name].shape) for name in real}, example) if real else None
+
+
+def extremes(example: Feed, random: Random) -> Iterator[tuple[str, Feed]]:
+    """Inputs of quite different kinds, for branches on data."""
+    arrays = {name: tensor.numpy(force=True) for name, tensor in example.items()}
+    for label, factor, shift in ("large", 255, 0), ("negative", -1, -0.5), ("positive", 1, 0.5), ("small", 1e-3, 0), ("zero", 0, 0):
+        floats = {name: np.abs(array) * factor + shift for name, array in arrays.items() if array.dtype.kind == "f"}
+        whole = {name: _like(array, array, random) for name, array in arrays.items() if name not in floats}
+        if label in ("large", "zero"):
+            whole = {name: np.full_like(array, arrays[name].max(initial=0) * bool(factor)) for name, array in whole.items()}
+        yield f"{label} values", _feed(arrays | floats | whole, example)
+
+
+def _feed(arrays: dict[str, np.ndarray], example: Feed) -> Feed:
+    return {name: torch.tensor(np.array(array, order="C"), dtype=example[name].dtype, device=example[name].device) for name, array in arrays.items()}
+
+
+def _tiled(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    if not array.size:
+        return np.zeros(shape, array.dtype)
+    for axis, size in enumerate(shape):
+        array = np.take(array, np.arange(size), axis, mode="wrap")
+    return array
+
+
+def _is_whole(array: np.ndarray) -> bool:
+    """Whether a float array looks like a mask or labels. One of a single value is more likely a placeholder."""
+    return bool(array.size and (array == np.round(array)).all() and array.min() != array.max())
+
+
+def _like(example: np.ndarray, tiled: np.ndarray, random: Random) -> np.ndarray:
+    if not tiled.size:
+        return tiled
+    if not example.size:
+        return random.random(tiled.shape).astype(tiled.dtype)
+    low, high = example.min(), example.max()
+    if example.dtype.kind != "f" or _is_whole(example):
+        if low >= 0 and high == 1:
+            return _mask(tiled, random)
+        if example.dtype.kind == "f":
+            return random.choice(example.ravel(), tiled.shape)
+        lowest, highest = (min(int(low), 1), max(int(high), 1)) if low == high else (int(low), int(high))
+        return random.integers(lowest, highest, tiled.shape, endpoint=True).astype(tiled.dtype)
+    if low == high:
+        return (random.uniform(0.5, 1.5, tiled.shape) * low if low else random.random(tiled.shape)).astype(tiled.dtype)
+    # Each column keeps its own range, as the columns of a table often mean different things.
+    finite = np.where(np.isfinite(example), example, 0)
+    by_column = example.ndim == 2 and len(example) > 1 and example.shape[1] == tiled.shape[1] <= 8
+    others = random.uniform(finite.min(0 if by_column else None), finite.max(0 if by_column else None), tiled.shape)
+    mixed = 0.5 * tiled + 0.5 * (others if by_column else 0.5 * others + 0.5 * random.choice(finite.ravel(), tiled.shape))
+    integral = (finite == np.round(finite)).all(0) if by_column else False
+    return np.where(integral, tiled, mixed).astype(tiled.dtype)
+
+
+def _mask(tiled: np.ndarray, random: Random) -> np.ndarray:
+    """Some of each row is hidden, but never the part that the example's row starts with."""
+    if not tiled.ndim:
+        return np.asarray(random.integers(0, 2), tiled.dtype)
+    length = tiled.shape[-1]
+    start = np.arange(length) < random.integers(1, length, (*tiled.shape[:-1], 1), endpoint=True)
+    scattered = random.random(tiled.shape) < 0.7
+    scattered[..., 0] = True
+    kept = start if random.random() < 0.5 else scattered
+    return (kept == (tiled[..., :1] != 0)).astype(tiled.dtype)
+
+
+def _within(example: np.ndarray, array: np.ndarray, axes: Axes, sizes: Sizes, lengths_only: bool) -> np.ndarray:
+    """Integers that fitted an axis of the example, as its lengths or its indices, are made to fit its new size."""
+    if array.dtype.kind not in "iu" or not example.size or example.min() < 0 or example.max() <= 1:
+        return array
+    for name, size in axes.example.items():
+        if example.max() == size and example.ndim <= 1 and sizes[name] != size:
+            lengths = np.clip(array.astype(np.int64) * sizes[name] // size, 1, sizes[name])
+            return np.where(array == array.max(initial=0), sizes[name], lengths)
+    shrunk = [sizes[name] for name, size in axes.example.items() if example.max() <= size and sizes[name] < size]
+    return array if lengths_only or not shrunk else np.minimum(array, max(min(shrunk) - 1, int(example.min() > 0)))

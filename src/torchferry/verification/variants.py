@@ -1,0 +1,106 @@
+"""Runs of the model that are as right as its plain one: with other roundings, and with ties broken otherwise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torchferry.sources.subject import Feed, Outputs, Rejected, Subject
+from torchferry.verification.tolerance import ABSOLUTE, RELATIVE
+
+_RANKINGS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nms"}
+
+
+class Variants:
+    def __init__(self, subject: Subject, evaluate: Callable[[Feed], Outputs]) -> None:
+        self.subject, self.evaluate = subject, evaluate
+        self._generator = torch.Generator().manual_seed(3)
+
+    def nudged(self, feed: Feed) -> Iterator[Outputs]:
+        """The cheapest first, as most comparisons are settled by one or two."""
+        cheap = [self._inputs_nudged] * 2 if any(tensor.is_floating_point() for tensor in feed.values()) else []
+        for run in (*cheap, self._all_nudged, self._in_double, *[self._all_nudged] * 6):
+            try:
+                with self.subject.fresh():
+                    outputs = run(feed)
+            except Rejected:  # many models cannot run in float64
+                continue
+            yield outputs
+
+    def tied(self, feed: Feed) -> Iterator[Outputs]:
+        """None at all for a model that ranks nothing."""
+        for slope in (1, -1, *[0] * 8):
+            with self.subject.fresh(), _Shaken(slope, self._generator) as mode:
+                outputs = self.evaluate(feed)
+            if not mode.used:
+                return
+            yield outputs
+
+    def _nudge(self, x: Tensor) -> Tensor:
+        """By about its last bit. Whole numbers stay, as they may be labels or masks."""
+        if not x.is_floating_point():
+            return x
+        pattern = torch.randint(-1, 2, (4099,), generator=self._generator).to(x) * torch.finfo(x.dtype).eps
+        factors = pattern.repeat(x.numel() // len(pattern) + 1)[: x.numel()].view(x.shape)
+        return torch.where(x == x.round(), x, x + x * factors)
+
+    def _inputs_nudged(self, feed: Feed) -> Outputs:
+        return self.evaluate({name: self._nudge(tensor) for name, tensor in feed.items()})
+
+    def _all_nudged(self, feed: Feed) -> Outputs:
+        self._swap_weights(self._nudge)
+        return self._inputs_nudged(feed)
+
+    def _in_double(self, feed: Feed) -> Outputs:
+        self._swap_weights(Tensor.double)
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            with _Doubled():
+                return self.evaluate({name: x.double() if x.is_floating_point() else x for name, x in feed.items()})
+        finally:
+            torch.set_default_dtype(before)
+
+    def _swap_weights(self, change: Callable[[Tensor], Tensor]) -> None:
+        for tensor in self.subject.snapshot.weights():
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.data = change(tensor.detach())
+
+
+class _Doubled(TorchFunctionMode):
+    """Where the model asks for float32 by name, it gets float64."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def doubled(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        function = Tensor.double if function is Tensor.float else function
+        return function(*map(doubled, args), **{name: doubled(value) for name, value in (kwargs or {}).items()})
+
+
+class _Shaken(TorchFunctionMode):
+    """Moves the scores of each ranking by no more than the limit: along a slope, or at random."""
+
+    def __init__(self, slope: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.slope, self.generator, self.used = slope, generator, False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
+        place = int(name == "nms")
+        pairwise = name in ("max", "min", "median") and "dim" not in kwargs and not (args[1:] and isinstance(args[1], int))
+        if name not in _RANKINGS or pairwise or len(args) <= place or not torch.is_tensor(scores := args[place]):
+            return function(*args, **kwargs)
+        self.used = True
+        steps = torch.linspace(-1, 1, scores.numel()) * self.slope if self.slope else torch.rand(scores.numel(), generator=self.generator) * 2 - 1
+        wide = scores if name == "nms" else scores.double()
+        reach = (wide.abs().nan_to_num(posinf=0) * RELATIVE).clamp(min=ABSOLUTE) if scores.is_floating_point() else 0.25
+        result = function(*args[:place], wide + reach / 2 * steps.view(scores.shape).to(wide), *args[place + 1 :], **kwargs)
+        if not isinstance(result, tuple):
+            return result
+        values = result[0] if scores.is_floating_point() else result[0].round()
+        return type(result)((values.to(scores.dtype), result[1]))

@@ -1,0 +1,157 @@
+"""Runs the written bytes on every probe, and holds each output against the model's."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from torchferry.core.contract import describe_shape
+from torchferry.core.errors import ConversionError, MismatchError, shorten
+from torchferry.core.result import Check, Journal
+from torchferry.runners.runner import Runner, RuntimeFailure
+from torchferry.sources.subject import Feed, Outputs, Subject
+from torchferry.verification import twin
+from torchferry.verification.probes import Plan, Probe, Prober
+from torchferry.verification.tolerance import LOOSE, Tolerance, Verdict
+from torchferry.verification.variants import Variants
+
+
+class Verifier:
+    def __init__(self, subject: Subject, runner: Runner, inputs: Mapping[str, str], outputs: Mapping[str, str], journal: Journal) -> None:
+        """`inputs` and `outputs` give the model's name for each of the file's. A twin has more than the model."""
+        self.subject, self.runner, self.inputs, self.outputs, self.journal = subject, runner, inputs, outputs, journal
+        self.checks: list[Check] = []
+        self._is_twin = not set(inputs.values()) <= subject.example.keys()
+        self._variants = Variants(subject, self._evaluate)
+        self._tolerances: dict[str, Tolerance] = collections.defaultdict(Tolerance)
+        self._moving: set[str] = set()
+        self._repeats: bool | None = None
+
+    def verify(self, path: Path, plan: Plan) -> None:
+        """Raises MismatchError at the first probe that fails."""
+        try:
+            self.runner.open(path)
+        except RuntimeFailure as failure:
+            raise MismatchError(f"The file does not load. {failure.message}") from failure
+        prober = Prober(self.subject, plan)
+        for probe in prober:
+            sizes = plan.domain.axes.sizes({name: tensor.shape for name, tensor in probe.feed.items()})
+            try:
+                name, verdict = self._check(probe)
+            except MismatchError as error:
+                error.sizes = sizes
+                raise
+            self.checks.append(Check(probe=probe.label, sizes=sizes, output=name, error=verdict.error, limit=verdict.limit))
+            self._notice(probe)
+        for name in prober.unvaried():
+            self.journal.warn(f"No probe could vary the axis '{name}', so it is not verified. Give a sample of another size.")
+        for name, array in self.subject.expected.items():
+            if array.size and (array != array).all():
+                self.journal.warn(f"The output '{name}' is all NaN, so matching it proves little.")
+            elif name not in self._moving:
+                self.journal.warn(f"The output '{name}' is constant over all probes, so matching it proves little.")
+        self._check_state()
+
+    def _evaluate(self, feed: Feed) -> Outputs:
+        if not self._is_twin:
+            return self.subject.evaluate(feed)
+        with twin.watching(self.subject.compat.kernels) as seen:
+            return self.subject.evaluate(feed) | seen
+
+    def _run(self, feed: Feed) -> Outputs:
+        with self.subject.fresh():
+            return self._evaluate(feed)
+
+    def _check(self, probe: Probe) -> tuple[str, Verdict]:
+        expected = self._run(probe.feed) if self._is_twin else probe.expected
+        arrays = expected | {name: tensor.numpy(force=True) for name, tensor in probe.feed.items()}
+        try:
+            results = self.runner.run({theirs: arrays[ours] for theirs, ours in self.inputs.items()})
+        except RuntimeFailure as failure:
+            raise MismatchError(f"The file fails on {probe.label}, where the model runs. {failure.message}") from failure
+        got = {ours: results[theirs] for theirs, ours in self.outputs.items()}
+        for name, array in got.items():
+            if array.dtype != expected[name].dtype:
+                raise MismatchError(f"The file gives '{name}' as {array.dtype}, and the model as {expected[name].dtype}.")
+        verdicts = self._judge(probe, got, expected)
+        name, worst = max(verdicts.items(), key=lambda item: item[1].share)
+        if not worst.passed:
+            raise MismatchError(
+                f"The file does not match the model on {probe.label}: '{name}' is {worst.got:.6g} at {list(worst.index)}, "
+                f"where the model gives {worst.expected:.6g}. The error is {worst.error:.3g}, and its limit {worst.limit:.3g}."
+            )
+        for each, verdict in verdicts.items():
+            if verdict.loose:
+                self.journal.warn(f"The model's own rounding in '{each}' is large, so its limit is above {LOOSE:g} of its scale.")
+            if verdict.excused:
+                self.journal.warn(f"Some of '{each}' differs where the model's scores tie, or lie on a threshold, within the limit.")
+        return name, worst
+
+    def _judge(self, probe: Probe, got: Outputs, expected: Outputs) -> dict[str, Verdict]:
+        """The limits start at their floors. The model's rounding is measured only as far as that is needed."""
+        nudged: list[Outputs] = []
+        tied: list[Outputs] = []
+
+        def verdicts(truth: Outputs) -> dict[str, Verdict] | None:
+            if any(got[name].shape != truth[name].shape for name in got):
+                return None
+            return {
+                name: self._tolerances[name].judge(array, truth[name], *([run[name] for run in runs] for runs in (nudged, tied)))
+                for name, array in got.items()
+            }
+
+        def passes(found: dict[str, Verdict] | None) -> bool:
+            return found is not None and all(verdict.passed for verdict in found.values())
+
+        if not passes(found := verdicts(expected)):
+            self._require_repeatable(probe, expected)
+            for runs, source in (nudged, self._variants.nudged), (tied, self._variants.tied):
+                for outputs in source(probe.feed):
+                    runs.append(outputs)
+                    # A score on a threshold can change how many results there are.
+                    if passes(found := verdicts(expected) or verdicts(outputs)):
+                        return found or {}
+        if found is None:
+            name = next(name for name in got if got[name].shape != expected[name].shape)
+            shapes = describe_shape(got[name].shape), describe_shape(expected[name].shape)
+            raise MismatchError(f"The file does not match the model on {probe.label}: '{name}' has the shape {shapes[0]}, not {shapes[1]}.")
+        return found
+
+    def _require_repeatable(self, probe: Probe, expected: Outputs) -> None:
+        """Otherwise the model's randomness would pass for its rounding."""
+        if self._repeats is None:
+            self._repeats = not _differing(self._run(probe.feed), expected)
+        if not self._repeats:
+            raise ConversionError(
+                "The model gives different outputs for the same input, so no file can be shown to match it.",
+                hint="It may draw random numbers, read memory that it never set, or keep state outside its modules.",
+            )
+
+    def _notice(self, probe: Probe) -> None:
+        example = self.subject.expected
+        moved = {name for name, array in probe.expected.items() if not np.array_equal(array, example[name], equal_nan=array.dtype.kind == "f")}
+        self._moving |= {name for name in moved if probe.expected[name].shape == example[name].shape or len(np.unique(probe.expected[name])) > 1}
+        if probe.changed and not moved:
+            self.journal.warn(f"No output changed with the values of the input '{probe.changed}'.")
+
+    def _check_state(self) -> None:
+        subject = self.subject
+        with subject.fresh():
+            subject.evaluate(subject.example)
+            try:
+                drifting = _differing(subject.evaluate(subject.example), subject.expected)
+            except Exception:  # a second call that fails is state too
+                drifting = subject.output_names
+        if drifting:
+            self.journal.warn(f"The model keeps state: a second call changes {shorten(drifting)}. The file computes the first call.")
+
+
+def _differing(outputs: Outputs, expected: Outputs) -> list[str]:
+    return [
+        name
+        for name, array in outputs.items()
+        if array.shape != expected[name].shape or not Tolerance().judge(array, expected[name], [], []).passed
+    ]

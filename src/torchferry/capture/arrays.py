@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -90,18 +89,17 @@ Size.__array_ufunc__ = Real.__array_ufunc__ = _ufunc
 @contextlib.contextmanager
 def understood() -> Iterator[None]:
     """Makes NumPy hand our arrays back to us, and `torch._numpy` take NumPy's dtypes."""
-    ndarray, dtypes = private.numpy_on_torch().ndarray, private.numpy_dtypes_on_torch()
-    by_name = dtypes.sctype_from_string
+    ndarray, dtype_class = private.numpy_on_torch().ndarray, private.numpy_dtypes_on_torch().DType
+    initialise = dtype_class.__init__
 
-    @functools.wraps(by_name)
-    def scalar_type(dtype: Any) -> Any:
+    def by_name(self: Any, dtype: Any) -> None:
         is_numpys = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
-        return by_name(np.dtype(dtype).name if is_numpys else dtype)
+        initialise(self, np.dtype(dtype).name if is_numpys else dtype)
 
     with (
         patched(ndarray, "__array_ufunc__", _ufunc),
         patched(ndarray, "__array_function__", lambda _, function, types, args, kwargs: call(function, *args, **kwargs)),
         patched(ndarray, "__array__", lambda self, dtype=None, copy=None: np.array(self.tensor.tolist(), dtype or self.dtype.name)),
-        patched(dtypes, "sctype_from_string", scalar_type),
+        patched(dtype_class, "__init__", by_name),
     ):
         yield

@@ -74,8 +74,8 @@ def _plan(explorer: Explorer, census: Census | None) -> Plan:
 
 def _last_resort(subject: Subject, explorer: Explorer, error: MissingOperatorError) -> Captured:
     """The stock exporter bakes guards in silently, so it is tried only for a model that has none."""
-    census = Census(explorer.root, explorer.domain)
-    if census.gaps or len(explorer.recordings) > 1 or (model := stock.export(subject, explorer.domain.axes)) is None:
+    census = None if explorer.root.end is None else Census(explorer.root, explorer.domain)
+    if census is None or census.gaps or explorer.recordings or (model := stock.export(subject, explorer.domain.axes)) is None:
         raise error
     journal = Journal()
     journal.repair(f"Used torch.onnx.export for the whole model. {error.message}")

@@ -95,9 +95,9 @@ class Recorder(private.DispatchMode):
         if name in ("item", "_local_scalar_dense"):
             return self.item(args[0])
         rule, recipe = operators.RULES.get(name), operators.RECIPES.get(name)
-        draws = torch.Tag.nondeterministic_seeded in operator.tags and not rule and not recipe
+        draws = torch.Tag.nondeterministic_seeded in operator.tags and not operators.knows(name.removesuffix("_"))
         live = draws or any(map(self.is_live, tree_leaves((args, kwargs))))
-        if any(written for _, _, written, _ in private.parameters_of(operator)) and not (live and (rule or recipe)):
+        if any(written for _, _, written, _ in private.parameters_of(operator)):
             return self._mutate(operator, name, args, kwargs, live, draws)
         if recipe and (live or name in operators.VIEW_RECIPES):
             result = self.again(operator, recipe, *_bound(operator, args, kwargs))

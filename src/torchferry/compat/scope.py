@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 
 import torch
 
@@ -31,6 +32,11 @@ class Compat:
             except ConversionError as error:
                 error.hint = " ".join(filter(None, [error.hint, *self._imports.suspicions(error)])) or None
                 raise
+
+    def when_loaded(self, module: str, patch: Callable[[ModuleType, contextlib.ExitStack], None]) -> None:
+        """What `patch` enters on the stack lasts until the job ends."""
+        self._imports.on_load[module] = patch
+        self._imports.notice_loaded()
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

@@ -50,18 +50,21 @@ def opened(source: Source, compat: Compat) -> Iterator[Built]:
     if source.weights is not None:
         pickles.check_file(Path(source.weights))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(roots.importable(_folders(source)))
+        stack.enter_context(roots.importable(import_folders(source)))
         with compat.loading():
             load_plugins(source.plugins, compat)
             model, example = _build(source, compat.journal)
-            if source.weights is not None:
-                if model is source.model:
-                    stack.callback(Snapshot(model).restore)
-                if source.load_with:
-                    checkpoints.load_with(model, Path(source.weights), source.load_with, compat.journal)
-                else:
-                    checkpoints.load_weights(model, Path(source.weights), compat.journal, source.weights_key, source.trust_pickle)
+            if source.weights is not None and model is source.model:
+                stack.callback(Snapshot(model).restore)
+            load_weights(model, source, compat.journal)
         yield model, getattr(model, "example_input_array", None) if example is None else example
+
+
+def load_weights(model: torch.nn.Module, source: Source, journal: Journal) -> None:
+    if source.weights is not None and source.load_with:
+        checkpoints.load_with(model, Path(source.weights), source.load_with, journal)
+    elif source.weights is not None:
+        checkpoints.load_weights(model, Path(source.weights), journal, source.weights_key, source.trust_pickle)
 
 
 def load_plugins(files: Sequence[FilePath], compat: Compat) -> None:
@@ -80,7 +83,7 @@ def _split(model: Any) -> tuple[str, str]:
     return (home, name) if home and all(part.isidentifier() for part in name.split(".")) and not os.path.isfile(text) else (text, "")
 
 
-def _folders(source: Source) -> list[Path]:
+def import_folders(source: Source) -> list[Path]:
     folders = [Path(path).resolve() for path in source.paths]
     if absent := [folder for folder in folders if not folder.is_dir()]:
         raise UsageError(f"--path names {absent[0]}, which is not a folder.")
@@ -107,7 +110,7 @@ def _build(source: Source, journal: Journal) -> Built:
         return built
     if home.endswith(".py"):
         file = Path(home).resolve()
-        module = roots.import_file(file, roots.dotted_name(file, _folders(source)))
+        module = roots.import_file(file, roots.dotted_name(file, import_folders(source)))
     elif name:
         module = roots.import_module(home)
     else:

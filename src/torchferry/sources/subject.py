@@ -49,10 +49,20 @@ class Subject:
         self.example: Feed = dict(zip(names, (tensor for _, tensor in found)))
         self.axes = binding.bind_axes(self.example, self.paths, dynamic, ranges)
         self.samples = [self._sample(number, sample) for number, sample in enumerate(samples or [], 1)]
+        #: Inputs for which somebody else ran the model, with the outputs that they got.
+        self.witnessed: list[tuple[Feed, Outputs]] = []
         _check_tensors(self.model, self.example)
         self.snapshot = Snapshot(self.model)
         self.output_names: list[str] = []
         self.expected = self._first_run(output_names)
+
+    def takes(self, feed: Feed) -> bool:
+        """Whether a file with these axes and ranges can be fed these tensors."""
+        try:
+            self._sample(0, feed)
+        except UsageError:
+            return False
+        return True
 
     def sizes(self, feed: Feed) -> Sizes:
         return self.axes.sizes({name: tensor.shape for name, tensor in feed.items()})

@@ -55,7 +55,6 @@ class Prober:
         self.subject, self.plan, self.axes = subject, plan, plan.domain.axes
         self._random = np.random.default_rng(2)
         self._accepted: list[Sizes] = []
-        self._finite = all(np.isfinite(array).all() for array in subject.expected.values())
 
     def __iter__(self) -> Iterator[Probe]:
         for probe in self._all():
@@ -74,11 +73,13 @@ class Prober:
                 yield probe
         for number, feed in enumerate(subject.samples, 1):
             yield self._sample(number, feed)
+        for number, (feed, got) in enumerate(subject.witnessed, 1):
+            yield Probe(f"call {number} of the script", feed, got)
         yield from (probe for probe in self.plan.crossings if not broken_limit(self.plan.limits, self._sizes(probe.feed)))
         if len(example) > 1 and (probe := self._at("other values of all inputs", self.axes.example)):
             yield probe
         yield from self._other_sizes()
-        if (feed := values.wider(example, self._random)) and (probe := self._first("wider values", [feed], strict=True)):
+        if (feed := values.wider(example, self._random)) and (probe := self._first("wider values", [feed], overflows=True)):
             yield probe
 
     def _sample(self, number: int, feed: Feed) -> Probe:
@@ -146,18 +147,17 @@ class Prober:
     def _at(self, label: str, sizes: Sizes) -> Probe | None:
         return self._first(label, values.resized(self.subject.example, self.axes, sizes, self._random))
 
-    def _first(self, label: str, feeds: Iterable[Feed], strict: bool = False) -> Probe | None:
-        """The first that the model accepts. One that makes its outputs NaN is most likely no valid input."""
-        fallback = None
+    def _first(self, label: str, feeds: Iterable[Feed], overflows: bool = False) -> Probe | None:
+        """The first that the model accepts. One that turns its outputs to NaN, or may overflow them, is no valid input."""
+        broken = (lambda array: ~np.isfinite(array)) if overflows else np.isnan
         for feed in feeds:
             try:
-                probe = Probe(label, feed, self.subject.run(feed))
+                outputs = self.subject.run(feed)
             except Rejected:
                 continue
-            if not self._finite or all(np.isfinite(array).all() for array in probe.expected.values()):
-                return probe
-            fallback = None if strict else probe
-        return fallback
+            if all(broken(self.subject.expected[name]).any() or not broken(array).any() for name, array in outputs.items()):
+                return Probe(label, feed, outputs)
+        return None
 
     def _sizes(self, feed: Feed) -> Sizes:
         return self.axes.sizes({name: tensor.shape for name, tensor in feed.items()})

@@ -71,6 +71,10 @@ def _is_whole(array: np.ndarray) -> bool:
     return bool(array.size and (array == np.round(array)).all() and array.min() != array.max())
 
 
+def _is_table(example: np.ndarray, other: np.ndarray) -> bool:
+    return bool(example.size and example.ndim == 2 and example.shape[1] == other.shape[1] <= 8)
+
+
 def _like(example: np.ndarray, tiled: np.ndarray, random: Random) -> np.ndarray:
     if not tiled.size:
         return tiled
@@ -88,7 +92,7 @@ def _like(example: np.ndarray, tiled: np.ndarray, random: Random) -> np.ndarray:
         return (random.uniform(0.5, 1.5, tiled.shape) * low if low else random.random(tiled.shape)).astype(tiled.dtype)
     # Each column keeps its own range, as the columns of a table often mean different things.
     finite = np.where(np.isfinite(example), example, 0)
-    by_column = example.ndim == 2 and len(example) > 1 and example.shape[1] == tiled.shape[1] <= 8
+    by_column = _is_table(example, tiled) and len(example) > 1
     others = random.uniform(finite.min(0 if by_column else None), finite.max(0 if by_column else None), tiled.shape)
     mixed = 0.5 * tiled + 0.5 * (others if by_column else 0.5 * others + 0.5 * random.choice(finite.ravel(), tiled.shape))
     integral = (finite == np.round(finite)).all(0) if by_column else False
@@ -109,6 +113,11 @@ def _mask(tiled: np.ndarray, random: Random) -> np.ndarray:
 
 def _within(example: np.ndarray, array: np.ndarray, axes: Axes, sizes: Sizes, lengths_only: bool) -> np.ndarray:
     """Integers that fitted an axis of the example, as its lengths or its indices, are made to fit its new size."""
+    if example.dtype.kind == "f" and _is_table(example, array):
+        # Such as the image's index in front of a box. Compiled operators do not check it, and would read out of bounds.
+        whole = (example == np.round(example)).all(0)
+        tops = [min([np.inf, *(sizes[n] - 1 for n, size in axes.example.items() if top < size)]) for top in example.max(0)]
+        return np.where(whole & ~whole.all(), np.minimum(array, tops), array)
     if array.dtype.kind not in "iu" or not example.size or example.min() < 0 or example.max() <= 1:
         return array
     for name, size in axes.example.items():

@@ -12,6 +12,6 @@ from torchferry.capture.operators import (  # noqa: F401  Importing them registe
     resizing,
     vision,
 )
-from torchferry.capture.operators.registry import INVERSES, RECIPES, RULES, VIEW_RECIPES, pure_form
+from torchferry.capture.operators.registry import INVERSES, RECIPES, RULES, VIEW_RECIPES, knows, pure_form
 
-__all__ = ["INVERSES", "RECIPES", "RULES", "VIEW_RECIPES", "pure_form"]
+__all__ = ["INVERSES", "RECIPES", "RULES", "VIEW_RECIPES", "knows", "pure_form"]

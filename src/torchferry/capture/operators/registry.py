@@ -42,6 +42,10 @@ def inverts(*names: str) -> Callable[[Function], Function]:
     return _register(INVERSES, names)
 
 
+def knows(name: str) -> bool:
+    return name in RULES or name in RECIPES
+
+
 def spread(values: Any, count: int) -> list[Any]:
     """torch lets one number stand for all the spatial axes."""
     listed = list(values) if isinstance(values, list | tuple) else [values]

@@ -1,0 +1,5 @@
+"""`python -m torchferry`."""
+
+from torchferry.commands.main import main
+
+main()

@@ -1,0 +1,159 @@
+"""The job of `torchferry record`: from what a script did to a conversion."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry import pipeline
+from torchferry.api import jobs, torch_style
+from torchferry.compat.scope import Compat
+from torchferry.core import staging
+from torchferry.core.errors import ConversionError, UsageError, shorten, suggest
+from torchferry.core.result import Journal, Result
+from torchferry.lower import Target
+from torchferry.runners.runner import Runner
+from torchferry.sources import binding, models, roots, scripts, trees
+from torchferry.sources.binding import Arguments
+from torchferry.sources.subject import Subject
+from torchferry.sources.watching import Watched, Watcher
+from torchferry.targets import onnx
+from torchferry.verification.tolerance import Tolerance
+
+
+@dataclass
+class Choices:
+    module: str | None
+    norm_stats: str | None
+    calls: int
+    opset_given: bool
+
+
+def record(
+    script: scripts.Script,
+    choices: Choices,
+    source: models.Source,
+    example: jobs.Example,
+    order: pipeline.Order,
+    journal: Journal,
+    keep_ops: Sequence[str],
+) -> Result:
+    """`source` and `example` hold the user's options, which go before what the script shows."""
+    start, watcher = time.perf_counter(), Watcher(choices.module, choices.calls)
+    folders = [*models.import_folders(source), script.folder]
+    with staging.staged(order.path) as stage, Runner() as runner, jobs.scope(journal, keep_ops) as compat, roots.importable(folders):
+        journal.stage("Running the script")
+        models.load_plugins(source.plugins, compat)
+        exported = scripts.run(script, watcher, compat, source.trust_pickle)
+        journal.stage("Loading")
+        if exported is not None and choices.module is None:
+            subject = _from_export(exported, choices, source, example, order, compat)
+        else:
+            subject = _from_calls(_chosen(watcher, journal), choices, source, example, compat)
+        result = pipeline.convert(subject, order, stage, runner)
+    result.seconds = time.perf_counter() - start
+    return result
+
+
+def _subject(model: torch.nn.Module, seen: jobs.Example, source: models.Source, given: jobs.Example, compat: Compat) -> Subject:
+    models.load_weights(model, source, compat.journal)
+    merged = {name: getattr(given, name) or getattr(seen, name) for name in ("ranges", "input_names", "output_names")}
+    inputs = seen.inputs if given.inputs is None else given.inputs
+    dynamic = given.dynamic or seen.dynamic
+    return Subject(model, inputs, compat, dynamic=dynamic, samples=given.samples, **merged)
+
+
+def _from_export(call: Arguments, choices: Choices, source: models.Source, given: jobs.Example, order: pipeline.Order, compat: Compat) -> Subject:
+    try:
+        # Past these, the positions differ from one old release to the next.
+        options = inspect.signature(torch_style.export).bind(*call.args[:12], **call.kwargs).arguments
+    except TypeError as error:
+        raise UsageError(f"The script's call of torch.onnx.export is not one that we know: {error}.") from error
+    names = ("model", "args", "kwargs", "input_names", "output_names", "dynamic_axes", "dynamic_shapes")
+    seen = torch_style.example_of(*map(options.get, names))
+    if given.input_names and seen.input_names:
+        renamed = dict(zip(seen.input_names, given.input_names))
+        seen.dynamic = {renamed.get(name, name): axes for name, axes in (seen.dynamic or {}).items()}
+    if not choices.opset_given and isinstance(asked := options.get("opset_version"), int):
+        order.target = Target(max(asked, onnx.LOWEST_OPSET))
+        if asked < onnx.LOWEST_OPSET:
+            compat.journal.warn(f"The script asks for opset {asked}; the file has {onnx.LOWEST_OPSET}, the lowest that can be written.")
+    compat.journal.note(f"Took {type(options['model']).__name__} and its options from the script's call of torch.onnx.export.")
+    return _subject(options["model"], seen, source, given, compat)
+
+
+def _chosen(watcher: Watcher, journal: Journal) -> Watched:
+    called = sorted((each for each in watcher.models.values() if each.calls), key=lambda each: -each.work)
+    if not called and watcher.wanted is not None and watcher.names:
+        raise UsageError(f"The script calls no module '{watcher.wanted}'.", hint=suggest(watcher.wanted, watcher.names))
+    if not called:
+        raise UsageError("The script ended without calling a torch.nn.Module.", hint="Give it the arguments that make it run inference.")
+    name, others = type(called[0].model).__name__, dict.fromkeys(type(each.model).__name__ for each in called[1:])
+    journal.note(f"Model: {name}, from {len(called[0].calls)} of the script's calls.")
+    if others:
+        journal.note(f"{name} did the most work. The script also called {shorten(others)}; --module NAME picks another.")
+    return called[0]
+
+
+def _from_calls(watched: Watched, choices: Choices, source: models.Source, given: jobs.Example, compat: Compat) -> Subject:
+    model, journal = watched.model, compat.journal
+    if watched.snapshot is not None:
+        watched.snapshot.restore()
+    groups = collections.defaultdict(list)
+    for arguments, outputs in watched.calls:
+        call = binding.bind(model, arguments)
+        groups[_form(call)].append((call, arguments, outputs))
+    alike = max(groups.values(), key=len)
+    if len(groups) > 1:
+        journal.warn(f"The calls differ in more than their tensors. The file is for the most common form, {len(alike)} of {len(watched.calls)}.")
+    if choices.norm_stats == "input":
+        for norm in watched.training_norms:
+            norm.track_running_stats, norm.running_mean, norm.running_var = False, None, None
+    tensors = [[tensor for _, tensor in call.tensors()] for call, _, _ in alike]
+    names = binding.choose_names(trees.names([path for path, _ in alike[0][0].tensors()], "input"), given.input_names, "input")
+    subject = _subject(model, jobs.Example(alike[0][1], _varied_axes(names, tensors)), source, given, compat)
+
+    witnessed = [(dict(zip(names, each)), dict(zip(subject.output_names, call[2]))) for each, call in zip(tensors, alike)]
+    witnessed = [pair for pair in witnessed if subject.takes(pair[0])]
+    if watched.training_norms and choices.norm_stats != "input" and witnessed and not _agree(subject.run, *witnessed[0]):
+        if choices.norm_stats is None:
+            raise ConversionError(
+                f"The script runs {type(model).__name__} in train mode, where its normalisation layers use each input's "
+                "own statistics. In eval mode they use their running ones, and the outputs differ.",
+                hint="Choose: --norm-stats input gives what the script gives; --norm-stats running gives eval mode.",
+            )
+        journal.warn("With the running statistics, the file gives other outputs than the script got.")
+    elif source.weights is None:
+        subject.witnessed = witnessed
+        return subject
+    subject.samples += [feed for feed, _ in witnessed]
+    return subject
+
+
+def _form(call: binding.Call) -> str:
+    constants = [(path, value if isinstance(value, int | float | str | None) else type(value)) for path, value in call.constants()]
+    return repr([constants, [(path, tensor.dtype, tensor.dim()) for path, tensor in call.tensors()]])
+
+
+def _agree(run: Callable[..., dict[str, np.ndarray]], feed: Any, got: dict[str, np.ndarray]) -> bool:
+    return all(array.shape == got[name].shape and Tolerance().judge(got[name], array, [], []).passed for name, array in run(feed).items())
+
+
+def _varied_axes(names: Sequence[str], calls: Sequence[Sequence[torch.Tensor]]) -> dict[str, dict[int, str]]:
+    """The same axis of two inputs gets one name if their sizes agreed in every call."""
+    labels: dict[tuple[int, tuple[int, ...]], str] = {}
+    dynamic: dict[str, dict[int, str]] = {}
+    for name, tensors in zip(names, zip(*calls)):
+        for index, sizes in enumerate(zip(*(tensor.shape for tensor in tensors))):
+            if len(set(sizes)) > 1:
+                usual = "batch" if index == 0 else {2: "height", 3: "width"}.get(index) if tensors[0].dim() == 4 else None
+                label = usual if usual and usual not in labels.values() else f"{name}_axis_{index}"
+                dynamic.setdefault(name, {})[index] = labels.setdefault((index, sizes), label)
+    return dynamic

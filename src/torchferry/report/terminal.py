@@ -1,0 +1,91 @@
+"""The summary and the errors, for a person at a terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import IO
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from torchferry.core.contract import Port, describe_shape
+from torchferry.core.errors import ConversionError
+from torchferry.core.result import Result
+
+
+def console(stream: IO[str]) -> Console:
+    """Names from the user's model are printed as they are, never as markup."""
+    return Console(file=stream, markup=False, highlight=False, emoji=False, width=None if stream.isatty() else 10_000)
+
+
+@contextlib.contextmanager
+def progress(screen: Console) -> Iterator[Callable[[str], None]]:
+    if not screen.is_terminal:
+        yield lambda stage: screen.print(f"{stage}...")
+        return
+    with screen.status("Starting...") as status:
+        yield lambda stage: status.update(f"{stage}...")
+
+
+def show_result(screen: Console, result: Result) -> None:
+    verdict = Text("Verified", "bold green") if result.verified else Text("Not verified", "bold yellow")
+    size = sum(map(os.path.getsize, result.files))
+    screen.print(verdict + Text(f": {', '.join(result.files)} ({_size(size)}, {result.seconds:.1f} s)", "default not bold"))
+    rows = {
+        "inputs": list(map(_port, result.inputs)),
+        "outputs": list(map(_port, result.outputs)),
+        "valid for": [limit["text"] for limit in result.valid_for] or [_unlimited(result)],
+        "largest error": _largest_error(result),
+        "notes": result.notes,
+        "repairs": result.repairs,
+        "warnings": result.warnings,
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for title, lines in rows.items():
+        for index, line in enumerate(lines):
+            table.add_row("" if index else f"  {title}", Text(line, "yellow" if title == "warnings" else ""))
+    if screen.is_terminal:
+        screen.print(table)
+        return
+    with screen.capture() as captured:
+        screen.print(table)
+    screen.print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def show_error(screen: Console, error: ConversionError) -> None:
+    screen.print(Text(error.message, "bold red"), soft_wrap=True)
+    if error.where:
+        screen.print(f"  {error.where}", soft_wrap=True)
+    if error.hint:
+        screen.print(error.hint, soft_wrap=True)
+
+
+def _port(port: Port) -> str:
+    shape = describe_shape(port["shape"]) if not port["shape"] else f"[{', '.join(map(_dim, port['shape']))}]"
+    return f"{port['name']}: {port['dtype']} {shape}"
+
+
+def _dim(size: int | str | None) -> str:
+    return "?" if size is None else str(size)
+
+
+def _unlimited(result: Result) -> str:
+    is_dynamic = any(not isinstance(size, int) for port in result.inputs for size in port["shape"])
+    return "any size on the dynamic axes" if is_dynamic else "these shapes only"
+
+
+def _largest_error(result: Result) -> list[str]:
+    if not result.checks:
+        return []
+    worst = max(result.checks, key=lambda check: check["error"] / check["limit"] if check["limit"] else 0)
+    place = f"{worst['output']}, on {worst['probe']}"
+    return [f"{worst['error']:.2g} against a limit of {worst['limit']:.2g} ({place}), over {len(result.checks)} probes"]
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"

@@ -18,7 +18,7 @@ from torchferry.optimize import optimize
 from torchferry.runners.runner import Runner
 from torchferry.sources.subject import Subject
 from torchferry.targets import onnx
-from torchferry.verification import pairing
+from torchferry.verification import pairing, state
 from torchferry.verification.verifier import Verifier
 
 
@@ -34,6 +34,7 @@ class Order:
 
 def convert(subject: Subject, order: Order, stage: Path, runner: Runner) -> Result:
     journal, manners, first_failure = subject.journal, [Manner()], None
+    state.settle(subject)
     for manner in manners:
         captured = None
         try:
@@ -57,6 +58,7 @@ def convert(subject: Subject, order: Order, stage: Path, runner: Runner) -> Resu
 def verify(subject: Subject, path: Path, model: ir.Model, runner: Runner) -> Result:
     journal, inputs, outputs = subject.journal, files.inputs(model), files.outputs(model)
     paired = pairing.pair(inputs, list(subject.example), "input")
+    state.settle(subject)
     journal.stage("Recording")
     plan = study(subject, pairing.declared_axes(inputs, paired, subject))
     plan.adopt(contract.read_valid_for(model.metadata_props, path))

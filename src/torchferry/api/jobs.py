@@ -67,4 +67,5 @@ def subject_of(source: Source, example: Example, compat: Compat) -> Iterator[Sub
         if inputs is None:
             raise UsageError("This model brings no example input.", hint="Give one, such as --input x=1x3x224x224.")
         options = {name: value for name, value in vars(example).items() if name != "inputs"}
-        yield Subject(model, inputs, compat, **options)
+        with contextlib.closing(Subject(model, inputs, compat, **options)) as subject:
+            yield subject

@@ -5,11 +5,9 @@ from __future__ import annotations
 import collections
 import inspect
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
 
 from torchferry import pipeline
@@ -25,7 +23,7 @@ from torchferry.sources.binding import Arguments
 from torchferry.sources.subject import Subject
 from torchferry.sources.watching import Watched, Watcher
 from torchferry.targets import onnx
-from torchferry.verification.tolerance import Tolerance
+from torchferry.verification.state import differing
 
 
 @dataclass
@@ -122,7 +120,7 @@ def _from_calls(watched: Watched, choices: Choices, source: models.Source, given
 
     witnessed = [(dict(zip(names, each)), dict(zip(subject.output_names, call[2]))) for each, call in zip(tensors, alike)]
     witnessed = [pair for pair in witnessed if subject.takes(pair[0])]
-    if watched.training_norms and choices.norm_stats != "input" and witnessed and not _agree(subject.run, *witnessed[0]):
+    if watched.training_norms and choices.norm_stats != "input" and witnessed and differing(subject.run(witnessed[0][0]), witnessed[0][1]):
         if choices.norm_stats is None:
             raise ConversionError(
                 f"The script runs {type(model).__name__} in train mode, where its normalisation layers use each input's "
@@ -140,10 +138,6 @@ def _from_calls(watched: Watched, choices: Choices, source: models.Source, given
 def _form(call: binding.Call) -> str:
     constants = [(path, value if isinstance(value, int | float | str | None) else type(value)) for path, value in call.constants()]
     return repr([constants, [(path, tensor.dtype, tensor.dim()) for path, tensor in call.tensors()]])
-
-
-def _agree(run: Callable[..., dict[str, np.ndarray]], feed: Any, got: dict[str, np.ndarray]) -> bool:
-    return all(array.shape == got[name].shape and Tolerance().judge(got[name], array, [], []).passed for name, array in run(feed).items())
 
 
 def _varied_axes(names: Sequence[str], calls: Sequence[Sequence[torch.Tensor]]) -> dict[str, dict[int, str]]:

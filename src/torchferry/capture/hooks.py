@@ -62,6 +62,10 @@ class Hooks:
             return Table(container, self)
         return Sequence(container) if isinstance(container, list | tuple | np.ndarray) else container
 
+    def times(self, items: list[Any], count: Any) -> Any:
+        """For a list that is written out and then multiplied."""
+        return idioms.Repeated(items, count) if is_symbolic(count) else items * count
+
     def forget(self) -> None:
         """Takes the entries with symbolic keys out of the caches again."""
         while self._stored:

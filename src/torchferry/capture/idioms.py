@@ -15,17 +15,21 @@ from torch import Tensor
 from torchferry.capture.scalars import compute, hint, is_symbolic
 
 
-class Range(collections.UserList[int]):
-    """`range(size)`, or a list of it. It becomes an `arange`; only going through it fixes its length."""
+class Lazy(collections.UserList[Any]):
+    """A list whose length follows a size. It can become a tensor as it is; only going through it fixes that size."""
 
-    def __init__(self, *bounds: Any) -> None:
-        self.bounds = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-        self._items: list[int] | None = None
+    _items: list[Any] | None = None
+
+    def listed(self) -> list[Any]:
+        raise NotImplementedError
+
+    def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
+        raise NotImplementedError
 
     @property
-    def data(self) -> list[int]:  # type: ignore[override]
+    def data(self) -> list[Any]:  # type: ignore[override]
         if self._items is None:
-            self._items = list(range(*self.bounds))
+            self._items = self.listed()
         return self._items
 
     @property
@@ -36,18 +40,50 @@ class Range(collections.UserList[int]):
         return iter(self.data)
 
     def __getitem__(self, index: Any) -> Any:
-        return self.reversed() if self.is_lazy and index == slice(None, None, -1) else self.data[index]
+        return self.data[index]
 
-    def __add__(self, other: Iterable[int]) -> Any:
+    def __add__(self, other: Iterable[Any]) -> Any:
         return [*self.data, *other]
 
-    def __radd__(self, other: Iterable[int]) -> Any:
+    def __radd__(self, other: Iterable[Any]) -> Any:
         return [*other, *self.data]
 
     def __mul__(self, count: int) -> Any:
         return self.data * count
 
     __rmul__ = __mul__
+
+
+class Repeated(Lazy):
+    """`items * size`."""
+
+    def __init__(self, items: list[Any], times: Any) -> None:
+        self.items, self.times = list(items), times
+
+    def listed(self) -> list[Any]:
+        return self.items * int(self.times)
+
+    def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
+        return self.along(tensor(self.items, dtype, device), 0)
+
+    def along(self, once: Tensor, dim: int) -> Tensor:
+        return once.repeat([self.times if axis == dim % once.dim() else 1 for axis in range(once.dim())])
+
+
+class Range(Lazy):
+    """`range(size)`, or a list of it."""
+
+    def __init__(self, *bounds: Any) -> None:
+        self.bounds = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+
+    def listed(self) -> list[Any]:
+        return list(range(*self.bounds))
+
+    def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
+        return torch.arange(*self.bounds, device=device).to(dtype or torch.int64)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.reversed() if self.is_lazy and index == slice(None, None, -1) else self.data[index]
 
     def length(self) -> Any:
         start, stop, step = self.bounds
@@ -71,7 +107,7 @@ def holds_symbols(value: Any) -> bool:
     """Whether a number or nested list has parts that torch and NumPy would read as plain numbers."""
     if isinstance(value, list | tuple):
         return any(holds_symbols(item) or isinstance(item, Tensor) for item in value)
-    return is_symbolic(value) or type(value) is Range or is_array(value)
+    return is_symbolic(value) or isinstance(value, Lazy) or is_array(value)
 
 
 def tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Tensor:
@@ -80,8 +116,8 @@ def tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None, **_:
         return data.to(dtype or data.dtype)
     if not holds_symbols(data):
         return torch.tensor(data, dtype=dtype, device=device)
-    if type(data) is Range:
-        return torch.arange(*data.bounds, device=device).to(dtype or torch.int64) if data.is_lazy else tensor(data.data, dtype, device)
+    if isinstance(data, Lazy):
+        return data.tensor(dtype, device) if data.is_lazy else tensor(data.data, dtype, device)
     dtype = dtype or functools.reduce(torch.promote_types, _dtypes(data))
     if is_symbolic(data):
         return torch.scalar_tensor(data, dtype=dtype, device=device)
@@ -94,7 +130,7 @@ def _dtypes(data: Any) -> list[torch.dtype]:
         return [dtype for item in data for dtype in _dtypes(item)]
     if isinstance(data := unwrap(data), Tensor):
         return [data.dtype]
-    return [torch.int64 if type(data) is Range else torch.tensor(hint(data)).dtype]
+    return [tensor(data if isinstance(data, Lazy) else hint(data)).dtype]
 
 
 def legacy_tensor(dtype: torch.dtype, *args: Any) -> Tensor:
@@ -156,6 +192,16 @@ def _lazy(plain: Callable[..., Any], change: Callable[[Range], Range]) -> Callab
     return lambda *args: change(args[0]) if args and type(args[0]) is Range and args[0].is_lazy else plain(*args)
 
 
+def _joining(join: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(tensors: Any, dim: int = 0, **options: Any) -> Tensor:
+        dim = options.pop("axis", dim)
+        if isinstance(tensors, Repeated) and tensors.is_lazy:
+            return tensors.along(join(tensors.items, dim), dim)
+        return join(tensors.data if isinstance(tensors, Lazy) else tensors, dim, **options)
+
+    return call
+
+
 def _legacy(kind: Any, dtype: torch.dtype | None) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         is_symbolic_data = len(args) == 1 and holds_symbols(args[0]) or any(map(is_symbolic, args))
@@ -188,6 +234,7 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     np.int32: _numeric("trunc", np.int32),
     np.float64: _numeric("sym_float", np.float64),
     np.float32: _numeric("sym_float", np.float32),
+    **{join: _joining(join) for join in (torch.cat, torch.concat, torch.stack)},
     torch.from_numpy: lambda array: array.tensor if is_array(array) else torch.from_numpy(array),
     torch.Tensor: _legacy(torch.Tensor, None),
     **{kind: _legacy(kind, kind.dtype) for kind in _LEGACY_TYPES},

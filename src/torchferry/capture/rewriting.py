@@ -29,11 +29,11 @@ Place = tuple[str, str, int]
 
 
 class _Transformer(ast.NodeTransformer):
-    def _through(self, hook: str, value: ast.expr) -> ast.expr:
+    def _through(self, hook: str, value: ast.expr, *others: ast.expr) -> ast.expr:
         method = ast.Attribute(ast.Constant(_PLACEHOLDER), hook, ast.Load())
         for node in (method.value, method):
             ast.copy_location(node, value)
-        return ast.copy_location(ast.Call(method, [value], []), value)
+        return ast.copy_location(ast.Call(method, [value, *others], []), value)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
@@ -44,6 +44,12 @@ class _Transformer(ast.NodeTransformer):
         self.generic_visit(node)
         if not isinstance(node.slice, ast.Constant):
             node.value = self._through("at", node.value)
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List):
+            return self._through("times", node.left, node.right)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:

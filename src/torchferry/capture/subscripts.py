@@ -19,7 +19,7 @@ def _entries(index: Any, device: torch.device) -> list[Any]:
 
     def entry(value: Any) -> Any:
         value = idioms.unwrap(value)
-        if isinstance(value, list | tuple | range | np.ndarray | idioms.Range):
+        if isinstance(value, list | tuple | range | np.ndarray | idioms.Lazy):
             listed = idioms.tensor(value, device=device)
             return listed.long() if listed.is_floating_point() else listed
         return value.item() if isinstance(value, np.generic) else value

@@ -128,4 +128,4 @@ class Surface(TorchFunctionMode):
 
 
 def _listed(arg: Any) -> Any:
-    return arg.data if type(arg) is idioms.Range else arg
+    return arg.data if isinstance(arg, idioms.Lazy) else arg

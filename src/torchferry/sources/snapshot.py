@@ -65,7 +65,9 @@ class Snapshot:
         content = self._tensors[id(tensor)][2] if id(tensor) in self._tensors else None
         return content if content is not None and content.dtype == tensor.dtype and torch.equal(content, tensor) else None
 
-    def restore(self) -> None:
+    def restore(self) -> bool:
+        """Returns whether anything but the mode had changed."""
+        changed = any(key != "training" for _, key, _ in self.changes())
         for live, kept in self._containers.values():
             if _differs(live, kept):
                 live.clear()
@@ -76,15 +78,17 @@ class Snapshot:
         for tensor, memory, content, requires_grad in self._tensors.values():
             with torch.inference_mode(memory.is_inference()), torch.no_grad():
                 if tensor.dtype != memory.dtype or tensor.device != memory.device or not tensor.is_set_to(memory):
-                    tensor.data = memory
+                    tensor.data, changed = memory, True
                 if not torch.equal(memory, content):
                     # Through `.data`, so that autograd sees no write; an expanded tensor takes one copy of its row.
                     rows = tuple(slice(None) if stride else slice(1) for stride in memory.stride())
-                    memory.data[rows] = content[rows]
+                    memory.data[rows], changed = content[rows], True
                 if tensor.requires_grad != requires_grad:
                     tensor.requires_grad_(requires_grad)
         for array, values in self._arrays.values():
+            changed |= array.tobytes() != values.tobytes()
             array[...] = values
+        return changed
 
 
 def _differs(live: Any, kept: Any) -> bool:

@@ -52,7 +52,8 @@ class Subject:
         #: Inputs for which somebody else ran the model, with the outputs that they got.
         self.witnessed: list[tuple[Feed, Outputs]] = []
         _check_tensors(self.model, self.example)
-        self.snapshot = Snapshot(self.model)
+        self.snapshot = self._as_given = Snapshot(self.model)
+        self.changes_itself = False
         self.output_names: list[str] = []
         self.expected = self._first_run(output_names)
 
@@ -75,7 +76,16 @@ class Subject:
             with torch.no_grad(), self.compat.running():
                 yield
         finally:
-            self.snapshot.restore()
+            self.changes_itself |= self.snapshot.restore()
+
+    def warm_up(self) -> None:
+        """From now on, runs start from the state in which the example leaves the model."""
+        with self.fresh():
+            self.evaluate(self.example)
+            self.snapshot = Snapshot(self.model)
+
+    def close(self) -> None:
+        self._as_given.restore()
 
     def invoke(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Calls the model on these very tensors. For use inside `fresh`."""

@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from torchferry.core.contract import describe_shape
-from torchferry.core.errors import ConversionError, MismatchError, shorten
+from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.result import Check, Journal
 from torchferry.runners.runner import Runner, RuntimeFailure
 from torchferry.sources.subject import Feed, Outputs, Subject
 from torchferry.verification import twin
 from torchferry.verification.probes import Plan, Probe, Prober
+from torchferry.verification.state import differing
 from torchferry.verification.tolerance import LOOSE, Tolerance, Verdict
 from torchferry.verification.variants import Variants
 
@@ -53,7 +54,6 @@ class Verifier:
                 self.journal.warn(f"The output '{name}' is all NaN, so matching it proves little.")
             elif name not in self._moving:
                 self.journal.warn(f"The output '{name}' is constant over all probes, so matching it proves little.")
-        self._check_state()
 
     def _evaluate(self, feed: Feed) -> Outputs:
         if not self._is_twin:
@@ -123,7 +123,7 @@ class Verifier:
     def _require_repeatable(self, probe: Probe, expected: Outputs) -> None:
         """Otherwise the model's randomness would pass for its rounding."""
         if self._repeats is None:
-            self._repeats = not _differing(self._run(probe.feed), expected)
+            self._repeats = not differing(self._run(probe.feed), expected)
         if not self._repeats:
             raise ConversionError(
                 "The model gives different outputs for the same input, so no file can be shown to match it.",
@@ -136,22 +136,3 @@ class Verifier:
         self._moving |= {name for name in moved if probe.expected[name].shape == example[name].shape or len(np.unique(probe.expected[name])) > 1}
         if probe.changed and not moved:
             self.journal.warn(f"No output changed with the values of the input '{probe.changed}'.")
-
-    def _check_state(self) -> None:
-        subject = self.subject
-        with subject.fresh():
-            subject.evaluate(subject.example)
-            try:
-                drifting = _differing(subject.evaluate(subject.example), subject.expected)
-            except Exception:  # a second call that fails is state too
-                drifting = subject.output_names
-        if drifting:
-            self.journal.warn(f"The model keeps state: a second call changes {shorten(drifting)}. The file computes the first call.")
-
-
-def _differing(outputs: Outputs, expected: Outputs) -> list[str]:
-    return [
-        name
-        for name, array in outputs.items()
-        if array.shape != expected[name].shape or not Tolerance().judge(array, expected[name], [], []).passed
-    ]

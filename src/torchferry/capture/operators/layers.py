@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchferry.capture.operators.registry import recipe, spread, translates
+from torchferry.capture.scalars import is_symbolic
 from torchferry.capture.tape import BOOL, Random, Tape
 from torchferry.capture.terms import Term
 from torchferry.core import algebra as sym
@@ -142,14 +143,30 @@ def _repeat_heads(op: Tape, x: Term, heads: Sym) -> Term:
     return op.reshape(copies, [*batch, heads, length, width])
 
 
+def _patches(x: Tensor, kernel: Sequence[int], dilation: Any, padding: Any, stride: Any) -> Tensor:
+    """[..., *spatial] as [..., *kernel, *windows]."""
+    rank, first = len(kernel), x.dim() - len(kernel)
+    x = torch.nn.functional.pad(x, [amount for amount in spread(padding, rank)[::-1] for _ in range(2)])
+    for axis, size, gap, step in zip(range(first, x.dim()), kernel, spread(dilation, rank), spread(stride, rank)):
+        x = x.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap]
+    return x.movedim(list(range(-rank, 0)), list(range(first, first + rank)))
+
+
 @recipe("im2col")
 def im2col(x: Tensor, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
-    kernel, dilation, padding, stride = (spread(each, 2) for each in (kernel, dilation, padding, stride))
-    x = torch.nn.functional.pad(x, [padding[1]] * 2 + [padding[0]] * 2)
-    first = x.dim() - 2
-    for axis in (0, 1):
-        x = x.unfold(first + axis, (kernel[axis] - 1) * dilation[axis] + 1, stride[axis])[..., :: dilation[axis]]
-    return x.movedim((-2, -1), (first, first + 1)).flatten(-2).flatten(first - 1, first + 1).clone()
+    return _patches(x, spread(kernel, 2), dilation, padding, stride).flatten(-2).flatten(-4, -2).clone()
+
+
+@recipe("conv1d", "conv2d", "conv3d")
+def conv_by_sample(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: Any) -> Any:
+    """A matrix product where the groups follow the batch, as Conv takes their number as an attribute."""
+    if not is_symbolic(groups) or isinstance(padding, str) or x.dim() != weight.dim():
+        return NotImplemented
+    patches = _patches(x, weight.shape[2:], dilation, padding, stride)
+    windows, taps = patches.shape[x.dim() :], math.prod(weight.shape[1:])
+    product = weight.reshape(groups, -1, taps) @ patches.reshape(x.shape[0], groups, taps, math.prod(windows))
+    result = product.reshape(x.shape[0], weight.shape[0], *windows)
+    return result if bias is None else result + bias.view(-1, *[1] * len(windows))
 
 
 @translates("col2im")

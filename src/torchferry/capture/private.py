@@ -65,6 +65,8 @@ def composite_of(operator: Any) -> Callable[..., Any] | None:
 
 def decomposition_of(operator: Any) -> Callable[..., Any] | None:
     """The same, in Python."""
+    if custom := torch._library.custom_ops.OPDEFS.get(operator._schema.name):
+        return custom._backend_fns.get("cpu", custom._init_fn)
     found: Callable[..., Any] | None = importlib.import_module("torch._decomp").decomposition_table.get(operator)
     return found
 

@@ -24,12 +24,12 @@ from torchferry.capture.scalars import expression, is_symbolic
 from torchferry.capture.surface import Surface
 from torchferry.capture.tape import Tape, Untranslatable
 from torchferry.capture.terms import INPUT, JOIN, Node, Term
-from torchferry.capture.trail import Ending, Frame, Requirement, Trail
+from torchferry.capture.trail import Choice, Ending, Frame, Requirement, Trail
 from torchferry.compat.kernels import Kernel
 from torchferry.core import algebra as sym
 from torchferry.core import origin
 from torchferry.core.contract import Axes, Sizes
-from torchferry.core.errors import ConversionError
+from torchferry.core.errors import MismatchError
 from torchferry.core.expr import Expr
 from torchferry.core.patching import patched
 from torchferry.sources import trees
@@ -151,7 +151,10 @@ class _Take:
         if isinstance(error, Untranslatable):
             raise refusals.missing("this step", str(error), origin.raising(error)) from error
         if not error and len(root.ending.results) != len(self.subject.output_names):
-            error = ConversionError("The model returns another number of tensors than for the example.")
+            last = [step for step in root.flat() if isinstance(step, Choice)][-1:]
+            if not last:
+                raise MismatchError("The model returns another number of tensors while it is recorded.")
+            raise refusals.unexplored(last[0].subject, last[0].origin, "its sides return different numbers of tensors")
         return Recording(self.sizes, self.feed, root, self.trail.diverted, values, self.kept, error)
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ import functools
 import importlib
 import importlib.util
 import linecache
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -167,14 +168,21 @@ class Imports:
 
 
 def _empty_folder(module: str) -> Path | None:
-    """An empty folder imports as a package with nothing in it."""
-    parent = sys.modules.get(module.rpartition(".")[0])
-    folders = [Path(entry) for entry in getattr(parent, "__path__", [])]
-    return next((folder for folder in folders if folder.is_dir() and not any(folder.iterdir())), None)
+    """An empty folder imports as a package with nothing in it. An archive of a repo may lack the folder altogether."""
+    parent, _, leaf = module.rpartition(".")
+    for folder in map(Path, getattr(sys.modules.get(parent), "__path__", [])):
+        if folder.is_dir() and not any(folder.iterdir()):
+            return folder
+        for root in (folder, *folder.parents):
+            listing = root / ".gitmodules"
+            paths = re.findall(r"path\s*=\s*(.*\S)", listing.read_text("utf-8", "replace")) if listing.is_file() else []
+            if folder / leaf in [root / path for path in paths] and not (folder / leaf).exists():
+                return folder / leaf
+    return None
 
 
 def _submodule_advice(folder: Path) -> str:
-    return f"{folder} is empty, like a git submodule that was not checked out. Run `git submodule update --init`."
+    return f"{folder} holds nothing, like an empty git submodule. Run `git submodule update --init`."
 
 
 @functools.lru_cache(64)

@@ -12,6 +12,7 @@ RELATIVE = 1e-5  # of the scale
 ABSOLUTE = 1e-6
 LOOSE = 1e-4  # of max(1, scale); a limit beyond this gets a warning
 _JUMP = 1e-3  # of the scale; a larger change under a nudge is a threshold that was crossed, and no rounding
+_WIDESPREAD = 0.01  # of the elements; more jumps than that are rounding after all, in a very sensitive model
 _FEW = 8  # elements, below which one slice tells too little about its rounding
 
 
@@ -70,7 +71,9 @@ class Tolerance:
         rounding = np.zeros(expected.shape)
         for each in nudged:
             change = _distance(each, expected)
-            rounding = np.maximum(rounding, np.where(change <= _jump(expected), change, 0.0))
+            jumps = change > _jump(expected)
+            is_sensitive = jumps.sum() > max(_FEW, _WIDESPREAD * jumps.size)
+            rounding = np.maximum(rounding, np.where(~jumps | (is_sensitive & np.isfinite(change)), change, 0.0))
         relative, limit = max(RELATIVE, 2 * _epsilon(expected)), np.full(expected.shape, np.inf)
         for axis in range(max(expected.ndim, 1)):
             others = tuple(other for other in range(expected.ndim) if other != axis)

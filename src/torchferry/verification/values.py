@@ -93,10 +93,12 @@ def _like(example: np.ndarray, tiled: np.ndarray, random: Random) -> np.ndarray:
     # Each column keeps its own range, as the columns of a table often mean different things.
     finite = np.where(np.isfinite(example), example, 0)
     by_column = _is_table(example, tiled) and len(example) > 1
-    others = random.uniform(finite.min(0 if by_column else None), finite.max(0 if by_column else None), tiled.shape)
-    mixed = 0.5 * tiled + 0.5 * (others if by_column else 0.5 * others + 0.5 * random.choice(finite.ravel(), tiled.shape))
-    integral = (finite == np.round(finite)).all(0) if by_column else False
-    return np.where(integral, tiled, mixed).astype(tiled.dtype)
+    low, high = (extreme(finite, 0 if by_column else None) for extreme in (np.min, np.max))
+    others = low + (high - low) * random.random(tiled.shape, np.float32)
+    if by_column:
+        return np.where((finite == np.round(finite)).all(0), tiled, (tiled + others) / 2).astype(tiled.dtype)
+    drawn = np.resize(random.choice(finite.ravel(), 8191), tiled.shape)
+    return np.asarray(tiled / 2 + others / 4 + drawn / 4, tiled.dtype)
 
 
 def _mask(tiled: np.ndarray, random: Random) -> np.ndarray:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -55,17 +57,29 @@ def convert(subject: Subject, order: Order, stage: Path, runner: Runner) -> Resu
     return _publish(captured, order, stage, journal, [], verified=False)
 
 
-def verify(subject: Subject, path: Path, model: ir.Model, runner: Runner) -> Result:
+def verify(subject: Subject, samples: Sequence[Any], path: Path, model: ir.Model, runner: Runner) -> Result:
     journal, inputs, outputs = subject.journal, files.inputs(model), files.outputs(model)
     paired = pairing.pair(inputs, list(subject.example), "input")
+    subject.axes = pairing.declared_axes(inputs, paired, subject)
+    subject.add_samples(samples)
     state.settle(subject)
     journal.stage("Recording")
-    plan = study(subject, pairing.declared_axes(inputs, paired, subject))
+    plan = study(subject)
     plan.adopt(contract.read_valid_for(model.metadata_props, path))
     journal.stage("Verifying")
     verifier = Verifier(subject, runner, paired, pairing.pair(outputs, subject.output_names, "output"), journal)
     verifier.verify(path, plan)
-    return Result([str(path)], True, inputs, outputs, plan.limits, journal.repairs, journal.warnings, verifier.checks, journal.notes)
+    return Result(
+        [str(path)],
+        True,
+        inputs,
+        outputs,
+        plan.limits,
+        journal.repairs,
+        journal.warnings,
+        verifier.checks,
+        journal.notes,
+    )
 
 
 def _other_manners(subject: Subject, error: MismatchError) -> list[Manner]:
@@ -85,11 +99,15 @@ def _write_and_verify(subject: Subject, captured: Captured, order: Order, stage:
         _write(runnable, captured, stage, verified=True)
         onnx.check(stage)
         subject.journal.stage("Verifying")
-        same_names = [{port["name"]: port["name"] for port in ports(runnable)} for ports in (files.inputs, files.outputs)]
-        verifier = Verifier(subject, runner, *same_names, captured.journal)
+        inputs, outputs = (
+            {port["name"]: port["name"] for port in each(runnable)} for each in (files.inputs, files.outputs)
+        )
+        verifier = Verifier(subject, runner, inputs, outputs, captured.journal)
         verifier.verify(stage, captured.plan)
     if captured.twin:
-        captured.journal.warn("No runtime here has the custom nodes, so only the rest was checked, with PyTorch's results in their place.")
+        captured.journal.warn(
+            "No runtime here has the custom nodes, so only the rest was checked, with PyTorch's results in their place."
+        )
     return verifier.checks
 
 
@@ -99,7 +117,9 @@ def _write(model: ir.Model, captured: Captured, stage: Path, verified: bool) -> 
         onnx.write(model, stage)
 
 
-def _publish(captured: Captured, order: Order, stage: Path, journal: Journal, checks: list[Check], verified: bool) -> Result:
+def _publish(
+    captured: Captured, order: Order, stage: Path, journal: Journal, checks: list[Check], verified: bool
+) -> Result:
     if not verified:
         _write(captured.model, captured, stage, verified)
     model, more = captured.model, captured.journal

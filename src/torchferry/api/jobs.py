@@ -6,7 +6,7 @@ import contextlib
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,16 @@ class Example:
     output_names: Sequence[str] | None = None
 
 
-def convert(source: Source, example: Example, order: pipeline.Order, journal: Journal, keep_ops: Sequence[str] = ()) -> Result:
+def convert(
+    source: Source, example: Example, order: pipeline.Order, journal: Journal, keep_ops: Sequence[str] = ()
+) -> Result:
     start = time.perf_counter()
-    with staging.staged(order.path) as stage, Runner() as runner, scope(journal, keep_ops) as compat, subject_of(source, example, compat) as subject:
+    with (
+        staging.staged(order.path) as stage,
+        Runner() as runner,
+        scope(journal, keep_ops) as compat,
+        subject_of(source, example, compat) as subject,
+    ):
         result = pipeline.convert(subject, order, stage, runner)
     result.seconds = time.perf_counter() - start
     return result
@@ -46,8 +53,12 @@ def convert(source: Source, example: Example, order: pipeline.Order, journal: Jo
 
 def verify(path: Path, source: Source, example: Example, journal: Journal) -> Result:
     start, model = time.perf_counter(), files.read(path)
-    with Runner() as runner, scope(journal) as compat, subject_of(source, example, compat) as subject:
-        result = pipeline.verify(subject, path, model, runner)
+    with (
+        Runner() as runner,
+        scope(journal) as compat,
+        subject_of(source, replace(example, samples=None), compat) as subject,
+    ):
+        result = pipeline.verify(subject, example.samples or [], path, model, runner)
     result.seconds = time.perf_counter() - start
     return result
 
@@ -55,7 +66,12 @@ def verify(path: Path, source: Source, example: Example, journal: Journal) -> Re
 @contextlib.contextmanager
 def scope(journal: Journal, keep_ops: Sequence[str] = ()) -> Iterator[Compat]:
     """The model runs dozens of times on inputs that the user never gave, so its warnings would only be noise."""
-    with LOCK, private_randomness(), warnings.catch_warnings(action="ignore"), Compat(journal, keep_ops).active() as compat:
+    with (
+        LOCK,
+        private_randomness(),
+        warnings.catch_warnings(action="ignore"),
+        Compat(journal, keep_ops).active() as compat,
+    ):
         yield compat
 
 

@@ -35,7 +35,9 @@ class Loaded:
         sizes: dict[str, int] = {}
         feeds = {port["name"]: _array(port, given[port["name"]], sizes) for port in self.inputs}
         if limit := contract.broken_limit(self.valid_for, sizes):
-            raise UsageError(f"The file is valid only where {limit['text']}, and these inputs have {describe_sizes(sizes)}.")
+            raise UsageError(
+                f"The file is valid only where {limit['text']}, and these inputs have {describe_sizes(sizes)}."
+            )
         return self._runner.run(feeds)
 
     def close(self) -> None:
@@ -50,12 +52,18 @@ class Loaded:
 
 
 def _array(port: Port, value: Any, sizes: dict[str, int]) -> np.ndarray:
-    array, name, shape = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value), port["name"], port["shape"]
+    array, name, shape = (
+        np.asarray(value.detach().cpu() if hasattr(value, "detach") else value),
+        port["name"],
+        port["shape"],
+    )
     if not np.can_cast(array.dtype, port["dtype"], "same_kind"):
         raise UsageError(f"The input '{name}' must be {port['dtype']}, not {array.dtype}.")
     fixed = [(size, real) for size, real in zip(shape, array.shape) if isinstance(size, int) and size >= 0]
     if (shape and len(shape) != array.ndim) or any(size != real for size, real in fixed):
-        raise UsageError(f"The input '{name}' must have the shape {describe_shape(shape)}, not {describe_shape(array.shape)}.")
+        raise UsageError(
+            f"The input '{name}' must have the shape {describe_shape(shape)}, not {describe_shape(array.shape)}."
+        )
     for label, real in zip(shape, array.shape):
         if isinstance(label, str) and label != "?" and sizes.setdefault(label, real) != real:
             raise UsageError(f"The axis '{label}' has the size {real} in '{name}', but {sizes[label]} elsewhere.")

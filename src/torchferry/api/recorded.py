@@ -46,7 +46,12 @@ def record(
     """`source` and `example` hold the user's options, which go before what the script shows."""
     start, watcher = time.perf_counter(), Watcher(choices.module, choices.calls)
     folders = [*models.import_folders(source), script.folder]
-    with staging.staged(order.path) as stage, Runner() as runner, jobs.scope(journal, keep_ops) as compat, roots.importable(folders):
+    with (
+        staging.staged(order.path) as stage,
+        Runner() as runner,
+        jobs.scope(journal, keep_ops) as compat,
+        roots.importable(folders),
+    ):
         journal.stage("Running the script")
         models.load_plugins(source.plugins, compat)
         exported = scripts.run(script, watcher, compat, source.trust_pickle)
@@ -60,7 +65,9 @@ def record(
     return result
 
 
-def _subject(model: torch.nn.Module, seen: jobs.Example, source: models.Source, given: jobs.Example, compat: Compat) -> Subject:
+def _subject(
+    model: torch.nn.Module, seen: jobs.Example, source: models.Source, given: jobs.Example, compat: Compat
+) -> Subject:
     models.load_weights(model, source, compat.journal)
     merged = {name: getattr(given, name) or getattr(seen, name) for name in ("ranges", "input_names", "output_names")}
     inputs = seen.inputs if given.inputs is None else given.inputs
@@ -68,7 +75,9 @@ def _subject(model: torch.nn.Module, seen: jobs.Example, source: models.Source, 
     return Subject(model, inputs, compat, dynamic=dynamic, samples=given.samples, **merged)
 
 
-def _from_export(call: Arguments, choices: Choices, source: models.Source, given: jobs.Example, order: pipeline.Order, compat: Compat) -> Subject:
+def _from_export(
+    call: Arguments, choices: Choices, source: models.Source, given: jobs.Example, order: pipeline.Order, compat: Compat
+) -> Subject:
     try:
         # Past these, the positions differ from one old release to the next.
         options = inspect.signature(torch_style.export).bind(*call.args[:12], **call.kwargs).arguments
@@ -82,8 +91,12 @@ def _from_export(call: Arguments, choices: Choices, source: models.Source, given
     if not choices.opset_given and isinstance(asked := options.get("opset_version"), int):
         order.target = Target(max(asked, onnx.LOWEST_OPSET))
         if asked < onnx.LOWEST_OPSET:
-            compat.journal.warn(f"The script asks for opset {asked}; the file has {onnx.LOWEST_OPSET}, the lowest that can be written.")
-    compat.journal.note(f"Took {type(options['model']).__name__} and its options from the script's call of torch.onnx.export.")
+            compat.journal.warn(
+                f"The script asks for opset {asked}; the file has {onnx.LOWEST_OPSET}, the lowest that can be written."
+            )
+    compat.journal.note(
+        f"Took {type(options['model']).__name__} and its options from the script's call of torch.onnx.export."
+    )
     return _subject(options["model"], seen, source, given, compat)
 
 
@@ -92,15 +105,22 @@ def _chosen(watcher: Watcher, journal: Journal) -> Watched:
     if not called and watcher.wanted is not None and watcher.names:
         raise UsageError(f"The script calls no module '{watcher.wanted}'.", hint=suggest(watcher.wanted, watcher.names))
     if not called:
-        raise UsageError("The script ended without calling a torch.nn.Module.", hint="Give it the arguments that make it run inference.")
+        raise UsageError(
+            "The script ended without calling a torch.nn.Module.",
+            hint="Give it the arguments that make it run inference.",
+        )
     name, others = type(called[0].model).__name__, dict.fromkeys(type(each.model).__name__ for each in called[1:])
     journal.note(f"Model: {name}, from {len(called[0].calls)} of the script's calls.")
     if others:
-        journal.note(f"{name} did the most work. The script also called {shorten(others)}; --module NAME picks another.")
+        journal.note(
+            f"{name} did the most work. The script also called {shorten(others)}; --module NAME picks another."
+        )
     return called[0]
 
 
-def _from_calls(watched: Watched, choices: Choices, source: models.Source, given: jobs.Example, compat: Compat) -> Subject:
+def _from_calls(
+    watched: Watched, choices: Choices, source: models.Source, given: jobs.Example, compat: Compat
+) -> Subject:
     model, journal = watched.model, compat.journal
     if watched.snapshot is not None:
         watched.snapshot.restore()
@@ -110,21 +130,37 @@ def _from_calls(watched: Watched, choices: Choices, source: models.Source, given
         groups[_form(call)].append((call, arguments, outputs))
     alike = max(groups.values(), key=len)
     if len(groups) > 1:
-        journal.warn(f"The calls differ in more than their tensors. The file is for the most common form, {len(alike)} of {len(watched.calls)}.")
+        journal.warn(
+
+                "The calls differ in more than their tensors. The file is for the most common form, "
+                f"{len(alike)} of {len(watched.calls)}."
+
+        )
     if choices.norm_stats == "input":
         for norm in watched.training_norms:
             norm.track_running_stats, norm.running_mean, norm.running_var = False, None, None
     tensors = [[tensor for _, tensor in call.tensors()] for call, _, _ in alike]
-    names = binding.choose_names(trees.names([path for path, _ in alike[0][0].tensors()], "input"), given.input_names, "input")
+    names = binding.choose_names(
+        trees.names([path for path, _ in alike[0][0].tensors()], "input"), given.input_names, "input"
+    )
     subject = _subject(model, jobs.Example(alike[0][1], _varied_axes(names, tensors)), source, given, compat)
 
-    witnessed = [(dict(zip(names, each)), dict(zip(subject.output_names, call[2]))) for each, call in zip(tensors, alike)]
+    witnessed = [
+        (dict(zip(names, each)), dict(zip(subject.output_names, call[2]))) for each, call in zip(tensors, alike)
+    ]
     witnessed = [pair for pair in witnessed if subject.takes(pair[0])]
-    if watched.training_norms and choices.norm_stats != "input" and witnessed and differing(subject.run(witnessed[0][0]), witnessed[0][1]):
+    if (
+        watched.training_norms
+        and choices.norm_stats != "input"
+        and witnessed
+        and differing(subject.run(witnessed[0][0]), witnessed[0][1])
+    ):
         if choices.norm_stats is None:
             raise ConversionError(
-                f"The script runs {type(model).__name__} in train mode, where its normalisation layers use each input's "
-                "own statistics. In eval mode they use their running ones, and the outputs differ.",
+                (
+                    f"The script runs {type(model).__name__} in train mode, where its normalisation layers "
+                    "use each input's "
+                )("own statistics. In eval mode they use their running ones, and the outputs differ."),
                 hint="Choose: --norm-stats input gives what the script gives; --norm-stats running gives eval mode.",
             )
         journal.warn("With the running statistics, the file gives other outputs than the script got.")
@@ -136,7 +172,10 @@ def _from_calls(watched: Watched, choices: Choices, source: models.Source, given
 
 
 def _form(call: binding.Call) -> str:
-    constants = [(path, value if isinstance(value, int | float | str | None) else type(value)) for path, value in call.constants()]
+    constants = [
+        (path, value if isinstance(value, int | float | str | None) else type(value))
+        for path, value in call.constants()
+    ]
     return repr([constants, [(path, tensor.dtype, tensor.dim()) for path, tensor in call.tensors()]])
 
 
@@ -147,7 +186,9 @@ def _varied_axes(names: Sequence[str], calls: Sequence[Sequence[torch.Tensor]]) 
     for name, tensors in zip(names, zip(*calls)):
         for index, sizes in enumerate(zip(*(tensor.shape for tensor in tensors))):
             if len(set(sizes)) > 1:
-                usual = "batch" if index == 0 else {2: "height", 3: "width"}.get(index) if tensors[0].dim() == 4 else None
+                usual = (
+                    "batch" if index == 0 else {2: "height", 3: "width"}.get(index) if tensors[0].dim() == 4 else None
+                )
                 label = usual if usual and usual not in labels.values() else f"{name}_axis_{index}"
                 dynamic.setdefault(name, {})[index] = labels.setdefault((index, sizes), label)
     return dynamic

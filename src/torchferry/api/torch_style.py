@@ -52,9 +52,15 @@ def export(
 ) -> Result:
     """Does what `convert` does, for a call that was written for `torch.onnx.export`. `f` is a path or a binary file."""
     if unknown := options.keys() - _WITHOUT_EFFECT:
-        raise UsageError(f"export has no option '{min(unknown)}'.", hint=suggest(min(unknown), [*_WITHOUT_EFFECT, *export.__annotations__]))
+        raise UsageError(
+            f"export has no option '{min(unknown)}'.",
+            hint=suggest(min(unknown), [*_WITHOUT_EFFECT, *export.__annotations__]),
+        )
     if not export_params or training is True or getattr(training, "name", None) == "TRAINING":
-        raise UsageError("A file without its weights, or in training mode, cannot be verified.", hint="Leave out `export_params` and `training`.")
+        raise UsageError(
+            "A file without its weights, or in training mode, cannot be verified.",
+            hint="Leave out `export_params` and `training`.",
+        )
     if f is None:
         raise UsageError("export needs `f`, the file to write.")
     journal = Journal()
@@ -97,14 +103,20 @@ def example_of(
         call = binding.bind(module, inputs)
         paths = [path for path, _ in call.tensors()]
         # Old scripts name the weights too, after the inputs.
-        example.input_names = binding.choose_names(trees.names(paths, "input"), list(input_names or ())[: len(paths)], "input")
+        example.input_names = binding.choose_names(
+            trees.names(paths, "input"), list(input_names or ())[: len(paths)], "input"
+        )
         if dynamic_shapes is not None:
             _read_dynamic_shapes(example, call, dict(zip(example.input_names, paths)), dynamic_shapes)
     return example
 
 
 def _arguments(model: torch.nn.Module | None, args: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
-    if model is not None and isinstance(args, list) and sum(p.default is p.empty for p in binding.parameters(model)) > 1:
+    if (
+        model is not None
+        and isinstance(args, list)
+        and sum(p.default is p.empty for p in binding.parameters(model)) > 1
+    ):
         args = tuple(args)
     positional = args if isinstance(args, tuple) and not hasattr(args, "_fields") else (args,)
     # In the old form, a dict at the end holds the keyword arguments.
@@ -119,13 +131,21 @@ def _arguments(model: torch.nn.Module | None, args: Any, kwargs: Mapping[str, An
 def _read_dynamic_shapes(example: jobs.Example, call: binding.Call, paths: dict[str, trees.Path], shapes: Any) -> None:
     by_name = shapes if isinstance(shapes, Mapping) else dict(zip(call.values, shapes))
     if unknown := [key for key in by_name if key not in call.values and key not in paths]:
-        raise UsageError(f"`dynamic_shapes` names '{unknown[0]}', which is no input.", hint=suggest(str(unknown[0]), call.values))
+        raise UsageError(
+            f"`dynamic_shapes` names '{unknown[0]}', which is no input.", hint=suggest(str(unknown[0]), call.values)
+        )
     dynamic, ranges = dict(example.dynamic or {}), {}
     for name, path in paths.items():
         spec = by_name.get(path[0], by_name.get(name))
         for key in path[1:] if path[0] in by_name else ():
-            spec = spec and (spec.get(key) if isinstance(spec, Mapping) else getattr(spec, key) if isinstance(key, str) else spec[key])
-        for index, dim in (spec.items() if isinstance(spec, Mapping) else enumerate(spec or ())):
+            spec = spec and (
+                spec.get(key)
+                if isinstance(spec, Mapping)
+                else getattr(spec, key)
+                if isinstance(key, str)
+                else spec[key]
+            )
+        for index, dim in spec.items() if isinstance(spec, Mapping) else enumerate(spec or ()):
             if dim is None or isinstance(dim, int) or dim == torch.export.Dim.STATIC:
                 continue
             label = dim if isinstance(dim, str) else getattr(dim, "__name__", f"{name}_axis_{index}")

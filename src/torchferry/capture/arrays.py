@@ -98,8 +98,14 @@ def understood() -> Iterator[None]:
 
     with (
         patched(ndarray, "__array_ufunc__", _ufunc),
-        patched(ndarray, "__array_function__", lambda _, function, types, args, kwargs: call(function, *args, **kwargs)),
-        patched(ndarray, "__array__", lambda self, dtype=None, copy=None: np.array(self.tensor.tolist(), dtype or self.dtype.name)),
+        patched(
+            ndarray, "__array_function__", lambda _, function, types, args, kwargs: call(function, *args, **kwargs)
+        ),
+        patched(
+            ndarray,
+            "__array__",
+            lambda self, dtype=None, copy=None: np.array(self.tensor.tolist(), dtype or self.dtype.name),
+        ),
         patched(dtype_class, "__init__", by_name),
     ):
         yield

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from torchferry.capture.likeness import Region
 from torchferry.capture.sizing import Sizer
 from torchferry.capture.terms import CONSTANT, INPUT, REFUSED, SIZES, Node, Term, operands, ordered, resolved
 from torchferry.core import expr
@@ -17,16 +18,15 @@ from torchferry.graph import builder, editing, operators
 from torchferry.graph.builder import Value
 
 
-def assemble(inputs: Sequence[Term], outputs: Mapping[str, Term], is_positive: Callable[[Sym], bool]) -> ir.Model:
-    """`is_positive` says whether a size is at least 1 for every valid input."""
-    shared = _Shared(is_positive)
+def assemble(inputs: Sequence[Term], outputs: Mapping[str, Term], valid: Region) -> ir.Model:
+    shared = _Shared(valid)
     scope = _Scope(shared, None)
     for term in inputs:
         scope.declare(term, Value(name=term.name))
     results = scope.finish(list(outputs.values()))
     for name, value, term in zip(outputs, results, outputs.values()):
         value.name = name
-        value.shape = shared.shape(term.dims if term.node.shaped else [None] * term.rank)
+        value.shape = shared.shape([valid.simplest(size) if resolved(term).node.shaped else None for size in term.dims])
     graph = ir.Graph([scope.values[term] for term in inputs], results, nodes=scope.nodes, name="main")
     domains = {node.domain for node in graph.all_nodes()}
     graph.opset_imports.update(dict.fromkeys(domains, 1) | {"": operators.CANONICAL_OPSET})
@@ -36,8 +36,8 @@ def assemble(inputs: Sequence[Term], outputs: Mapping[str, Term], is_positive: C
 
 
 class _Shared:
-    def __init__(self, is_positive: Callable[[Sym], bool]) -> None:
-        self.is_positive = is_positive
+    def __init__(self, valid: Region) -> None:
+        self.valid = valid
         self.constants: dict[Term, Value] = {}
         self._names: dict[Expr, str] = {}
         self._certain: dict[Node, set[Node]] = {}
@@ -73,7 +73,7 @@ class _Scope:
         self.shared = shared
         self.nodes: list[ir.Node] = []
         self.values: dict[Term, Value] = dict(outer.values) if outer else {}
-        self.sizer: Sizer = Sizer(self.add, self.value, outer and outer.sizer)
+        self.sizer: Sizer = Sizer(self.add, self.value, outer.sizer if outer else None)
         self._current: Node | None = None
 
     def finish(self, results: Sequence[Term]) -> list[Value]:
@@ -112,11 +112,13 @@ class _Scope:
         return self.values[term]
 
     def add(self, op_type: str, *inputs: Any, domain: str = "", count: int = 1, **attrs: Any) -> Any:
-        values = [each if each is None or isinstance(each, Value) else builder.constant(np.asarray(each)) for each in inputs]
+        values = [
+            each if each is None or isinstance(each, Value) else builder.constant(np.asarray(each)) for each in inputs
+        ]
         where = self._current.origin if self._current else None
-        name = "/".join(filter(None, [where and where.module, op_type]))
+        name = f"{where.module}/{op_type}" if where and where.module else op_type
         node = ir.Node(domain, op_type, values, operators.attributes(attrs), num_outputs=count, name=name)
-        node.doc_string = where and where.place
+        node.doc_string = where.place if where else None
         self.nodes.append(node)
         return node.outputs[0] if count == 1 else node.outputs
 
@@ -132,10 +134,14 @@ class _Scope:
         assert node.op != INPUT
         self._current = node
         attrs: dict[str, Any] = node.attrs
+        inputs: list[Value | None]
         if node.op == "Reshape" and not node.domain and (plain := self._plain_shape(node.outputs[0])) is not None:
-            inputs, attrs = [self.value(node.outputs[0].source), self.sizer.tensor(np.array(plain, object), ir.DataType.INT64)], {}
+            inputs, attrs = (
+                [self.value(node.outputs[0].source), self.sizer.tensor(np.array(plain, object), ir.DataType.INT64)],
+                {},
+            )
         else:
-            inputs = [term and self.value(term) for term in node.inputs]
+            inputs = [self.value(term) if term else None for term in node.inputs]
         if node.op == "If" and not node.domain:
             attrs = {f"{side}_branch": self._branch(side, attrs[side]) for side in ("then", "else")}
         made = functools.partial(self.add, domain=node.domain, count=len(node.outputs))(node.op, *inputs, **attrs)
@@ -152,10 +158,16 @@ class _Scope:
         wanted, source = result.node.inputs[1], resolved(result.source)
         if wanted is None or wanted.content is None or not source.node.shaped:
             return None
-        unsure = [axis for axis, size in enumerate(result.dims) if not self.shared.is_positive(size)]
-        if unsure and (len(unsure) > 1 or any(isinstance(size, Expr) for axis, size in enumerate(result.dims) if axis not in unsure)):
+        unsure = [axis for axis, size in enumerate(result.dims) if not self.shared.valid.is_positive(size)]
+        if unsure and (
+            len(unsure) > 1
+            or any(isinstance(size, Expr) for axis, size in enumerate(result.dims) if axis not in unsure)
+        ):
             return None
-        shape = [0 if isinstance(size, Expr) and source.dims[axis : axis + 1] == (size,) else size for axis, size in enumerate(result.dims)]
+        shape = [
+            0 if isinstance(size, Expr) and source.dims[axis : axis + 1] == (size,) else size
+            for axis, size in enumerate(result.dims)
+        ]
         open_axes = unsure or [axis for axis, size in enumerate(shape) if isinstance(size, Expr)]
         if open_axes:
             shape[max(open_axes, key=lambda axis: not self.sizer.has(shape[axis]))] = -1

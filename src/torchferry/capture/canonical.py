@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +10,7 @@ import onnx_ir as ir
 from torchferry.capture import stock
 from torchferry.capture.assembly import assemble
 from torchferry.capture.exploring import Explorer
+from torchferry.capture.likeness import Region
 from torchferry.capture.merging import Merger
 from torchferry.capture.recording import Manner
 from torchferry.capture.tape import INT64
@@ -19,9 +19,8 @@ from torchferry.capture.trail import Choice
 from torchferry.capture.ways import Census
 from torchferry.core import algebra as sym
 from torchferry.core import limits
-from torchferry.core.contract import Axes
 from torchferry.core.errors import ConversionError, MissingOperatorError
-from torchferry.core.expr import Expr, Sym, is_opaque
+from torchferry.core.expr import Expr
 from torchferry.core.result import Journal
 from torchferry.sources.subject import Subject
 from torchferry.verification.probes import Plan
@@ -55,14 +54,19 @@ def capture(subject: Subject, manner: Manner, accept_limits: bool) -> Captured:
         axes = axes.without(stuck)
 
 
-def study(subject: Subject, axes: Axes) -> Plan:
+def study(subject: Subject) -> Plan:
     """What can be learnt about valid inputs and guards, for verifying a file that we did not record."""
-    explorer = Explorer(subject, axes, Manner(exporting=False), accept_limits=False)
+    explorer = Explorer(subject, subject.axes, Manner(exporting=False), accept_limits=False)
     try:
         explorer.explore()
     except ConversionError:  # the probes then find by trial what the recordings could not tell
         return _plan(explorer, Census(explorer.root, explorer.domain) if explorer.recordings else None)
-    if any(choice.subject.opaque for each in explorer.recordings for choice in each.root.flat() if isinstance(choice, Choice)):
+    if any(
+        choice.subject.opaque
+        for each in explorer.recordings
+        for choice in each.root.flat()
+        if isinstance(choice, Choice)
+    ):
         explorer.reach()
     return _plan(explorer, Census(explorer.root, explorer.domain))
 
@@ -75,7 +79,12 @@ def _plan(explorer: Explorer, census: Census | None) -> Plan:
 def _last_resort(subject: Subject, explorer: Explorer, error: MissingOperatorError) -> Captured:
     """The stock exporter bakes guards in silently, so it is tried only for a model that has none."""
     census = None if explorer.root.end is None else Census(explorer.root, explorer.domain)
-    if census is None or census.gaps or explorer.recordings or (model := stock.export(subject, explorer.domain.axes)) is None:
+    if (
+        census is None
+        or census.gaps
+        or explorer.recordings
+        or (model := stock.export(subject, explorer.domain.axes)) is None
+    ):
         raise error
     journal = Journal()
     journal.repair(f"Used torch.onnx.export for the whole model. {error.message}")
@@ -98,25 +107,23 @@ def _merged(subject: Subject, explorer: Explorer, census: Census, journal: Journ
         journal.warn(f"Accepted a limit, outside which the file fails: {error.where}")
     if explorer.accepted:
         outputs = [_checked(explorer, output, sym.all_of(*explorer.accepted)) for output in outputs]
-
-    @functools.cache
-    def is_positive(size: Sym) -> bool:
-        return not is_opaque(size) and bool((explorer.domain.values(size)[census.covered] > 0).all())
-
+    valid = Region(explorer.domain, census.covered)
     inputs, named = explorer.studio.inputs, dict(zip(subject.output_names, outputs))
-    captured = Captured(assemble(inputs, named, is_positive), _plan(explorer, census), journal=journal)
+    captured = Captured(assemble(inputs, named, valid), _plan(explorer, census), journal=journal)
     kept = explorer.recordings[0].kept
     subject.compat.kernels.check_kept([call.name for call in kept])
     if kept:
         if any([call.joins for call in other.kept] != [call.joins for call in kept] for other in explorer.recordings):
             hint = "Fix the axes on which the model branches, or give an equivalent with --plugin instead."
-            raise ConversionError(f"{kept[0].name} is kept, but it is reached on more than one way through the model.", hint=hint)
+            raise ConversionError(
+                f"{kept[0].name} is kept, but it is reached on more than one way through the model.", hint=hint
+            )
         for call in kept:
             journal.repair(f"Kept {call.name} as a custom node.")
             named |= call.arguments
             for join, fed in zip(call.joins, call.inputs):
                 join.target = fed
-        captured.twin = assemble([*inputs, *(fed for call in kept for fed in call.inputs)], named, is_positive)
+        captured.twin = assemble([*inputs, *(fed for call in kept for fed in call.inputs)], named, valid)
     return captured
 
 
@@ -126,4 +133,6 @@ def _checked(explorer: Explorer, output: Term, condition: Expr) -> Term:
     trap = Node("Gather", (op.literal([[0]]), op.literal(sym.where(condition, 0, 1), INT64)))
     [zero] = op.special(("limit", condition), trap, [(INT64, [1])])
     shape = op.Add(op.special(("shape", output), Node("Shape", (output,)), [(INT64, [output.rank])])[0], zero)
-    return op.special(("checked", output), Node("Reshape", (output, shape), {"allowzero": 1}), [(output.dtype, output.dims)])[0]
+    return op.special(
+        ("checked", output), Node("Reshape", (output, shape), {"allowzero": 1}), [(output.dtype, output.dims)]
+    )[0]

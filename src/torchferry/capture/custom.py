@@ -35,21 +35,31 @@ class Kept:
     inputs: list[Term]
 
 
-def keep(recorder: Recorder, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], number: int) -> tuple[Any, Kept]:
+def keep(
+    recorder: Recorder, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], number: int
+) -> tuple[Any, Kept]:
     op = recorder.tape
-    args, kwargs = private.tree_map(lambda value: value.node.guard() if is_symbolic(value) else value, (list(args), kwargs))
+    args, kwargs = private.tree_map(
+        lambda value: value.node.guard() if is_symbolic(value) else value, (list(args), kwargs)
+    )
     with recorder.aside():
         tensors = [leaf for leaf in private.tree_leaves((kernel.operands(args), kwargs)) if torch.is_tensor(leaf)]
-        given = private.tree_map(lambda x: recorder.memory.term(x) if torch.is_tensor(x) else x, (list(kernel.operands(args)), kwargs))
+        given = private.tree_map(
+            lambda x: recorder.memory.term(x) if torch.is_tensor(x) else x, (list(kernel.operands(args)), kwargs)
+        )
         terms = [recorder.memory.term(tensor) for tensor in tensors]
         result = kernel.run(args, kwargs)
         outputs = [leaf for leaf in private.tree_leaves(result) if torch.is_tensor(leaf)]
         if not outputs:
             hint = "Name the autograd.Function around it, or the function that returns its result."
-            raise ConversionError(f"{kernel.name} returns no tensor, so it cannot be a node.", recorder.trail.here(), hint)
+            raise ConversionError(
+                f"{kernel.name} returns no tensor, so it cannot be a node.", recorder.trail.here(), hint
+            )
         types = [(DTYPES[output.dtype], _guess_dims(output, tensors, terms)) for output in outputs]
         joins = op.special(("kept", number, *terms), Node(JOIN), types)
-        results = _nodes(_Graph(recorder, terms[0].dtype if terms else types[0][0]), kernel, *given, len(outputs))
+        results = _nodes(
+            _Graph(recorder, terms[0].dtype if terms else types[0][0]), kernel, given[0], given[1], len(outputs)
+        )
         inputs = []
         for index, (output, join, made) in enumerate(zip(outputs, joins, results, strict=True)):
             made.dtype, made.dims, made.node.shaped = join.dtype, join.dims, True
@@ -67,7 +77,9 @@ def _guess_dims(output: torch.Tensor, tensors: Sequence[torch.Tensor], terms: Se
     fixed = {size for term in terms for size in term.dims if not isinstance(size, Expr)}
 
     def guess(axis: int, size: int) -> Sym:
-        alike = [term.dims[axis] for x, term in zip(tensors, terms) if x.dim() == output.dim() and x.shape[axis] == size]
+        alike = [
+            term.dims[axis] for x, term in zip(tensors, terms) if x.dim() == output.dim() and x.shape[axis] == size
+        ]
         return alike[0] if alike else size if size in fixed or not dynamic else None
 
     return [guess(axis, size) for axis, size in enumerate(output.shape)]
@@ -78,15 +90,28 @@ def _nodes(g: _Graph, kernel: Kernel, args: list[Any], kwargs: dict[str, Any], c
         try:
             made = symbolic(g, *(_Value(arg) if isinstance(arg, Term) else arg for arg in args), **kwargs)
         except Exception as error:
-            raise ConversionError(f"The symbolic method of {kernel.name} fails. {describe(error)}", g.recorder.trail.here()) from error
+            raise ConversionError(
+                f"The symbolic method of {kernel.name} fails. {describe(error)}", g.recorder.trail.here()
+            ) from error
     else:
         values = dict(zip(_parameter_names(kernel, len(args)), args)) | kwargs
         inputs = [_Value(leaf) for leaf in private.tree_leaves(values) if isinstance(leaf, Term)]
-        attrs = {f"{name}_a": value for name, value in values.items() if all(isinstance(leaf, int | float | str) for leaf in private.tree_leaves(value))}
-        made = g.op(kernel.name if "::" in kernel.name else f"{DOMAIN}::{kernel.name.rpartition('.')[2]}", *inputs, outputs=count, **attrs)
+        attrs = {
+            f"{name}_a": value
+            for name, value in values.items()
+            if all(isinstance(leaf, int | float | str) for leaf in private.tree_leaves(value))
+        }
+        made = g.op(
+            kernel.name if "::" in kernel.name else f"{DOMAIN}::{kernel.name.rpartition('.')[2]}",
+            *inputs,
+            outputs=count,
+            **attrs,
+        )
     results = [value.term for value in private.tree_leaves(made)]
     if len(results) != count:
-        raise ConversionError(f"The symbolic method of {kernel.name} gives {len(results)} results, and its forward {count}.")
+        raise ConversionError(
+            f"The symbolic method of {kernel.name} gives {len(results)} results, and its forward {count}."
+        )
     return results
 
 
@@ -124,7 +149,9 @@ class _Graph:
         plain = {key[:-2]: _attribute(key[-1], value) for key, value in attrs.items() if value is not None}
         if name in ("Constant", "onnx::Constant"):
             return _Value(tape.constant(plain["value"]))
-        terms = tuple(x.term if isinstance(x, _Value) else None if x is None else tape.literal(_attribute("t", x)) for x in inputs)
+        terms = tuple(
+            x.term if isinstance(x, _Value) else None if x is None else tape.literal(_attribute("t", x)) for x in inputs
+        )
         node = Node(op_type, terms, plain, self.recorder.trail.here(), "" if domain == "onnx" else domain, shaped=False)
         made = tape.special((name, terms, frozen(plain)), node, [(ir.DataType.UNDEFINED, ())] * outputs)
         return _Value(made[0]) if outputs == 1 else [_Value(term) for term in made]

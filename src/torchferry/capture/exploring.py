@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import itertools
+import math
 from collections.abc import Iterator, Mapping
 from types import CodeType
 
@@ -45,6 +47,13 @@ class Explorer:
         self.accepted: dict[Sym, ConversionError] = {}
         self._failed: list[Sizes] = []
         self._random = np.random.default_rng(1)
+        # One more or less than a power of two stays odd however often it is halved, so it takes every "pad if odd".
+        self._oddest = [
+            {name: 2 ** round(math.log2(size)) + step if size > 7 else size for name, size in axes.example.items()}
+            for step in (1, -1)
+        ]
+        for sizes in self._oddest:
+            self.domain.visit(sizes, neighbours=False)
 
     def explore(self) -> Census:
         self._record(self.subject.example, {}, "the example")
@@ -76,20 +85,30 @@ class Explorer:
                 self.accepted[sym.negate(gap.condition)] = error
                 return
         gap = next((gap for gap in gaps if not gap.fork.choice.subject.opaque), gaps[0])
+        mask = self._open(gap) & self.domain.affordable()
+        for other, sizes in itertools.product(gaps, self._oddest) if len(self.recordings) > 2 else ():
+            if not other.fork.choice.subject.opaque and (self._open(other) & self.domain.at(sizes)).any():
+                gap, mask = other, self.domain.at(sizes)
         gap.fork.attempts += 1
-        mask, first = self._open(gap) & self.domain.affordable(), gap.fork.recording
+        first = gap.fork.recording
         if gap.fork.choice.subject.opaque and (self.domain.at(first.sizes) & mask).any():
             self._record(first.feed, gap.route, "")
             return
         # A run that crosses many guards at once saves others, and the most general graph is likely among those.
         crossed = np.sum([np.zeros(len(mask)), *(self._open(other) for other in gaps), *self._news()], 0) * mask
         plausible = mask & (self.domain.elements <= 4 * self.domain.elements[0])
-        best = mask if gap.fork.attempts > 2 or not plausible.any() else plausible & (crossed == crossed[plausible].max())
+        best = (
+            mask if gap.fork.attempts > 2 or not plausible.any() else plausible & (crossed == crossed[plausible].max())
+        )
         sizes = self.domain.nearest(best, self.domain.axes.example)
         assert sizes is not None
         feeds = list(values.resized(self.subject.example, self.domain.axes, sizes, self._random))
         accepted = next((feed for feed in feeds if self._runs(feed)), feeds[0])
-        self._record(accepted, gap.route, f"the other side of {gap.fork.choice.origin.place if gap.fork.choice.origin else 'a branch'}")
+        self._record(
+            accepted,
+            gap.route,
+            f"the other side of {gap.fork.choice.origin.place if gap.fork.choice.origin else 'a branch'}",
+        )
 
     def _news(self) -> Iterator[Mask]:
         """For each test on sizes that has only had one outcome so far, where it has the other."""
@@ -102,7 +121,9 @@ class Explorer:
 
     def _hopeless(self, gap: Gap) -> ConversionError | None:
         subject, where = gap.fork.choice.subject, gap.fork.choice.origin
-        if subject.kind is not bool and (subject.opaque or len(np.unique(self.domain.values(subject)[gap.mask])) > _VALUES):
+        if subject.kind is not bool and (
+            subject.opaque or len(np.unique(self.domain.values(subject)[gap.mask])) > _VALUES
+        ):
             return refusals.plain_number(subject, where)
         if subject.opaque and sum(choice.origin == where for choice in _choices(gap.fork.recording)) > _TURNS:
             return refusals.unexplored(subject, where, "does so again and again, as a loop does")
@@ -155,7 +176,11 @@ class Explorer:
         """Whether it took a way that no real input took before."""
         steps = recording.root.flat()
         self.domain.visit(recording.sizes)
-        tests = [step.test if isinstance(step, Requirement) else step.subject for step in steps if not isinstance(step, Frame)]
+        tests = [
+            step.test if isinstance(step, Requirement) else step.subject
+            for step in steps
+            if not isinstance(step, Frame)
+        ]
         self.domain.study(tests, recording.sizes)
         way = ways.insert(self.root, recording.root, recording)
         if recording.error is None:
@@ -166,7 +191,9 @@ class Explorer:
             known = [[(c.subject, c.value) for c in _choices(other)] for other in self.recordings if not other.diverted]
             self.recordings.append(recording)
             return outcomes not in known
-        explained = not all(self.domain.values(test)[self.domain.at(recording.sizes)].all() for test in way.requirements)
+        explained = not all(
+            self.domain.values(test)[self.domain.at(recording.sizes)].all() for test in way.requirements
+        )
         way.failures += not explained
         if way.end is None and not explained and (recording.failed_in_python or way.failures >= ways.FAILURES):
             way.end = Closed(origin.raising(recording.error))
@@ -196,7 +223,7 @@ class Explorer:
         for frame in (step for step in general.root.flat() if isinstance(step, Frame)):
             for join in frame.ending.joins:
                 join.target = follow(join)
-        general.root = Frame("", 0, steps, general.root.ending)
+        general.root = Frame("", 0, [*steps], general.root.ending)
         closed = self._closed_sides(self.root)
         self.root, self.recordings = Way(), [general]
         ways.insert(self.root, general.root, general)
@@ -207,11 +234,13 @@ class Explorer:
         return not any(self._open(gap).any() for gap in Census(self.root, self.domain).gaps)
 
     def _closed_sides(self, root: Way) -> dict[tuple[Expr, object], Way]:
-        closed, pending = {}, [root]
+        closed, pending = dict[tuple[Expr, object], Way](), [root]
         while pending:
             end = pending.pop().end
             if isinstance(end, ways.Fork):
-                closed |= {(end.choice.subject, value): way for value, way in end.ways.items() if isinstance(way.end, Closed)}
+                closed |= {
+                    (end.choice.subject, value): way for value, way in end.ways.items() if isinstance(way.end, Closed)
+                }
                 pending += end.ways.values()
             elif isinstance(end, ways.Call):
                 pending += [end.inside, *end.after.values()]
@@ -221,7 +250,10 @@ class Explorer:
         steps = [step for step in special.root.flat() if not isinstance(step, Frame)]
         if any(isinstance(step, Choice) and step.subject.opaque for step in steps):
             return False
-        holds = [self.domain.values(s.test) if isinstance(s, Requirement) else self.domain.values(s.subject) == s.value for s in steps]
+        holds = [
+            self.domain.values(s.test) if isinstance(s, Requirement) else self.domain.values(s.subject) == s.value
+            for s in steps
+        ]
         region = Region(self.domain, np.all([self.domain.everywhere(), *holds], 0))
         return covers(general.outputs, special.outputs, region, (_own_results(general), _own_results(special)))
 

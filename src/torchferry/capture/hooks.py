@@ -48,7 +48,10 @@ class Hooks:
                 return lambda key, *default: getattr(Table(owner, self), function.__name__)(key, *default)
             if name := kernel_name(function):
                 return functools.partial(self._compiled, name, function)
-        if isinstance(function, np.ufunc) or (str(getattr(function, "__module__", "")).startswith("numpy") and not isinstance(function, type | types.MethodType)):
+        if isinstance(function, np.ufunc) or (
+            str(getattr(function, "__module__", "")).startswith("numpy")
+            and not isinstance(function, type | types.MethodType)
+        ):
             return functools.partial(arrays.call, function)
         if type(getattr(function, "__func__", function)).__name__ == "_lru_cache_wrapper":
             return functools.partial(_uncached, function)
@@ -60,6 +63,8 @@ class Hooks:
             return container
         if isinstance(container, dict | set | frozenset):
             return Table(container, self)
+        if isinstance(container, torch.Tensor):
+            return Elements(container)
         return Sequence(container) if isinstance(container, list | tuple | np.ndarray) else container
 
     def times(self, items: list[Any], count: Any) -> Any:
@@ -125,7 +130,9 @@ class Table:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         found = self._find(key)
-        self.table[self.hooks.remember(self.table, key) if isinstance(found, Key) and found not in self.table else found] = value
+        self.table[
+            self.hooks.remember(self.table, key) if isinstance(found, Key) and found not in self.table else found
+        ] = value
 
     def __delitem__(self, key: Any) -> None:
         del self.table[self._find(key)]
@@ -139,19 +146,39 @@ class Table:
         return self[key]
 
 
-class Sequence:
-    """A list or array of numbers, in which a symbolic index is a Gather."""
+class Elements:
+    """A tensor. torch goes through the lists in an index before any mode sees it, which would fix a lazy one."""
 
     def __init__(self, items: Any) -> None:
         self.items = items
+
+    def _index(self, index: Any) -> Any:
+        if type(index) is tuple:
+            return tuple(map(self._index, index))
+        return idioms.tensor(index) if isinstance(index, idioms.Lazy) else idioms.unwrap(index)
 
     def __contains__(self, item: Any) -> bool:
         return item in self.items
 
     def __getitem__(self, index: Any) -> Any:
+        return self.items[self._index(index)]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.items[self._index(index)] = value
+
+    def __delitem__(self, index: Any) -> None:
+        del self.items[index]
+
+
+class Sequence(Elements):
+    """A list or array of numbers, in which a symbolic index is a Gather."""
+
+    def __getitem__(self, index: Any) -> Any:
         if isinstance(self.items, np.ndarray):
             bounds = [index] if not isinstance(index, tuple) else index
-            parts = [part for each in bounds for part in ((each.start, each.stop) if isinstance(each, slice) else [each])]
+            parts = [
+                part for each in bounds for part in ((each.start, each.stop) if isinstance(each, slice) else [each])
+            ]
             return arrays.wrap(torch.tensor(self.items))[index] if idioms.holds_symbols(parts) else self.items[index]
         place = idioms.number(index)
         if not is_symbolic(place) or not self.items:
@@ -162,9 +189,3 @@ class Sequence:
         if all(isinstance(item, int | float) for item in self.items):
             return idioms.tensor(list(self.items), torch.float64)[place].item()
         return self.items[place]
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.items[index] = value
-
-    def __delitem__(self, index: Any) -> None:
-        del self.items[index]

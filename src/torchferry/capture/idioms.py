@@ -48,7 +48,7 @@ class Lazy(collections.UserList[Any]):
     def __radd__(self, other: Iterable[Any]) -> Any:
         return [*other, *self.data]
 
-    def __mul__(self, count: int) -> Any:
+    def __mul__(self, count: Any) -> Any:
         return self.data * count
 
     __rmul__ = __mul__
@@ -204,23 +204,28 @@ def _joining(join: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _legacy(kind: Any, dtype: torch.dtype | None) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        is_symbolic_data = len(args) == 1 and holds_symbols(args[0]) or any(map(is_symbolic, args))
+        is_symbolic_data = (len(args) == 1 and holds_symbols(args[0])) or any(map(is_symbolic, args))
         return legacy_tensor(dtype or torch.get_default_dtype(), *args) if is_symbolic_data else kind(*args, **kwargs)
 
     return call
 
 
-_LEGACY_TYPES = [getattr(torch, f"{kind}Tensor") for kind in ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")]
+_LEGACY_TYPES = [
+    getattr(torch, f"{kind}Tensor")
+    for kind in ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
+]
 
 #: What a rewritten function calls in place of each of these.
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+SUBSTITUTES: dict[Any, Any] = {
     int: _numeric("trunc", int),
     float: _numeric("sym_float", float),
     len: _length,
     range: _range,
     min: _extreme("sym_min", min),
     max: _extreme("sym_max", max),
-    type: lambda *args, **kwargs: args[0].__class__ if len(args) == 1 and is_symbolic(args[0]) else type(*args, **kwargs),
+    type: lambda *args, **kwargs: (
+        args[0].__class__ if len(args) == 1 and is_symbolic(args[0]) else type(*args, **kwargs)
+    ),
     list: _lazy(list, lambda lazy: Range(*lazy.bounds)),
     reversed: _lazy(reversed, Range.reversed),
     map: lambda function, *iterables: map(SUBSTITUTES.get(function, function), *iterables),
@@ -229,7 +234,10 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     math.pow: lambda a, b: _numeric("sym_float", float)(a) ** b if holds_symbols([a, b]) else math.pow(a, b),
     math.fabs: lambda x: abs(_numeric("sym_float", float)(x)),
     math.isqrt: lambda x: math.floor(compute("sqrt", x)) if is_symbolic(x) else math.isqrt(x),
-    **{getattr(math, name): _numeric(name, getattr(math, name)) for name in ("sqrt", "exp", "log2", "sin", "cos", "floor", "ceil")},
+    **{
+        getattr(math, name): _numeric(name, getattr(math, name))
+        for name in ("sqrt", "exp", "log2", "sin", "cos", "floor", "ceil")
+    },
     np.int64: _numeric("trunc", np.int64),
     np.int32: _numeric("trunc", np.int32),
     np.float64: _numeric("sym_float", np.float64),

@@ -9,18 +9,19 @@ import numpy as np
 from torchferry.capture.terms import CONSTANT, INPUT, RESHAPES, SIZES, Term, ordered, resolved
 from torchferry.core import algebra as sym
 from torchferry.core.domain import Domain, Mask
-from torchferry.core.expr import Expr, Sym, is_opaque
+from torchferry.core.expr import Expr, Sym, axis_names, is_opaque
 from torchferry.graph import operators
 
 Follow = Callable[[Term], Term]
 
 
 class Region:
-    """The points on the special side."""
+    """Some of the valid sizes, such as those on the special side of a branch."""
 
     def __init__(self, domain: Domain, mask: Mask) -> None:
         self.domain, self.mask = domain, mask
         self._equal: dict[tuple[Sym, Sym], bool] = {}
+        self._positive: dict[Sym, bool] = {}
 
     def equal(self, first: Sequence[Sym], second: Sequence[Sym]) -> bool:
         return len(first) == len(second) and all(a == b or self._agree(a, b) for a, b in zip(first, second))
@@ -37,6 +38,25 @@ class Region:
         first = self.domain.values(value)[self.mask][0].item()
         return first if self.equal([value], [first]) else None
 
+    def is_positive(self, size: Sym) -> bool:
+        if size not in self._positive:
+            self._positive[size] = not is_opaque(size) and bool((self.domain.values(size)[self.mask] > 0).all())
+        return self._positive[size]
+
+    def simplest(self, size: Sym) -> Sym:
+        """The size as a multiple or a fraction of one axis, if it is that throughout."""
+        for name in sorted(axis_names(size)) if not is_opaque(size) else ():
+            axis, first = self.domain.axes.symbol(name), int(self.mask.argmax())
+            have, length = int(self.domain.values(size)[first]), int(self.domain.column(name)[first])
+            guess = (
+                sym.mul(axis, have // length)
+                if have >= length > 0
+                else sym.floordiv(axis, max(length // max(have, 1), 1))
+            )
+            if self.equal([size], [guess]):
+                return guess
+        return size
+
     def all_are(self, term: Term | None, number: Sym) -> bool:
         while term is not None and term.node.op == "Cast":
             term = term.source
@@ -44,7 +64,12 @@ class Region:
         return bool(listed) and self.equal(listed, [number] * len(listed))  # type: ignore[arg-type]
 
 
-def covers(general: Sequence[Term], special: Sequence[Term], region: Region, follow: tuple[Follow, Follow] = (resolved, resolved)) -> bool:
+def covers(
+    general: Sequence[Term],
+    special: Sequence[Term],
+    region: Region,
+    follow: tuple[Follow, Follow] = (resolved, resolved),
+) -> bool:
     pending, seen = list(zip(general, special)), set()
     while pending:
         a, b = pending.pop()
@@ -143,18 +168,28 @@ def _value(term: Term, region: Region, follow: Follow) -> np.ndarray | None:
     from onnx.reference import ReferenceEvaluator
 
     nodes = ordered([term], follow)
-    if any(node.domain or node.op in (INPUT, "If") or not (node.inputs or node.outputs[0].content is not None) for node in nodes):
+    if any(
+        node.domain or node.op in (INPUT, "If") or not (node.inputs or node.outputs[0].content is not None)
+        for node in nodes
+    ):
         return None
     values: dict[Term, np.ndarray] = {}
     for node in nodes:
         first = node.outputs[0]
         if first.content is not None:
-            numbers = [region.constant(each) if isinstance(each, Expr) else each for each in first.listed() or []] if node.op == SIZES else []
+            numbers = (
+                [region.constant(each) if isinstance(each, Expr) else each for each in first.listed() or []]
+                if node.op == SIZES
+                else []
+            )
             if None in numbers:
                 return None
-            values[first] = np.array(numbers, first.dtype.numpy()).reshape(first.content.shape) if numbers else first.content
+            values[first] = (
+                np.array(numbers, first.dtype.numpy()).reshape(first.content.shape) if numbers else first.content
+            )
         else:
             feeds = {f"in{index}": values[follow(x)] for index, x in enumerate(node.inputs) if x}
             proto = operators.node_proto(node.op, [x is not None for x in node.inputs], node.attrs, len(node.outputs))
-            values.update(zip(node.outputs, ReferenceEvaluator(proto, opsets={"": operators.CANONICAL_OPSET}).run(None, feeds)))
+            results: Any = ReferenceEvaluator(proto, opsets={"": operators.CANONICAL_OPSET}).run(None, feeds)
+            values.update(zip(node.outputs, results))
     return np.asarray(values[follow(term)])

@@ -84,7 +84,9 @@ class Memory:
 
     def dims(self, tensor: torch.Tensor) -> Dims:
         cell = self.cell(tensor)
-        return cell.term.dims if cell.term is not None else self.read(cell).dims if cell.root.term else tuple(tensor.shape)
+        return (
+            cell.term.dims if cell.term is not None else self.read(cell).dims if cell.root.term else tuple(tensor.shape)
+        )
 
     def read(self, cell: Cell) -> Term:
         if cell.view is not None and cell.version != cell.root.version and (cell.term or cell.root.term):
@@ -131,7 +133,9 @@ class Memory:
         kept = self.snapshot.unchanged(tensor)
         source = (tensor if kept is None else kept).detach().cpu().to_dense()
         is_bfloat = source.dtype == torch.bfloat16
-        array: np.ndarray = source.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat else source.numpy(force=True)
+        array: np.ndarray = (
+            source.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat else source.numpy(force=True)
+        )
         return self.tape.constant(array, self.names.get(private.identity(tensor)), lasting=kept is not None)
 
     def sweep(self) -> None:
@@ -140,7 +144,12 @@ class Memory:
         self._fresh_bytes = 0
         for key, cell in reversed(list(self._cells.items())):
             # The two references are the cell's and the argument's.
-            if cell.term and cell.tensor is not None and sys.getrefcount(cell.tensor) <= 2 and not private.is_held_by_torch(cell.tensor):
+            if (
+                cell.term
+                and cell.tensor is not None
+                and sys.getrefcount(cell.tensor) <= 2
+                and not private.is_held_by_torch(cell.tensor)
+            ):
                 if cell.view is None:
                     self._owners.pop(private.storage_identity(cell.tensor), None)
                 cell.tensor = None
@@ -156,7 +165,12 @@ class Memory:
     def _unseen_view(self, tensor: torch.Tensor) -> View | None:
         """A tensor that no operator made may still share the memory of one that depends on the inputs."""
         owner = self._owners.get(private.storage_identity(tensor))
-        if owner is None or owner.term is None or owner.tensor is None or not private.shares_memory(owner.tensor, tensor):
+        if (
+            owner is None
+            or owner.term is None
+            or owner.tensor is None
+            or not private.shares_memory(owner.tensor, tensor)
+        ):
             return None
         kin = [cell for cell in self._cells.values() if cell.root is owner and cell.tensor is not None]
         for cell in reversed(kin):

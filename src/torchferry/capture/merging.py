@@ -28,7 +28,9 @@ class Merger:
         for tree in self.census.calls:
             for signature, joins in {ending.signature: ending.joins for ending in _endings(tree)}.items():
                 results = self._combine(tree, lambda ending, wanted=signature: ending.signature == wanted)  # type: ignore[misc]
-                for join, result in zip(joins, results or next(e for e in _endings(tree) if e.signature == signature).results):
+                for join, result in zip(
+                    joins, results or next(e for e in _endings(tree) if e.signature == signature).results
+                ):
                     join.target = result
         outputs = self._combine(self.census.tree, lambda ending: True)
         assert outputs is not None
@@ -45,7 +47,9 @@ class Merger:
             if covers(general, special, Region(self.census.domain, mask)):
                 return general
         if [a.dtype for a in first] != [b.dtype for b in second]:
-            raise refusals.unexplored(tree.fork.choice.subject, tree.fork.choice.origin, "its sides give different dtypes")
+            raise refusals.unexplored(
+                tree.fork.choice.subject, tree.fork.choice.origin, "its sides give different dtypes"
+            )
         self.kept.append(tree.fork)
         return _Zipper(self.tape, tree.test, tree.fork).merge(list(zip(first, second)))
 
@@ -108,7 +112,9 @@ class _Zipper:
                     differing.append((a, b))
                     continue
                 pending.append(((a, b), True))
-                pending += [((resolved(x), resolved(y)), False) for x, y in zip(a.node.inputs, b.node.inputs) if x and y]
+                pending += [
+                    ((resolved(x), resolved(y)), False) for x, y in zip(a.node.inputs, b.node.inputs) if x and y
+                ]
         return shared, differing
 
     def _alike(self, a: Term, b: Term) -> bool:
@@ -119,9 +125,16 @@ class _Zipper:
         x, y = a.node, b.node
         if not x.inputs or x.op == "If" or not (x.shaped and y.shaped):
             return False
-        if (x.op, x.domain, frozen(x.attrs), x.outputs.index(a)) != (y.op, y.domain, frozen(y.attrs), y.outputs.index(b)):
+        if (x.op, x.domain, frozen(x.attrs), x.outputs.index(a)) != (
+            y.op,
+            y.domain,
+            frozen(y.attrs),
+            y.outputs.index(b),
+        ):
             return False
-        return len(x.inputs) == len(y.inputs) and all(_can_share(x.op, first, second) for first, second in zip(x.inputs, y.inputs))
+        return len(x.inputs) == len(y.inputs) and all(
+            _can_share(x.op, first, second) for first, second in zip(x.inputs, y.inputs)
+        )
 
 
 def _are_sizes(a: Term, b: Term) -> bool:

@@ -53,7 +53,10 @@ def name_of(operator: Any) -> str:
 @functools.cache
 def parameters_of(operator: Any) -> list[tuple[str, bool, bool, Any]]:
     """The name of each, whether it is keyword-only, whether it is written to, and its default."""
-    return [(arg.name, arg.kwarg_only, bool(arg.alias_info and arg.alias_info.is_write), arg.default_value) for arg in operator._schema.arguments]
+    return [
+        (arg.name, arg.kwarg_only, bool(arg.alias_info and arg.alias_info.is_write), arg.default_value)
+        for arg in operator._schema.arguments
+    ]
 
 
 def composite_of(operator: Any) -> Callable[..., Any] | None:
@@ -100,7 +103,7 @@ def new_subclass(cls: type, tensor: torch.Tensor, requires_grad: bool) -> Any:
 
 
 class Disguised(torch.Tensor):
-    """A tensor with symbolic sizes, shown to C++ only. That either keeps them symbolic or throws; it cannot bake one."""
+    """A tensor with symbolic sizes, shown to C++ only. That keeps them symbolic or throws; it cannot bake one."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 

@@ -59,7 +59,9 @@ class Recorder(private.DispatchMode):
             if not self.memory.is_live(tensor):
                 return known
             kind = type(known)
-            term = self.tape.cast(self.tape.reshape(self.memory.term(tensor), []), {int: INT64, bool: BOOL}.get(kind, DOUBLE))
+            term = self.tape.cast(
+                self.tape.reshape(self.memory.term(tensor), []), {int: INT64, bool: BOOL}.get(kind, DOUBLE)
+            )
         value = expr.make("item", kind, term) if term.content is None else term.content.item()
         if expr.is_opaque(value):
             self.trail.hints.known[value] = known
@@ -130,11 +132,17 @@ class Recorder(private.DispatchMode):
         except Exception:
             # The rule notes the conditions on sizes, and so tells which other sizes would fail as well.
             with contextlib.suppress(Exception):
-                self._apply(operator, rule, args, kwargs, next(filter(torch.is_tensor, tree_leaves(args)), torch.empty(0)))
+                self._apply(
+                    operator, rule, args, kwargs, next(filter(torch.is_tensor, tree_leaves(args)), torch.empty(0))
+                )
             raise
 
-    def _apply(self, operator: Any, rule: Any, args: Args, kwargs: Kwargs, result: Tensor, first: Term | None = None) -> list[Any]:
-        if result.dtype not in DTYPES or any(torch.is_tensor(x) and x.is_complex() for x in (result, *tree_leaves(args))):
+    def _apply(
+        self, operator: Any, rule: Any, args: Args, kwargs: Kwargs, result: Tensor, first: Term | None = None
+    ) -> list[Any]:
+        if result.dtype not in DTYPES or any(
+            torch.is_tensor(x) and x.is_complex() for x in (result, *tree_leaves(args))
+        ):
             raise Untranslatable("complex numbers" if result.dtype in DTYPES else f"a tensor of {result.dtype}")
         given, options = _bound(operator, args, kwargs) if rule else (args, kwargs)
         operands = [first] * bool(first) + tree_map(self._operand, list(given[bool(first) :]))
@@ -217,7 +225,9 @@ class Recorder(private.DispatchMode):
                 self.memory.bind(output, None, self._view(operator, name, args, kwargs, output, index))
         return result
 
-    def _decomposed(self, operator: Any, name: str, args: Args, kwargs: Kwargs, result: Any, reason: Untranslatable) -> Any:
+    def _decomposed(
+        self, operator: Any, name: str, args: Args, kwargs: Kwargs, result: Any, reason: Untranslatable
+    ) -> Any:
         if operator not in self._open and len(self._open) < _DEEPEST and "complex" not in str(reason):
             if composite := private.composite_of(operator):
                 return self._composite(operator, composite, args, kwargs)
@@ -271,7 +281,9 @@ class Recorder(private.DispatchMode):
                 self._assign(target, new, reshapes or (target.shape != new.shape and written[0] in kwargs))
             return targets[0] if len(targets) == 1 else tuple(targets)
         result = operator(*tree_map(hint, args), **tree_map(hint, kwargs))
-        error = refusals.random_numbers(name, self.trail.here()) if draws else refusals.missing(name, "", self.trail.here())
+        error = (
+            refusals.random_numbers(name, self.trail.here()) if draws else refusals.missing(name, "", self.trail.here())
+        )
         for target in filter(torch.is_tensor, targets):
             self.memory.write(target, self._refusal(error, target, self.memory.dims(target)) if live else None)
         return self.refused(result, args, error) if live and not any(result is target for target in targets) else result
@@ -326,5 +338,8 @@ def _plain(value: Any) -> Any:
 def _bound(operator: Any, args: Args, kwargs: Kwargs) -> tuple[list[Any], Kwargs]:
     """With every default filled in, as the dispatcher leaves those out."""
     declared = private.parameters_of(operator)
-    positional = [*args, *(kwargs.get(name, default) for name, keyword, _, default in declared[len(args) :] if not keyword)]
+    positional = [
+        *args,
+        *(kwargs.get(name, default) for name, keyword, _, default in declared[len(args) :] if not keyword),
+    ]
     return positional, {name: kwargs.get(name, default) for name, keyword, _, default in declared if keyword}

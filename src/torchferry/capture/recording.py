@@ -66,7 +66,8 @@ class Recording:
     def failed_in_python(self) -> bool:
         """Then the guards alone decided it. An operator may fail for reasons of its own."""
         return not origin.is_ours(self._traceback()[-1].tb_frame.f_code.co_filename) and not any(
-            entry.tb_frame.f_code.co_name == "_run" and origin.is_ours(entry.tb_frame.f_code.co_filename) for entry in self._traceback()
+            entry.tb_frame.f_code.co_name == "_run" and origin.is_ours(entry.tb_frame.f_code.co_filename)
+            for entry in self._traceback()
         )
 
     @property
@@ -75,7 +76,7 @@ class Recording:
         return self.failed_in_python and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
     def _traceback(self) -> list[Any]:
-        entries, entry = [], self.error and self.error.__traceback__
+        entries, entry = [], self.error.__traceback__ if self.error else None
         while entry is not None:
             entries.append(entry)
             entry = entry.tb_next
@@ -91,11 +92,15 @@ class Studio:
         self.histories: dict[Hashable, int] = {}
         model = subject.model
         self.modules = {id(module): name for name, module in model.named_modules()}
-        self.weights = {private.identity(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+        self.weights = {
+            private.identity(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        }
         symbols = {name: axes.symbol(name) for name in axes.example}
         self.inputs = []
         for name, tensor in subject.example.items():
-            [term] = self.tape.special((INPUT, name), Node(INPUT), [(DTYPES[tensor.dtype], axes.shape(name, tensor.shape, symbols))])
+            [term] = self.tape.special(
+                (INPUT, name), Node(INPUT), [(DTYPES[tensor.dtype], axes.shape(name, tensor.shape, symbols))]
+            )
             term.name = name
             self.inputs.append(term)
 
@@ -238,13 +243,15 @@ class _Take:
         signature = (*((_plain(path), described(leaf)) for path, leaf in (*returned, *beside)), *written)
         results = [memory.term(tensor) for tensor in joined.values()]
         caller = self.trail.frames[-2]
-        joins = self.studio.tape.special((JOIN, caller.history, caller.calls, signature), Node(JOIN), [(x.dtype, x.dims) for x in results])
+        joins = self.studio.tape.special(
+            (JOIN, caller.history, caller.calls, signature), Node(JOIN), [(x.dtype, x.dims) for x in results]
+        )
         for tensor, join in zip(joined.values(), joins):
             memory.bind(tensor, join)
         return Ending(signature, results, joins)
 
 
-def _plain(value: Any) -> Hashable:
+def _plain(value: Any) -> Any:
     """What identifies a value that is no tensor, in the same way in every recording."""
     if isinstance(value, tuple | hooks.Key):
         return tuple(map(_plain, value)) if isinstance(value, tuple) else _plain(value.value)
@@ -252,7 +259,11 @@ def _plain(value: Any) -> Hashable:
         return expression(value) if is_symbolic(value) or value == value else "nan"
     if isinstance(value, np.ndarray):
         return value.shape, value.tobytes()
-    return getattr(value, "__qualname__", None) if callable(value) and not isinstance(value, torch.nn.Module) else type(value)
+    return (
+        getattr(value, "__qualname__", None)
+        if callable(value) and not isinstance(value, torch.nn.Module)
+        else type(value)
+    )
 
 
 def _without_arrays(result: Any) -> Any:

@@ -46,12 +46,17 @@ def _ways_out(subject: Expr) -> str:
     if subject.opaque:
         return "Convert the part of the model that comes before or after this line."
     names = shorten(sorted(expr.axis_names(subject)))
-    return f"Fix or narrow these axes (--dynamic, --range): {names}. Or pass --accept-limits, for a file that fails elsewhere."
+    return (
+        f"Fix or narrow these axes (--dynamic, --range): {names}. Or pass --accept-limits, for a file "
+        "that fails elsewhere."
+    )
 
 
 def plain_number(subject: Expr, where: Origin | None) -> ConversionError:
     what = "a value computed from the inputs" if subject.opaque else f"the size `{subject}`"
-    message = f"Python takes {what} as a plain number here, so the file would hold the example's and be wrong for others."
+    message = (
+        f"Python takes {what} as a plain number here, so the file would hold the example's and be wrong for others."
+    )
     return ConversionError(message, where, _ways_out(subject))
 
 

@@ -6,7 +6,6 @@ nothing else about the function changes: not its globals, its closure or its lin
 """
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -75,9 +74,9 @@ class Rewriter:
                 self._tried.update(found, [_place(code)])
         count = len(self._swaps)
         for function in gc.get_objects() if found else ():
-            if type(function) is types.FunctionType and (pair := found.get(_place(function.__code__))):
-                if _outline(pair[0]) == _outline(function.__code__):  # or the file has changed since its import
-                    self._swaps.setdefault(function, (function.__code__, pair[1]))
+            pair = found.get(_place(function.__code__)) if type(function) is types.FunctionType else None
+            if pair and _outline(pair[0]) == _outline(function.__code__):  # or the file has changed since its import
+                self._swaps.setdefault(function, (function.__code__, pair[1]))
         return len(self._swaps) > count
 
     @contextlib.contextmanager
@@ -108,7 +107,9 @@ class Rewriter:
                 return compile(ast.Module(statements, []), code.co_filename, "exec", code.co_flags & _FUTURES, True)
 
         hooked = self._with_hooks(compiled([_Transformer().visit(copy.deepcopy(holder)) for holder in holders]))
-        return [pair for pair in zip(_nested(compiled(holders)), _nested(hooked)) if pair[0].co_flags & inspect.CO_OPTIMIZED]
+        return [
+            pair for pair in zip(_nested(compiled(holders)), _nested(hooked)) if pair[0].co_flags & inspect.CO_OPTIMIZED
+        ]
 
     def _tree(self, file: str) -> ast.Module:
         if file not in self._trees:

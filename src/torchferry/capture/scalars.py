@@ -113,7 +113,9 @@ class Scalar:
         return self.wrap_bool(False)
 
     is_non_overlapping_and_dense = is_contiguous
-    is_channels_last_contiguous_3d = is_channels_last_strides_2d = is_channels_last_strides_3d = is_channels_last_contiguous_2d
+    is_channels_last_contiguous_3d = is_channels_last_strides_2d = is_channels_last_strides_3d = (
+        is_channels_last_contiguous_2d
+    )
 
 
 def _function(name: str) -> tuple[Callable[..., Any], Callable[..., Sym]]:
@@ -167,7 +169,9 @@ def wrap(scalar: Scalar) -> Any:
 
 def compute(name: str, *values: Any) -> Any:
     """One of `OPERATIONS`, on numbers of which any may be symbolic."""
-    values = tuple(value.item() if type(value).__module__ == "numpy" and np.ndim(value) == 0 else value for value in values)
+    values = tuple(
+        value.item() if type(value).__module__ == "numpy" and np.ndim(value) == 0 else value for value in values
+    )
     if not all(is_symbolic(value) or isinstance(value, int | float) for value in values):
         return NotImplemented
     some = next((value.node for value in values if is_symbolic(value)), None)

@@ -70,7 +70,10 @@ _ALWAYS: dict[str, Callable[..., Any]] = {
 }
 #: By name, where no argument is a tensor.
 _ON_PLAIN_VALUES: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "neg", "pow", "eq", "ne", "lt", "le", "gt", "ge")},
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "floordiv", "neg", "pow", "eq", "ne", "lt", "le", "gt", "ge")
+    },
     **{name: _SUBSTITUTE[getattr(math, name)] for name in ("sqrt", "log", "floor", "ceil")},
     "div": operator.truediv,
     "remainder": operator.mod,
@@ -143,7 +146,11 @@ def interpreted() -> Iterator[None]:
 
     def replacement(original: Callable[..., Any]) -> Callable[..., Any]:
         def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-            return _interpret(function, args, kwargs) if threading.get_ident() == thread else original(function, *args, **kwargs)
+            return (
+                _interpret(function, args, kwargs)
+                if threading.get_ident() == thread
+                else original(function, *args, **kwargs)
+            )
 
         return call
 

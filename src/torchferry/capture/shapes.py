@@ -152,7 +152,9 @@ def _conv(need: Need, x: Term, weight: Term, bias: Term | None = None, *, group:
 
 
 @sizes("ConvTranspose")
-def _conv_transpose(need: Need, x: Term, weight: Term, bias: Term | None = None, *, group: int = 1, **attrs: Any) -> Shape:
+def _conv_transpose(
+    need: Need, x: Term, weight: Term, bias: Term | None = None, *, group: int = 1, **attrs: Any
+) -> Shape:
     if not {"strides", "pads", "dilations", "output_padding"} <= attrs.keys():
         return None
     need(sym.eq(x.dims[1], weight.dims[0]))
@@ -168,7 +170,11 @@ def _conv_transpose(need: Need, x: Term, weight: Term, bias: Term | None = None,
 @sizes("DeformConv")
 def _deform_conv(need: Need, x: Term, weight: Term, offset: Term, *_: Any, **attrs: Any) -> Shape:
     counts = _windows(need, x.dims[2:], weight.dims[2:], attrs) or []
-    return _agreed(need, x.dims[0], offset.dims[0]), weight.dims[0], *(_agreed(need, *p) for p in zip(counts, offset.dims[2:]))
+    return (
+        _agreed(need, x.dims[0], offset.dims[0]),
+        weight.dims[0],
+        *(_agreed(need, *p) for p in zip(counts, offset.dims[2:])),
+    )
 
 
 @sizes("MaxPool", "AveragePool", "LpPool")
@@ -182,12 +188,14 @@ def _global_pool(need: Need, x: Term) -> Shape:
 
 
 @sizes("Resize")
-def _resize(need: Need, x: Term, roi: Any = None, scales: Term | None = None, to: Term | None = None, **attrs: Any) -> Shape:
+def _resize(
+    need: Need, x: Term, roi: Any = None, scales: Term | None = None, to: Term | None = None, **attrs: Any
+) -> Shape:
     if "axes" in attrs:
         return None
     if to is not None:
         return to.listed()
-    factors = scales and scales.listed()
+    factors = scales.listed() if scales else None
     return factors and [sym.floor(sym.mul(size, factor)) for size, factor in zip(x.dims, factors)]
 
 
@@ -281,7 +289,9 @@ def slice_length(size: Sym, start: Sym, end: Sym, step: Sym) -> Sym:
 def _slice(need: Need, x: Term, starts: Term, ends: Term, axes: Term | None = None, steps: Term | None = None) -> Shape:
     count, result = starts.dims[0], list(x.dims)
     columns = [starts.listed(), ends.listed(), steps.listed() if steps else [1] * count]
-    for axis, start, end, step in zip(_axes(axes, x.rank) or range(count), *(each or [None] * count for each in columns)):
+    for axis, start, end, step in zip(
+        _axes(axes, x.rank) or range(count), *(each or [None] * count for each in columns)
+    ):
         if None not in (start, end, step) and sym.bounds(step)[0] >= 0:
             result[axis] = slice_length(result[axis], start, end, step)
         elif (start, end, step) != (-1, -END, -1):
@@ -290,7 +300,9 @@ def _slice(need: Need, x: Term, starts: Term, ends: Term, axes: Term | None = No
 
 
 @sizes("Pad")
-def _pad(need: Need, x: Term, pads: Term, value: Any = None, axes: Term | None = None, *, mode: str = "constant") -> Shape:
+def _pad(
+    need: Need, x: Term, pads: Term, value: Any = None, axes: Term | None = None, *, mode: str = "constant"
+) -> Shape:
     if (amounts := pads.listed()) is None or axes is not None:
         return None
     for size, amount in zip(x.dims * 2, amounts):
@@ -323,7 +335,10 @@ def _range(need: Need, start: Term, limit: Term, delta: Term) -> Shape:
 
 
 def range_length(span: Sym, step: Sym) -> Sym:
-    return sym.maximum(sym.ceil(sym.div(span, step)) if type(step) is not int or step > 0 else sym.ceil(sym.div(sym.neg(span), -step)), 0)
+    return sym.maximum(
+        sym.ceil(sym.div(span, step)) if type(step) is not int or step > 0 else sym.ceil(sym.div(sym.neg(span), -step)),
+        0,
+    )
 
 
 def _highest(indices: Term) -> Sym | None:
@@ -357,8 +372,12 @@ def _gather_nd(need: Need, x: Term, indices: Term, *, batch_dims: int = 0) -> Sh
     return *indices.dims[:-1], *x.dims[batch_dims + indices.dims[-1] :]
 
 
-@sizes(*(f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")))
-def _reduce(need: Need, x: Term, axes: Term | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Shape:
+@sizes(
+    *(f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"))
+)
+def _reduce(
+    need: Need, x: Term, axes: Term | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Shape:
     if axes is not None and axes.fixed is None:
         return None
     gone = _axes(axes, max(x.rank, 1)) or ([] if noop_with_empty_axes else range(x.rank))

@@ -20,9 +20,9 @@ from torchferry.graph.builder import Value
 
 _TYPES = {int: INT64, float: DOUBLE, bool: BOOL}
 _DIRECT = {
-    "add": "Add", "mul": "Mul", "div": "Div", "pow": "Pow", "min": "Min", "max": "Max", "mod": "Mod", "sqrt": "Sqrt",
-    "exp": "Exp", "log": "Log", "eq": "Equal", "lt": "Less", "le": "LessOrEqual", "not": "Not", "and": "And", "or": "Or",
-}  # fmt: skip
+    name: name.title()
+    for name in ("add", "mul", "div", "pow", "min", "max", "mod", "sqrt", "exp", "log", "not", "and", "or")
+} | {"eq": "Equal", "lt": "Less", "le": "LessOrEqual"}
 
 
 class Sizer:
@@ -47,15 +47,25 @@ class Sizer:
             return builder.constant(content.astype(dtype.numpy()))
         key = (content.shape, dtype, tuple(elements))
         if key not in self._made:
-            parts = [part for is_open, run in itertools.groupby(elements, lambda e: isinstance(e, Expr)) for part in self._parts(list(run), is_open, dtype)]
+            parts = [
+                part
+                for is_open, run in itertools.groupby(elements, lambda e: isinstance(e, Expr))
+                for part in self._parts(list(run), is_open, dtype)
+            ]
             flat = parts[0] if len(parts) == 1 else self._node(dtype, "Concat", *parts, axis=0, length=len(elements))
             if content.ndim != 1:
-                flat = self._add("Reshape", flat, np.array(content.shape, np.int64)) if content.ndim else self._add("Squeeze", flat, [0])
+                flat = (
+                    self._add("Reshape", flat, np.array(content.shape, np.int64))
+                    if content.ndim
+                    else self._add("Squeeze", flat, [0])
+                )
             self._made[key] = flat
         return self._made[key]
 
     def _parts(self, run: list[Sym], is_open: bool, dtype: ir.DataType) -> list[Value]:
-        return [self._vector(each, dtype) for each in run] if is_open else [builder.constant(np.array(run, dtype.numpy()))]
+        return (
+            [self._vector(each, dtype) for each in run] if is_open else [builder.constant(np.array(run, dtype.numpy()))]
+        )
 
     def _node(self, dtype: ir.DataType, op_type: str, *inputs: Any, length: int = 1, **attrs: Any) -> Value:
         value: Value = self._add(op_type, *inputs, **attrs)
@@ -81,7 +91,9 @@ class Sizer:
         if size.op == "item":
             return self._node(dtype, "Unsqueeze", self._value_of(size.args[0]), [0])
         if size.op == "where":
-            return self._node(dtype, "Where", self._vector(size.args[0]), *(self._vector(arg, dtype) for arg in size.args[1:]))
+            return self._node(
+                dtype, "Where", self._vector(size.args[0]), *(self._vector(arg, dtype) for arg in size.args[1:])
+            )
         first, *rest = operands = [self._vector(arg) for arg in size.args]
         match size.op:
             case "float" | "trunc":

@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes import common
 
 from torchferry.core.contract import Axes
 from torchferry.graph.operators import CANONICAL_OPSET
@@ -47,8 +48,10 @@ def export(subject: Subject, axes: Axes) -> ir.Model | None:
     finally:
         logging.disable(silenced)
     model: ir.Model = program.model
-    ir.passes.common.ClearMetadataAndDocStringPass()(model)
+    common.ClearMetadataAndDocStringPass()(model)
     for value in model.graph.inputs:
         assert value.shape is not None
-        value.shape = ir.Shape([axes.labels.get(value.name or "", {}).get(index, size) for index, size in enumerate(value.shape)])
+        value.shape = ir.Shape(
+            [axes.labels.get(value.name or "", {}).get(index, size) for index, size in enumerate(value.shape)]
+        )
     return model

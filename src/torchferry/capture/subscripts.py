@@ -14,7 +14,9 @@ aten = torch.ops.aten
 
 
 def _entries(index: Any, device: torch.device) -> list[Any]:
-    is_nested = type(index) is list and any(isinstance(entry, slice | list | tuple | Tensor | None) or entry is ... for entry in index)
+    is_nested = type(index) is list and any(
+        isinstance(entry, slice | list | tuple | Tensor | None) or entry is ... for entry in index
+    )
     entries = index if isinstance(index, tuple) or (is_nested and len(index) < 32) else [index]
 
     def entry(value: Any) -> Any:

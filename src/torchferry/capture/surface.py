@@ -52,7 +52,10 @@ class Surface(TorchFunctionMode):
             torch.nn.functional.scaled_dot_product_attention: self._attention,
             torch.linspace: functools.partial(self._by_rule, "linspace", ["start", "end", "steps"]),
             **{getattr(torch, f"max_pool{n}d"): functools.partial(self._pool, n, torch.amax) for n in (1, 2, 3)},
-            **{getattr(torch.nn.functional, f"avg_pool{n}d"): functools.partial(self._pool, n, torch.mean) for n in (1, 2, 3)},
+            **{
+                getattr(torch.nn.functional, f"avg_pool{n}d"): functools.partial(self._pool, n, torch.mean)
+                for n in (1, 2, 3)
+            },
             private.functional.pad: self._pad,
         }
         for name in operators.RULES:
@@ -96,7 +99,9 @@ class Surface(TorchFunctionMode):
     def _tensor(self, data: Any, *args: Any, **options: Any) -> Any:
         data = idioms.unwrap(data)
         if isinstance(data, Tensor) or not idioms.holds_symbols(data):
-            return data.to(options.get("dtype") or data.dtype, copy=True) if isinstance(data, Tensor) else NotImplemented
+            return (
+                data.to(options.get("dtype") or data.dtype, copy=True) if isinstance(data, Tensor) else NotImplemented
+            )
         return idioms.tensor(data, *args, **options)
 
     def _new(self, x: Tensor, *args: Any, **_: Any) -> Any:
@@ -109,7 +114,9 @@ class Surface(TorchFunctionMode):
     def _pool(self, rank: int, reduce: Any, *args: Any, **options: Any) -> Any:
         given = dict(zip(["input", "kernel_size", "stride", "padding"], args)) | options
         rest = args[4:] if reduce is torch.amax else (1, *args[4:5], *args[6:])
-        is_plain = not any(private.tree_leaves([given.get(name) for name in ("padding", "ceil_mode", "divisor_override")]))
+        is_plain = not any(
+            private.tree_leaves([given.get(name) for name in ("padding", "ceil_mode", "divisor_override")])
+        )
         is_plain &= set(private.tree_leaves([*rest[:1], given.get("dilation", 1)])) == {1} and not any(rest[1:])
         if not is_plain or not idioms.holds_symbols([given["kernel_size"], given.get("stride")]):
             return NotImplemented
@@ -119,12 +126,20 @@ class Surface(TorchFunctionMode):
         return aten.constant_pad_nd(x, amounts, value) if is_symbolic(value) else NotImplemented
 
     def _resize(self, name: str, *args: Any) -> Any:
-        return self.recorder.by_rule(name, getattr(private.functional, name), args, {}) if idioms.holds_symbols(args[-1]) else NotImplemented
+        return (
+            self.recorder.by_rule(name, getattr(private.functional, name), args, {})
+            if idioms.holds_symbols(args[-1])
+            else NotImplemented
+        )
 
     def _by_rule(self, name: str, parameters: list[str], *args: Any, **options: Any) -> Any:
         """For an operator that declares a plain number where the model has a symbolic one."""
         args = (*args, *(options.pop(parameter) for parameter in parameters[len(args) :] if parameter in options))
-        return self.recorder.by_rule(name, getattr(torch, name), args, options) if any(map(is_symbolic, args)) else NotImplemented
+        return (
+            self.recorder.by_rule(name, getattr(torch, name), args, options)
+            if any(map(is_symbolic, args))
+            else NotImplemented
+        )
 
 
 def _listed(arg: Any) -> Any:

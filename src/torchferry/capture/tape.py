@@ -11,14 +11,14 @@ import onnx
 import onnx_ir as ir
 
 from torchferry.capture import shapes, shortcuts
-from torchferry.capture.terms import CONSTANT, SIZES, Dims, Node, Term, size_of
+from torchferry.capture.terms import CONSTANT, SIZES, Node, Term, size_of
 from torchferry.core import algebra as sym
 from torchferry.core.expr import Expr, Sym, kind_of
 from torchferry.core.origin import Origin
 from torchferry.graph import folding, operators
 
 BOOL, INT64, FLOAT, DOUBLE = ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE
-_COMPARISONS = {
+_COMPARISONS: dict[str, Callable[..., Sym]] = {
     "Equal": sym.eq, "Less": sym.lt, "Greater": sym.gt, "LessOrEqual": sym.le, "GreaterOrEqual": sym.ge,
     "And": sym.all_of, "Or": sym.any_of, "Not": sym.negate,
 }  # fmt: skip
@@ -86,7 +86,9 @@ class Tape:
             if array.size < 64 or _same_bytes(twin.content, array):
                 return twin
         node = Node(CONSTANT)
-        node.outputs = [Term(node, ir.DataType.from_numpy(array.dtype), array.shape, array if lasting else array.copy(), name)]
+        node.outputs = [
+            Term(node, ir.DataType.from_numpy(array.dtype), array.shape, array if lasting else array.copy(), name)
+        ]
         twins.append(node.outputs[0])
         return node.outputs[0]
 
@@ -144,9 +146,17 @@ class Tape:
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [self._attribute(item) for item in value]
-        return int(value) if isinstance(value, bool | ir.DataType) else self.pin(value) if isinstance(value, Expr) else value
+        return (
+            int(value)
+            if isinstance(value, bool | ir.DataType)
+            else self.pin(value)
+            if isinstance(value, Expr)
+            else value
+        )
 
-    def _make(self, op_type: str, inputs: list[Any], attrs: dict[str, Any], count: int) -> tuple[Sequence[Term], list[Expr]]:
+    def _make(
+        self, op_type: str, inputs: list[Any], attrs: dict[str, Any], count: int
+    ) -> tuple[Sequence[Term], list[Expr]]:
         if count == 1 and (folded := self._fold(op_type, inputs, attrs)) is not None:
             return [folded], []
         node = Node(op_type, tuple(inputs), attrs, self.origin(), operators.domain_of(op_type))
@@ -169,7 +179,9 @@ class Tape:
     def _fold(self, op_type: str, inputs: list[Any], attrs: dict[str, Any]) -> Term | None:
         if op_type in ("Shape", "Size"):
             dims = inputs[0].dims
-            return self.literal(sym.product(dims) if op_type == "Size" else dims[attrs.get("start") : attrs.get("end")], INT64)
+            return self.literal(
+                sym.product(dims) if op_type == "Size" else dims[attrs.get("start") : attrs.get("end")], INT64
+            )
         if any(x is not None and x.content is None for x in inputs):
             return None
         if all(x is None or x.fixed is not None for x in inputs):
@@ -224,16 +236,18 @@ def _result_type(op_type: str, inputs: Sequence[Term], attrs: dict[str, Any]) ->
     return INT64 if op_type in ("ArgMax", "ArgMin") else inputs[op_type == "Where"].dtype
 
 
-def _inferred(op_type: str, inputs: Sequence[Term | None], attrs: dict[str, Any], count: int) -> list[tuple[ir.DataType, Dims]]:
+def _inferred(
+    op_type: str, inputs: Sequence[Term | None], attrs: dict[str, Any], count: int
+) -> list[tuple[ir.DataType, Sequence[Sym]]]:
     """ONNX's own inference, which carries a size along by name where it stays the same."""
     names = {size: f"s{size.serial}" for x in inputs if x for size in x.dims if isinstance(size, Expr)}
-    operands = [x and (x.dtype, [names.get(size, size) for size in x.dims], x.fixed) for x in inputs]
+    operands = [(x.dtype, [names.get(size, size) for size in x.dims], x.fixed) if x else None for x in inputs]
     try:
         found = operators.infer(op_type, operands, attrs, count)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError) as error:
         raise Untranslatable(f"{op_type}: {error}") from error
     sizes: dict[Any, Expr] = {name: size for size, name in names.items()}
-    types = []
+    types: list[tuple[ir.DataType, Sequence[Sym]]] = []
     for dtype, shape in found:
         if dtype is None or shape is None:
             raise Untranslatable(f"The rank of the result of {op_type} is not known.")

@@ -86,7 +86,9 @@ def operands(node: Node) -> Iterator[Term]:
     yield from filter(None, node.inputs)
     if node.op == SIZES:
         opaque = filter(expr.is_opaque, node.outputs[0].listed() or [])
-        yield from (part.args[0] for part in expr.parts(*opaque) if isinstance(part, Expr) and part.op in ("dim", "item"))
+        yield from (
+            part.args[0] for part in expr.parts(*opaque) if isinstance(part, Expr) and part.op in ("dim", "item")
+        )
 
 
 def branches(node: Node) -> list[Term]:

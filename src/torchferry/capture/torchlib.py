@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes import common
 
 from torchferry.capture import private
 from torchferry.capture.memory import DTYPES
@@ -20,7 +21,7 @@ def translate(op: Tape, function: Callable[..., Any], args: list[Any], kwargs: d
     import onnxscript
 
     recorder_class, value_class = private.torch_lib_builders()
-    recorder, terms = recorder_class(onnxscript.opset18, {}), {}
+    recorder, terms = recorder_class(onnxscript.opset18, {}), dict[ir.Value, Term]()
 
     def lend(arg: Any) -> Any:
         if isinstance(arg, list | tuple):
@@ -47,9 +48,11 @@ def translate(op: Tape, function: Callable[..., Any], args: list[Any], kwargs: d
     functions = [ir.serde.deserialize_function(each.to_function_proto()) for each in recorder.functions.values()]
     imports = {"": 18} | {each.domain: 1 for each in functions}
     copies = [ir.Node("", "Identity", [result]) for result in results]
-    graph = ir.Graph(list(terms), [copy.outputs[0] for copy in copies], nodes=[*recorder.nodes, *copies], opset_imports=imports)
+    graph = ir.Graph(
+        list(terms), [copy.outputs[0] for copy in copies], nodes=[*recorder.nodes, *copies], opset_imports=imports
+    )
     if functions:
-        ir.passes.common.InlinePass()(ir.Model(graph, ir_version=10, functions=functions))
+        common.InlinePass()(ir.Model(graph, ir_version=10, functions=functions))
     return _replay(op, graph, terms)
 
 

@@ -123,7 +123,10 @@ class Trail:
             return hint
         frames = self._callers()
         if not _only_speaks(frames, as_text):
-            self.pinning.update(frame.f_code for frame in frames)
+            for frame in frames:
+                self.pinning.add(frame.f_code)
+                if origin.is_users(frame.f_code.co_filename):
+                    break
             self._choose(value, hint)
         return hint
 
@@ -138,13 +141,13 @@ class Trail:
         return self._histories.setdefault((history, event), len(self._histories) + 1)
 
     def _callers(self) -> list[FrameType]:
-        """The frames from the innermost foreign one out to the first of the user's."""
+        """The frames from the innermost foreign one out to the first of the user's own."""
         frames: list[FrameType] = []
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame is not self.base:
             if not origin.is_ours(frame.f_code.co_filename):
                 frames.append(frame)
-                if origin.is_users(frame.f_code.co_filename):
+                if not origin.is_installed(frame.f_code.co_filename):
                     break
             frame = frame.f_back
         return frames
@@ -154,8 +157,11 @@ def _only_speaks(frames: list[FrameType], as_text: bool) -> bool:
     """Whether the number goes into a message, and so cannot change what the model computes."""
     if not frames or (as_text and not origin.is_users(frames[0].f_code.co_filename)):
         return as_text
-    source = "".join(linecache.getlines(frames[-1].f_code.co_filename))
-    return frames[-1].f_lineno in _message_lines(source, as_text)
+    users = [frame for frame in frames if origin.is_users(frame.f_code.co_filename)]
+    return any(
+        frame.f_lineno in _message_lines("".join(linecache.getlines(frame.f_code.co_filename)), as_text)
+        for frame in (users if as_text else users[:1])
+    )
 
 
 @functools.lru_cache(64)

@@ -59,7 +59,9 @@ def insert(way: Way, frame: Frame, recording: Recording, last: bool = True) -> W
         if isinstance(step, Requirement):
             way.requirements.setdefault(step.test, step.origin)
         elif isinstance(step, Choice):
-            if not isinstance(way.end, Fork | None | Closed) or (isinstance(way.end, Fork) and way.end.choice.subject is not step.subject):
+            if not isinstance(way.end, Fork | None | Closed) or (
+                isinstance(way.end, Fork) and way.end.choice.subject is not step.subject
+            ):
                 raise _unsteady(step.origin)
             fork = way.end = way.end if isinstance(way.end, Fork) else Fork(step, recording)
             way = fork.ways.setdefault(step.value, Way())
@@ -139,7 +141,9 @@ class Census:
                 found.setdefault(condition, where)
         return found
 
-    def _walk(self, way: Way, flow: _Flow, fork: Fork | None, route: dict[Expr, bool], exits: dict[Hashable, _Flow]) -> Tree:
+    def _walk(
+        self, way: Way, flow: _Flow, fork: Fork | None, route: dict[Expr, bool], exits: dict[Hashable, _Flow]
+    ) -> Tree:
         while True:
             for test, where in way.requirements.items():
                 if not (holds := self.domain.values(test))[flow.mask].all():
@@ -150,7 +154,10 @@ class Census:
             if isinstance(way.end, Fork):
                 fork, sides = way.end, self._sides(way.end, flow, route)
                 if len(sides) != 1:
-                    trees = [(test, side.mask, self._walk(ahead, side, fork, onward, exits)) for test, ahead, side, onward in sides]
+                    trees = [
+                        (test, side.mask, self._walk(ahead, side, fork, onward, exits))
+                        for test, ahead, side, onward in sides
+                    ]
                     return _chain(fork, trees)
                 [(_, way, flow, route)] = sides
             elif isinstance(way.end, Call):
@@ -159,15 +166,22 @@ class Census:
                 self.calls.append(inside)
                 if len(returns) != 1:
                     after = way.end.after
-                    return _grafted(inside, {key: self._walk(after[key], each, fork, route, exits) for key, each in returns.items()})
+                    return _grafted(
+                        inside, {key: self._walk(after[key], each, fork, route, exits) for key, each in returns.items()}
+                    )
                 [(signature, returned)] = returns.items()
                 way, flow = way.end.after[signature], _Flow(returned.mask, flow.condition)
             else:
                 return self._finish(way, flow, fork, route, exits)
 
-    def _sides(self, fork: Fork, flow: _Flow, route: dict[Expr, bool]) -> list[tuple[Sym, Way, _Flow, dict[Expr, bool]]]:
+    def _sides(
+        self, fork: Fork, flow: _Flow, route: dict[Expr, bool]
+    ) -> list[tuple[Sym, Way, _Flow, dict[Expr, bool]]]:
         subject, sides = fork.choice.subject, []
-        tests = {value: (subject if value else sym.negate(subject)) if subject.kind is bool else sym.eq(subject, value) for value in fork.ways}
+        tests = {
+            value: (subject if value else sym.negate(subject)) if subject.kind is bool else sym.eq(subject, value)
+            for value in fork.ways
+        }
         if subject.opaque:
             route = route | fork.choice.route
             if subject.kind is not bool or len(fork.ways) == 1:
@@ -177,13 +191,24 @@ class Census:
         for value, way in fork.ways.items():
             if (mask := flow.mask & (values == value)).any():
                 everyone = mask.sum() == flow.mask.sum()
-                sides.append((tests[value], way, _Flow(mask, flow.condition if everyone else sym.all_of(flow.condition, tests[value])), route))
+                sides.append(
+                    (
+                        tests[value],
+                        way,
+                        _Flow(mask, flow.condition if everyone else sym.all_of(flow.condition, tests[value])),
+                        route,
+                    )
+                )
                 rest = rest & ~mask
         if rest.any():
-            self.gaps.append(Gap(fork, rest, route | fork.choice.route, sym.all_of(flow.condition, *map(sym.negate, tests.values()))))
+            self.gaps.append(
+                Gap(fork, rest, route | fork.choice.route, sym.all_of(flow.condition, *map(sym.negate, tests.values())))
+            )
         return sides
 
-    def _finish(self, way: Way, flow: _Flow, fork: Fork | None, route: dict[Expr, bool], exits: dict[Hashable, _Flow]) -> Tree:
+    def _finish(
+        self, way: Way, flow: _Flow, fork: Fork | None, route: dict[Expr, bool], exits: dict[Hashable, _Flow]
+    ) -> Tree:
         if isinstance(way.end, Ending):
             if (other := exits.get(way.end.signature)) is not None:
                 flow = _Flow(flow.mask | other.mask, sym.any_of(flow.condition, other.condition))
@@ -195,7 +220,11 @@ class Census:
         elif fork.choice.subject.opaque:
             self.closed_on_data.append(fork.choice.origin)
         else:
-            *earlier, last = flow.condition.args if isinstance(flow.condition, Expr) and flow.condition.op == "and" else [flow.condition]
+            *earlier, last = (
+                flow.condition.args
+                if isinstance(flow.condition, Expr) and flow.condition.op == "and"
+                else [flow.condition]
+            )
             self._demands.append((sym.all_of(*earlier), sym.negate(last), way.end.origin))
         return None
 
@@ -213,4 +242,8 @@ def _grafted(tree: Tree, after: dict[Hashable, Tree]) -> Tree:
     if not isinstance(tree, Decision):
         return tree and after[tree.signature]
     first, second = (_grafted(side, after) for side in tree.sides)
-    return first or second if first is second or not first or not second else Decision(tree.test, tree.fork, tree.masks, (first, second))
+    return (
+        first or second
+        if first is second or not first or not second
+        else Decision(tree.test, tree.fork, tree.masks, (first, second))
+    )

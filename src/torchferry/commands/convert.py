@@ -40,6 +40,8 @@ def convert(
         from torchferry.api import jobs
         from torchferry.pipeline import Order
 
-        return jobs.convert(source, example, Order(output, target, accept_limits, keep_unverified), journal, keep_ops or [])
+        return jobs.convert(
+            source, example, Order(output, target, accept_limits, keep_unverified), journal, keep_ops or []
+        )
 
     running.run(job, as_json, debug)

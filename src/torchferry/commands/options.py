@@ -17,18 +17,30 @@ Files = list[Path] | None
 
 Model = Annotated[
     str,
-    Argument(metavar="MODEL", help="FILE.py:Name, package.module:Name, torchvision:NAME, timm:NAME, hf:REPO, or a .pt or .pt2 file."),
+    Argument(
+        metavar="MODEL",
+        help="FILE.py:Name, package.module:Name, torchvision:NAME, timm:NAME, hf:REPO, or a .pt or .pt2 file.",
+    ),
 ]
-Args = Annotated[Texts, Option("--arg", metavar="KEY=VALUE", help="A constructor argument. KEY:=EXPR evaluates Python.")]
+Args = Annotated[
+    Texts, Option("--arg", metavar="KEY=VALUE", help="A constructor argument. KEY:=EXPR evaluates Python.")
+]
 Weights = Annotated[Path | None, Option(metavar="FILE", help="A checkpoint to load.")]
 WeightsKey = Annotated[str | None, Option(metavar="KEY", help="Which entry of the checkpoint, where several fit.")]
 LoadWith = Annotated[str | None, Option(metavar="METHOD", help="The model's own method that reads --weights.")]
 TrustPickle = Annotated[bool, Option("--trust-pickle", help="Let a pickled file run its code.")]
-Paths = Annotated[Files, Option("--path", metavar="DIR", help="A folder to import from, instead of the one that is found.")]
+Paths = Annotated[
+    Files, Option("--path", metavar="DIR", help="A folder to import from, instead of the one that is found.")
+]
 Plugins = Annotated[Files, Option("--plugin", metavar="FILE.py", help="PyTorch equivalents of custom operators.")]
 
 Inputs = Annotated[
-    Texts, Option("--input", metavar="NAME=SPEC", help="An argument of forward: 1x3x224x224, 2x16:int64, an image, a .npy or a literal.")
+    Texts,
+    Option(
+        "--input",
+        metavar="NAME=SPEC",
+        help="An argument of forward: 1x3x224x224, 2x16:int64, an image, a .npy or a literal.",
+    ),
 ]
 Dynamic = Annotated[Texts, Option(metavar="NAME=AXES", help="The axes that may vary, as in x=batch,_,height,width.")]
 Ranges = Annotated[Texts, Option("--range", metavar="AXIS=LOW:HIGH", help="The sizes that an axis will have.")]
@@ -40,14 +52,20 @@ Output = Annotated[Path, Option("--output", "-o", metavar="OUT", help="The file 
 To = Annotated[str | None, Option(metavar="TARGET", help="The target; by default from OUT's suffix.")]
 Opset = Annotated[int | None, Option(metavar="N", help="The ONNX opset.  [default: 18]")]
 KeepOps = Annotated[Texts, Option("--keep-op", metavar="NAME", help="Keep a custom operator as a custom node.")]
-AcceptLimits = Annotated[bool, Option("--accept-limits", help="Where a size cannot stay dynamic, write a file that fails on others.")]
-KeepUnverified = Annotated[bool, Option("--keep-unverified", help="Write the file even if it does not match, marked so.")]
+AcceptLimits = Annotated[
+    bool, Option("--accept-limits", help="Where a size cannot stay dynamic, write a file that fails on others.")
+]
+KeepUnverified = Annotated[
+    bool, Option("--keep-unverified", help="Write the file even if it does not match, marked so.")
+]
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks, and what the model prints.")]
 
 
-def example(inputs: Texts, dynamic: Texts, ranges: Texts, samples: Files, input_names: Texts, output_names: Texts) -> Example:
+def example(
+    inputs: Texts, dynamic: Texts, ranges: Texts, samples: Files, input_names: Texts, output_names: Texts
+) -> Example:
     from torchferry.sources import specs
 
     positional, named = specs.inputs(inputs or [])
@@ -65,9 +83,25 @@ def example(inputs: Texts, dynamic: Texts, ranges: Texts, samples: Files, input_
 
 
 def source(
-    model: str | None, args: Texts, weights: Path | None, key: str | None, load_with: str | None, trust: bool, paths: Files, plugins: Files
+    model: str | None,
+    args: Texts,
+    weights: Path | None,
+    key: str | None,
+    load_with: str | None,
+    trust: bool,
+    paths: Files,
+    plugins: Files,
 ) -> Source:
     from torchferry.sources import specs
     from torchferry.sources.models import Source
 
-    return Source(model, functools.partial(specs.arguments, args or []), weights, key, load_with, trust, paths or [], plugins or [])
+    return Source(
+        model,
+        functools.partial(specs.arguments, args or []),
+        weights,
+        key,
+        load_with,
+        trust,
+        paths or [],
+        plugins or [],
+    )

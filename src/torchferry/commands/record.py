@@ -18,9 +18,15 @@ class NormStats(enum.StrEnum):
 def record(
     script: Annotated[list[str], typer.Argument(metavar="-- SCRIPT.py [ARGS]", help="What you would give to python.")],
     output: o.Output,
-    module: Annotated[str | None, typer.Option(metavar="NAME", help="The class or the path of the module to convert.")] = None,
-    norm_stats: Annotated[NormStats | None, typer.Option(help="For a script in train mode: which statistics normalise.")] = None,
-    calls: Annotated[int, typer.Option(min=1, metavar="N", help="Stop the script after this many calls of its model.")] = 8,
+    module: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The class or the path of the module to convert.")
+    ] = None,
+    norm_stats: Annotated[
+        NormStats | None, typer.Option(help="For a script in train mode: which statistics normalise.")
+    ] = None,
+    calls: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Stop the script after this many calls of its model.")
+    ] = 8,
     inputs: o.Inputs = None,
     dynamic: o.Dynamic = None,
     ranges: o.Ranges = None,

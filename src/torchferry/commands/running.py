@@ -41,7 +41,11 @@ def fail(error: ConversionError, out: IO[str], err: IO[str], as_json: bool) -> i
 
 
 def _unexpected(error: Exception) -> ConversionError:
-    return ConversionError(f"torchferry itself failed. {describe(error)}", origin.raising(error), "Please report this, with the output of --debug.")
+    return ConversionError(
+        f"torchferry itself failed. {describe(error)}",
+        origin.raising(error),
+        "Please report this, with the output of --debug.",
+    )
 
 
 @contextlib.contextmanager
@@ -52,7 +56,11 @@ def _own_streams(debug: bool) -> Iterator[tuple[IO[str], IO[str]]]:
         ours = []
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-            ours.append(stack.enter_context(open(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="backslashreplace")))
+            ours.append(
+                stack.enter_context(
+                    open(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="backslashreplace")
+                )
+            )
             stack.callback(os.dup2, ours[-1].fileno(), stream.fileno())
             stack.callback(stream.flush)
             os.dup2(sink.fileno(), stream.fileno())

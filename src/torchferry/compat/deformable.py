@@ -17,7 +17,9 @@ def _convolve(x: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Ten
     try:
         from torchvision.ops import deform_conv2d
     except ImportError as error:
-        raise UsageError("Deformable convolution needs torchvision.", hint="Install it: pip install torchvision") from error
+        raise UsageError(
+            "Deformable convolution needs torchvision.", hint="Install it: pip install torchvision"
+        ) from error
     return deform_conv2d(x, offset, weight, bias, window[0:2], window[2:4], window[4:6], mask)
 
 
@@ -26,7 +28,19 @@ def dcn_v2_forward(x: Tensor, weight: Tensor, bias: Tensor, offset: Tensor, mask
     return _convolve(x, offset, mask, weight, bias, *numbers[2:8])
 
 
-_MMCV_NUMBERS = ("kernel_h", "kernel_w", "stride_h", "stride_w", "pad_h", "pad_w", "dilation_h", "dilation_w", "group", "deformable_group", "with_bias")  # fmt: skip
+_MMCV_NUMBERS = (
+    "kernel_h",
+    "kernel_w",
+    "stride_h",
+    "stride_w",
+    "pad_h",
+    "pad_w",
+    "dilation_h",
+    "dilation_w",
+    "group",
+    "deformable_group",
+    "with_bias",
+)
 
 
 def modulated_deform_conv_forward(*args: Any, **kwargs: Any) -> None:
@@ -71,7 +85,9 @@ class ModulatedDeformConv2d(nn.Conv2d):
         self.deform_groups = deform_groups
 
     def forward(self, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
-        return modulated_deform_conv2d(x, offset, mask, self.weight, self.bias, self.stride, self.padding, self.dilation)
+        return modulated_deform_conv2d(
+            x, offset, mask, self.weight, self.bias, self.stride, self.padding, self.dilation
+        )
 
 
 class ModulatedDeformConv2dPack(ModulatedDeformConv2d):
@@ -80,7 +96,9 @@ class ModulatedDeformConv2dPack(ModulatedDeformConv2d):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         count = 3 * self.deform_groups * self.kernel_size[0] * self.kernel_size[1]
-        self.conv_offset = nn.Conv2d(self.in_channels, count, self.kernel_size, self.stride, self.padding, self.dilation)
+        self.conv_offset = nn.Conv2d(
+            self.in_channels, count, self.kernel_size, self.stride, self.padding, self.dilation
+        )
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         predicted = self.conv_offset(x)

@@ -100,13 +100,17 @@ def without_gpu(journal: Journal) -> Iterator[None]:
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     """With TF32, a convolution on a GPU is a thousand times further from the truth."""
-    backends = torch.backends
-    kinds = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
+    backends, cudnn = torch.backends, torch.backends.cudnn
+    kinds = [backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]
     reduced = {kind: kind.fp32_precision for kind in kinds if kind.fp32_precision in ("tf32", "bf16")}
     try:
         for kind in reduced:
             kind.fp32_precision = "ieee"
+        if cudnn.conv in reduced:  # the older switch, which torch refuses to read while the two disagree
+            cudnn.allow_tf32 = False
         yield
     finally:
+        if cudnn.conv in reduced:
+            cudnn.allow_tf32 = True
         for kind, precision in reduced.items():
             kind.fp32_precision = precision

@@ -34,7 +34,9 @@ class Imports:
     def __init__(self, journal: Journal, kernels: Kernels) -> None:
         self.journal, self.kernels = journal, kernels
         #: Called with a module of that name as soon as it is loaded. Each may enter patches on the stack.
-        self.on_load: dict[str, Callable[[ModuleType, contextlib.ExitStack], None]] = dict.fromkeys(moved.NAMES, self._keep_old_names)
+        self.on_load: dict[str, Callable[[ModuleType, contextlib.ExitStack], None]] = dict.fromkeys(
+            moved.NAMES, self._keep_old_names
+        )
         self._stood_in: dict[str, None] = {}
         self._empty: dict[Path, None] = {}
         self._stack = contextlib.ExitStack()
@@ -44,7 +46,11 @@ class Imports:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         self._import, self._import_module = builtins.__import__, importlib.import_module
-        with self._stack, patched(builtins, "__import__", self._statement), patched(importlib, "import_module", self._call):
+        with (
+            self._stack,
+            patched(builtins, "__import__", self._statement),
+            patched(importlib, "import_module", self._call),
+        ):
             self.notice_loaded()
             yield
 
@@ -120,8 +126,9 @@ class Imports:
             return None
         elif (replacement := self._stand_in(full, missing, frame)) is None:
             return None
-        parent, _, leaf = full.rpartition(".")
-        if fromlist or not parent:
+        if "*" in fromlist and isinstance(replacement, StandIn):
+            vars(replacement)["__all__"] = _unbound_names(frame)
+        if fromlist or "." not in full:
             return replacement
         top = full.partition(".")[0]
         if top == missing:
@@ -138,6 +145,7 @@ class Imports:
             return module
         old = moved.NAMES.get(module.__name__, {})
         supplied = {}
+        may_lack = hasattr(module, "__path__") or origin.is_installed(getattr(module, "__file__", None) or "")
         for name in fromlist:
             full = f"{module.__name__}.{name}"
             if hasattr(module, name) or full in sys.modules:
@@ -148,9 +156,8 @@ class Imports:
                 if _escapes(frame):
                     raise UsageError(f"Cannot import {full}: {_submodule_advice(folder)}", origin.calling())
                 self._empty[folder] = None
-            elif hasattr(module, "__path__") or origin.is_installed(getattr(module, "__file__", None) or ""):
-                if (stand_in := self._stand_in(full, full, frame)) is not None:
-                    supplied[name] = self.kernels.supply(full) or stand_in
+            elif may_lack and (stand_in := self._stand_in(full, full, frame)) is not None:
+                supplied[name] = self.kernels.supply(full) or stand_in
         if not supplied:
             return module
         present = {name: getattr(module, name) for name in fromlist if hasattr(module, name)}
@@ -221,6 +228,13 @@ def _swallows(node: ast.Try | ast.With) -> bool:
         return any(names(item.context_expr) & _CATCH_ALL for item in node.items)
     catching = [handler for handler in node.handlers if handler.type is None or names(handler.type) & _CATCH_ALL]
     return bool(catching) and not isinstance(catching[0].body[-1], ast.Raise)
+
+
+def _unbound_names(frame: FrameType) -> list[str]:
+    """What a file must expect of its `import *`: the names that it reads, and that nothing else gives it."""
+    nodes = list(ast.walk(_tree(frame)))
+    read = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    return sorted(read - frame.f_globals.keys() - vars(builtins).keys())
 
 
 def _used_paths(frame: FrameType, full: str) -> set[str]:

@@ -82,24 +82,31 @@ class Kernel:
             return self.run_equivalent(args, kwargs)
         self._checked = True
         self._compare((result, list(args), kwargs), (self.run_equivalent(*copies), *copies))
-        self.owner.journal.repair(f"Replaced {self.name} with its PyTorch equivalent, checked against the original.")
         return result
 
     def run_equivalent(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         assert self.equivalent is not None
         if self.original is None:
             self.owner.journal.repair(f"Supplied {self.name} in plain PyTorch, as no build of it runs here.")
+        else:
+            self.owner.journal.repair(f"Replaced {self.name} with its PyTorch equivalent.")
         return self.equivalent(*self.operands(args), **kwargs)
 
     def _compare(self, truth: Any, ours: Any) -> None:
         returned = [[leaf for leaf in pytree.tree_leaves(each[0]) if torch.is_tensor(leaf)] for each in (truth, ours)]
-        fault = None if len(returned[0]) == len(returned[1]) else f"it gives {len(returned[1])} tensors, not {len(returned[0])}"
+        fault = (
+            None
+            if len(returned[0]) == len(returned[1])
+            else f"it gives {len(returned[1])} tensors, not {len(returned[0])}"
+        )
         for expected, got in zip(*returned):
             if expected.shape != got.shape or expected.dtype != got.dtype:
                 fault = f"it gives {got.dtype} {list(got.shape)}, not {expected.dtype} {list(expected.shape)}"
             elif expected.numel():
                 error = (expected.double() - got.double()).nan_to_num().abs().max().item()
-                if error > max(_AGREEMENT, 8 * _epsilon(expected)) * max(1.0, expected.double().nan_to_num().abs().max().item()):
+                if error > max(_AGREEMENT, 8 * _epsilon(expected)) * max(
+                    1.0, expected.double().nan_to_num().abs().max().item()
+                ):
                     fault = f"they differ by {error:.3g}"
         if fault:
             message = f"The equivalent of {self.name} does not match the original: {fault}."
@@ -184,7 +191,9 @@ class Kernels:
             self._scanned.add(key)
             local = custom and not origin.is_installed(str(vars(module).get("__file__") or "<frozen"))
             for name, value in list(vars(module).items()):
-                if name in leaves or (local and isinstance(value, types.BuiltinFunctionType) and value.__name__ in leaves):
+                if name in leaves or (
+                    local and isinstance(value, types.BuiltinFunctionType) and value.__name__ in leaves
+                ):
                     self._replace(module, name, value)
         for function in _subclasses(torch.autograd.Function) if custom else ():
             name = f"{function.__module__}.{function.__name__}"
@@ -193,12 +202,19 @@ class Kernels:
                 self._stack.enter_context(patched(function, "forward", staticmethod(kernel)))
         for name in names:
             library, _, operator = name.partition("::")
-            if operator and name not in self._made and not hasattr(getattr(torch.ops, library), operator) and self.equivalent(name):
+            if (
+                operator
+                and name not in self._made
+                and not hasattr(getattr(torch.ops, library), operator)
+                and self.equivalent(name)
+            ):
                 self._stack.enter_context(patched(getattr(torch.ops, library), operator, self._kernel(name, None)))
 
     def _replace(self, module: types.ModuleType, name: str, value: Any) -> None:
         compiled = isinstance(value, types.BuiltinFunctionType)
-        if not compiled and not (isinstance(value, types.FunctionType | functools.partial) and name not in deformable.KERNELS):
+        if not compiled and not (
+            isinstance(value, types.FunctionType | functools.partial) and name not in deformable.KERNELS
+        ):
             return
         home = getattr(value, "__module__", None) or module.__name__
         path = f"{home}.{getattr(value, '__name__', name)}"
@@ -219,7 +235,7 @@ def _mmcv_op(path: str) -> Any:
     return deformable.MMCV_OPS.get(path.rpartition(".")[2]) if path.startswith("mmcv.ops.") else None
 
 
-def _subclasses(base: type) -> Iterator[Any]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

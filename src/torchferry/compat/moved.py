@@ -79,9 +79,15 @@ NAMES: dict[str, dict[str, str | Callable[[], Any]]] = {
             pkgutil.resolve_name("torchvision.ops:Conv2dNormActivation"), activation_layer=torch.nn.ReLU6
         ),
     },
-    "torchvision.transforms": {"Scale": "torchvision.transforms:Resize", "RandomSizedCrop": "torchvision.transforms:RandomResizedCrop"},
+    "torchvision.transforms": {
+        "Scale": "torchvision.transforms:Resize",
+        "RandomSizedCrop": "torchvision.transforms:RandomResizedCrop",
+    },
     "timm.models.vision_transformer": {"HybridEmbed": "timm.layers:HybridEmbed"},
-    **{f"torchvision.models.{name}": {"model_urls": _old_urls, "load_state_dict_from_url": _LOAD_URL} for name in _URL_HOLDERS},
+    **{
+        f"torchvision.models.{name}": {"model_urls": _old_urls, "load_state_dict_from_url": _LOAD_URL}
+        for name in _URL_HOLDERS
+    },
 }
 
 #: Modules that live on under another name, with all that is below them.

@@ -34,7 +34,9 @@ class StandIn:
         def absent(_: object, name: str) -> Any:
             return getattr(self, name)
 
-        return (type("StandIn", (), {"__init__": lambda *_, **__: None, "__getattr__": absent, "__call__": self.__call__}),)
+        return (
+            type("StandIn", (), {"__init__": lambda *_, **__: None, "__getattr__": absent, "__call__": self.__call__}),
+        )
 
     def __getitem__(self, key: Any) -> Any:
         return self
@@ -64,7 +66,11 @@ class StandIn:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        values = [part for value in (*args, *(kwargs or {}).values()) for part in (value if isinstance(value, list | tuple) else [value])]
+        values = [
+            part
+            for value in (*args, *(kwargs or {}).values())
+            for part in (value if isinstance(value, list | tuple) else [value])
+        ]
         StandIn._fail(next(value for value in values if isinstance(value, cls)))
 
     def _fail(self, *_: Any, **__: Any) -> NoReturn:

@@ -69,7 +69,10 @@ class Axes:
     def without(self, fixed: Iterable[str]) -> Axes:
         gone = set(fixed)
         return Axes(
-            {name: {i: label for i, label in labels.items() if label not in gone} for name, labels in self.labels.items()},
+            {
+                name: {i: label for i, label in labels.items() if label not in gone}
+                for name, labels in self.labels.items()
+            },
             {label: size for label, size in self.example.items() if label not in gone},
             {label: bounds for label, bounds in self.ranges.items() if label not in gone},
         )

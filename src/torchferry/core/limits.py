@@ -55,6 +55,11 @@ def _plain_facts(domain: Domain, valid: Mask) -> Iterator[tuple[str, Sym]]:
             rest = lowest % step
             text = f"{name} is {rest} more than a multiple of {step}" if rest else f"{name} is a multiple of {step}"
             yield text, algebra.eq(algebra.mod(symbol, step), rest)
+        for period, sign in itertools.product((128, 64, 32, 16, 8, 4), (-1, 1)):
+            rests = np.unique(sign * sizes % period)
+            if 1 < len(rests) == rests[-1] + 1 < period and len(sizes) > 4 * period:
+                text = f"{name} is a multiple of {period}, or up to {rests[-1]} {'less' if sign < 0 else 'more'}"
+                yield text, algebra.le(algebra.mod(algebra.mul(sign, symbol), period), int(rests[-1]))
         yield f"{name} is at least {lowest}", algebra.ge(symbol, lowest)
         # Where valid sizes are rare, the largest one found says nothing of those beyond it.
         if len(sizes) == (highest - lowest) // max(step, 1) + 1:

@@ -45,7 +45,9 @@ def is_ours(file: str) -> bool:
 
 def is_installed(file: str) -> bool:
     """Whether the file belongs to Python or to an installed package, and not to a checkout."""
-    return file.startswith((_STANDARD, "<frozen")) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    return file.startswith((_STANDARD, "<frozen")) or not {"site-packages", "dist-packages"}.isdisjoint(
+        Path(file).parts
+    )
 
 
 @functools.cache
@@ -58,7 +60,10 @@ def is_users(file: str) -> bool:
 
 @functools.cache
 def _frameworks() -> tuple[str, ...]:
-    specs = [getattr(sys.modules.get(name), "__spec__", None) or importlib.util.find_spec(name) for name in ("torch", "numpy")]
+    specs = [
+        getattr(sys.modules.get(name), "__spec__", None) or importlib.util.find_spec(name)
+        for name in ("torch", "numpy")
+    ]
     return tuple(os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin)
 
 

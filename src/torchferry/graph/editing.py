@@ -51,7 +51,9 @@ def _gather_constants(graph: ir.Graph) -> None:
             if value.producer() is None and not value.is_initializer():
                 value.name = _free_name(graph, value.name or "constant")
                 graph.register_initializer(value)
-    for name in [name for name, value in graph.initializers.items() if not value.uses() and not value.is_graph_output()]:
+    for name in [
+        name for name, value in graph.initializers.items() if not value.uses() and not value.is_graph_output()
+    ]:
         del graph.initializers[name]
 
 

@@ -33,7 +33,7 @@ def _expand(x: np.ndarray, shape: np.ndarray) -> np.ndarray | None:
 
 def _range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> np.ndarray | None:
     short = start.dtype.kind == "i" and (limit - start) // delta <= 16 * LARGEST_GROWTH
-    return np.arange(start, limit, delta, dtype=start.dtype) if short else None
+    return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype) if short else None
 
 
 #: These only move the elements of their first input (for Concat, of all), whatever those are.

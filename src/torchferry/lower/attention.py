@@ -11,7 +11,9 @@ from torchferry.lower.legaliser import Lowering, lowers
 
 
 @lowers("Attention", since=23)
-def native_attention(op: Lowering, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float) -> Value | None:
+def native_attention(
+    op: Lowering, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float
+) -> Value | None:
     """Runtimes differ on rows that a mask hides wholly, and the operator does not broadcast."""
     shapes = [list(x.shape or []) for x in (q, k, v)]
     if mask is not None or any(len(shape) != 4 or shape[:2] != shapes[0][:2] for shape in shapes):

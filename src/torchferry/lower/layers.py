@@ -34,7 +34,9 @@ def group_norm(op: Lowering, x: Value, scale: Value, bias: Value, *, num_groups:
     grouped = op.Reshape(x, [0, num_groups, -1])
     normal = op.InstanceNormalization(grouped, [1.0] * num_groups, [0.0] * num_groups, epsilon=epsilon)
     per_channel = [-1] + [1] * (len(x.shape) - 2)
-    return op.Add(op.Mul(op.Reshape(normal, op.Shape(x)), op.Reshape(scale, per_channel)), op.Reshape(bias, per_channel))
+    return op.Add(
+        op.Mul(op.Reshape(normal, op.Shape(x)), op.Reshape(scale, per_channel)), op.Reshape(bias, per_channel)
+    )
 
 
 @lowers("RMSNorm")

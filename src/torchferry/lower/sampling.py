@@ -79,4 +79,6 @@ def deform_conv(
     factor = None if mask is None else op.Reshape(mask, points)
     read = bilinear(op, images, position(0, height, [1, -1, 1]), position(1, width, [1, 1, -1]), factor)
     columns = op.Reshape(op.Transpose(read, perm=[0, 2, 1]), op.shape(-1, per_group * group * taps, height, width))
-    return op.Conv(columns, op.Reshape(weight, [filters, per_group * taps, 1, 1]), bias, group=group, kernel_shape=[1, 1])
+    return op.Conv(
+        columns, op.Reshape(weight, [filters, per_group * taps, 1, 1]), bias, group=group, kernel_shape=[1, 1]
+    )

@@ -14,4 +14,6 @@ def of_result(result: Result) -> str:
 
 
 def of_error(error: ConversionError) -> str:
-    return json.dumps({"files": [], "verified": False, "error": {"message": error.message, "where": error.where, "hint": error.hint}})
+    return json.dumps(
+        {"files": [], "verified": False, "error": {"message": error.message, "where": error.where, "hint": error.hint}}
+    )

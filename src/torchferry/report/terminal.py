@@ -33,7 +33,9 @@ def progress(screen: Console) -> Iterator[Callable[[str], None]]:
 def show_result(screen: Console, result: Result) -> None:
     verdict = Text("Verified", "bold green") if result.verified else Text("Not verified", "bold yellow")
     size = sum(map(os.path.getsize, result.files))
-    screen.print(verdict + Text(f": {', '.join(result.files)} ({_size(size)}, {result.seconds:.1f} s)", "default not bold"))
+    screen.print(
+        verdict + Text(f": {', '.join(result.files)} ({_size(size)}, {result.seconds:.1f} s)", "default not bold")
+    )
     rows = {
         "inputs": list(map(_port, result.inputs)),
         "outputs": list(map(_port, result.outputs)),

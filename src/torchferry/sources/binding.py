@@ -33,7 +33,9 @@ class Call:
 
     def tensors(self) -> list[tuple[trees.Path, torch.Tensor]]:
         found = trees.arrays(self.values)
-        return [(path, leaf.detach() if torch.is_tensor(leaf) else torch.from_numpy(leaf.copy())) for path, leaf in found]
+        return [
+            (path, leaf.detach() if torch.is_tensor(leaf) else torch.from_numpy(leaf.copy())) for path, leaf in found
+        ]
 
     def constants(self) -> list[tuple[trees.Path, Any]]:
         return [(path, leaf) for path, leaf in trees.leaves(self.values, trees.attributes) if not trees.is_array(leaf)]
@@ -47,7 +49,9 @@ class Call:
 def parameters(model: torch.nn.Module) -> list[Parameter]:
     if isinstance(model, torch.jit.ScriptModule):
         return [
-            Parameter(arg.name, Parameter.POSITIONAL_OR_KEYWORD, default=None if arg.has_default_value() else Parameter.empty)
+            Parameter(
+                arg.name, Parameter.POSITIONAL_OR_KEYWORD, default=None if arg.has_default_value() else Parameter.empty
+            )
             for arg in model.forward.schema.arguments[1:]
         ]
     return list(inspect.signature(model.forward).parameters.values())
@@ -62,7 +66,9 @@ def bind(model: torch.nn.Module, inputs: Any) -> Call:
     given = _arguments(inputs, sum(p.default is p.empty for p in ordered))
 
     if len(given.args) > len(ordered) and rest is None:
-        raise UsageError(f"{len(given.args)} positional inputs were given, but forward takes {len(ordered)}.", hint=usage)
+        raise UsageError(
+            f"{len(given.args)} positional inputs were given, but forward takes {len(ordered)}.", hint=usage
+        )
     labels = [p.name for p in ordered] + [f"{rest}_{index}" for index in range(len(given.args))]
     values = dict(zip(labels, given.args))
     for name in given.kwargs:
@@ -138,7 +144,9 @@ def _labels(key: str, labels: Any) -> dict[int, str]:
         return {index: f"{key}_axis_{index}" for index in labels}
     if isinstance(labels, Mapping) and all(isinstance(i, int) and isinstance(n, str) and n for i, n in labels.items()):
         return dict(labels)
-    raise UsageError(f"`dynamic` for '{key}' must map axes to names, not {labels!r}.", hint='For example: {0: "batch"}.')
+    raise UsageError(
+        f"`dynamic` for '{key}' must map axes to names, not {labels!r}.", hint='For example: {0: "batch"}.'
+    )
 
 
 def _range(label: str, bounds: Any, example: Mapping[str, int]) -> tuple[int, int]:

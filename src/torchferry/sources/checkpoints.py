@@ -43,10 +43,14 @@ def load_weights(model: torch.nn.Module, path: Path, journal: Journal, key: str 
     own = model.state_dict()
     candidates = [each for entry, state in _entries(content) for each in _readings(entry, state, own)]
     if not candidates:
-        raise UsageError(f"{path} holds no named tensors.", hint="If it needs its own code to load, add --trust-pickle.")
+        raise UsageError(
+            f"{path} holds no named tensors.", hint="If it needs its own code to load, add --trust-pickle."
+        )
     if key is not None:
         keys = list(dict.fromkeys(each.key for each in candidates))
-        candidates = [each for each in candidates if each.key == key] or [each for each in candidates if each.entry == key]
+        candidates = [each for each in candidates if each.key == key] or [
+            each for each in candidates if each.entry == key
+        ]
         if not candidates:
             raise UsageError(f"{path} has no weights under '{key}'.", hint=suggest(key, keys))
     best = min(candidates, key=lambda each: each.faults)
@@ -111,7 +115,9 @@ def _readings(entry: str, saved: State, own: State) -> Iterator[Candidate]:
     targets = {plain(key): key for key in own}
     prefixes = {"": None}
     for key in map(plain, saved):
-        prefixes |= {key[: cut + 1]: None for cut, letter in enumerate(key) if letter == "." and key[cut + 1 :] in targets}
+        prefixes |= {
+            key[: cut + 1]: None for cut, letter in enumerate(key) if letter == "." and key[cut + 1 :] in targets
+        }
     for prefix in prefixes:
         inside = {key: plain(key).removeprefix(prefix) for key in saved if plain(key).startswith(prefix)}
         state = {targets.get(name, name): saved[key] for key, name in inside.items()}
@@ -129,11 +135,18 @@ def _apply(model: torch.nn.Module, chosen: Candidate, path: Path, own: Any) -> N
         hint = "Check that the constructor's arguments (--arg) are those that the checkpoint was trained with."
         return UsageError(f"{path}{where} does not fit the model: {cause}.", hint=hint)
 
-    state: Any = collections.OrderedDict((key, value) for key, value in chosen.state.items() if key in own or not key.endswith(_COUNTERS))
+    state: Any = collections.OrderedDict(
+        (key, value) for key, value in chosen.state.items() if key in own or not key.endswith(_COUNTERS)
+    )
     state._metadata = getattr(own, "_metadata", None)
     shared = [key for key in state if key in own and not torch.nn.parameter.is_lazy(own[key])]
-    if misshapen := [key for key in shared if state[key].shape != own[key].shape and (state[key].numel(), own[key].numel()) != (1, 1)]:
-        shapes = [f"{key} has shape {describe_shape(state[key].shape)}, not {describe_shape(own[key].shape)}" for key in misshapen]
+    if misshapen := [
+        key for key in shared if state[key].shape != own[key].shape and (state[key].numel(), own[key].numel()) != (1, 1)
+    ]:
+        shapes = [
+            f"{key} has shape {describe_shape(state[key].shape)}, not {describe_shape(own[key].shape)}"
+            for key in misshapen
+        ]
         raise refuse(shorten(shapes, 3))
     try:
         missing, extra = model.load_state_dict(state, strict=False)
@@ -141,7 +154,11 @@ def _apply(model: torch.nn.Module, chosen: Candidate, path: Path, own: Any) -> N
         raise refuse(describe(error)) from error
     # safetensors stores tied weights under one of their names only.
     loaded = {own[key].data_ptr() for key in shared}
-    missing = [key for key in missing if not key.endswith(_COUNTERS) and not (key in own and own[key].data_ptr() in loaded)]
-    causes = [f"{len(keys)} {kind} ({shorten(keys)})" for kind, keys in (("missing", missing), ("extra", extra)) if keys]
+    missing = [
+        key for key in missing if not key.endswith(_COUNTERS) and not (key in own and own[key].data_ptr() in loaded)
+    ]
+    causes = [
+        f"{len(keys)} {kind} ({shorten(keys)})" for kind, keys in (("missing", missing), ("extra", extra)) if keys
+    ]
     if causes:
         raise refuse("of its weights, " + " and ".join(causes))

@@ -40,7 +40,9 @@ def _timm(name: str, pretrained: bool, args: dict[str, Any]) -> Built:
     model = timm.create_model(name, pretrained=pretrained, **args)
     channels, *size = model.pretrained_cfg["input_size"]
     chosen = args.get("img_size", size)
-    return model, (torch.rand(1, args.get("in_chans", channels), *([chosen] * 2 if isinstance(chosen, int) else chosen)),)
+    return model, (
+        torch.rand(1, args.get("in_chans", channels), *([chosen] * 2 if isinstance(chosen, int) else chosen)),
+    )
 
 
 def _hugging_face(name: str, pretrained: bool, args: dict[str, Any]) -> Built:
@@ -50,7 +52,9 @@ def _hugging_face(name: str, pretrained: bool, args: dict[str, Any]) -> Built:
         config.use_cache = False
     saved_as = getattr(transformers, (config.architectures or [""])[0], None)
     if pretrained:
-        model = (saved_as or transformers.AutoModel).from_pretrained(name, config=config, **{"dtype": torch.float32} | rest)
+        model = (saved_as or transformers.AutoModel).from_pretrained(
+            name, config=config, **{"dtype": torch.float32} | rest
+        )
     else:
         model = saved_as(config) if saved_as else transformers.AutoModel.from_config(config)
     if model.main_input_name == "pixel_values":

@@ -33,7 +33,9 @@ class Source:
     """A model, and all that is needed to build it."""
 
     model: Any
-    args: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None  # a callable runs once the repo is importable
+    args: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = (
+        None  # a callable runs once the repo is importable
+    )
     weights: FilePath | None = None
     weights_key: str | None = None
     load_with: str | None = None
@@ -80,7 +82,11 @@ def _split(model: Any) -> tuple[str, str]:
         hub, _, name = text.partition(":")
         return hub, name
     home, _, name = text.rpartition(":")
-    return (home, name) if home and all(part.isidentifier() for part in name.split(".")) and not os.path.isfile(text) else (text, "")
+    return (
+        (home, name)
+        if home and all(part.isidentifier() for part in name.split(".")) and not os.path.isfile(text)
+        else (text, "")
+    )
 
 
 def import_folders(source: Source) -> list[Path]:
@@ -92,7 +98,9 @@ def import_folders(source: Source) -> list[Path]:
         return folders if folders or not home or home in HUBS else [Path.cwd()]
     file = Path(home).resolve()
     if not file.is_file():
-        raise UsageError(f"There is no file {home}.", hint=suggest(file.name, [each.name for each in file.parent.glob("*.py")]))
+        raise UsageError(
+            f"There is no file {home}.", hint=suggest(file.name, [each.name for each in file.parent.glob("*.py")])
+        )
     # The file's own folder comes last, for code that imports its neighbours as a script would.
     return [*(folders or [roots.find_root(file)]), file.parent]
 
@@ -140,10 +148,14 @@ def _read(path: Path, trust: bool) -> Any:
     held = [content, *(content.values() if isinstance(content, Mapping) else ())]
     whole = [item for item in held if isinstance(item, torch.nn.Module) or "_modules" in getattr(item, "contents", ())]
     if not whole:
-        raise UsageError(f"{path} holds weights, but no model.", hint=f"Name the model's class, and pass --weights {path}.")
+        raise UsageError(
+            f"{path} holds weights, but no model.", hint=f"Name the model's class, and pass --weights {path}."
+        )
     if refused:
         hint = "If you trust the file, add --trust-pickle."
-        raise UsageError(f"{path} is a pickled model, and loading it runs code: {shorten(dict.fromkeys(refused), 3)}.", hint=hint)
+        raise UsageError(
+            f"{path} is a pickled model, and loading it runs code: {shorten(dict.fromkeys(refused), 3)}.", hint=hint
+        )
     return whole[0]
 
 
@@ -172,7 +184,9 @@ def _instantiate(found: Any, name: str, source: Source, journal: Journal) -> Bui
     for key in args.keys() - named.keys():
         if all(p.kind != p.VAR_KEYWORD for p in parameters):
             raise UsageError(f"{name} has no argument '{key}'.", hint=suggest(key, named))
-        journal.warn(f"{name} has no argument '{key}' of its own; only its **kwargs took it. Check that it had an effect.")
+        journal.warn(
+            f"{name} has no argument '{key}' of its own; only its **kwargs took it. Check that it had an effect."
+        )
     if missing := [key for key, p in named.items() if p.default is p.empty and key not in args]:
         raise UsageError(f"{name} needs a value for {shorten(missing)}.", hint=f"Pass --arg {missing[0]}=VALUE.")
     with roots.running_users_code(f"build {name}"):

@@ -18,8 +18,12 @@ import torch
 from torchferry.core.errors import UsageError, describe
 
 _REBUILDERS = {
-    "_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter", "_rebuild_parameter_with_state",
-}  # fmt: skip
+    "_rebuild_tensor",
+    "_rebuild_tensor_v2",
+    "_rebuild_tensor_v3",
+    "_rebuild_parameter",
+    "_rebuild_parameter_with_state",
+}
 
 
 class Inert:
@@ -102,7 +106,9 @@ def check_file(path: Path) -> bytes:
     if text.startswith(b"version https://git-lfs"):
         raise UsageError(f"{path} is a Git LFS pointer, not the weights.", hint="Run `git lfs pull` in its repository.")
     if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<!--")):
-        raise UsageError(f"{path} is an HTML download page, not the weights.", hint="Download the file itself in a browser.")
+        raise UsageError(
+            f"{path} is an HTML download page, not the weights.", hint="Download the file itself in a browser."
+        )
     if head.startswith(b"PK\x03\x04") and not zipfile.is_zipfile(path):
         raise UsageError(f"{path} is truncated: its archive has no end.", hint="Download it again.")
     return head
@@ -112,7 +118,10 @@ def load(path: Path, trust: bool, layers: bool = False) -> tuple[Any, list[str]]
     """The file's content on the CPU, and the names of the classes that `Inert` replaced."""
     head, refused = check_file(path), list[str]()
     if is_torchscript(path) and not trust:
-        raise UsageError(f"{path} is a TorchScript program, and loading it runs its code.", hint="Pass it as MODEL, or add --trust-pickle.")
+        raise UsageError(
+            f"{path} is a TorchScript program, and loading it runs its code.",
+            hint="Pass it as MODEL, or add --trust-pickle.",
+        )
     try:
         if head[8:9] == b"{":
             return safetensors.torch.load_file(path), []
@@ -123,6 +132,10 @@ def load(path: Path, trust: bool, layers: bool = False) -> tuple[Any, list[str]]
         raise
     except Exception as error:  # a damaged pickle can raise anything
         if isinstance(error, ImportError | AttributeError) and trust:
-            raise UsageError(f"{path} needs code that is not here. {describe(error)}", hint="Add its folder with --path.") from error
+            raise UsageError(
+                f"{path} needs code that is not here. {describe(error)}", hint="Add its folder with --path."
+            ) from error
         hint = "Download it again. If it is in the model's own format, name the method that reads it with --load-with."
-        raise UsageError(f"{path} is truncated, damaged or no PyTorch checkpoint. {describe(error)}", hint=hint) from error
+        raise UsageError(
+            f"{path} is truncated, damaged or no PyTorch checkpoint. {describe(error)}", hint=hint
+        ) from error

@@ -23,29 +23,37 @@ def find_root(file: Path) -> Path:
     folders = [file.parent]
     while len(folders) < _HEIGHT and "." not in folders[-1].name and folders[-1].parent != folders[-1]:
         folders.append(folders[-1].parent)
-    return min(folders, key=lambda root: len(_unresolved(file, root)))
+    found = {root: _resolve(file, root) for root in folders}
+    # An import that resolves nowhere is a package that is not installed, and says nothing about the root.
+    local = {name for outcomes in found.values() for name, resolves in outcomes.items() if resolves}
+    return min(folders, key=lambda root: sum(not resolves for name, resolves in found[root].items() if name in local))
 
 
-def _unresolved(file: Path, root: Path) -> set[str]:
-    """What the file and the local files that it reaches import, and that is not under the root."""
-    missing, seen, pending = set(), set(), [file]
+def _resolve(file: Path, root: Path) -> dict[str, bool]:
+    """For each import of the file, and of the local files that it reaches, whether it is under the root."""
+    outcomes, seen, pending = {}, set(), [file]
     while pending:
         if (current := pending.pop()) in seen:
             continue
         seen.add(current)
         package = current.parent.relative_to(root).parts
         for level, parts, names in _imports(current):
-            base = package[: len(package) - level + 1] if level else ()
-            target = root.joinpath(*base, *parts)
-            if level > len(package) or not (target.is_dir() or target.with_name(f"{target.name}.py").is_file()):
-                missing.add("." * level + ".".join(parts))
+            if not level and _is_installed(parts[0]):
                 continue
-            options = [target.with_name(f"{target.name}.py"), target / "__init__.py", *(target / f"{n}.py" for n in names)]
-            found = [option for option in options if option.is_file()]
-            pending += found
-            if not found and not level:  # a bare folder counts for less than a module, and loses to an installed one
-                missing.add(".".join(parts))
-    return missing
+            target = root.joinpath(*(package[: len(package) - level + 1] if level else ()), *parts)
+            options = [Path(f"{target}.py"), target / "__init__.py", *(target / f"{name}.py" for name in names)]
+            files = [
+                option
+                for option in options
+                if level <= len(package) and option.is_file() and option.is_relative_to(root)
+            ]
+            outcomes[f"{current if level else ''}{'.' * level}{'.'.join(parts)}"] = bool(files)
+            pending += files
+    return outcomes
+
+
+def _is_installed(name: str) -> bool:
+    return name in sys.stdlib_module_names or any(map(origin.is_installed, _locations(sys.modules.get(name, sys))))
 
 
 def _imports(file: Path) -> Iterator[tuple[int, list[str], list[str]]]:
@@ -73,7 +81,11 @@ def importable(folders: Sequence[Path]) -> Iterator[None]:
         yield
     finally:
         added = [Path(entry).absolute() for entry in sys.path if entry not in path and isinstance(entry, str)]
-        local = [name for name, module in sys.modules.copy().items() if name not in before and _lies_in(module, [*folders, *added])]
+        local = [
+            name
+            for name, module in sys.modules.copy().items()
+            if name not in before and _lies_in(module, [*folders, *added])
+        ]
         for name in local:
             del sys.modules[name]
         sys.modules.update(hidden)
@@ -82,7 +94,9 @@ def importable(folders: Sequence[Path]) -> Iterator[None]:
 
 def _locations(module: ModuleType) -> list[str]:
     own = getattr(module, "__dict__", {})
-    return [own["__file__"]] if isinstance(own.get("__file__"), str) else list(getattr(own.get("__path__"), "_path", []))
+    return (
+        [own["__file__"]] if isinstance(own.get("__file__"), str) else list(getattr(own.get("__path__"), "_path", []))
+    )
 
 
 def _lies_in(module: ModuleType, folders: Sequence[Path]) -> bool:
@@ -108,9 +122,7 @@ def dotted_name(file: Path, roots: Sequence[Path]) -> str:
 
 def import_file(file: Path, name: str) -> ModuleType:
     """Falls back on the file's path where its name is taken, or is not one that `import` could spell."""
-    top = name.partition(".")[0]
-    taken = top in sys.stdlib_module_names or any(map(origin.is_installed, _locations(sys.modules.get(top, sys))))
-    if not taken and "." not in file.stem:
+    if not _is_installed(name.partition(".")[0]) and "." not in file.stem:
         module = import_module(name)
         if Path(module.__file__ or "") == file:
             return module
@@ -136,7 +148,9 @@ def running_users_code(action: str) -> Iterator[None]:
     except ConversionError:
         raise
     except (Exception, SystemExit) as error:
-        hint = "If its import root is another folder, name that with --path." if isinstance(error, ImportError) else None
+        hint = (
+            "If its import root is another folder, name that with --path." if isinstance(error, ImportError) else None
+        )
         raise UsageError(f"Cannot {action}. {describe(error)}", origin.raising(error), hint) from error
     finally:
         sys.argv = arguments

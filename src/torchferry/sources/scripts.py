@@ -26,7 +26,15 @@ from torchferry.sources import pickles
 from torchferry.sources.binding import Arguments
 from torchferry.sources.watching import Enough, Watcher
 
-_WINDOW_FUNCTIONS = ("imshow", "namedWindow", "moveWindow", "resizeWindow", "destroyWindow", "destroyAllWindows", "setMouseCallback")
+_WINDOW_FUNCTIONS = (
+    "imshow",
+    "namedWindow",
+    "moveWindow",
+    "resizeWindow",
+    "destroyWindow",
+    "destroyAllWindows",
+    "setMouseCallback",
+)
 
 
 @dataclass
@@ -39,10 +47,16 @@ class Script:
 
     @classmethod
     def parse(cls, words: Sequence[str]) -> Script:
-        words = list(words[1:] if words and Path(words[0]).name.lower().startswith("python") and not words[0].endswith(".py") else words)
+        words = list(
+            words[1:]
+            if words and Path(words[0]).name.lower().startswith("python") and not words[0].endswith(".py")
+            else words
+        )
         is_module = words[:1] == ["-m"]
         if len(words) <= is_module:
-            raise UsageError("Name the script to run.", hint="For example: torchferry record -o m.onnx -- detect.py --weights w.pth")
+            raise UsageError(
+                "Name the script to run.", hint="For example: torchferry record -o m.onnx -- detect.py --weights w.pth"
+            )
         if not is_module and not os.path.isfile(words[0]):
             raise UsageError(f"There is no file {words[0]}.")
         return cls(words[is_module], words[is_module + 1 :], is_module)
@@ -64,13 +78,20 @@ def run(script: Script, watcher: Watcher, compat: Compat, trust_pickle: bool) ->
         stack.enter_context(_unattended(compat))
         stack.enter_context(patched(sys, "argv", [script.name, *script.arguments]))
         stack.enter_context(patched(torch, "load", _tolerant(torch.load, compat, trust_pickle)))
-        for owner, name in (torch.onnx, "export"), (torch.onnx, "_export"), (torch.onnx.utils, "export"), (torch.onnx.utils, "_export"):
+        for owner, name in (
+            (torch.onnx, "export"),
+            (torch.onnx, "_export"),
+            (torch.onnx.utils, "export"),
+            (torch.onnx.utils, "_export"),
+        ):
             stack.enter_context(patched(owner, name, export))
         stack.callback(os.chdir, os.getcwd())
         complaints = stack.enter_context(contextlib.redirect_stderr(_Tee(sys.stderr)))
         try:
             with compat.loading(), watcher.active():
-                runpy.run_module(script.name, None, "__main__", True) if script.is_module else runpy.run_path(os.path.abspath(script.name), None, "__main__")
+                runpy.run_module(script.name, None, "__main__", True) if script.is_module else runpy.run_path(
+                    os.path.abspath(script.name), None, "__main__"
+                )
         except Enough:
             if not exports:
                 compat.journal.note(f"Stopped the script after {watcher.enough} calls of its model.")
@@ -123,7 +144,11 @@ def _unattended(compat: Compat) -> Iterator[None]:
 
     compat.when_loaded("cv2", blind)
     compat.when_loaded("matplotlib.pyplot", no_plots)
-    with mock.patch.dict(os.environ, MPLBACKEND="Agg"), patched(Image.Image, "show", stay_closed), patched(sys, "stdin", io.StringIO()):
+    with (
+        mock.patch.dict(os.environ, MPLBACKEND="Agg"),
+        patched(Image.Image, "show", stay_closed),
+        patched(sys, "stdin", io.StringIO()),
+    ):
         yield
 
 
@@ -138,7 +163,12 @@ def _tolerant(load: Callable[..., Any], compat: Compat, trust: bool) -> Callable
                 raise
         content, refused = pickles.load(Path(file), trust)
         if refused:
-            compat.journal.repair(f"Read only the plain data in {os.path.basename(file)}. If the script needs its objects, add --trust-pickle.")
+            compat.journal.repair(
+
+                    f"Read only the plain data in {os.path.basename(file)}. If the script needs its objects, add "
+                    "--trust-pickle."
+
+            )
         return content
 
     return tolerant

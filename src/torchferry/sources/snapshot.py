@@ -54,7 +54,9 @@ class Snapshot:
             if _differs(live, kept):
                 now, then = (each if isinstance(kept, dict) else dict(enumerate(each)) for each in (live, kept))
                 keys = dict.fromkeys([*then, *now])
-                found += [(identity, key, now.get(key)) for key in keys if now.get(key, _ABSENT) is not then.get(key, _ABSENT)]
+                found += [
+                    (identity, key, now.get(key)) for key in keys if now.get(key, _ABSENT) is not then.get(key, _ABSENT)
+                ]
         return found
 
     def weights(self) -> list[torch.Tensor]:
@@ -63,7 +65,9 @@ class Snapshot:
     def unchanged(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The snapshot's copy, which nothing ever writes to, if the tensor still equals it."""
         content = self._tensors[id(tensor)][2] if id(tensor) in self._tensors else None
-        return content if content is not None and content.dtype == tensor.dtype and torch.equal(content, tensor) else None
+        return (
+            content if content is not None and content.dtype == tensor.dtype and torch.equal(content, tensor) else None
+        )
 
     def restore(self) -> bool:
         """Returns whether anything but the mode had changed."""

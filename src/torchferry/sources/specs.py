@@ -139,7 +139,7 @@ def _literal(text: str) -> Any:
 def _evaluate(text: str) -> Any:
     """Imports each dotted name in the expression as far as it names a module."""
     try:
-        tree, scope = ast.parse(text.strip(), mode="eval"), {}
+        tree, scope = ast.parse(text.strip(), mode="eval"), dict[str, Any]()
         for node in ast.walk(tree):
             parts = ast.unparse(node).split(".") if isinstance(node, ast.Name | ast.Attribute) else []
             for count in range(1, len(parts) + 1):

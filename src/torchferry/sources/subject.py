@@ -48,7 +48,8 @@ class Subject:
         names = binding.choose_names(trees.names(self.paths, "input"), input_names, "input")
         self.example: Feed = dict(zip(names, (tensor for _, tensor in found)))
         self.axes = binding.bind_axes(self.example, self.paths, dynamic, ranges)
-        self.samples = [self._sample(number, sample) for number, sample in enumerate(samples or [], 1)]
+        self.samples: list[Feed] = []
+        self.add_samples(samples)
         #: Inputs for which somebody else ran the model, with the outputs that they got.
         self.witnessed: list[tuple[Feed, Outputs]] = []
         _check_tensors(self.model, self.example)
@@ -56,6 +57,9 @@ class Subject:
         self.changes_itself = False
         self.output_names: list[str] = []
         self.expected = self._first_run(output_names)
+
+    def add_samples(self, samples: Sequence[Any] | None) -> None:
+        self.samples += [self._sample(number, sample) for number, sample in enumerate(samples or [], 1)]
 
     def takes(self, feed: Feed) -> bool:
         """Whether a file with these axes and ranges can be fed these tensors."""
@@ -109,7 +113,10 @@ class Subject:
         found = [leaf for _, leaf in trees.results(result)]
         if len(found) != len(self.output_names):
             raise ConversionError(
-                f"The model returns {len(self.output_names)} tensors for the example, and {len(found)} for another input.",
+                (
+                    f"The model returns {len(self.output_names)} tensors for the example, and {len(found)} "
+                    "for another input."
+                ),
                 hint="A file has a fixed number of outputs. Fix the axis on which that number depends.",
             )
         return {name: to_numpy(leaf) for name, leaf in zip(self.output_names, found)}
@@ -140,7 +147,11 @@ class Subject:
         self.output_names = binding.choose_names(trees.names(paths, "output", inputs), given, "output", inputs)
 
     def _sample(self, number: int, sample: Any) -> Feed:
-        flat = isinstance(sample, Mapping) and set(sample) == set(self.example) and all(map(trees.is_array, sample.values()))
+        flat = (
+            isinstance(sample, Mapping)
+            and set(sample) == set(self.example)
+            and all(map(trees.is_array, sample.values()))
+        )
         if flat:  # keyed by the file's input names, as in a .npz
             feed = {name: torch.as_tensor(sample[name]).detach() for name in self.example}
         else:
@@ -149,11 +160,15 @@ class Subject:
             except UsageError as error:
                 raise UsageError(f"Sample {number}: {error.message}", hint=error.hint) from error
             if [path for path, _ in call.tensors()] != self.paths:
-                raise UsageError(f"Sample {number} must hold the same tensors as the example: {', '.join(self.example)}.")
+                raise UsageError(
+                    f"Sample {number} must hold the same tensors as the example: {', '.join(self.example)}."
+                )
             fixed = dict(self.call.constants())
             for path, value in call.constants():
                 if isinstance(value, int | float | str | None) and value != fixed.get(path, value):
-                    message = f"Sample {number} has {path[0]}={value!r}, but the file holds the example's {fixed[path]!r}."
+                    message = (
+                        f"Sample {number} has {path[0]}={value!r}, but the file holds the example's {fixed[path]!r}."
+                    )
                     raise UsageError(message, hint="Only tensors become inputs of a file.")
             feed = dict(zip(self.example, (tensor for _, tensor in call.tensors())))
         for name, tensor in feed.items():
@@ -176,7 +191,8 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     """Looks through DataParallel, DistributedDataParallel and torch.compile."""
     if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
-    return unwrapped(model._modules["_orig_mod"]) if "_orig_mod" in vars(model).get("_modules", {}).keys() else model  # noqa: SIM118
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return model if compiled is None else unwrapped(compiled)
 
 
 def _check_tensors(model: torch.nn.Module, example: Feed) -> None:
@@ -186,7 +202,10 @@ def _check_tensors(model: torch.nn.Module, example: Feed) -> None:
     for name, tensor in example.items():
         if tensor.layout != torch.strided or tensor.is_complex() or tensor.dtype == torch.bfloat16:
             raise ConversionError(
-                f"The input '{name}' is a {tensor.layout} tensor of {dtype_name(tensor)}, which a runtime cannot be fed.",
+                (
+                    f"The input '{name}' is a {tensor.layout} tensor of {dtype_name(tensor)}, which a "
+                    "runtime cannot be fed."
+                ),
                 hint="Wrap the model in one that takes dense float32 tensors.",
             )
 

@@ -100,7 +100,9 @@ class Watcher:
             self.models[id(model)] = Watched(model, Snapshot(model) if is_ready else None, norms)
         # Each tensor is copied on its own, which tells apart two arguments that are one tensor.
         given = _arguments(frame)
-        copies = trees.rebuilt([given.args, given.kwargs], lambda x: x.detach().clone() if torch.is_tensor(x) else x.copy())
+        copies = trees.rebuilt(
+            [given.args, given.kwargs], lambda x: x.detach().clone() if torch.is_tensor(x) else x.copy()
+        )
         for each in training:
             each.training = any(each is norm for norm in norms)  # dropout is off
         self._open = _Open(frame, self.models[id(model)], Arguments(*copies), training)

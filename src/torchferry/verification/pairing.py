@@ -17,7 +17,9 @@ def pair(ports: Sequence[Port], names: Sequence[str], kind: str) -> dict[str, st
     # Exporters drop inputs that go unused. If one was baked in instead, changing it will show that.
     if len(unnamed) > len(unclaimed) or (kind == "output" and len(unnamed) != len(unclaimed)):
         listed = ", ".join(port["name"] for port in ports)
-        raise MismatchError(f"The file has {len(ports)} {kind}s ({listed}), and the model {len(names)} ({', '.join(names)}).")
+        raise MismatchError(
+            f"The file has {len(ports)} {kind}s ({listed}), and the model {len(names)} ({', '.join(names)})."
+        )
     return paired | dict(zip(unnamed, unclaimed))
 
 
@@ -28,7 +30,9 @@ def declared_axes(ports: Sequence[Port], paired: dict[str, str], subject: Subjec
     for port in ports:
         name, shape = paired[port["name"]], port["shape"]
         tensor = subject.example[name]
-        fits = len(shape) == tensor.dim() and all(not isinstance(size, int) or size in (real, -1) for size, real in zip(shape, tensor.shape))
+        fits = len(shape) == tensor.dim() and all(
+            not isinstance(size, int) or size in (real, -1) for size, real in zip(shape, tensor.shape)
+        )
         if (shape and not fits) or port["dtype"] != dtype_name(tensor):
             raise MismatchError(
                 f"The file takes '{port['name']}' as {describe_shape(shape)} {port['dtype']}, but the example's "
@@ -42,7 +46,9 @@ def declared_axes(ports: Sequence[Port], paired: dict[str, str], subject: Subjec
     for name in subject.example.keys() - paired.values() - axes.labels.keys():
         shape = subject.example[name].shape
         for other, labels in list(axes.labels.items()):
-            alike = {i: label for i, label in labels.items() if shape[i : i + 1] == subject.example[other].shape[i : i + 1]}
+            alike = {
+                i: label for i, label in labels.items() if shape[i : i + 1] == subject.example[other].shape[i : i + 1]
+            }
             axes.labels[name] = alike | axes.labels.get(name, {})
     axes.example = axes.sizes({name: tensor.shape for name, tensor in subject.example.items()})
     return axes

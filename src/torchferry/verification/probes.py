@@ -62,7 +62,9 @@ class Prober:
             yield probe
 
     def unvaried(self) -> list[str]:
-        return [name for name, size in self.axes.example.items() if all(sizes[name] == size for sizes in self._accepted)]
+        return [
+            name for name, size in self.axes.example.items() if all(sizes[name] == size for sizes in self._accepted)
+        ]
 
     def _all(self) -> Iterator[Probe]:
         subject, example = self.subject, self.subject.example
@@ -75,18 +77,22 @@ class Prober:
             yield self._sample(number, feed)
         for number, (feed, got) in enumerate(subject.witnessed, 1):
             yield Probe(f"call {number} of the script", feed, got)
-        yield from (probe for probe in self.plan.crossings if not broken_limit(self.plan.limits, self._sizes(probe.feed)))
+        yield from (
+            probe for probe in self.plan.crossings if not broken_limit(self.plan.limits, self._sizes(probe.feed))
+        )
         if len(example) > 1 and (probe := self._at("other values of all inputs", self.axes.example)):
             yield probe
         yield from self._other_sizes()
-        if (feed := values.wider(example, self._random)) and (probe := self._first("wider values", [feed], overflows=True)):
+        if probe := self._first("wider values", filter(None, [values.wider(example, self._random)]), overflows=True):
             yield probe
 
     def _sample(self, number: int, feed: Feed) -> Probe:
         try:
             expected = self.subject.run(feed)
         except Rejected as rejection:
-            raise UsageError(f"The model rejects sample {number}. {rejection}", origin.raising(rejection.__cause__ or rejection)) from None
+            raise UsageError(
+                f"The model rejects sample {number}. {rejection}", origin.raising(rejection.__cause__ or rejection)
+            ) from None
         if limit := broken_limit(self.plan.limits, self._sizes(feed)):
             raise UsageError(f"Sample {number} is outside what the file is valid for: {limit['text']}.")
         return Probe(f"sample {number}", feed, expected)
@@ -94,8 +100,13 @@ class Prober:
     def _other_sizes(self) -> Iterator[Probe]:
         example, domain = self.axes.example, self.plan.domain
         odd = {name: (size + size // 4 + 2 * index + 1) | 1 for index, (name, size) in enumerate(example.items())}
-        large = {name: 2 * size + 2 * index if size < 100 else size + size // 2 + 2 * index for index, (name, size) in enumerate(example.items())}
-        goals = [(example | {name: size}, [name]) for name in example for size in (self.axes.bounds(name)[0], odd[name])]
+        large = {
+            name: 2 * size + 2 * index if size < 100 else size + size // 2 + 2 * index
+            for index, (name, size) in enumerate(example.items())
+        }
+        goals = [
+            (example | {name: size}, [name]) for name in example for size in (self.axes.bounds(name)[0], odd[name])
+        ]
         if len(example) > 1:
             goals += [({name: self.axes.bounds(name)[0] for name in example}, list(example)), (odd, list(example))]
         goals += [(large, list(example))] * bool(example)
@@ -104,12 +115,20 @@ class Prober:
             domain.visit(goal, neighbours=False)
         for goal, moving in goals:
             for _ in range(3):
-                moved = np.any([np.sign(domain.column(name) - example[name]) == (np.sign(goal[name] - example[name]) or 2) for name in moving], 0)
+                moved = np.any(
+                    [
+                        np.sign(domain.column(name) - example[name]) == (np.sign(goal[name] - example[name]) or 2)
+                        for name in moving
+                    ],
+                    0,
+                )
                 sizes = domain.nearest(self._valid() & domain.affordable() & moved, goal)
                 if sizes is None or sizes in tried:
                     break
                 tried.append(sizes)
-                if probe := self._at(describe_sizes({name: size for name, size in sizes.items() if size != example[name]}), sizes):
+                if probe := self._at(
+                    describe_sizes({name: size for name, size in sizes.items() if size != example[name]}), sizes
+                ):
                     yield probe
                     break
                 self._learn(sizes)
@@ -126,13 +145,17 @@ class Prober:
         if len(moved := [name for name in example if rejected[name] != example[name]]) != 1:
             return
         name, size = moved[0], example[moved[0]]
-        others = np.all([domain.everywhere(), *(domain.column(other) == example[other] for other in example if other != name)], 0)
+        others = np.all(
+            [domain.everywhere(), *(domain.column(other) == example[other] for other in example if other != name)], 0
+        )
         line = sorted(domain.column(name)[self._valid() & others].tolist())
 
         def accepts(candidate: int) -> bool:
             return candidate in line and self._at("", example | {name: candidate}) is not None
 
-        step = next((step for step in (2, 4, 8, 16, 32, 64) if (rejected[name] - size) % step and accepts(size + step)), None)
+        step = next(
+            (step for step in (2, 4, 8, 16, 32, 64) if (rejected[name] - size) % step and accepts(size + step)), None
+        )
         if step and size % step == 0 and size + step // 2 in line and not accepts(size + step // 2):
             limit = Limit(text=f"{name} is a multiple of {step}", condition=["eq", ["mod", name, step], 0])
         elif rejected[name] < size:
@@ -142,20 +165,26 @@ class Prober:
             highest = _last_accepted([each for each in line if size <= each <= rejected[name]], accepts)
             limit = Limit(text=f"{name} is at most {highest}", condition=["le", name, highest])
         if not any(broken_limit([limit], sizes) for sizes in self._accepted):
-            self.plan.limits.append(limit)
+            kind = limit["text"].rpartition(" ")[0]  # the new one is stricter than any other of its kind
+            self.plan.limits = [
+                *(other for other in self.plan.limits if other["text"].rpartition(" ")[0] != kind),
+                limit,
+            ]
 
     def _at(self, label: str, sizes: Sizes) -> Probe | None:
         return self._first(label, values.resized(self.subject.example, self.axes, sizes, self._random))
 
     def _first(self, label: str, feeds: Iterable[Feed], overflows: bool = False) -> Probe | None:
-        """The first that the model accepts. One that turns its outputs to NaN, or may overflow them, is no valid input."""
+        """The first that the model accepts. One that turns its outputs to NaN, or overflows them, is not valid."""
         broken = (lambda array: ~np.isfinite(array)) if overflows else np.isnan
         for feed in feeds:
             try:
                 outputs = self.subject.run(feed)
             except Rejected:
                 continue
-            if all(broken(self.subject.expected[name]).any() or not broken(array).any() for name, array in outputs.items()):
+            if all(
+                broken(self.subject.expected[name]).any() or not broken(array).any() for name, array in outputs.items()
+            ):
                 return Probe(label, feed, outputs)
         return None
 

@@ -13,7 +13,7 @@ from torchferry.verification.tolerance import Tolerance
 
 
 def settle(subject: Subject) -> None:
-    """A model that sets itself up from its first input is taken as that call leaves it. Any other state gets a warning."""
+    """A model that sets itself up from its first input is taken as that leaves it. Other state gets a warning."""
     if not subject.changes_itself:
         return
     other, alone = subject.example, subject.expected
@@ -28,10 +28,14 @@ def settle(subject: Subject) -> None:
         except Rejected:
             drifting = subject.output_names
     if drifting:
-        subject.journal.warn(f"The model keeps state: a later call gives another {shorten(drifting)}. The file computes its first call.")
+        subject.journal.warn(
+            f"The model keeps state: a later call gives another {shorten(drifting)}. The file computes its first call."
+        )
     elif differing(after, alone):
         subject.warm_up()
-        subject.journal.warn("The model sets itself up from its first input. The file holds it as the example leaves it.")
+        subject.journal.warn(
+            "The model sets itself up from its first input. The file holds it as the example leaves it."
+        )
 
 
 def differing(outputs: Outputs, expected: Outputs) -> list[str]:

@@ -43,7 +43,9 @@ class Tolerance:
     def __init__(self) -> None:
         self._earlier: dict[tuple[int, int], np.ndarray] = {}
 
-    def judge(self, got: np.ndarray, expected: np.ndarray, nudged: Sequence[np.ndarray], tied: Sequence[np.ndarray]) -> Verdict:
+    def judge(
+        self, got: np.ndarray, expected: np.ndarray, nudged: Sequence[np.ndarray], tied: Sequence[np.ndarray]
+    ) -> Verdict:
         """`nudged` and `tied` are the model's outputs under other roundings, and with its ties broken otherwise."""
         if not expected.size:
             return Verdict(0.0, 0.0, (), 0.0, 0.0)
@@ -53,9 +55,21 @@ class Tolerance:
         failing = error > limit
         if failing.any():
             # An element is excused where the model itself gives that value, or where its ties leave it quite open.
-            excused = np.any([np.zeros_like(failing), *(_distance(got, each) <= limit for each in (*nudged, *tied) if (_distance(each, expected) > _jump(expected)).any())], 0)
+            excused = np.any(
+                [
+                    np.zeros_like(failing),
+                    *(
+                        _distance(got, each) <= limit
+                        for each in (*nudged, *tied)
+                        if (_distance(each, expected) > _jump(expected)).any()
+                    ),
+                ],
+                0,
+            )
             if tied:
-                differ = [_distance(a, b) > np.maximum(limit, _jump(expected)) for a, b in zip(tied, [*tied[1:], expected])]
+                differ = [
+                    _distance(a, b) > np.maximum(limit, _jump(expected)) for a, b in zip(tied, [*tied[1:], expected])
+                ]
                 spread = np.sort(np.stack([each.real.astype(np.float64) for each in (expected, *tied)]), 0)
                 excused |= np.any(differ, 0) & ((np.diff(spread, axis=0) > _jump(expected)).sum(0) >= 2)
             error = np.where(failing & excused, 0.0, error)
@@ -64,7 +78,15 @@ class Tolerance:
         index = np.unravel_index(share.argmax(), share.shape)
         loose = limit.max() > max(LOOSE, 4 * _epsilon(expected)) * max(1.0, _magnitude(expected).max())
         place = tuple(map(int, index))
-        return Verdict(float(error[index]), float(limit[index]), place, got[index].item(), expected[index].item(), bool(loose), bool((failing & (error == 0)).any()))
+        return Verdict(
+            float(error[index]),
+            float(limit[index]),
+            place,
+            got[index].item(),
+            expected[index].item(),
+            bool(loose),
+            bool((failing & (error == 0)).any()),
+        )
 
     def _limit(self, expected: np.ndarray, nudged: Sequence[np.ndarray]) -> np.ndarray:
         magnitude = _magnitude(expected)
@@ -95,7 +117,9 @@ def _magnitude(array: np.ndarray) -> np.ndarray:
 
 
 def _jump(expected: np.ndarray) -> float:
-    return max(_JUMP, 16 * _epsilon(expected)) * float(_magnitude(expected).max()) if expected.dtype.kind in "fc" else 0.0
+    return (
+        max(_JUMP, 16 * _epsilon(expected)) * float(_magnitude(expected).max()) if expected.dtype.kind in "fc" else 0.0
+    )
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -103,4 +127,6 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         apart = np.abs(a.astype(np.result_type(a.dtype, np.float64)) - b)
     same = (a == b) | ((a != a) & (b != b))
-    return np.where(same, 0.0, np.where(np.isnan(apart), np.inf, np.maximum(apart, 1.0 if b.dtype.kind in "iu" else 0.0)))
+    return np.where(
+        same, 0.0, np.where(np.isnan(apart), np.inf, np.maximum(apart, 1.0 if b.dtype.kind in "iu" else 0.0))
+    )

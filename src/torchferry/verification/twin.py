@@ -1,4 +1,4 @@
-"""A file with custom nodes cannot run here. Its twin gets their results as inputs, and gives their arguments as outputs."""
+"""A file with custom nodes cannot run here. In its twin, their results are inputs and their arguments outputs."""
 
 from __future__ import annotations
 

@@ -18,9 +18,17 @@ def resized(example: Feed, axes: Axes, sizes: Sizes, random: Random) -> Iterator
     arrays = {name: tensor.numpy(force=True) for name, tensor in example.items()}
     tiled = {name: _tiled(array, axes.shape(name, array.shape, sizes)) for name, array in arrays.items()}
     fresh = {name: _like(arrays[name], array, random) for name, array in tiled.items()}
-    yield _feed({name: _within(arrays[name], array, axes, sizes, lengths_only=True) for name, array in fresh.items()}, example)
-    careful = {name: fresh[name] if array.dtype.kind == "f" and not _is_whole(array) else array for name, array in tiled.items()}
-    yield _feed({name: _within(arrays[name], array, axes, sizes, lengths_only=False) for name, array in careful.items()}, example)
+    yield _feed(
+        {name: _within(arrays[name], array, axes, sizes, lengths_only=True) for name, array in fresh.items()}, example
+    )
+    careful = {
+        name: fresh[name] if array.dtype.kind == "f" and not _is_whole(array) else array
+        for name, array in tiled.items()
+    }
+    yield _feed(
+        {name: _within(arrays[name], array, axes, sizes, lengths_only=False) for name, array in careful.items()},
+        example,
+    )
     yield _feed(tiled, example)
 
 
@@ -38,24 +46,44 @@ def changed(example: Feed, name: str, random: Random) -> Iterator[Feed]:
 def wider(example: Feed, random: Random) -> Feed | None:
     """Larger numbers of both signs, which reach the clamps and the far ends of the activations."""
     arrays = {name: tensor.numpy(force=True) for name, tensor in example.items()}
-    real = {name: array for name, array in arrays.items() if array.dtype.kind == "f" and array.size and not _is_whole(array)}
-    spread = {name: 3 * np.sqrt(np.mean(np.square(array[np.isfinite(array)], dtype=np.float64))) for name, array in real.items()}
-    return example | _feed({name: random.normal(0, spread[name], real[name].shape) for name in real}, example) if real else None
+    real = {
+        name: array for name, array in arrays.items() if array.dtype.kind == "f" and array.size and not _is_whole(array)
+    }
+    spread = {
+        name: 3 * np.sqrt(np.mean(np.square(array[np.isfinite(array)], dtype=np.float64)))
+        for name, array in real.items()
+    }
+    return (
+        example | _feed({name: random.normal(0, spread[name], real[name].shape) for name in real}, example)
+        if real
+        else None
+    )
 
 
 def extremes(example: Feed, random: Random) -> Iterator[tuple[str, Feed]]:
     """Inputs of quite different kinds, for branches on data."""
     arrays = {name: tensor.numpy(force=True) for name, tensor in example.items()}
-    for label, factor, shift in ("large", 255, 0), ("negative", -1, -0.5), ("positive", 1, 0.5), ("small", 1e-3, 0), ("zero", 0, 0):
+    for label, factor, shift in (
+        ("large", 255, 0),
+        ("negative", -1, -0.5),
+        ("positive", 1, 0.5),
+        ("small", 1e-3, 0),
+        ("zero", 0, 0),
+    ):
         floats = {name: np.abs(array) * factor + shift for name, array in arrays.items() if array.dtype.kind == "f"}
         whole = {name: _like(array, array, random) for name, array in arrays.items() if name not in floats}
         if label in ("large", "zero"):
-            whole = {name: np.full_like(array, arrays[name].max(initial=0) * bool(factor)) for name, array in whole.items()}
+            whole = {
+                name: np.full_like(array, arrays[name].max(initial=0) * bool(factor)) for name, array in whole.items()
+            }
         yield f"{label} values", _feed(arrays | floats | whole, example)
 
 
 def _feed(arrays: dict[str, np.ndarray], example: Feed) -> Feed:
-    return {name: torch.tensor(np.array(array, order="C"), dtype=example[name].dtype, device=example[name].device) for name, array in arrays.items()}
+    return {
+        name: torch.tensor(np.array(array, order="C"), dtype=example[name].dtype, device=example[name].device)
+        for name, array in arrays.items()
+    }
 
 
 def _tiled(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -118,7 +146,9 @@ def _within(example: np.ndarray, array: np.ndarray, axes: Axes, sizes: Sizes, le
     if example.dtype.kind == "f" and _is_table(example, array):
         # Such as the image's index in front of a box. Compiled operators do not check it, and would read out of bounds.
         whole = (example == np.round(example)).all(0)
-        tops = [min([np.inf, *(sizes[n] - 1 for n, size in axes.example.items() if top < size)]) for top in example.max(0)]
+        tops = [
+            min([np.inf, *(sizes[n] - 1 for n, size in axes.example.items() if top < size)]) for top in example.max(0)
+        ]
         return np.where(whole & ~whole.all(), np.minimum(array, tops), array)
     if array.dtype.kind not in "iu" or not example.size or example.min() < 0 or example.max() <= 1:
         return array

@@ -92,14 +92,22 @@ class _Shaken(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
         place = int(name == "nms")
-        pairwise = name in ("max", "min", "median") and "dim" not in kwargs and not (args[1:] and isinstance(args[1], int))
+        pairwise = (
+            name in ("max", "min", "median") and "dim" not in kwargs and not (args[1:] and isinstance(args[1], int))
+        )
         if name not in _RANKINGS or pairwise or len(args) <= place or not torch.is_tensor(scores := args[place]):
             return function(*args, **kwargs)
         self.used = True
-        steps = torch.linspace(-1, 1, scores.numel()) * self.slope if self.slope else torch.rand(scores.numel(), generator=self.generator) * 2 - 1
+        steps = (
+            torch.linspace(-1, 1, scores.numel()) * self.slope
+            if self.slope
+            else torch.rand(scores.numel(), generator=self.generator) * 2 - 1
+        )
         wide = scores if name == "nms" else scores.double()
         reach = (wide.abs().nan_to_num(posinf=0) * RELATIVE).clamp(min=ABSOLUTE) if scores.is_floating_point() else 0.25
-        result = function(*args[:place], wide + reach / 2 * steps.view(scores.shape).to(wide), *args[place + 1 :], **kwargs)
+        result = function(
+            *args[:place], wide + reach / 2 * steps.view(scores.shape).to(wide), *args[place + 1 :], **kwargs
+        )
         if not isinstance(result, tuple):
             return result
         values = result[0] if scores.is_floating_point() else result[0].round()

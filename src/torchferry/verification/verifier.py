@@ -21,7 +21,9 @@ from torchferry.verification.variants import Variants
 
 
 class Verifier:
-    def __init__(self, subject: Subject, runner: Runner, inputs: Mapping[str, str], outputs: Mapping[str, str], journal: Journal) -> None:
+    def __init__(
+        self, subject: Subject, runner: Runner, inputs: Mapping[str, str], outputs: Mapping[str, str], journal: Journal
+    ) -> None:
         """`inputs` and `outputs` give the model's name for each of the file's. A twin has more than the model."""
         self.subject, self.runner, self.inputs, self.outputs, self.journal = subject, runner, inputs, outputs, journal
         self.checks: list[Check] = []
@@ -45,10 +47,14 @@ class Verifier:
             except MismatchError as error:
                 error.sizes = sizes
                 raise
-            self.checks.append(Check(probe=probe.label, sizes=sizes, output=name, error=verdict.error, limit=verdict.limit))
+            self.checks.append(
+                Check(probe=probe.label, sizes=sizes, output=name, error=verdict.error, limit=verdict.limit)
+            )
             self._notice(probe)
         for name in prober.unvaried():
-            self.journal.warn(f"No probe could vary the axis '{name}', so it is not verified. Give a sample of another size.")
+            self.journal.warn(
+                f"No probe could vary the axis '{name}', so it is not verified. Give a sample of another size."
+            )
         for name, array in self.subject.expected.items():
             if array.size and (array != array).all():
                 self.journal.warn(f"The output '{name}' is all NaN, so matching it proves little.")
@@ -71,23 +77,36 @@ class Verifier:
         try:
             results = self.runner.run({theirs: arrays[ours] for theirs, ours in self.inputs.items()})
         except RuntimeFailure as failure:
-            raise MismatchError(f"The file fails on {probe.label}, where the model runs. {failure.message}") from failure
+            raise MismatchError(
+                f"The file fails on {probe.label}, where the model runs. {failure.message}"
+            ) from failure
         got = {ours: results[theirs] for theirs, ours in self.outputs.items()}
         for name, array in got.items():
             if array.dtype != expected[name].dtype:
-                raise MismatchError(f"The file gives '{name}' as {array.dtype}, and the model as {expected[name].dtype}.")
+                raise MismatchError(
+                    f"The file gives '{name}' as {array.dtype}, and the model as {expected[name].dtype}."
+                )
         verdicts = self._judge(probe, got, expected)
         name, worst = max(verdicts.items(), key=lambda item: item[1].share)
         if not worst.passed:
             raise MismatchError(
-                f"The file does not match the model on {probe.label}: '{name}' is {worst.got:.6g} at {list(worst.index)}, "
-                f"where the model gives {worst.expected:.6g}. The error is {worst.error:.3g}, and its limit {worst.limit:.3g}."
+                (
+                    f"The file does not match the model on {probe.label}: '{name}' is {worst.got:.6g} at "
+                    f"{list(worst.index)}, "
+                )(
+                    f"where the model gives {worst.expected:.6g}. The error is {worst.error:.3g}, and its limit "
+                    f"{worst.limit:.3g}."
+                )
             )
         for each, verdict in verdicts.items():
             if verdict.loose:
-                self.journal.warn(f"The model's own rounding in '{each}' is large, so its limit is above {LOOSE:g} of its scale.")
+                self.journal.warn(
+                    f"The model's own rounding in '{each}' is large, so its limit is above {LOOSE:g} of its scale."
+                )
             if verdict.excused:
-                self.journal.warn(f"Some of '{each}' differs where the model's scores tie, or lie on a threshold, within the limit.")
+                self.journal.warn(
+                    f"Some of '{each}' differs where the model's scores tie, or lie on a threshold, within the limit."
+                )
         return name, worst
 
     def _judge(self, probe: Probe, got: Outputs, expected: Outputs) -> dict[str, Verdict]:
@@ -99,7 +118,9 @@ class Verifier:
             if any(got[name].shape != truth[name].shape for name in got):
                 return None
             return {
-                name: self._tolerances[name].judge(array, truth[name], *([run[name] for run in runs] for runs in (nudged, tied)))
+                name: self._tolerances[name].judge(
+                    array, truth[name], *([run[name] for run in runs] for runs in (nudged, tied))
+                )
                 for name, array in got.items()
             }
 
@@ -117,7 +138,12 @@ class Verifier:
         if found is None:
             name = next(name for name in got if got[name].shape != expected[name].shape)
             shapes = describe_shape(got[name].shape), describe_shape(expected[name].shape)
-            raise MismatchError(f"The file does not match the model on {probe.label}: '{name}' has the shape {shapes[0]}, not {shapes[1]}.")
+            raise MismatchError(
+
+                    f"The file does not match the model on {probe.label}: '{name}' has the shape {shapes[0]}, "
+                    f"not {shapes[1]}."
+
+            )
         return found
 
     def _require_repeatable(self, probe: Probe, expected: Outputs) -> None:
@@ -132,7 +158,15 @@ class Verifier:
 
     def _notice(self, probe: Probe) -> None:
         example = self.subject.expected
-        moved = {name for name, array in probe.expected.items() if not np.array_equal(array, example[name], equal_nan=array.dtype.kind == "f")}
-        self._moving |= {name for name in moved if probe.expected[name].shape == example[name].shape or len(np.unique(probe.expected[name])) > 1}
+        moved = {
+            name
+            for name, array in probe.expected.items()
+            if not np.array_equal(array, example[name], equal_nan=array.dtype.kind == "f")
+        }
+        self._moving |= {
+            name
+            for name in moved
+            if probe.expected[name].shape == example[name].shape or len(np.unique(probe.expected[name])) > 1
+        }
         if probe.changed and not moved:
             self.journal.warn(f"No output changed with the values of the input '{probe.changed}'.")

@@ -32,10 +32,12 @@ translates("_shape_as_tensor")(lambda op, x: op.literal(list(x.dims), INT64))
 @translates("arange")
 def arange(op: Tape, *bounds: Sym, **_: Any) -> Term:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    if float not in map(kind_of, bounds):
+    is_whole = float not in map(kind_of, bounds)
+    # ONNX Runtime turns a Range in front of a Gather into a Slice, which is wrong for negative bounds.
+    if is_whole and min(sym.bounds(start)[0], sym.bounds(step)[0]) >= 0:
         return op.cast(op.Range(*(op.literal(bound, INT64) for bound in (start, end, step))))
     count = shapes.range_length(sym.sub(end, start), step)
-    return op.cast(op.Add(op.Mul(op.arange(count, DOUBLE), step), start))
+    return op.cast(op.Add(op.Mul(op.arange(count, INT64 if is_whole else DOUBLE), step), start))
 
 
 @translates("linspace")
@@ -62,7 +64,10 @@ def meshgrid(vectors: Sequence[Tensor], *, indexing: str = "ij") -> list[Tensor]
     if indexing == "xy" and len(vectors) > 1:
         order[:2] = 1, 0
     size = [vectors[index].numel() for index in order]
-    return [x.reshape([-1 if axis == order[i] else 1 for axis in range(len(size))]).expand(size) for i, x in enumerate(vectors)]
+    return [
+        x.reshape([-1 if axis == order[i] else 1 for axis in range(len(size))]).expand(size)
+        for i, x in enumerate(vectors)
+    ]
 
 
 @recipe("affine_grid_generator")

@@ -24,7 +24,9 @@ def _direct(op_type: str) -> Callable[..., Term]:
     return lambda op, *operands: op.call(op_type, *map(op.cast, operands))
 
 
-for _op_type in "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Mish Neg Reciprocal Selu Sigmoid Sign Sin Sinh Sqrt Tan Tanh".split():  # noqa: SIM905
+_SAME_NAME = """Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Mish Neg Reciprocal Selu Sigmoid Sign Sin Sinh
+Sqrt Tan Tanh"""
+for _op_type in _SAME_NAME.split():
     translates(_op_type.lower())(_direct(_op_type))
 translates("abs", "absolute")(_direct("Abs"))
 translates("hardswish")(_direct("HardSwish"))
@@ -42,7 +44,8 @@ for _op_type in ("Floor", "Ceil", "Round"):
 def promoted(op: Tape, *operands: Any) -> list[Term]:
     """In their common type, in which numbers and 0-d tensors count for less."""
     samples = [
-        torch.empty([1] * min(x.rank, 1), dtype=_TORCH_DTYPES[x.dtype]) if isinstance(x, Term) else kind_of(x)(1) for x in operands
+        torch.empty([1] * min(x.rank, 1), dtype=_TORCH_DTYPES[x.dtype]) if isinstance(x, Term) else kind_of(x)(1)
+        for x in operands
     ]
     return [op.cast(x, DTYPES[torch.result_type(*samples)]) for x in operands]
 
@@ -266,7 +269,9 @@ def atan2(op: Tape, y: Term, x: Term) -> Term:
     return op.Where(origin, 0, op.Add(op.Atan(op.Div(y, x)), op.Where(op.Less(x, 0), half_turn, 0)))
 
 
-@translates("to", "_to_copy", "type_as", "clone", "contiguous", "positive", "resolve_conj", "resolve_neg", "lift_fresh_copy")
+@translates(
+    "to", "_to_copy", "type_as", "clone", "contiguous", "positive", "resolve_conj", "resolve_neg", "lift_fresh_copy"
+)
 def convert(op: Tape, x: Term, *_: Any, **__: Any) -> Term:
     # ONNX leaves a float that is out of an integer type's range undefined; PyTorch wraps it around.
     narrows = x.dtype in (FLOAT, DOUBLE) and op.dtype.is_integer() and op.dtype.bitwidth < 32

@@ -46,11 +46,15 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 def _by_axis(op: Tape, x: Term, indices: Indices) -> dict[int, Term]:
     """Integer indices for each axis that has some. A mask stands for the places at which it is true."""
-    found, axis = {}, 0
+    found, axis = dict[int, Term](), 0
     for index in indices:
         if index is not None and index.dtype in _MASKS:
             op.need(sym.all_of(*map(sym.eq, index.dims, x.dims[axis:])))
-            places = op.NonZero(op.cast(index, BOOL)) if index.fixed is None else op.literal(list(index.fixed.nonzero()), INT64)
+            places = (
+                op.NonZero(op.cast(index, BOOL))
+                if index.fixed is None
+                else op.literal(list(index.fixed.nonzero()), INT64)
+            )
             found |= {axis + row: op.Gather(places, row) for row in range(index.rank)}
             axis += index.rank
             continue
@@ -63,7 +67,9 @@ def _by_axis(op: Tape, x: Term, indices: Indices) -> dict[int, Term]:
 def _places(op: Tape, x: Term, by_axis: dict[int, Term]) -> tuple[list[int], Dims, Term]:
     """The order that puts the indexed axes first, the indices' common shape, and the indices side by side."""
     dims = shapes.broadcast(op.need, *(index.dims for index in by_axis.values()))
-    places = op.Concat(*(op.Unsqueeze(op.expand(index, dims), [len(dims)]) for index in by_axis.values()), axis=len(dims))
+    places = op.Concat(
+        *(op.Unsqueeze(op.expand(index, dims), [len(dims)]) for index in by_axis.values()), axis=len(dims)
+    )
     return [*by_axis, *(axis for axis in range(x.rank) if axis not in by_axis)], dims, places
 
 
@@ -96,7 +102,9 @@ def index_put(op: Tape, x: Term, indices: Indices, values: Term, accumulate: boo
     order, dims, places = _places(op, x, by_axis)
     dims = (*dims, *(x.dims[axis] for axis in order[len(by_axis) :]))
     shown = _result_order(by_axis, places.rank - 1, len(dims))
-    values = op.expand(op.reshape(values, values.dims[max(values.rank - len(dims), 0) :]), [dims[axis] for axis in shown])
+    values = op.expand(
+        op.reshape(values, values.dims[max(values.rank - len(dims), 0) :]), [dims[axis] for axis in shown]
+    )
     updates = permute(op, values, [shown.index(axis) for axis in range(len(dims))])
     written = op.ScatterND(permute(op, x, order), places, updates, reduction="add" if accumulate else None)
     return permute(op, written, [order.index(axis) for axis in range(x.rank)])

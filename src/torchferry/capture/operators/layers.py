@@ -43,14 +43,26 @@ def einsum(op: Tape, equation: str, operands: Sequence[Term], **_: Any) -> Term:
     widths = [x.rank - len(spec) + 3 if "..." in spec else 0 for spec, x in zip(specs, operands)]
     batch = "".join(spare[: max(widths)])
     specs = [spec.replace("...", batch[len(batch) - width :]) for spec, width in zip(specs, widths)]
-    right = right.replace("...", batch) if arrow else batch + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    right = (
+        right.replace("...", batch)
+        if arrow
+        else batch + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    )
     letters = str.maketrans(dict(zip(dict.fromkeys("".join(specs)), string.ascii_lowercase)))
     return op.Einsum(*map(op.cast, operands), equation=f"{','.join(specs)}->{right}".translate(letters))
 
 
 @translates("convolution", "_convolution")
 def convolution(
-    op: Tape, x: Term, weight: Term, bias: Term | None, stride: Any, padding: Any, dilation: Any, transposed: bool, *rest: Any
+    op: Tape,
+    x: Term,
+    weight: Term,
+    bias: Term | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    *rest: Any,
 ) -> Term:
     extra, groups, rank = rest[0], rest[1], weight.rank - 2
     if x.rank < weight.rank:
@@ -58,21 +70,32 @@ def convolution(
         return op.Squeeze(batched, [0])
     dilations = spread(dilation, rank)
     if isinstance(padding, str):
-        needed = [sym.mul(sym.sub(size, 1), step) if padding == "same" else 0 for size, step in zip(weight.dims[2:], dilations)]
+        needed = [
+            sym.mul(sym.sub(size, 1), step) if padding == "same" else 0
+            for size, step in zip(weight.dims[2:], dilations)
+        ]
         pads = [sym.floordiv(each, 2) for each in needed] + [sym.ceildiv(each, 2) for each in needed]
     else:
         pads = spread(padding, rank) * 2
     if not transposed and any(isinstance(amount, Expr) for amount in pads):
         x, pads = op.Pad(x, [0, 0, *pads[:rank], 0, 0, *pads[rank:]]), [0] * 2 * rank
     kernel = None if any(isinstance(size, Expr) for size in weight.dims[2:]) else weight.dims[2:]
-    attrs = {"kernel_shape": kernel, "strides": spread(stride, rank), "pads": pads, "dilations": dilations, "group": groups}
+    attrs = {
+        "kernel_shape": kernel,
+        "strides": spread(stride, rank),
+        "pads": pads,
+        "dilations": dilations,
+        "group": groups,
+    }
     if transposed:
         return op.ConvTranspose(x, weight, bias, output_padding=spread(extra, rank), **attrs)
     return op.Conv(x, weight, bias, **attrs)
 
 
 @translates("conv1d", "conv2d", "conv3d")
-def conv(op: Tape, x: Term, weight: Term, bias: Term | None, stride: Any, padding: Any, dilation: Any, groups: Sym) -> Term:
+def conv(
+    op: Tape, x: Term, weight: Term, bias: Term | None, stride: Any, padding: Any, dilation: Any, groups: Sym
+) -> Term:
     return convolution(op, x, weight, bias, stride, padding, dilation, False, 0, groups)
 
 
@@ -98,7 +121,9 @@ def batch_norm(op: Tape, x: Term, weight: Any, bias: Any, mean: Any, variance: A
 
 
 @translates("instance_norm")
-def instance_norm(op: Tape, x: Term, weight: Any, bias: Any, mean: Any, variance: Any, own_statistics: bool, *rest: Any) -> Term:
+def instance_norm(
+    op: Tape, x: Term, weight: Any, bias: Any, mean: Any, variance: Any, own_statistics: bool, *rest: Any
+) -> Term:
     if not own_statistics:
         return batch_norm(op, x, weight, bias, mean, variance, False, *rest)
     return op.InstanceNormalization(x, *_affine(op, x.dims[1:2], weight, bias), epsilon=float(rest[1]))
@@ -123,7 +148,16 @@ def rms_norm(op: Tape, x: Term, shape: Sequence[Sym], weight: Any, eps: float | 
 
 @translates("scaled_dot_product_attention")
 def attention(
-    op: Tape, q: Term, k: Term, v: Term, mask: Term | None, dropout: float, causal: bool, *, scale: Any, enable_gqa: bool
+    op: Tape,
+    q: Term,
+    k: Term,
+    v: Term,
+    mask: Term | None,
+    dropout: float,
+    causal: bool,
+    *,
+    scale: Any,
+    enable_gqa: bool,
 ) -> Term:
     if dropout:
         raise Random
@@ -158,7 +192,9 @@ def im2col(x: Tensor, kernel: Any, dilation: Any, padding: Any, stride: Any) -> 
 
 
 @recipe("conv1d", "conv2d", "conv3d")
-def conv_by_sample(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: Any) -> Any:
+def conv_by_sample(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: Any
+) -> Any:
     """A matrix product where the groups follow the batch, as Conv takes their number as an attribute."""
     if not is_symbolic(groups) or isinstance(padding, str) or x.dim() != weight.dim():
         return NotImplemented

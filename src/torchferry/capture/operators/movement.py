@@ -48,7 +48,9 @@ def unsqueeze(op: Tape, x: Term, dim: int) -> Term:
 @recipe("squeeze", view=True)
 def squeeze(x: Tensor, dim: Any = None) -> Tensor:
     """Whether a dynamic axis goes is a branch on its size."""
-    axes = range(x.dim()) if dim is None else [axis % max(x.dim(), 1) for axis in ([dim] if isinstance(dim, int) else dim)]
+    axes = (
+        range(x.dim()) if dim is None else [axis % max(x.dim(), 1) for axis in ([dim] if isinstance(dim, int) else dim)]
+    )
     return x.view([size for axis, size in enumerate(x.shape) if not (axis in axes and size == 1)])
 
 
@@ -91,7 +93,9 @@ recipe("ravel", view=True)(lambda x: x.reshape(-1))
 def movedim(x: Tensor, source: Any, destination: Any) -> Tensor:
     if not x.dim():
         return x.view([])
-    sources, places = ([axis % x.dim() for axis in ([each] if isinstance(each, int) else each)] for each in (source, destination))
+    sources, places = (
+        [axis % x.dim() for axis in ([each] if isinstance(each, int) else each)] for each in (source, destination)
+    )
     rest = iter(axis for axis in range(x.dim()) if axis not in sources)
     return x.permute([sources[places.index(axis)] if axis in places else next(rest) for axis in range(x.dim())])
 
@@ -201,7 +205,9 @@ def diagonal(op: Tape, x: Term, offset: int, first: int, second: int) -> Term:
     rest = [axis for axis in range(x.rank) if axis not in (first, second)]
     rows, columns = x.dims[first], x.dims[second]
     count = sym.maximum(sym.minimum(sym.add(rows, min(offset, 0)), sym.sub(columns, max(offset, 0))), 0)
-    flat = op.reshape(permute(op, x, [*rest, first, second]), [*(x.dims[axis] for axis in rest), sym.mul(rows, columns)])
+    flat = op.reshape(
+        permute(op, x, [*rest, first, second]), [*(x.dims[axis] for axis in rest), sym.mul(rows, columns)]
+    )
     start = offset if offset >= 0 else sym.mul(-offset, columns)
     return op.Gather(flat, op.Add(op.Mul(op.arange(count), sym.add(columns, 1)), start), axis=len(rest))
 
@@ -244,7 +250,9 @@ def repeat_interleave(x: Tensor, repeats: Any = None, dim: int | None = None, **
 @translates("flip")
 def flip(op: Tape, x: Term, dims: Sequence[int]) -> Term:
     count = len(dims) if x.rank else 0
-    return op.Slice(x, [-1] * count, [-shapes.END] * count, [dim % x.rank for dim in dims], [-1] * count) if count else x
+    return (
+        op.Slice(x, [-1] * count, [-shapes.END] * count, [dim % x.rank for dim in dims], [-1] * count) if count else x
+    )
 
 
 @translates("roll")
@@ -292,7 +300,9 @@ def pixel_shuffle(op: Tape, x: Term, factor: int) -> Term:
 def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
     *batch, channels, height, width = x.shape
     blocks = x.reshape(math.prod(batch) * channels, height // factor, factor, width // factor, factor)
-    return blocks.permute(0, 2, 4, 1, 3).reshape(*batch, channels * factor**2, height // factor, width // factor).clone()
+    return (
+        blocks.permute(0, 2, 4, 1, 3).reshape(*batch, channels * factor**2, height // factor, width // factor).clone()
+    )
 
 
 @recipe("channel_shuffle")

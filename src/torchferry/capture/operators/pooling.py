@@ -29,22 +29,33 @@ def _like(op: Tape, y: Term, x: Term) -> Term:
 def _window(rank: int, kernel: Any, stride: Any, padding: Any, ceil_mode: bool) -> dict[str, Any]:
     strides = spread(stride or kernel, rank)
     rounds = ceil_mode and set(strides) != {1}
-    return {"kernel_shape": spread(kernel, rank), "strides": strides, "pads": spread(padding, rank) * 2, "ceil_mode": rounds}
+    return {
+        "kernel_shape": spread(kernel, rank),
+        "strides": strides,
+        "pads": spread(padding, rank) * 2,
+        "ceil_mode": rounds,
+    }
 
 
-def max_pool(rank: int, op: Tape, x: Term, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Term:
+def max_pool(
+    rank: int, op: Tape, x: Term, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> Term:
     window = _window(rank, kernel, stride, padding, ceil_mode)
     return _like(op, op.MaxPool(_batched(op, x, rank), dilations=spread(dilation, rank), **window), x)
 
 
-def max_pool_with_indices(rank: int, op: Tape, x: Term, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> list[Term]:
+def max_pool_with_indices(
+    rank: int, op: Tape, x: Term, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> list[Term]:
     window = _window(rank, kernel, stride, padding, ceil_mode)
     values, places = op.MaxPool(_batched(op, x, rank), dilations=spread(dilation, rank), outputs=2, **window)
     # ONNX counts through the whole tensor, PyTorch within each plane.
     return [_like(op, values, x), _like(op, op.Mod(places, sym.product(x.dims[-rank:])), x)]
 
 
-def avg_pool(rank: int, op: Tape, x: Term, kernel: Any, stride: Any, padding: Any, ceil_mode: bool, *rest: Any) -> Term | None:
+def avg_pool(
+    rank: int, op: Tape, x: Term, kernel: Any, stride: Any, padding: Any, ceil_mode: bool, *rest: Any
+) -> Term | None:
     count_padding, divisor = (*rest, None)[:2]
     window, images = _window(rank, kernel, stride, padding, ceil_mode), _batched(op, x, rank)
     if divisor and window["ceil_mode"]:
@@ -64,7 +75,9 @@ def avg_pool(rank: int, op: Tape, x: Term, kernel: Any, stride: Any, padding: An
 
 def _even_windows(x: Term, size: Sequence[Sym]) -> list[int] | None:
     pairs = list(zip(x.dims[-len(size) :], size))
-    if any(isinstance(each, Expr) for pair in pairs for each in pair) or any(not count or n % count for n, count in pairs):
+    if any(isinstance(each, Expr) for pair in pairs for each in pair) or any(
+        not count or n % count for n, count in pairs
+    ):
         return None
     return [n // count for n, count in pairs]
 
@@ -72,7 +85,9 @@ def _even_windows(x: Term, size: Sequence[Sym]) -> list[int] | None:
 def _bins(op: Tape, length: Sym, count: Sym) -> tuple[Term, Term]:
     """Where each adaptive window starts, and where it has ended, as columns."""
     index = op.Unsqueeze(op.arange(count), [1])
-    return op.Div(op.Mul(index, length), count), op.Div(op.Add(op.Mul(index, length), sym.total(length, count, -1)), count)
+    return op.Div(op.Mul(index, length), count), op.Div(
+        op.Add(op.Mul(index, length), sym.total(length, count, -1)), count
+    )
 
 
 def adaptive_avg_pool(rank: int, op: Tape, x: Term, size: Any) -> Term:

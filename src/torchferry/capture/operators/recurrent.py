@@ -38,7 +38,9 @@ def layers(kind: str, op: Tape, x: Term, state: Any, weights: Sequence[Term], bi
 
     def stacked(layer: int, part: int) -> Term:
         own = [weights[(layer * ways + way) * each + part] for way in range(ways)]
-        ordered = [op.Concat(*(op.slice(w, 0, gate * width, (gate + 1) * width) for gate in gates), axis=0) for w in own]
+        ordered = [
+            op.Concat(*(op.slice(w, 0, gate * width, (gate + 1) * width) for gate in gates), axis=0) for w in own
+        ]
         return op.Concat(*(op.Unsqueeze(w, [0]) for w in ordered), axis=0)
 
     x, finals = op.Transpose(x, perm=[1, 0, 2]) if batch_first else x, []
@@ -59,7 +61,9 @@ for _kind in _KINDS:
 
 
 @recipe("lstm_cell")
-def lstm_cell(x: Tensor, state: Sequence[Tensor], w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any) -> tuple[Tensor, Tensor]:
+def lstm_cell(
+    x: Tensor, state: Sequence[Tensor], w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any
+) -> tuple[Tensor, Tensor]:
     enter, forget, new, leave = (linear(x, w_x, b_x) + linear(state[0], w_h, b_h)).chunk(4, -1)
     cell = forget.sigmoid() * state[1] + enter.sigmoid() * new.tanh()
     return leave.sigmoid() * cell.tanh(), cell

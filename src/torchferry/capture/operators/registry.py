@@ -63,7 +63,9 @@ def _resized(x: torch.Tensor, size: Sequence[int], **_: Any) -> torch.Tensor:
 _PURE_FORMS: dict[str, Callable[..., Any]] = {
     "resize_": _resized,
     "resize_as_": lambda x, other, **_: _resized(x, other.shape),
-    "_index_put_impl_": lambda x, indices, values, accumulate=False, *_: torch.ops.aten.index_put(x, indices, values, accumulate),
+    "_index_put_impl_": lambda x, indices, values, accumulate=False, *_: torch.ops.aten.index_put(
+        x, indices, values, accumulate
+    ),
 }
 
 

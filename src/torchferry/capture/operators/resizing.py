@@ -13,12 +13,14 @@ from torchferry.capture.terms import Term
 from torchferry.core import algebra as sym
 from torchferry.core.expr import Expr, Sym
 
-_SLACK = 2.0**-22  # two roundings of a float32
+_ROUNDING = 2.0**-24  # of a float32
 
 
 def _targets(op: Tape, x: Term, size: Sequence[Sym] | None, factors: Sequence[Any]) -> tuple[list[Sym], list[Any]]:
     """The factors come as one list, or one by one after a size."""
-    listed = list(factors[0]) if factors and isinstance(factors[0], list | tuple) else [*factors, None, None][: x.rank - 2]
+    listed = (
+        list(factors[0]) if factors and isinstance(factors[0], list | tuple) else [*factors, None, None][: x.rank - 2]
+    )
     sizes = list(size) if size else [sym.floor(sym.mul(length, factor)) for length, factor in zip(x.dims[2:], listed)]
     op.need(sym.all_of(*(sym.gt(length, 0) for length in (*sizes, *x.dims[2:]))))
     return sizes, listed
@@ -60,7 +62,10 @@ def _scale(mode: str, old: Sym, new: Sym, factor: Any) -> Sym:
     """The factor, moved by a rounding error where a runtime's float32 product would give another size."""
     if not isinstance(factor, Expr) and Fraction(factor).denominator <= 64 and (factor >= 2 or factor <= 1):
         return factor
-    lowest, highest = sym.mul(sym.div(new, old), 1 + _SLACK), sym.mul(sym.div(sym.add(new, 1), old), 1 - _SLACK)
+    lowest, highest = (
+        sym.mul(sym.div(new, old), 1 + _ROUNDING),
+        sym.mul(sym.div(sym.add(new, 1), old), 1 - 4 * _ROUNDING),
+    )
     scale = sym.minimum(sym.maximum(factor, lowest), highest)
     return sym.where(sym.eq(new, old), 1.0, scale) if mode == "linear" else scale  # PyTorch copies such an axis
 
@@ -74,4 +79,8 @@ translates("upsample_bicubic2d")(functools.partial(smooth, "cubic"))
 @translates("grid_sampler", "grid_sampler_2d")
 def grid_sample(op: Tape, x: Term, grid: Term, mode: int, padding: int, align_corners: bool) -> Term | None:
     modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
-    return op.GridSample(x, grid, mode=modes[mode], padding_mode=paddings[padding], align_corners=align_corners) if x.rank == 4 else None
+    return (
+        op.GridSample(x, grid, mode=modes[mode], padding_mode=paddings[padding], align_corners=align_corners)
+        if x.rank == 4
+        else None
+    )

@@ -13,7 +13,9 @@ from torchferry.capture.terms import Term
 def deform_conv(op: Tape, x: Term, weight: Term, offset: Term, mask: Term, bias: Term, *numbers: Any) -> Term:
     strides, pads, dilations, (groups, offset_groups, masked) = numbers[0:2], numbers[2:4], numbers[4:6], numbers[6:]
     window = {"strides": strides, "pads": pads * 2, "dilations": dilations}
-    return op.DeformConv(x, weight, offset, bias, mask if masked else None, group=groups, offset_group=offset_groups, **window)
+    return op.DeformConv(
+        x, weight, offset, bias, mask if masked else None, group=groups, offset_group=offset_groups, **window
+    )
 
 
 @translates("torchvision::nms")
@@ -23,7 +25,9 @@ def nms(op: Tape, boxes: Term, scores: Term, threshold: float) -> Term:
 
 
 @translates("torchvision::roi_align")
-def roi_align(op: Tape, x: Term, rois: Term, scale: float, height: int, width: int, samples: int, aligned: bool) -> Term:
+def roi_align(
+    op: Tape, x: Term, rois: Term, scale: float, height: int, width: int, samples: int, aligned: bool
+) -> Term:
     return op.RoiAlign(
         x,
         op.slice(rois, 1, 1, 5),

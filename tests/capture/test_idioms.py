@@ -1,0 +1,170 @@
+"""Old ways of writing models, and writes in place."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import IMAGE, ROWS, Apply, convert_right
+from torch import nn
+from torch.autograd import Variable
+
+import torchferry
+
+SHAPES = [(2, 4, 6, 8), (1, 4, 10, 4), (3, 4, 4, 12)]
+
+
+def typed_constructor(x):
+    boxes = torch.FloatTensor(x.shape).type(x.type())
+    boxes[:, :2] = x.data[:, 2:].sigmoid()
+    boxes[:, 2:] = Variable(x[:, :2]).exp()
+    return boxes + x.new(x.shape[0], 1, 1, 1).fill_(2)
+
+
+def through_views(x):
+    y = x.clone()
+    early = y[:, 1]
+    y.permute(0, 2, 3, 1)[..., 1] += 3
+    y[:, :, 1::2, ::3] = -1
+    y.view(len(y), -1)[:, -1].mul_(5)
+    y.diagonal(0, 2, 3).zero_()
+    first, _ = y.chunk(2, 1)
+    first.clamp_(max=2)
+    y[y > 1.5] = 7
+    return y, early
+
+
+def into_a_constant(x):
+    canvas = torch.ones(3, 4)
+    row = canvas[1]
+    canvas[:, 0] = x.mean()
+    return canvas, row
+
+
+def reshaped_in_place(x):
+    y = x.mean(1)
+    y.unsqueeze_(1).transpose_(2, 3)
+    return torch.add(y, 1, out=torch.empty(0))
+
+
+def through_numpy(x):
+    array = x.detach().cpu().numpy()
+    array[:, 0] *= 2
+    return torch.from_numpy((np.float32(2) - np.tanh(array) / np.abs(array).max()).astype(np.float32)) + x
+
+
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, shift):
+        return x.new_empty(x.size()).copy_(x).div_(2) + shift
+
+
+def hooked():
+    layer = nn.Conv2d(4, 4, 1)
+    layer.register_forward_pre_hook(lambda _, args: args[0].flip(2))
+    layer.register_forward_hook(lambda _, __, output: output * 3)
+    return layer
+
+
+def in_train_mode():
+    model = nn.Sequential(
+        nn.BatchNorm2d(4), nn.Dropout(0.5, inplace=True), nn.InstanceNorm2d(4, track_running_stats=True)
+    )
+    model(torch.randn(4, 4, 5, 5) * 3 + 1)
+    return model
+
+
+def scripted_part(x: torch.Tensor):
+    if x.size(2) > 7:
+        return x.view(x.size(0), -1) * 2
+    return x.flatten(1) / float(x.size(3))
+
+
+FUNCTIONS = {
+    "typed constructors": typed_constructor,
+    "views": through_views,
+    "constant": into_a_constant,
+    "in-place shapes": reshaped_in_place,
+    "numpy": through_numpy,
+    "autograd.Function": lambda x: Halved.apply(x, 1),
+    "parameter": lambda x: nn.Parameter(x * 2) + 1,
+    "cuda": lambda x: x.cuda() + torch.cuda.FloatTensor([1]) + torch.ones(1, device="cuda:0"),
+}
+LAYERS = {
+    "hooks": hooked,
+    "weight norm": lambda: nn.utils.weight_norm(nn.Conv2d(4, 2, 3)),
+    "spectral norm": lambda: nn.utils.spectral_norm(nn.Conv2d(4, 2, 3)),
+    "parametrisation": lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 2, 3)),
+    "DataParallel": lambda: nn.DataParallel(nn.Conv2d(4, 2, 3)),
+    "train mode": in_train_mode,
+    "script": lambda: Apply(torch.jit.script(scripted_part)),
+}
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "cuda"])
+def test_function(tmp_path, name):
+    convert_right(tmp_path, FUNCTIONS[name], SHAPES, IMAGE)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer(tmp_path, name):
+    convert_right(tmp_path, Apply(lambda x, layer: layer(x), layer=LAYERS[name]()), SHAPES, IMAGE)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_code_for_a_gpu_runs_without_one(tmp_path):
+    result = torchferry.convert(Apply(FUNCTIONS["cuda"]), torch.zeros(2), tmp_path / "m.onnx")
+    assert any("no GPU" in repair for repair in result.repairs)
+    assert torchferry.load(result.files[0])(x=[1.0, 5.0])["output"].tolist() == [3, 7]
+    with pytest.raises((RuntimeError, AssertionError)):
+        torch.zeros(1).cuda()
+
+
+def test_a_model_that_answers_otherwise_when_told_of_the_export(tmp_path):
+    convert_right(tmp_path, lambda x: x if torch.onnx.is_in_onnx_export() else x.softmax(1), [(2, 3), (1, 7)], ROWS)
+
+
+def test_a_model_that_sets_itself_up_from_its_first_input(tmp_path):
+    class ActNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.ready = nn.Parameter(torch.zeros(3)), False
+
+        def forward(self, x):
+            if not self.ready:
+                self.shift.data.copy_(-x.mean(0))
+                self.ready = True
+            return x + self.shift
+
+    model, example, other = ActNorm(), torch.randn(4, 3), torch.randn(4, 3)
+    result = torchferry.convert(model, example, tmp_path / "m.onnx")
+    assert not model.ready and not model.shift.any()
+    np.testing.assert_allclose(torchferry.load(result.files[0])(x=other)["output"], other - example.mean(0), atol=1e-6)
+
+
+def in_a_thread(x):
+    results = []
+    worker = threading.Thread(target=lambda: results.append(x * 2))
+    worker.start()
+    worker.join()
+    return results[0] + x
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (in_a_thread, "does not match"),
+        (lambda x: x + torch.randn_like(x), "random numbers"),
+        (lambda x: F.dropout(x, 0.5), "random numbers"),
+        (lambda x: x + np.random.rand(), "different outputs"),
+    ],
+)
+def test_what_cannot_be_recorded_is_refused(tmp_path, function, words):
+    with pytest.raises(torchferry.ConversionError, match=words):
+        torchferry.convert(Apply(function), torch.randn(2, 30), tmp_path / "m.onnx")
+
+
+def test_the_stock_exporter_is_a_last_resort(tmp_path):
+    result = convert_right(tmp_path, lambda x: torch.view_as_real(torch.fft.fft(x)), [(2, 8)])
+    assert any("torch.onnx.export" in repair for repair in result.repairs)

@@ -28,13 +28,10 @@ def convert(folder, header, body="x + 1", example=None, files=None):
 
 
 def test_moved_names(tmp_path):
-    header = (
-        "import collections, numpy as np\nfrom torch._six import container_abcs\n"
-        ("from torchvision.models.utils import load_state_dict_from_url\nfrom "
-"torchvision.models.resnet import model_urls\n")
-        ("from timm.models.layers.helpers import to_2tuple\nassert "
-"'resnet18' in model_urls")
-    )
+    header = "import collections, numpy as np\nfrom torch._six import container_abcs\n"(
+        "from torchvision.models.utils import load_state_dict_from_url\nfrom "
+        "torchvision.models.resnet import model_urls\n"
+    )("from timm.models.layers.helpers import to_2tuple\nassert 'resnet18' in model_urls")
     result = convert(tmp_path, header, "x * np.float(2) * isinstance(to_2tuple(1), collections.Iterable)")
     assert run_file(result.files[0], torch.ones(2))[0].tolist() == [2, 2]
     assert all(
@@ -45,8 +42,10 @@ def test_moved_names(tmp_path):
 
 
 def test_a_missing_package_that_inference_never_uses(tmp_path):
-    header = ("import no_such.plots as plt\nfrom no_logger import Logger, log\nclass Mine(Logger): "
-"pass\nplt.use('Agg')\nMine(1)")
+    header = (
+        "import no_such.plots as plt\nfrom no_logger import Logger, log\nclass Mine(Logger): "
+        "pass\nplt.use('Agg')\nMine(1)"
+    )
     result = convert(tmp_path, header, "log.info('running') is None or x + 1")
     assert "'no_such'" in result.repairs[0] and "'no_logger'" in result.repairs[1]
     assert importlib.util.find_spec("no_such") is None
@@ -82,8 +81,8 @@ DEFORMABLE = {
     "mmcv's kernel": (
         "import deform_conv_ext as ext\n"
         "def run(x):\n    out = x.new_empty(x.size(0), 2, *x.shape[2:])\n"
-        ("    ext.modulated_deform_conv_forward(x, W, B, None, x[:, :18], x[:, 18:], out, None, 3, 3, "
-"1, 1, 1, 1, 1, 1, 1, 1, True)\n")
+        "    ext.modulated_deform_conv_forward(x, W, B, None, x[:, :18], x[:, 18:], out, None, 3, 3, "
+        "1, 1, 1, 1, 1, 1, 1, 1, True)\n"
         "    return out",
         "run(x)",
     ),

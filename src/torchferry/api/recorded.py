@@ -131,10 +131,8 @@ def _from_calls(
     alike = max(groups.values(), key=len)
     if len(groups) > 1:
         journal.warn(
-
-                "The calls differ in more than their tensors. The file is for the most common form, "
-                f"{len(alike)} of {len(watched.calls)}."
-
+            "The calls differ in more than their tensors. The file is for the most common form, "
+            f"{len(alike)} of {len(watched.calls)}."
         )
     if choices.norm_stats == "input":
         for norm in watched.training_norms:
@@ -157,10 +155,8 @@ def _from_calls(
     ):
         if choices.norm_stats is None:
             raise ConversionError(
-                (
-                    f"The script runs {type(model).__name__} in train mode, where its normalisation layers "
-                    "use each input's "
-                )("own statistics. In eval mode they use their running ones, and the outputs differ."),
+                f"The script runs {type(model).__name__} in train mode, where its normalisation layers use each "
+                "input's own statistics. In eval mode they use their running ones, and the outputs differ.",
                 hint="Choose: --norm-stats input gives what the script gives; --norm-stats running gives eval mode.",
             )
         journal.warn("With the running statistics, the file gives other outputs than the script got.")

@@ -228,7 +228,7 @@ SUBSTITUTES: dict[Any, Any] = {
     ),
     list: _lazy(list, lambda lazy: Range(*lazy.bounds)),
     reversed: _lazy(reversed, Range.reversed),
-    map: lambda function, *iterables: map(SUBSTITUTES.get(function, function), *iterables),
+    map: lambda function, *iterables: map(SUBSTITUTES.get(function) or function, *iterables),
     math.log: _log,
     math.log10: lambda x: _log(x, 10) if is_symbolic(x) else math.log10(x),
     math.pow: lambda a, b: _numeric("sym_float", float)(a) ** b if holds_symbols([a, b]) else math.pow(a, b),

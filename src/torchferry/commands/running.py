@@ -50,7 +50,7 @@ def _unexpected(error: Exception) -> ConversionError:
 
 @contextlib.contextmanager
 def _own_streams(debug: bool) -> Iterator[tuple[IO[str], IO[str]]]:
-    """Gives us the real streams. What the model or a library writes, even from C, is dropped; with `debug` it goes to stderr."""
+    """Gives us the real streams. What other code writes, even from C, is dropped, or with `debug` sent to stderr."""
     with contextlib.ExitStack() as stack:
         sink = sys.stderr if debug else stack.enter_context(tempfile.TemporaryFile())
         ours = []

@@ -164,10 +164,8 @@ def _tolerant(load: Callable[..., Any], compat: Compat, trust: bool) -> Callable
         content, refused = pickles.load(Path(file), trust)
         if refused:
             compat.journal.repair(
-
-                    f"Read only the plain data in {os.path.basename(file)}. If the script needs its objects, add "
-                    "--trust-pickle."
-
+                f"Read only the plain data in {os.path.basename(file)}. If the script needs its objects, add "
+                "--trust-pickle."
             )
         return content
 

@@ -90,13 +90,9 @@ class Verifier:
         name, worst = max(verdicts.items(), key=lambda item: item[1].share)
         if not worst.passed:
             raise MismatchError(
-                (
-                    f"The file does not match the model on {probe.label}: '{name}' is {worst.got:.6g} at "
-                    f"{list(worst.index)}, "
-                )(
-                    f"where the model gives {worst.expected:.6g}. The error is {worst.error:.3g}, and its limit "
-                    f"{worst.limit:.3g}."
-                )
+                f"The file does not match the model on {probe.label}: '{name}' is {worst.got:.6g} at "
+                f"{list(worst.index)}, where the model gives {worst.expected:.6g}. The error is {worst.error:.3g}, "
+                f"and its limit {worst.limit:.3g}."
             )
         for each, verdict in verdicts.items():
             if verdict.loose:
@@ -139,10 +135,8 @@ class Verifier:
             name = next(name for name in got if got[name].shape != expected[name].shape)
             shapes = describe_shape(got[name].shape), describe_shape(expected[name].shape)
             raise MismatchError(
-
-                    f"The file does not match the model on {probe.label}: '{name}' has the shape {shapes[0]}, "
-                    f"not {shapes[1]}."
-
+                f"The file does not match the model on {probe.label}: '{name}' has the shape {shapes[0]}, "
+                f"not {shapes[1]}."
             )
         return found
 

@@ -107,10 +107,10 @@ def full_precision() -> Iterator[None]:
         for kind in reduced:
             kind.fp32_precision = "ieee"
         if cudnn.conv in reduced:  # the older switch, which torch refuses to read while the two disagree
-            cudnn.allow_tf32 = False
+            torch._C._set_cudnn_allow_tf32(False)
         yield
     finally:
         if cudnn.conv in reduced:
-            cudnn.allow_tf32 = True
+            torch._C._set_cudnn_allow_tf32(True)
         for kind, precision in reduced.items():
             kind.fp32_precision = precision

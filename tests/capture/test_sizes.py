@@ -224,3 +224,51 @@ def test_values_as_numbers_stay_in_the_graph(tmp_path):
 
     result = torchferry.convert(Step(), (torch.rand(5), torch.tensor(1), torch.tensor(0.5)), tmp_path / "m.onnx")
     assert_matches(result.files[0], Step(), torch.rand(5), torch.tensor(3), torch.tensor(-2.0))
+
+
+GRIDS = {}
+
+
+def keyed_on_text(x):
+    if str(x.size()) not in GRIDS:
+        GRIDS[str(x.size())] = torch.linspace(-1, 1, x.size(3))
+    name = f"{x.shape[2]}x{x.shape[3]}"
+    if name not in GRIDS:
+        GRIDS[name] = torch.arange(x.shape[2]).view(-1, 1)
+    return x + GRIDS[str(x.size())] * GRIDS[name]
+
+
+def test_caches_keyed_on_the_text_of_a_size(tmp_path):
+    convert_right(tmp_path, keyed_on_text, SHAPES, IMAGE)
+    assert all(isinstance(key, str) and key.isascii() for key in GRIDS)
+
+
+def test_a_crop_that_is_a_copy_only_where_it_cuts(tmp_path):
+    def write_to_crop(x):
+        y = x * 1
+        y[:, :32].contiguous().sub_(0.5)
+        return y
+
+    convert_right(tmp_path, write_to_crop, [(2, 224), (2, 32), (1, 50), (3, 7)], ROWS)
+
+
+def test_an_error_that_the_model_catches_is_a_branch(tmp_path):
+    def with_fallback(x):
+        try:
+            return x + torch.arange(64)[: x.shape[1]]
+        except RuntimeError:
+            return x * 2
+
+    assert not convert_right(tmp_path, with_fallback, [(2, 9), (1, 64), (2, 110)], ROWS).valid_for
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[:, np.linspace(0, x.shape[1] - 1, 8).astype(int)],
+        lambda x: x * int(math.log10(x.shape[1])),
+        lambda x: x * (x.shape[1] // 0.1) / 1000,
+    ],
+)
+def test_float_arithmetic_on_sizes_is_pythons(tmp_path, function):
+    convert_right(tmp_path, function, [(1, 9), (1, 62), (1, 123), (1, 1000)], ROWS)

@@ -72,6 +72,19 @@ def test_an_empty_submodule_is_named(tmp_path, header):
         convert(tmp_path, header, "Layer()(x)")
 
 
+def test_an_extension_that_cannot_be_built_on_import(tmp_path):
+    header = "from torch.utils.cpp_extension import load\nfused = load('fused', sources=['absent.cu'])"
+    with pytest.raises(UsageError, match="fused.bias_act"):
+        convert(tmp_path, header, "fused.bias_act(x)")
+
+
+def test_a_file_in_a_package_of_its_own_name(tmp_path):
+    files = {"lib/model/model.py": NET.format(header="import absent_logger\nfrom .parts import GAIN", body="x * GAIN")}
+    write(tmp_path, files | {"lib/model/parts.py": "import absent_plots, absent_too\nGAIN = 3"})
+    result = torchferry.convert(f"{tmp_path}/lib/model/model.py:Net", torch.ones(1), tmp_path / "m.onnx")
+    assert run_file(result.files[0], torch.ones(1))[0] == 3
+
+
 WEIGHTS = "torch.manual_seed(1)\nW, B = torch.randn(2, 27, 3, 3) / 9, torch.randn(2)\n"
 DEFORMABLE = {
     "DCNv2": (

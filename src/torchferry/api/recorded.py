@@ -130,9 +130,10 @@ def _from_calls(
         groups[_form(call)].append((call, arguments, outputs))
     alike = max(groups.values(), key=len)
     if len(groups) > 1:
+        held = shorten(f"{path[0]}={value!r}" for path, value in alike[0][0].constants())
         journal.warn(
-            "The calls differ in more than their tensors. The file is for the most common form, "
-            f"{len(alike)} of {len(watched.calls)}."
+            f"The calls differ in more than their tensors' values and sizes. The file is for {len(alike)} of "
+            f"{len(watched.calls)}" + (f", and holds {held}." if held else ".")
         )
     if choices.norm_stats == "input":
         for norm in watched.training_norms:

@@ -49,7 +49,7 @@ def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if name in ("arange", "linspace") and kwargs.keys() <= {"dtype", "num"}:
         bounds = [idioms.number(arg) for arg in (*args, *([kwargs["num"]] if "num" in kwargs else []))]
         whole = name == "arange" and all(isinstance(bound, int) for bound in bounds)
-        line = wrap(getattr(torch, name)(*bounds, dtype=torch.int64 if whole else torch.float64))
+        line = wrap(torch.arange(*bounds, dtype=torch.int64 if whole else torch.float64) if name == "arange" else _linspace(*bounds))
         return line.astype(kwargs["dtype"]) if kwargs.get("dtype") else line
     home = getattr(numpy, (getattr(function, "__module__", "") or "").rpartition(".")[2], numpy)
     ours = getattr(home, name, None) or getattr(numpy, name, None)
@@ -58,6 +58,12 @@ def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = ours(*(args if name in _TAKE_SIZES else map(_double, args)), **kwargs)
     from_numbers = not any(map(idioms.is_array, private.tree_leaves(args)))
     return result.tensor.item() if from_numbers and idioms.is_array(result) and result.ndim == 0 else result
+
+
+def _linspace(start: Any, stop: Any, num: Any = 50) -> torch.Tensor:
+    """NumPy's very steps, as the result is often cut to whole numbers."""
+    turn, gaps = torch.arange(num, dtype=torch.float64), compute("sym_max", num - 1, 1)
+    return torch.where(turn == gaps, stop, turn * ((stop - start) / gaps) + start)
 
 
 def _on_numbers(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -107,5 +113,6 @@ def understood() -> Iterator[None]:
             lambda self, dtype=None, copy=None: np.array(self.tensor.tolist(), dtype or self.dtype.name),
         ),
         patched(dtype_class, "__init__", by_name),
+        private.numpy_defaults(),
     ):
         yield

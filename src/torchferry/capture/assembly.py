@@ -119,6 +119,7 @@ class _Scope:
         name = f"{where.module}/{op_type}" if where and where.module else op_type
         node = ir.Node(domain, op_type, values, operators.attributes(attrs), num_outputs=count, name=name)
         node.doc_string = where.place if where else None
+        node.meta["origin"] = where
         self.nodes.append(node)
         return node.outputs[0] if count == 1 else node.outputs
 

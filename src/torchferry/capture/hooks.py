@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry.capture import arrays, idioms, private, refusals
+from torchferry.capture import arrays, idioms, private, refusals, statements
 from torchferry.capture.recorder import Recorder
 from torchferry.capture.scalars import is_symbolic
 
@@ -91,7 +91,9 @@ class Hooks:
 
 
 def _has_symbols(key: Any) -> bool:
-    return any(map(_has_symbols, key)) if isinstance(key, tuple) else is_symbolic(key)
+    if isinstance(key, tuple):
+        return any(map(_has_symbols, key))
+    return is_symbolic(key) or (isinstance(key, str) and statements.MARK in key)
 
 
 def _uncached(function: Any, *args: Any, **kwargs: Any) -> Any:

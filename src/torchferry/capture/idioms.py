@@ -230,7 +230,7 @@ SUBSTITUTES: dict[Any, Any] = {
     reversed: _lazy(reversed, Range.reversed),
     map: lambda function, *iterables: map(SUBSTITUTES.get(function) or function, *iterables),
     math.log: _log,
-    math.log10: lambda x: _log(x, 10) if is_symbolic(x) else math.log10(x),
+    math.log10: lambda x: _log(x, 10) + 4096 - 4096 if is_symbolic(x) else math.log10(x),  # whole at powers of ten
     math.pow: lambda a, b: _numeric("sym_float", float)(a) ** b if holds_symbols([a, b]) else math.pow(a, b),
     math.fabs: lambda x: abs(_numeric("sym_float", float)(x)),
     math.isqrt: lambda x: math.floor(compute("sqrt", x)) if is_symbolic(x) else math.isqrt(x),

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +17,7 @@ from torchferry.capture import private
 from torchferry.capture.tape import Tape, Untranslatable
 from torchferry.capture.terms import Dims, Term
 from torchferry.core import algebra as sym
+from torchferry.core.expr import Expr, Sym
 from torchferry.sources.snapshot import Snapshot
 
 _SWEEP = 2**29  # bytes of new results after which those that nothing refers to are let go
@@ -36,6 +38,8 @@ class View:
     read: Callable[[Term], Term]
     #: The parent's term after a write, from its old one and the view's new one. None leaves that to a scatter.
     write: Callable[[Term, Term], Term] | None
+    #: Whether it is the same elements in the same order.
+    is_reshape: bool = False
 
 
 @dataclass(eq=False)
@@ -56,10 +60,30 @@ class Cell:
             cell = cell.view.parent
         return cell
 
+    def lineage(self) -> list[Cell]:
+        return [self, *(self.view.parent.lineage() if self.view else [])]
+
+
+@dataclass(eq=False)
+class Doubt:
+    """`contiguous` and `reshape` copy a view at some sizes, and share its memory at others.
+
+    That shows only if one side is written to and the other then read. The tests then become guards.
+    """
+
+    source: Cell
+    result: Cell
+    tests: list[Sym]
+    written: set[bool] = field(default_factory=set)
+
+    def side(self, cell: Cell) -> bool | None:
+        return True if self.result in cell.lineage() else False if cell.root is self.source.root else None
+
 
 class Memory:
-    def __init__(self, tape: Tape, snapshot: Snapshot, names: dict[int, str]) -> None:
-        self.tape, self.snapshot, self.names = tape, snapshot, names
+    def __init__(self, tape: Tape, snapshot: Snapshot, names: dict[int, str], guard: Callable[[Sym], object]) -> None:
+        self.tape, self.snapshot, self.names, self._guard = tape, snapshot, names, guard
+        self._doubts: dict[Cell, list[Doubt]] = collections.defaultdict(list)
         self.clock = itertools.count(1)
         #: The roots that were written to, in order.
         self.written: list[Cell] = []
@@ -80,7 +104,28 @@ class Memory:
         return cell.term is not None or cell.root.term is not None
 
     def term(self, tensor: torch.Tensor) -> Term:
-        return self.read(self.cell(tensor))
+        cell = self.cell(tensor)
+        for doubt in self._doubts.get(cell.root, ()):
+            if doubt.written - {doubt.side(cell)}:
+                for test in doubt.tests:
+                    self._guard(test)
+        return self.read(cell)
+
+    def depends_on_layout(self, tensor: torch.Tensor) -> list[Sym]:
+        """Tests that decide whether a view is contiguous: which of its sizes are one, and which slices are whole."""
+        steps = [cell for cell in self.cell(tensor).lineage() if cell.view and not cell.view.is_reshape]
+        tests = [sym.eq(size, 1) for size in self.dims(tensor)] if steps else []
+        for cell in steps:
+            assert cell.view is not None
+            own, whole = self.read(cell).dims, self.read(cell.view.parent).dims
+            tests += [sym.eq(a, b) for a, b in zip(own, whole) if len(own) == len(whole) and a not in whole]
+            tests += [sym.eq(size, 1) for size in whole if size not in own]
+        return [test for test in dict.fromkeys(tests) if isinstance(test, Expr) and not test.opaque]
+
+    def doubt(self, source: torch.Tensor, result: torch.Tensor, tests: list[Sym]) -> None:
+        doubt = Doubt(self.cell(source), self.cell(result), tests)
+        for root in {doubt.source.root, doubt.result.root}:
+            self._doubts[root].append(doubt)
 
     def dims(self, tensor: torch.Tensor) -> Dims:
         cell = self.cell(tensor)
@@ -111,7 +156,7 @@ class Memory:
         self.cell(tensor).tensor = tensor.detach()
         parent = self.cell(source)
         term = self.read(parent) if self.is_live(source) else None
-        self.bind(tensor, term, View(parent, lambda x: x, lambda _, new: new))
+        self.bind(tensor, term, View(parent, lambda x: x, lambda _, new: new, is_reshape=True))
 
     def write(self, tensor: torch.Tensor, term: Term | None) -> None:
         """None is for a write that kept the tensor constant."""
@@ -126,6 +171,8 @@ class Memory:
         target.term, target.version = term, root.version
         self._owners[private.storage_identity(tensor)] = root
         self.written.append(root)
+        for doubt in self._doubts.get(root, ()):
+            doubt.written.add(bool(doubt.side(target)))
 
     def constant(self, tensor: torch.Tensor) -> Term:
         if tensor.dtype not in DTYPES or tensor.is_complex():

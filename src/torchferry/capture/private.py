@@ -98,8 +98,10 @@ def numpy_dtypes_on_torch() -> Any:
     return importlib.import_module("torch._numpy._dtypes")
 
 
-def new_subclass(cls: type, tensor: torch.Tensor, requires_grad: bool) -> Any:
-    return torch.Tensor._make_subclass(cls, tensor, requires_grad)
+def numpy_defaults() -> contextlib.AbstractContextManager[None]:
+    """`torch._numpy` would otherwise import dynamo to look them up, in the middle of a recording."""
+    module = importlib.import_module("torch._numpy._dtypes_impl")
+    return patched(module, "_default_dtypes", module.DefaultDTypes(torch.float64, torch.complex128, torch.int64))
 
 
 class Disguised(torch.Tensor):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchferry.capture import operators, private, refusals, torchlib
 from torchferry.capture.memory import DTYPES, Memory, View
+from torchferry.capture.operators.movement import reshape_back
 from torchferry.capture.private import Disguised, tree_leaves, tree_map
 from torchferry.capture.scalars import Scalar, expression, hint, is_symbolic, wrap
 from torchferry.capture.tape import BOOL, DOUBLE, FLOAT, INT64, Random, Tape, Untranslatable
@@ -28,6 +29,7 @@ Kwargs = dict[str, Any]
 
 _UNSET_MEMORY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 _UNSEEN = {"detach_", "requires_grad_", "record_stream", "_assert_tensor_metadata", "_assert_async", "_assert_scalar"}
+_COPY_OR_VIEW = {"contiguous", "reshape", "flatten"}
 _DEEPEST = 12  # decompositions within each other
 
 
@@ -140,10 +142,11 @@ class Recorder(private.DispatchMode):
     def _apply(
         self, operator: Any, rule: Any, args: Args, kwargs: Kwargs, result: Tensor, first: Term | None = None
     ) -> list[Any]:
-        if result.dtype not in DTYPES or any(
-            torch.is_tensor(x) and x.is_complex() for x in (result, *tree_leaves(args))
-        ):
-            raise Untranslatable("complex numbers" if result.dtype in DTYPES else f"a tensor of {result.dtype}")
+        if result.dtype not in DTYPES:
+            raise Untranslatable(f"a tensor of {result.dtype}")
+        is_complex = any(torch.is_tensor(x) and x.is_complex() for x in (result, *tree_leaves(args)))
+        if is_complex and (rule := operators.COMPLEX_RULES.get(private.name_of(operator))) is None:
+            raise Untranslatable("complex numbers")
         given, options = _bound(operator, args, kwargs) if rule else (args, kwargs)
         operands = [first] * bool(first) + tree_map(self._operand, list(given[bool(first) :]))
         options = tree_map(self._operand, options)
@@ -169,8 +172,9 @@ class Recorder(private.DispatchMode):
         if len(terms) != len(outputs):
             raise Untranslatable("")
         terms = [term and self.fitted(term, output) for term, output in zip(terms, outputs)]
+        tests = self.memory.depends_on_layout(args[0]) if name in _COPY_OR_VIEW else []
         if args and result is args[0]:
-            if terms[0] is self.memory.term(result):
+            if terms[0] is self.memory.term(result) and not tests:
                 return result
             outputs = [result := aten.alias(result)]
         for index, (output, term) in enumerate(zip(outputs, terms)):
@@ -178,6 +182,8 @@ class Recorder(private.DispatchMode):
                 self.refused(output, args, refusals.missing(f"result {index} of {name}", "", self.trail.here()))
             else:
                 self.memory.bind(output, term, self._view(operator, name, args, kwargs, output, index))
+        if tests:
+            self.memory.doubt(args[0], result, tests)
         return result
 
     def fitted(self, term: Term, real: Tensor) -> Term:
@@ -215,7 +221,7 @@ class Recorder(private.DispatchMode):
                 return self.tape.Gather(self.tape.reshape(term, [-1]), self.memory.constant(places))
 
             return View(parent, gather, None)
-        return View(parent, read, write if inverse else None)
+        return View(parent, read, write if inverse else None, inverse is reshape_back)
 
     def _constant(self, operator: Any, name: str, args: Args, kwargs: Kwargs, result: Any) -> Any:
         if name in _UNSET_MEMORY:

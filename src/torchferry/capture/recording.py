@@ -125,7 +125,7 @@ class _Take:
         self.studio, self.subject, self.feed = studio, studio.subject, feed
         self.sizes = studio.axes.sizes({name: tensor.shape for name, tensor in feed.items()})
         self.trail = Trail(self.sizes, studio.histories, forced)
-        self.memory = Memory(studio.tape, self.subject.snapshot, studio.weights)
+        self.memory = Memory(studio.tape, self.subject.snapshot, studio.weights, self.trail.test)
         self.recorder = Recorder(studio.tape, self.trail, self.memory, self.subject.compat.kernels)
         self.recorder.surface = Surface(self.recorder)
         self.kept: list[custom.Kept] = []
@@ -165,7 +165,7 @@ class _Take:
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         thread, plain_call = threading.get_ident(), torch.nn.Module.__call__
-        plain_subclass = torch.Tensor._make_subclass
+        plain_parameter = torch.nn.Parameter.__new__
 
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
@@ -183,12 +183,12 @@ class _Take:
                 with self.recorder.aside():
                     self.memory.sweep()
 
-        def subclass(cls: type, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        def parameter(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
             """`nn.Parameter(x)` needs a tensor that nothing else holds, and we hold all that we see."""
             with self.recorder.aside():
-                result = plain_subclass(cls, tensor, *args, **kwargs)
-                if threading.get_ident() == thread:
-                    self.memory.rebind(result, tensor)
+                result = plain_parameter(cls, data, *args, **kwargs)
+                if threading.get_ident() == thread and data is not None:
+                    self.memory.rebind(result, data)
             return result
 
         kernels, rewriter = self.subject.compat.kernels, self.studio.rewriter
@@ -201,7 +201,7 @@ class _Take:
             patched(rewriter.hooks, "recorder", self.recorder),
             patched(kernels, "interceptor", self._kernel),
             patched(torch.nn.Module, "__call__", call),
-            patched(torch.Tensor, "_make_subclass", staticmethod(subclass)),
+            patched(torch.nn.Parameter, "__new__", staticmethod(parameter)),
             self.recorder.surface,
             self.recorder,
         ):
@@ -228,7 +228,7 @@ class _Take:
         joined = {
             id(leaf): leaf
             for _, leaf in returned
-            if isinstance(leaf, torch.Tensor) and memory.is_live(leaf) and memory.term(leaf).content is None
+            if isinstance(leaf, torch.Tensor) and memory.is_live(leaf) and memory.read(memory.cell(leaf)).content is None
             if (root := memory.cell(leaf).root).born > start and sharers[root] == 1
         }
 
@@ -236,7 +236,7 @@ class _Take:
             if id(leaf) in joined:
                 return list(joined).index(id(leaf)), leaf.dtype, memory.dims(leaf)
             if isinstance(leaf, torch.Tensor):
-                return memory.term(leaf) if memory.is_live(leaf) or leaf.numel() < 2**16 else (leaf.dtype, leaf.shape)
+                return memory.read(memory.cell(leaf)) if memory.is_live(leaf) or leaf.numel() < 2**16 else (leaf.dtype, leaf.shape)
             return _plain(leaf)
 
         written = {memory.read(cell): None for cell in memory.written[writes:] if cell.born < start and cell.term}

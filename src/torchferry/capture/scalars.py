@@ -25,7 +25,8 @@ class Guards(Protocol):
     active: bool
 
     def decide(self, test: Sym, hint: bool) -> bool: ...
-    def pin(self, value: Sym, hint: Any, as_text: bool = False) -> Any: ...
+    def pin(self, value: Sym, hint: Any) -> Any: ...
+    def spell(self, value: Sym, hint: Any, spec: str) -> str: ...
     def need(self, condition: Sym) -> None: ...
 
 
@@ -202,7 +203,7 @@ class _Number:
         return hash(self.node.guard())
 
     def __format__(self, spec: str) -> str:
-        return format(self.node.guards.pin(self.node.expr, self.node.hint, as_text=True), spec)
+        return self.node.guards.spell(self.node.expr, self.node.hint, spec)
 
     def __repr__(self) -> str:
         return format(self, "")
@@ -210,9 +211,10 @@ class _Number:
     __str__ = __repr__
 
     def __round__(self, digits: int | None = None) -> Any:
-        if digits is None or self.node.is_int():
-            return compute("round", self) if (digits or 0) >= 0 else round(self.node.guard(), digits)
-        return compute("truediv", compute("round", compute("mul", self, 10.0**digits)), 10.0**digits)
+        if digits is None or (digits >= 0 and self.node.is_int()):
+            return compute("round", self)
+        # Python rounds the exact decimal expansion, which no float arithmetic gives.
+        return compute("sym_float", round(self)) if digits == 0 else round(self.node.guard(), digits)
 
     def __divmod__(self, other: Any) -> Any:
         return compute("floordiv", self, other), compute("mod", self, other)

@@ -96,6 +96,12 @@ class Sizer:
             )
         first, *rest = operands = [self._vector(arg) for arg in size.args]
         match size.op:
+            case "mod" | "floordiv" if size.kind is float:
+                node = functools.partial(self._node, DOUBLE)
+                left = node("Mod", *operands, fmod=1)
+                opposed = self._node(BOOL, "Less", node("Mul", left, *rest), [0.0])
+                left = node("Where", opposed, node("Add", left, *rest), left)
+                return left if size.op == "mod" else node("Round", node("Div", node("Sub", first, left), *rest))
             case "float" | "trunc":
                 return self._cast(first, dtype)
             case "floor" | "ceil" | "round":

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import ast
-import functools
-import linecache
-import re
+import contextlib
 import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
+from torchferry.capture import statements
 from torchferry.capture.terms import Term
 from torchferry.core import origin
 from torchferry.core.expr import Evaluator, Expr, Sym
 from torchferry.core.origin import Origin
 
 RAISED = "raised"
-_SPEAKS = re.compile(r"print|log|warn|assert|check|debug|info|error|write|message|msg", re.IGNORECASE)
 
 
 @dataclass
@@ -100,11 +97,27 @@ class Trail:
             caller.required |= frame.required
 
     def need(self, condition: Sym) -> None:
-        if self.active and isinstance(condition, Expr) and not condition.opaque:
-            for test in condition.args if condition.op == "and" else [condition]:
-                if not any(test in frame.required for frame in self.frames):
-                    self.frames[-1].required.add(test)
-                    self.frames[-1].steps.append(Requirement(test, self.here()))
+        if not self.active or not isinstance(condition, Expr):
+            return
+        for test in condition.args if condition.op == "and" else [condition]:
+            if any(test in frame.required for frame in self.frames):
+                continue
+            if any(statements.catches(frame) for frame in self._callers(all_of_them=True)):
+                self.test(test)  # the model goes on where this fails, so it is a branch
+            elif not test.opaque:
+                self.frames[-1].required.add(test)
+                self.frames[-1].steps.append(Requirement(test, self.here()))
+
+    def test(self, test: Sym) -> None:
+        with contextlib.suppress(KeyError):  # on a size that only a translation knows of
+            self.decide(test, bool(self.hints(test)))
+
+    def spell(self, value: Sym, hint: Any, spec: str) -> str:
+        """The number as text. As the key of a cache it gets a mark instead, which no entry has yet: a miss is right at any size."""
+        frames = self._callers()
+        if isinstance(value, Expr) and self.active and frames and statements.makes_cache_key(frames[0]):
+            return f"{statements.MARK}{value.serial};"
+        return format(self.pin(value, hint, as_text=True), spec)
 
     def decide(self, test: Sym, hint: bool) -> bool:
         if not isinstance(test, Expr):
@@ -122,7 +135,7 @@ class Trail:
         if not isinstance(value, Expr) or not self.active:
             return hint
         frames = self._callers()
-        if not _only_speaks(frames, as_text):
+        if not statements.only_speaks(frames, as_text):
             for frame in frames:
                 self.pinning.add(frame.f_code)
                 if origin.is_users(frame.f_code.co_filename):
@@ -140,48 +153,14 @@ class Trail:
     def _after(self, history: int, event: Hashable) -> int:
         return self._histories.setdefault((history, event), len(self._histories) + 1)
 
-    def _callers(self) -> list[FrameType]:
+    def _callers(self, all_of_them: bool = False) -> list[FrameType]:
         """The frames from the innermost foreign one out to the first of the user's own."""
         frames: list[FrameType] = []
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame is not self.base:
             if not origin.is_ours(frame.f_code.co_filename):
                 frames.append(frame)
-                if not origin.is_installed(frame.f_code.co_filename):
+                if not all_of_them and not origin.is_installed(frame.f_code.co_filename):
                     break
             frame = frame.f_back
         return frames
-
-
-def _only_speaks(frames: list[FrameType], as_text: bool) -> bool:
-    """Whether the number goes into a message, and so cannot change what the model computes."""
-    if not frames or (as_text and not origin.is_users(frames[0].f_code.co_filename)):
-        return as_text
-    users = [frame for frame in frames if origin.is_users(frame.f_code.co_filename)]
-    return any(
-        frame.f_lineno in _message_lines("".join(linecache.getlines(frame.f_code.co_filename)), as_text)
-        for frame in (users if as_text else users[:1])
-    )
-
-
-@functools.lru_cache(64)
-def _message_lines(source: str, as_text: bool) -> set[int]:
-    lines: set[int] = set()
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except SyntaxError:
-        return lines
-    for node in nodes:
-        match node:
-            case ast.Raise():
-                speaks = True
-            case ast.Assert():
-                speaks = as_text
-            case ast.Expr(value=ast.Call(func=name)) | ast.Assign(targets=[ast.Name() as name]):
-                spelled = ast.unparse(name)
-                speaks = spelled == "print" or (as_text and bool(_SPEAKS.search(spelled)))
-            case _:
-                continue
-        if speaks:
-            lines.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
-    return lines

@@ -17,7 +17,7 @@ from torchferry.core.result import Journal
 
 TENSOR_TYPES = [f"{kind}Tensor" for kind in ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")]
 _REPAIR = "There is no GPU here, so what the code puts on one stays on the CPU."
-_IDLE = {"set_device": None, "synchronize": None, "current_device": 0, "memory_allocated": 0, "max_memory_allocated": 0}
+_IDLE = {"set_device": None, "synchronize": None, "current_device": 0, "get_device_name": "CPU", "reset_peak_memory_stats": None, "memory_allocated": 0, "max_memory_allocated": 0}
 
 
 def is_about_gpu(error: BaseException) -> bool:
@@ -92,6 +92,9 @@ def without_gpu(journal: Journal) -> Iterator[None]:
         stack.callback(vars(torch.cuda).update, on_gpu)
         stack.enter_context(patched(torch.cuda, "__getattr__", tensor_type))
         stack.enter_context(patched(torch.serialization, "default_restore_location", restore_location))
+        stack.enter_context(patched(torch.cuda.Event, "record", idle(torch.cuda.Event.record, None)))
+        stack.enter_context(patched(torch.cuda.Event, "synchronize", idle(torch.cuda.Event.synchronize, None)))
+        stack.enter_context(patched(torch.cuda.Event, "elapsed_time", idle(torch.cuda.Event.elapsed_time, 1.0)))
         for name, answer in _IDLE.items():
             stack.enter_context(patched(torch.cuda, name, idle(getattr(torch.cuda, name), answer)))
         yield

@@ -37,6 +37,7 @@ class Imports:
         self.on_load: dict[str, Callable[[ModuleType, contextlib.ExitStack], None]] = dict.fromkeys(
             moved.NAMES, self._keep_old_names
         )
+        self.on_load["torch.utils.cpp_extension"] = self._survive_failed_builds
         self._stood_in: dict[str, None] = {}
         self._empty: dict[Path, None] = {}
         self._stack = contextlib.ExitStack()
@@ -78,6 +79,22 @@ class Imports:
             return current(name)
 
         stack.enter_context(patched(module, "__getattr__", old_name))
+
+    def _survive_failed_builds(self, module: ModuleType, stack: contextlib.ExitStack) -> None:
+        def tolerant(build: Callable[..., Any]) -> Callable[..., Any]:
+            def load(name: str, *args: Any, **kwargs: Any) -> Any:
+                try:
+                    return build(name, *args, **kwargs)
+                except Exception:  # there is no compiler or no CUDA, which shows in many ways
+                    if not _escapes(sys._getframe(1)):
+                        raise
+                self.journal.repair(f"Stood in for the extension '{name}', which cannot be built here.")
+                return StandIn(name, name, self.kernels.supply)
+
+            return load
+
+        for name in ("load", "load_inline"):
+            stack.enter_context(patched(module, name, tolerant(getattr(module, name))))
 
     def _moved(self, module: str, name: str) -> Any:
         value = moved.lookup(module, name)

@@ -195,6 +195,9 @@ class Kernels:
                     local and isinstance(value, types.BuiltinFunctionType) and value.__name__ in leaves
                 ):
                     self._replace(module, name, value)
+                elif local and isinstance(value, types.ModuleType) and value.__name__ not in sys.modules:
+                    for leaf in leaves & vars(value).keys():  # an extension that was built on import
+                        self._replace(value, leaf, getattr(value, leaf))
         for function in _subclasses(torch.autograd.Function) if custom else ():
             name = f"{function.__module__}.{function.__name__}"
             if self._is_wanted(name) and not isinstance(function.forward, Kernel):

@@ -115,7 +115,8 @@ def floordiv(a: Sym, b: Sym) -> Sym:
     if _known(a, b):
         return a // b
     if _any_float(a, b):
-        return to_float(floor(div(a, b)))
+        exact = _ratio(div(a, b))
+        return to_float(floordiv(*exact)) if exact else make("floordiv", float, to_float(a), to_float(b))
     if isinstance(b, Expr):
         exact = _exact_quotient(a, b)
         return make("floordiv", int, a, b) if exact is None else exact
@@ -143,7 +144,7 @@ def mod(a: Sym, b: Sym) -> Sym:
     if _known(a, b):
         return a % b
     if _any_float(a, b):
-        return sub(a, mul(floordiv(a, b), b))
+        return make("mod", float, to_float(a), to_float(b))
     if _exact_quotient(a, b) is not None:
         return 0
     if _known(b) and _known(a := _expression({m: c for m, c in _polynomial(a).items() if c % b})):

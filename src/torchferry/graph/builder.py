@@ -48,10 +48,8 @@ class Builder:
     def call(self, op_type: str, *inputs: Any, outputs: int = 1, **attrs: Any) -> Any:
         values = self.operands(op_type, inputs, operators.CANONICAL_OPSET)
         attrs = {name: value for name, value in attrs.items() if value is not None}
-        if all(value is None or value.const_value is not None for value in values):
-            folded = folding.fold(op_type, [known(value) for value in values], attrs)
-            if folded is not None:
-                return constant(folded)
+        if (folded := _folded(op_type, values, attrs)) is not None:
+            return constant(folded)
         results = self.emit(op_type, values, attrs, outputs)
         return results[0] if outputs == 1 else results
 
@@ -75,7 +73,7 @@ class Builder:
     ) -> Sequence[Value]:
         """Adds the node as it stands, in the signature that it has at this opset."""
         node = ir.Node("", op_type, inputs, operators.attributes(attrs), num_outputs=count, name=self.anchor.name)
-        node.doc_string = self.anchor.doc_string
+        node.doc_string, node.meta["origin"] = self.anchor.doc_string, self.anchor.meta.get("origin")
         assert self.anchor.graph is not None
         self.anchor.graph.insert_before(self.anchor, node)
         described = [None if value is None else (value.dtype, shape_of(value), _small(value)) for value in inputs]
@@ -83,6 +81,8 @@ class Builder:
             for output, (dtype, shape) in zip(node.outputs, operators.infer(op_type, described, attrs, count, opset)):
                 output.type = None if dtype is None else ir.TensorType(dtype)
                 output.shape = None if shape is None else ir.Shape(shape)
+        if op_type in ("Reshape", "Expand", "ConstantOfShape") and inputs[-1] and known(inputs[-1]) is None:
+            _shape_from_sizes(node.outputs[0], op_type, inputs)
         return node.outputs
 
     def cast(self, x: Value, dtype: ir.DataType | None) -> Value:
@@ -92,10 +92,53 @@ class Builder:
         """One size as a vector of one element: a constant where it is fixed."""
         if x.shape is not None and isinstance(fixed := x.shape[axis], int):
             return constant(np.array([fixed], np.int64))
-        return self.Gather(self.Shape(x), [axis])
+        return self.Gather(self.Shape(x), [axis if x.shape is None else axis % len(x.shape)])
 
     def shape(self, *sizes: int | Value) -> Value:
+        """Numbers and vectors as one vector."""
+        if len(sizes) == 1 and isinstance(sizes[0], Value):
+            return sizes[0]
+        if not sizes:
+            return constant(np.zeros(0, np.int64))
         return self.Concat(*(size if isinstance(size, Value) else np.array([size], np.int64) for size in sizes), axis=0)
+
+
+def _entries(vector: Value) -> list[Any] | None:
+    """The numbers of a vector where they are known, a value of one element where there is one, and else None."""
+    if (array := known(vector)) is not None:
+        return list(array.reshape(-1).tolist())
+    producer = vector.producer()
+    if producer is not None and producer.op_type == "Concat":
+        parts = [_entries(part) if part else None for part in producer.inputs]
+        if None not in parts:
+            return [entry for part in parts for entry in part or []]
+    length = vector.shape[0] if vector.shape is not None and len(vector.shape) == 1 else None
+    return None if not isinstance(length, int) else [vector] if length == 1 else [None] * length
+
+
+def elements(op: Builder, vector: Value) -> list[Any] | None:
+    """Each element as a number, or else as a vector of one. None if not even their count is known."""
+    entries = _entries(vector)
+    return entries and [op.Gather(vector, [index]) if entry is None else entry for index, entry in enumerate(entries)]
+
+
+def _shape_from_sizes(result: Value, op_type: str, inputs: Sequence[Any]) -> None:
+    """ONNX gives up on a shape that is partly constant, and at old opsets even on its rank."""
+    entries = _entries(inputs[-1])
+    if entries is None or (op_type == "Expand" and (inputs[0].shape is None or len(inputs[0].shape) > len(entries))):
+        return
+    lowest = 2 if op_type == "Expand" else 1
+    result.shape = ir.Shape([entry if isinstance(entry, int) and entry >= lowest else None for entry in entries])
+
+
+def _folded(op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> np.ndarray | None:
+    if op_type in ("Shape", "Size") and inputs[0] and (dims := shape_of(inputs[0])) is not None:
+        dims = dims[attrs.get("start") : attrs.get("end")]
+        if all(isinstance(size, int) for size in dims):
+            return np.array(dims, np.int64) if op_type == "Shape" else np.array(np.array(dims, np.int64).prod())
+    if not inputs or any(value is not None and value.const_value is None for value in inputs):
+        return None
+    return folding.fold(op_type, [known(value) for value in inputs], attrs)
 
 
 def _small(value: Value) -> np.ndarray | None:

@@ -19,14 +19,21 @@ def replace(node: ir.Node, results: Sequence[Value | None]) -> None:
         if new is None:
             continue
         fresh = new.producer() is not None and not new.uses() and not new.is_graph_output()
-        if old.is_graph_output() and not fresh:
+        if old.is_graph_output() and (not fresh or new.graph is not graph):
             graph.insert_before(node, copy := ir.Node("", "Identity", [new], name=node.name))
+            copy.outputs[0].type, copy.outputs[0].shape = new.type, new.shape
             new, fresh = copy.outputs[0], True
         if fresh:
             new.name, new.type = old.name, old.type or new.type
-            new.shape = new.shape if old.shape is None else old.shape
+            new.shape = _better(old.shape, new.shape)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     graph.remove(node, safe=True)
+
+
+def _better(old: ir.Shape | None, new: ir.Shape | None) -> ir.Shape | None:
+    if old is None or new is None or len(old) != len(new):
+        return new if old is None else old
+    return ir.Shape([b if isinstance(b, int) and not isinstance(a, int) else a for a, b in zip(old, new)])
 
 
 def tidy(model: ir.Model) -> None:

@@ -1,29 +1,103 @@
-"""Reads ONNX files, and describes their inputs and outputs."""
+"""Reads ONNX files from any tool, and describes their inputs and outputs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
+from onnx_ir.passes import common
 
 from torchferry.core.contract import Port
-from torchferry.core.errors import UsageError
+from torchferry.core.errors import ConversionError, UsageError, describe
 from torchferry.graph.builder import shape_of
+
+_OLDEST = 7  # before it, broadcasting was an attribute, and ONNX's own converter knows how to raise that
+
+
+def is_onnx(model: object) -> bool:
+    return isinstance(model, str | Path) and str(model).lower().endswith((".onnx", ".onnx.pb"))
 
 
 def read(path: Path) -> ir.Model:
-    """Weights in a file of their own are not read until they are used."""
+    """With its nodes in order. Weights in a file of their own are not read until they are used."""
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     try:
-        model = ir.load(path, format="protobuf")
+        model = ir.load(path.absolute(), format="protobuf")
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (DecodeError, ir.serde.SerdeError) as error:
+    except (DecodeError, ir.serde.SerdeError, ValueError) as error:
         raise UsageError(f"{path} is not an ONNX file, or it is truncated.") from error
     if not model.graph.outputs or not model.opset_imports:
         raise UsageError(f"{path} is not an ONNX file, or it is truncated: it holds no graph with outputs.")
+    for tensor in _tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            _check_weights_file(tensor, path)
+    try:
+        model.graph.sort()
+    except ValueError as error:
+        raise UsageError(f"The graph in {path} has a cycle: some node depends on its own result.") from error
+    for node in model.graph.all_nodes():
+        for value in filter(None, node.inputs):
+            if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+                raise UsageError(f"In {path}, the node '{node.name}' reads '{value.name}', which nothing produces.")
     return model
+
+
+def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol | None]:
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for each in (graph, *graph.subgraphs()):
+            yield from (value.const_value for value in each.initializers.values())
+        for attribute in (attribute for node in graph.all_nodes() for attribute in node.attributes.values()):
+            if not attribute.is_ref() and attribute.type in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS):
+                yield from [attribute.value] if attribute.type == ir.AttributeType.TENSOR else attribute.value
+
+
+def _check_weights_file(tensor: ir.ExternalTensor, path: Path) -> None:
+    folder = path.absolute().parent
+    file, tensor.base_dir = (folder / tensor.location).resolve(), folder
+    if not file.is_relative_to(folder.resolve()):
+        raise UsageError(f"{path} keeps weights in '{tensor.location}', which is outside its folder and is not read.")
+    if not file.is_file():
+        raise UsageError(f"{path} lacks its weights file, {tensor.location}.", hint="Put that beside it.")
+    if file.stat().st_size < (tensor.offset or 0) + (tensor.length or tensor.nbytes):
+        raise UsageError(f"The weights file of {path}, {tensor.location}, is truncated.")
+
+
+def prepared(model: ir.Model) -> ir.Model:
+    """Ready for rewriting: no local functions, weights that are no inputs, and shapes that are fresh."""
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    common.RemoveInitializersFromInputsPass()(model)
+    if model.opset_imports.setdefault("", _OLDEST) < _OLDEST:
+        ir.external_data.load_to_model(model)
+        model.ir_version = max(model.ir_version, 4)
+        try:
+            model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), _OLDEST))
+        except RuntimeError as error:
+            raise ConversionError(f"This file's opset is too old to be read. {describe(error)}") from error
+    if model.functions:
+        common.InlinePass()(model)
+    common.RemoveUnusedNodesPass()(model)
+    infer_shapes(model)
+    return model
+
+
+def infer_shapes(model: ir.Model, outputs_too: bool = False) -> None:
+    """Forgets the stored shapes first, as they are often stale. Those of custom nodes cannot be found again."""
+    for node in model.graph.all_nodes():
+        if node.domain == "" and onnx.defs.has(node.op_type):
+            for value in node.outputs:
+                if outputs_too or not value.is_graph_output():
+                    value.shape = None
+    model.ir_version = max(model.ir_version, 4)
+    common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
+        if (dims := shape_of(value)) is not None:
+            value.shape = ir.Shape([None if str(size).startswith("unk__") or size == -1 else size for size in dims])
 
 
 def inputs(model: ir.Model) -> list[Port]:

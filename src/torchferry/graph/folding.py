@@ -26,6 +26,12 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.asarray((a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b)
 
 
+def _cast(x: np.ndarray, to: int) -> np.ndarray | None:
+    """Strings and the small floats have rules of their own."""
+    dtype = ir.DataType(to).numpy()
+    return x.astype(dtype) if all(each.kind in "biuf" and each.isbuiltin == 1 for each in (x.dtype, dtype)) else None
+
+
 def _expand(x: np.ndarray, shape: np.ndarray) -> np.ndarray | None:
     target = np.broadcast_shapes(x.shape, tuple(shape))
     return np.broadcast_to(x, target).copy() if np.prod(target) <= max(x.size, LARGEST_GROWTH) else None
@@ -53,13 +59,15 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
     "Add": np.add,
     "And": np.logical_and,
-    "Cast": lambda x, to: x.astype(ir.DataType(to).numpy()),
+    "Cast": _cast,
     "Ceil": np.ceil,
+    "Cos": np.cos,
     "Div": _divide,
     "Equal": np.equal,
     "Floor": np.floor,
     "Greater": np.greater,
     "Less": np.less,
+    "LessOrEqual": np.less_equal,
     "Max": lambda *values: np.maximum.reduce(np.broadcast_arrays(*values)),
     "Min": lambda *values: np.minimum.reduce(np.broadcast_arrays(*values)),
     "Mod": lambda a, b, fmod=0: (np.fmod if fmod else np.mod)(a, b),
@@ -68,6 +76,8 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Not": np.logical_not,
     "Or": np.logical_or,
     "Range": _range,
+    "Sign": np.sign,
+    "Sin": np.sin,
     "Sqrt": np.sqrt,
     "Sub": np.subtract,
     "Where": np.where,
@@ -83,5 +93,7 @@ def fold(op_type: str, inputs: Sequence[np.ndarray | None], attrs: Mapping[str, 
         with np.errstate(all="ignore"):
             result = function(*inputs, **attrs)
     except (ValueError, IndexError, TypeError):  # an invalid node; its runtime has the better message
+        return None
+    if np.size(result) > max(16 * LARGEST_GROWTH, sum(x.size for x in inputs if x is not None)):
         return None
     return None if result is None else np.asarray(result, object if inputs[0].dtype == object else None)  # type: ignore[union-attr]

@@ -41,7 +41,7 @@ def input_type(op_type: str, index: int, opset: int = CANONICAL_OPSET) -> tuple[
 
 def literal_type(op_type: str, index: int, dtypes: Sequence[ir.DataType | None], opset: int) -> ir.DataType | None:
     """The type for a Python number given as an input: that of the inputs which share its type variable."""
-    if op_type in OWN_OPERATORS:
+    if op_type in OWN_OPERATORS or not onnx.defs.has(op_type, opset):
         return None
     variable, allowed = input_type(op_type, index, opset)
     for other, dtype in enumerate(dtypes):
@@ -73,7 +73,36 @@ def attribute_values(node: ir.Node) -> dict[str, Any]:
     return {
         name: attribute.value.numpy() if attribute.type == ir.AttributeType.TENSOR else plain(attribute.value)
         for name, attribute in node.attributes.items()
+        if not attribute.is_ref()
     }
+
+
+def given_inputs(node: ir.Node) -> list[ir.Value | None]:
+    inputs = list(node.inputs)
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    return inputs
+
+
+@functools.cache
+def default_attributes(op_type: str, opset: int) -> dict[str, Any]:
+    protos = [each.default_value for each in schema(op_type, opset).attributes.values() if each.default_value.name]
+    return attribute_values(ir.Node("", op_type, [], map(ir.serde.deserialize_attribute, protos)))
+
+
+def function_body(op_type: str, types: Sequence[Any], attrs: Mapping[str, Any], count: int) -> ir.Function | None:
+    """ONNX's definition of an operator by others. `types` has the dtype and shape of each input, or None."""
+    if not onnx.defs.has(op_type):
+        return None
+    newest: Any = schema(op_type, onnx.defs.onnx_opset_version())
+    if newest.has_context_dependent_function:
+        node = node_proto(op_type, [each is not None for each in types], attrs, count).SerializeToString()
+        protos = [ir.serde.serialize_value(ir.Value(name="x", type=ir.TensorType(each[0]), shape=each[1])).type if each else onnx.TypeProto() for each in types]
+        version = newest.context_dependent_function_opset_versions[-1]
+        body = newest.get_context_dependent_function_with_opset_version(version, node, [proto.SerializeToString() for proto in protos])
+    else:
+        body = newest.get_function_with_opset_version(newest.function_opset_versions[-1]) if newest.has_function else b""
+    return ir.serde.deserialize_function(onnx.FunctionProto.FromString(body)) if body else None
 
 
 def node_proto(op_type: str, present: Sequence[bool], attrs: Mapping[str, Any], count: int) -> onnx.NodeProto:

@@ -1,6 +1,21 @@
-"""The legaliser: rewrites the canonical graph until its target accepts every node."""
+"""The legaliser: rewrites a graph until its target accepts every node."""
 
-from torchferry.lower import attention, later, layers, sampling  # noqa: F401  Importing them registers their rules.
-from torchferry.lower.legaliser import Target, legalise
+from torchferry.lower import (  # noqa: F401  Importing them registers their rules.
+    arithmetic,
+    attention,
+    custom,
+    einsum,
+    imported,
+    indexing,
+    layers,
+    movement,
+    pooling,
+    reductions,
+    resize,
+    sampling,
+    signals,
+)
+from torchferry.lower.legaliser import legalise
+from torchferry.lower.target import Target
 
 __all__ = ["Target", "legalise"]

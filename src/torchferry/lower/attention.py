@@ -7,7 +7,7 @@ import math
 import onnx_ir as ir
 
 from torchferry.graph.builder import Value, known
-from torchferry.lower.legaliser import Lowering, lowers
+from torchferry.lower.rules import Lowering, lowers
 
 
 @lowers("Attention", since=23)

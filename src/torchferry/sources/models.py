@@ -49,6 +49,8 @@ def opened(source: Source, compat: Compat) -> Iterator[Built]:
     """The module with its weights, and its own example if it has one. Its code is importable inside the block."""
     if source.weights is None and (source.load_with or source.weights_key):
         raise UsageError("--load-with and --weights-key need --weights.")
+    if not isinstance(source.weights, str | os.PathLike | None):
+        raise UsageError("`weights` must be the path of a file.", hint="Load a state dict into the module yourself.")
     if source.weights is not None:
         pickles.check_file(Path(source.weights))
     with contextlib.ExitStack() as stack:
@@ -101,8 +103,11 @@ def import_folders(source: Source) -> list[Path]:
         raise UsageError(
             f"There is no file {home}.", hint=suggest(file.name, [each.name for each in file.parent.glob("*.py")])
         )
-    # The file's own folder comes last, for code that imports its neighbours as a script would.
-    return [*(folders or [roots.find_root(file)]), file.parent]
+    folders = folders or [roots.find_root(file)]
+    # The file's own folder comes last, for code that imports its neighbours as a script would; unless a module there
+    # has the name of the file's package, which it would win against if that has no __init__.py.
+    package, _, inside = roots.dotted_name(file, folders).partition(".")
+    return folders if inside and (file.parent / f"{package}.py").exists() else [*folders, file.parent]
 
 
 def _build(source: Source, journal: Journal) -> Built:

@@ -59,6 +59,8 @@ class Subject:
         self.expected = self._first_run(output_names)
 
     def add_samples(self, samples: Sequence[Any] | None) -> None:
+        if not isinstance(samples, list | tuple | None):
+            raise UsageError("`samples` must be a list, of inputs in the form of the example.")
         self.samples += [self._sample(number, sample) for number, sample in enumerate(samples or [], 1)]
 
     def takes(self, feed: Feed) -> bool:

@@ -11,7 +11,7 @@ from torchferry.core.errors import ConversionError, UsageError, describe
 from torchferry.graph.operators import CANONICAL_OPSET
 from torchferry.lower import Target
 
-LOWEST_OPSET = 18
+LOWEST_OPSET = 9
 LARGEST_FILE = 2**31 - 2**26  # protobuf's limit, less room for the graph itself
 _OTHER_SUFFIXES = {".pb": "tf-frozen", ".tflite": "tflite"}
 
@@ -31,7 +31,8 @@ def choose(path: Path, to: str | None, opset: int | None) -> Target:
 def write(model: ir.Model, path: Path) -> None:
     """Stamps the IR version of the opset's time, as runtimes reject one that is newer than they are."""
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset_imports[""])])
-    model.producer_name = "torchferry"
+    model.producer_name, model.producer_version = "torchferry", None
+    ir.external_data.load_to_model(model)
     weights = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if weights > LARGEST_FILE else None)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchferry.capture import shapes
 from torchferry.capture.operators.registry import recipe, translates
-from torchferry.capture.tape import DOUBLE, INT64, Tape
+from torchferry.capture.tape import DOUBLE, FLOAT, INT64, Tape
 from torchferry.capture.terms import Term
 from torchferry.core import algebra as sym
 from torchferry.core.expr import Sym, kind_of
@@ -42,9 +42,12 @@ def arange(op: Tape, *bounds: Sym, **_: Any) -> Term:
 
 @translates("linspace")
 def linspace(op: Tape, start: Any, end: Any, steps: Sym, **_: Any) -> Term:
-    start, end = op.cast(start, DOUBLE), op.cast(end, DOUBLE)
-    step = op.Div(op.Sub(end, start), sym.maximum(sym.sub(steps, 1), 1))
-    return op.cast(op.Add(op.Mul(op.arange(steps, DOUBLE), step), start))
+    """Each half is counted from its own end, as PyTorch does."""
+    dtype = op.dtype if op.dtype == FLOAT else DOUBLE
+    start, end, turn = op.cast(start, dtype), op.cast(end, dtype), op.arange(steps, dtype)
+    gaps = sym.maximum(sym.sub(steps, 1), 1)
+    step, is_early = op.Div(op.Sub(end, start), gaps), op.Less(turn, sym.maximum(sym.floordiv(steps, 2), 1))
+    return op.cast(op.Where(is_early, op.Add(start, op.Mul(turn, step)), op.Sub(end, op.Mul(op.Sub(gaps, turn), step))))
 
 
 @translates("eye")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchferry.capture.operators.registry import spread, translates
+from torchferry.capture.operators.registry import recipe, spread, translates
 from torchferry.capture.scalars import expression
 from torchferry.capture.tape import Tape
 from torchferry.capture.terms import Term
@@ -84,7 +84,7 @@ def _even_windows(x: Term, size: Sequence[Sym]) -> list[int] | None:
 
 def _bins(op: Tape, length: Sym, count: Sym) -> tuple[Term, Term]:
     """Where each adaptive window starts, and where it has ended, as columns."""
-    index = op.Unsqueeze(op.arange(count), [1])
+    index, count = op.Unsqueeze(op.arange(count), [1]), sym.maximum(count, 1)
     return op.Div(op.Mul(index, length), count), op.Div(
         op.Add(op.Mul(index, length), sym.total(length, count, -1)), count
     )
@@ -135,6 +135,12 @@ for _rank in (1, 2, 3):
     translates(f"avg_pool{_rank}d")(functools.partial(avg_pool, _rank))
     translates(f"adaptive_avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")(functools.partial(adaptive_avg_pool, _rank))
     translates(f"adaptive_max_pool{_rank}d")(functools.partial(adaptive_max_pool, _rank))
+
+
+@recipe("max_unpool2d", "max_unpool3d")
+def max_unpool(x: Tensor, places: Tensor, size: Sequence[int], *_: Any) -> Tensor:
+    planes = x.new_zeros(*x.shape[: -len(size)], math.prod(size))
+    return planes.scatter(-1, places.flatten(-len(size)), x.flatten(-len(size))).unflatten(-1, size)
 
 
 def pool_by_size(rank: int, reduce: Any, x: Tensor, kernel_size: Any, stride: Any = None) -> Tensor:

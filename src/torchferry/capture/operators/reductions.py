@@ -14,7 +14,8 @@ from torchferry.capture.operators.elementwise import INT32
 from torchferry.capture.operators.registry import recipe, translates
 from torchferry.capture.tape import BOOL, INT64, Tape
 from torchferry.capture.terms import Term
-from torchferry.core.expr import Sym
+from torchferry.core import algebra as sym
+from torchferry.core.expr import Sym, is_opaque
 
 
 def _axes(rank: int, dim: Any) -> list[int]:
@@ -41,7 +42,38 @@ translates("prod")(_in_result_type("ReduceProd"))
 translates("logsumexp")(_in_result_type("ReduceLogSumExp"))
 translates("amax")(lambda op, x, *axes: reduce(op, "ReduceMax", _orderable(op, x), *axes))
 translates("amin")(lambda op, x, *axes: reduce(op, "ReduceMin", _orderable(op, x), *axes))
-translates("mean")(_in_result_type("ReduceMean"))
+
+
+@translates("mean")
+def mean(op: Tape, x: Term, dim: Any = None, keepdim: bool = False, **_: Any) -> Term:
+    count = sym.product(x.dims[axis] for axis in _axes(x.rank, dim))
+    if is_opaque(count) or count == 0:  # the mean of nothing is NaN, where runtimes give zero
+        return op.Div(reduce(op, "ReduceSum", op.cast(x), dim, keepdim), count)
+    return reduce(op, "ReduceMean", op.cast(x), dim, keepdim)
+
+
+@recipe("logaddexp")
+def logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    return torch.maximum(a, b) + torch.where(a == b, 0, -(a - b).abs()).exp().log1p()
+
+
+@recipe("logcumsumexp")
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    if not x.dim():
+        return x.clone()
+    place = torch.arange(x.shape[dim], device=x.device)
+    return torch.where(place[:, None] >= place, x.movedim(dim, -1).unsqueeze(-2), -math.inf).logsumexp(-1).movedim(-1, dim)
+
+
+@recipe("median")
+def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """Of two middle values, the lower."""
+    if dim is None:
+        return median(x.flatten(), 0)[0]
+    if not x.dim():
+        return NotImplemented
+    middle = (each.select(dim, (x.shape[dim] - 1) // 2) for each in x.sort(dim))
+    return tuple((each.unsqueeze(dim) if keepdim else each).clone() for each in middle)
 
 
 def _count(op: Tape, truths: Term, dim: Any, keepdim: bool) -> Term:

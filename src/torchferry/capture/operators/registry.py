@@ -16,6 +16,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
 RECIPES: dict[str, Callable[..., Any]] = {}
+#: Rules for where an operand or the result is complex.
+COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 INVERSES: dict[str, Callable[..., Any]] = {}
 #: These are followed for constants too, as their results are views that may be written to later.
 VIEW_RECIPES: set[str] = set()
@@ -31,6 +33,10 @@ def _register(table: dict[str, Callable[..., Any]], names: Sequence[str]) -> Cal
 
 def translates(*names: str) -> Callable[[Function], Function]:
     return _register(RULES, names)
+
+
+def translates_complex(*names: str) -> Callable[[Function], Function]:
+    return _register(COMPLEX_RULES, names)
 
 
 def recipe(*names: str, view: bool = False) -> Callable[[Function], Function]:

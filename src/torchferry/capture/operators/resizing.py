@@ -70,6 +70,30 @@ def _scale(mode: str, old: Sym, new: Sym, factor: Any) -> Sym:
     return sym.where(sym.eq(new, old), 1.0, scale) if mode == "linear" else scale  # PyTorch copies such an axis
 
 
+def antialiased(mode: str, op: Tape, x: Term, size: Sequence[Sym] | None, align_corners: bool, *given: Any) -> Term:
+    """A matrix of filter weights for each axis, as the windows of ONNX's Resize are not PyTorch's."""
+    sizes, factors = _targets(op, x, size, given)
+    dtype, x = x.dtype, x if x.dtype.is_floating_point() else op.cast(x, FLOAT)
+    for axis, (old, new, factor) in reversed(list(enumerate(zip(x.dims[2:], sizes, factors), 2))):
+        step = sym.div(old, new) if factor is None else sym.div(1, factor)
+        if align_corners:
+            step = sym.where(sym.gt(new, 1), sym.div(sym.sub(old, 1), sym.maximum(sym.sub(new, 1), 1)), 0.0)
+        step = sym.where(sym.eq(old, new), 1.0, step)
+        centres = op.Mul(op.Add(op.arange(new, x.dtype), 0.5), step)
+        offsets = op.Sub(op.Unsqueeze(op.Add(op.arange(old, x.dtype), 0.5), [1]), centres)
+        distance = op.Abs(op.Div(offsets, sym.maximum(step, 1.0)))
+        weights = op.Relu(op.Sub(1, distance))
+        if mode == "cubic":
+            near = op.Add(op.Mul(op.Sub(op.Mul(distance, 1.5), 2.5), op.Mul(distance, distance)), 1)
+            far = op.Mul(op.Mul(op.Sub(1, distance), 0.5), op.Pow(op.Relu(op.Sub(2, distance)), 2))
+            weights = op.Where(op.Less(distance, 1), near, far)
+        weights, order = op.Div(weights, op.ReduceSum(weights, [0])), [0, 1, 3, 2] if axis == 2 else [0, 1, 2, 3]
+        x = op.Transpose(op.MatMul(op.Transpose(x, perm=order), weights), perm=order)
+    return x if x.dtype == dtype else op.Clip(op.Round(x), 0, 255)
+
+
+translates("_upsample_bilinear2d_aa")(functools.partial(antialiased, "linear"))
+translates("_upsample_bicubic2d_aa")(functools.partial(antialiased, "cubic"))
 translates(*(f"upsample_nearest{rank}d" for rank in (1, 2, 3)))(functools.partial(nearest, False))
 translates(*(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)))(functools.partial(nearest, True))
 translates("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(functools.partial(smooth, "linear"))

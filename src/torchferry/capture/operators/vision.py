@@ -20,6 +20,9 @@ def deform_conv(op: Tape, x: Term, weight: Term, offset: Term, mask: Term, bias:
 
 @translates("torchvision::nms")
 def nms(op: Tape, boxes: Term, scores: Term, threshold: float) -> Term:
+    # ONNX turns an inverted box round. For torchvision it overlaps nothing, as one without area does.
+    corner = op.slice(boxes, 1, 0, 2)
+    boxes = op.Concat(corner, op.Max(op.slice(boxes, 1, 2, 4), corner), axis=1)
     boxes, scores = op.Unsqueeze(op.cast(boxes, FLOAT), [0]), op.Unsqueeze(op.cast(scores, FLOAT), [0, 1])
     return op.Gather(op.NonMaxSuppression(boxes, scores, [2**31 - 1], [threshold]), 2, axis=1)
 

@@ -1,0 +1,71 @@
+"""Einsum as matrix products."""
+
+from __future__ import annotations
+
+import functools
+import string
+from collections.abc import Sequence
+
+from torchferry.graph.builder import Value
+from torchferry.lower.rules import Lowering, lowers
+
+Operand = tuple[Value, str]
+
+
+@lowers("Einsum", before=12)
+def einsum(op: Lowering, *inputs: Value, equation: str) -> Value:
+    specs, result = _spelled_out(equation, [op.rank(x) for x in inputs])
+    first, *rest = (_without_repeats(op, x, spec) for x, spec in zip(inputs, specs))
+    for index, other in enumerate(rest):
+        first = _contract(op, first, other, result + "".join(spec for _, spec in rest[index + 1 :]))
+    return _arranged(op, _summed(op, first, result), result)
+
+
+def _spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    specs = left.split(",")
+    widths = [rank - len(spec) + 3 if "..." in spec else 0 for spec, rank in zip(specs, ranks)]
+    batch = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(widths)]
+    lone = "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    return [spec.replace("...", batch[len(batch) - width :]) for spec, width in zip(specs, widths)], right.replace("...", batch) if arrow else batch + lone
+
+
+def _without_repeats(op: Lowering, x: Value, spec: str) -> Operand:
+    """A repeated letter means the diagonal."""
+    for first, letter in enumerate(spec):
+        if (second := spec.rfind(letter)) != first:
+            place = op.arange(op.size(x, first))
+            rows, columns = (op.Reshape(place, [-1 if i == axis else 1 for i in range(len(spec))]) for axis in (first, second))
+            diagonal = op.ReduceSum(op.Where(op.Equal(rows, columns), x, 0), [second], keepdims=0)
+            return _without_repeats(op, diagonal, spec[:second] + spec[second + 1 :])
+    return x, spec
+
+
+def _summed(op: Lowering, operand: Operand, kept: str) -> Operand:
+    x, spec = operand
+    axes = [axis for axis, letter in enumerate(spec) if letter not in kept]
+    return op.ReduceSum(x, axes, keepdims=0) if axes else x, "".join(letter for letter in spec if letter in kept)
+
+
+def _arranged(op: Lowering, operand: Operand, order: str) -> Value:
+    x, spec = operand
+    return x if spec == order else op.Transpose(x, perm=[spec.index(letter) for letter in order])
+
+
+def _contract(op: Lowering, a: Operand, b: Operand, needed: str) -> Operand:
+    a, b = _summed(op, a, needed + b[1]), _summed(op, b, needed + a[1])
+    batch, inner = ("".join(c for c in a[1] if c in b[1] and (c in needed) == kept) for kept in (True, False))
+    rows, columns = ("".join(c for c in own[1] if c not in other[1]) for own, other in ((a, b), (b, a)))
+
+    def sizes(operand: Operand, letters: str) -> list[Value]:
+        return [op.size(operand[0], operand[1].index(letter)) for letter in letters]
+
+    def matrices(operand: Operand, first: str, second: str) -> Value:
+        x = _arranged(op, operand, batch + first + second)
+        merged = [functools.reduce(op.Mul, sizes(operand, group) or [op.shape(1)]) for group in (first, second)]
+        return x if len(first) == len(second) == 1 else op.Reshape(x, op.shape(*[0] * len(batch), *merged))
+
+    product = op.MatMul(matrices(a, rows, inner), matrices(b, inner, columns))
+    if not len(rows) == len(columns) == 1:
+        product = op.Reshape(product, op.shape(*[0] * len(batch), *sizes(a, rows), *sizes(b, columns)))
+    return product, batch + rows + columns

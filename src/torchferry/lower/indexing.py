@@ -1,0 +1,110 @@
+"""Gathers and scatters."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from torchferry.graph.builder import Value, known
+from torchferry.lower.arithmetic import is_float
+from torchferry.lower.rules import Lowering, T, lowers
+
+#: For each reduction: how two values combine, and how an axis is reduced.
+_REDUCTIONS = {"add": ("Add", "ReduceSum"), "mul": ("Mul", "ReduceProd"), "max": ("Max", "ReduceMax"), "min": ("Min", "ReduceMin")}
+
+
+def _from_the_front(op: Lowering, indices: Value, size: Value) -> Value:
+    indices = op.cast(indices, T.INT64)
+    if (fixed := known(indices)) is not None and (fixed >= 0).all():
+        return indices
+    return op.Add(indices, op.Mul(op.cast(op.Less(indices, 0), T.INT64), op.Squeeze(size, [0])))
+
+
+def _along(op: Lowering, count: Value, axis: int, rank: int) -> Value:
+    """0, 1, 2 and so on, along one of `rank` axes."""
+    return op.Reshape(op.arange(count), [-1 if each == axis else 1 for each in range(rank)])
+
+
+def _flat(op: Lowering, x: Value, coordinates: list[Value]) -> Value:
+    """One index into the leading axes of x, taken as a single axis."""
+    sizes = [op.Squeeze(op.size(x, axis), [0]) for axis in range(len(coordinates))]
+    return functools.reduce(lambda index, pair: op.Add(op.Mul(index, pair[0]), pair[1]), zip(sizes[1:], coordinates[1:]), coordinates[0])
+
+
+def _coordinates(op: Lowering, x: Value, indices: Value, first: int) -> list[Value]:
+    last = op.rank(indices) - 1
+    depth = op.fixed(op.size(indices, last), "number of coordinates")[0]
+    return [_from_the_front(op, op.take(indices, column, last), op.size(x, first + column)) for column in range(depth)]
+
+
+@lowers("Gather", before=11)
+def gather(op: Lowering, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return op.native("Gather", x, _from_the_front(op, indices, op.size(x, axis)), axis=axis)
+
+
+@lowers("GatherElements", before=11)
+def gather_elements(op: Lowering, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    rank = op.rank(x)
+    coordinates = [_along(op, op.size(indices, each), each, rank) for each in range(rank)]
+    coordinates[axis] = _from_the_front(op, indices, op.size(x, axis))
+    return op.take(op.Reshape(x, [-1]), _flat(op, x, coordinates))
+
+
+@lowers("GatherND", before=12)
+def gather_nd(op: Lowering, x: Value, indices: Value, *, batch_dims: int = 0) -> Value | None:
+    if op.target.opset == 11 and not batch_dims:
+        return None
+    batch = [_along(op, op.size(x, axis), axis, op.rank(indices) - 1) for axis in range(batch_dims)]
+    coordinates = [*batch, *_coordinates(op, x, indices, batch_dims)]
+    rows = op.Reshape(x, op.shape(-1, *(op.size(x, axis) for axis in range(len(coordinates), op.rank(x)))))
+    return op.take(rows, _flat(op, x, coordinates))
+
+
+def _is_native(op: Lowering, reduction: str) -> bool:
+    return op.target.opset >= {"none": 11, "add": 16, "mul": 16}.get(reduction, 18)
+
+
+@lowers("ScatterElements", before=18)
+def scatter_elements(op: Lowering, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value | None:
+    if _is_native(op, reduction):
+        return None
+    rank, size = op.rank(x), op.size(x, axis)
+    axis, indices = axis % rank, _from_the_front(op, indices, size)
+    if reduction == "none":
+        return op.native("Scatter", x, indices, updates, axis=axis)
+    # Repeated indices would overwrite each other. So each place first reduces all the updates that are meant for it.
+    combine, reduce = _REDUCTIONS[reduction]
+    assert x.dtype is not None
+    lowest, highest = (-np.inf, np.inf) if is_float(x) else (max(x.dtype.min, -(2**53)), min(x.dtype.max, 2**53))
+    neutral = {"add": 0, "mul": 1, "max": lowest, "min": highest}[reduction]
+    meant = op.Equal(op.Unsqueeze(indices, [axis]), _along(op, size, axis, rank + 1))
+    totals = op.call(reduce, op.Where(meant, op.Unsqueeze(updates, [axis]), neutral), [axis + 1], keepdims=0)
+    places = op.Expand(_along(op, size, axis, rank), op.Shape(totals))
+    return op.ScatterElements(x, places, op.call(combine, op.GatherElements(x, places, axis=axis), totals), axis=axis)
+
+
+@lowers("ScatterND", before=18)
+def scatter_nd(op: Lowering, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value | None:
+    if _is_native(op, reduction):
+        return None
+    coordinates = _coordinates(op, x, indices, 0)
+    width = functools.reduce(op.Mul, (op.size(x, axis) for axis in range(len(coordinates), op.rank(x))), op.shape(1))
+    rows, news = (op.Reshape(each, op.shape(-1, width)) for each in (x, updates))
+    places = op.Expand(op.Reshape(_flat(op, x, coordinates), [-1, 1]), op.shape(1, width))
+    return op.Reshape(op.ScatterElements(rows, places, news, axis=0, reduction=reduction), op.Shape(x))
+
+
+@lowers("OneHot", before=11)
+def one_hot(op: Lowering, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    rank, count = op.rank(indices) + 1, op.Reshape(op.cast(depth, T.INT64), [1])
+    hot = op.Equal(op.Unsqueeze(_from_the_front(op, indices, count), [axis % rank]), _along(op, count, axis % rank, rank))
+    return op.take(values, op.cast(hot, T.INT64))
+
+
+@lowers("ReverseSequence", before=10)
+def reverse_sequence(op: Lowering, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    rank = op.rank(x)
+    time, length = _along(op, op.size(x, time_axis), time_axis, rank), op.Reshape(lengths, [-1 if each == batch_axis else 1 for each in range(rank)])
+    source = op.Where(op.Less(time, length), op.Sub(op.Sub(length, 1), time), time)
+    return op.GatherElements(x, op.Expand(source, op.Shape(x)), axis=time_axis)

@@ -1,0 +1,163 @@
+"""Shapes, slices, padding and ranges."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from torchferry.graph.builder import Value, constant, elements, known
+from torchferry.lower.arithmetic import is_float
+from torchferry.lower.rules import Lowering, T, lowers
+
+_FAR = 2**31 - 1  # stands for "to the end", in a form that runtimes with 32-bit indices read too
+
+
+@lowers("Squeeze", "Unsqueeze", before=13)
+def squeeze(op: Lowering, x: Value, axes: Value | None = None) -> Value:
+    return op.native(op.op_type, x, axes=axes and sorted(np.ravel(op.fixed(axes, "axes")).tolist()))
+
+
+@lowers("Shape", before=15)
+def shape(op: Lowering, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    whole = op.native("Shape", x)
+    return whole if start == 0 and end is None else op.Slice(whole, [start], [_FAR if end is None else end], [0])
+
+
+@lowers("Reshape", before=14)
+def reshape(op: Lowering, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    if not allowzero or (known(shape) is not None and 0 not in op.fixed(shape, "shape")):
+        return op.native("Reshape", x, shape)
+    # A zero would copy the input's size. An empty tensor is expanded from nothing instead, by way of -1.
+    sizes = elements(op, shape) or op.refuse("the length of its shape is not known")
+    if known(shape) is not None:
+        return op.Expand(constant(np.zeros([1] * len(sizes), x.dtype.numpy() if x.dtype else None)), shape)
+    empty = op.Equal(shape, 0)
+    first = op.And(empty, op.Equal(op.CumSum(op.cast(empty, T.INT64), 0), 1))
+    flat = op.native("Reshape", x, op.Where(first, -1, op.Where(empty, 1, shape)))
+    return flat if sum(isinstance(size, Value) for size in sizes) == 1 or -1 in sizes else op.Expand(flat, shape)
+
+
+@lowers("Split", before=18)
+def split(op: Lowering, x: Value, sizes: Value | None = None, *, axis: int = 0, num_outputs: int | None = None) -> Any:
+    count = op.count
+    if sizes is None:
+        length = op.size(x, axis)
+        piece = op.Div(op.Add(length, count - 1), count)
+        sizes = op.shape(*[piece] * (count - 1), op.Sub(length, op.Mul(piece, count - 1)))
+    if op.target.opset >= 13:
+        return op.native("Split", x, sizes, axis=axis, outputs=count)
+    if known(sizes) is not None:
+        return op.native("Split", x, split=op.fixed(sizes, "split"), axis=axis, outputs=count)
+    ends = list(itertools.accumulate((op.take(sizes, [index]) for index in range(count)), op.Add))
+    return [op.Slice(x, start, end, [axis]) for start, end in zip([[0], *ends], ends)]
+
+
+@lowers("Slice", before=11)
+def slice_(op: Lowering, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None) -> Value:
+    firsts, lasts = (elements(op, op.cast(each, T.INT64)) or op.refuse("the length of its bounds is not known") for each in (starts, ends))
+    along = [axis if axis >= 0 else axis + op.rank(x) for axis in op.fixed(axes, "axes")] if axes else list(range(len(firsts)))
+    if op.target.opset == 10:
+        return op.native("Slice", x, starts, ends, along, steps)
+    plain = []
+    for axis, start, end, step in zip(along, firsts, lasts, (steps and elements(op, op.cast(steps, T.INT64))) or [1] * len(along)):
+        start, end = (each if isinstance(each, Value) else max(-_FAR, min(each, _FAR)) for each in (start, end))
+        if step == 1 and not isinstance(start, Value) and not isinstance(end, Value):
+            plain.append((axis, start, end))
+        else:
+            x = op.take(x, _sliced_indices(op, op.size(x, axis), *(op.shape(each) for each in (start, end, step))), axis)
+    return op.native("Slice", x, **dict(zip(("axes", "starts", "ends"), map(list, zip(*plain))))) if plain else x
+
+
+def _sliced_indices(op: Lowering, size: Value, start: Value, end: Value, step: Value) -> Value:
+    slack = op.cast(op.Less(step, 0), T.INT64)  # going backwards, both bounds lie one further down
+
+    def clamped(bound: Value, lowest: Any) -> Value:
+        return op.Min(op.Max(op.Where(op.Less(bound, 0), op.Add(bound, size), bound), lowest), op.Sub(size, slack))
+
+    return op.Range(*(op.Squeeze(each, [0]) for each in (clamped(start, 0), clamped(end, op.Neg(slack)), step)))
+
+
+@lowers("Range", before=11)
+def range_(op: Lowering, start: Value, limit: Value, delta: Value) -> Value:
+    """The places of the ones in a vector of ones."""
+    from_zero, by_one = (known(each) is not None and op.fixed(each, "") == number for each, number in ((start, 0), (delta, 1)))
+    span = limit if from_zero else op.Sub(limit, start)
+    if is_float(start):
+        count = op.cast(op.Ceil(op.Div(span, delta)), T.INT64)
+    else:
+        count = op.cast(span if by_one else op.Div(op.Sub(op.Add(span, delta), op.Sign(delta)), delta), T.INT64)
+    ones = op.ConstantOfShape(op.Reshape(op.Max(count, 0), [1]), value=np.ones(1, np.float32))
+    steps = op.cast(op.Reshape(op.NonZero(ones), [-1]), start.dtype)
+    steps = steps if by_one else op.Mul(steps, delta)
+    return steps if from_zero else op.Add(steps, start)
+
+
+@lowers("Pad", before=19)
+def pad(op: Lowering, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, *, mode: str = "constant") -> Value | None:
+    if axes is None and mode != "wrap" and op.target.opset >= 11:
+        return None
+    amounts, rank = elements(op, pads) or op.refuse("the length of its pads is not known"), op.rank(x)
+    along = [axis % rank for axis in op.fixed(axes, "axes")] if axes else list(range(rank))
+    sides = dict.fromkeys(range(rank), (0, 0)) | dict(zip(along, zip(amounts, amounts[len(along) :])))
+    widths = [sides[axis][side] for side in (0, 1) for axis in range(rank)]
+    if mode != "wrap" and op.target.opset >= 11:
+        return op.Pad(x, op.shape(*widths), value, mode=mode)
+    filler = np.zeros(()) if value is None else known(value)
+    if mode != "wrap" and filler is not None and is_float(x) and not any(isinstance(each, Value) for each in widths):
+        return op.native("Pad", x, pads=widths, mode=mode, value=float(filler.item()) if mode == "constant" else None)
+    for axis, (before, after) in sides.items():
+        if (before, after) != (0, 0):
+            x = _pad_by_gather(op, x, axis, op.shape(before), op.shape(after), mode, value)
+    return x
+
+
+def _pad_by_gather(op: Lowering, x: Value, axis: int, before: Value, after: Value, mode: str, value: Value | None) -> Value:
+    size = op.size(x, axis)
+    last, place = op.Sub(size, 1), op.Sub(op.arange(op.Add(op.Add(size, before), after)), before)
+    if mode == "constant":
+        one_row = op.shape(*(1 if each == axis else op.size(x, each) for each in range(op.rank(x))))
+        filler = op.Expand(value or constant(np.zeros((), x.dtype.numpy() if x.dtype else None)), one_row)
+        return op.take(op.Concat(x, filler, axis=axis), op.Where(op.Less(place, 0), size, op.Min(place, size)), axis)
+    if mode == "reflect":
+        return op.take(x, op.Sub(last, op.Abs(op.Sub(last, op.Mod(place, op.Max(op.Mul(last, 2), 1))))), axis)
+    return op.take(x, op.Mod(place, size) if mode == "wrap" else op.Min(op.Max(place, 0), last), axis)
+
+
+@lowers("Trilu", before=14)
+def trilu(op: Lowering, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    distance = op.Sub(op.arange(op.size(x, -1)), op.Unsqueeze(op.arange(op.size(x, -2)), [1]))
+    return op.Where(op.call("Less" if upper else "Greater", distance, k or 0), 0, x)
+
+
+@lowers("DepthToSpace", before=11)
+def depth_to_space(op: Lowering, x: Value, *, blocksize: int, mode: str = "DCR") -> Value | None:
+    """The old operator has the other order of channels."""
+    if mode == "DCR":
+        return None
+    order = op.Transpose(op.Reshape(op.arange(op.size(x, 1)), [-1, blocksize**2]), perm=[1, 0])
+    return op.native("DepthToSpace", op.take(x, op.Reshape(order, [-1]), 1), blocksize=blocksize)
+
+
+@lowers("Col2Im", before=18)
+def col2im(op: Lowering, x: Value, image: Value, block: Value, **attrs: Any) -> Value:
+    """A transposed convolution in which each channel feeds one place of the kernel."""
+    kernel = op.fixed(block, "block_shape")
+    rank, taps = len(kernel), int(np.prod(kernel))
+    strides, dilations = (np.array(attrs.get(name, [1] * rank)) for name in ("strides", "dilations"))
+    before, after = np.array(attrs.get("pads", [0] * 2 * rank)).reshape(2, rank)
+    windows = op.Add(op.Div(op.Add(image, before + after - dilations * (np.array(kernel) - 1) - 1), strides), 1)
+    weight = op.cast(constant(np.eye(taps, dtype=np.float32).reshape(taps, 1, *kernel)), x.dtype)
+    planes = op.Reshape(x, op.shape(-1, taps, windows))
+    spread = op.ConvTranspose(planes, weight, kernel_shape=kernel, strides=strides.tolist(), dilations=dilations.tolist())
+    whole = op.Pad(spread, [0] * (rank + 4) + (strides - 1).tolist())
+    cropped = op.Slice(whole, before, op.Add(image, before), list(range(2, rank + 2)))
+    return op.Reshape(cropped, op.shape(op.size(x, 0), op.Div(op.size(x, 1), taps), image))
+
+
+@lowers("Dropout", before=12)
+def dropout(op: Lowering, x: Value, ratio: Value | None = None, training: Value | None = None, **_: Any) -> list[Value]:
+    if training and op.fixed(training, "training_mode") and (ratio is None or op.fixed(ratio, "ratio")):
+        op.refuse("it is in training mode")
+    return [op.Identity(x), op.Expand(np.array(True), op.Shape(x))]

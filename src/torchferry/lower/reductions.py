@@ -1,0 +1,87 @@
+"""Operators that work along an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from torchferry.graph.builder import Value, known
+from torchferry.lower.arithmetic import is_float
+from torchferry.lower.rules import Lowering, T, lowers
+
+REDUCTIONS = [f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")]
+SOFTMAXES = ["Softmax", "LogSoftmax", "Hardmax"]
+END = np.iinfo(np.int64).max
+
+#: What a reduction over no axis still does to each element.
+_ELEMENTWISE: dict[str, Callable[[Lowering, Value], Value]] = {
+    "ReduceL1": lambda op, x: op.Abs(x),
+    "ReduceL2": lambda op, x: op.Abs(x),
+    "ReduceLogSum": lambda op, x: op.Log(x),
+    "ReduceSumSquare": lambda op, x: op.Mul(x, x),
+}
+
+
+def on_last_axis(op: Lowering, x: Value, axis: int, apply: Callable[[Value], Value]) -> Value:
+    order = list(range(op.rank(x)))
+    order[axis], order[-1] = order[-1], order[axis]
+    return apply(x) if order == sorted(order) else op.Transpose(apply(op.Transpose(x, perm=order)), perm=order)
+
+
+def flipped(op: Lowering, x: Value, axis: int) -> Value:
+    return op.Slice(x, [-1], [-END], [axis], [-1])
+
+
+@lowers("ReduceSum", before=13)
+@lowers(*(name for name in REDUCTIONS if name != "ReduceSum"), before=18)
+def reduce(op: Lowering, x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
+    listed = [] if axes is None or axes.shape == (0,) else np.ravel(op.fixed(axes, "axes")).tolist()
+    if not listed and noop_with_empty_axes:
+        return _ELEMENTWISE.get(op.op_type, lambda op, x: op.Identity(x))(op, x)
+    return op.native(op.op_type, x, axes=listed or None, keepdims=keepdims)
+
+
+@lowers(*SOFTMAXES, before=13)
+def softmax(op: Lowering, x: Value, *, axis: int = -1) -> Value:
+    """The old operator works on all the axes from its own on, which is right only for the last."""
+    op_type = op.op_type
+    if axis == -1 and op.target.opset >= 11:
+        return op.native(op_type, x, axis=-1 if x.shape is None else len(x.shape) - 1)
+    return on_last_axis(op, x, axis, lambda y: op.native(op_type, y, axis=op.rank(x) - 1))
+
+
+@lowers("ArgMax", "ArgMin", before=12)
+def last_extreme(op: Lowering, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value | None:
+    if not select_last_index:
+        return None
+    from_the_end = op.call(op.op_type, flipped(op, x, axis), axis=axis, keepdims=keepdims)
+    return op.Sub(op.Squeeze(op.Sub(op.size(x, axis), 1), [0]), from_the_end)
+
+
+@lowers("TopK", before=11)
+def top_k(op: Lowering, x: Value, k: Value, *, axis: int = -1, largest: int = 1, **_: Any) -> list[Value]:
+    axis %= op.rank(x)
+    scores = x if is_float(x) else op.cast(x, T.DOUBLE)
+    scores = scores if largest else op.Neg(scores)
+    if op.target.opset == 10:
+        values, places = op.native("TopK", scores, k, axis=axis, outputs=2)
+    elif known(k) is not None:
+        values, places = op.native("TopK", scores, k=np.ravel(op.fixed(k, "K")).item(), axis=axis, outputs=2)
+    else:
+        # All of a fixed axis can be sorted, and the first k taken from that.
+        whole = op.native("TopK", scores, k=op.fixed(op.size(x, axis), "K")[0], axis=axis, outputs=2)
+        values, places = (op.Slice(each, [0], k, [axis]) for each in whole)
+    return [op.cast(values if largest else op.Neg(values), x.dtype), places]
+
+
+@lowers("CumSum", before=11)
+def cumsum(op: Lowering, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    """A product with a triangle of ones."""
+    along = np.ravel(op.fixed(axis, "axis")).item()
+    place = op.arange(op.size(x, along))
+    source, result = op.Unsqueeze(place, [1]), op.Unsqueeze(place, [0])
+    earlier, later = (result, source) if reverse else (source, result)
+    triangle = op.cast(op.Less(earlier, later) if exclusive else op.LessOrEqual(earlier, later), x.dtype)
+    return on_last_axis(op, x, along, lambda y: op.MatMul(y, triangle))

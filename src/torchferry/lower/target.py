@@ -1,0 +1,79 @@
+"""What a target accepts, and what it has against a node."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from torchferry.graph import operators
+from torchferry.graph.builder import Value, known
+
+Inputs = Sequence[Value | None]
+T = ir.DataType
+
+#: Types that a signature allows, but for which ONNX Runtime has no kernel before the given opset.
+_WITHOUT_KERNEL: dict[str, tuple[int, set[ir.DataType]]] = {
+    "Clip": (12, {T.DOUBLE}),
+    "Gemm": (1000, {T.INT32, T.INT64}),
+    "Where": (1000, {T.BOOL, T.INT8, T.INT16, T.UINT16, T.UINT32, T.UINT64}),
+    **dict.fromkeys(["Greater", "Less"], (13, {T.INT8, T.INT16, T.UINT8, T.UINT16, T.UINT32, T.UINT64})),
+    **dict.fromkeys(["Equal"], (13, {T.INT8, T.INT16, T.UINT8, T.UINT16, T.UINT32, T.UINT64})),
+    **dict.fromkeys(["Add", "Sub", "Mul", "Div"], (14, {T.UINT32, T.UINT64})),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    opset: int
+
+    def __str__(self) -> str:
+        return f"opset {self.opset}"
+
+    def has(self, op_type: str) -> bool:
+        return onnx.defs.has(op_type, self.opset) and not operators.schema(op_type, self.opset).deprecated
+
+    def types(self, op_type: str, index: int) -> frozenset[ir.DataType]:
+        """The element types that one input may have."""
+        until, lacking = _WITHOUT_KERNEL.get(op_type, (0, set()))
+        is_data = index > 0 or op_type != "Where"
+        return operators.input_type(op_type, index, self.opset)[1] - (lacking if self.opset < until and is_data else set())
+
+    def objection(self, op_type: str, inputs: Inputs, attrs: Mapping[str, Any], count: int) -> str | None:
+        """Why the target's signature of the operator does not fit a node; None if it does."""
+        if not self.has(op_type):
+            later = [opset for opset in range(self.opset, onnx.defs.onnx_opset_version() + 1) if Target(opset).has(op_type)]
+            return f"it arrives with opset {later[0]}" if later else "there is no such operator"
+        schema = operators.schema(op_type, self.opset)
+        if unknown := sorted(attrs.keys() - schema.attributes.keys()):
+            return f"it has no attribute '{unknown[0]}'"
+        if needed := [name for name, each in schema.attributes.items() if each.required and name not in attrs]:
+            return f"it takes '{needed[0]}' as an attribute"
+        if len(inputs) > schema.max_input or count > schema.max_output:
+            return f"it takes {schema.max_input} of its {len(inputs)} inputs" if count <= schema.max_output else "it has fewer outputs"
+        for index, formal in enumerate(schema.inputs):
+            if formal.option == formal.option.Single and (index >= len(inputs) or inputs[index] is None):
+                return f"it needs the input '{formal.name}'"
+        for index, value in enumerate(inputs):
+            if value is not None and value.type is not None and not self._takes(op_type, index, value):
+                kind = value.dtype.name.lower() if isinstance(value.type, ir.TensorType) and value.dtype else "sequence or optional"
+                return f"it takes no {kind}"
+        return self._counts_backwards(op_type, inputs, attrs)
+
+    def _takes(self, op_type: str, index: int, value: Value) -> bool:
+        if isinstance(value.type, ir.TensorType):
+            return value.dtype in self.types(op_type, index)
+        formal = operators.schema(op_type, self.opset).inputs
+        prefix = "seq" if isinstance(value.type, ir.SequenceType) else "optional"
+        return any(name.startswith(prefix) for name in formal[min(index, len(formal) - 1)].types)
+
+    def _counts_backwards(self, op_type: str, inputs: Inputs, attrs: Mapping[str, Any]) -> str | None:
+        if self.opset >= 11 or op_type in ("TopK", "OneHot", "LpNormalization"):
+            return None
+        if any(axis < 0 for axis in [attrs.get("axis", 0), *attrs.get("axes", [])]):
+            return "it takes no negative axis"
+        indices = known(inputs[1]) if op_type == "Gather" else None
+        return "it takes no negative index" if indices is not None and (indices < 0).any() else None

@@ -27,9 +27,29 @@ GOALS = {13: 0.95, 11: 0.90, 9: 0.75}
 
 #: Axes, sizes and scales are given as constants, as they are in real models.
 SETTINGS = {
-    "axes", "axis", "block_shape", "depth", "dft_length", "ends", "frame_length", "frame_step", "image_shape", "k", "pads",
-    "repeats", "roi", "scales", "shape", "size", "sizes", "split", "starts", "steps", "training_mode", "ratio",
-}  # fmt: skip
+    "axes",
+    "axis",
+    "block_shape",
+    "depth",
+    "dft_length",
+    "ends",
+    "frame_length",
+    "frame_step",
+    "image_shape",
+    "k",
+    "pads",
+    "repeats",
+    "roi",
+    "scales",
+    "shape",
+    "size",
+    "sizes",
+    "split",
+    "starts",
+    "steps",
+    "training_mode",
+    "ratio",
+}
 
 
 @dataclass
@@ -50,7 +70,9 @@ class Case:
 def _close(got: np.ndarray, want: np.ndarray) -> bool:
     if want.dtype.kind != "f":
         return np.array_equal(got, want)
-    return np.allclose(got, want, rtol=1e-3, atol=1e-5 * max(1, np.abs(want[np.isfinite(want)]).max(initial=0)), equal_nan=True)
+    return np.allclose(
+        got, want, rtol=1e-3, atol=1e-5 * max(1, np.abs(want[np.isfinite(want)]).max(initial=0)), equal_nan=True
+    )
 
 
 def cases(folder: Path, runner: Runner, seed: int | None = None) -> Iterator[Case]:
@@ -61,10 +83,18 @@ def cases(folder: Path, runner: Runner, seed: int | None = None) -> Iterator[Cas
         random.Random(seed).shuffle(tests)
     for test in tests:
         inputs, outputs = test.data_sets[0]
-        if not all(isinstance(each, np.ndarray | np.generic) and each.dtype.isbuiltin == 1 and each.dtype.kind in "biuf" for each in (*inputs, *outputs)):
+        if not all(
+            isinstance(each, np.ndarray | np.generic) and each.dtype.isbuiltin == 1 and each.dtype.kind in "biuf"
+            for each in (*inputs, *outputs)
+        ):
             continue
         model = onnx.ModelProto.FromString(test.model.SerializeToString())
-        case = Case(test.name, model, {port.name: np.asarray(x) for port, x in zip(model.graph.input, inputs)}, list(map(np.asarray, outputs)))
+        case = Case(
+            test.name,
+            model,
+            {port.name: np.asarray(x) for port, x in zip(model.graph.input, inputs)},
+            list(map(np.asarray, outputs)),
+        )
         if [entry.domain for entry in model.opset_import] != [""]:
             continue
         model.opset_import[0].version, model.ir_version = 18, 8
@@ -117,8 +147,13 @@ def main() -> None:
                 if word == "WRONG" or (word == "refused" and options.verbose):
                     print(word, opset, case.name, reason[:300], flush=True)
     for opset, count in counts.items():
-        print(f"opset {opset}: {count['right']} of {count.total()} right ({count['right'] / count.total():.1%}), {count['refused']} refused, {count['WRONG']} wrong")
-    sys.exit(any(count["WRONG"] or count["right"] < GOALS.get(opset, 0) * count.total() for opset, count in counts.items()))
+        print(
+            f"opset {opset}: {count['right']} of {count.total()} right "
+            f"({count['right'] / count.total():.1%}), {count['refused']} refused, {count['WRONG']} wrong"
+        )
+    sys.exit(
+        any(count["WRONG"] or count["right"] < GOALS.get(opset, 0) * count.total() for opset, count in counts.items())
+    )
 
 
 if __name__ == "__main__":

@@ -8,16 +8,20 @@ from torchferry.core.result import Result
 
 if TYPE_CHECKING:
     from torchferry.api.conversion import convert, verify
+    from torchferry.api.editor import edit
     from torchferry.api.loading import load
     from torchferry.api.torch_style import export
     from torchferry.compat.kernels import replaces
+    from torchferry.lower.custom import expands
 
-__all__ = ["ConversionError", "Result", "convert", "export", "load", "replaces", "verify"]
+__all__ = ["ConversionError", "Result", "convert", "edit", "expands", "export", "load", "replaces", "verify"]
 
 # Imported on first use, so that `--help` and work on existing files never wait for torch.
 _HOMES = {
     "convert": "api.conversion",
     "verify": "api.conversion",
+    "edit": "api.editor",
+    "expands": "lower.custom",
     "load": "api.loading",
     "export": "api.torch_style",
     "replaces": "compat.kernels",

@@ -1,16 +1,13 @@
-"""The way of a model: capture, optimise, lower, write, verify, publish."""
+"""The way of a graph: optimise, lower, write, verify, publish."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
-from torchferry.capture.canonical import Captured, capture, study
-from torchferry.capture.recording import Manner
 from torchferry.core import contract, staging
 from torchferry.core.errors import MismatchError
 from torchferry.core.result import Check, Journal, Result
@@ -18,112 +15,103 @@ from torchferry.graph import files
 from torchferry.lower import Target, legalise
 from torchferry.optimize import optimize
 from torchferry.runners.runner import Runner
-from torchferry.sources.subject import Subject
 from torchferry.targets import onnx
-from torchferry.verification import pairing, state
+from torchferry.verification.candidate import Candidate
 from torchferry.verification.verifier import Verifier
+
+Attempt = Callable[[], Candidate]
 
 
 @dataclass
 class Order:
-    """What to write, and what the user is willing to take."""
+    """What to write, and what the user is willing to take. Without a target, a graph keeps its opset."""
 
     path: Path
-    target: Target
+    target: Target | None
     accept_limits: bool = False
     keep_unverified: bool = False
 
 
-def convert(subject: Subject, order: Order, stage: Path, runner: Runner) -> Result:
-    journal, manners, first_failure = subject.journal, [Manner()], None
-    state.settle(subject)
-    for manner in manners:
-        captured = None
+def deliver(
+    attempt: Attempt,
+    order: Order,
+    stage: Path,
+    runner: Runner,
+    journal: Journal,
+    retries: Callable[[MismatchError], list[Attempt]] = lambda _: [],
+) -> Result:
+    """Publishes the first candidate that passes. `retries` gives further attempts, once the first has failed."""
+    attempts, failures = [attempt], list[tuple[MismatchError, Candidate | None]]()
+    for make in attempts:
+        candidate = None
         try:
-            journal.stage("Recording")
-            captured = capture(subject, manner, order.accept_limits)
-            checks = _write_and_verify(subject, captured, order, stage, runner)
-            return _publish(captured, order, stage, journal, checks, verified=captured.twin is None)
+            candidate = make()
+            _lower(candidate, order.target, journal)
+            checks = _write_and_verify(candidate, stage, runner, journal)
+            return _publish(candidate, order, stage, journal, checks, verified=bool(checks) and candidate.twin is None)
         except MismatchError as error:
-            if first_failure is None:
-                first_failure = error, captured
-                manners += _other_manners(subject, error)
-    assert first_failure is not None
-    failure, captured = first_failure
-    if not order.keep_unverified or captured is None:
-        failure.hint = failure.hint or "Nothing was written. To look into the file anyway, pass --keep-unverified."
+            attempts += [] if failures else retries(error)
+            failures.append((error, candidate))
+    failure, candidate = failures[0]
+    if candidate is None or not order.keep_unverified:
+        failure.hint = (
+            failure.hint
+            or (candidate and "Nothing was written. To look into the file, pass --keep-unverified.")
+            or None
+        )
         raise failure
-    captured.journal.warn(f"NOT VERIFIED. {failure.message}")
-    return _publish(captured, order, stage, journal, [], verified=False)
+    candidate.journal.warn(f"NOT VERIFIED. {failure.message}")
+    return _publish(candidate, order, stage, journal, [], verified=False)
 
 
-def verify(subject: Subject, samples: Sequence[Any], path: Path, model: ir.Model, runner: Runner) -> Result:
-    journal, inputs, outputs = subject.journal, files.inputs(model), files.outputs(model)
-    paired = pairing.pair(inputs, list(subject.example), "input")
-    subject.axes = pairing.declared_axes(inputs, paired, subject)
-    subject.add_samples(samples)
-    state.settle(subject)
-    journal.stage("Recording")
-    plan = study(subject)
-    plan.adopt(contract.read_valid_for(model.metadata_props, path))
+def verify(candidate: Candidate, path: Path, runner: Runner, journal: Journal) -> Result:
     journal.stage("Verifying")
-    verifier = Verifier(subject, runner, paired, pairing.pair(outputs, subject.output_names, "output"), journal)
-    verifier.verify(path, plan)
-    return Result(
-        [str(path)],
-        True,
-        inputs,
-        outputs,
-        plan.limits,
-        journal.repairs,
-        journal.warnings,
-        verifier.checks,
-        journal.notes,
-    )
+    return _result(candidate, [str(path)], True, Verifier(candidate, runner).verify(path), journal)
 
 
-def _other_manners(subject: Subject, error: MismatchError) -> list[Manner]:
-    """A failed probe first feeds another recording."""
-    ones = tuple(name for name, size in (error.sizes or {}).items() if (size == 1) != (subject.axes.example[name] == 1))
-    return [Manner(exporting=False), *([Manner(exporting=False, ones=ones)] if ones else [])]
+def _lower(candidate: Candidate, target: Target | None, journal: Journal) -> None:
+    for model in filter(None, [candidate.model, candidate.twin] if target else []):
+        journal.stage("Lowering")
+        if not candidate.imported:
+            optimize(model)
+        assert target is not None
+        legalise(model, target, candidate.imported)
 
 
-def _write_and_verify(subject: Subject, captured: Captured, order: Order, stage: Path, runner: Runner) -> list[Check]:
-    subject.journal.stage("Optimising")
-    for model in filter(None, [captured.model, captured.twin]):
-        optimize(model)
-        legalise(model, order.target)
-    runnable, limits = captured.twin or captured.model, None
-    while limits != captured.plan.limits:  # a probe may teach a limit, and it is the bytes that hold it that must pass
-        limits = list(captured.plan.limits)
-        _write(runnable, captured, stage, verified=True)
-        onnx.check(stage)
-        subject.journal.stage("Verifying")
-        inputs, outputs = (
-            {port["name"]: port["name"] for port in each(runnable)} for each in (files.inputs, files.outputs)
-        )
-        verifier = Verifier(subject, runner, inputs, outputs, captured.journal)
-        verifier.verify(stage, captured.plan)
-    if captured.twin:
-        captured.journal.warn(
-            "No runtime here has the custom nodes, so only the rest was checked, with PyTorch's results in their place."
-        )
-    return verifier.checks
+def _write_and_verify(candidate: Candidate, stage: Path, runner: Runner, journal: Journal) -> list[Check]:
+    while True:  # a probe may teach a limit, and it is the bytes that hold it that must pass
+        limits, runnable = list(candidate.plan.limits), candidate.twin or candidate.model
+        _write(runnable, candidate, stage, verified=True)
+        onnx.check(stage, runnable)
+        if candidate.reference is None:
+            return []
+        journal.stage("Verifying")
+        checks = Verifier(candidate, runner).verify(stage)
+        if limits == candidate.plan.limits:
+            return checks
 
 
-def _write(model: ir.Model, captured: Captured, stage: Path, verified: bool) -> None:
-    model.metadata_props[contract.METADATA_KEY] = contract.write_metadata(captured.plan.limits, verified)
+def _write(model: ir.Model, candidate: Candidate, stage: Path, verified: bool) -> None:
+    model.metadata_props[contract.METADATA_KEY] = contract.write_metadata(candidate.plan.limits, verified)
     with staging.writing(stage):
         onnx.write(model, stage)
 
 
 def _publish(
-    captured: Captured, order: Order, stage: Path, journal: Journal, checks: list[Check], verified: bool
+    candidate: Candidate, order: Order, stage: Path, journal: Journal, checks: list[Check], verified: bool
 ) -> Result:
     if not verified:
-        _write(captured.model, captured, stage, verified)
-    model, more = captured.model, captured.journal
-    return Result(
-        staging.publish(stage, order.path), verified, files.inputs(model), files.outputs(model), captured.plan.limits,
-        journal.repairs + more.repairs, journal.warnings + more.warnings, checks, journal.notes,
-    )  # fmt: skip
+        _write(candidate.model, candidate, stage, verified)
+    return _result(candidate, staging.publish(stage, order.path), verified, checks, journal)
+
+
+def _result(candidate: Candidate, paths: list[str], verified: bool, checks: list[Check], journal: Journal) -> Result:
+    model, own = candidate.model, candidate.journal
+    result = Result(paths, verified, files.inputs(model), files.outputs(model), candidate.plan.limits, checks=checks)
+    result.repairs, result.warnings, result.notes = (
+        journal.repairs + own.repairs,
+        journal.warnings + own.warnings,
+        journal.notes,
+    )
+    result.seconds = journal.seconds
+    return result

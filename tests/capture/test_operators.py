@@ -105,12 +105,16 @@ FAMILIES = {
         for corners in (False, True)
     ],
     "antialiasing": lambda x: [
-        F.interpolate(x, scale_factor=0.6, mode="bilinear", antialias=True),
+        F.interpolate(x.repeat(1, 1, 1, 4), scale_factor=0.6, mode="bilinear", antialias=True),
         F.interpolate(x, (6, 20), mode="bicubic", antialias=True, align_corners=True),
         F.interpolate(x, scale_factor=0.5, mode="area"),
     ],
-    "large values": lambda x: [torch.logaddexp(x * 100, x.flip(1)), (x * 100).logcumsumexp(3), x[x > 99].mean().isnan()],
-    "ranks": lambda x: [x.median(2), F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)],
+    "large values": lambda x: [
+        torch.logaddexp(x * 100, x.flip(1)),
+        (x * 100).logcumsumexp(3),
+        x[x > 99].mean().isnan(),
+    ],
+    "ranks": lambda x: [x.median(2), F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape)],
     "spectra": lambda x: torch.stft(x.flatten(1), 6, 2, 4, torch.hann_window(4), return_complex=True).abs(),
     "patches": lambda x: [
         F.fold(F.unfold(x, 3, 2, 1, 2), x.shape[2:], 3, 2, 1, 2),

@@ -74,7 +74,7 @@ def test_an_empty_submodule_is_named(tmp_path, header):
 
 def test_an_extension_that_cannot_be_built_on_import(tmp_path):
     header = "from torch.utils.cpp_extension import load\nfused = load('fused', sources=['absent.cu'])"
-    with pytest.raises(UsageError, match="fused.bias_act"):
+    with pytest.raises(UsageError, match=r"fused\.bias_act"):
         convert(tmp_path, header, "fused.bias_act(x)")
 
 

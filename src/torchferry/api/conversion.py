@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchferry.api import jobs
+from torchferry.api import routing
+from torchferry.core.request import Example, FilePath, Source
 from torchferry.core.result import Journal, Result
 from torchferry.pipeline import Order
-from torchferry.sources.models import FilePath, Source
 from torchferry.targets import onnx
 
 
@@ -35,10 +35,13 @@ def convert(
     keep_ops: Sequence[str] = (),
     accept_limits: bool = False,
     keep_unverified: bool = False,
+    reference: Any = None,
+    dcn_mask: str | None = None,
 ) -> Result:
     """Writes the model to `path`, once the file has been run and shown to match it.
 
-    `model` is a module or a MODEL string. `inputs` is a tensor or array, a tuple (positional), a dict (by name), or
+    `model` is a module, a MODEL string, or the path of an ONNX file.
+    `inputs` is a tensor or array, a tuple (positional), a dict (by name), or
     None where the model brings its own. `dynamic` names the axes that may vary, as in `{"x": {0: "batch"}}`, and
     `ranges` bounds them. The keyword-only options are those of the command line.
 
@@ -46,8 +49,8 @@ def convert(
     """
     order = Order(Path(path), onnx.choose(Path(path), to, opset), accept_limits, keep_unverified)
     source = Source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins)
-    example = jobs.Example(inputs, dynamic, ranges, samples, input_names, output_names)
-    return jobs.convert(source, example, order, Journal(), keep_ops)
+    example = Example(inputs, dynamic, ranges, samples, input_names, output_names)
+    return routing.convert(source, example, order, Journal(), keep_ops, reference, dcn_mask)
 
 
 def verify(
@@ -73,5 +76,7 @@ def verify(
     Raises ConversionError if they do not match.
     """
     source = Source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins)
-    example = jobs.Example(inputs, dynamic, ranges, samples, input_names, output_names)
+    example = Example(inputs, dynamic, ranges, samples, input_names, output_names)
+    from torchferry.api import jobs
+
     return jobs.verify(Path(path), source, example, Journal())

@@ -1,66 +1,78 @@
-"""Sets up what the pipeline needs, for the Python functions and the commands alike, and takes it down again."""
+"""Jobs on a PyTorch model: sets up what the pipeline needs, and takes it down again."""
 
 from __future__ import annotations
 
 import contextlib
-import time
+import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+import onnx_ir as ir
 
 from torchferry import pipeline
+from torchferry.capture import canonical
+from torchferry.capture.recording import Manner
 from torchferry.compat.scope import Compat
-from torchferry.core import staging
-from torchferry.core.errors import UsageError
+from torchferry.core import contract, staging
+from torchferry.core.errors import MismatchError, UsageError
 from torchferry.core.patching import LOCK
+from torchferry.core.request import Example, Source
 from torchferry.core.result import Journal, Result
 from torchferry.graph import files
 from torchferry.runners.runner import Runner
 from torchferry.sources import models
-from torchferry.sources.models import Source
 from torchferry.sources.snapshot import private_randomness
 from torchferry.sources.subject import Subject
-
-
-@dataclass
-class Example:
-    """The user's inputs, and what they say about them."""
-
-    inputs: Any = None
-    dynamic: Mapping[str, Any] | None = None
-    ranges: Mapping[str, tuple[int, int]] | None = None
-    samples: Sequence[Any] | None = None
-    input_names: Sequence[str] | None = None
-    output_names: Sequence[str] | None = None
+from torchferry.verification import pairing, state
+from torchferry.verification.candidate import Candidate
+from torchferry.verification.model_reference import ModelReference
 
 
 def convert(
     source: Source, example: Example, order: pipeline.Order, journal: Journal, keep_ops: Sequence[str] = ()
 ) -> Result:
-    start = time.perf_counter()
     with (
         staging.staged(order.path) as stage,
         Runner() as runner,
         scope(journal, keep_ops) as compat,
         subject_of(source, example, compat) as subject,
     ):
-        result = pipeline.convert(subject, order, stage, runner)
-    result.seconds = time.perf_counter() - start
-    return result
+        return convert_subject(subject, order, stage, runner)
+
+
+def convert_subject(subject: Subject, order: pipeline.Order, stage: Path, runner: Runner) -> Result:
+    def attempt(manner: Manner) -> pipeline.Attempt:
+        return functools.partial(canonical.capture, subject, manner, order.accept_limits)
+
+    def retries(error: MismatchError) -> list[pipeline.Attempt]:
+        return [attempt(manner) for manner in Manner.after(error, subject.axes)]
+
+    state.settle(subject)
+    return pipeline.deliver(attempt(Manner()), order, stage, runner, subject.journal, retries)
 
 
 def verify(path: Path, source: Source, example: Example, journal: Journal) -> Result:
-    start, model = time.perf_counter(), files.read(path)
-    with (
-        Runner() as runner,
-        scope(journal) as compat,
-        subject_of(source, replace(example, samples=None), compat) as subject,
-    ):
-        result = pipeline.verify(subject, example.samples or [], path, model, runner)
-    result.seconds = time.perf_counter() - start
-    return result
+    model = files.read(path)
+    with Runner() as runner, held_against(model, path, source, example, journal) as candidate:
+        return pipeline.verify(candidate, path, runner, journal)
+
+
+@contextlib.contextmanager
+def held_against(
+    model: ir.Model, path: Path, source: Source, example: Example, journal: Journal
+) -> Iterator[Candidate]:
+    """A graph from a file, with a PyTorch model as its reference."""
+    with scope(journal) as compat, subject_of(source, replace(example, samples=None), compat) as subject:
+        inputs = pairing.pair(files.inputs(model), list(subject.example), "input")
+        outputs = pairing.pair(files.outputs(model), subject.output_names, "output")
+        subject.axes = pairing.declared_axes(files.inputs(model), inputs, subject)
+        subject.add_samples(example.samples)
+        state.settle(subject)
+        plan = canonical.study(subject)
+        plan.adopt(contract.read_valid_for(model.metadata_props, path))
+        yield Candidate(model, plan, ModelReference(subject), aliases=inputs | outputs, imported=True)
 
 
 @contextlib.contextmanager
@@ -82,6 +94,5 @@ def subject_of(source: Source, example: Example, compat: Compat) -> Iterator[Sub
         inputs = own_example if example.inputs is None else example.inputs
         if inputs is None:
             raise UsageError("This model brings no example input.", hint="Give one, such as --input x=1x3x224x224.")
-        options = {name: value for name, value in vars(example).items() if name != "inputs"}
-        with contextlib.closing(Subject(model, inputs, compat, **options)) as subject:
+        with contextlib.closing(Subject(model, replace(example, inputs=inputs), compat)) as subject:
             yield subject

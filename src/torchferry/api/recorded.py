@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import inspect
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,15 +14,15 @@ from torchferry.api import jobs, torch_style
 from torchferry.compat.scope import Compat
 from torchferry.core import staging
 from torchferry.core.errors import ConversionError, UsageError, shorten, suggest
+from torchferry.core.request import Arguments, Example, Source
 from torchferry.core.result import Journal, Result
 from torchferry.lower import Target
 from torchferry.runners.runner import Runner
 from torchferry.sources import binding, models, roots, scripts, trees
-from torchferry.sources.binding import Arguments
-from torchferry.sources.subject import Subject
+from torchferry.sources.subject import Subject, to_numpy
 from torchferry.sources.watching import Watched, Watcher
 from torchferry.targets import onnx
-from torchferry.verification.state import differing
+from torchferry.verification.tolerance import differing
 
 
 @dataclass
@@ -37,14 +36,14 @@ class Choices:
 def record(
     script: scripts.Script,
     choices: Choices,
-    source: models.Source,
-    example: jobs.Example,
+    source: Source,
+    example: Example,
     order: pipeline.Order,
     journal: Journal,
     keep_ops: Sequence[str],
 ) -> Result:
     """`source` and `example` hold the user's options, which go before what the script shows."""
-    start, watcher = time.perf_counter(), Watcher(choices.module, choices.calls)
+    watcher = Watcher(choices.module, choices.calls)
     folders = [*models.import_folders(source), script.folder]
     with (
         staging.staged(order.path) as stage,
@@ -60,23 +59,17 @@ def record(
             subject = _from_export(exported, choices, source, example, order, compat)
         else:
             subject = _from_calls(_chosen(watcher, journal), choices, source, example, compat)
-        result = pipeline.convert(subject, order, stage, runner)
-    result.seconds = time.perf_counter() - start
-    return result
+        return jobs.convert_subject(subject, order, stage, runner)
 
 
-def _subject(
-    model: torch.nn.Module, seen: jobs.Example, source: models.Source, given: jobs.Example, compat: Compat
-) -> Subject:
+def _subject(model: torch.nn.Module, seen: Example, source: Source, given: Example, compat: Compat) -> Subject:
     models.load_weights(model, source, compat.journal)
-    merged = {name: getattr(given, name) or getattr(seen, name) for name in ("ranges", "input_names", "output_names")}
-    inputs = seen.inputs if given.inputs is None else given.inputs
-    dynamic = given.dynamic or seen.dynamic
-    return Subject(model, inputs, compat, dynamic=dynamic, samples=given.samples, **merged)
+    options = {name: value or getattr(seen, name) for name, value in vars(given).items() if name != "inputs"}
+    return Subject(model, Example(seen.inputs if given.inputs is None else given.inputs, **options), compat)
 
 
 def _from_export(
-    call: Arguments, choices: Choices, source: models.Source, given: jobs.Example, order: pipeline.Order, compat: Compat
+    call: Arguments, choices: Choices, source: Source, given: Example, order: pipeline.Order, compat: Compat
 ) -> Subject:
     try:
         # Past these, the positions differ from one old release to the next.
@@ -118,9 +111,7 @@ def _chosen(watcher: Watcher, journal: Journal) -> Watched:
     return called[0]
 
 
-def _from_calls(
-    watched: Watched, choices: Choices, source: models.Source, given: jobs.Example, compat: Compat
-) -> Subject:
+def _from_calls(watched: Watched, choices: Choices, source: Source, given: Example, compat: Compat) -> Subject:
     model, journal = watched.model, compat.journal
     if watched.snapshot is not None:
         watched.snapshot.restore()
@@ -142,10 +133,11 @@ def _from_calls(
     names = binding.choose_names(
         trees.names([path for path, _ in alike[0][0].tensors()], "input"), given.input_names, "input"
     )
-    subject = _subject(model, jobs.Example(alike[0][1], _varied_axes(names, tensors)), source, given, compat)
+    subject = _subject(model, Example(alike[0][1], _varied_axes(names, tensors)), source, given, compat)
 
     witnessed = [
-        (dict(zip(names, each)), dict(zip(subject.output_names, call[2]))) for each, call in zip(tensors, alike)
+        (dict(zip(names, map(to_numpy, each))), dict(zip(subject.output_names, call[2])))
+        for each, call in zip(tensors, alike)
     ]
     witnessed = [pair for pair in witnessed if subject.takes(pair[0])]
     if (

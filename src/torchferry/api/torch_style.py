@@ -12,11 +12,10 @@ import torch
 
 from torchferry.api import jobs
 from torchferry.core.errors import UsageError, suggest
+from torchferry.core.request import Arguments, Example, Source
 from torchferry.core.result import Journal, Result
 from torchferry.pipeline import Order
 from torchferry.sources import binding, trees
-from torchferry.sources.binding import Arguments
-from torchferry.sources.models import Source
 from torchferry.sources.subject import unwrapped
 from torchferry.targets import onnx
 
@@ -92,12 +91,12 @@ def example_of(
     output_names: Sequence[str] | None,
     dynamic_axes: Mapping[str, Any] | None,
     dynamic_shapes: Any,
-) -> jobs.Example:
+) -> Example:
     """What a call of the stock exporter says about the inputs."""
     module = unwrapped(model) if isinstance(model, torch.nn.Module) else None
     inputs = _arguments(module, args, kwargs) if module is not None or args or kwargs else None
     outputs = set(output_names or ()) - set(input_names or ())
-    example = jobs.Example(inputs, {name: axes for name, axes in (dynamic_axes or {}).items() if name not in outputs})
+    example = Example(inputs, {name: axes for name, axes in (dynamic_axes or {}).items() if name not in outputs})
     example.input_names, example.output_names = input_names, output_names
     if module is not None and inputs is not None:
         call = binding.bind(module, inputs)
@@ -128,7 +127,7 @@ def _arguments(model: torch.nn.Module | None, args: Any, kwargs: Mapping[str, An
     return Arguments(positional, dict(kwargs or {}))
 
 
-def _read_dynamic_shapes(example: jobs.Example, call: binding.Call, paths: dict[str, trees.Path], shapes: Any) -> None:
+def _read_dynamic_shapes(example: Example, call: binding.Call, paths: dict[str, trees.Path], shapes: Any) -> None:
     by_name = shapes if isinstance(shapes, Mapping) else dict(zip(call.values, shapes))
     if unknown := [key for key in by_name if key not in call.values and key not in paths]:
         raise UsageError(

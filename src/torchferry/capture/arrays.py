@@ -49,7 +49,11 @@ def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if name in ("arange", "linspace") and kwargs.keys() <= {"dtype", "num"}:
         bounds = [idioms.number(arg) for arg in (*args, *([kwargs["num"]] if "num" in kwargs else []))]
         whole = name == "arange" and all(isinstance(bound, int) for bound in bounds)
-        line = wrap(torch.arange(*bounds, dtype=torch.int64 if whole else torch.float64) if name == "arange" else _linspace(*bounds))
+        line = wrap(
+            torch.arange(*bounds, dtype=torch.int64 if whole else torch.float64)
+            if name == "arange"
+            else _linspace(*bounds)
+        )
         return line.astype(kwargs["dtype"]) if kwargs.get("dtype") else line
     home = getattr(numpy, (getattr(function, "__module__", "") or "").rpartition(".")[2], numpy)
     ours = getattr(home, name, None) or getattr(numpy, name, None)

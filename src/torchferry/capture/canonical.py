@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
 import numpy as np
-import onnx_ir as ir
 
 from torchferry.capture import stock
 from torchferry.capture.assembly import assemble
@@ -23,20 +20,13 @@ from torchferry.core.errors import ConversionError, MissingOperatorError
 from torchferry.core.expr import Expr
 from torchferry.core.result import Journal
 from torchferry.sources.subject import Subject
+from torchferry.verification.candidate import Candidate
+from torchferry.verification.model_reference import ModelReference
 from torchferry.verification.probes import Plan
 
 
-@dataclass
-class Captured:
-    model: ir.Model
-    plan: Plan
-    #: For a graph with custom nodes: the same graph, in which their results are inputs and their arguments outputs.
-    twin: ir.Model | None = None
-    #: What to tell the user if this graph is the one that is published.
-    journal: Journal = field(default_factory=Journal)
-
-
-def capture(subject: Subject, manner: Manner, accept_limits: bool) -> Captured:
+def capture(subject: Subject, manner: Manner, accept_limits: bool) -> Candidate:
+    subject.journal.stage("Recording")
     axes, journal = subject.axes, Journal()
     while True:
         explorer = Explorer(subject, axes, manner, accept_limits)
@@ -56,6 +46,7 @@ def capture(subject: Subject, manner: Manner, accept_limits: bool) -> Captured:
 
 def study(subject: Subject) -> Plan:
     """What can be learnt about valid inputs and guards, for verifying a file that we did not record."""
+    subject.journal.stage("Recording")
     explorer = Explorer(subject, subject.axes, Manner(exporting=False), accept_limits=False)
     try:
         explorer.explore()
@@ -76,7 +67,7 @@ def _plan(explorer: Explorer, census: Census | None) -> Plan:
     return Plan(explorer.domain, limits.summarise(explorer.domain, conditions), explorer.probes)
 
 
-def _last_resort(subject: Subject, explorer: Explorer, error: MissingOperatorError) -> Captured:
+def _last_resort(subject: Subject, explorer: Explorer, error: MissingOperatorError) -> Candidate:
     """The stock exporter bakes guards in silently, so it is tried only for a model that has none."""
     census = None if explorer.root.end is None else Census(explorer.root, explorer.domain)
     if (
@@ -88,10 +79,10 @@ def _last_resort(subject: Subject, explorer: Explorer, error: MissingOperatorErr
         raise error
     journal = Journal()
     journal.repair(f"Used torch.onnx.export for the whole model. {error.message}")
-    return Captured(model, _plan(explorer, census), journal=journal)
+    return Candidate(model, _plan(explorer, census), ModelReference(subject), journal, imported=True)
 
 
-def _merged(subject: Subject, explorer: Explorer, census: Census, journal: Journal) -> Captured:
+def _merged(subject: Subject, explorer: Explorer, census: Census, journal: Journal) -> Candidate:
     merger = Merger(explorer.studio.tape, census)
     outputs = merger.outputs()
     if any(fork.choice.subject.opaque for fork in merger.kept):
@@ -109,7 +100,7 @@ def _merged(subject: Subject, explorer: Explorer, census: Census, journal: Journ
         outputs = [_checked(explorer, output, sym.all_of(*explorer.accepted)) for output in outputs]
     valid = Region(explorer.domain, census.covered)
     inputs, named = explorer.studio.inputs, dict(zip(subject.output_names, outputs))
-    captured = Captured(assemble(inputs, named, valid), _plan(explorer, census), journal=journal)
+    captured = Candidate(assemble(inputs, named, valid), _plan(explorer, census), ModelReference(subject), journal)
     kept = explorer.recordings[0].kept
     subject.compat.kernels.check_kept([call.name for call in kept])
     if kept:
@@ -123,6 +114,10 @@ def _merged(subject: Subject, explorer: Explorer, census: Census, journal: Journ
             named |= call.arguments
             for join, fed in zip(call.joins, call.inputs):
                 join.target = fed
+        journal.warn(
+            "No runtime here has the custom nodes, so only the rest was checked, with PyTorch's results in their place."
+        )
+        captured.reference, captured.plan.crossings = ModelReference(subject, kept=True), []
         captured.twin = assemble([*inputs, *(fed for call in kept for fed in call.inputs)], named, valid)
     return captured
 

@@ -23,7 +23,8 @@ from torchferry.core.contract import Axes, Sizes
 from torchferry.core.domain import Domain, Mask
 from torchferry.core.errors import ConversionError, MismatchError, describe
 from torchferry.core.expr import Expr, Sym
-from torchferry.sources.subject import Feed, Rejected, Subject
+from torchferry.core.reference import Feed, Rejected
+from torchferry.sources.subject import Subject
 from torchferry.verification import values
 from torchferry.verification.probes import Probe
 

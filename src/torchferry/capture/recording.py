@@ -14,10 +14,11 @@ from types import CodeType
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 
 from torchferry.capture import arrays, custom, hooks, idioms, private, refusals, script
-from torchferry.capture.memory import DTYPES, Memory
+from torchferry.capture.memory import Memory
 from torchferry.capture.recorder import Recorder
 from torchferry.capture.rewriting import Rewriter
 from torchferry.capture.scalars import expression, is_symbolic
@@ -32,8 +33,9 @@ from torchferry.core.contract import Axes, Sizes
 from torchferry.core.errors import MismatchError
 from torchferry.core.expr import Expr
 from torchferry.core.patching import patched
+from torchferry.core.reference import Feed, Outputs, Rejected
 from torchferry.sources import trees
-from torchferry.sources.subject import Feed, Outputs, Rejected, Subject, to_numpy
+from torchferry.sources.subject import Subject, to_numpy
 
 _REWRITES = 8  # rounds of rewriting before a recording is taken as it is
 
@@ -46,6 +48,12 @@ class Manner:
     exporting: bool = True
     #: Axes for which size 1 is recorded on its own: whether a view shares memory can depend on that.
     ones: tuple[str, ...] = ()
+
+    @classmethod
+    def after(cls, error: MismatchError, axes: Axes) -> list[Manner]:
+        """A failed probe first feeds another recording."""
+        ones = tuple(name for name, size in (error.sizes or {}).items() if (size == 1) != (axes.example[name] == 1))
+        return [cls(exporting=False), *([cls(exporting=False, ones=ones)] if ones else [])]
 
 
 @dataclass
@@ -99,7 +107,9 @@ class Studio:
         self.inputs = []
         for name, tensor in subject.example.items():
             [term] = self.tape.special(
-                (INPUT, name), Node(INPUT), [(DTYPES[tensor.dtype], axes.shape(name, tensor.shape, symbols))]
+                (INPUT, name),
+                Node(INPUT),
+                [(ir.DataType.from_numpy(tensor.dtype), axes.shape(name, tensor.shape, symbols))],
             )
             term.name = name
             self.inputs.append(term)
@@ -135,7 +145,7 @@ class _Take:
         self.trail.base = sys._getframe()
         try:
             with self.subject.fresh(), torch.inference_mode():
-                tensors = [tensor.clone() for tensor in self.feed.values()]
+                tensors = self.subject.tensors(self.feed)
                 for tensor, term in zip(tensors, self.studio.inputs):
                     self.memory.bind(tensor, term)
                 for name in set(self.studio.manner.ones) & self.sizes.keys():
@@ -228,7 +238,9 @@ class _Take:
         joined = {
             id(leaf): leaf
             for _, leaf in returned
-            if isinstance(leaf, torch.Tensor) and memory.is_live(leaf) and memory.read(memory.cell(leaf)).content is None
+            if isinstance(leaf, torch.Tensor)
+            and memory.is_live(leaf)
+            and memory.read(memory.cell(leaf)).content is None
             if (root := memory.cell(leaf).root).born > start and sharers[root] == 1
         }
 
@@ -236,7 +248,11 @@ class _Take:
             if id(leaf) in joined:
                 return list(joined).index(id(leaf)), leaf.dtype, memory.dims(leaf)
             if isinstance(leaf, torch.Tensor):
-                return memory.read(memory.cell(leaf)) if memory.is_live(leaf) or leaf.numel() < 2**16 else (leaf.dtype, leaf.shape)
+                return (
+                    memory.read(memory.cell(leaf))
+                    if memory.is_live(leaf) or leaf.numel() < 2**16
+                    else (leaf.dtype, leaf.shape)
+                )
             return _plain(leaf)
 
         written = {memory.read(cell): None for cell in memory.written[writes:] if cell.born < start and cell.term}

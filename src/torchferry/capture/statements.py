@@ -54,13 +54,22 @@ def _message_lines(source: str, as_text: bool) -> set[int]:
 def catches(frame: FrameType) -> bool:
     """Whether the user's code is inside a `try` that goes on after an error."""
     code = frame.f_code
-    return bool(code.co_exceptiontable) and origin.is_users(code.co_filename) and frame.f_lineno in _tried_lines(_source(frame))
+    return (
+        bool(code.co_exceptiontable)
+        and origin.is_users(code.co_filename)
+        and frame.f_lineno in _tried_lines(_source(frame))
+    )
 
 
 @functools.lru_cache(64)
 def _tried_lines(source: str) -> set[int]:
     tries = [node for node in _nodes(source) if isinstance(node, ast.Try)]
-    return _lines(line for node in tries if any(not isinstance(each.body[-1], ast.Raise) for each in node.handlers) for line in node.body)
+    return _lines(
+        line
+        for node in tries
+        if any(not isinstance(each.body[-1], ast.Raise) for each in node.handlers)
+        for line in node.body
+    )
 
 
 def makes_cache_key(frame: FrameType) -> bool:
@@ -78,7 +87,9 @@ def _key_lines(source: str) -> set[int]:
     for function in (node for node in _nodes(source) if isinstance(node, ast.FunctionDef)):
         nodes = list(ast.walk(function))
         subscripts = [node for node in nodes if isinstance(node, ast.Subscript)]
-        stored = {(ast.dump(node.slice), ast.unparse(node.value)) for node in subscripts if isinstance(node.ctx, ast.Store)}
+        stored = {
+            (ast.dump(node.slice), ast.unparse(node.value)) for node in subscripts if isinstance(node.ctx, ast.Store)
+        }
         uses: list[tuple[ast.expr, ast.expr]] = [(node.slice, node.value) for node in subscripts]
         for node in nodes:
             match node:
@@ -88,7 +99,13 @@ def _key_lines(source: str) -> set[int]:
                     uses.append((key, table))
         keys = [key for key, table in uses if (ast.dump(key), ast.unparse(table).removesuffix(".keys()")) in stored]
         lines |= _lines(key for key in keys if not isinstance(key, ast.Name | ast.Constant | ast.Slice | ast.Tuple))
-        other_reads = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node not in keys}
+        other_reads = {
+            node.id
+            for node in nodes
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node not in keys
+        }
         names = {key.id for key in keys if isinstance(key, ast.Name)} - other_reads
-        lines |= _lines(node for node in nodes if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in names)
+        lines |= _lines(
+            node for node in nodes if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in names
+        )
     return lines

@@ -13,6 +13,7 @@ import torch
 from onnx_ir.passes import common
 
 from torchferry.core.contract import Axes
+from torchferry.graph import files
 from torchferry.graph.operators import CANONICAL_OPSET
 from torchferry.sources import trees
 from torchferry.sources.subject import Subject
@@ -36,7 +37,7 @@ def export(subject: Subject, axes: Axes) -> ir.Model | None:
         with subject.fresh(), warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             program = torch.onnx.export(
                 _Flat(subject),
-                ([tensor.clone() for tensor in subject.example.values()],),
+                (subject.tensors(subject.example),),
                 dynamic_shapes=(shapes,),
                 input_names=list(subject.example),
                 output_names=subject.output_names,
@@ -54,4 +55,4 @@ def export(subject: Subject, axes: Axes) -> ir.Model | None:
         value.shape = ir.Shape(
             [axes.labels.get(value.name or "", {}).get(index, size) for index, size in enumerate(value.shape)]
         )
-    return model
+    return files.prepared(model)

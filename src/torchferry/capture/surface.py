@@ -46,6 +46,7 @@ class Surface(TorchFunctionMode):
             Tensor.__getitem__: subscripts.read,
             Tensor.__setitem__: subscripts.write,
             Tensor.tolist: lambda x: idioms.to_list(x) if self._is_live(x) else NotImplemented,
+            Tensor.contiguous: aten.contiguous,  # which would otherwise return early, unseen, on a contiguous example
             Tensor.new: self._new,
             Tensor.new_tensor: lambda x, data, **options: self._tensor(data, **{"dtype": x.dtype} | options),
             **dict.fromkeys([torch.tensor, torch.as_tensor, torch.asarray], self._tensor),

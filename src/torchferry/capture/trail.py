@@ -113,7 +113,7 @@ class Trail:
             self.decide(test, bool(self.hints(test)))
 
     def spell(self, value: Sym, hint: Any, spec: str) -> str:
-        """The number as text. As the key of a cache it gets a mark instead, which no entry has yet: a miss is right at any size."""
+        """The number as text. In the key of a cache it is a mark that no entry has yet: a miss is right at any size."""
         frames = self._callers()
         if isinstance(value, Expr) and self.active and frames and statements.makes_cache_key(frames[0]):
             return f"{statements.MARK}{value.serial};"

@@ -1,7 +1,12 @@
 """`torchferry convert`."""
 
+from typing import Annotated
+
+from typer import Option
+
 from torchferry.commands import options as o
 from torchferry.commands import running
+from torchferry.core.errors import UsageError
 from torchferry.core.result import Journal, Result
 
 
@@ -26,22 +31,29 @@ def convert(
     keep_ops: o.KeepOps = None,
     accept_limits: o.AcceptLimits = False,
     keep_unverified: o.KeepUnverified = False,
+    wanted: Annotated[str | None, Option("--for", metavar="opset:N", help="The target, as `check` takes it.")] = None,
+    reference: Annotated[
+        str | None, Option(metavar="MODEL", help="For an ONNX file: verify against this, not the original.")
+    ] = None,
+    dcn_mask: Annotated[
+        str | None, Option(metavar="logits|probabilities", help="What a DCNv2 node's mask holds.")
+    ] = None,
     as_json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
     """Convert a model, and write the file once it has been shown to match."""
 
     def job(journal: Journal) -> Result:
+        from torchferry.api import routing
+        from torchferry.pipeline import Order
         from torchferry.targets import onnx
 
-        target = onnx.choose(output, to, opset)
+        if wanted is not None and opset is not None:
+            raise UsageError("Give either --for or --opset.")
+        target = onnx.choose(output, to, opset if wanted is None else onnx.named(wanted).opset)
         example = o.example(inputs, dynamic, ranges, samples, input_names, output_names)
         source = o.source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins)
-        from torchferry.api import jobs
-        from torchferry.pipeline import Order
-
-        return jobs.convert(
-            source, example, Order(output, target, accept_limits, keep_unverified), journal, keep_ops or []
-        )
+        order = Order(output, target, accept_limits, keep_unverified)
+        return routing.convert(source, example, order, journal, keep_ops or [], reference, dcn_mask)
 
     running.run(job, as_json, debug)

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from torchferry.commands import convert, record, running, verify
+from torchferry.commands import check, convert, edit, record, running, verify
 from torchferry.core.errors import UsageError
 
 app = typer.Typer(
@@ -20,6 +20,8 @@ app = typer.Typer(
 app.command()(convert.convert)
 app.command()(record.record)
 app.command()(verify.verify)
+app.command()(check.check)
+app.command()(edit.edit)
 
 
 def main() -> None:

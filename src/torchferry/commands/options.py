@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-if TYPE_CHECKING:
-    from torchferry.api.jobs import Example
-    from torchferry.sources.models import Source
+from torchferry.core.request import Arguments, Example, Source
 
 Texts = list[str] | None
 Files = list[Path] | None
 
+File = Annotated[Path, Argument(metavar="FILE", help="An ONNX file, made by any tool.")]
 Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="FILE.py:Name, package.module:Name, torchvision:NAME, timm:NAME, hf:REPO, or a .pt or .pt2 file.",
+        help="FILE.py:Name, package.module:Name, torchvision:NAME, timm:NAME, hf:REPO, or a .pt, .pt2 or .onnx file.",
     ),
 ]
 Args = Annotated[
@@ -32,7 +31,7 @@ TrustPickle = Annotated[bool, Option("--trust-pickle", help="Let a pickled file 
 Paths = Annotated[
     Files, Option("--path", metavar="DIR", help="A folder to import from, instead of the one that is found.")
 ]
-Plugins = Annotated[Files, Option("--plugin", metavar="FILE.py", help="PyTorch equivalents of custom operators.")]
+Plugins = Annotated[Files, Option("--plugin", metavar="FILE.py", help="What stands for custom operators or nodes.")]
 
 Inputs = Annotated[
     Texts,
@@ -50,7 +49,7 @@ OutputNames = Annotated[Texts, Option(metavar="A,B", help="Names for the file's 
 
 Output = Annotated[Path, Option("--output", "-o", metavar="OUT", help="The file to write.")]
 To = Annotated[str | None, Option(metavar="TARGET", help="The target; by default from OUT's suffix.")]
-Opset = Annotated[int | None, Option(metavar="N", help="The ONNX opset.  [default: 18]")]
+Opset = Annotated[int | None, Option(metavar="N", help="The ONNX opset, from 9.  [default: 18]")]
 KeepOps = Annotated[Texts, Option("--keep-op", metavar="NAME", help="Keep a custom operator as a custom node.")]
 AcceptLimits = Annotated[
     bool, Option("--accept-limits", help="Where a size cannot stay dynamic, write a file that fails on others.")
@@ -76,9 +75,6 @@ def example(
         specs.names(input_names or []),
         specs.names(output_names or []),
     ]
-    from torchferry.api.jobs import Example
-    from torchferry.sources.binding import Arguments
-
     return Example(Arguments(positional, named) if inputs else None, *parsed)
 
 
@@ -93,7 +89,6 @@ def source(
     plugins: Files,
 ) -> Source:
     from torchferry.sources import specs
-    from torchferry.sources.models import Source
 
     return Source(
         model,

@@ -13,11 +13,11 @@ import typer
 
 from torchferry.core import origin
 from torchferry.core.errors import ConversionError, UsageError, describe
-from torchferry.core.result import Journal, Result
+from torchferry.core.result import Journal, Result, Review
 from torchferry.report import data, terminal
 
 
-def run(job: Callable[[Journal], Result], as_json: bool, debug: bool) -> None:
+def run(job: Callable[[Journal], Result | Review], as_json: bool, debug: bool) -> None:
     with _own_streams(debug) as (out, err):
         try:
             with terminal.progress(terminal.console(err)) as stage:
@@ -29,8 +29,12 @@ def run(job: Callable[[Journal], Result], as_json: bool, debug: bool) -> None:
             raise typer.Exit(fail(known, out, err, as_json)) from None
         if as_json:
             print(data.of_result(result), file=out)
+        elif isinstance(result, Review):
+            terminal.show_review(terminal.console(out), result)
         else:
             terminal.show_result(terminal.console(out), result)
+        if isinstance(result, Review) and (result.problems or result.findings):
+            raise typer.Exit(1)
 
 
 def fail(error: ConversionError, out: IO[str], err: IO[str], as_json: bool) -> int:

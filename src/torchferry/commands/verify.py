@@ -1,17 +1,12 @@
 """`torchferry verify`."""
 
-from pathlib import Path
-from typing import Annotated
-
-import typer
-
 from torchferry.commands import options as o
 from torchferry.commands import running
 from torchferry.core.result import Journal, Result
 
 
 def verify(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="An ONNX file, made by any tool.")],
+    file: o.File,
     model: o.Model,
     inputs: o.Inputs = None,
     dynamic: o.Dynamic = None,

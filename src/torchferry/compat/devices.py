@@ -17,7 +17,15 @@ from torchferry.core.result import Journal
 
 TENSOR_TYPES = [f"{kind}Tensor" for kind in ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")]
 _REPAIR = "There is no GPU here, so what the code puts on one stays on the CPU."
-_IDLE = {"set_device": None, "synchronize": None, "current_device": 0, "get_device_name": "CPU", "reset_peak_memory_stats": None, "memory_allocated": 0, "max_memory_allocated": 0}
+_IDLE = {
+    "set_device": None,
+    "synchronize": None,
+    "current_device": 0,
+    "get_device_name": "CPU",
+    "reset_peak_memory_stats": None,
+    "memory_allocated": 0,
+    "max_memory_allocated": 0,
+}
 
 
 def is_about_gpu(error: BaseException) -> bool:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
 from torchferry.core import expr
-from torchferry.core.errors import UsageError, describe
+from torchferry.core.errors import UsageError, describe, suggest
 
 METADATA_KEY = "torchferry"
 METADATA_VERSION = 1
@@ -66,6 +67,10 @@ class Axes:
                     )
         return sizes
 
+    def restrict(self, ranges: Mapping[str, tuple[int, int]] | None) -> None:
+        for label, bounds in (ranges or {}).items():
+            self.ranges[label] = _range(label, bounds, self.example)
+
     def without(self, fixed: Iterable[str]) -> Axes:
         gone = set(fixed)
         return Axes(
@@ -76,6 +81,43 @@ class Axes:
             {label: size for label, size in self.example.items() if label not in gone},
             {label: bounds for label, bounds in self.ranges.items() if label not in gone},
         )
+
+
+def _range(label: str, bounds: Any, example: Mapping[str, int]) -> tuple[int, int]:
+    if label not in example:
+        raise UsageError(f"`ranges` names '{label}', which is no dynamic axis.", hint=suggest(str(label), example))
+    match bounds:
+        case [int(lowest), int(highest)] if 0 <= lowest <= highest:
+            if not lowest <= example[label] <= highest:
+                raise UsageError(f"The example has {label}={example[label]}, outside its range {lowest} to {highest}.")
+            return lowest, highest
+    raise UsageError(f"The range of '{label}' must be two sizes, the lower first, not {bounds!r}.")
+
+
+def range_limits(axes: Axes) -> list[Limit]:
+    return [
+        Limit(text=f"{name} is between {low} and {high}", condition=["and", ["le", low, name], ["le", name, high]])
+        for name, (low, high) in axes.ranges.items()
+    ]
+
+
+def with_axis(limits: Sequence[Limit], old: str, new: int | str | None) -> list[Limit]:
+    """The limits once an axis has another name, or a fixed size."""
+
+    def changed(part: Any) -> Any:
+        return [part[0], *map(changed, part[1:])] if isinstance(part, list) else new if part == old else part
+
+    result = []
+    for limit in limits:
+        condition = changed(limit["condition"])
+        try:
+            if not expr.evaluate_json(condition, {}):
+                raise UsageError(f"The file is valid only where {limit['text']}, so that axis cannot be {new}.")
+        except KeyError:
+            result.append(
+                Limit(text=re.sub(rf"\b{re.escape(old)}\b", lambda _: str(new), limit["text"]), condition=condition)
+            )
+    return result
 
 
 def describe_sizes(sizes: Mapping[str, int]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ RANDOM = 1500  # points from each of the random families
 class Domain:
     """A growing set of points. It follows the example, the runs made, and the constants in conditions."""
 
-    def __init__(self, axes: Axes, shapes: dict[str, Sequence[int]]) -> None:
+    def __init__(self, axes: Axes, shapes: Mapping[str, Sequence[int]]) -> None:
         self.axes, self.shapes, self.names = axes, shapes, list(axes.example)
         self.lowest = np.array([axes.bounds(name)[0] for name in self.names], np.int64)
         self.highest = np.array([min(axes.bounds(name)[1], LARGEST) for name in self.names], np.int64)

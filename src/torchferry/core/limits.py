@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from torchferry.core import algebra, expr
-from torchferry.core.contract import Limit
+from torchferry.core.contract import Limit, range_limits
 from torchferry.core.domain import Domain, Mask
 from torchferry.core.expr import Sym
 from torchferry.core.origin import Origin
@@ -31,7 +31,7 @@ def summarise(domain: Domain, conditions: Mapping[Sym, Origin | None]) -> list[L
         if not (others & ~valid).any():
             chosen.remove(entry)
 
-    limits = [_range_limit(name, *bounds) for name, bounds in domain.axes.ranges.items()]
+    limits = range_limits(domain.axes)
     for text, condition in chosen:
         limits.append(Limit(text=text, condition=expr.to_json(condition)))
         broken = ~domain.values(condition)
@@ -39,11 +39,6 @@ def summarise(domain: Domain, conditions: Mapping[Sym, Origin | None]) -> list[L
         if origin := conditions[cause]:
             limits[-1]["where"] = origin.place
     return limits
-
-
-def _range_limit(name: str, lowest: int, highest: int) -> Limit:
-    condition = ["and", ["le", lowest, name], ["le", name, highest]]
-    return Limit(text=f"{name} is between {lowest} and {highest}", condition=condition)
 
 
 def _plain_facts(domain: Domain, valid: Mask) -> Iterator[tuple[str, Sym]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypedDict
@@ -44,6 +45,12 @@ class Journal:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    _start: float = field(default_factory=time.perf_counter)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._start
+
     def repair(self, text: str) -> None:
         _add(self.repairs, text)
 
@@ -57,3 +64,29 @@ class Journal:
 def _add(texts: list[str], text: str) -> None:
     if text not in texts:
         texts.append(text)
+
+
+class Place(TypedDict):
+    name: str
+    where: str | None
+
+
+class Finding(TypedDict):
+    """Nodes of one type that a target cannot take, for one reason."""
+
+    op_type: str
+    reason: str
+    repairable: bool
+    nodes: list[Place]
+
+
+@dataclass
+class Review:
+    """The outcome of `check`."""
+
+    file: str
+    opset: int | None
+    #: What ONNX's checker and the runtime have against the file.
+    problems: list[str]
+    target: str | None = None
+    findings: list[Finding] = field(default_factory=list)

@@ -11,7 +11,7 @@ from onnx_ir.passes import common
 from torchferry.graph.builder import Value, known
 
 
-def replace(node: ir.Node, results: Sequence[Value | None]) -> None:
+def replace(node: ir.Node, results: Sequence[Value | None], keep_types: bool = True) -> None:
     """Removes the node; the results take over the uses of its outputs, and their names where they are new."""
     graph = node.graph
     assert graph is not None
@@ -24,7 +24,9 @@ def replace(node: ir.Node, results: Sequence[Value | None]) -> None:
             copy.outputs[0].type, copy.outputs[0].shape = new.type, new.shape
             new, fresh = copy.outputs[0], True
         if fresh:
-            new.name, new.type = old.name, old.type or new.type
+            new.name = old.name
+        if fresh and keep_types:
+            new.type = old.type or new.type
             new.shape = _better(old.shape, new.shape)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     graph.remove(node, safe=True)

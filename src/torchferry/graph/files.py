@@ -19,7 +19,7 @@ _OLDEST = 7  # before it, broadcasting was an attribute, and ONNX's own converte
 
 
 def is_onnx(model: object) -> bool:
-    return isinstance(model, str | Path) and str(model).lower().endswith((".onnx", ".onnx.pb"))
+    return isinstance(model, str | Path) and str(model).lower().endswith((".onnx", ".pb"))
 
 
 def read(path: Path) -> ir.Model:

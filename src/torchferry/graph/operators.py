@@ -94,15 +94,37 @@ def function_body(op_type: str, types: Sequence[Any], attrs: Mapping[str, Any], 
     """ONNX's definition of an operator by others. `types` has the dtype and shape of each input, or None."""
     if not onnx.defs.has(op_type):
         return None
-    newest: Any = schema(op_type, onnx.defs.onnx_opset_version())
-    if newest.has_context_dependent_function:
+    definition: Any = schema(op_type, defining_opset(op_type, attrs))
+    if definition.has_context_dependent_function:
         node = node_proto(op_type, [each is not None for each in types], attrs, count).SerializeToString()
-        protos = [ir.serde.serialize_value(ir.Value(name="x", type=ir.TensorType(each[0]), shape=each[1])).type if each else onnx.TypeProto() for each in types]
-        version = newest.context_dependent_function_opset_versions[-1]
-        body = newest.get_context_dependent_function_with_opset_version(version, node, [proto.SerializeToString() for proto in protos])
+        protos = [
+            ir.serde.serialize_value(ir.Value(name="x", type=ir.TensorType(each[0]), shape=each[1])).type
+            if each
+            else onnx.TypeProto()
+            for each in types
+        ]
+        version = definition.context_dependent_function_opset_versions[0]
+        body = definition.get_context_dependent_function_with_opset_version(
+            version, node, [proto.SerializeToString() for proto in protos]
+        )
     else:
-        body = newest.get_function_with_opset_version(newest.function_opset_versions[-1]) if newest.has_function else b""
-    return ir.serde.deserialize_function(onnx.FunctionProto.FromString(body)) if body else None
+        body = (
+            definition.get_function_with_opset_version(definition.function_opset_versions[0])
+            if definition.has_function
+            else b""
+        )
+    if not body:
+        return None
+    function = onnx.FunctionProto.FromString(body)
+    del function.output[count:]
+    return ir.serde.deserialize_function(function)
+
+
+def defining_opset(op_type: str, attrs: Mapping[str, Any]) -> int:
+    """The first opset, from the canonical one on, that has the operator with all these attributes."""
+    opsets = range(CANONICAL_OPSET, onnx.defs.onnx_opset_version() + 1)
+    fitting = (n for n in opsets if onnx.defs.has(op_type, n) and attrs.keys() <= schema(op_type, n).attributes.keys())
+    return next(fitting, opsets[-1])
 
 
 def node_proto(op_type: str, present: Sequence[bool], attrs: Mapping[str, Any], count: int) -> onnx.NodeProto:

@@ -19,7 +19,8 @@ def is_float(x: Value) -> bool:
 def equal(op: Lowering, a: Value, b: Value) -> Value | None:
     if not is_float(a):
         return None
-    unequal = [op.Less(a, b), op.Greater(a, b), *(op.IsNaN(op.cast(x, T.FLOAT)) for x in (a, b) if known(x) is None or np.isnan(known(x)).any())]  # type: ignore[arg-type]
+    may_be_nan = [x for x in (a, b) if (fixed := known(x)) is None or np.isnan(fixed).any()]
+    unequal = [op.Less(a, b), op.Greater(a, b), *(op.IsNaN(op.cast(x, T.FLOAT)) for x in may_be_nan)]
     return op.Not(functools.reduce(op.Or, unequal))
 
 
@@ -43,7 +44,9 @@ def clip(op: Lowering, x: Value, low: Value | None = None, high: Value | None = 
         return None
     bounds = [None if bound is None else known(bound) for bound in (low, high)]
     if x.dtype == T.FLOAT and all(array is not None or bound is None for array, bound in zip(bounds, (low, high))):
-        lowest, highest = (default if array is None else float(array.item()) for array, default in zip(bounds, (-np.inf, np.inf)))
+        lowest, highest = (
+            default if array is None else float(array.item()) for array, default in zip(bounds, (-np.inf, np.inf))
+        )
         if lowest <= highest:
             return op.native("Clip", x, min=lowest, max=highest)
     x = x if low is None else op.Max(x, low)
@@ -70,7 +73,9 @@ def mod(op: Lowering, a: Value, b: Value, *, fmod: int = 0) -> Value:
         # In float64, the product below is exact for float32 operands of ordinary size.
         a, b = op.cast(a, T.DOUBLE), op.cast(b, T.DOUBLE)
         whole = op.cast(op.cast(op.Div(a, b), T.INT64), T.DOUBLE)
-        rest = op.Where(op.Less(op.Abs(a), op.Abs(b)), a, op.Add(op.Sub(a, op.Mul(whole, b)), op.Mul(op.Div(a, b), 0.0)))
+        rest = op.Where(
+            op.Less(op.Abs(a), op.Abs(b)), a, op.Add(op.Sub(a, op.Mul(whole, b)), op.Mul(op.Div(a, b), 0.0))
+        )
     else:
         a, b = op.cast(a, T.INT64), op.cast(b, T.INT64)
         rest = op.Sub(a, op.Mul(op.Div(a, b), b))
@@ -84,7 +89,9 @@ def mod(op: Lowering, a: Value, b: Value, *, fmod: int = 0) -> Value:
 def round_to_even(op: Lowering, x: Value) -> Value:
     below = op.Floor(x)
     excess, is_odd = op.Sub(x, below), op.Greater(op.Sub(below, op.Mul(op.Floor(op.Mul(below, 0.5)), 2.0)), 0.5)
-    return op.Where(op.Or(op.Greater(excess, 0.5), op.And(op.Not(op.Less(excess, 0.5)), is_odd)), op.Add(below, 1.0), below)
+    return op.Where(
+        op.Or(op.Greater(excess, 0.5), op.And(op.Not(op.Less(excess, 0.5)), is_odd)), op.Add(below, 1.0), below
+    )
 
 
 @lowers("IsInf", before=20)
@@ -93,7 +100,9 @@ def is_inf(op: Lowering, x: Value, *, detect_negative: int = 1, detect_positive:
         return None
     x = x if x.dtype == T.DOUBLE else op.cast(x, T.FLOAT)
     largest = np.finfo(np.float64 if x.dtype == T.DOUBLE else np.float32).max
-    return op.Or(op.Greater(x, largest if detect_positive else np.inf), op.Less(x, -largest if detect_negative else -np.inf))
+    return op.Or(
+        op.Greater(x, largest if detect_positive else np.inf), op.Less(x, -largest if detect_negative else -np.inf)
+    )
 
 
 @lowers("HardSwish", before=14)
@@ -137,7 +146,9 @@ def _along(op: Lowering, x: Value, values: Value, axis: int) -> Value:
 
 
 @lowers("QuantizeLinear", before=13)
-def quantize(op: Lowering, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **newer: Any) -> Value | None:
+def quantize(
+    op: Lowering, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **newer: Any
+) -> Value | None:
     dtype = zero.dtype if zero else T.UINT8
     if dtype not in (T.UINT8, T.INT8) or newer.get("block_size") or newer.get("output_dtype"):
         return None
@@ -149,13 +160,17 @@ def quantize(op: Lowering, x: Value, scale: Value, zero: Value | None = None, *,
 
 
 @lowers("DequantizeLinear", before=13)
-def dequantize(op: Lowering, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **newer: Any) -> Value | None:
+def dequantize(
+    op: Lowering, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **newer: Any
+) -> Value | None:
     if x.dtype not in (T.UINT8, T.INT8, T.INT32) or newer.get("block_size") or newer.get("output_dtype"):
         return None
     if op.target.opset >= 10 and op.rank(scale) == 0:
         return op.native("DequantizeLinear", x, scale, zero)
     steps = op.cast(x, scale.dtype)
-    return op.Mul(op.Sub(steps, _along(op, x, op.cast(zero, scale.dtype), axis)) if zero else steps, _along(op, x, scale, axis))
+    return op.Mul(
+        op.Sub(steps, _along(op, x, op.cast(zero, scale.dtype), axis)) if zero else steps, _along(op, x, scale, axis)
+    )
 
 
 @lowers("Cast", before=19)

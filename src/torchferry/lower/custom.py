@@ -43,12 +43,16 @@ def expansions(plugins: Sequence[Any], dcn_mask: str | None) -> Iterator[None]:
     with LOCK:
         before = list(_registered)
         try:
-            _registered.insert(0, ("Plugin", lambda op, *inputs, **attrs: _dcn_v2(op, dcn_mask != "probabilities", *inputs, **attrs)))
+            _registered.insert(
+                0, ("Plugin", lambda op, *inputs, **attrs: _dcn_v2(op, dcn_mask != "probabilities", *inputs, **attrs))
+            )
             for file in plugins:
                 try:
                     runpy.run_path(str(Path(file)))
                 except Exception as error:
-                    raise UsageError(f"Cannot load the plugin {file}. {describe(error)}", origin.raising(error)) from error
+                    raise UsageError(
+                        f"Cannot load the plugin {file}. {describe(error)}", origin.raising(error)
+                    ) from error
             yield
         finally:
             _registered[:] = before
@@ -96,4 +100,6 @@ def _dcn_v2(op: Lowering, sigmoid: bool, *inputs: Value, name: str = "", info: s
     third = groups * weight.shape.numpy()[2] * weight.shape.numpy()[3]
     offset, mask = op.Slice(offset_mask, [0], [2 * third], [1]), op.Slice(offset_mask, [2 * third], [3 * third], [1])
     window = {"strides": pair("stride", 1), "pads": pair("padding", 0) * 2, "dilations": pair("dilation", 1)}
-    return op.DeformConv(x, weight, offset, next(iter(bias), None), op.Sigmoid(mask) if sigmoid else mask, offset_group=groups, **window)
+    return op.DeformConv(
+        x, weight, offset, next(iter(bias), None), op.Sigmoid(mask) if sigmoid else mask, offset_group=groups, **window
+    )

@@ -27,7 +27,9 @@ def _spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     widths = [rank - len(spec) + 3 if "..." in spec else 0 for spec, rank in zip(specs, ranks)]
     batch = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(widths)]
     lone = "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
-    return [spec.replace("...", batch[len(batch) - width :]) for spec, width in zip(specs, widths)], right.replace("...", batch) if arrow else batch + lone
+    return [spec.replace("...", batch[len(batch) - width :]) for spec, width in zip(specs, widths)], right.replace(
+        "...", batch
+    ) if arrow else batch + lone
 
 
 def _without_repeats(op: Lowering, x: Value, spec: str) -> Operand:
@@ -35,7 +37,9 @@ def _without_repeats(op: Lowering, x: Value, spec: str) -> Operand:
     for first, letter in enumerate(spec):
         if (second := spec.rfind(letter)) != first:
             place = op.arange(op.size(x, first))
-            rows, columns = (op.Reshape(place, [-1 if i == axis else 1 for i in range(len(spec))]) for axis in (first, second))
+            rows, columns = (
+                op.Reshape(place, [-1 if i == axis else 1 for i in range(len(spec))]) for axis in (first, second)
+            )
             diagonal = op.ReduceSum(op.Where(op.Equal(rows, columns), x, 0), [second], keepdims=0)
             return _without_repeats(op, diagonal, spec[:second] + spec[second + 1 :])
     return x, spec

@@ -33,6 +33,14 @@ raises("Scatter")(lambda op, *inputs, axis=0: op.ScatterElements(*inputs, axis=a
 raises("CastLike")(lambda op, x, like, **_: like.dtype and op.cast(x, like.dtype))
 
 
+@raises("Range")
+def range_(op: Lowering, *bounds: Value) -> Value:
+    """Runtimes let a vector of one pass for a scalar, until its shape is known."""
+    return op.Range(
+        *(each if each.shape is not None and len(each.shape) == 0 else op.Reshape(each, []) for each in bounds)
+    )
+
+
 @raises("Constant")
 def constant_node(op: Lowering, **attrs: Any) -> Value | None:
     [(name, value)] = attrs.items()
@@ -42,7 +50,9 @@ def constant_node(op: Lowering, **attrs: Any) -> Value | None:
 
 
 @raises("Split", before=18)
-def split(op: Lowering, x: Value, sizes: Value | None = None, *, axis: int = 0, split: Sequence[int] | None = None) -> Any:
+def split(
+    op: Lowering, x: Value, sizes: Value | None = None, *, axis: int = 0, split: Sequence[int] | None = None
+) -> Any:
     lengths = sizes or split
     return op.Split(x, lengths, axis=axis, num_outputs=None if lengths else op.count, outputs=op.count)
 
@@ -59,11 +69,15 @@ def flat_softmax(op: Lowering, x: Value, *, axis: int = 1) -> Value:
 
 @raises("Upsample")
 @raises("Resize", before=11)
-def old_resize(op: Lowering, x: Value, factors: Value | None = None, *, mode: str = "nearest", scales: Any = None) -> Value:
+def old_resize(
+    op: Lowering, x: Value, factors: Value | None = None, *, mode: str = "nearest", scales: Any = None
+) -> Value:
     given = factors or constant(np.array(scales, np.float32))
     if op.target.opset == 10 or (op.target.opset == 9 and op.op_type == "Upsample"):
         return op.native("Resize" if op.target.opset == 10 else "Upsample", x, given, mode=mode.removeprefix("bi"))
-    return op.Resize(x, None, given, mode=mode.removeprefix("bi"), coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    return op.Resize(
+        x, None, given, mode=mode.removeprefix("bi"), coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+    )
 
 
 @raises("RoiAlign", before=16)
@@ -87,7 +101,9 @@ def dft(op: Lowering, x: Value, length: Value | None = None, axis: Value | None 
 
 
 @raises("GroupNormalization", since=21)
-def group_norm(op: Lowering, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, **_: Any) -> Value:
+def group_norm(
+    op: Lowering, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, **_: Any
+) -> Value:
     return op.GroupNorm(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
 

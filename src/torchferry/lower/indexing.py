@@ -11,7 +11,12 @@ from torchferry.lower.arithmetic import is_float
 from torchferry.lower.rules import Lowering, T, lowers
 
 #: For each reduction: how two values combine, and how an axis is reduced.
-_REDUCTIONS = {"add": ("Add", "ReduceSum"), "mul": ("Mul", "ReduceProd"), "max": ("Max", "ReduceMax"), "min": ("Min", "ReduceMin")}
+_REDUCTIONS = {
+    "add": ("Add", "ReduceSum"),
+    "mul": ("Mul", "ReduceProd"),
+    "max": ("Max", "ReduceMax"),
+    "min": ("Min", "ReduceMin"),
+}
 
 
 def _from_the_front(op: Lowering, indices: Value, size: Value) -> Value:
@@ -29,7 +34,9 @@ def _along(op: Lowering, count: Value, axis: int, rank: int) -> Value:
 def _flat(op: Lowering, x: Value, coordinates: list[Value]) -> Value:
     """One index into the leading axes of x, taken as a single axis."""
     sizes = [op.Squeeze(op.size(x, axis), [0]) for axis in range(len(coordinates))]
-    return functools.reduce(lambda index, pair: op.Add(op.Mul(index, pair[0]), pair[1]), zip(sizes[1:], coordinates[1:]), coordinates[0])
+    return functools.reduce(
+        lambda index, pair: op.Add(op.Mul(index, pair[0]), pair[1]), zip(sizes[1:], coordinates[1:]), coordinates[0]
+    )
 
 
 def _coordinates(op: Lowering, x: Value, indices: Value, first: int) -> list[Value]:
@@ -66,7 +73,9 @@ def _is_native(op: Lowering, reduction: str) -> bool:
 
 
 @lowers("ScatterElements", before=18)
-def scatter_elements(op: Lowering, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value | None:
+def scatter_elements(
+    op: Lowering, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value | None:
     if _is_native(op, reduction):
         return None
     rank, size = op.rank(x), op.size(x, axis)
@@ -98,13 +107,18 @@ def scatter_nd(op: Lowering, x: Value, indices: Value, updates: Value, *, reduct
 @lowers("OneHot", before=11)
 def one_hot(op: Lowering, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     rank, count = op.rank(indices) + 1, op.Reshape(op.cast(depth, T.INT64), [1])
-    hot = op.Equal(op.Unsqueeze(_from_the_front(op, indices, count), [axis % rank]), _along(op, count, axis % rank, rank))
+    hot = op.Equal(
+        op.Unsqueeze(_from_the_front(op, indices, count), [axis % rank]), _along(op, count, axis % rank, rank)
+    )
     return op.take(values, op.cast(hot, T.INT64))
 
 
 @lowers("ReverseSequence", before=10)
 def reverse_sequence(op: Lowering, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     rank = op.rank(x)
-    time, length = _along(op, op.size(x, time_axis), time_axis, rank), op.Reshape(lengths, [-1 if each == batch_axis else 1 for each in range(rank)])
+    time, length = (
+        _along(op, op.size(x, time_axis), time_axis, rank),
+        op.Reshape(lengths, [-1 if each == batch_axis else 1 for each in range(rank)]),
+    )
     source = op.Where(op.Less(time, length), op.Sub(op.Sub(length, 1), time), time)
     return op.GatherElements(x, op.Expand(source, op.Shape(x)), axis=time_axis)

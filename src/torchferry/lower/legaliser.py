@@ -84,7 +84,9 @@ def source_line(node: ir.Node) -> str | None:
     if origin := node.meta.get("origin"):
         return str(origin)
     trace = node.metadata_props.get("pkg.torch.onnx.stack_trace") or node.doc_string or ""
-    frames = [(file, line) for file, line in re.findall(r'([^\s"]+\.py)(?:", line |\()(\d+)', trace) if "/torch/" not in file]
+    frames = [
+        (file, line) for file, line in re.findall(r'([^\s"]+\.py)(?:", line |\()(\d+)', trace) if "/torch/" not in file
+    ]
     if frames:
         file, line = frames[-1 if 'File "' in trace else 0]
         return f"{PureWindowsPath(file).name}:{line}"

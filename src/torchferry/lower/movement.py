@@ -55,19 +55,35 @@ def split(op: Lowering, x: Value, sizes: Value | None = None, *, axis: int = 0, 
 
 
 @lowers("Slice", before=11)
-def slice_(op: Lowering, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None) -> Value:
-    firsts, lasts = (elements(op, op.cast(each, T.INT64)) or op.refuse("the length of its bounds is not known") for each in (starts, ends))
-    along = [axis if axis >= 0 else axis + op.rank(x) for axis in op.fixed(axes, "axes")] if axes else list(range(len(firsts)))
+def slice_(
+    op: Lowering, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    firsts, lasts = (
+        elements(op, op.cast(each, T.INT64)) or op.refuse("the length of its bounds is not known")
+        for each in (starts, ends)
+    )
+    along = (
+        [axis if axis >= 0 else axis + op.rank(x) for axis in op.fixed(axes, "axes")]
+        if axes
+        else list(range(len(firsts)))
+    )
     if op.target.opset == 10:
         return op.native("Slice", x, starts, ends, along, steps)
     plain = []
-    for axis, start, end, step in zip(along, firsts, lasts, (steps and elements(op, op.cast(steps, T.INT64))) or [1] * len(along)):
+    for axis, start, end, step in zip(
+        along, firsts, lasts, (steps and elements(op, op.cast(steps, T.INT64))) or [1] * len(along)
+    ):
         start, end = (each if isinstance(each, Value) else max(-_FAR, min(each, _FAR)) for each in (start, end))
         if step == 1 and not isinstance(start, Value) and not isinstance(end, Value):
             plain.append((axis, start, end))
         else:
-            x = op.take(x, _sliced_indices(op, op.size(x, axis), *(op.shape(each) for each in (start, end, step))), axis)
-    return op.native("Slice", x, **dict(zip(("axes", "starts", "ends"), map(list, zip(*plain))))) if plain else x
+            x = op.take(
+                x, _sliced_indices(op, op.size(x, axis), *(op.shape(each) for each in (start, end, step))), axis
+            )
+    if not plain:
+        return x
+    along, firsts, lasts = map(list, zip(*plain))
+    return op.native("Slice", x, axes=along, starts=firsts, ends=lasts)
 
 
 def _sliced_indices(op: Lowering, size: Value, start: Value, end: Value, step: Value) -> Value:
@@ -82,7 +98,9 @@ def _sliced_indices(op: Lowering, size: Value, start: Value, end: Value, step: V
 @lowers("Range", before=11)
 def range_(op: Lowering, start: Value, limit: Value, delta: Value) -> Value:
     """The places of the ones in a vector of ones."""
-    from_zero, by_one = (known(each) is not None and op.fixed(each, "") == number for each, number in ((start, 0), (delta, 1)))
+    from_zero, by_one = (
+        known(each) is not None and op.fixed(each, "") == number for each, number in ((start, 0), (delta, 1))
+    )
     span = limit if from_zero else op.Sub(limit, start)
     if is_float(start):
         count = op.cast(op.Ceil(op.Div(span, delta)), T.INT64)
@@ -95,7 +113,15 @@ def range_(op: Lowering, start: Value, limit: Value, delta: Value) -> Value:
 
 
 @lowers("Pad", before=19)
-def pad(op: Lowering, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, *, mode: str = "constant") -> Value | None:
+def pad(
+    op: Lowering,
+    x: Value,
+    pads: Value,
+    value: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Value | None:
     if axes is None and mode != "wrap" and op.target.opset >= 11:
         return None
     amounts, rank = elements(op, pads) or op.refuse("the length of its pads is not known"), op.rank(x)
@@ -113,7 +139,12 @@ def pad(op: Lowering, x: Value, pads: Value, value: Value | None = None, axes: V
     return x
 
 
-def _pad_by_gather(op: Lowering, x: Value, axis: int, before: Value, after: Value, mode: str, value: Value | None) -> Value:
+def _pad_by_gather(
+    op: Lowering, x: Value, axis: int, before: Value, after: Value, mode: str, value: Value | None
+) -> Value:
+    if mode == "wrap":  # what a negative amount cuts off does not come round again
+        x = op.Slice(x, op.Max(op.Neg(before), 0), op.Add(op.size(x, axis), op.Min(after, 0)), [axis])
+        before, after = op.Max(before, 0), op.Max(after, 0)
     size = op.size(x, axis)
     last, place = op.Sub(size, 1), op.Sub(op.arange(op.Add(op.Add(size, before), after)), before)
     if mode == "constant":
@@ -150,7 +181,9 @@ def col2im(op: Lowering, x: Value, image: Value, block: Value, **attrs: Any) -> 
     windows = op.Add(op.Div(op.Add(image, before + after - dilations * (np.array(kernel) - 1) - 1), strides), 1)
     weight = op.cast(constant(np.eye(taps, dtype=np.float32).reshape(taps, 1, *kernel)), x.dtype)
     planes = op.Reshape(x, op.shape(-1, taps, windows))
-    spread = op.ConvTranspose(planes, weight, kernel_shape=kernel, strides=strides.tolist(), dilations=dilations.tolist())
+    spread = op.ConvTranspose(
+        planes, weight, kernel_shape=kernel, strides=strides.tolist(), dilations=dilations.tolist()
+    )
     whole = op.Pad(spread, [0] * (rank + 4) + (strides - 1).tolist())
     cropped = op.Slice(whole, before, op.Add(image, before), list(range(2, rank + 2)))
     return op.Reshape(cropped, op.shape(op.size(x, 0), op.Div(op.size(x, 1), taps), image))

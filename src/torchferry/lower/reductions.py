@@ -11,7 +11,9 @@ from torchferry.graph.builder import Value, known
 from torchferry.lower.arithmetic import is_float
 from torchferry.lower.rules import Lowering, T, lowers
 
-REDUCTIONS = [f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")]
+REDUCTIONS = [
+    f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+]
 SOFTMAXES = ["Softmax", "LogSoftmax", "Hardmax"]
 END = np.iinfo(np.int64).max
 
@@ -36,7 +38,9 @@ def flipped(op: Lowering, x: Value, axis: int) -> Value:
 
 @lowers("ReduceSum", before=13)
 @lowers(*(name for name in REDUCTIONS if name != "ReduceSum"), before=18)
-def reduce(op: Lowering, x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
+def reduce(
+    op: Lowering, x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Value:
     listed = [] if axes is None or axes.shape == (0,) else np.ravel(op.fixed(axes, "axes")).tolist()
     if not listed and noop_with_empty_axes:
         return _ELEMENTWISE.get(op.op_type, lambda op, x: op.Identity(x))(op, x)
@@ -53,7 +57,9 @@ def softmax(op: Lowering, x: Value, *, axis: int = -1) -> Value:
 
 
 @lowers("ArgMax", "ArgMin", before=12)
-def last_extreme(op: Lowering, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value | None:
+def last_extreme(
+    op: Lowering, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Value | None:
     if not select_last_index:
         return None
     from_the_end = op.call(op.op_type, flipped(op, x, axis), axis=axis, keepdims=keepdims)

@@ -28,10 +28,19 @@ class _Axis:
 
 
 @lowers("Resize", before=19)
-def resize(op: Lowering, x: Value, roi: Value | None = None, scales: Value | None = None, sizes: Value | None = None, **attrs: Any) -> Value | None:
+def resize(
+    op: Lowering,
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    **attrs: Any,
+) -> Value | None:
     opset, transform = op.target.opset, attrs.get("coordinate_transformation_mode", "half_pixel")
     roi, scales, sizes = (None if each is None or each.shape == (0,) else each for each in (roi, scales, sizes))
-    is_modern = attrs.get("antialias") or "axes" in attrs or attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+    is_modern = (
+        attrs.get("antialias") or "axes" in attrs or attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+    )
     has_transform = transform != "half_pixel_symmetric" and (transform != "tf_half_pixel_for_nn" or opset < 13)
     if has_transform and (opset == 18 or (opset >= 11 and not is_modern)):
         filler = _NOTHING if opset < 13 else None
@@ -55,7 +64,9 @@ def resize(op: Lowering, x: Value, roi: Value | None = None, scales: Value | Non
     return op.cast(x, dtype)
 
 
-def _axes(op: Lowering, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None, attrs: dict[str, Any]) -> list[_Axis]:
+def _axes(
+    op: Lowering, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None, attrs: dict[str, Any]
+) -> list[_Axis]:
     """The axes that change."""
     indices = [axis % op.rank(x) for axis in attrs.get("axes", range(op.rank(x)))]
     olds = [op.size(x, index) for index in indices]
@@ -64,16 +75,28 @@ def _axes(op: Lowering, x: Value, roi: Value | None, scales: Value | None, sizes
     assert given is not None
     parts = [op.take(given, [place]) for place in range(len(indices))]
     for place, part in enumerate(elements(op, given) or []):
-        parts[place] = part if isinstance(part, Value) else constant(np.array([part], np.int64 if sizes else np.float32))
+        parts[place] = (
+            part if isinstance(part, Value) else constant(np.array([part], np.int64 if sizes else np.float32))
+        )
     factors = [op.Div(op.cast(new, T.FLOAT), length) for new, length in zip(parts, lengths)] if sizes else parts
-    news = parts if sizes else [op.cast(op.Floor(op.Mul(length, factor)), T.INT64) for length, factor in zip(lengths, factors)]
+    news = (
+        parts
+        if sizes
+        else [op.cast(op.Floor(op.Mul(length, factor)), T.INT64) for length, factor in zip(lengths, factors)]
+    )
     if sizes and (policy := attrs.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
         factors = [functools.reduce(op.Min if policy == "not_larger" else op.Max, factors)] * len(indices)
         news = [op.cast(op.Floor(op.Add(op.Mul(length, factors[0]), 0.5)), T.INT64) for length in lengths]
     result = []
     for place, (index, old, new, factor) in enumerate(zip(indices, olds, news, factors)):
-        region = (op.take(op.cast(roi, T.FLOAT), [place]), op.take(op.cast(roi, T.FLOAT), [place + len(indices)])) if roi else None
-        stays = known(factor) is not None and op.fixed(factor, "") == [1] or (sizes is not None and _keeps_size(op, x, index))
+        region = (
+            (op.take(op.cast(roi, T.FLOAT), [place]), op.take(op.cast(roi, T.FLOAT), [place + len(indices)]))
+            if roi
+            else None
+        )
+        stays = (known(factor) is not None and op.fixed(factor, "") == [1]) or (
+            sizes is not None and _keeps_size(op, x, index)
+        )
         if region or not stays:
             result.append(_Axis(index, old, new, factor, op.Mul(lengths[place], factor), region))
     return result
@@ -82,7 +105,9 @@ def _axes(op: Lowering, x: Value, roi: Value | None, scales: Value | None, sizes
 def _keeps_size(op: Lowering, x: Value, axis: int) -> bool:
     """The recorder names sizes, and so tells that the batch stays though it is dynamic."""
     result = op.anchor.outputs[0].shape if op.anchor.op_type == "Resize" else None
-    return x.shape is not None and result is not None and result[axis] == x.shape[axis] and not result.is_unknown_dim(axis)
+    return (
+        x.shape is not None and result is not None and result[axis] == x.shape[axis] and not result.is_unknown_dim(axis)
+    )
 
 
 def _plain_node(op: Lowering, x: Value, axes: list[_Axis], transform: str, attrs: dict[str, Any]) -> Value | None:
@@ -149,9 +174,19 @@ def _resampled(op: Lowering, x: Value, axis: _Axis, position: Value, layout: lis
     places, weights = [op.Add(below, float(step)) for step in range(1 - reach, reach + 1)], []
     for place in places:
         distance = op.Mul(op.Abs(op.Sub(position, place)), narrowing)
-        weight = op.Max(op.Sub(1.0, distance), 0.0) if mode == "linear" else cubic(op, distance, attrs.get("cubic_coeff_a", -0.75))
-        weights.append(op.Where(op.Or(op.Less(place, 0.0), op.Greater(place, last)), 0.0, weight) if attrs.get("exclude_outside") else weight)
+        weight = (
+            op.Max(op.Sub(1.0, distance), 0.0)
+            if mode == "linear"
+            else cubic(op, distance, attrs.get("cubic_coeff_a", -0.75))
+        )
+        weights.append(
+            op.Where(op.Or(op.Less(place, 0.0), op.Greater(place, last)), 0.0, weight)
+            if attrs.get("exclude_outside")
+            else weight
+        )
     if narrowing < 1 or attrs.get("exclude_outside"):
         total = functools.reduce(op.Add, weights)
         weights = [op.Div(weight, total) for weight in weights]
-    return functools.reduce(op.Add, (op.Mul(read(place), op.Reshape(weight, layout)) for place, weight in zip(places, weights)))
+    return functools.reduce(
+        op.Add, (op.Mul(read(place), op.Reshape(weight, layout)) for place, weight in zip(places, weights))
+    )

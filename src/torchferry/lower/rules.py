@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from torchferry.graph import operators
@@ -95,7 +94,9 @@ class Lowering(Builder):
     def native(self, op_type: str, *inputs: Any, outputs: int = 1, **attrs: Any) -> Any:
         """A node in the target's own signature, to which only the general means are applied."""
         operands = self.operands(op_type, inputs, self.target.opset)
-        results = self._fit(op_type, operands, {name: value for name, value in attrs.items() if value is not None}, outputs)
+        results = self._fit(
+            op_type, operands, {name: value for name, value in attrs.items() if value is not None}, outputs
+        )
         return results[0] if outputs == 1 else results
 
     def adopt(self, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int, opset: int) -> Sequence[Value]:
@@ -110,20 +111,34 @@ class Lowering(Builder):
 
     def expand(self, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int) -> Sequence[Value] | None:
         """Writes out the operator's definition in terms of others, if ONNX has one."""
-        if (body := operators.function_body(op_type, [x and x.type and (x.dtype, x.shape) for x in inputs], attrs, count)) is None:
+        if (
+            body := operators.function_body(
+                op_type, [x and x.type and (x.dtype, x.shape) for x in inputs], attrs, count
+            )
+        ) is None:
             return None
         values: dict[Value, Any] = dict(zip(body.inputs, [*inputs, *[None] * len(body.inputs)]))
-        defaults = operators.default_attributes(op_type, onnx.defs.onnx_opset_version())
+        defaults = operators.default_attributes(op_type, operators.defining_opset(op_type, attrs))
         for node in body:
-            own = {name: (defaults | attrs).get(each.ref_attr_name) for name, each in node.attributes.items() if each.ref_attr_name}
-            given = {name: value for name, value in (operators.attribute_values(node) | own).items() if value is not None}
+            own = {
+                name: (defaults | attrs).get(each.ref_attr_name)
+                for name, each in node.attributes.items()
+                if each.ref_attr_name
+            }
+            given = {
+                name: value for name, value in (operators.attribute_values(node) | own).items() if value is not None
+            }
             if any(isinstance(value, ir.Graph) for value in given.values()):
                 return None
             operands = [x and values[x] for x in node.inputs]
-            values.update(zip(node.outputs, self.adopt(node.op_type, operands, given, len(node.outputs), body.opset_imports[""])))
+            values.update(
+                zip(node.outputs, self.adopt(node.op_type, operands, given, len(node.outputs), body.opset_imports[""]))
+            )
         return [values[output] for output in body.outputs[:count]]
 
-    def _apply(self, table: Table, opset: int, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int) -> Sequence[Value] | None:
+    def _apply(
+        self, table: Table, opset: int, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int
+    ) -> Sequence[Value] | None:
         outer = self.op_type, self.count
         try:
             for opsets, rule in table.get(op_type, []):
@@ -142,16 +157,29 @@ class Lowering(Builder):
                 return widened
         if (reason := target.objection(op_type, inputs, attrs, count)) is None:
             return self.insert(op_type, inputs, attrs, count, target.opset)
-        return self.expand(op_type, inputs, attrs, count) or self.refuse(reason if op_type == self.anchor.op_type else f"it needs {op_type}, and {reason}")
+        return self.expand(op_type, inputs, attrs, count) or self.refuse(
+            reason if op_type == self.anchor.op_type else f"it needs {op_type}, and {reason}"
+        )
 
     def _plain_attributes(self, op_type: str, inputs: Inputs, attrs: dict[str, Any]) -> dict[str, Any]:
         accepted = operators.schema(op_type, self.target.opset).attributes
-        defaults = operators.default_attributes(op_type, onnx.defs.onnx_opset_version())
-        attrs = {name: value for name, value in attrs.items() if name in accepted or not np.array_equal(value, defaults.get(name))}
-        if self.target.opset < 11 and inputs and inputs[0] and any(axis < 0 for axis in [attrs.get("axis", 0), *attrs.get("axes", [])]):
+        defaults = operators.default_attributes(op_type, operators.defining_opset(op_type, attrs))
+        attrs = {
+            name: value
+            for name, value in attrs.items()
+            if name in accepted or not np.array_equal(value, defaults.get(name, ()))
+        }
+        if (
+            self.target.opset < 11
+            and inputs
+            and inputs[0]
+            and any(axis < 0 for axis in [attrs.get("axis", 0), *attrs.get("axes", [])])
+        ):
             ranked = next((x for x in inputs if x and x.shape is not None and op_type == "Concat"), inputs[0])
             rank = self.rank(ranked) + (len(attrs["axes"]) if op_type == "Unsqueeze" else 0)
-            attrs |= {"axis": attrs["axis"] % rank} if "axis" in attrs else {"axes": [axis % rank for axis in attrs["axes"]]}
+            attrs |= (
+                {"axis": attrs["axis"] % rank} if "axis" in attrs else {"axes": [axis % rank for axis in attrs["axes"]]}
+            )
         return attrs
 
     def _widened(self, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int) -> Sequence[Value] | None:
@@ -164,8 +192,16 @@ class Lowering(Builder):
             if carrier is None:
                 return None
             variable = operators.input_type(op_type, index, opset)[0]
-            kin = [each is not None and operators.input_type(op_type, i, opset)[0] == variable for i, each in enumerate(inputs)]
-            results = self._fit(op_type, [self.cast(each, carrier) if each and same else each for each, same in zip(inputs, kin)], attrs, count)
+            kin = [
+                each is not None and operators.input_type(op_type, i, opset)[0] == variable
+                for i, each in enumerate(inputs)
+            ]
+            results = self._fit(
+                op_type,
+                [self.cast(each, carrier) if each and same else each for each, same in zip(inputs, kin)],
+                attrs,
+                count,
+            )
             formal = [schema.outputs[min(i, len(schema.outputs) - 1)].type_str for i in range(count)]
             return [self.cast(result, x.dtype) if name == variable else result for result, name in zip(results, formal)]
         return None

@@ -35,8 +35,14 @@ def weighted(op: Lowering, x: Value, image: Value, taps: Sequence[Taps]) -> Valu
         last = op.cast(op.Sub(length, 1), x.dtype)
         steps = [(op.cast(op.Min(op.Max(op.Add(place, 1.0), 0.0), last), T.INT64), weight) for place, weight in along]
         rows = [(op.Mul(index, length), weight) for index, weight in corners]
-        corners = [(op.Add(row, step), op.Mul(a, b) if a and b else a or b) for (row, a), (step, b) in itertools.product(rows, steps)]
-    terms = [op.take(pixels, index) if weight is None else op.Mul(op.take(pixels, index), op.Unsqueeze(weight, [-1])) for index, weight in corners]
+        corners = [
+            (op.Add(row, step), op.Mul(a, b) if a and b else a or b)
+            for (row, a), (step, b) in itertools.product(rows, steps)
+        ]
+    terms = [
+        op.take(pixels, index) if weight is None else op.Mul(op.take(pixels, index), op.Unsqueeze(weight, [-1]))
+        for index, weight in corners
+    ]
     return functools.reduce(op.Add, terms)
 
 
@@ -94,7 +100,7 @@ def grid_sample(
     if op.target.opset >= 16 and rank == 2:
         return None
     points = op.Reshape(grid, [0, -1, rank])
-    taps = []
+    taps: list[Taps] = []
     for axis in range(rank):
         size = op.cast(op.size(x, axis + 2), x.dtype)
         last, unit = op.Sub(size, 1.0), op.Add(op.take(points, rank - 1 - axis, 2), 1.0)
@@ -103,20 +109,35 @@ def grid_sample(
         def folded(place: Value, size: Value = size, last: Value = last) -> Value:
             if padding_mode == "reflection":
                 edge, span = (0.0, op.Max(last, 1e-6)) if align_corners else (-0.5, size)
-                place = op.Add(op.Sub(span, op.Abs(op.Sub(span, op.Mod(op.Abs(op.Sub(place, edge)), op.Mul(span, 2.0), fmod=1)))), edge)
+                place = op.Add(
+                    op.Sub(span, op.Abs(op.Sub(span, op.Mod(op.Abs(op.Sub(place, edge)), op.Mul(span, 2.0), fmod=1)))),
+                    edge,
+                )
             return place if padding_mode == "zeros" else op.Min(op.Max(place, 0.0), last)
 
         if mode == "bicubic":
             places = [op.Add(op.Floor(position), step) for step in (-1.0, 0.0, 1.0, 2.0)]
             taps.append([(folded(place), cubic(op, op.Abs(op.Sub(position, place)), -0.75)) for place in places])
         else:
-            taps.append(_linear_taps(op, folded(position)) if mode == "bilinear" else [(op.Round(folded(position)), None)])
+            taps.append(
+                _linear_taps(op, folded(position)) if mode == "bilinear" else [(op.Round(folded(position)), None)]
+            )
     read = weighted(op, x, op.Unsqueeze(op.arange(op.size(x, 0)), [1]), taps)
-    return op.Reshape(op.Transpose(read, perm=[0, 2, 1]), op.shape(0, 0, *(op.size(grid, axis + 1) for axis in range(rank))))
+    return op.Reshape(
+        op.Transpose(read, perm=[0, 2, 1]), op.shape(0, 0, *(op.size(grid, axis + 1) for axis in range(rank)))
+    )
 
 
 @lowers("RoiAlign", before=16)
-def roi_align(op: Lowering, x: Value, rois: Value, images: Value, *, coordinate_transformation_mode: str = "half_pixel", **attrs: Any) -> Value:
+def roi_align(
+    op: Lowering,
+    x: Value,
+    rois: Value,
+    images: Value,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    **attrs: Any,
+) -> Value:
     """The old operator has no half-pixel shift, and widens boxes that are smaller than a pixel."""
     aligned = coordinate_transformation_mode == "half_pixel"
     if not aligned and op.target.opset >= 10:
@@ -128,13 +149,23 @@ def roi_align(op: Lowering, x: Value, rois: Value, images: Value, *, coordinate_
         start, end = (op.Reshape(op.take(corners, first - axis, 1), [-1, 1, 1]) for first in (1, 3))
         step = op.Div(op.Sub(end, start) if aligned else op.Max(op.Sub(end, start), 1.0), float(bins))
         # Each box may want its own number of samples. All get as many as the largest, and the surplus no weight.
-        samples = op.Add(op.Mul(step, 0.0), float(ratio)) if (ratio := attrs.get("sampling_ratio", 0)) > 0 else op.Ceil(step)
-        most = op.shape(ratio) if ratio > 0 else op.cast(op.ReduceMax(op.Concat(op.Reshape(samples, [-1]), [1.0], axis=0)), T.INT64)
+        samples = (
+            op.Add(op.Mul(step, 0.0), float(ratio)) if (ratio := attrs.get("sampling_ratio", 0)) > 0 else op.Ceil(step)
+        )
+        most = (
+            op.shape(ratio)
+            if ratio > 0
+            else op.cast(op.ReduceMax(op.Concat(op.Reshape(samples, [-1]), [1.0], axis=0)), T.INT64)
+        )
         turn, count, size = op.arange(most, x.dtype), op.Max(samples, 1.0), op.cast(op.size(x, axis + 2), x.dtype)
-        position = op.Add(start, op.Mul(op.Add(op.Unsqueeze(op.arange(bins, x.dtype), [1]), op.Div(op.Add(turn, 0.5), count)), step))
+        position = op.Add(
+            start, op.Mul(op.Add(op.Unsqueeze(op.arange(bins, x.dtype), [1]), op.Div(op.Add(turn, 0.5), count)), step)
+        )
         counts = op.And(op.Less(turn, samples), op.Not(op.Or(op.Less(position, -1.0), op.Greater(position, size))))
         share, spread = op.Div(op.cast(counts, x.dtype), count), [3, 4] if axis == 0 else [1, 2]
         pairs = _linear_taps(op, op.Min(op.Max(position, 0.0), op.Sub(size, 1.0)))
-        taps.append([(op.Unsqueeze(place, spread), op.Unsqueeze(op.Mul(weight, share), spread)) for place, weight in pairs])
+        taps.append(
+            [(op.Unsqueeze(place, spread), op.Unsqueeze(op.Mul(weight, share), spread)) for place, weight in pairs]
+        )
     read = weighted(op, x, op.Reshape(images, [-1, 1, 1, 1, 1]), taps)
     return op.Transpose(op.ReduceSum(read, [2, 4], keepdims=0), perm=[0, 3, 1, 2])

@@ -10,12 +10,16 @@ from torchferry.lower.rules import Lowering, lowers
 
 
 @lowers("DFT", since=20)
-def later_dft(op: Lowering, x: Value, length: Value | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0) -> Value:
+def later_dft(
+    op: Lowering, x: Value, length: Value | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+) -> Value:
     return op.native("DFT", x, length, axis, inverse=inverse, onesided=onesided)
 
 
 @lowers("DFT", before=17)
-def dft(op: Lowering, x: Value, length: Value | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0) -> Value:
+def dft(
+    op: Lowering, x: Value, length: Value | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+) -> Value:
     rank = op.rank(x)
     axis, have = axis % rank, op.size(x, axis)
     to_real = inverse and onesided
@@ -37,14 +41,29 @@ def dft(op: Lowering, x: Value, length: Value | None = None, *, axis: int = 1, i
     real, imaginary = times(0, cosine), times(0, sine)
     if op.fixed(op.size(x, rank - 1), "last size") == [2]:
         real, imaginary = op.Sub(real, times(1, sine)), op.Add(imaginary, times(1, cosine))
-    return op.Concat(*(op.Unsqueeze(part, [rank - 1]) for part in ([real] if to_real else [real, imaginary])), axis=rank - 1)
+    return op.Concat(
+        *(op.Unsqueeze(part, [rank - 1]) for part in ([real] if to_real else [real, imaginary])), axis=rank - 1
+    )
 
 
 @lowers("STFT", before=17)
-def stft(op: Lowering, signal: Value, step: Value, window: Value | None = None, length: Value | None = None, *, onesided: int = 1) -> Value:
+def stft(
+    op: Lowering,
+    signal: Value,
+    step: Value,
+    window: Value | None = None,
+    length: Value | None = None,
+    *,
+    onesided: int = 1,
+) -> Value:
     size = op.size(window, 0) if window else op.Reshape(length, [1]) if length else op.size(signal, 1)
     size, step = op.cast(size, op.size(signal, 1).dtype), op.cast(op.Reshape(step, [1]), op.size(signal, 1).dtype)
     starts = op.Mul(op.arange(op.Add(op.Div(op.Sub(op.size(signal, 1), size), step), 1)), step)
     signal = signal if op.rank(signal) == 3 else op.Unsqueeze(signal, [2])
     frames = op.take(signal, op.Add(op.Unsqueeze(starts, [1]), op.arange(size)), 1)
-    return op.DFT(op.Mul(frames, op.Unsqueeze(window, [1])) if window else frames, op.Squeeze(size, [0]), axis=2, onesided=onesided)
+    return op.DFT(
+        op.Mul(frames, op.Unsqueeze(window, [1])) if window else frames,
+        op.Squeeze(size, [0]),
+        axis=2,
+        onesided=onesided,
+    )

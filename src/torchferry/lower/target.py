@@ -40,12 +40,16 @@ class Target:
         """The element types that one input may have."""
         until, lacking = _WITHOUT_KERNEL.get(op_type, (0, set()))
         is_data = index > 0 or op_type != "Where"
-        return operators.input_type(op_type, index, self.opset)[1] - (lacking if self.opset < until and is_data else set())
+        return operators.input_type(op_type, index, self.opset)[1] - (
+            lacking if self.opset < until and is_data else set()
+        )
 
     def objection(self, op_type: str, inputs: Inputs, attrs: Mapping[str, Any], count: int) -> str | None:
         """Why the target's signature of the operator does not fit a node; None if it does."""
         if not self.has(op_type):
-            later = [opset for opset in range(self.opset, onnx.defs.onnx_opset_version() + 1) if Target(opset).has(op_type)]
+            later = [
+                opset for opset in range(self.opset, onnx.defs.onnx_opset_version() + 1) if Target(opset).has(op_type)
+            ]
             return f"it arrives with opset {later[0]}" if later else "there is no such operator"
         schema = operators.schema(op_type, self.opset)
         if unknown := sorted(attrs.keys() - schema.attributes.keys()):
@@ -53,13 +57,21 @@ class Target:
         if needed := [name for name, each in schema.attributes.items() if each.required and name not in attrs]:
             return f"it takes '{needed[0]}' as an attribute"
         if len(inputs) > schema.max_input or count > schema.max_output:
-            return f"it takes {schema.max_input} of its {len(inputs)} inputs" if count <= schema.max_output else "it has fewer outputs"
+            return (
+                f"it takes {schema.max_input} of its {len(inputs)} inputs"
+                if count <= schema.max_output
+                else "it has fewer outputs"
+            )
         for index, formal in enumerate(schema.inputs):
             if formal.option == formal.option.Single and (index >= len(inputs) or inputs[index] is None):
                 return f"it needs the input '{formal.name}'"
         for index, value in enumerate(inputs):
             if value is not None and value.type is not None and not self._takes(op_type, index, value):
-                kind = value.dtype.name.lower() if isinstance(value.type, ir.TensorType) and value.dtype else "sequence or optional"
+                kind = (
+                    value.dtype.name.lower()
+                    if isinstance(value.type, ir.TensorType) and value.dtype
+                    else "sequence or optional"
+                )
                 return f"it takes no {kind}"
         return self._counts_backwards(op_type, inputs, attrs)
 

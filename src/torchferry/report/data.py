@@ -6,10 +6,10 @@ import dataclasses
 import json
 
 from torchferry.core.errors import ConversionError
-from torchferry.core.result import Result
+from torchferry.core.result import Result, Review
 
 
-def of_result(result: Result) -> str:
+def of_result(result: Result | Review) -> str:
     return json.dumps(dataclasses.asdict(result))
 
 

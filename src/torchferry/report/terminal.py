@@ -13,7 +13,7 @@ from rich.text import Text
 
 from torchferry.core.contract import Port, describe_shape
 from torchferry.core.errors import ConversionError
-from torchferry.core.result import Result
+from torchferry.core.result import Result, Review
 
 
 def console(stream: IO[str]) -> Console:
@@ -57,6 +57,32 @@ def show_result(screen: Console, result: Result) -> None:
     with screen.capture() as captured:
         screen.print(table)
     screen.print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def show_review(screen: Console, review: Review) -> None:
+    state = Text("has problems", "bold red") if review.problems else Text("is valid, and loads", "bold green")
+    screen.print(Text(f"{review.file} (opset {review.opset}) ") + state, soft_wrap=True)
+    for problem in review.problems:
+        screen.print(f"  {problem}", soft_wrap=True)
+    if review.target is None:
+        return
+    count = sum(len(finding["nodes"]) for finding in review.findings)
+    screen.print(
+        f"{review.target.capitalize()} {f'cannot take {count} of its nodes:' if count else 'takes every node.'}"
+    )
+    for finding in review.findings:
+        verdict = (
+            Text("convert repairs this", "green")
+            if finding["repairable"]
+            else Text("convert cannot repair this", "red")
+        )
+        screen.print(
+            Text(f"  {len(finding['nodes'])} {finding['op_type']}: {finding['reason']}; ") + verdict, soft_wrap=True
+        )
+        for node in finding["nodes"]:
+            screen.print(
+                f"      {node['name']}" + (f"  ({node['where']})" if node["where"] else ""), style="dim", soft_wrap=True
+            )
 
 
 def show_error(screen: Console, error: ConversionError) -> None:

@@ -35,8 +35,12 @@ class Runner:
         self._turn = threading.Lock()
         self._start()
 
+    @property
+    def is_alive(self) -> bool:
+        return self._stop.alive
+
     def open(self, path: Path) -> None:
-        if not self._stop.alive:
+        if not self.is_alive:
             self._start()
         self._ask({"open": str(path.absolute())})
 

@@ -11,17 +11,10 @@ import torch
 
 from torchferry.core.contract import Axes
 from torchferry.core.errors import UsageError, suggest
+from torchferry.core.request import Arguments
 from torchferry.sources import trees
 
 Parameter = inspect.Parameter
-
-
-@dataclass
-class Arguments:
-    """Positional and keyword arguments together, for callers that have both."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 @dataclass
@@ -134,8 +127,7 @@ def bind_axes(
                 axes.labels.setdefault(name, {})[index % tensors[name].dim()] = label
     axes.labels = {name: dict(sorted(axes.labels[name].items())) for name in tensors if name in axes.labels}
     axes.example = axes.sizes({name: tensor.shape for name, tensor in tensors.items()})
-    for label, bounds in (ranges or {}).items():
-        axes.ranges[label] = _range(label, bounds, axes.example)
+    axes.restrict(ranges)
     return axes
 
 
@@ -147,14 +139,3 @@ def _labels(key: str, labels: Any) -> dict[int, str]:
     raise UsageError(
         f"`dynamic` for '{key}' must map axes to names, not {labels!r}.", hint='For example: {0: "batch"}.'
     )
-
-
-def _range(label: str, bounds: Any, example: Mapping[str, int]) -> tuple[int, int]:
-    if label not in example:
-        raise UsageError(f"`ranges` names '{label}', which is no dynamic axis.", hint=suggest(str(label), example))
-    match bounds:
-        case [int(lowest), int(highest)] if 0 <= lowest <= highest:
-            if not lowest <= example[label] <= highest:
-                raise UsageError(f"The example has {label}={example[label]}, outside its range {lowest} to {highest}.")
-            return lowest, highest
-    raise UsageError(f"The range of '{label}' must be two sizes, the lower first, not {bounds!r}.")

@@ -8,8 +8,7 @@ import inspect
 import os
 import reprlib
 import runpy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,31 +16,13 @@ import torch
 
 from torchferry.compat.scope import Compat
 from torchferry.core.errors import UsageError, shorten, suggest
+from torchferry.core.request import Arguments, FilePath, Source
 from torchferry.core.result import Journal
 from torchferry.sources import checkpoints, pickles, roots
-from torchferry.sources.binding import Arguments
 from torchferry.sources.hubs import HUBS, Built
 from torchferry.sources.snapshot import Snapshot
 
 _FORMS = "A MODEL is FILE.py:Name, package.module:Name, torchvision:NAME, timm:NAME, hf:REPO, or a .pt or .pt2 file."
-
-FilePath = str | os.PathLike[str]
-
-
-@dataclass
-class Source:
-    """A model, and all that is needed to build it."""
-
-    model: Any
-    args: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = (
-        None  # a callable runs once the repo is importable
-    )
-    weights: FilePath | None = None
-    weights_key: str | None = None
-    load_with: str | None = None
-    trust_pickle: bool = False
-    paths: Sequence[FilePath] = field(default_factory=list)
-    plugins: Sequence[FilePath] = field(default_factory=list)
 
 
 @contextlib.contextmanager

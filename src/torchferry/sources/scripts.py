@@ -22,8 +22,8 @@ from torchferry.compat.scope import Compat
 from torchferry.core import origin
 from torchferry.core.errors import ConversionError, UsageError, describe
 from torchferry.core.patching import patched
+from torchferry.core.request import Arguments
 from torchferry.sources import pickles
-from torchferry.sources.binding import Arguments
 from torchferry.sources.watching import Enough, Watcher
 
 _WINDOW_FUNCTIONS = (

@@ -101,10 +101,10 @@ def read_sample(path: Path) -> dict[str, np.ndarray]:
         raise UsageError(f"Cannot read the sample {path}. {describe(error)}", hint=hint) from error
 
 
-def dynamic(texts: Sequence[str]) -> dict[str, dict[int, str]]:
+def dynamic(texts: Sequence[str], option: str = "--dynamic") -> dict[str, dict[int, str]]:
     return {
         name: {index: label.strip() for index, label in enumerate(labels.split(",")) if label.strip() not in ("", "_")}
-        for name, labels in assignments(texts, "--dynamic", "NAME=batch,_,height,width").items()
+        for name, labels in assignments(texts, option, "NAME=batch,_,height,width").items()
     }
 
 

@@ -13,50 +13,36 @@ from torchferry.compat.scope import Compat
 from torchferry.core import origin
 from torchferry.core.contract import Sizes, describe_shape
 from torchferry.core.errors import ConversionError, UsageError, describe
+from torchferry.core.reference import Feed, Outputs, Rejected
+from torchferry.core.request import Example
 from torchferry.sources import binding, trees
 from torchferry.sources.snapshot import Snapshot
-
-Feed = dict[str, torch.Tensor]
-Outputs = dict[str, np.ndarray]
-
-
-class Rejected(Exception):
-    """The model itself raised. Its exception is the cause."""
 
 
 class Subject:
     """Every run starts from one snapshot, in eval mode, and leaves the model as the user had it."""
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        inputs: Any,
-        compat: Compat,
-        *,
-        dynamic: Mapping[str, Any] | None = None,
-        ranges: Mapping[str, tuple[int, int]] | None = None,
-        samples: Sequence[Any] | None = None,
-        input_names: Sequence[str] | None = None,
-        output_names: Sequence[str] | None = None,
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, given: Example, compat: Compat) -> None:
         self.model, self.compat, self.journal = unwrapped(model), compat, compat.journal
-        self.call = binding.bind(self.model, inputs)
+        self.call = binding.bind(self.model, given.inputs)
         found = self.call.tensors()
         if not found:
             raise UsageError("The example holds no tensor, so a file would have no input.")
         self.paths = [path for path, _ in found]
-        names = binding.choose_names(trees.names(self.paths, "input"), input_names, "input")
-        self.example: Feed = dict(zip(names, (tensor for _, tensor in found)))
-        self.axes = binding.bind_axes(self.example, self.paths, dynamic, ranges)
+        names = binding.choose_names(trees.names(self.paths, "input"), given.input_names, "input")
+        tensors = dict(zip(names, (tensor for _, tensor in found)))
+        _check_tensors(self.model, tensors)
+        self._devices = [tensor.device for tensor in tensors.values()]
+        self.example: Feed = {name: to_numpy(tensor) for name, tensor in tensors.items()}
+        self.axes = binding.bind_axes(tensors, self.paths, given.dynamic, given.ranges)
         self.samples: list[Feed] = []
-        self.add_samples(samples)
+        self.add_samples(given.samples)
         #: Inputs for which somebody else ran the model, with the outputs that they got.
         self.witnessed: list[tuple[Feed, Outputs]] = []
-        _check_tensors(self.model, self.example)
         self.snapshot = self._as_given = Snapshot(self.model)
         self.changes_itself = False
         self.output_names: list[str] = []
-        self.expected = self._first_run(output_names)
+        self.expected = self._first_run(given.output_names)
 
     def add_samples(self, samples: Sequence[Any] | None) -> None:
         if not isinstance(samples, list | tuple | None):
@@ -93,6 +79,10 @@ class Subject:
     def close(self) -> None:
         self._as_given.restore()
 
+    def tensors(self, feed: Feed) -> list[torch.Tensor]:
+        """A copy of each input, on the device that the example's was on."""
+        return [torch.tensor(array, device=device) for array, device in zip(feed.values(), self._devices)]
+
     def invoke(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Calls the model on these very tensors. For use inside `fresh`."""
         arguments = self.call.with_tensors(tensors)
@@ -105,7 +95,7 @@ class Subject:
 
     def evaluate(self, feed: Feed) -> Outputs:
         """The model's outputs on copies of the inputs. For use inside `fresh`."""
-        return self._named(self.invoke([tensor.clone() for tensor in feed.values()]))
+        return self._named(self.invoke(self.tensors(feed)))
 
     def run(self, feed: Feed) -> Outputs:
         with self.fresh():
@@ -126,14 +116,14 @@ class Subject:
     def _first_run(self, output_names: Sequence[str] | None) -> Outputs:
         try:
             with self.fresh():
-                result = self.invoke([tensor.clone() for tensor in self.example.values()])
+                result = self.invoke(self.tensors(self.example))
                 self._name_outputs(result, output_names)
                 return self._named(result)
         except Rejected as rejection:
             cause = rejection.__cause__ or rejection
             if self.compat.repair_after(cause):
                 return self._first_run(output_names)
-            shapes = ", ".join(f"{name}: {describe_shape(t.shape)} {dtype_name(t)}" for name, t in self.example.items())
+            shapes = ", ".join(f"{name}: {describe_shape(t.shape)} {t.dtype}" for name, t in self.example.items())
             hint = f"The example is {shapes}. Give one that the model accepts."
             raise UsageError(f"The model rejects the example. {rejection}", origin.raising(cause), hint) from cause
 
@@ -155,7 +145,7 @@ class Subject:
             and all(map(trees.is_array, sample.values()))
         )
         if flat:  # keyed by the file's input names, as in a .npz
-            feed = {name: torch.as_tensor(sample[name]).detach() for name in self.example}
+            feed = {name: to_numpy(sample[name]) for name in self.example}
         else:
             try:
                 call = binding.bind(self.model, sample)
@@ -172,21 +162,21 @@ class Subject:
                         f"Sample {number} has {path[0]}={value!r}, but the file holds the example's {fixed[path]!r}."
                     )
                     raise UsageError(message, hint="Only tensors become inputs of a file.")
-            feed = dict(zip(self.example, (tensor for _, tensor in call.tensors())))
+            feed = dict(zip(self.example, (to_numpy(tensor) for _, tensor in call.tensors())))
         for name, tensor in feed.items():
             like = self.example[name]
             shape = self.axes.shape(name, like.shape, {label: label for label in self.axes.example})
-            fits = tensor.dim() == len(shape) and all(isinstance(n, str) or n == m for n, m in zip(shape, tensor.shape))
+            fits = tensor.ndim == len(shape) and all(isinstance(n, str) or n == m for n, m in zip(shape, tensor.shape))
             if not fits or tensor.dtype != like.dtype:
                 raise UsageError(
-                    f"In sample {number}, '{name}' is {describe_shape(tensor.shape)} {dtype_name(tensor)}, but the "
-                    f"file takes {describe_shape(shape)} {dtype_name(like)}.",
+                    f"In sample {number}, '{name}' is {describe_shape(tensor.shape)} {tensor.dtype}, but the "
+                    f"file takes {describe_shape(shape)} {like.dtype}.",
                     hint="Samples have the example's dtypes, and differ from it only on dynamic axes.",
                 )
         for label, size in self.sizes(feed).items():
             if not self.axes.bounds(label)[0] <= size <= self.axes.bounds(label)[1]:
                 raise UsageError(f"Sample {number} has {label}={size}, outside the range of that axis.")
-        return {name: tensor.to(self.example[name].device) for name, tensor in feed.items()}
+        return feed
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
@@ -197,7 +187,7 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return model if compiled is None else unwrapped(compiled)
 
 
-def _check_tensors(model: torch.nn.Module, example: Feed) -> None:
+def _check_tensors(model: torch.nn.Module, example: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise UsageError(f"The model's '{name}' has no values yet.", hint="Load its weights, or run it once.")
@@ -205,14 +195,14 @@ def _check_tensors(model: torch.nn.Module, example: Feed) -> None:
         if tensor.layout != torch.strided or tensor.is_complex() or tensor.dtype == torch.bfloat16:
             raise ConversionError(
                 (
-                    f"The input '{name}' is a {tensor.layout} tensor of {dtype_name(tensor)}, which a "
+                    f"The input '{name}' is a {tensor.layout} tensor of {_dtype_name(tensor)}, which a "
                     "runtime cannot be fed."
                 ),
                 hint="Wrap the model in one that takes dense float32 tensors.",
             )
 
 
-def dtype_name(tensor: torch.Tensor) -> str:
+def _dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
@@ -221,7 +211,7 @@ def to_numpy(value: torch.Tensor | np.ndarray) -> np.ndarray:
         return value.copy()
     if value.layout != torch.strided or value.dtype == torch.bfloat16:
         raise ConversionError(
-            f"An output is a {value.layout} tensor of {dtype_name(value)}, which a runtime cannot return.",
+            f"An output is a {value.layout} tensor of {_dtype_name(value)}, which a runtime cannot return.",
             hint="Wrap the model in one that returns dense float32 tensors.",
         )
     return np.array(value.numpy(force=True), order="C")

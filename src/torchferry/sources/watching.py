@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch.nn import Module
 
+from torchferry.core.request import Arguments
 from torchferry.sources import trees
-from torchferry.sources.binding import Arguments
 from torchferry.sources.snapshot import Snapshot
 from torchferry.sources.subject import to_numpy, unwrapped
 

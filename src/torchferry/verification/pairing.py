@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torchferry.core.contract import Axes, Port, describe_shape
 from torchferry.core.errors import MismatchError
-from torchferry.sources.subject import Subject, dtype_name
+from torchferry.sources.subject import Subject
 
 
 def pair(ports: Sequence[Port], names: Sequence[str], kind: str) -> dict[str, str]:
@@ -30,13 +30,13 @@ def declared_axes(ports: Sequence[Port], paired: dict[str, str], subject: Subjec
     for port in ports:
         name, shape = paired[port["name"]], port["shape"]
         tensor = subject.example[name]
-        fits = len(shape) == tensor.dim() and all(
+        fits = len(shape) == tensor.ndim and all(
             not isinstance(size, int) or size in (real, -1) for size, real in zip(shape, tensor.shape)
         )
-        if (shape and not fits) or port["dtype"] != dtype_name(tensor):
+        if (shape and not fits) or port["dtype"] != tensor.dtype.name:
             raise MismatchError(
                 f"The file takes '{port['name']}' as {describe_shape(shape)} {port['dtype']}, but the example's "
-                f"'{name}' is {describe_shape(tensor.shape)} {dtype_name(tensor)}."
+                f"'{name}' is {describe_shape(tensor.shape)} {tensor.dtype}."
             )
         for index, size in enumerate(shape):
             if not isinstance(size, int) or size < 0:
@@ -44,10 +44,10 @@ def declared_axes(ports: Sequence[Port], paired: dict[str, str], subject: Subjec
                 axes.labels.setdefault(name, {}).setdefault(index, str(size) if is_usable else f"{name}_axis_{index}")
     # An input that the file lacks must still fit the others, so an axis of the same size there follows theirs.
     for name in subject.example.keys() - paired.values() - axes.labels.keys():
-        shape = subject.example[name].shape
+        own = subject.example[name].shape
         for other, labels in list(axes.labels.items()):
             alike = {
-                i: label for i, label in labels.items() if shape[i : i + 1] == subject.example[other].shape[i : i + 1]
+                i: label for i, label in labels.items() if own[i : i + 1] == subject.example[other].shape[i : i + 1]
             }
             axes.labels[name] = alike | axes.labels.get(name, {})
     axes.example = axes.sizes({name: tensor.shape for name, tensor in subject.example.items()})

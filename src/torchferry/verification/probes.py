@@ -11,7 +11,7 @@ from torchferry.core import expr, origin
 from torchferry.core.contract import Limit, Sizes, broken_limit, describe_sizes
 from torchferry.core.domain import Domain, Mask
 from torchferry.core.errors import MismatchError, UsageError
-from torchferry.sources.subject import Feed, Outputs, Rejected, Subject
+from torchferry.core.reference import Feed, Outputs, Reference, Rejected
 from torchferry.verification import values
 
 _ALONE = 8  # inputs that are changed one at a time; any further ones change together with all the rest
@@ -34,6 +34,8 @@ class Plan:
     limits: list[Limit]
     #: Inputs on the other sides of the guards.
     crossings: list[Probe]
+    #: Whether the limits that probes teach are kept. For an existing file they only guide the next probes.
+    learns: bool = True
 
     def adopt(self, stored: list[Limit]) -> None:
         """A file is held only to what it says that it is valid for."""
@@ -51,15 +53,18 @@ class Plan:
 class Prober:
     """A probe that PyTorch rejects teaches a limit, which is added to the plan's."""
 
-    def __init__(self, subject: Subject, plan: Plan) -> None:
-        self.subject, self.plan, self.axes = subject, plan, plan.domain.axes
+    def __init__(self, reference: Reference, plan: Plan) -> None:
+        self.reference, self.plan, self.axes = reference, plan, plan.domain.axes
         self._random = np.random.default_rng(2)
         self._accepted: list[Sizes] = []
 
     def __iter__(self) -> Iterator[Probe]:
+        given = list(self.plan.limits)
         for probe in self._all():
             self._accepted.append(self._sizes(probe.feed))
             yield probe
+        if not self.plan.learns:
+            self.plan.limits = given
 
     def unvaried(self) -> list[str]:
         return [
@@ -67,15 +72,15 @@ class Prober:
         ]
 
     def _all(self) -> Iterator[Probe]:
-        subject, example = self.subject, self.subject.example
-        yield Probe("the example", example, subject.expected)
+        reference, example = self.reference, self.reference.example
+        yield Probe("the example", example, reference.expected)
         for name in list(example)[:_ALONE]:
             if probe := self._first(f"other values of {name}", values.changed(example, name, self._random)):
                 probe.changed = name
                 yield probe
-        for number, feed in enumerate(subject.samples, 1):
+        for number, feed in enumerate(reference.samples, 1):
             yield self._sample(number, feed)
-        for number, (feed, got) in enumerate(subject.witnessed, 1):
+        for number, (feed, got) in enumerate(reference.witnessed, 1):
             yield Probe(f"call {number} of the script", feed, got)
         yield from (
             probe for probe in self.plan.crossings if not broken_limit(self.plan.limits, self._sizes(probe.feed))
@@ -88,7 +93,7 @@ class Prober:
 
     def _sample(self, number: int, feed: Feed) -> Probe:
         try:
-            expected = self.subject.run(feed)
+            expected = self.reference.run(feed)
         except Rejected as rejection:
             raise UsageError(
                 f"The model rejects sample {number}. {rejection}", origin.raising(rejection.__cause__ or rejection)
@@ -172,18 +177,19 @@ class Prober:
             ]
 
     def _at(self, label: str, sizes: Sizes) -> Probe | None:
-        return self._first(label, values.resized(self.subject.example, self.axes, sizes, self._random))
+        return self._first(label, values.resized(self.reference.example, self.axes, sizes, self._random))
 
     def _first(self, label: str, feeds: Iterable[Feed], overflows: bool = False) -> Probe | None:
         """The first that the model accepts. One that turns its outputs to NaN, or overflows them, is not valid."""
         broken = (lambda array: ~np.isfinite(array)) if overflows else np.isnan
         for feed in feeds:
             try:
-                outputs = self.subject.run(feed)
+                outputs = self.reference.run(feed)
             except Rejected:
                 continue
             if all(
-                broken(self.subject.expected[name]).any() or not broken(array).any() for name, array in outputs.items()
+                broken(self.reference.expected[name]).any() or not broken(array).any()
+                for name, array in outputs.items()
             ):
                 return Probe(label, feed, outputs)
         return None

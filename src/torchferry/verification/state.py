@@ -7,9 +7,10 @@ import contextlib
 import numpy as np
 
 from torchferry.core.errors import shorten
-from torchferry.sources.subject import Outputs, Rejected, Subject
+from torchferry.core.reference import Rejected
+from torchferry.sources.subject import Subject
 from torchferry.verification import values
-from torchferry.verification.tolerance import Tolerance
+from torchferry.verification.tolerance import differing
 
 
 def settle(subject: Subject) -> None:
@@ -36,11 +37,3 @@ def settle(subject: Subject) -> None:
         subject.journal.warn(
             "The model sets itself up from its first input. The file holds it as the example leaves it."
         )
-
-
-def differing(outputs: Outputs, expected: Outputs) -> list[str]:
-    return [
-        name
-        for name, array in outputs.items()
-        if array.shape != expected[name].shape or not Tolerance().judge(array, expected[name], [], []).passed
-    ]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from torchferry.core.reference import Outputs
+
 ROUNDINGS = 8  # times the model's own rounding error
 RELATIVE = 1e-5  # of the scale
 ABSOLUTE = 1e-6
@@ -106,6 +108,15 @@ class Tolerance:
                 self._earlier[key] = noise.reshape(-1)
             limit = np.minimum(limit, np.maximum(ROUNDINGS * noise, relative * magnitude.max(others, keepdims=True)))
         return np.asarray(np.maximum(limit, ABSOLUTE))
+
+
+def differing(outputs: Outputs, expected: Outputs) -> list[str]:
+    return [
+        name
+        for name, array in outputs.items()
+        if (array.shape, array.dtype) != (expected[name].shape, expected[name].dtype)
+        or not Tolerance().judge(array, expected[name], [], []).passed
+    ]
 
 
 def _epsilon(array: np.ndarray) -> float:

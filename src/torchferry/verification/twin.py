@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from torchferry.compat.kernels import Kernel, Kernels
 from torchferry.core.patching import patched
-from torchferry.sources.subject import Outputs, to_numpy
+from torchferry.core.reference import Outputs
+from torchferry.sources.subject import to_numpy
 
 
 def argument_name(call: int, index: int) -> str:

@@ -5,28 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
 
 from torchferry.core.contract import Axes, Sizes
-from torchferry.sources.subject import Feed
+from torchferry.core.reference import Feed
 
 Random = np.random.Generator
 
 
 def resized(example: Feed, axes: Axes, sizes: Sizes, random: Random) -> Iterator[Feed]:
     """Inputs of these sizes, the boldest first. Each is for a model that rejects the one before."""
-    arrays = {name: tensor.numpy(force=True) for name, tensor in example.items()}
-    tiled = {name: _tiled(array, axes.shape(name, array.shape, sizes)) for name, array in arrays.items()}
-    fresh = {name: _like(arrays[name], array, random) for name, array in tiled.items()}
+    tiled = {name: _tiled(array, axes.shape(name, array.shape, sizes)) for name, array in example.items()}
+    fresh = {name: _like(example[name], array, random) for name, array in tiled.items()}
     yield _feed(
-        {name: _within(arrays[name], array, axes, sizes, lengths_only=True) for name, array in fresh.items()}, example
+        {name: _within(example[name], array, axes, sizes, lengths_only=True) for name, array in fresh.items()}, example
     )
     careful = {
         name: fresh[name] if array.dtype.kind == "f" and not _is_whole(array) else array
         for name, array in tiled.items()
     }
     yield _feed(
-        {name: _within(arrays[name], array, axes, sizes, lengths_only=False) for name, array in careful.items()},
+        {name: _within(example[name], array, axes, sizes, lengths_only=False) for name, array in careful.items()},
         example,
     )
     yield _feed(tiled, example)
@@ -34,7 +32,7 @@ def resized(example: Feed, axes: Axes, sizes: Sizes, random: Random) -> Iterator
 
 def changed(example: Feed, name: str, random: Random) -> Iterator[Feed]:
     """The example with other values in one input."""
-    array = example[name].numpy(force=True)
+    array = example[name]
     options = [_like(array, array, random) for _ in range(4)]
     if array.dtype.kind in "iu" and array.size:
         options += [np.maximum(array - 1, 0), array + 1]
@@ -45,9 +43,10 @@ def changed(example: Feed, name: str, random: Random) -> Iterator[Feed]:
 
 def wider(example: Feed, random: Random) -> Feed | None:
     """Larger numbers of both signs, which reach the clamps and the far ends of the activations."""
-    arrays = {name: tensor.numpy(force=True) for name, tensor in example.items()}
     real = {
-        name: array for name, array in arrays.items() if array.dtype.kind == "f" and array.size and not _is_whole(array)
+        name: array
+        for name, array in example.items()
+        if array.dtype.kind == "f" and array.size and not _is_whole(array)
     }
     spread = {
         name: 3 * np.sqrt(np.mean(np.square(array[np.isfinite(array)], dtype=np.float64)))
@@ -62,7 +61,6 @@ def wider(example: Feed, random: Random) -> Feed | None:
 
 def extremes(example: Feed, random: Random) -> Iterator[tuple[str, Feed]]:
     """Inputs of quite different kinds, for branches on data."""
-    arrays = {name: tensor.numpy(force=True) for name, tensor in example.items()}
     for label, factor, shift in (
         ("large", 255, 0),
         ("negative", -1, -0.5),
@@ -70,20 +68,26 @@ def extremes(example: Feed, random: Random) -> Iterator[tuple[str, Feed]]:
         ("small", 1e-3, 0),
         ("zero", 0, 0),
     ):
-        floats = {name: np.abs(array) * factor + shift for name, array in arrays.items() if array.dtype.kind == "f"}
-        whole = {name: _like(array, array, random) for name, array in arrays.items() if name not in floats}
+        floats = {name: np.abs(array) * factor + shift for name, array in example.items() if array.dtype.kind == "f"}
+        whole = {name: _like(array, array, random) for name, array in example.items() if name not in floats}
         if label in ("large", "zero"):
             whole = {
-                name: np.full_like(array, arrays[name].max(initial=0) * bool(factor)) for name, array in whole.items()
+                name: np.full_like(array, example[name].max(initial=0) * bool(factor)) for name, array in whole.items()
             }
-        yield f"{label} values", _feed(arrays | floats | whole, example)
+        yield f"{label} values", _feed(example | floats | whole, example)
+
+
+def nudged(array: np.ndarray, random: Random) -> np.ndarray:
+    """By about its last bit. Whole numbers stay, as they may be labels or masks."""
+    if array.dtype.kind != "f" or array.dtype.isbuiltin != 1:
+        return array
+    steps = np.resize(random.integers(-1, 2, 4099).astype(array.dtype) * np.finfo(array.dtype).eps, array.shape)
+    with np.errstate(all="ignore"):
+        return np.where(array == np.round(array), array, array + array * steps)
 
 
 def _feed(arrays: dict[str, np.ndarray], example: Feed) -> Feed:
-    return {
-        name: torch.tensor(np.array(array, order="C"), dtype=example[name].dtype, device=example[name].device)
-        for name, array in arrays.items()
-    }
+    return {name: np.array(array, example[name].dtype, order="C") for name, array in arrays.items()}
 
 
 def _tiled(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:

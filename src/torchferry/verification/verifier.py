@@ -3,43 +3,50 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from torchferry.core.contract import describe_shape
 from torchferry.core.errors import ConversionError, MismatchError
-from torchferry.core.result import Check, Journal
+from torchferry.core.reference import Outputs
+from torchferry.core.result import Check
+from torchferry.graph import files
 from torchferry.runners.runner import Runner, RuntimeFailure
-from torchferry.sources.subject import Feed, Outputs, Subject
-from torchferry.verification import twin
-from torchferry.verification.probes import Plan, Probe, Prober
-from torchferry.verification.state import differing
-from torchferry.verification.tolerance import LOOSE, Tolerance, Verdict
-from torchferry.verification.variants import Variants
+from torchferry.verification.candidate import Candidate
+from torchferry.verification.probes import Probe, Prober
+from torchferry.verification.tolerance import LOOSE, Tolerance, Verdict, differing
 
 
 class Verifier:
-    def __init__(
-        self, subject: Subject, runner: Runner, inputs: Mapping[str, str], outputs: Mapping[str, str], journal: Journal
-    ) -> None:
-        """`inputs` and `outputs` give the model's name for each of the file's. A twin has more than the model."""
-        self.subject, self.runner, self.inputs, self.outputs, self.journal = subject, runner, inputs, outputs, journal
-        self.checks: list[Check] = []
-        self._is_twin = not set(inputs.values()) <= subject.example.keys()
-        self._variants = Variants(subject, self._evaluate)
+    def __init__(self, candidate: Candidate, runner: Runner) -> None:
+        assert candidate.reference is not None
+        self.reference, self.plan, self.journal, self.runner = (
+            candidate.reference,
+            candidate.plan,
+            candidate.journal,
+            runner,
+        )
+        #: The reference's name for each of the file's inputs and outputs.
+        self.inputs, self.outputs = (
+            {
+                port["name"]: candidate.aliases.get(port["name"], port["name"])
+                for port in ports(candidate.twin or candidate.model)
+            }
+            for ports in (files.inputs, files.outputs)
+        )
         self._tolerances: dict[str, Tolerance] = collections.defaultdict(Tolerance)
         self._moving: set[str] = set()
         self._repeats: bool | None = None
 
-    def verify(self, path: Path, plan: Plan) -> None:
+    def verify(self, path: Path) -> list[Check]:
         """Raises MismatchError at the first probe that fails."""
+        plan, checks = self.plan, []
         try:
             self.runner.open(path)
         except RuntimeFailure as failure:
             raise MismatchError(f"The file does not load. {failure.message}") from failure
-        prober = Prober(self.subject, plan)
+        prober = Prober(self.reference, plan)
         for probe in prober:
             sizes = plan.domain.axes.sizes({name: tensor.shape for name, tensor in probe.feed.items()})
             try:
@@ -47,35 +54,24 @@ class Verifier:
             except MismatchError as error:
                 error.sizes = sizes
                 raise
-            self.checks.append(
-                Check(probe=probe.label, sizes=sizes, output=name, error=verdict.error, limit=verdict.limit)
-            )
+            checks.append(Check(probe=probe.label, sizes=sizes, output=name, error=verdict.error, limit=verdict.limit))
             self._notice(probe)
         for name in prober.unvaried():
             self.journal.warn(
                 f"No probe could vary the axis '{name}', so it is not verified. Give a sample of another size."
             )
-        for name, array in self.subject.expected.items():
+        for name in self.outputs.values():
+            array = self.reference.expected.get(name, self.reference.example.get(name, np.zeros(0)))
             if array.size and (array != array).all():
                 self.journal.warn(f"The output '{name}' is all NaN, so matching it proves little.")
             elif name not in self._moving:
                 self.journal.warn(f"The output '{name}' is constant over all probes, so matching it proves little.")
-
-    def _evaluate(self, feed: Feed) -> Outputs:
-        if not self._is_twin:
-            return self.subject.evaluate(feed)
-        with twin.watching(self.subject.compat.kernels) as seen:
-            return self.subject.evaluate(feed) | seen
-
-    def _run(self, feed: Feed) -> Outputs:
-        with self.subject.fresh():
-            return self._evaluate(feed)
+        return checks
 
     def _check(self, probe: Probe) -> tuple[str, Verdict]:
-        expected = self._run(probe.feed) if self._is_twin else probe.expected
-        arrays = expected | {name: tensor.numpy(force=True) for name, tensor in probe.feed.items()}
+        expected = probe.feed | probe.expected
         try:
-            results = self.runner.run({theirs: arrays[ours] for theirs, ours in self.inputs.items()})
+            results = self.runner.run({theirs: expected[ours] for theirs, ours in self.inputs.items()})
         except RuntimeFailure as failure:
             raise MismatchError(
                 f"The file fails on {probe.label}, where the model runs. {failure.message}"
@@ -125,8 +121,8 @@ class Verifier:
 
         if not passes(found := verdicts(expected)):
             self._require_repeatable(probe, expected)
-            for runs, source in (nudged, self._variants.nudged), (tied, self._variants.tied):
-                for outputs in source(probe.feed):
+            for runs, source in (nudged, self.reference.nudged), (tied, self.reference.tied):
+                for outputs in (probe.feed | each for each in source(probe.feed)):
                     runs.append(outputs)
                     # A score on a threshold can change how many results there are.
                     if passes(found := verdicts(expected) or verdicts(outputs)):
@@ -143,7 +139,7 @@ class Verifier:
     def _require_repeatable(self, probe: Probe, expected: Outputs) -> None:
         """Otherwise the model's randomness would pass for its rounding."""
         if self._repeats is None:
-            self._repeats = not differing(self._run(probe.feed), expected)
+            self._repeats = not differing(self.reference.run(probe.feed), expected)
         if not self._repeats:
             raise ConversionError(
                 "The model gives different outputs for the same input, so no file can be shown to match it.",
@@ -151,7 +147,7 @@ class Verifier:
             )
 
     def _notice(self, probe: Probe) -> None:
-        example = self.subject.expected
+        example = self.reference.expected
         moved = {
             name
             for name, array in probe.expected.items()

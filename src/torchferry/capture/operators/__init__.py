@@ -13,6 +13,14 @@ from torchferry.capture.operators import (  # noqa: F401  Importing them registe
     spectra,
     vision,
 )
-from torchferry.capture.operators.registry import COMPLEX_RULES, INVERSES, RECIPES, RULES, VIEW_RECIPES, knows, pure_form
+from torchferry.capture.operators.registry import (
+    COMPLEX_RULES,
+    INVERSES,
+    RECIPES,
+    RULES,
+    VIEW_RECIPES,
+    knows,
+    pure_form,
+)
 
 __all__ = ["COMPLEX_RULES", "INVERSES", "RECIPES", "RULES", "VIEW_RECIPES", "knows", "pure_form"]

@@ -54,7 +54,18 @@ def squeeze(x: Tensor, dim: Any = None) -> Tensor:
     return x.view([size for axis, size in enumerate(x.shape) if not (axis in axes and size == 1)])
 
 
-@inverts("contiguous", "view", "reshape", "_unsafe_view", "flatten", "unflatten", "unsqueeze", "alias", "detach", "lift_fresh")
+@inverts(
+    "contiguous",
+    "view",
+    "reshape",
+    "_unsafe_view",
+    "flatten",
+    "unflatten",
+    "unsqueeze",
+    "alias",
+    "detach",
+    "lift_fresh",
+)
 def reshape_back(op: Tape, old: Term, new: Term, *_: Any) -> Term:
     return op.reshape(new, old.dims)
 

@@ -62,7 +62,9 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     if not x.dim():
         return x.clone()
     place = torch.arange(x.shape[dim], device=x.device)
-    return torch.where(place[:, None] >= place, x.movedim(dim, -1).unsqueeze(-2), -math.inf).logsumexp(-1).movedim(-1, dim)
+    return (
+        torch.where(place[:, None] >= place, x.movedim(dim, -1).unsqueeze(-2), -math.inf).logsumexp(-1).movedim(-1, dim)
+    )
 
 
 @recipe("median")

@@ -10,17 +10,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from torchferry.capture import refusals
 from torchferry.capture.operators import elementwise
 from torchferry.capture.operators.registry import translates, translates_complex
 from torchferry.capture.tape import Tape, Untranslatable
 from torchferry.capture.terms import REFUSED, Node, Term
-from torchferry.capture import refusals
 
 
 def _complex(op: Tape, real: Term, imaginary: Term) -> Term:
     error = refusals.missing("a complex output", "", op.origin())
     dtype = ir.DataType.COMPLEX128 if real.dtype == ir.DataType.DOUBLE else ir.DataType.COMPLEX64
-    return op.special(("complex", real, imaginary), Node(REFUSED, (real, imaginary), {"error": error}), [(dtype, real.dims)])[0]
+    return op.special(
+        ("complex", real, imaginary), Node(REFUSED, (real, imaginary), {"error": error}), [(dtype, real.dims)]
+    )[0]
 
 
 def _parts(z: Term) -> tuple[Term, Term]:
@@ -51,7 +53,9 @@ def stft(op: Tape, x: Term, size: int, hop: int | None, length: int | None, wind
     angle = -2 * np.pi * (np.outer(np.arange(bins), np.arange(size)) % size) / size
     basis = np.concatenate([np.cos(angle), np.sin(angle)])[:, None] / (np.sqrt(size) if normalized else 1)
     margin = (size - length) // 2
-    shaped = op.Concat(np.zeros(margin), window or op.full([length], 1, x.dtype), np.zeros(size - length - margin), axis=0)
+    shaped = op.Concat(
+        np.zeros(margin), window or op.full([length], 1, x.dtype), np.zeros(size - length - margin), axis=0
+    )
     signal = op.Unsqueeze(op.reshape(x, [1, *x.dims][-2:]), [1])
     both = op.Conv(signal, op.Mul(op.literal(basis, x.dtype), shaped), kernel_shape=[size], strides=[hop or size // 4])
     halves = [op.slice(both, 1, start, start + bins) for start in (0, bins)]

@@ -1,28 +1,46 @@
-"""Runs of the model that are as right as its plain one: with other roundings, and with ties broken otherwise."""
+"""A PyTorch model as the reference, with the runs that are as right as its plain one."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchferry.sources.subject import Feed, Outputs, Rejected, Subject
+from torchferry.core.reference import Feed, Outputs, Rejected
+from torchferry.sources.subject import Subject
+from torchferry.verification import twin, values
 from torchferry.verification.tolerance import ABSOLUTE, RELATIVE
 
 _RANKINGS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nms"}
 
 
-class Variants:
-    def __init__(self, subject: Subject, evaluate: Callable[[Feed], Outputs]) -> None:
-        self.subject, self.evaluate = subject, evaluate
-        self._generator = torch.Generator().manual_seed(3)
+class ModelReference:
+    """With `kept`, its outputs include what goes into and comes out of the kept custom operators."""
+
+    def __init__(self, subject: Subject, kept: bool = False) -> None:
+        self.subject, self._kept = subject, kept
+        self.example, self.axes, self.samples = subject.example, subject.axes, subject.samples
+        self.witnessed = [] if kept else subject.witnessed
+        self.expected = self.run(self.example) if kept else subject.expected
+        self._generator, self._random = torch.Generator().manual_seed(3), np.random.default_rng(3)
+
+    def evaluate(self, feed: Feed) -> Outputs:
+        if not self._kept:
+            return self.subject.evaluate(feed)
+        with twin.watching(self.subject.compat.kernels) as seen:
+            return self.subject.evaluate(feed) | seen
+
+    def run(self, feed: Feed) -> Outputs:
+        with self.subject.fresh():
+            return self.evaluate(feed)
 
     def nudged(self, feed: Feed) -> Iterator[Outputs]:
         """The cheapest first, as most comparisons are settled by one or two."""
-        cheap = [self._inputs_nudged] * 2 if any(tensor.is_floating_point() for tensor in feed.values()) else []
+        cheap = [self._inputs_nudged] * 2 if any(array.dtype.kind == "f" for array in feed.values()) else []
         for run in (*cheap, self._all_nudged, self._in_double, *[self._all_nudged] * 6):
             try:
                 with self.subject.fresh():
@@ -41,15 +59,14 @@ class Variants:
             yield outputs
 
     def _nudge(self, x: Tensor) -> Tensor:
-        """By about its last bit. Whole numbers stay, as they may be labels or masks."""
-        if not x.is_floating_point():
-            return x
-        pattern = torch.randint(-1, 2, (4099,), generator=self._generator).to(x) * torch.finfo(x.dtype).eps
-        factors = pattern.repeat(x.numel() // len(pattern) + 1)[: x.numel()].view(x.shape)
-        return torch.where(x == x.round(), x, x + x * factors)
+        return (
+            x
+            if x.dtype == torch.bfloat16
+            else torch.from_numpy(values.nudged(x.numpy(force=True), self._random)).to(x.device)
+        )
 
     def _inputs_nudged(self, feed: Feed) -> Outputs:
-        return self.evaluate({name: self._nudge(tensor) for name, tensor in feed.items()})
+        return self.evaluate({name: values.nudged(array, self._random) for name, array in feed.items()})
 
     def _all_nudged(self, feed: Feed) -> Outputs:
         self._swap_weights(self._nudge)
@@ -61,7 +78,9 @@ class Variants:
         torch.set_default_dtype(torch.float64)
         try:
             with _Doubled():
-                return self.evaluate({name: x.double() if x.is_floating_point() else x for name, x in feed.items()})
+                return self.evaluate(
+                    {name: x.astype(np.float64) if x.dtype.kind == "f" else x for name, x in feed.items()}
+                )
         finally:
             torch.set_default_dtype(before)
 
@@ -110,5 +129,5 @@ class _Shaken(TorchFunctionMode):
         )
         if not isinstance(result, tuple):
             return result
-        values = result[0] if scores.is_floating_point() else result[0].round()
-        return type(result)((values.to(scores.dtype), result[1]))
+        top = result[0] if scores.is_floating_point() else result[0].round()
+        return type(result)((top.to(scores.dtype), result[1]))

@@ -1,0 +1,109 @@
+"""`edit`: graph surgery on an existing file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import onnx
+import onnx_ir as ir
+
+from torchferry.api import file_jobs
+from torchferry.core.errors import ConversionError, UsageError, suggest
+from torchferry.core.request import Example, FilePath
+from torchferry.core.result import Journal, Result
+from torchferry.graph import editing, operators, surgery
+from torchferry.lower import Target, custom
+from torchferry.lower.rules import Lowering, NoEquivalent
+from torchferry.pipeline import Order
+
+
+class Editor:
+    """Collects edits of one file. Each method returns the editor; nothing is written before `save`.
+
+    A selector is a node's name, its type, the name of its result, or a pattern of names such as `head/*`.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._draft = file_jobs.Draft(path)
+        self._graph = self._draft.model.graph
+
+    def replace(self, selector: str, by: str | Callable[..., Any], /, **attributes: Any) -> Self:
+        """`by` is an operator, which gets the node's inputs and these attributes, or a function as for `expands`."""
+        known = [schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain]
+        if isinstance(by, str) and by not in known:
+            raise UsageError(f"There is no standard operator '{by}'.", hint=suggest(by, known))
+        target = Target(self._draft.model.opset_imports[""])
+        for node in surgery.nodes(self._graph, selector):
+            try:
+                op = Lowering(node, target)
+                results = _as_operator(op, node, by, attributes) if isinstance(by, str) else custom.called(by, op, node)
+            except NoEquivalent as reason:
+                raise ConversionError(f"The replacement of '{node.name}' does not fit {target}, as {reason}.") from None
+            if results is not None:
+                editing.replace(node, results, keep_types=False)
+                self._draft.may_change_values = True
+        return self
+
+    def remove(self, selector: str) -> Self:
+        """What read each node's result reads its input instead."""
+        for node in surgery.nodes(self._graph, selector):
+            surgery.bypass(node)
+        self._draft.may_change_values = True
+        return self
+
+    def cut(self, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Self:
+        """Keeps the part between these tensors. Either end may be left as it is."""
+        surgery.cut(self._draft.model, _listed(inputs), _listed(outputs))
+        return self
+
+    def add_outputs(self, *names: str) -> Self:
+        surgery.add_outputs(self._graph, names)
+        return self
+
+    def rename(self, names: Mapping[str, str]) -> Self:
+        """Inputs and outputs, from the old name to the new."""
+        self._draft.rename(names)
+        return self
+
+    def set_axes(self, name: str, sizes: Mapping[int, int | str]) -> Self:
+        """Fixes or frees axes of an input: `{0: "batch", 2: 416}`."""
+        self._draft.set_axes(name, sizes)
+        return self
+
+    def save(self, path: FilePath, inputs: Any = None, samples: Sequence[Any] | None = None) -> Result:
+        """Checks the result, compares it with the original, and writes it. `inputs` are for the original file."""
+        return self._save(Order(Path(path), None), Example(inputs, samples=samples), Journal())
+
+    def _save(self, order: Order, example: Example, journal: Journal) -> Result:
+        return file_jobs.deliver(self._draft, example, order, journal)
+
+
+def _listed(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _as_operator(op: Lowering, node: ir.Node, op_type: str, attributes: dict[str, Any]) -> Sequence[ir.Value]:
+    """In the signature of the file's opset where the operator exists there."""
+    opset = next(each for each in range(op.target.opset, 1000) if onnx.defs.has(op_type, each))
+    schema = operators.schema(op_type, opset)
+    if unknown := [name for name in attributes if name not in schema.attributes]:
+        raise UsageError(f"{op_type} has no attribute '{unknown[0]}'.", hint=suggest(unknown[0], schema.attributes))
+    floats = {name for name, each in schema.attributes.items() if each.type == each.type.FLOAT}
+    attrs = {name: value for name, value in operators.attribute_values(node).items() if name in schema.attributes}
+    attrs |= {name: float(value) if name in floats else value for name, value in attributes.items()}
+    inputs, count = operators.given_inputs(node)[: schema.max_input], min(len(node.outputs), schema.max_output)
+    if len(inputs) < schema.min_input or any(
+        output.uses() or output.is_graph_output() for output in node.outputs[count:]
+    ):
+        raise UsageError(
+            f"The inputs and outputs of '{node.name}' do not fit {op_type}.",
+            hint="In Python, replace it with a function.",
+        )
+    return op.adopt(op_type, inputs, attrs, count, opset)
+
+
+def edit(path: FilePath) -> Editor:
+    """Opens an ONNX file for surgery."""
+    return Editor(Path(path))

@@ -1,0 +1,30 @@
+"""Sends a conversion to the job for its kind of model, so that one of a file imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torchferry.api import file_jobs
+from torchferry.core.errors import UsageError
+from torchferry.core.request import Example, Source
+from torchferry.core.result import Journal, Result
+from torchferry.graph import files
+from torchferry.pipeline import Order
+
+
+def convert(
+    source: Source,
+    example: Example,
+    order: Order,
+    journal: Journal,
+    keep_ops: Sequence[str],
+    reference: object,
+    dcn_mask: str | None,
+) -> Result:
+    if files.is_onnx(source.model):
+        return file_jobs.convert(source, example, order, journal, reference, dcn_mask)
+    if reference is not None or dcn_mask is not None:
+        raise UsageError("--reference and --dcn-mask are for converting an existing ONNX file.")
+    from torchferry.api import jobs
+
+    return jobs.convert(source, example, order, journal, keep_ops)

@@ -1,0 +1,63 @@
+"""Which nodes a target cannot take as a file stands, and which of those the legaliser mends."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from torchferry.core.result import Finding, Place
+from torchferry.graph import files, operators
+from torchferry.lower import legaliser
+from torchferry.lower.reductions import SOFTMAXES
+from torchferry.lower.target import Target
+
+#: The opsets at which an operator kept its signature and changed its meaning.
+_NEW_MEANING = {"GroupNormalization": 21, "GridSample": 20, "RoiAlign": 16, "Resize": 11, "DFT": 20} | dict.fromkeys(
+    SOFTMAXES, 13
+)
+
+
+def findings(model: ir.Model, target: Target) -> list[Finding]:
+    """Grouped by operator and reason. The model is used up."""
+    source = model.opset_imports.get("", 1)
+    calls = {
+        node: "it calls a function of the file's own"
+        for node in model.graph.all_nodes()
+        if node.op_identifier() in model.functions
+    }
+    files.infer_shapes(model)
+    reasons = {node: calls.get(node) or _reason(node, source, target) for node in model.graph.all_nodes()}
+    places = {
+        node: Place(name=node.name or node.outputs[0].name or "", where=legaliser.source_line(node)) for node in reasons
+    }
+    model = files.prepared(model)
+    refused = legaliser.rewrite(model, target, imported=True)
+    stuck = {*refused, *(node for node in model.graph.all_nodes() if not legaliser.is_standard(node))}
+    inner = {node: refused.get(node, "it is no standard operator") for node in stuck if node not in reasons}
+    groups: dict[tuple[str, str, bool], Finding] = {}
+    for node, reason in (reasons | inner).items():
+        if reason:
+            key = (node.op_type, reason, node not in stuck)
+            finding = groups.setdefault(key, Finding(op_type=key[0], reason=key[1], repairable=key[2], nodes=[]))
+            finding["nodes"].append(places.get(node) or Place(name=node.name or "", where=legaliser.source_line(node)))
+    return sorted(groups.values(), key=lambda finding: finding["repairable"])
+
+
+def _reason(node: ir.Node, source: int, target: Target) -> str | None:
+    if not legaliser.is_standard(node):
+        return "it is no standard operator"
+    attrs = operators.attribute_values(node)
+    if reason := target.objection(node.op_type, operators.given_inputs(node), attrs, len(node.outputs)):
+        return reason
+    change = _NEW_MEANING.get(node.op_type)
+    if change is None or (source < change) == (target.opset < change) or _means_the_same(node, attrs):
+        return None
+    return f"its meaning changes at opset {change}"
+
+
+def _means_the_same(node: ir.Node, attrs: dict[str, Any]) -> bool:
+    shape = node.inputs[0].shape if node.inputs[0] else None
+    if node.op_type in SOFTMAXES and shape is not None:
+        return attrs["axis"] % len(shape) == len(shape) - 1 if "axis" in attrs else len(shape) == 2
+    return node.op_type == "GridSample" and attrs.get("mode", "nearest") == "nearest"

@@ -1,0 +1,27 @@
+"""A graph on its way to a file, with what it is to be verified against."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from torchferry.core.reference import Reference
+from torchferry.core.result import Journal
+from torchferry.verification.probes import Plan
+
+
+@dataclass
+class Candidate:
+    model: ir.Model
+    plan: Plan
+    #: None where there is nothing that it could be held against.
+    reference: Reference | None
+    #: What to tell the user if this graph is the one that is published.
+    journal: Journal = field(default_factory=Journal)
+    #: The reference's name for each input and output that it calls something else.
+    aliases: dict[str, str] = field(default_factory=dict)
+    #: For a graph with custom nodes: the same graph, in which their results are inputs and their arguments outputs.
+    twin: ir.Model | None = None
+    #: Whether it comes from a file, and so is not in canonical form.
+    imported: bool = False

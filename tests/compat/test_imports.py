@@ -28,10 +28,16 @@ def convert(folder, header, body="x + 1", example=None, files=None):
 
 
 def test_moved_names(tmp_path):
-    header = "import collections, numpy as np\nfrom torch._six import container_abcs\n"(
-        "from torchvision.models.utils import load_state_dict_from_url\nfrom "
-        "torchvision.models.resnet import model_urls\n"
-    )("from timm.models.layers.helpers import to_2tuple\nassert 'resnet18' in model_urls")
+    header = "\n".join(
+        [
+            "import collections, numpy as np",
+            "from torch._six import container_abcs",
+            "from torchvision.models.utils import load_state_dict_from_url",
+            "from torchvision.models.resnet import model_urls",
+            "from timm.models.layers.helpers import to_2tuple",
+            "assert 'resnet18' in model_urls",
+        ]
+    )
     result = convert(tmp_path, header, "x * np.float(2) * isinstance(to_2tuple(1), collections.Iterable)")
     assert run_file(result.files[0], torch.ones(2))[0].tolist() == [2, 2]
     assert all(

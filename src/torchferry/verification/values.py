@@ -43,20 +43,13 @@ def changed(example: Feed, name: str, random: Random) -> Iterator[Feed]:
 
 def wider(example: Feed, random: Random) -> Feed | None:
     """Larger numbers of both signs, which reach the clamps and the far ends of the activations."""
-    real = {
-        name: array
-        for name, array in example.items()
-        if array.dtype.kind == "f" and array.size and not _is_whole(array)
-    }
-    spread = {
-        name: 3 * np.sqrt(np.mean(np.square(array[np.isfinite(array)], dtype=np.float64)))
-        for name, array in real.items()
-    }
-    return (
-        example | _feed({name: random.normal(0, spread[name], real[name].shape) for name in real}, example)
-        if real
-        else None
-    )
+    changed = {}
+    for name, array in example.items():
+        if array.dtype.kind == "f" and np.isfinite(array).any() and not _is_whole(array):
+            spread = 3 * np.sqrt(np.mean(np.square(array[np.isfinite(array)], dtype=np.float64)))
+            labels = (array == np.round(array)).all(0) & (array.min() < array.max()) if _is_table(array, array) else False
+            changed[name] = np.where(labels, array, random.normal(0, spread, array.shape))
+    return example | _feed(changed, example) if changed else None
 
 
 def extremes(example: Feed, random: Random) -> Iterator[tuple[str, Feed]]:

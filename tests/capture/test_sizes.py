@@ -108,6 +108,12 @@ class Cached(nn.Module):
         return x * self.grid + self.tables[key]
 
 
+def test_a_failure_after_a_warm_cache(tmp_path):
+    model = Apply(lambda x, cached: cached(x).view(len(x), 2, -1), cached=Cached())
+    model(torch.zeros(2, 7 * 2))
+    assert limits(convert_right(tmp_path, model, [(2, 4), (1, 14)], ROWS)) == ["length is a multiple of 2"]
+
+
 def test_warm_caches_vanish(tmp_path):
     model = Cached()
     model(torch.zeros(2, 5))

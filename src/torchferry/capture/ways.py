@@ -115,6 +115,8 @@ class _Flow:
 
     mask: Mask
     condition: Sym
+    #: At the end of a call, the last fork inside it.
+    fork: Fork | None = None
 
 
 class Census:
@@ -167,10 +169,11 @@ class Census:
                 if len(returns) != 1:
                     after = way.end.after
                     return _grafted(
-                        inside, {key: self._walk(after[key], each, fork, route, exits) for key, each in returns.items()}
+                        inside,
+                        {key: self._walk(after[key], each, each.fork, route, exits) for key, each in returns.items()},
                     )
                 [(signature, returned)] = returns.items()
-                way, flow = way.end.after[signature], _Flow(returned.mask, flow.condition)
+                way, flow, fork = way.end.after[signature], _Flow(returned.mask, flow.condition), returned.fork
             else:
                 return self._finish(way, flow, fork, route, exits)
 
@@ -212,7 +215,7 @@ class Census:
         if isinstance(way.end, Ending):
             if (other := exits.get(way.end.signature)) is not None:
                 flow = _Flow(flow.mask | other.mask, sym.any_of(flow.condition, other.condition))
-            exits[way.end.signature] = flow
+            exits[way.end.signature] = _Flow(flow.mask, flow.condition, fork)
             return way.end
         assert fork is not None, "the example itself gets through"
         if not isinstance(way.end, Closed):

@@ -43,6 +43,7 @@ def is_ours(file: str) -> bool:
     return file.startswith(_PACKAGE)
 
 
+@functools.cache
 def is_installed(file: str) -> bool:
     """Whether the file belongs to Python or to an installed package, and not to a checkout."""
     return file.startswith((_STANDARD, "<frozen")) or not {"site-packages", "dist-packages"}.isdisjoint(
@@ -68,13 +69,19 @@ def _frameworks() -> tuple[str, ...]:
 
 
 def calling(stop: FrameType | None = None, module: str = "") -> Origin | None:
-    """The innermost line of the user's code on the stack, looking no further out than `stop`."""
+    """The innermost line of model code on the stack, looking no further out than `stop`.
+
+    Within one module call, the user's own line goes before that of a library function which it calls.
+    """
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame is not stop:
-        if is_users(frame.f_code.co_filename):
-            return Origin(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname, module)
+    found: FrameType | None = None
+    while frame is not None and frame is not stop and not (found and frame.f_code.co_name == "_call_impl"):
+        if is_users(file := frame.f_code.co_filename):
+            found = found if found and is_installed(file) else frame
+            if not is_installed(file):
+                break
         frame = frame.f_back
-    return None
+    return Origin(found.f_code.co_filename, found.f_lineno, found.f_code.co_qualname, module) if found else None
 
 
 def raising(error: BaseException) -> Origin | None:

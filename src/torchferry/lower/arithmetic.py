@@ -78,7 +78,7 @@ def mod(op: Lowering, a: Value, b: Value, *, fmod: int = 0) -> Value:
         )
     else:
         a, b = op.cast(a, T.INT64), op.cast(b, T.INT64)
-        rest = op.Sub(a, op.Mul(op.Div(a, b), b))
+        rest = op.Add(a, op.Mul(op.Neg(op.Div(a, b)), b))  # without the Neg, ONNX Runtime takes 1 / b * b for 1
     if not fmod:
         opposed = op.Or(op.And(op.Less(rest, 0), op.Greater(b, 0)), op.And(op.Greater(rest, 0), op.Less(b, 0)))
         rest = op.Where(opposed, op.Add(rest, b), rest)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from torchferry.graph.builder import Value
+from torchferry.graph.builder import Value, known
 from torchferry.lower.reductions import END
 from torchferry.lower.rules import Lowering, T, lowers
 
@@ -47,6 +47,9 @@ def rms_norm(op: Lowering, x: Value, scale: Value, *, axis: int, epsilon: float)
 @lowers("Roll")
 def roll(op: Lowering, x: Value, shift: Value, *, axis: int) -> Value:
     """`shift` is a vector of one element, already taken modulo the size."""
+    if op.target.opset < 10 and known(shift) is None:
+        source = op.Sub(op.arange(op.size(x, axis)), shift)
+        return op.take(x, op.Where(op.Less(source, 0), op.Add(source, op.size(x, axis)), source), axis)
     cut = op.Neg(shift)  # at zero, the first piece is everything and the second nothing
     return op.Concat(op.Slice(x, cut, [END], [axis]), op.Slice(x, [0], cut, [axis]), axis=axis)
 

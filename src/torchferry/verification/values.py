@@ -47,7 +47,9 @@ def wider(example: Feed, random: Random) -> Feed | None:
     for name, array in example.items():
         if array.dtype.kind == "f" and np.isfinite(array).any() and not _is_whole(array):
             spread = 3 * np.sqrt(np.mean(np.square(array[np.isfinite(array)], dtype=np.float64)))
-            labels = (array == np.round(array)).all(0) & (array.min() < array.max()) if _is_table(array, array) else False
+            labels = (
+                (array == np.round(array)).all(0) & (array.min() < array.max()) if _is_table(array, array) else False
+            )
             changed[name] = np.where(labels, array, random.normal(0, spread, array.shape))
     return example | _feed(changed, example) if changed else None
 

@@ -14,11 +14,11 @@ from torchferry.capture import private
 from torchferry.capture.memory import DTYPES
 from torchferry.capture.recorder import Recorder
 from torchferry.capture.scalars import is_symbolic
-from torchferry.capture.tape import frozen
 from torchferry.capture.terms import INPUT, JOIN, Node, Term
 from torchferry.compat.kernels import Kernel
 from torchferry.core.errors import ConversionError, describe
 from torchferry.core.expr import Expr, Sym
+from torchferry.graph.operators import frozen
 from torchferry.verification.twin import argument_name, result_name
 
 DOMAIN = "custom"

@@ -8,12 +8,13 @@ import numpy as np
 
 from torchferry.capture import refusals
 from torchferry.capture.likeness import Region, covers
-from torchferry.capture.tape import Tape, frozen
+from torchferry.capture.tape import Tape
 from torchferry.capture.terms import CONSTANT, RESHAPES, SIZES, Node, Term, resolved
 from torchferry.capture.trail import Ending
 from torchferry.capture.ways import Census, Decision, Fork, Tree
 from torchferry.core import algebra as sym
 from torchferry.core.expr import Expr, is_opaque
+from torchferry.graph.operators import frozen
 
 Pair = tuple[Term, Term]
 

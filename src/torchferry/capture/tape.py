@@ -64,7 +64,7 @@ class Tape:
         while inputs and inputs[-1] is None:
             inputs.pop()
         attrs = {name: self._attribute(value) for name, value in attrs.items() if value is not None}
-        key = (op_type, tuple(inputs), frozen(attrs), outputs)
+        key = (op_type, tuple(inputs), operators.frozen(attrs), outputs)
         if key not in self._made:
             self._made[key] = self._make(op_type, inputs, attrs, outputs)
         results, conditions = self._made[key]
@@ -202,14 +202,6 @@ class Tape:
             return None
         result = np.frompyfunc(_ON_SIZES[op_type], len(inputs), 1)(*(x.content.astype(object) for x in inputs))
         return self.literal(result, BOOL if op_type in _COMPARISONS else inputs[-1].dtype)
-
-
-def frozen(value: Any) -> Hashable:
-    if isinstance(value, dict):
-        return tuple((name, frozen(item)) for name, item in sorted(value.items()))
-    if isinstance(value, list | tuple):
-        return tuple(map(frozen, value))
-    return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
 
 
 def _same_bytes(a: Any, b: np.ndarray) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ import onnx_ir as ir
 from torchferry.graph import folding, operators
 
 Value = ir.Value
+Made = dict[Hashable, Sequence[Value]]
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 def known(value: Value | None) -> np.ndarray | None:
@@ -37,8 +39,9 @@ class Builder:
     Python numbers become constants of the right type, constants are folded, and results get a type and shape.
     """
 
-    def __init__(self, anchor: ir.Node) -> None:
-        self.anchor = anchor
+    def __init__(self, anchor: ir.Node, made: Made | None = None) -> None:
+        """Builders whose anchors follow the graph's order may share `made`, and so never write a node twice."""
+        self.anchor, self._made = anchor, {} if made is None else made
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         if not op_type[0].isupper():
@@ -72,6 +75,12 @@ class Builder:
         self, op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any], count: int, opset: int
     ) -> Sequence[Value]:
         """Adds the node as it stands, in the signature that it has at this opset."""
+        operands = [
+            x if x is None or (array := _small(x)) is None else (x.dtype, array.shape, array.tobytes()) for x in inputs
+        ]
+        key = (self.anchor.graph, op_type, *operands, operators.frozen(attrs), count)
+        if key in self._made and not op_type.startswith(_RANDOM):
+            return self._made[key]
         node = ir.Node("", op_type, inputs, operators.attributes(attrs), num_outputs=count, name=self.anchor.name)
         node.doc_string, node.meta["origin"] = self.anchor.doc_string, self.anchor.meta.get("origin")
         assert self.anchor.graph is not None
@@ -83,6 +92,7 @@ class Builder:
                 output.shape = None if shape is None else ir.Shape(shape)
         if op_type in ("Reshape", "Expand", "ConstantOfShape") and inputs[-1] and known(inputs[-1]) is None:
             _shape_from_sizes(node.outputs[0], op_type, inputs)
+        self._made[key] = node.outputs
         return node.outputs
 
     def cast(self, x: Value, dtype: ir.DataType | None) -> Value:

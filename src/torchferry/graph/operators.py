@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,14 @@ def attribute_values(node: ir.Node) -> dict[str, Any]:
         for name, attribute in node.attributes.items()
         if not attribute.is_ref()
     }
+
+
+def frozen(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return tuple((name, frozen(item)) for name, item in sorted(value.items()))
+    if isinstance(value, list | tuple):
+        return tuple(map(frozen, value))
+    return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
 
 
 def given_inputs(node: ir.Node) -> list[ir.Value | None]:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from torchferry.core.errors import ConversionError
 from torchferry.graph import editing, operators
+from torchferry.graph.builder import Made
 from torchferry.lower import custom
 from torchferry.lower.rules import LOWERINGS, Lowering, NoEquivalent
 from torchferry.lower.target import Target
@@ -36,10 +37,10 @@ def legalise(model: ir.Model, target: Target, imported: bool = False) -> None:
 
 def rewrite(model: ir.Model, target: Target, imported: bool) -> dict[ir.Node, str]:
     """Returns the nodes that are left as they were, each with the reason."""
-    refused, source = {}, model.opset_imports[""]
+    refused, source, made = {}, model.opset_imports[""], Made()
     for node in list(model.graph.all_nodes()):
         try:
-            if (results := _rewritten(node, target, source, imported)) is not None:
+            if (results := _rewritten(Lowering(node, target, made), source, imported)) is not None:
                 editing.replace(node, results)
         except NoEquivalent as reason:
             refused[node] = str(reason)
@@ -50,8 +51,8 @@ def is_standard(node: ir.Node) -> bool:
     return node.domain in ("", "ai.onnx") and onnx.defs.has(node.op_type)
 
 
-def _rewritten(node: ir.Node, target: Target, source: int, imported: bool) -> list[ir.Value] | None:
-    op, attrs = Lowering(node, target), operators.attribute_values(node)
+def _rewritten(op: Lowering, source: int, imported: bool) -> list[ir.Value] | None:
+    node, target, attrs = op.anchor, op.target, operators.attribute_values(op.anchor)
     inputs, count = operators.given_inputs(node), len(node.outputs)
     if node.domain == operators.OWN_DOMAIN:
         return list(op.emit(node.op_type, inputs, attrs, count))
@@ -72,7 +73,7 @@ def _rewritten(node: ir.Node, target: Target, source: int, imported: bool) -> li
 def _lowest_opset(node: ir.Node, target: Target, source: int) -> int | None:
     for opset in range(target.opset + 1, onnx.defs.onnx_opset_version() + 1):
         try:
-            _rewritten(node, Target(opset), source, imported=True)
+            _rewritten(Lowering(node, Target(opset)), source, imported=True)
         except NoEquivalent:
             continue
         return opset

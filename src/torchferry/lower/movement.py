@@ -77,22 +77,28 @@ def slice_(
         if step == 1 and not isinstance(start, Value) and not isinstance(end, Value):
             plain.append((axis, start, end))
         else:
-            x = op.take(
-                x, _sliced_indices(op, op.size(x, axis), *(op.shape(each) for each in (start, end, step))), axis
-            )
+            x = op.take(x, _sliced_indices(op, op.size(x, axis), start, end, step), axis)
     if not plain:
         return x
     along, firsts, lasts = map(list, zip(*plain))
     return op.native("Slice", x, axes=along, starts=firsts, ends=lasts)
 
 
-def _sliced_indices(op: Lowering, size: Value, start: Value, end: Value, step: Value) -> Value:
-    slack = op.cast(op.Less(step, 0), T.INT64)  # going backwards, both bounds lie one further down
+def _sliced_indices(op: Lowering, size: Value, start: Any, end: Any, step: Any) -> Value:
+    """Each bound is a number, or a vector of one."""
+    slack = op.cast(op.Less(op.shape(step), 0), T.INT64)  # going backwards, both bounds lie one further down
+    top = size if isinstance(step, int) and step > 0 else op.Sub(size, slack)
 
-    def clamped(bound: Value, lowest: Any) -> Value:
-        return op.Min(op.Max(op.Where(op.Less(bound, 0), op.Add(bound, size), bound), lowest), op.Sub(size, slack))
+    def clamped(bound: Any, lowest: Any) -> Value:
+        if isinstance(bound, Value):
+            return op.Min(op.Max(op.Where(op.Less(bound, 0), op.Add(bound, size), bound), lowest), top)
+        if bound < 0:
+            return op.Max(op.Add(size, bound), lowest)
+        return top if bound == _FAR else op.shape(0) if bound == 0 and top is size else op.Min(top, bound)
 
-    return op.Range(*(op.Squeeze(each, [0]) for each in (clamped(start, 0), clamped(end, op.Neg(slack)), step)))
+    return op.Range(
+        *(op.Squeeze(each, [0]) for each in (clamped(start, 0), clamped(end, op.Neg(slack)), op.shape(step)))
+    )
 
 
 @lowers("Range", before=11)

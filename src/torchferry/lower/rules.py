@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph import operators
-from torchferry.graph.builder import Builder, Value, known
+from torchferry.graph.builder import Builder, Made, Value, known
 from torchferry.lower.target import Inputs, Target
 
 Rule = Callable[..., Any]
@@ -63,8 +63,8 @@ class Lowering(Builder):
     front, narrow types widened, and last of all the operator's own function body from ONNX is written out.
     """
 
-    def __init__(self, anchor: ir.Node, target: Target) -> None:
-        super().__init__(anchor)
+    def __init__(self, anchor: ir.Node, target: Target, made: Made | None = None) -> None:
+        super().__init__(anchor, made)
         self.target = target
         #: The operator and the number of outputs of the node whose rule is running.
         self.op_type, self.count = anchor.op_type, len(anchor.outputs)

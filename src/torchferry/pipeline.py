@@ -54,11 +54,8 @@ def deliver(
             failures.append((error, candidate))
     failure, candidate = failures[0]
     if candidate is None or not order.keep_unverified:
-        failure.hint = (
-            failure.hint
-            or (candidate and "Nothing was written. To look into the file, pass --keep-unverified.")
-            or None
-        )
+        if candidate is not None and order.target is not None:
+            failure.hint = "Nothing was written. To look into the file, pass --keep-unverified."
         raise failure
     candidate.journal.warn(f"NOT VERIFIED. {failure.message}")
     return _publish(candidate, order, stage, journal, [], verified=False)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from helpers import assert_matches, command, command_json, op_types, run_file, write
+from helpers import assert_matches, command, command_json, limits, op_types, run_file, write
 from onnx import helper, numpy_helper
 from torch import nn
 
@@ -135,6 +135,7 @@ BAD = {
     "not an ONNX file": lambda folder: (folder / "in.onnx").write_text("<html>hello</html>"),
     "cycle": lambda folder: parsed(folder, "g (float[3] x) => (float[3] y) { a = Add(x, y)  y = Relu(a) }"),
     "nothing produces": lambda folder: parsed(folder, "g (float[3] x) => (float[3] y) { y = Add(x, gone) }"),
+    "lacks an input": lambda folder: parsed(folder, "g (float[3] x) => (float[3] y) { y = Relu() }"),
     "lacks its weights file": lambda folder: with_weights_in(folder, "absent.bin"),
     "outside its folder": lambda folder: with_weights_in(folder, "../secret.bin"),
 }
@@ -229,6 +230,25 @@ def test_edits_that_change_the_values_say_by_how_much(tmp_path):
     )
     assert status == 0 and report["verified"] is False and "by up to 4" in report["warnings"][0]
     assert run_file(tmp_path / "out.onnx", np.array([-1, 2], np.float32))[0].tolist() == [-1, 2]
+
+
+def test_a_change_that_shows_only_on_large_values(tmp_path):
+    editor = torchferry.edit(parsed(tmp_path, "g (float[9] x) => (float[9] y) { y = Relu(x) }"))
+    result = editor.replace("Relu", "Clip", min=0, max=6).save(tmp_path / "out.onnx")
+    assert not result.verified and run_file(result.files[0], np.arange(9, dtype=np.float32))[0].max() == 6
+
+
+def test_old_files_with_weights_as_inputs_and_a_shrinking_resize(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 2, 1), nn.Upsample((5, 12)))
+    assert torchferry.edit(stock(tmp_path, model[0], 8)).rename({"x": "image"}).save(tmp_path / "out.onnx").verified
+    assert torchferry.convert(stock(tmp_path, model, 10, dynamic=False), None, tmp_path / "out.onnx", opset=13).verified
+
+
+def test_sizes_that_a_freed_axis_rejects_become_limits(tmp_path):
+    source = parsed(tmp_path, "g (float[1,8] x) => (float[1,2,4] y) <int64[3] s = {1, -1, 4}> { y = Reshape(x, s) }")
+    assert "length is a multiple of 4" in limits(
+        torchferry.edit(source).set_axes("x", {1: "length"}).save(tmp_path / "out.onnx")
+    )
 
 
 def test_freeing_axes(tmp_path):

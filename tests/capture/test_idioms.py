@@ -1,5 +1,6 @@
 """Old ways of writing models, and writes in place."""
 
+import copy
 import threading
 
 import numpy as np
@@ -88,8 +89,8 @@ FUNCTIONS = {
     "in-place shapes": reshaped_in_place,
     "numpy": through_numpy,
     "autograd.Function": lambda x: Halved.apply(x, 1),
+    "deepcopy": lambda x: copy.deepcopy(x).mul_(2) + x,
     "parameter": lambda x: nn.Parameter(x * 2) + 1,
-    "cuda": lambda x: x.cuda() + torch.cuda.FloatTensor([1]) + torch.ones(1, device="cuda:0"),
 }
 LAYERS = {
     "hooks": hooked,
@@ -102,7 +103,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "cuda"])
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_function(tmp_path, name):
     convert_right(tmp_path, FUNCTIONS[name], SHAPES, IMAGE)
 
@@ -114,7 +115,8 @@ def test_layer(tmp_path, name):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_code_for_a_gpu_runs_without_one(tmp_path):
-    result = torchferry.convert(Apply(FUNCTIONS["cuda"]), torch.zeros(2), tmp_path / "m.onnx")
+    model = Apply(lambda x: x.cuda() + torch.cuda.FloatTensor([1]) + torch.ones(1, device="cuda:0"))
+    result = torchferry.convert(model, torch.zeros(2), tmp_path / "m.onnx")
     assert any("no GPU" in repair for repair in result.repairs)
     assert torchferry.load(result.files[0])(x=[1.0, 5.0])["output"].tolist() == [3, 7]
     with pytest.raises((RuntimeError, AssertionError)):

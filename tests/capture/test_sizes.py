@@ -58,6 +58,11 @@ IDIOMS = {
         x + torch.from_numpy(np.linspace(0, 1, x.shape[3])).float() * torch.tensor(np.arange(x.shape[3]))
     ),
     "range": lambda x: x[..., list(range(x.shape[3]))[::-1]] + torch.FloatTensor(range(x.shape[3])),
+    "comprehension": lambda x: x + torch.tensor([i / 10 - 1 for i in range(x.shape[3])]),
+    "numpy grid": lambda x: x[:, :2] + torch.tensor(np.mgrid[0 : x.shape[2], 0 : x.shape[3]]),
+    "numpy sizes": lambda x: F.interpolate(x, tuple(np.array(x.shape[2:]) // 2 + 1)),
+    "window": lambda x: x * torch.hann_window(x.shape[3]) + torch.hamming_window(x.shape[3], periodic=False),
+    "padded pooling": lambda x: F.max_pool2d(x, (x.shape[2] // 2 + 1, 2), padding=(x.shape[2] % 2, 1)),
     "repeated list": lambda x: torch.cat([x[:1]] * x.shape[0], 1),
     "size numel": lambda x: x.sum((2, 3)) / x.shape[2:].numel(),
     "tensor of sizes": lambda x: x[:, :2, 0, 0] / torch.tensor([x.shape[2], x.shape[3]]),

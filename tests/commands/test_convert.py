@@ -82,3 +82,12 @@ def test_help_does_not_import_torch():
         assert "Usage" in done.stdout and "torch" not in [
             line.split("|")[-1].strip() for line in done.stderr.splitlines()
         ]
+
+
+def test_a_round_trip_through_numpy_in_a_process_that_has_imported_nothing_else(tmp_path):
+    body = "torch.from_numpy(np.clip(x.numpy(), 0, 0.5))"
+    write(
+        tmp_path,
+        {"net.py": f"import numpy as np, torch\nclass Net(torch.nn.Module):\n def forward(self, x): return {body}"},
+    )
+    assert command_json("convert", *BASE, cwd=tmp_path)[1]["verified"]

@@ -59,7 +59,7 @@ class Editor:
         return self
 
     def add_outputs(self, *names: str) -> Self:
-        surgery.add_outputs(self._graph, names)
+        surgery.add_outputs(self._graph, [name for each in names for name in _listed(each)])
         return self
 
     def rename(self, names: Mapping[str, str]) -> Self:
@@ -88,12 +88,21 @@ def _as_operator(op: Lowering, node: ir.Node, op_type: str, attributes: dict[str
     """In the signature of the file's opset where the operator exists there."""
     opset = next(each for each in range(op.target.opset, 1000) if onnx.defs.has(op_type, each))
     schema = operators.schema(op_type, opset)
-    if unknown := [name for name in attributes if name not in schema.attributes]:
-        raise UsageError(f"{op_type} has no attribute '{unknown[0]}'.", hint=suggest(unknown[0], schema.attributes))
+    formal = [each.name for each in schema.inputs]
+    if unknown := [name for name in attributes if name not in schema.attributes and name not in formal[1:]]:
+        hint = suggest(unknown[0], [*schema.attributes, *formal[1:]])
+        raise UsageError(f"{op_type} has no attribute '{unknown[0]}'.", hint=hint)
     floats = {name for name, each in schema.attributes.items() if each.type == each.type.FLOAT}
     attrs = {name: value for name, value in operators.attribute_values(node).items() if name in schema.attributes}
-    attrs |= {name: float(value) if name in floats else value for name, value in attributes.items()}
+    attrs |= {
+        name: float(value) if name in floats else value
+        for name, value in attributes.items()
+        if name in schema.attributes
+    }
     inputs, count = operators.given_inputs(node)[: schema.max_input], min(len(node.outputs), schema.max_output)
+    if attributes.keys() - schema.attributes.keys():  # what was an attribute once, such as Clip's bounds
+        given = dict(zip(formal, inputs)) | attributes
+        inputs = op.operands(op_type, [given.get(name) for name in formal], opset)
     if len(inputs) < schema.min_input or any(
         output.uses() or output.is_graph_output() for output in node.outputs[count:]
     ):

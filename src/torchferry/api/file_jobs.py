@@ -14,7 +14,7 @@ from torchferry import pipeline
 from torchferry.core import contract, staging
 from torchferry.core.contract import Axes, describe_shape
 from torchferry.core.domain import Domain
-from torchferry.core.errors import ConversionError, UsageError
+from torchferry.core.errors import ConversionError, MismatchError, UsageError, shorten
 from torchferry.core.request import Example, Source
 from torchferry.core.result import Journal, Result, Review
 from torchferry.graph import editing, files, surgery
@@ -32,7 +32,12 @@ class Draft:
     """A file's graph while it is edited, and how it relates to the original."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.model = path, files.prepared(files.read(path))
+        original = files.read(path)
+        #: Inputs that have a stored value, which they now always have.
+        self.defaults = [
+            str(value.name) for value in original.graph.inputs if value.is_initializer() and original.ir_version > 3
+        ]
+        self.path, self.model = path, files.prepared(original)
         self.original_inputs = {port["name"]: port for port in files.inputs(self.model)}
         self.limits = contract.read_valid_for(self.model.metadata_props, path)
         self.may_change_values = False
@@ -102,6 +107,8 @@ def convert(
 
 def deliver(draft: Draft, example: Example, order: pipeline.Order, journal: Journal) -> Result:
     _finish(draft)
+    if draft.defaults:
+        journal.repair(f"Inputs that have a stored value became constants: {shorten(draft.defaults)}.")
     with (
         staging.staged(order.path) as stage,
         Runner() as runner,
@@ -113,11 +120,18 @@ def deliver(draft: Draft, example: Example, order: pipeline.Order, journal: Jour
         plan = Plan(Domain(reference.axes if reference else Axes(), shapes), list(draft.limits), [], learns=False)
         if reference is not None:
             plan.limits += [limit for limit in contract.range_limits(reference.axes) if limit not in plan.limits]
-            _check_freed_axes(draft, reference, journal)
+            plan.learns = _check_freed_axes(draft, reference, journal)
             if draft.may_change_values and _report_changes(draft, reference, stage, runner, journal):
                 reference = None
         candidate = Candidate(draft.model, plan, reference, aliases=draft.aliases, imported=True)
-        return pipeline.deliver(lambda: candidate, order, stage, runner, journal)
+
+        def as_changed(error: MismatchError) -> list[pipeline.Attempt]:
+            if not draft.may_change_values or isinstance(error.__cause__, RuntimeFailure):
+                return []
+            journal.warn(f"The edits change the values. {error.message}")
+            return [lambda: dataclasses.replace(candidate, reference=None)]
+
+        return pipeline.deliver(lambda: candidate, order, stage, runner, journal, as_changed)
 
 
 def _finish(draft: Draft) -> None:
@@ -191,13 +205,14 @@ def _reference(draft: Draft, example: Example, runner: Runner, folder: Path, jou
     return reference
 
 
-def _check_freed_axes(draft: Draft, reference: FileReference, journal: Journal) -> None:
-    """A graph may have a size built in, and then fails on any other."""
+def _check_freed_axes(draft: Draft, reference: FileReference, journal: Journal) -> bool:
+    """Whether there are any, beside the batch. A graph may have a size built in, and then fails on others."""
+    found = False
     for name, axes in draft.axes.items():
         for axis, size in axes.items():
             if not axis or not draft.was_fixed(name, axis):
                 continue
-            old = draft.original_inputs[name]["shape"][axis]
+            old, found = draft.original_inputs[name]["shape"][axis], True
             if isinstance(size, str) and not reference.takes_another(reference.axes.labels[name][axis], int(str(old))):
                 raise ConversionError(
                     f"Axis {axis} of '{name}' cannot be freed: its size is built into the graph. {reference.complaint}"
@@ -206,15 +221,16 @@ def _check_freed_axes(draft: Draft, reference: FileReference, journal: Journal) 
                 f"The original takes only {old} on axis {axis} of '{name}'. At other sizes its graph runs, "
                 "but nothing says what it should give."
             )
+    return found
 
 
 def _report_changes(draft: Draft, reference: FileReference, stage: Path, runner: Runner, journal: Journal) -> bool:
-    """Whether the edits change any output on the example, or on wider values."""
+    """Whether the edits change any output on the example, or on much larger values."""
     with staging.writing(stage):
         onnx.write(draft.model, stage)
     onnx.check(stage, draft.model)
     changed: dict[str, str] = {}
-    for feed, expected in reference.trials():
+    for feed, expected, slack in reference.trials():
         try:
             runner.open(stage)
             got = runner.run(
@@ -232,7 +248,7 @@ def _report_changes(draft: Draft, reference: FileReference, stage: Path, runner:
                 changed.setdefault(
                     name, f"from {describe_shape(old.shape)} {old.dtype} to {describe_shape(new.shape)} {new.dtype}"
                 )
-            else:
+            elif not np.allclose(new, old, rtol=0, atol=slack * np.abs(old.astype(float)).max(), equal_nan=True):
                 changed.setdefault(
                     name,
                     f"by up to {np.abs(new.astype(float) - old).max():.3g}, where its values reach "

@@ -64,6 +64,25 @@ def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return result.tensor.item() if from_numbers and idioms.is_array(result) and result.ndim == 0 else result
 
 
+class Grid:
+    """`np.mgrid` and `np.ogrid`."""
+
+    def __init__(self, grid: Any) -> None:
+        self.grid = grid
+
+    def __getitem__(self, index: Any) -> Any:
+        slices = index if isinstance(index, tuple) else (index,)
+        bounds = [
+            (0 if each.start is None else each.start, each.stop, 1 if each.step is None else each.step)
+            for each in slices
+        ]
+        if not idioms.holds_symbols(bounds):
+            return self.grid[index]
+        lines = [wrap(torch.as_tensor(idioms.unwrap(call(np.arange, *each)))) for each in bounds]
+        planes = private.numpy_on_torch().meshgrid(*lines, indexing="ij", sparse=self.grid is np.ogrid)
+        return lines[0] if len(lines) == 1 else planes if self.grid is np.ogrid else call(np.stack, list(planes))
+
+
 def _linspace(start: Any, stop: Any, num: Any = 50) -> torch.Tensor:
     """NumPy's very steps, as the result is often cut to whole numbers."""
     turn, gaps = torch.arange(num, dtype=torch.float64), compute("sym_max", num - 1, 1)
@@ -100,13 +119,20 @@ Size.__array_ufunc__ = Real.__array_ufunc__ = _ufunc
 def understood() -> Iterator[None]:
     """Makes NumPy hand our arrays back to us, and `torch._numpy` take NumPy's dtypes."""
     ndarray, dtype_class = private.numpy_on_torch().ndarray, private.numpy_dtypes_on_torch().DType
-    initialise = dtype_class.__init__
+    initialise, subscript = dtype_class.__init__, ndarray.__getitem__
 
     def by_name(self: Any, dtype: Any) -> None:
         is_numpys = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
         initialise(self, np.dtype(dtype).name if is_numpys else dtype)
 
+    def element(self: Any, index: Any) -> Any:
+        """NumPy's integer scalars serve as sizes, which an array does not."""
+        picked = subscript(self, index)
+        return picked.tensor.item() if picked.ndim == 0 and picked.tensor.dtype == torch.int64 else picked
+
     with (
+        patched(ndarray, "__getitem__", element),
+        patched(ndarray, "__iter__", lambda self: (element(self, index) for index in range(len(self)))),
         patched(ndarray, "__array_ufunc__", _ufunc),
         patched(
             ndarray, "__array_function__", lambda _, function, types, args, kwargs: call(function, *args, **kwargs)

@@ -32,6 +32,7 @@ class Hooks:
     def __init__(self) -> None:
         self.recorder: Recorder | None = None
         self._thread = threading.get_ident()
+        self._comprehensions = threading.local()
         self._stored: list[tuple[dict[Any, Any], Key]] = []
 
     def call(self, function: Any) -> Any:
@@ -63,6 +64,8 @@ class Hooks:
             return container
         if isinstance(container, dict | set | frozenset):
             return Table(container, self)
+        if container is np.mgrid or container is np.ogrid:
+            return arrays.Grid(container)
         if isinstance(container, torch.Tensor):
             return Elements(container)
         return Sequence(container) if isinstance(container, list | tuple | np.ndarray) else container
@@ -70,6 +73,15 @@ class Hooks:
     def times(self, items: list[Any], count: Any) -> Any:
         """For a list that is written out and then multiplied."""
         return idioms.Repeated(items, count) if is_symbolic(count) else items * count
+
+    def each(self, items: Any) -> Any:
+        """For a comprehension of plain arithmetic. On a lazy range it runs twice: on one number, and on them all."""
+        is_lazy = type(items) is idioms.Range and items.is_lazy
+        self._comprehensions.is_lazy = is_lazy  # none can start before this one ends, as it makes no call
+        return [items.bounds[0], items.tensor(torch.float64, None)] if is_lazy else items
+
+    def collected(self, results: list[Any]) -> Any:
+        return idioms.Computed(*results) if self._comprehensions.is_lazy else results
 
     def forget(self) -> None:
         """Takes the entries with symbolic keys out of the caches again."""

@@ -70,6 +70,21 @@ class Repeated(Lazy):
         return once.repeat([self.times if axis == dim % once.dim() else 1 for axis in range(once.dim())])
 
 
+class Computed(Lazy):
+    """`[arithmetic for i in range(size)]`, from its first element and all of them in float64."""
+
+    def __init__(self, first: Any, whole: Any) -> None:
+        if not isinstance(first, int | float) or not isinstance(whole, Tensor):
+            raise TypeError("Only a list of numbers that follow from the index can have a dynamic length.")
+        self.is_whole, self.whole = isinstance(first, int), whole
+
+    def listed(self) -> list[Any]:
+        return list(to_list(self.whole.long() if self.is_whole else self.whole))
+
+    def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
+        return self.whole.to(device, dtype or (torch.int64 if self.is_whole else torch.get_default_dtype()))
+
+
 class Range(Lazy):
     """`range(size)`, or a list of it."""
 

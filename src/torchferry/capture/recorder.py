@@ -305,7 +305,7 @@ class Recorder(private.DispatchMode):
         with self.aside():
             result = function(*tree_map(hint, args), **kwargs)
             self.tape.dtype = DTYPES[result.dtype]
-            term = operators.RULES[name](self.tape, *tree_map(self._operand, args))
+            term = operators.RULES[name](self.tape, *tree_map(self._operand, args), **kwargs)
             self.memory.bind(result, self.fitted(term, result))
         return result
 

@@ -175,7 +175,7 @@ class _Take:
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         thread, plain_call = threading.get_ident(), torch.nn.Module.__call__
-        plain_parameter = torch.nn.Parameter.__new__
+        plain_parameter, plain_deepcopy = torch.nn.Parameter.__new__, torch.Tensor.__deepcopy__
 
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
@@ -201,6 +201,12 @@ class _Take:
                     self.memory.rebind(result, data)
             return result
 
+        def deepcopy(tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
+            with self.recorder.aside():
+                if threading.get_ident() != thread or not self.memory.is_live(tensor):
+                    return plain_deepcopy(tensor, memo)
+            return tensor.clone()
+
         kernels, rewriter = self.subject.compat.kernels, self.studio.rewriter
         with (
             private.exporting() if self.studio.manner.exporting else contextlib.nullcontext(),
@@ -212,6 +218,7 @@ class _Take:
             patched(kernels, "interceptor", self._kernel),
             patched(torch.nn.Module, "__call__", call),
             patched(torch.nn.Parameter, "__new__", staticmethod(parameter)),
+            patched(torch.Tensor, "__deepcopy__", deepcopy),
             self.recorder.surface,
             self.recorder,
         ):

@@ -24,6 +24,8 @@ from torchferry.capture.hooks import Hooks
 _PLACEHOLDER = "<torchferry's hooks>"
 _FUTURES = __future__.annotations.compiler_flag
 
+_ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Constant, ast.Name, ast.Attribute, ast.operator, ast.USub, ast.Load)
+
 Place = tuple[str, str, int]
 
 
@@ -50,6 +52,16 @@ class _Transformer(ast.NodeTransformer):
         if isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List):
             return self._through("times", node.left, node.right)
         return node
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        loop, parts = node.generators[0], list(ast.walk(node.elt))
+        uses_index = any(isinstance(part, ast.Name) and part.id == ast.unparse(loop.target) for part in parts)
+        is_arithmetic = uses_index and all(isinstance(part, _ARITHMETIC) for part in parts)
+        self.generic_visit(node)
+        if len(node.generators) > 1 or loop.ifs or loop.is_async or not is_arithmetic:
+            return node
+        loop.iter = self._through("each", loop.iter)
+        return self._through("collected", node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)

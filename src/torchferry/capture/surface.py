@@ -51,6 +51,10 @@ class Surface(TorchFunctionMode):
             Tensor.new_tensor: lambda x, data, **options: self._tensor(data, **{"dtype": x.dtype} | options),
             **dict.fromkeys([torch.tensor, torch.as_tensor, torch.asarray], self._tensor),
             torch.nn.functional.scaled_dot_product_attention: self._attention,
+            **{
+                getattr(torch, name): functools.partial(self._by_rule, name, [])
+                for name in ("hann_window", "hamming_window")
+            },
             torch.linspace: functools.partial(self._by_rule, "linspace", ["start", "end", "steps"]),
             **{getattr(torch, f"max_pool{n}d"): functools.partial(self._pool, n, torch.amax) for n in (1, 2, 3)},
             **{
@@ -113,15 +117,17 @@ class Surface(TorchFunctionMode):
         return attend(query * scale, *args, scale=1.0, **options) if is_symbolic(scale) else NotImplemented
 
     def _pool(self, rank: int, reduce: Any, *args: Any, **options: Any) -> Any:
-        given = dict(zip(["input", "kernel_size", "stride", "padding"], args)) | options
-        rest = args[4:] if reduce is torch.amax else (1, *args[4:5], *args[6:])
-        is_plain = not any(
-            private.tree_leaves([given.get(name) for name in ("padding", "ceil_mode", "divisor_override")])
+        further = (
+            ["dilation", "ceil_mode"]
+            if reduce is torch.amax
+            else ["ceil_mode", "count_include_pad", "divisor_override"]
         )
-        is_plain &= set(private.tree_leaves([*rest[:1], given.get("dilation", 1)])) == {1} and not any(rest[1:])
-        if not is_plain or not idioms.holds_symbols([given["kernel_size"], given.get("stride")]):
+        given = dict(zip(["input", "kernel_size", "stride", "padding", *further], args)) | options
+        window = [given["kernel_size"], given.get("stride"), given.get("padding", 0)]
+        is_plain = set(private.tree_leaves(given.get("dilation", 1))) == {1} and given.get("count_include_pad", True)
+        if not is_plain or given.get("ceil_mode") or given.get("divisor_override") or not idioms.holds_symbols(window):
             return NotImplemented
-        return pooling.pool_by_size(rank, reduce, given["input"], given["kernel_size"], given.get("stride"))
+        return pooling.pool_by_size(rank, reduce, given["input"], *window)
 
     def _pad(self, x: Tensor, amounts: Any, mode: str = "constant", value: Any = None) -> Any:
         return aten.constant_pad_nd(x, amounts, value) if is_symbolic(value) else NotImplemented

@@ -14,6 +14,7 @@ from onnx_ir.passes import common
 from torchferry.core.contract import Port
 from torchferry.core.errors import ConversionError, UsageError, describe
 from torchferry.graph.builder import shape_of
+from torchferry.graph.operators import schema
 
 _OLDEST = 7  # before it, broadcasting was an attribute, and ONNX's own converter knows how to raise that
 
@@ -36,11 +37,24 @@ def read(path: Path) -> ir.Model:
     for tensor in _tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
             _check_weights_file(tensor, path)
+        elif (
+            isinstance(tensor, ir.serde.TensorProtoTensor)
+            and tensor.raw.HasField("raw_data")
+            and len(tensor.raw.raw_data) != tensor.nbytes
+        ):
+            raise UsageError(f"In {path}, the weights '{tensor.name}' are truncated.")
     try:
         model.graph.sort()
     except ValueError as error:
         raise UsageError(f"The graph in {path} has a cycle: some node depends on its own result.") from error
     for node in model.graph.all_nodes():
+        opset = model.opset_imports.get(node.domain, 0)
+        if (
+            not node.domain
+            and onnx.defs.has(node.op_type, opset)
+            and len(node.inputs) < schema(node.op_type, opset).min_input
+        ):
+            raise UsageError(f"In {path}, the {node.op_type} node '{node.name}' lacks an input.")
         for value in filter(None, node.inputs):
             if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
                 raise UsageError(f"In {path}, the node '{node.name}' reads '{value.name}', which nothing produces.")

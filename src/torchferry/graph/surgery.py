@@ -16,6 +16,8 @@ from torchferry.graph.builder import Value, known
 
 def nodes(graph: ir.Graph, selector: str) -> list[ir.Node]:
     """By name, else by type, else by the name of a result, else by a pattern of names."""
+    if not isinstance(selector, str):
+        raise UsageError(f"Nodes are chosen by one name, type or pattern, not by {selector!r}.")
     every = list(graph.all_nodes())
     for matches in (
         lambda node: node.name == selector,
@@ -105,6 +107,8 @@ def set_axes(graph: ir.Graph, name: str, sizes: Mapping[int, int | str]) -> None
     inputs = {value.name or "": value for value in graph.inputs}
     if name not in inputs:
         raise UsageError(f"The file has no input '{name}'.", hint=suggest(name, inputs))
+    if not isinstance(sizes, Mapping):
+        raise UsageError(f"The axes of '{name}' must be a dict.", hint='For example: {0: "batch", 2: 416}.')
     dims = list(builder.shape_of(inputs[name]) or [])
     for axis, size in sizes.items():
         if not -len(dims) <= axis < len(dims):
@@ -121,12 +125,17 @@ def set_axes(graph: ir.Graph, name: str, sizes: Mapping[int, int | str]) -> None
 
 
 def free_reshapes(graph: ir.Graph, sources: Sequence[Value]) -> None:
-    """Exporters write a fixed batch into their reshapes. Those that follow these inputs get -1 in its place."""
+    """Exporters write a fixed batch into their reshapes. Those that follow these inputs get a free first axis."""
     reached = set(sources)
     for node in graph:
         if node.op_type in ("Shape", "Size") or reached.isdisjoint(node.inputs):
             continue
         reached.update(node.outputs)
         shape = node.outputs[0].shape
-        if node.op_type == "Reshape" and known(node.inputs[1]) is not None and shape and shape.is_static():
-            node.replace_input_with(1, builder.constant(np.array([-1, *shape.numpy()[1:]], np.int64)))
+        if node.op_type != "Reshape" or (wanted := known(node.inputs[1])) is None or not shape or not shape.is_static():
+            continue
+        source = node.inputs[0] and node.inputs[0].shape
+        keeps_rows = isinstance(source, ir.Shape) and len(source) > 0 and source[0] == shape[0]
+        sizes = [0, *wanted[1:]] if keeps_rows else [-1, *shape.numpy()[1:]]
+        node.attributes.pop("allowzero", None)
+        node.replace_input_with(1, builder.constant(np.array(sizes, np.int64)))

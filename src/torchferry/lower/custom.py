@@ -78,7 +78,10 @@ def called(rule: Rule, op: Lowering, node: ir.Node) -> list[Value] | None:
     except (NoEquivalent, ConversionError):
         raise
     except Exception as error:
-        raise UsageError(f"Cannot rewrite the node '{node.name}'. {describe(error)}", origin.raising(error)) from error
+        hint = "Write each step as a node, such as op.Mul(x, 2.0)."
+        raise UsageError(
+            f"Cannot rewrite the node '{node.name}'. {describe(error)}", origin.raising(error), hint
+        ) from error
     results = [results] if isinstance(results, Value) else results
     if results is not None and any(each.uses() or each.is_graph_output() for each in node.outputs[len(results) :]):
         raise UsageError(f"The node '{node.name}' has {len(node.outputs)} outputs, and its replacement {len(results)}.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.graph.builder import Value, constant
+from torchferry.graph.builder import Value, constant, known
 from torchferry.lower.reductions import REDUCTIONS, SOFTMAXES
 from torchferry.lower.rules import Lowering, Rule, raises
 
@@ -75,9 +75,11 @@ def old_resize(
     given = factors or constant(np.array(scales, np.float32))
     if op.target.opset == 10 or (op.target.opset == 9 and op.op_type == "Upsample"):
         return op.native("Resize" if op.target.opset == 10 else "Upsample", x, given, mode=mode.removeprefix("bi"))
-    return op.Resize(
-        x, None, given, mode=mode.removeprefix("bi"), coordinate_transformation_mode="asymmetric", nearest_mode="floor"
-    )
+    attrs = {"mode": mode.removeprefix("bi"), "coordinate_transformation_mode": "asymmetric"}
+    if mode == "nearest" and op.op_type == "Resize" and ((fixed := known(given)) is None or (fixed < 1).any()):
+        # The specification is silent; ONNX Runtime rounds up on the axes that shrink.
+        x, given = op.Resize(x, None, op.Min(given, 1.0), nearest_mode="ceil", **attrs), op.Max(given, 1.0)
+    return op.Resize(x, None, given, nearest_mode="floor", **attrs)
 
 
 @raises("RoiAlign", before=16)

@@ -48,12 +48,15 @@ def _reason(node: ir.Node, source: int, target: Target) -> str | None:
     if not legaliser.is_standard(node):
         return "it is no standard operator"
     attrs = operators.attribute_values(node)
-    if reason := target.objection(node.op_type, operators.given_inputs(node), attrs, len(node.outputs)):
-        return reason
     change = _NEW_MEANING.get(node.op_type)
-    if change is None or (source < change) == (target.opset < change) or _means_the_same(node, attrs):
-        return None
-    return f"its meaning changes at opset {change}"
+    if (
+        change
+        and (source < change) != (target.opset < change)
+        and not _means_the_same(node, attrs)
+        and target.has(node.op_type)
+    ):
+        return f"its meaning changes at opset {change}"
+    return target.objection(node.op_type, operators.given_inputs(node), attrs, len(node.outputs))
 
 
 def _means_the_same(node: ir.Node, attrs: dict[str, Any]) -> bool:

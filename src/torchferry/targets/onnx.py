@@ -40,6 +40,7 @@ def named(text: str) -> Target:
 def write(model: ir.Model, path: Path) -> None:
     """Stamps the IR version of the opset's time, as runtimes reject one that is newer than they are."""
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset_imports[""])])
+    model.ir_version = max(model.ir_version, 4)  # before that, every weight had to be an input
     model.producer_name, model.producer_version = "torchferry", None
     ir.external_data.load_to_model(model)
     if model.ir_version < 10:  # which has no metadata below the model's

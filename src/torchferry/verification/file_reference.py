@@ -95,11 +95,12 @@ class FileReference:
             self._runner.open(self._path)
             yield from outputs
 
-    def trials(self) -> Iterator[tuple[Feed, Outputs]]:
-        """The example, the samples and wider values, each with its outputs."""
-        for feed in filter(None, [self.example, *self.samples, values.wider(self.example, self._random)]):
+    def trials(self) -> Iterator[tuple[Feed, Outputs, float]]:
+        """Inputs with their outputs, and the share of the scale that a difference needs to be more than rounding."""
+        huge = {name: array * 100 if array.dtype.kind == "f" else array for name, array in self.example.items()}
+        for feed, slack in [*((feed, 1e-4) for feed in (self.example, *self.samples)), (huge, 1e-2)]:
             with contextlib.suppress(Rejected):
-                yield feed, self.run(feed)
+                yield feed, self.run(feed), slack
 
     def takes_another(self, label: str, size: int) -> bool:
         for other in (2 * size, size + 32, size + 1, size // 2):

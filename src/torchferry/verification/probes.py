@@ -57,6 +57,8 @@ class Prober:
         self.reference, self.plan, self.axes = reference, plan, plan.domain.axes
         self._random = np.random.default_rng(2)
         self._accepted: list[Sizes] = []
+        #: Limits that were learnt and not kept.
+        self.dropped: list[Limit] = []
 
     def __iter__(self) -> Iterator[Probe]:
         given = list(self.plan.limits)
@@ -64,6 +66,7 @@ class Prober:
             self._accepted.append(self._sizes(probe.feed))
             yield probe
         if not self.plan.learns:
+            self.dropped = [limit for limit in self.plan.limits if limit not in given]
             self.plan.limits = given
 
     def unvaried(self) -> list[str]:

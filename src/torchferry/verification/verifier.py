@@ -56,6 +56,9 @@ class Verifier:
                 raise
             checks.append(Check(probe=probe.label, sizes=sizes, output=name, error=verdict.error, limit=verdict.limit))
             self._notice(probe)
+        if prober.dropped:
+            texts = "; ".join(limit["text"] for limit in prober.dropped)
+            self.journal.warn(f"The original rejects some sizes, so the probes kept to these: {texts}.")
         for name in prober.unvaried():
             self.journal.warn(
                 f"No probe could vary the axis '{name}', so it is not verified. Give a sample of another size."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +50,16 @@ def linspace(op: Tape, start: Any, end: Any, steps: Sym, **_: Any) -> Term:
     gaps = sym.maximum(sym.sub(steps, 1), 1)
     step, is_early = op.Div(op.Sub(end, start), gaps), op.Less(turn, sym.maximum(sym.floordiv(steps, 2), 1))
     return op.cast(op.Where(is_early, op.Add(start, op.Mul(turn, step)), op.Sub(end, op.Mul(op.Sub(gaps, turn), step))))
+
+
+def _window(level: float, op: Tape, length: Sym, periodic: bool = True, *weights: float, **_: Any) -> Term:
+    alpha, beta = (*weights, *(level, 1 - level)[len(weights) :])
+    angle = op.Mul(op.arange(length, FLOAT), sym.div(2 * math.pi, sym.maximum(sym.sub(length, int(not periodic)), 1)))
+    return op.cast(op.Where(sym.eq(length, 1), 1, op.Sub(alpha, op.Mul(op.Cos(angle), beta))))
+
+
+translates("hann_window")(functools.partial(_window, 0.5))
+translates("hamming_window")(functools.partial(_window, 0.54))
 
 
 @translates("eye")

@@ -143,9 +143,14 @@ def max_unpool(x: Tensor, places: Tensor, size: Sequence[int], *_: Any) -> Tenso
     return planes.scatter(-1, places.flatten(-len(size)), x.flatten(-len(size))).unflatten(-1, size)
 
 
-def pool_by_size(rank: int, reduce: Any, x: Tensor, kernel_size: Any, stride: Any = None) -> Tensor:
-    """Unpadded pooling whose window follows a size, which ONNX's attributes cannot."""
+def pool_by_size(rank: int, reduce: Any, x: Tensor, kernel_size: Any, stride: Any, padding: Any) -> Tensor:
+    """Pooling whose window follows a size, which ONNX's attributes cannot."""
     kernels, strides = spread(kernel_size, rank), spread(stride or kernel_size, rank)
+    if any(2 * amount > kernel for amount, kernel in zip(spread(padding, rank), kernels)):
+        raise RuntimeError("The padding must be at most half of the window.")
+    amounts = [amount for amount in spread(padding, rank)[::-1] for _ in range(2)]
+    if any(expression(amount) != 0 for amount in amounts):
+        x = torch.nn.functional.pad(x, amounts, value=-math.inf if reduce is torch.amax else 0)
     for axis, kernel, step in zip(range(x.dim() - rank, x.dim()), kernels, strides):
         if sym.eq(*map(expression, (kernel, x.shape[axis]))) is True:
             x = reduce(x, axis, True)

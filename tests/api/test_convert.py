@@ -195,3 +195,12 @@ def test_export_takes_the_new_options_and_a_stream():
     )
     assert result.inputs[0]["shape"] == ["rows", "image_axis_1"] and limits(result) == ["rows is between 1 and 64"]
     assert len(onnx.load_from_string(stream.getvalue()).graph.input) == 2
+
+
+def test_weights_past_the_limit_go_beside_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchferry.targets.onnx.LARGEST_FILE", 1000)
+    model = nn.Linear(40, 40)
+    result = torchferry.convert(model, torch.ones(2, 40), tmp_path / "m.onnx")
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"] and len(result.files) == 2
+    assert torchferry.convert(result.files[0], None, result.files[0], opset=11).verified
+    assert_matches(result.files[0], model, torch.randn(2, 40))

@@ -158,6 +158,7 @@ def in_a_thread(x):
     [
         (in_a_thread, "does not match"),
         (lambda x: x + torch.randn_like(x), "random numbers"),
+        (lambda x: x * torch.unique_consecutive(x.long(), dim=1).shape[1], "no translation"),
         (lambda x: F.dropout(x, 0.5), "random numbers"),
         (lambda x: x + np.random.rand(), "different outputs"),
     ],

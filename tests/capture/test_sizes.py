@@ -226,6 +226,9 @@ def test_a_side_that_no_probe_reaches_is_named(tmp_path):
     result = torchferry.convert(model, torch.rand(3), tmp_path / "m.onnx")
     assert any("No probe reached" in warning for warning in result.warnings)
     assert_matches(result.files[0], model, torch.tensor([12345.0, 0, 0]))
+    assert not torchferry.convert(
+        model, torch.rand(3), tmp_path / "m.onnx", samples=[torch.tensor([12345.0, 0, 0])]
+    ).warnings
 
 
 def test_values_as_numbers_stay_in_the_graph(tmp_path):

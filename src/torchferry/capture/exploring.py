@@ -57,7 +57,7 @@ class Explorer:
             self.domain.visit(sizes, neighbours=False)
 
     def explore(self) -> Census:
-        self._record(self.subject.example, {}, "the example")
+        self._record([self.subject.example], {}, "the example")
         while True:
             census = Census(self.root, self.domain)
             gaps = [gap for gap in census.gaps if self._open(gap).any()]
@@ -66,11 +66,12 @@ class Explorer:
             self._cross(gaps)
 
     def reach(self) -> None:
-        """Tries inputs of other kinds of values, for the branches on data that were only forced so far."""
-        for label, feed in values.extremes(self.subject.example, self._random):
+        """Tries the samples, and other kinds of values, for the branches on data that were only forced so far."""
+        samples = [(f"sample {number}", feed) for number, feed in enumerate(self.subject.samples, 1)]
+        for label, feed in [*samples, *values.extremes(self.subject.example, self._random)]:
             if (probe := self._plain_run(feed, label)) is not None:
                 recording = self.studio.record(feed, {}, True)
-                if recording.error is None and self._add(recording):
+                if recording.error is None and self._add(recording) and not label.startswith("sample"):
                     self.probes.append(probe)
 
     def _open(self, gap: Gap) -> Mask:
@@ -93,7 +94,7 @@ class Explorer:
         gap.fork.attempts += 1
         first = gap.fork.recording
         if gap.fork.choice.subject.opaque and (self.domain.at(first.sizes) & mask).any():
-            self._record(first.feed, gap.route, "")
+            self._record([first.feed], gap.route, "")
             return
         # A run that crosses many guards at once saves others, and the most general graph is likely among those.
         crossed = np.sum([np.zeros(len(mask)), *(self._open(other) for other in gaps), *self._news()], 0) * mask
@@ -103,13 +104,9 @@ class Explorer:
         )
         sizes = self.domain.nearest(best, self.domain.axes.example)
         assert sizes is not None
-        feeds = list(values.resized(self.subject.example, self.domain.axes, sizes, self._random))
-        accepted = next((feed for feed in feeds if self._runs(feed)), feeds[0])
-        self._record(
-            accepted,
-            gap.route,
-            f"the other side of {gap.fork.choice.origin.place if gap.fork.choice.origin else 'a branch'}",
-        )
+        place = gap.fork.choice.origin.place if gap.fork.choice.origin else "a branch"
+        feeds = values.resized(self.subject.example, self.domain.axes, sizes, self._random)
+        self._record(list(feeds), gap.route, f"the other side of {place}")
 
     def _news(self) -> Iterator[Mask]:
         """For each test on sizes that has only had one outcome so far, where it has the other."""
@@ -136,9 +133,6 @@ class Explorer:
             return refusals.unexplored(subject, where, f"there are more than {RECORDINGS} ways through the model")
         return None
 
-    def _runs(self, feed: Feed) -> bool:
-        return self._plain_run(feed, "") is not None
-
     def _plain_run(self, feed: Feed, label: str) -> Probe | None:
         found: set[CodeType] = set()
         try:
@@ -149,9 +143,10 @@ class Explorer:
         finally:
             self.studio.rewriter.add(found)
 
-    def _record(self, feed: Feed, forced: Mapping[Expr, bool], label: str) -> None:
-        probe = self._plain_run(feed, label)
-        recording = self.studio.record(feed, forced, probe is not None)
+    def _record(self, feeds: list[Feed], forced: Mapping[Expr, bool], label: str) -> None:
+        """Takes the first of the inputs that a plain run accepts. If there is none, the recording shows why."""
+        probe = next(filter(None, (self._plain_run(feed, label) for feed in feeds)), None)
+        recording = self.studio.record(probe.feed if probe else feeds[0], forced, probe is not None)
         if recording.error is None and probe is None and not recording.diverted:
             self._failed.append(recording.sizes)
             return

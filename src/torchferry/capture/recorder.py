@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -43,6 +44,7 @@ class Recorder(private.DispatchMode):
         self.surface: Any = contextlib.nullcontext()
         self._disguising = False
         self._open: list[Any] = []
+        self._refusals = itertools.count()
         tape.need, tape.origin = trail.need, trail.here
         tape.pin = lambda value: trail.pin(value, trail.hints(value))
 
@@ -244,7 +246,7 @@ class Recorder(private.DispatchMode):
         error = refusals.missing(name, str(reason), self.trail.here())
         if not any(map(torch.is_tensor, tree_leaves(result))):
             raise error
-        return self.refused(result, args, error)
+        return self.refused(result, args, error, by_data=torch.Tag.dynamic_output_shape in operator.tags)
 
     def _composite(self, operator: Any, composite: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         dims = [size for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) for size in self.memory.dims(x)]
@@ -322,16 +324,23 @@ class Recorder(private.DispatchMode):
             raise RuntimeError(f"A result of shape {new.shape} cannot be written to a tensor of shape {target.shape}.")
         target.copy_(new)
 
-    def refused(self, result: Any, args: Args, error: ConversionError) -> Any:
-        first = next(filter(torch.is_tensor, tree_leaves(args)), None)
+    def refused(self, result: Any, args: Args, error: ConversionError, by_data: bool = False) -> Any:
+        """A result's sizes are known only if nothing can move them. Otherwise, using them is refused too."""
+        operands = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf) or is_symbolic(leaf)]
+        moving = by_data or any(
+            is_symbolic(x) or any(isinstance(size, Expr) for size in self.memory.dims(x)) for x in operands
+        )
         for output in filter(torch.is_tensor, tree_leaves(result)):
-            like = first is not None and first.shape == output.shape
-            self.memory.bind(output, self._refusal(error, output, self.memory.dims(first) if like else output.shape))
+            term = self._refusal(error, output, [None] * output.dim() if moving else output.shape)
+            self.trail.hints.known.update({size: known for size, known in zip(term.dims, output.shape) if moving})
+            self.memory.bind(output, term)
         return result
 
     def _refusal(self, error: ConversionError, real: Tensor, dims: Sequence[Sym]) -> Term:
         node = Node(REFUSED, attrs={"error": error})
-        return self.tape.special((REFUSED, str(error), tuple(dims)), node, [(DTYPES.get(real.dtype, FLOAT), dims)])[0]
+        return self.tape.special(
+            (REFUSED, str(error), next(self._refusals), tuple(dims)), node, [(DTYPES.get(real.dtype, FLOAT), dims)]
+        )[0]
 
 
 def _plain(value: Any) -> Any:

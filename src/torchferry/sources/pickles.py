@@ -29,8 +29,6 @@ _REBUILDERS = {
 class Inert:
     """Takes the place of any class or function that a file names. It keeps what it is given, and does nothing."""
 
-    pickled_as = ""
-
     def __new__(cls, *_: Any, **__: Any) -> Inert:
         self = super().__new__(cls)
         self.contents = {}
@@ -79,7 +77,7 @@ def _restricted(layers: bool, refused: list[str]) -> types.ModuleType:
             if module == "torch" and re.fullmatch(r"[A-Z]\w+Storage", name):
                 return getattr(torch, name)
             refused.append(f"{module}.{name}")
-            return type("Inert", (Inert,), {"pickled_as": refused[-1]})
+            return Inert
 
     module = types.ModuleType("restricted_pickle")
     vars(module).update(Unpickler=Unpickler, load=lambda file, **options: Unpickler(file, **options).load())

@@ -146,3 +146,13 @@ def test_a_spec_is_read_or_refused(text):
             assert parse([f"x={text}"])
         except UsageError as error:
             assert error.message
+
+
+@pytest.mark.parametrize("name", ["net.PY", "net.v2.py", "random.py"])
+def test_a_file_that_import_cannot_name(tmp_path, name):
+    (tmp_path / name).write_bytes("\ufeffimport torch  # Größe\r\nNet = torch.nn.Tanh\r\n".encode())
+    assert_matches(
+        torchferry.convert(f"{tmp_path / name}:Net", torch.ones(2), tmp_path / "m.onnx").files[0],
+        nn.Tanh(),
+        torch.randn(2),
+    )

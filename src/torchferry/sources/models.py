@@ -77,7 +77,7 @@ def import_folders(source: Source) -> list[Path]:
     if absent := [folder for folder in folders if not folder.is_dir()]:
         raise UsageError(f"--path names {absent[0]}, which is not a folder.")
     home, _ = _split(source.model)
-    if not home.endswith(".py"):
+    if not home.lower().endswith(".py"):
         return folders if folders or not home or home in HUBS else [Path.cwd()]
     file = Path(home).resolve()
     if not file.is_file():
@@ -102,7 +102,7 @@ def _build(source: Source, journal: Journal) -> Built:
             built = HUBS[home](name, pretrained, args)
         journal.note(f"Model: {source.model}({_listed({'pretrained': pretrained} | args)}).")
         return built
-    if home.endswith(".py"):
+    if home.lower().endswith(".py"):
         file = Path(home).resolve()
         module = roots.import_file(file, roots.dotted_name(file, import_folders(source)))
     elif name:

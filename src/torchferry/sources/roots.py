@@ -122,11 +122,12 @@ def dotted_name(file: Path, roots: Sequence[Path]) -> str:
 
 def import_file(file: Path, name: str) -> ModuleType:
     """Falls back on the file's path where its name is taken, or is not one that `import` could spell."""
-    if not _is_installed(name.partition(".")[0]) and "." not in file.stem:
+    if not _is_installed(name.partition(".")[0]) and "." not in file.stem and file.suffix == ".py":
         module = import_module(name)
         if Path(module.__file__ or "") == file:
             return module
-    spec = importlib.util.spec_from_file_location(f"{file.stem.replace('.', '_')}_of_{file.parent.name}", file)
+    loader = importlib.machinery.SourceFileLoader(f"{file.stem.replace('.', '_')}_of_{file.parent.name}", str(file))
+    spec = importlib.util.spec_from_file_location(loader.name, file, loader=loader)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     with running_users_code(f"import {file}"):

@@ -14,6 +14,7 @@ from torchferry.core.errors import ConversionError, UsageError, suggest
 from torchferry.core.request import Example, FilePath
 from torchferry.core.result import Journal, Result
 from torchferry.graph import editing, operators, surgery
+from torchferry.graph.draft import Draft
 from torchferry.lower import Target, custom
 from torchferry.lower.rules import Lowering, NoEquivalent
 from torchferry.pipeline import Order
@@ -26,7 +27,7 @@ class Editor:
     """
 
     def __init__(self, path: Path) -> None:
-        self._draft = file_jobs.Draft(path)
+        self._draft = Draft(path)
         self._graph = self._draft.model.graph
 
     def replace(self, selector: str, by: str | Callable[..., Any], /, **attributes: Any) -> Self:

@@ -22,9 +22,9 @@ def check(
     """Check that a file is valid and loads, and whether a target can take it."""
 
     def job(journal: Journal) -> Review:
-        from torchferry.api import file_jobs
+        from torchferry.api import checking
         from torchferry.targets import onnx
 
-        return file_jobs.check(Path(file), None if wanted is None else onnx.named(wanted), plugins or [], journal)
+        return checking.check(Path(file), None if wanted is None else onnx.named(wanted), plugins or [], journal)
 
     running.run(job, as_json, debug)

@@ -20,6 +20,7 @@ __all__ = ["tree_leaves", "tree_map"]
 
 no_dispatch_modes = _disable_current_modes
 no_function_modes = torch._C.DisableTorchFunction
+parse_schema = torch._C.parse_schema
 shares_memory = torch._C._is_alias_of
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 functional = torch._C._nn

@@ -119,7 +119,7 @@ def _node(node: Any, inputs: list[Any], values: dict[int, Any]) -> Sequence[Any]
         return [_ON_PLAIN_VALUES[name](*inputs)]
     if name in ("index_put_", "index") and isinstance(inputs[1], list):
         return [_indexed(name, *inputs)]
-    schema = torch._C.parse_schema(node.schema())
+    schema = private.parse_schema(node.schema())
     function = getattr(getattr(getattr(torch.ops, library), name), schema.overload_name or "default")
     keywords = {arg.name: value for arg, value in zip(schema.arguments, inputs) if arg.kwarg_only}
     result = function(*inputs[: len(inputs) - len(keywords)], **keywords)

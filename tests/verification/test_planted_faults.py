@@ -77,6 +77,13 @@ def test_the_good_file_passes(good):
     assert torchferry.verify(*good).verified
 
 
+def test_without_an_example_the_files_inputs_serve(good):
+    path, model, _ = good
+    assert torchferry.verify(path, model).verified
+    with pytest.raises(torchferry.ConversionError, match="does not match"):
+        torchferry.verify(path, Head())
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(good, name):
     (path, model, inputs), (plant, words) = good, FAULTS[name]

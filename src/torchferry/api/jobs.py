@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,14 +18,15 @@ from torchferry.compat.scope import Compat
 from torchferry.core import contract, staging
 from torchferry.core.errors import MismatchError, UsageError
 from torchferry.core.patching import LOCK
+from torchferry.core.reference import Feed
 from torchferry.core.request import Example, Source
 from torchferry.core.result import Journal, Result
 from torchferry.graph import files
 from torchferry.runners.runner import Runner
-from torchferry.sources import models
+from torchferry.sources import binding, models
 from torchferry.sources.snapshot import private_randomness
-from torchferry.sources.subject import Subject
-from torchferry.verification import pairing, state
+from torchferry.sources.subject import Subject, unwrapped
+from torchferry.verification import guessing, pairing, state
 from torchferry.verification.candidate import Candidate
 from torchferry.verification.model_reference import ModelReference
 
@@ -64,14 +65,16 @@ def held_against(
     model: ir.Model, path: Path, source: Source, example: Example, journal: Journal
 ) -> Iterator[Candidate]:
     """A graph from a file, with a PyTorch model as its reference."""
-    with scope(journal) as compat, subject_of(source, replace(example, samples=None), compat) as subject:
+    stored = contract.read_valid_for(model.metadata_props, path)
+    made_up = guessing.guesses(files.inputs(model), stored, example, {})
+    with scope(journal) as compat, subject_of(source, replace(example, samples=None), compat, made_up) as subject:
         inputs = pairing.pair(files.inputs(model), list(subject.example), "input")
         outputs = pairing.pair(files.outputs(model), subject.output_names, "output")
         subject.axes = pairing.declared_axes(files.inputs(model), inputs, subject)
         subject.add_samples(example.samples)
         state.settle(subject)
         plan = canonical.study(subject)
-        plan.adopt(contract.read_valid_for(model.metadata_props, path))
+        plan.adopt(stored)
         yield Candidate(model, plan, ModelReference(subject), aliases=inputs | outputs, imported=True)
 
 
@@ -88,11 +91,19 @@ def scope(journal: Journal, keep_ops: Sequence[str] = ()) -> Iterator[Compat]:
 
 
 @contextlib.contextmanager
-def subject_of(source: Source, example: Example, compat: Compat) -> Iterator[Subject]:
+def subject_of(source: Source, example: Example, compat: Compat, made_up: Iterable[Feed] = ()) -> Iterator[Subject]:
+    """Without an example from the user or the model, it takes the first of `made_up` that the model accepts."""
     compat.journal.stage("Loading")
     with models.opened(source, compat) as (model, own_example):
         inputs = own_example if example.inputs is None else example.inputs
-        if inputs is None:
-            raise UsageError("This model brings no example input.", hint="Give one, such as --input x=1x3x224x224.")
-        with contextlib.closing(Subject(model, replace(example, inputs=inputs), compat)) as subject:
+        failure = UsageError("This model brings no example input.", hint="Give one, such as --input x=1x3x224x224.")
+        for each in [inputs] if inputs is not None else (binding.from_feed(unwrapped(model), feed) for feed in made_up):
+            try:
+                subject = Subject(model, replace(example, inputs=each), compat)
+                break
+            except UsageError as error:
+                failure = error
+        else:
+            raise failure
+        with contextlib.closing(subject):
             yield subject

@@ -78,6 +78,11 @@ def bind(model: torch.nn.Module, inputs: Any) -> Call:
     return Call(values, max(len(given.args), len(leading)))
 
 
+def from_feed(model: torch.nn.Module, feed: Mapping[str, Any]) -> Any:
+    """A file's inputs as arguments: by name where forward has them all, else in order."""
+    return dict(feed) if feed.keys() <= {p.name for p in parameters(model)} else tuple(feed.values())
+
+
 def _arguments(inputs: Any, required: int) -> Arguments:
     if isinstance(inputs, Arguments):
         return inputs

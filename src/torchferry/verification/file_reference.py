@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from torchferry.core.contract import Axes, Limit, Port, broken_limit, describe_shape
+from torchferry.core.contract import Axes, Limit, Port, describe_shape
 from torchferry.core.errors import UsageError, suggest
 from torchferry.core.reference import Feed, Outputs, Rejected
 from torchferry.core.request import Arguments, Example
 from torchferry.runners.runner import Runner, RuntimeFailure
 from torchferry.verification import values
-
-_GUESSES = (32, 64, 224, 256, 416, 512, 640, 16, 8, 3, 1)  # for dynamic axes, where the user gives no example
+from torchferry.verification.guessing import guesses, labels_of
 
 
 class FileReference:
@@ -42,9 +40,7 @@ class FileReference:
         self.complaint = ""
         runner.open(self._path)
         for feed in (
-            [_feed(ports, given.inputs)]
-            if given.inputs is not None
-            else _guesses(ports, limits, given, known_sizes, self._random)
+            [_feed(ports, given.inputs)] if given.inputs is not None else guesses(ports, limits, given, known_sizes)
         ):
             with contextlib.suppress(Rejected):
                 self.example, self.expected = feed, self.run(feed)
@@ -142,50 +138,10 @@ def _feed(ports: Sequence[Port], inputs: Any) -> Feed:
     return {port["name"]: feed[port["name"]].astype(port["dtype"]) for port in ports}
 
 
-def _labels(port: Port) -> dict[int, str]:
-    """Axes without a name are taken to go together."""
-    open_axes = [(index, size) for index, size in enumerate(port["shape"]) if not isinstance(size, int) or size < 0]
-    return {index: size if isinstance(size, str) and size != "?" else f"axis_{index}" for index, size in open_axes}
-
-
-def _guesses(
-    ports: Sequence[Port],
-    limits: Sequence[Limit],
-    given: Example,
-    known: Mapping[str, int],
-    random: np.random.Generator,
-) -> Iterator[Feed]:
-    leading = {
-        label for port in ports for index, label in _labels(port).items() if index == 0 and len(port["shape"]) > 1
-    }
-    labels = {label for port in ports for label in _labels(port).values()}
-    for size, batch in itertools.product(_GUESSES if labels - leading else _GUESSES[:1], (2, 1) if leading else (1,)):
-        sizes = {label: batch if label in leading else size for label in labels} | dict(known)
-        sizes |= {
-            label: min(max(sizes[label], low), high)
-            for label, (low, high) in (given.ranges or {}).items()
-            if label in sizes
-        }
-        if not broken_limit(limits, sizes):
-            shapes = [
-                [sizes[_labels(port)[i]] if i in _labels(port) else n for i, n in enumerate(port["shape"])]
-                for port in ports
-            ]
-            yield {port["name"]: _made_up(shape, port["dtype"], random) for port, shape in zip(ports, shapes)}
-
-
-def _made_up(shape: list[Any], dtype: str, random: np.random.Generator) -> np.ndarray:
-    if dtype.startswith("float") or dtype == "uint8":
-        return np.asarray(random.uniform(0, 256, shape) if dtype == "uint8" else random.uniform(-0.5, 1, shape)).astype(
-            dtype
-        )
-    return np.ones(shape, dtype)
-
-
 def _axes(ports: Sequence[Port], example: Feed, given: Example) -> Axes:
     axes, seen = Axes(), dict[str, int]()
     for port in ports:
-        for index, label in _labels(port).items():
+        for index, label in labels_of(port).items():
             size = example[port["name"]].shape[index]
             label = label if seen.setdefault(label, size) == size else f"{port['name']}_axis_{index}"
             axes.labels.setdefault(port["name"], {})[index] = label

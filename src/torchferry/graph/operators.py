@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import string
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -133,6 +134,17 @@ def defining_opset(op_type: str, attrs: Mapping[str, Any]) -> int:
     opsets = range(CANONICAL_OPSET, onnx.defs.onnx_opset_version() + 1)
     fitting = (n for n in opsets if onnx.defs.has(op_type, n) and attrs.keys() <= schema(op_type, n).attributes.keys())
     return next(fitting, opsets[-1])
+
+
+def einsum_subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """The letters of each operand and of the result, with no ellipsis and nothing left implicit."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    specs = left.split(",")
+    widths = [rank - len(spec) + 3 if "..." in spec else 0 for spec, rank in zip(specs, ranks)]
+    batch = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(widths)]
+    lone = "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    result = right.replace("...", batch) if arrow else batch + lone
+    return [spec.replace("...", batch[len(batch) - width :]) for spec, width in zip(specs, widths)], result
 
 
 def node_proto(op_type: str, present: Sequence[bool], attrs: Mapping[str, Any], count: int) -> onnx.NodeProto:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import string
-from collections.abc import Sequence
 
 from torchferry.graph.builder import Value
+from torchferry.graph.operators import einsum_subscripts
 from torchferry.lower.rules import Lowering, lowers
 
 Operand = tuple[Value, str]
@@ -14,22 +13,11 @@ Operand = tuple[Value, str]
 
 @lowers("Einsum", before=12)
 def einsum(op: Lowering, *inputs: Value, equation: str) -> Value:
-    specs, result = _spelled_out(equation, [op.rank(x) for x in inputs])
+    specs, result = einsum_subscripts(equation, [op.rank(x) for x in inputs])
     first, *rest = (_without_repeats(op, x, spec) for x, spec in zip(inputs, specs))
     for index, other in enumerate(rest):
         first = _contract(op, first, other, result + "".join(spec for _, spec in rest[index + 1 :]))
     return _arranged(op, _summed(op, first, result), result)
-
-
-def _spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    specs = left.split(",")
-    widths = [rank - len(spec) + 3 if "..." in spec else 0 for spec, rank in zip(specs, ranks)]
-    batch = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(widths)]
-    lone = "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
-    return [spec.replace("...", batch[len(batch) - width :]) for spec, width in zip(specs, widths)], right.replace(
-        "...", batch
-    ) if arrow else batch + lone
 
 
 def _without_repeats(op: Lowering, x: Value, spec: str) -> Operand:

@@ -16,6 +16,7 @@ from torchferry.capture.tape import BOOL, Random, Tape
 from torchferry.capture.terms import Term
 from torchferry.core import algebra as sym
 from torchferry.core.expr import Expr, Sym
+from torchferry.graph.operators import einsum_subscripts
 
 translates("matmul", "mm", "bmm", "mv", "dot", "linalg_matmul")(lambda op, a, b: op.MatMul(a, b))
 
@@ -37,17 +38,7 @@ def addmm(op: Tape, bias: Term, a: Term, b: Term, *, beta: Any, alpha: Any) -> T
 @translates("einsum")
 def einsum(op: Tape, equation: str, operands: Sequence[Term], **_: Any) -> Term:
     """Spelled out: lower-case letters, no ellipsis, and an explicit result."""
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    specs = left.split(",")
-    spare = [letter for letter in string.ascii_letters if letter not in equation]
-    widths = [x.rank - len(spec) + 3 if "..." in spec else 0 for spec, x in zip(specs, operands)]
-    batch = "".join(spare[: max(widths)])
-    specs = [spec.replace("...", batch[len(batch) - width :]) for spec, width in zip(specs, widths)]
-    right = (
-        right.replace("...", batch)
-        if arrow
-        else batch + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
-    )
+    specs, right = einsum_subscripts(equation, [x.rank for x in operands])
     letters = str.maketrans(dict(zip(dict.fromkeys("".join(specs)), string.ascii_lowercase)))
     return op.Einsum(*map(op.cast, operands), equation=f"{','.join(specs)}->{right}".translate(letters))
 

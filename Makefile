@@ -23,5 +23,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[torchvision,timm,transformers,dev]'
+	$(BIN)/pip install -q -e '.[tensorflow,torchvision,timm,transformers,dev]'
 	touch $@

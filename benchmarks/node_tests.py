@@ -1,10 +1,11 @@
-"""Lowers ONNX's own operator tests to old opsets, and runs each result against the test's expected outputs.
+"""Lowers ONNX's own operator tests to old opsets and other targets, and runs each result against the test's expected outputs.
 
 The legaliser is measured alone, with no verification behind it to turn a wrong file into a refusal.
 """
 
 import argparse
 import collections
+import itertools
 import random
 import sys
 import tempfile
@@ -18,12 +19,13 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 from torchferry.core.errors import ConversionError
+from torchferry.core.result import Journal
 from torchferry.graph import files
-from torchferry.lower import Target, legalise
 from torchferry.runners.runner import Runner, RuntimeFailure
-from torchferry.targets import onnx as target
+from torchferry.targets import choosing
+from torchferry.targets.backend import Backend
 
-GOALS = {13: 0.95, 11: 0.90, 9: 0.75}
+GOALS = {"opset:13": 0.95, "opset:11": 0.90, "opset:9": 0.75, "tf": 0.85}
 
 #: Axes, sizes and scales are given as constants, as they are in real models.
 SETTINGS = {
@@ -61,9 +63,10 @@ class Case:
 
     def passes(self, path: Path, runner: Runner) -> bool:
         runner.open(path)
+        results = runner.run(self.feed)
         return all(
             got.shape == want.shape and got.dtype == want.dtype and _close(got, want)
-            for got, want in zip(runner.run(self.feed).values(), self.expected, strict=True)
+            for got, want in zip((results[port.name] for port in self.model.graph.output), self.expected, strict=True)
         )
 
 
@@ -117,43 +120,46 @@ def _fix_settings(case: Case) -> None:
                 graph.input.remove(next(port for port in graph.input if port.name == name))
 
 
-def verdict(case: Case, opset: int, folder: Path, runner: Runner) -> tuple[str, str]:
+def verdict(case: Case, backend: Backend, folder: Path, runner: Runner) -> tuple[str, str]:
     """Right, refused, or WRONG. A file that is invalid or does not run counts as wrong."""
     onnx.save(case.model, folder / "case.onnx")
     model = files.prepared(files.read(folder / "case.onnx"))
     try:
-        legalise(model, Target(opset), imported=True)
+        backend.lower(model, True, Journal())
+        path = folder / f"lowered_{type(backend).__name__}"
+        backend.write(model, path, files.interface(model, path), runner)
     except ConversionError as error:
-        return "refused", error.message
-    target.write(model, folder / "lowered.onnx")
+        return "WRONG" if isinstance(error, RuntimeFailure) else "refused", error.message
     try:
-        target.check(folder / "lowered.onnx")
-        return ("right", "") if case.passes(folder / "lowered.onnx", runner) else ("WRONG", "other values")
+        backend.check(path, model)
+        return ("right", "") if case.passes(path, runner) else ("WRONG", "other values")
     except ConversionError as error:
         return "WRONG", error.message
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--opset", type=int, action="append", help="by default 13, 11 and 9")
+    parser.add_argument("--for", dest="targets", action="append", help="as for convert; by default opsets 13, 11 and 9")
+    parser.add_argument("--count", type=int, help="only so many, drawn with a fixed seed")
     parser.add_argument("--verbose", action="store_true", help="list the refused cases too")
     options = parser.parse_args()
-    counts = {opset: collections.Counter() for opset in options.opset or GOALS}
-    with tempfile.TemporaryDirectory() as name, Runner() as runner:
-        for case in cases(Path(name), runner):
-            for opset, count in counts.items():
-                word, reason = verdict(case, opset, Path(name), runner)
-                count[word] += 1
-                if word == "WRONG" or (word == "refused" and options.verbose):
-                    print(word, opset, case.name, reason[:300], flush=True)
-    for opset, count in counts.items():
-        print(
-            f"opset {opset}: {count['right']} of {count.total()} right "
-            f"({count['right'] / count.total():.1%}), {count['refused']} refused, {count['WRONG']} wrong"
-        )
-    sys.exit(
-        any(count["WRONG"] or count["right"] < GOALS.get(opset, 0) * count.total() for opset, count in counts.items())
-    )
+    failed = False
+    with tempfile.TemporaryDirectory() as name, Runner() as reference:
+        drawn = list(itertools.islice(cases(Path(name), reference, 0 if options.count else None), options.count))
+        for target in options.targets or list(GOALS)[:3]:
+            backend, count = choosing.choose(Path(), wanted=target), collections.Counter()
+            with Runner(backend.runtime) as runner:
+                for case in drawn:
+                    word, reason = verdict(case, backend, Path(name), runner)
+                    count[word] += 1
+                    if word == "WRONG" or (word == "refused" and options.verbose):
+                        print(word, target, case.name, reason[:300], flush=True)
+            share = count["right"] / count.total()
+            print(
+                f"{target}: {count['right']} of {count.total()} right ({share:.1%}), {count['refused']} refused, {count['WRONG']} wrong"
+            )
+            failed |= count["WRONG"] > 0 or share < GOALS.get(target, 0)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

@@ -198,7 +198,7 @@ def test_export_takes_the_new_options_and_a_stream():
 
 
 def test_weights_past_the_limit_go_beside_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("torchferry.targets.onnx.LARGEST_FILE", 1000)
+    monkeypatch.setattr("torchferry.graph.files.LARGEST_FILE", 1000)
     model = nn.Linear(40, 40)
     result = torchferry.convert(model, torch.ones(2, 40), tmp_path / "m.onnx")
     assert sorted(file.name for file in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"] and len(result.files) == 2

@@ -3,17 +3,18 @@ import sys
 import pytest
 
 from torchferry.runners.runner import Runner, RuntimeFailure
+from torchferry.runners.runtimes import Runtime
 
 
 def test_a_crash_is_a_message(tmp_path):
     worker = [sys.executable, "-c", "import os, sys; print('out of luck', file=sys.stderr, flush=True); os.abort()"]
-    with Runner(worker) as runner, pytest.raises(RuntimeFailure, match=r"crashed.*out of luck"):
+    with Runner(Runtime("It", worker)) as runner, pytest.raises(RuntimeFailure, match=r"crashed.*out of luck"):
         runner.open(tmp_path / "model.onnx")
 
 
 def test_a_hang_is_a_message(tmp_path):
     worker = [sys.executable, "-c", "import time; time.sleep(600)"]
-    with Runner(worker, patience=0.5) as runner, pytest.raises(RuntimeFailure, match="no answer"):
+    with Runner(Runtime("It", worker), patience=0.5) as runner, pytest.raises(RuntimeFailure, match="no answer"):
         runner.open(tmp_path / "model.onnx")
 
 

@@ -10,7 +10,7 @@ from torchferry.api import routing
 from torchferry.core.request import Example, FilePath, Source
 from torchferry.core.result import Journal, Result
 from torchferry.pipeline import Order
-from torchferry.targets import onnx
+from torchferry.targets import choosing
 
 
 def convert(
@@ -37,6 +37,7 @@ def convert(
     keep_unverified: bool = False,
     reference: Any = None,
     dcn_mask: str | None = None,
+    channels_last: bool = False,
 ) -> Result:
     """Writes the model to `path`, once the file has been run and shown to match it.
 
@@ -47,7 +48,9 @@ def convert(
 
     Raises ConversionError, and leaves `path` as it was, if no such file can be made.
     """
-    order = Order(Path(path), onnx.choose(Path(path), to, opset), accept_limits, keep_unverified)
+    order = Order(
+        Path(path), choosing.choose(Path(path), to, opset, None, channels_last), accept_limits, keep_unverified
+    )
     source = Source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins)
     example = Example(inputs, dynamic, ranges, samples, input_names, output_names)
     return routing.convert(source, example, order, Journal(), keep_ops, reference, dcn_mask)
@@ -70,6 +73,7 @@ def verify(
     trust_pickle: bool = False,
     paths: Sequence[FilePath] = (),
     plugins: Sequence[FilePath] = (),
+    channels_last: bool = False,
 ) -> Result:
     """Compares a file from any tool with its model. The probes vary every axis that the file declares dynamic.
 
@@ -79,4 +83,4 @@ def verify(
     example = Example(inputs, dynamic, ranges, samples, input_names, output_names)
     from torchferry.api import jobs
 
-    return jobs.verify(Path(path), source, example, Journal())
+    return jobs.verify(Path(path), source, example, Journal(), channels_last)

@@ -18,6 +18,7 @@ from torchferry.graph.draft import Draft
 from torchferry.lower import Target, custom
 from torchferry.lower.rules import Lowering, NoEquivalent
 from torchferry.pipeline import Order
+from torchferry.targets.onnx import Onnx
 
 
 class Editor:
@@ -75,7 +76,7 @@ class Editor:
 
     def save(self, path: FilePath, inputs: Any = None, samples: Sequence[Any] | None = None) -> Result:
         """Checks the result, compares it with the original, and writes it. `inputs` are for the original file."""
-        return self._save(Order(Path(path), None), Example(inputs, samples=samples), Journal())
+        return self._save(Order(Path(path), Onnx(None)), Example(inputs, samples=samples), Journal())
 
     def _save(self, order: Order, example: Example, journal: Journal) -> Result:
         return file_jobs.deliver(self._draft, example, order, journal)

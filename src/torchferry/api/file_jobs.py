@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchferry import pipeline
 from torchferry.api import original
-from torchferry.core import contract, staging
+from torchferry.core import contract
 from torchferry.core.contract import Axes
 from torchferry.core.domain import Domain
 from torchferry.core.errors import MismatchError, UsageError, shorten
@@ -52,11 +52,10 @@ def convert(
             Example(example.inputs, None, example.ranges, example.samples),
         )
         with (
-            staging.staged(order.path) as stage,
-            Runner() as runner,
-            jobs.held_against(draft.model, draft.path, model, given, journal) as candidate,
+            pipeline.delivery(order, journal) as delivery,
+            jobs.held_against(files.interface(draft.model, draft.path), model, given, journal) as standard,
         ):
-            return pipeline.deliver(lambda: candidate, order, stage, runner, journal)
+            return delivery.deliver(lambda: Candidate(**vars(standard), model=draft.model, imported=True))
 
 
 def deliver(draft: Draft, example: Example, order: pipeline.Order, journal: Journal) -> Result:
@@ -64,8 +63,7 @@ def deliver(draft: Draft, example: Example, order: pipeline.Order, journal: Jour
     if draft.defaults:
         journal.repair(f"Inputs that have a stored value became constants: {shorten(draft.defaults)}.")
     with (
-        staging.staged(order.path) as stage,
-        Runner() as runner,
+        pipeline.delivery(order, journal) as delivery,
         Runner() as second,
         tempfile.TemporaryDirectory() as folder,
     ):
@@ -75,9 +73,11 @@ def deliver(draft: Draft, example: Example, order: pipeline.Order, journal: Jour
         if reference is not None:
             plan.limits += [limit for limit in contract.range_limits(reference.axes) if limit not in plan.limits]
             plan.learns = original.check_freed_axes(draft, reference, journal)
-            if draft.may_change_values and original.report_changes(draft, reference, stage, runner, journal):
+            if draft.may_change_values and original.report_changes(
+                draft, reference, delivery.stage, delivery.runner, journal
+            ):
                 reference = None
-        candidate = Candidate(draft.model, plan, reference, aliases=draft.aliases, imported=True)
+        candidate = Candidate(plan, reference, aliases=draft.aliases, model=draft.model, imported=True)
 
         def as_changed(error: MismatchError) -> list[pipeline.Attempt]:
             if not draft.may_change_values or isinstance(error.__cause__, RuntimeFailure):
@@ -85,4 +85,4 @@ def deliver(draft: Draft, example: Example, order: pipeline.Order, journal: Jour
             journal.warn(f"The edits change the values. {error.message}")
             return [lambda: dataclasses.replace(candidate, reference=None)]
 
-        return pipeline.deliver(lambda: candidate, order, stage, runner, journal, as_changed)
+        return delivery.deliver(lambda: candidate, as_changed)

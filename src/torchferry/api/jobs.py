@@ -9,25 +9,24 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import onnx_ir as ir
-
 from torchferry import pipeline
 from torchferry.capture import canonical
 from torchferry.capture.recording import Manner
 from torchferry.compat.scope import Compat
-from torchferry.core import contract, staging
+from torchferry.core import contract
+from torchferry.core.contract import Interface
 from torchferry.core.errors import MismatchError, UsageError
 from torchferry.core.patching import LOCK
 from torchferry.core.reference import Feed
 from torchferry.core.request import Example, Source
 from torchferry.core.result import Journal, Result
-from torchferry.graph import files
+from torchferry.runners import opening
 from torchferry.runners.runner import Runner
 from torchferry.sources import binding, models
 from torchferry.sources.snapshot import private_randomness
 from torchferry.sources.subject import Subject, unwrapped
 from torchferry.verification import guessing, pairing, state
-from torchferry.verification.candidate import Candidate
+from torchferry.verification.candidate import Standard
 from torchferry.verification.model_reference import ModelReference
 
 
@@ -35,47 +34,46 @@ def convert(
     source: Source, example: Example, order: pipeline.Order, journal: Journal, keep_ops: Sequence[str] = ()
 ) -> Result:
     with (
-        staging.staged(order.path) as stage,
-        Runner() as runner,
+        pipeline.delivery(order, journal) as delivery,
         scope(journal, keep_ops) as compat,
         subject_of(source, example, compat) as subject,
     ):
-        return convert_subject(subject, order, stage, runner)
+        return convert_subject(subject, delivery)
 
 
-def convert_subject(subject: Subject, order: pipeline.Order, stage: Path, runner: Runner) -> Result:
+def convert_subject(subject: Subject, delivery: pipeline.Delivery) -> Result:
     def attempt(manner: Manner) -> pipeline.Attempt:
-        return functools.partial(canonical.capture, subject, manner, order.accept_limits)
+        return functools.partial(canonical.capture, subject, manner, delivery.order.accept_limits)
 
     def retries(error: MismatchError) -> list[pipeline.Attempt]:
         return [attempt(manner) for manner in Manner.after(error, subject.axes)]
 
     state.settle(subject)
-    return pipeline.deliver(attempt(Manner()), order, stage, runner, subject.journal, retries)
+    return delivery.deliver(attempt(Manner()), retries)
 
 
-def verify(path: Path, source: Source, example: Example, journal: Journal) -> Result:
-    model = files.read(path)
-    with Runner() as runner, held_against(model, path, source, example, journal) as candidate:
-        return pipeline.verify(candidate, path, runner, journal)
+def verify(path: Path, source: Source, example: Example, journal: Journal, channels_last: bool) -> Result:
+    with Runner(opening.runtime_of(path)) as runner:
+        interface = opening.describe(path, runner)
+        interface.channels_last |= channels_last
+        with held_against(interface, source, example, journal) as standard:
+            return pipeline.verify(standard, interface, path, runner, journal)
 
 
 @contextlib.contextmanager
-def held_against(
-    model: ir.Model, path: Path, source: Source, example: Example, journal: Journal
-) -> Iterator[Candidate]:
-    """A graph from a file, with a PyTorch model as its reference."""
-    stored = contract.read_valid_for(model.metadata_props, path)
-    made_up = guessing.guesses(files.inputs(model), stored, example, {})
+def held_against(interface: Interface, source: Source, example: Example, journal: Journal) -> Iterator[Standard]:
+    """A PyTorch model as the reference for an existing file."""
+    ports = contract.permuted(interface.inputs, contract.TO_NCHW if interface.channels_last else range(4))
+    made_up = guessing.guesses(ports, interface.valid_for, example, {})
     with scope(journal) as compat, subject_of(source, replace(example, samples=None), compat, made_up) as subject:
-        inputs = pairing.pair(files.inputs(model), list(subject.example), "input")
-        outputs = pairing.pair(files.outputs(model), subject.output_names, "output")
-        subject.axes = pairing.declared_axes(files.inputs(model), inputs, subject)
+        inputs = pairing.pair(ports, list(subject.example), "input")
+        outputs = pairing.pair(interface.outputs, subject.output_names, "output")
+        subject.axes = pairing.declared_axes(ports, inputs, subject)
         subject.add_samples(example.samples)
         state.settle(subject)
         plan = canonical.study(subject)
-        plan.adopt(stored)
-        yield Candidate(model, plan, ModelReference(subject), aliases=inputs | outputs, imported=True)
+        plan.adopt(interface.valid_for)
+        yield Standard(plan, ModelReference(subject), aliases=inputs | outputs)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import numpy as np
 from torchferry.core import contract
 from torchferry.core.contract import Port, describe_shape, describe_sizes
 from torchferry.core.errors import UsageError, suggest
-from torchferry.graph import files
+from torchferry.runners import opening
 from torchferry.runners.runner import Runner
 
 
@@ -19,10 +19,9 @@ class Loaded:
     """Call it with arrays, by name or in order. It returns a dict from each output's name to its array."""
 
     def __init__(self, path: Path) -> None:
-        model = files.read(path)
-        self.inputs, self.outputs = files.inputs(model), files.outputs(model)
-        self.valid_for = contract.read_valid_for(model.metadata_props, path)
-        self._runner = Runner()
+        self._runner = Runner(opening.runtime_of(path))
+        self._interface = interface = opening.describe(path, self._runner)
+        self.inputs, self.outputs, self.valid_for = interface.inputs, interface.outputs, interface.valid_for
         self._runner.open(path)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
@@ -38,7 +37,8 @@ class Loaded:
             raise UsageError(
                 f"The file is valid only where {limit['text']}, and these inputs have {describe_sizes(sizes)}."
             )
-        return self._runner.run(feeds)
+        results = self._runner.run(feeds)
+        return {port["name"]: results[port["name"]] for port in self.outputs}
 
     def close(self) -> None:
         """Ends the runtime's process. That also happens when the object is no longer used."""

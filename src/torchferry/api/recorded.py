@@ -12,12 +12,10 @@ import torch
 from torchferry import pipeline
 from torchferry.api import jobs, torch_style
 from torchferry.compat.scope import Compat
-from torchferry.core import staging
 from torchferry.core.errors import ConversionError, UsageError, shorten, suggest
 from torchferry.core.request import Arguments, Example, Source
 from torchferry.core.result import Journal, Result
 from torchferry.lower import Target
-from torchferry.runners.runner import Runner
 from torchferry.sources import binding, models, roots, scripts, trees
 from torchferry.sources.subject import Subject, to_numpy
 from torchferry.sources.watching import Watched, Watcher
@@ -30,7 +28,8 @@ class Choices:
     module: str | None
     norm_stats: str | None
     calls: int
-    opset_given: bool
+    #: Whether the opset is the script's to choose.
+    takes_opset: bool
 
 
 def record(
@@ -46,8 +45,7 @@ def record(
     watcher = Watcher(choices.module, choices.calls)
     folders = [*models.import_folders(source), script.folder]
     with (
-        staging.staged(order.path) as stage,
-        Runner() as runner,
+        pipeline.delivery(order, journal) as delivery,
         jobs.scope(journal, keep_ops) as compat,
         roots.importable(folders),
     ):
@@ -59,7 +57,7 @@ def record(
             subject = _from_export(exported, choices, source, example, order, compat)
         else:
             subject = _from_calls(_chosen(watcher, journal), choices, source, example, compat)
-        return jobs.convert_subject(subject, order, stage, runner)
+        return jobs.convert_subject(subject, delivery)
 
 
 def _subject(model: torch.nn.Module, seen: Example, source: Source, given: Example, compat: Compat) -> Subject:
@@ -81,8 +79,8 @@ def _from_export(
     if given.input_names and seen.input_names:
         renamed = dict(zip(seen.input_names, given.input_names))
         seen.dynamic = {renamed.get(name, name): axes for name, axes in (seen.dynamic or {}).items()}
-    if not choices.opset_given and isinstance(asked := options.get("opset_version"), int):
-        order.target = Target(max(asked, onnx.LOWEST_OPSET))
+    if choices.takes_opset and isinstance(asked := options.get("opset_version"), int):
+        order.backend.target = Target(max(asked, onnx.LOWEST_OPSET))
         if asked < onnx.LOWEST_OPSET:
             compat.journal.warn(
                 f"The script asks for opset {asked}; the file has {onnx.LOWEST_OPSET}, the lowest that can be written."

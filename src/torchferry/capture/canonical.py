@@ -79,7 +79,7 @@ def _last_resort(subject: Subject, explorer: Explorer, error: MissingOperatorErr
         raise error
     journal = Journal()
     journal.repair(f"Used torch.onnx.export for the whole model. {error.message}")
-    return Candidate(model, _plan(explorer, census), ModelReference(subject), journal, imported=True)
+    return Candidate(_plan(explorer, census), ModelReference(subject), journal, model=model, imported=True)
 
 
 def _merged(subject: Subject, explorer: Explorer, census: Census, journal: Journal) -> Candidate:
@@ -100,7 +100,9 @@ def _merged(subject: Subject, explorer: Explorer, census: Census, journal: Journ
         outputs = [_checked(explorer, output, sym.all_of(*explorer.accepted)) for output in outputs]
     valid = Region(explorer.domain, census.covered)
     inputs, named = explorer.studio.inputs, dict(zip(subject.output_names, outputs))
-    captured = Candidate(assemble(inputs, named, valid), _plan(explorer, census), ModelReference(subject), journal)
+    captured = Candidate(
+        _plan(explorer, census), ModelReference(subject), journal, model=assemble(inputs, named, valid)
+    )
     kept = explorer.recordings[0].kept
     subject.compat.kernels.check_kept([call.name for call in kept])
     if kept:

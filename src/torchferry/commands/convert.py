@@ -6,7 +6,6 @@ from typer import Option
 
 from torchferry.commands import options as o
 from torchferry.commands import running
-from torchferry.core.errors import UsageError
 from torchferry.core.result import Journal, Result
 
 
@@ -31,7 +30,8 @@ def convert(
     keep_ops: o.KeepOps = None,
     accept_limits: o.AcceptLimits = False,
     keep_unverified: o.KeepUnverified = False,
-    wanted: Annotated[str | None, Option("--for", metavar="opset:N", help="The target, as `check` takes it.")] = None,
+    wanted: o.For = None,
+    channels_last: o.ChannelsLast = False,
     reference: Annotated[
         str | None, Option(metavar="MODEL", help="For an ONNX file: verify against this, not the original.")
     ] = None,
@@ -46,14 +46,12 @@ def convert(
     def job(journal: Journal) -> Result:
         from torchferry.api import routing
         from torchferry.pipeline import Order
-        from torchferry.targets import onnx
+        from torchferry.targets import choosing
 
-        if wanted is not None and opset is not None:
-            raise UsageError("Give either --for or --opset.")
-        target = onnx.choose(output, to, opset if wanted is None else onnx.named(wanted).opset)
+        backend = choosing.choose(output, to, opset, wanted, channels_last)
         example = o.example(inputs, dynamic, ranges, samples, input_names, output_names)
         source = o.source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins)
-        order = Order(output, target, accept_limits, keep_unverified)
+        order = Order(output, backend, accept_limits, keep_unverified)
         return routing.convert(source, example, order, journal, keep_ops or [], reference, dcn_mask)
 
     running.run(job, as_json, debug)

@@ -37,6 +37,7 @@ def edit(
         from torchferry.api.editor import Editor
         from torchferry.pipeline import Order
         from torchferry.sources import specs
+        from torchferry.targets.onnx import Onnx
 
         editor = Editor(file)
         for selector, spelled in specs.assignments(replace or [], "--replace", "NODES=OP").items():
@@ -52,7 +53,7 @@ def edit(
                 name, {axis: int(size) if re.fullmatch(r"-?\d+", size) else size for axis, size in sizes.items()}
             )
         editor.rename(specs.assignments(rename or [], "--rename", "OLD=NEW"))
-        return editor._save(Order(output, None), o.example(inputs, None, None, samples, None, None), journal)
+        return editor._save(Order(output, Onnx(None)), o.example(inputs, None, None, samples, None, None), journal)
 
     running.run(job, as_json, debug)
 

@@ -13,7 +13,7 @@ from torchferry.core.request import Arguments, Example, Source
 Texts = list[str] | None
 Files = list[Path] | None
 
-File = Annotated[Path, Argument(metavar="FILE", help="An ONNX file, made by any tool.")]
+File = Annotated[Path, Argument(metavar="FILE", help="A converted file, made by any tool.")]
 Model = Annotated[
     str,
     Argument(
@@ -48,8 +48,12 @@ InputNames = Annotated[Texts, Option(metavar="A,B", help="Names for the file's i
 OutputNames = Annotated[Texts, Option(metavar="A,B", help="Names for the file's outputs.")]
 
 Output = Annotated[Path, Option("--output", "-o", metavar="OUT", help="The file to write.")]
-To = Annotated[str | None, Option(metavar="TARGET", help="The target; by default from OUT's suffix.")]
+To = Annotated[
+    str | None, Option(metavar="TARGET", help="onnx, tf, tf-frozen or tflite; by default from OUT's suffix.")
+]
 Opset = Annotated[int | None, Option(metavar="N", help="The ONNX opset, from 9.  [default: 18]")]
+For = Annotated[str | None, Option("--for", metavar="TARGET", help="opset:N, or a target as --to takes it.")]
+ChannelsLast = Annotated[bool, Option("--channels-last", help="The file's inputs and outputs of four axes are NHWC.")]
 KeepOps = Annotated[Texts, Option("--keep-op", metavar="NAME", help="Keep a custom operator as a custom node.")]
 AcceptLimits = Annotated[
     bool, Option("--accept-limits", help="Where a size cannot stay dynamic, write a file that fails on others.")

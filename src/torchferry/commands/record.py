@@ -38,6 +38,8 @@ def record(
     paths: o.Paths = None,
     to: o.To = None,
     opset: o.Opset = None,
+    wanted: o.For = None,
+    channels_last: o.ChannelsLast = False,
     input_names: o.InputNames = None,
     output_names: o.OutputNames = None,
     plugins: o.Plugins = None,
@@ -53,14 +55,16 @@ def record(
         from torchferry.api import recorded
         from torchferry.pipeline import Order
         from torchferry.sources.scripts import Script
-        from torchferry.targets import onnx
+        from torchferry.targets import choosing, onnx
 
+        backend = choosing.choose(output, to, opset, wanted, channels_last)
+        takes_opset = isinstance(backend, onnx.Onnx) and opset is None and wanted is None
         return recorded.record(
             Script.parse(script),
-            recorded.Choices(module, norm_stats, calls, opset_given=opset is not None),
+            recorded.Choices(module, norm_stats, calls, takes_opset),
             o.source(None, None, weights, weights_key, load_with, trust_pickle, paths, plugins),
             o.example(inputs, dynamic, ranges, samples, input_names, output_names),
-            Order(output, onnx.choose(output, to, opset), accept_limits, keep_unverified),
+            Order(output, backend, accept_limits, keep_unverified),
             journal,
             keep_ops or [],
         )

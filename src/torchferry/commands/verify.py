@@ -21,6 +21,7 @@ def verify(
     input_names: o.InputNames = None,
     output_names: o.OutputNames = None,
     plugins: o.Plugins = None,
+    channels_last: o.ChannelsLast = False,
     as_json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
@@ -31,6 +32,6 @@ def verify(
         source = o.source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins)
         from torchferry.api import jobs
 
-        return jobs.verify(file, source, example, journal)
+        return jobs.verify(file, source, example, journal, channels_last)
 
     running.run(job, as_json, debug)

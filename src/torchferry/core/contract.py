@@ -16,6 +16,7 @@ METADATA_KEY = "torchferry"
 METADATA_VERSION = 1
 
 Sizes = dict[str, int]
+TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 class Port(TypedDict):
@@ -32,6 +33,28 @@ class Limit(TypedDict):
     text: str
     condition: Any
     where: NotRequired[str]
+
+
+@dataclass
+class Interface:
+    """A file of any target, as a program that runs it sees it."""
+
+    inputs: list[Port]
+    outputs: list[Port]
+    valid_for: list[Limit] = field(default_factory=list)
+    #: None for a file from another tool.
+    verified: bool | None = None
+    #: Whether its tensors of four axes are NHWC, where the model's are NCHW.
+    channels_last: bool = False
+    #: The sizes of the dynamic axes at conversion.
+    example: Sizes = field(default_factory=dict)
+
+
+def permuted(ports: Sequence[Port], order: Sequence[int]) -> list[Port]:
+    """Those of four axes with their axes in this order."""
+    return [
+        port | {"shape": [port["shape"][axis] for axis in order]} if len(port["shape"]) == 4 else port for port in ports
+    ]
 
 
 @dataclass
@@ -139,22 +162,30 @@ def broken_limit(limits: Iterable[Limit], sizes: Mapping[str, int]) -> Limit | N
     return None
 
 
-def write_metadata(valid_for: Sequence[Limit], verified: bool) -> str:
-    return json.dumps({"version": METADATA_VERSION, "valid_for": valid_for, "verified": verified})
+def write_metadata(interface: Interface, with_ports: bool = False) -> str:
+    """ONNX names the axes of its ports itself, and keeps them in order. Other formats do not."""
+    stored = {"version": METADATA_VERSION, "valid_for": interface.valid_for, "verified": interface.verified}
+    ports = {"inputs": interface.inputs, "outputs": interface.outputs, "channels_last": interface.channels_last}
+    return json.dumps(stored | (ports if with_ports else {}))
 
 
-def read_valid_for(metadata: Mapping[str, str], file: object) -> list[Limit]:
-    """The limits stored in a file's metadata; none for a file from another tool."""
-    if METADATA_KEY not in metadata:
-        return []
+def read_interface(inputs: list[Port], outputs: list[Port], metadata: str | None, file: object) -> Interface:
+    """From the ports that a file declares, and what we stored in it. A file from another tool has no limits."""
+    if metadata is None:
+        return Interface(inputs, outputs)
     try:
-        stored = json.loads(metadata[METADATA_KEY])
+        stored = json.loads(metadata)
         if stored["version"] > METADATA_VERSION:
             raise UsageError(
                 f"{file} holds torchferry metadata of version {stored['version']}; this release reads "
                 f"up to version {METADATA_VERSION}.",
                 hint="Upgrade torchferry.",
             )
-        return [Limit(text=limit["text"], condition=limit["condition"]) for limit in stored["valid_for"]]
+        ends = (
+            [Port(name=port["name"], shape=list(port["shape"]), dtype=port["dtype"]) for port in stored.get(end, own)]
+            for end, own in (("inputs", inputs), ("outputs", outputs))
+        )
+        limits = [Limit(text=limit["text"], condition=limit["condition"]) for limit in stored["valid_for"]]
+        return Interface(next(ends), next(ends), limits, stored.get("verified"), bool(stored.get("channels_last")))
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"The torchferry metadata in {file} is damaged: {describe(error)}") from error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class ConversionError(Exception):
@@ -32,6 +32,8 @@ class MismatchError(ConversionError):
 
     #: The sizes of the dynamic axes in the probe that failed.
     sizes: dict[str, int] | None = None
+    #: Those in which it differs from the example.
+    changed_axes: Sequence[str] = ()
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -12,25 +12,32 @@ from torchferry.core.errors import UsageError
 
 
 @contextlib.contextmanager
-def staged(destination: Path) -> Iterator[Path]:
+def staged(destination: Path, is_folder: bool = False) -> Iterator[Path]:
     """A path of the same name in a scratch folder on the same disk. The folder is removed afterwards."""
-    if destination.is_dir():
+    if destination.is_dir() and not is_folder:
         raise UsageError(f"Cannot write {destination}: it is a folder.", hint="Name a file, such as model.onnx.")
-    existing = next(folder for folder in destination.absolute().parents if folder.exists())
+    if destination.is_file() and is_folder:
+        raise UsageError(f"Cannot write the folder {destination}: it is a file.")
+    inside = destination.absolute() / "file" if is_folder else destination.absolute()
+    existing = next(folder for folder in inside.parents if folder.exists())
     with writing(destination):
         scratch = tempfile.TemporaryDirectory(prefix=".torchferry-", dir=existing, ignore_cleanup_errors=True)
     with scratch as folder:
-        yield Path(folder) / destination.name
+        yield Path(folder) / ("folder" if is_folder else destination.name)
 
 
 def publish(stage: Path, destination: Path) -> list[str]:
-    """Renames all that is staged. The main file goes last, so that it never lacks its weights."""
-    companions = [file for file in stage.parent.iterdir() if file != stage]
+    """Renames all that is staged. The main file goes last, so that it never lacks its weights.
+
+    A folder that is there already keeps its other files.
+    """
+    source, folder = (stage, destination) if stage.is_dir() else (stage.parent, destination.parent)
+    files = sorted(source.iterdir(), key=lambda file: (file != stage, file))
     with writing(destination):
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        for file in [*companions, stage]:
-            os.replace(file, destination.with_name(file.name))
-    return [str(destination.with_name(file.name)) for file in [stage, *companions]]
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in reversed(files):
+            os.replace(file, folder / file.name)
+    return [str(destination)] if stage.is_dir() else [str(folder / file.name) for file in files]
 
 
 @contextlib.contextmanager

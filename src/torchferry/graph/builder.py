@@ -81,10 +81,7 @@ class Builder:
         key = (self.anchor.graph, op_type, *operands, operators.frozen(attrs), count)
         if key in self._made and not op_type.startswith(_RANDOM):
             return self._made[key]
-        node = ir.Node("", op_type, inputs, operators.attributes(attrs), num_outputs=count, name=self.anchor.name)
-        node.doc_string, node.meta["origin"] = self.anchor.doc_string, self.anchor.meta.get("origin")
-        assert self.anchor.graph is not None
-        self.anchor.graph.insert_before(self.anchor, node)
+        self.anchor.prepend(node := self.like_anchor(op_type, inputs, attrs, count))
         described = [None if value is None else (value.dtype, shape_of(value), _small(value)) for value in inputs]
         with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             for output, (dtype, shape) in zip(node.outputs, operators.infer(op_type, described, attrs, count, opset)):
@@ -94,6 +91,20 @@ class Builder:
             _shape_from_sizes(node.outputs[0], op_type, inputs)
         self._made[key] = node.outputs
         return node.outputs
+
+    def like_anchor(
+        self, op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any] | None = None, count: int = 1
+    ) -> ir.Node:
+        """A node with the anchor's name and origin, in no graph yet."""
+        node = ir.Node("", op_type, inputs, operators.attributes(attrs or {}), num_outputs=count, name=self.anchor.name)
+        node.doc_string, node.meta["origin"] = self.anchor.doc_string, self.anchor.meta.get("origin")
+        return node
+
+    def copy(self, x: Value) -> Value:
+        """A value of its own, as each output of a graph must be."""
+        self.anchor.prepend(node := self.like_anchor("Identity", [x]))
+        node.outputs[0].type, node.outputs[0].shape = x.type, x.shape
+        return node.outputs[0]
 
     def cast(self, x: Value, dtype: ir.DataType | None) -> Value:
         return x if x.dtype == dtype else self.Cast(x, to=dtype)
@@ -113,13 +124,13 @@ class Builder:
         return self.Concat(*(size if isinstance(size, Value) else np.array([size], np.int64) for size in sizes), axis=0)
 
 
-def _entries(vector: Value) -> list[Any] | None:
+def entries(vector: Value) -> list[Any] | None:
     """The numbers of a vector where they are known, a value of one element where there is one, and else None."""
     if (array := known(vector)) is not None:
         return list(array.reshape(-1).tolist())
     producer = vector.producer()
     if producer is not None and producer.op_type == "Concat":
-        parts = [_entries(part) if part else None for part in producer.inputs]
+        parts = [entries(part) if part else None for part in producer.inputs]
         if None not in parts:
             return [entry for part in parts for entry in part or []]
     length = vector.shape[0] if vector.shape is not None and len(vector.shape) == 1 else None
@@ -128,17 +139,50 @@ def _entries(vector: Value) -> list[Any] | None:
 
 def elements(op: Builder, vector: Value) -> list[Any] | None:
     """Each element as a number, or else as a vector of one. None if not even their count is known."""
-    entries = _entries(vector)
-    return entries and [op.Gather(vector, [index]) if entry is None else entry for index, entry in enumerate(entries)]
+    found = entries(vector)
+    return found and [op.Gather(vector, [index]) if entry is None else entry for index, entry in enumerate(found)]
+
+
+def measured(size: Any) -> tuple[Value, int] | None:
+    """The tensor and the axis, if a vector of one element was read off a shape."""
+    node = size.producer() if isinstance(size, Value) else None
+    index = known(node.inputs[1]) if node and node.op_type == "Gather" else None
+    if node and index is not None and node.inputs[0]:
+        node = node.inputs[0].producer()
+    if node is None or node.op_type != "Shape" or (x := node.inputs[0]) is None or x.shape is None:
+        return None
+    axes = range(len(x.shape))[node.attributes.get_int("start") : node.attributes.get_int("end")]
+    return x, axes[0 if index is None else index.item()]
+
+
+def is_size(value: Value) -> bool:
+    """Whether it follows from shapes and constants alone."""
+    if "is_size" not in value.meta:
+        node = value.producer()
+        value.meta["is_size"] = value.const_value is not None or (
+            node is not None
+            and value.shape is not None
+            and len(value.shape) <= 1
+            and node.op_type not in ("If", "Loop", "Range", "ConstantOfShape", "Expand", "Tile")
+            and (node.op_type in ("Shape", "Size") or all(is_size(x) for x in node.inputs if x))
+        )
+    return bool(value.meta["is_size"])
 
 
 def _shape_from_sizes(result: Value, op_type: str, inputs: Sequence[Any]) -> None:
     """ONNX gives up on a shape that is partly constant, and at old opsets even on its rank."""
-    entries = _entries(inputs[-1])
-    if entries is None or (op_type == "Expand" and (inputs[0].shape is None or len(inputs[0].shape) > len(entries))):
+    sizes, source = entries(inputs[-1]), inputs[0].shape if op_type == "Expand" else ()
+    if sizes is None or source is None:
         return
-    lowest = 2 if op_type == "Expand" else 1
-    result.shape = ir.Shape([entry if isinstance(entry, int) and entry >= lowest else None for entry in entries])
+    sizes, lowest = [1] * (len(source) - len(sizes)) + sizes, 2 if op_type == "Expand" else 1
+    dims = [size if isinstance(size, int) and size >= lowest else None for size in sizes]
+    for axis, old in enumerate(source, len(sizes) - len(source)):
+        if isinstance(sizes[axis], int) and sizes[axis] == 1:
+            dims[axis] = old
+    if op_type != "Expand":
+        for axis, found in enumerate(map(measured, sizes)):
+            dims[axis] = found[0].shape[found[1]] if found and found[0].shape else dims[axis]
+    result.shape = ir.Shape(dims)
 
 
 def _folded(op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> np.ndarray | None:

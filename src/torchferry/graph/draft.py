@@ -21,7 +21,7 @@ class Draft:
         ]
         self.path, self.model = path, files.prepared(original)
         self.original_inputs = {port["name"]: port for port in files.inputs(self.model)}
-        self.limits = contract.read_valid_for(self.model.metadata_props, path)
+        self.limits = files.interface(self.model, path).valid_for
         self.may_change_values = False
         #: The original's name for each input and output that has another now.
         self.aliases: dict[str, str] = {}

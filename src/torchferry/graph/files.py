@@ -11,16 +11,26 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
-from torchferry.core.contract import Port
+from torchferry.core import contract
+from torchferry.core.contract import Interface, Port
 from torchferry.core.errors import ConversionError, UsageError, describe
 from torchferry.graph.builder import shape_of
 from torchferry.graph.operators import schema
 
+LARGEST_FILE = 2**31 - 2**26  # the limit of protobuf and of flatbuffers, less room for the graph itself
 _OLDEST = 7  # before it, broadcasting was an attribute, and ONNX's own converter knows how to raise that
 
 
 def is_onnx(model: object) -> bool:
     return isinstance(model, str | Path) and str(model).lower().endswith((".onnx", ".pb"))
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+
+
+def interface(model: ir.Model, path: Path) -> Interface:
+    return contract.read_interface(inputs(model), outputs(model), model.metadata_props.get(contract.METADATA_KEY), path)
 
 
 def read(path: Path) -> ir.Model:

@@ -37,6 +37,12 @@ def _expand(x: np.ndarray, shape: np.ndarray) -> np.ndarray | None:
     return np.broadcast_to(x, target).copy() if np.prod(target) <= max(x.size, LARGEST_GROWTH) else None
 
 
+def _pad(x: np.ndarray, pads: Any, value: Any = None, axes: Any = None, mode: str = "constant") -> np.ndarray | None:
+    widths = np.zeros((x.ndim, 2), np.int64)
+    widths[slice(None) if axes is None else axes] = pads.reshape(2, -1).T
+    return np.pad(x, widths, constant_values=0 if value is None else value.item()) if mode == "constant" else None
+
+
 def _range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> np.ndarray | None:
     short = start.dtype.kind == "i" and (limit - start) // delta <= 16 * LARGEST_GROWTH
     return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype) if short else None
@@ -66,6 +72,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Equal": np.equal,
     "Floor": np.floor,
     "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
     "Less": np.less,
     "LessOrEqual": np.less_equal,
     "Max": lambda *values: np.maximum.reduce(np.broadcast_arrays(*values)),
@@ -75,6 +82,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Neg": np.negative,
     "Not": np.logical_not,
     "Or": np.logical_or,
+    "Pad": _pad,
     "Range": _range,
     "Sign": np.sign,
     "Sin": np.sin,

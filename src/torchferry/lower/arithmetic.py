@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from torchferry.graph.builder import Value, known
-from torchferry.lower.rules import Lowering, T, lowers
+from torchferry.lower.rules import Lowering, T, decomposes, lowers
 
 
 def is_float(x: Value) -> bool:
@@ -24,7 +24,7 @@ def equal(op: Lowering, a: Value, b: Value) -> Value | None:
     return op.Not(functools.reduce(op.Or, unequal))
 
 
-@lowers("LessOrEqual", "GreaterOrEqual", before=12)
+@decomposes("LessOrEqual", "GreaterOrEqual", before=12)
 def or_equal(op: Lowering, a: Value, b: Value) -> Value:
     a, b = (a, b) if op.op_type == "LessOrEqual" else (b, a)
     return op.Or(op.Less(a, b), op.Equal(a, b)) if is_float(a) else op.Not(op.Greater(a, b))
@@ -32,8 +32,11 @@ def or_equal(op: Lowering, a: Value, b: Value) -> Value:
 
 @lowers("Max", "Min", before=12)
 def whole_extreme(op: Lowering, *values: Value) -> Value | None:
-    if is_float(values[0]):
-        return None
+    return None if is_float(values[0]) else extreme(op, *values)
+
+
+@decomposes("Max", "Min")
+def extreme(op: Lowering, *values: Value) -> Value:
     beats = "Greater" if op.op_type == "Max" else "Less"
     return functools.reduce(lambda a, b: op.Where(op.call(beats, a, b), a, b), values)
 
@@ -49,11 +52,16 @@ def clip(op: Lowering, x: Value, low: Value | None = None, high: Value | None = 
         )
         if lowest <= highest:
             return op.native("Clip", x, min=lowest, max=highest)
+    return clamped(op, x, low, high)
+
+
+@decomposes("Clip")
+def clamped(op: Lowering, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     x = x if low is None else op.Max(x, low)
     return op.Identity(x) if high is None else op.Min(x, high)
 
 
-@lowers("Relu", before=14)
+@decomposes("Relu", before=14)
 def whole_relu(op: Lowering, x: Value) -> Value | None:
     return None if is_float(x) else op.Max(x, 0)
 
@@ -85,7 +93,7 @@ def mod(op: Lowering, a: Value, b: Value, *, fmod: int = 0) -> Value:
     return op.cast(rest, dtype)
 
 
-@lowers("Round", before=11)
+@decomposes("Round", before=11)
 def round_to_even(op: Lowering, x: Value) -> Value:
     below = op.Floor(x)
     excess, is_odd = op.Sub(x, below), op.Greater(op.Sub(below, op.Mul(op.Floor(op.Mul(below, 0.5)), 2.0)), 0.5)
@@ -94,9 +102,9 @@ def round_to_even(op: Lowering, x: Value) -> Value:
     )
 
 
-@lowers("IsInf", before=20)
+@decomposes("IsInf", before=20)
 def is_inf(op: Lowering, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value | None:
-    if op.target.opset >= 10 and x.dtype in (T.FLOAT, T.DOUBLE):
+    if op.target.has("IsInf") and x.dtype in (T.FLOAT, T.DOUBLE):
         return None
     x = x if x.dtype == T.DOUBLE else op.cast(x, T.FLOAT)
     largest = np.finfo(np.float64 if x.dtype == T.DOUBLE else np.float32).max
@@ -105,17 +113,17 @@ def is_inf(op: Lowering, x: Value, *, detect_negative: int = 1, detect_positive:
     )
 
 
-@lowers("HardSwish", before=14)
+@decomposes("HardSwish", before=14)
 def hard_swish(op: Lowering, x: Value) -> Value:
     return op.Mul(x, op.HardSigmoid(x, alpha=1 / 6, beta=0.5))
 
 
-@lowers("BitwiseNot", before=18)
+@decomposes("BitwiseNot", before=18)
 def bitwise_not(op: Lowering, x: Value) -> Value:
     return op.cast(op.Sub(-1, op.cast(x, T.INT64)), x.dtype)
 
 
-@lowers("BitwiseAnd", "BitwiseOr", "BitwiseXor", before=18)
+@decomposes("BitwiseAnd", "BitwiseOr", "BitwiseXor", before=18)
 def bitwise(op: Lowering, a: Value, b: Value) -> Value:
     """Each follows from the bits that both numbers have, and those are found one by one."""
     assert a.dtype is not None
@@ -142,30 +150,30 @@ def bitwise(op: Lowering, a: Value, b: Value) -> Value:
 
 
 def _along(op: Lowering, x: Value, values: Value, axis: int) -> Value:
-    return values if op.rank(values) == 0 else op.Reshape(values, [-1] + [1] * (op.rank(x) - 1 - axis % op.rank(x)))
+    return values if op.rank(values) == 0 else op.along(values, axis, op.rank(x))
 
 
-@lowers("QuantizeLinear", before=13)
+@decomposes("QuantizeLinear", before=13)
 def quantize(
     op: Lowering, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **newer: Any
 ) -> Value | None:
     dtype = zero.dtype if zero else T.UINT8
     if dtype not in (T.UINT8, T.INT8) or newer.get("block_size") or newer.get("output_dtype"):
         return None
-    if op.target.opset >= 10 and op.rank(scale) == 0:
+    if op.target.has(op.op_type) and op.rank(scale) == 0:
         return op.native("QuantizeLinear", x, scale, zero)
     steps = op.Round(op.Div(op.cast(x, scale.dtype), _along(op, x, scale, axis)))
     shifted = op.Add(steps, _along(op, x, op.cast(zero, scale.dtype), axis)) if zero else steps
     return op.cast(op.Clip(shifted, dtype.min, dtype.max), dtype)
 
 
-@lowers("DequantizeLinear", before=13)
+@decomposes("DequantizeLinear", before=13)
 def dequantize(
     op: Lowering, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **newer: Any
 ) -> Value | None:
     if x.dtype not in (T.UINT8, T.INT8, T.INT32) or newer.get("block_size") or newer.get("output_dtype"):
         return None
-    if op.target.opset >= 10 and op.rank(scale) == 0:
+    if op.target.has(op.op_type) and op.rank(scale) == 0:
         return op.native("DequantizeLinear", x, scale, zero)
     steps = op.cast(x, scale.dtype)
     return op.Mul(
@@ -173,7 +181,7 @@ def dequantize(
     )
 
 
-@lowers("Cast", before=19)
+@decomposes("Cast", before=19)
 def cast(op: Lowering, x: Value, *, to: int, **_: Any) -> Value:
     """The further attributes matter only for types that are newer still."""
     if T(to) not in op.target.types("Cast", 0):

@@ -1,17 +1,15 @@
-"""Einsum as matrix products."""
+"""Einsum, and products with vectors, as matrix products."""
 
 from __future__ import annotations
 
-import functools
-
 from torchferry.graph.builder import Value
 from torchferry.graph.operators import einsum_subscripts
-from torchferry.lower.rules import Lowering, lowers
+from torchferry.lower.rules import Lowering, decomposes
 
 Operand = tuple[Value, str]
 
 
-@lowers("Einsum", before=12)
+@decomposes("Einsum", before=12)
 def einsum(op: Lowering, *inputs: Value, equation: str) -> Value:
     specs, result = einsum_subscripts(equation, [op.rank(x) for x in inputs])
     first, *rest = (_without_repeats(op, x, spec) for x, spec in zip(inputs, specs))
@@ -25,9 +23,7 @@ def _without_repeats(op: Lowering, x: Value, spec: str) -> Operand:
     for first, letter in enumerate(spec):
         if (second := spec.rfind(letter)) != first:
             place = op.arange(op.size(x, first))
-            rows, columns = (
-                op.Reshape(place, [-1 if i == axis else 1 for i in range(len(spec))]) for axis in (first, second)
-            )
+            rows, columns = (op.along(place, axis, len(spec)) for axis in (first, second))
             diagonal = op.ReduceSum(op.Where(op.Equal(rows, columns), x, 0), [second], keepdims=0)
             return _without_repeats(op, diagonal, spec[:second] + spec[second + 1 :])
     return x, spec
@@ -54,10 +50,17 @@ def _contract(op: Lowering, a: Operand, b: Operand, needed: str) -> Operand:
 
     def matrices(operand: Operand, first: str, second: str) -> Value:
         x = _arranged(op, operand, batch + first + second)
-        merged = [functools.reduce(op.Mul, sizes(operand, group) or [op.shape(1)]) for group in (first, second)]
+        merged = [op.product(sizes(operand, group)) for group in (first, second)]
         return x if len(first) == len(second) == 1 else op.Reshape(x, op.shape(*[0] * len(batch), *merged))
 
     product = op.MatMul(matrices(a, rows, inner), matrices(b, inner, columns))
     if not len(rows) == len(columns) == 1:
         product = op.Reshape(product, op.shape(*[0] * len(batch), *sizes(a, rows), *sizes(b, columns)))
     return product, batch + rows + columns
+
+
+@decomposes("MatMul")
+def vectors_as_matrices(op: Lowering, a: Value, b: Value) -> Value | None:
+    if op.rank(b) == 1:
+        return op.Squeeze(op.MatMul(a, op.Unsqueeze(b, [1])), [-1])
+    return op.Squeeze(op.MatMul(op.Unsqueeze(a, [0]), b), [-2]) if op.rank(a) == 1 else None

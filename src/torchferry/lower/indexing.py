@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 
 import numpy as np
+import onnx_ir as ir
 
 from torchferry.graph.builder import Value, known
 from torchferry.lower.arithmetic import is_float
-from torchferry.lower.rules import Lowering, T, lowers
+from torchferry.lower.rules import Lowering, T, decomposes, lowers
 
 #: For each reduction: how two values combine, and how an axis is reduced.
 _REDUCTIONS = {
@@ -19,16 +20,43 @@ _REDUCTIONS = {
 }
 
 
+def never_negative(value: Value) -> bool:
+    """As far as the nodes that it comes from show."""
+    if (fixed := known(value)) is not None or (node := value.producer()) is None:
+        return fixed is not None and bool((fixed >= 0).all())
+    if "never_negative" not in value.meta:
+        value.meta["never_negative"] = (node.op_type, value.index()) == ("TopK", 1) or _never_negative(node)
+    return bool(value.meta["never_negative"])
+
+
+def _never_negative(node: ir.Node) -> bool:
+    inputs = [x for x in node.inputs if x]
+    match node.op_type:
+        case "Shape" | "NonZero" | "ArgMax" | "ArgMin" | "Abs" | "NonMaxSuppression":
+            return True
+        case "Max":
+            return any(map(never_negative, inputs[::-1]))
+        case "Mod" if not node.attributes.get_int("fmod"):
+            return never_negative(inputs[1])
+        case "Range":
+            return never_negative(inputs[0]) and never_negative(inputs[2])
+        case "Concat" | "Add" | "Mul" | "Div" | "Min" | "Where":
+            return all(map(never_negative, inputs[node.op_type == "Where" :]))
+        case "Reshape" | "Squeeze" | "Unsqueeze" | "Transpose" | "Gather" | "Slice" | "Expand" | "Identity":
+            return never_negative(inputs[0])
+    return False
+
+
 def _from_the_front(op: Lowering, indices: Value, size: Value) -> Value:
     indices = op.cast(indices, T.INT64)
-    if (fixed := known(indices)) is not None and (fixed >= 0).all():
+    if never_negative(indices):
         return indices
     return op.Add(indices, op.Mul(op.cast(op.Less(indices, 0), T.INT64), op.Squeeze(size, [0])))
 
 
 def _along(op: Lowering, count: Value, axis: int, rank: int) -> Value:
     """0, 1, 2 and so on, along one of `rank` axes."""
-    return op.Reshape(op.arange(count), [-1 if each == axis else 1 for each in range(rank)])
+    return op.along(op.arange(count), axis, rank)
 
 
 def _flat(op: Lowering, x: Value, coordinates: list[Value]) -> Value:
@@ -45,22 +73,27 @@ def _coordinates(op: Lowering, x: Value, indices: Value, first: int) -> list[Val
     return [_from_the_front(op, op.take(indices, column, last), op.size(x, first + column)) for column in range(depth)]
 
 
-@lowers("Gather", before=11)
+@decomposes("Gather", before=11)
 def gather(op: Lowering, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return op.native("Gather", x, _from_the_front(op, indices, op.size(x, axis)), axis=axis)
 
 
-@lowers("GatherElements", before=11)
-def gather_elements(op: Lowering, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def _elements(op: Lowering, x: Value, indices: Value, axis: int) -> Value:
+    """The places in the flattened x that indices along one axis mean."""
     rank = op.rank(x)
     coordinates = [_along(op, op.size(indices, each), each, rank) for each in range(rank)]
     coordinates[axis] = _from_the_front(op, indices, op.size(x, axis))
-    return op.take(op.Reshape(x, [-1]), _flat(op, x, coordinates))
+    return _flat(op, x, coordinates)
 
 
-@lowers("GatherND", before=12)
+@decomposes("GatherElements", before=11)
+def gather_elements(op: Lowering, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return op.take(op.Reshape(x, [-1]), _elements(op, x, indices, axis))
+
+
+@decomposes("GatherND", before=12)
 def gather_nd(op: Lowering, x: Value, indices: Value, *, batch_dims: int = 0) -> Value | None:
-    if op.target.opset == 11 and not batch_dims:
+    if op.target.has("GatherND") and not batch_dims:
         return None
     batch = [_along(op, op.size(x, axis), axis, op.rank(indices) - 1) for axis in range(batch_dims)]
     coordinates = [*batch, *_coordinates(op, x, indices, batch_dims)]
@@ -98,13 +131,42 @@ def scatter_nd(op: Lowering, x: Value, indices: Value, updates: Value, *, reduct
     if _is_native(op, reduction):
         return None
     coordinates = _coordinates(op, x, indices, 0)
-    width = functools.reduce(op.Mul, (op.size(x, axis) for axis in range(len(coordinates), op.rank(x))), op.shape(1))
+    width = op.product(op.sizes(x)[len(coordinates) :])
     rows, news = (op.Reshape(each, op.shape(-1, width)) for each in (x, updates))
     places = op.Expand(op.Reshape(_flat(op, x, coordinates), [-1, 1]), op.shape(1, width))
     return op.Reshape(op.ScatterElements(rows, places, news, axis=0, reduction=reduction), op.Shape(x))
 
 
-@lowers("OneHot", before=11)
+@decomposes("ScatterElements")
+def scatter_elements_as_rows(
+    op: Lowering, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    return _scattered_rows(op, x, _elements(op, x, indices, axis), updates, op.rank(x), reduction)
+
+
+@decomposes("ScatterND")
+def scatter_nd_as_rows(op: Lowering, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    coordinates = _coordinates(op, x, indices, 0)
+    return _scattered_rows(op, x, _flat(op, x, coordinates), updates, len(coordinates), reduction)
+
+
+def _scattered_rows(op: Lowering, x: Value, places: Value, updates: Value, depth: int, reduction: str) -> Value:
+    """The one scatter that engines are asked for: whole rows of a matrix, at places that are not negative."""
+    sizes, places = op.sizes(x), op.Reshape(places, [-1, 1])
+    rows, news = (
+        op.Reshape(each, op.shape(count, op.product(sizes[depth:])), allowzero=1)
+        for each, count in ((x, op.product(sizes[:depth])), (updates, op.size(places, 0)))
+    )
+    written = op.native("ScatterND", rows, places, news, reduction=None if reduction == "none" else reduction)
+    return op.Reshape(written, op.shape(*sizes), allowzero=1)
+
+
+@decomposes("Compress")
+def compress(op: Lowering, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    return op.take(op.Reshape(x, [-1]) if axis is None else x, op.Reshape(op.NonZero(condition), [-1]), axis or 0)
+
+
+@decomposes("OneHot", before=11)
 def one_hot(op: Lowering, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     rank, count = op.rank(indices) + 1, op.Reshape(op.cast(depth, T.INT64), [1])
     hot = op.Equal(
@@ -113,12 +175,12 @@ def one_hot(op: Lowering, indices: Value, depth: Value, values: Value, *, axis: 
     return op.take(values, op.cast(hot, T.INT64))
 
 
-@lowers("ReverseSequence", before=10)
+@decomposes("ReverseSequence", before=10)
 def reverse_sequence(op: Lowering, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     rank = op.rank(x)
     time, length = (
         _along(op, op.size(x, time_axis), time_axis, rank),
-        op.Reshape(lengths, [-1 if each == batch_axis else 1 for each in range(rank)]),
+        op.along(lengths, batch_axis, rank),
     )
     source = op.Where(op.Less(time, length), op.Sub(op.Sub(length, 1), time), time)
     return op.GatherElements(x, op.Expand(source, op.Shape(x)), axis=time_axis)

@@ -7,10 +7,10 @@ from typing import Any
 
 from torchferry.graph.builder import Value, known
 from torchferry.lower.reductions import END
-from torchferry.lower.rules import Lowering, T, lowers
+from torchferry.lower.rules import Lowering, T, decomposes, lowers
 
 
-@lowers("Gelu", before=20)
+@decomposes("Gelu", before=20)
 def gelu(op: Lowering, x: Value, *, approximate: str = "none") -> Value:
     # Runtimes fuse exactly these arrangements.
     if approximate == "none":
@@ -36,6 +36,48 @@ def group_norm(op: Lowering, x: Value, scale: Value, bias: Value, *, num_groups:
     )
 
 
+@decomposes("GroupNorm")
+def group_norm_by_axes(op: Lowering, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float) -> Value:
+    """Only the channels are split, so the other axes may lie anywhere in memory."""
+    batch, channels, *space = op.sizes(x)
+    grouped = op.Reshape(x, op.shape(batch, num_groups, op.Div(channels, num_groups), *space), allowzero=1)
+    normal = _standardised(op, grouped, list(range(2, len(space) + 3)), epsilon)
+    return _scaled(op, op.Reshape(normal, op.shape(batch, channels, *space), allowzero=1), scale, bias)
+
+
+@decomposes("InstanceNormalization")
+def instance_norm(op: Lowering, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return _scaled(op, _standardised(op, x, list(range(2, op.rank(x))), epsilon), scale, bias)
+
+
+def _standardised(op: Lowering, x: Value, axes: list[int], epsilon: float) -> Value:
+    centred = op.Sub(x, op.ReduceMean(x, axes))
+    return op.Div(centred, op.Sqrt(op.Add(op.ReduceMean(op.Pow(centred, 2.0), axes), epsilon)))
+
+
+def _scaled(op: Lowering, x: Value, scale: Value, bias: Value) -> Value:
+    """Channel by channel."""
+    for op_type, vector, neutral in ("Mul", scale, 1), ("Add", bias, 0):
+        if (fixed := known(vector)) is None or (fixed != neutral).any():
+            x = op.call(op_type, x, op.along(op.cast(vector, x.dtype), 0, max(op.rank(x) - 1, 1)))
+    return x
+
+
+@decomposes("LpNormalization")
+def lp_norm(op: Lowering, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    norm = op.call(f"ReduceL{p}", x, [axis])
+    return op.Div(x, op.Where(op.Greater(norm, 0.0), norm, 1.0))
+
+
+@decomposes("LRN")
+def local_response_norm(
+    op: Lowering, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    squares, channels = op.Pad(op.Mul(x, x), [(size - 1) // 2, size // 2], None, [1]), op.size(x, 1)
+    total = op.Sum(*(op.Slice(squares, [first], op.Add(channels, first), [1]) for first in range(size)))
+    return op.Div(x, op.Pow(op.Add(op.Mul(total, alpha / size), bias), beta))
+
+
 @lowers("RMSNorm")
 def rms_norm(op: Lowering, x: Value, scale: Value, *, axis: int, epsilon: float) -> Value:
     if op.target.opset >= 23:
@@ -54,7 +96,7 @@ def roll(op: Lowering, x: Value, shift: Value, *, axis: int) -> Value:
     return op.Concat(op.Slice(x, cut, [END], [axis]), op.Slice(x, [0], cut, [axis]), axis=axis)
 
 
-@lowers("LayerNormalization", before=17)
+@decomposes("LayerNormalization", before=17)
 def layer_norm(
     op: Lowering, x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, **_: Any
 ) -> list[Value]:
@@ -67,7 +109,7 @@ def layer_norm(
     return [op.Add(scaled, bias) if bias else scaled, mean, op.Reciprocal(deviation)]
 
 
-@lowers("BatchNormalization", before=14)
+@decomposes("BatchNormalization", before=14)
 def training_batch_norm(
     op: Lowering, x: Value, *given: Value, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
 ) -> list[Value] | None:
@@ -80,12 +122,29 @@ def training_batch_norm(
     return [op.BatchNormalization(x, scale, bias, mean, variance, epsilon=epsilon), *updated]
 
 
+@decomposes("BatchNormalization")
+def batch_norm(
+    op: Lowering, x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, epsilon: float = 1e-5, **_: Any
+) -> Value:
+    factor = op.Div(scale, op.Sqrt(op.Add(variance, epsilon)))
+    return _scaled(op, x, factor, op.Sub(bias, op.Mul(mean, factor)))
+
+
+@decomposes("Gemm")
+def gemm_as_product(
+    op: Lowering, a: Value, b: Value, c: Value | None = None, *, alpha: float = 1.0, beta: float = 1.0, **flags: int
+) -> Value:
+    a, b = (op.Transpose(x, perm=[1, 0]) if flags.get(flag) else x for x, flag in ((a, "transA"), (b, "transB")))
+    product = op.MatMul(a, b) if alpha == 1 else op.Mul(op.MatMul(a, b), alpha)
+    return product if c is None or beta == 0 else op.Add(product, c if beta == 1 else op.Mul(c, beta))
+
+
 @lowers("Gemm", before=11)
 def gemm(op: Lowering, a: Value, b: Value, c: Value | None = None, **attrs: Any) -> Value | None:
     return None if c else op.native("Gemm", a, b, [0], **attrs)
 
 
-@lowers("RNN", "GRU", "LSTM", before=14)
+@decomposes("RNN", "GRU", "LSTM", before=14)
 def batch_first(op: Lowering, *inputs: Value | None, layout: int = 0, **attrs: Any) -> list[Value] | None:
     if not layout:
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Sequence
 from pathlib import PureWindowsPath
 
 import onnx
@@ -10,10 +11,10 @@ import onnx_ir as ir
 
 from torchferry.core.errors import ConversionError
 from torchferry.graph import editing, operators
-from torchferry.graph.builder import Made
+from torchferry.graph.builder import Made, is_size, measured
 from torchferry.lower import custom
 from torchferry.lower.rules import LOWERINGS, Lowering, NoEquivalent
-from torchferry.lower.target import Target
+from torchferry.lower.target import Engine, Inputs, Target
 
 
 def legalise(model: ir.Model, target: Target, imported: bool = False) -> None:
@@ -24,15 +25,36 @@ def legalise(model: ir.Model, target: Target, imported: bool = False) -> None:
     source = model.opset_imports[""]
     if refused := rewrite(model, target, imported):
         node, reason = next(iter(refused.items()))
-        lowest = [_lowest_opset(each, target, source) for each in refused]
-        higher = "" if None in lowest else f"Use --opset {max(filter(None, lowest))} or higher, or cut"
-        raise ConversionError(
-            f"Cannot convert to {target}: {node.op_type} has no equivalent there, as {reason}.",
-            source_line(node) or f"node '{node.name}'",
-            f"{higher or 'Cut'} the graph before this node (torchferry edit --cut-outputs).",
-        )
+        lowest = [None if isinstance(target, Engine) else _lowest_opset(each, target, source) for each in refused]
+        way_out = _fixing(node) if None in lowest else f"Use --opset {max(filter(None, lowest))} or higher"
+        raise refusal(node, target, reason, way_out)
     model.opset_imports[""] = target.opset
     editing.tidy(model)
+
+
+def refusal(node: ir.Node, target: Target, reason: str, way_out: str | None = None) -> ConversionError:
+    return ConversionError(
+        f"Cannot convert to {target}: {node.op_type} has no equivalent there, as {reason}.",
+        source_line(node) or f"node '{node.name}'",
+        f"{f'{way_out}, or cut' if way_out else 'Cut'} the graph before this node (torchferry edit --cut-outputs).",
+    )
+
+
+def _fixing(node: ir.Node) -> str | None:
+    """The dynamic axes from which the node's inputs are computed, if any are."""
+    pending, seen, sizes = [x for x in node.inputs if x and is_size(x)], set(), set()
+    while pending:
+        if (value := pending.pop()) not in seen and (producer := value.producer()) is not None:
+            seen.add(value)
+            if value.shape == (1,) and (found := measured(value)) and found[0].shape:
+                sizes |= set(re.findall(r"\w+", str(found[0].shape[found[1]])))
+            else:
+                pending += filter(is_size, filter(None, producer.inputs))
+    inputs = node.graph.inputs if node.graph else []
+    axes = dict.fromkeys(
+        str(size) for x in inputs for size in x.shape or () if str(size) in sizes and not isinstance(size, int)
+    )
+    return f"Fix {' and '.join(map(repr, axes))}, by leaving that out of --dynamic" if axes else None
 
 
 def rewrite(model: ir.Model, target: Target, imported: bool) -> dict[ir.Node, str]:
@@ -55,19 +77,39 @@ def _rewritten(op: Lowering, source: int, imported: bool) -> list[ir.Value] | No
     node, target, attrs = op.anchor, op.target, operators.attribute_values(op.anchor)
     inputs, count = operators.given_inputs(node), len(node.outputs)
     if node.domain == operators.OWN_DOMAIN:
-        return list(op.emit(node.op_type, inputs, attrs, count))
+        return _in_single_precision(op, inputs, lambda wide: op.emit(node.op_type, wide, attrs, count))
     if not is_standard(node):
-        return custom.expanded(op, node) if imported else None
+        results = custom.expanded(op, node) if imported else None
+        return op.refuse("it is no standard operator") if results is None and isinstance(target, Engine) else results
     if any(isinstance(value, ir.Graph) for value in attrs.values()):
+        for start, carried in zip(inputs[2:], attrs["body"].inputs[2:]) if node.op_type == "Loop" else ():
+            if carried.shape is None and start and start.shape is not None and isinstance(target, Engine):
+                carried.shape = ir.Shape([None] * len(start.shape))
         reason = target.objection(node.op_type, inputs, attrs, count)
         return op.refuse(reason) if reason else None
     has_rule = any(target.opset in opsets for opsets, _ in LOWERINGS.get(node.op_type, []))
-    if not imported and not has_rule and target.objection(node.op_type, inputs, attrs, count) is None:
+    if (
+        not (imported or has_rule or isinstance(target, Engine))
+        and target.objection(node.op_type, inputs, attrs, count) is None
+    ):
         return None
-    results = op.adopt(node.op_type, inputs, attrs, count, source)
-    if any(output.uses() or output.is_graph_output() for output in node.outputs[len(results) :]):
+    adopted = _in_single_precision(op, inputs, lambda wide: op.adopt(node.op_type, wide, attrs, count, source))
+    if any(output.uses() or output.is_graph_output() for output in node.outputs[len(adopted) :]):
         op.refuse("its further outputs are used")
-    return list(results)
+    return adopted
+
+
+def _in_single_precision(op: Lowering, inputs: Inputs, write: Callable[[Inputs], Sequence[ir.Value]]) -> list[ir.Value]:
+    """An engine with no arithmetic in half precision stays in float32 from one such node to the next."""
+    halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    lacks_them = isinstance(op.target, Engine) and halves[0] not in op.target.kernels["Add"]
+    if not lacks_them or op.anchor.op_type in ("Cast", "CastLike") or not any(x and x.dtype in halves for x in inputs):
+        return list(write(inputs))
+    results = write([x.meta.get("single") or op.cast(x, ir.DataType.FLOAT) if x and x.dtype in halves else x for x in inputs])
+    narrowed = [op.cast(new, old.dtype) if old.dtype in halves else new for old, new in zip(op.anchor.outputs, results)]
+    for half, single in zip(narrowed, results):
+        half.meta["single"] = single
+    return narrowed
 
 
 def _lowest_opset(node: ir.Node, target: Target, source: int) -> int | None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.graph.builder import Value, constant, elements, known
+from torchferry.graph.builder import Value, constant, elements, is_size, known, shape_of
 from torchferry.lower.arithmetic import is_float
-from torchferry.lower.rules import Lowering, T, lowers
+from torchferry.lower.rules import Lowering, T, decomposes, lowers
 
 _FAR = 2**31 - 1  # stands for "to the end", in a form that runtimes with 32-bit indices read too
 
@@ -41,20 +41,79 @@ def reshape(op: Lowering, x: Value, shape: Value, *, allowzero: int = 0) -> Valu
 
 @lowers("Split", before=18)
 def split(op: Lowering, x: Value, sizes: Value | None = None, *, axis: int = 0, num_outputs: int | None = None) -> Any:
-    count = op.count
-    if sizes is None:
-        length = op.size(x, axis)
-        piece = op.Div(op.Add(length, count - 1), count)
-        sizes = op.shape(*[piece] * (count - 1), op.Sub(length, op.Mul(piece, count - 1)))
+    count, sizes = op.count, sizes or _equal_pieces(op, x, axis)
     if op.target.opset >= 13:
         return op.native("Split", x, sizes, axis=axis, outputs=count)
     if known(sizes) is not None:
         return op.native("Split", x, split=op.fixed(sizes, "split"), axis=axis, outputs=count)
-    ends = list(itertools.accumulate((op.take(sizes, [index]) for index in range(count)), op.Add))
+    return split_as_slices(op, x, sizes, axis=axis)
+
+
+def _equal_pieces(op: Lowering, x: Value, axis: int) -> Value:
+    piece = op.Div(op.Add(op.size(x, axis), op.count - 1), op.count)
+    return op.shape(*[piece] * (op.count - 1), op.Sub(op.size(x, axis), op.Mul(piece, op.count - 1)))
+
+
+@decomposes("Split")
+def split_as_slices(op: Lowering, x: Value, sizes: Value | None = None, *, axis: int = 0, **_: Any) -> list[Value]:
+    sizes = sizes or _equal_pieces(op, x, axis)
+    ends = list(itertools.accumulate((op.take(sizes, [index]) for index in range(op.count)), op.Add))
     return [op.Slice(x, start, end, [axis]) for start, end in zip([[0], *ends], ends)]
 
 
-@lowers("Slice", before=11)
+@decomposes("Flatten")
+def flatten(op: Lowering, x: Value, *, axis: int = 1) -> Value:
+    return op.Reshape(x, op.shape(op.product(op.sizes(x)[:axis]), op.product(op.sizes(x)[axis:])), allowzero=1)
+
+
+@decomposes("Size")
+def size(op: Lowering, x: Value) -> Value:
+    return op.Squeeze(op.product(op.sizes(x)), [0])
+
+
+@decomposes("Reshape")
+def reshape_by_sizes(op: Lowering, x: Value, shape: Value, **_: int) -> Value:
+    """With the size itself for each zero that would copy one."""
+    olds, sizes = op.sizes(x), elements(op, shape)
+    if sizes is None:
+        op.refuse("the length of its shape is not known")
+    for axis, (old, new) in enumerate(zip(olds, sizes)):
+        if isinstance(new, Value) and not is_size(new):
+            sizes[axis] = op.Where(op.Equal(new, 0), old, new)
+        elif new == 0:
+            sizes[axis] = old
+    return op.native("Reshape", x, op.shape(*sizes), allowzero=1)
+
+
+@decomposes("Expand")
+def expand_by_sizes(op: Lowering, x: Value, shape: Value) -> Value:
+    """With the whole shape of the result, where ONNX lets a 1 stand for the input's size."""
+    sizes = elements(op, shape)
+    if sizes is None:
+        op.refuse("the length of its shape is not known")
+    olds, dims = op.sizes(x), list(x.shape or [])
+    named = shape_of(op.anchor.outputs[0]) if op.anchor.op_type == "Expand" and x in op.anchor.inputs else None
+    wanted = [size if isinstance(size, str) else 0 for size in named or [0] * len(dims)]
+    sizes = [1] * (len(olds) - len(sizes)) + sizes
+    for axis, (old, dim) in enumerate(zip(olds, dims), len(sizes) - len(olds)):
+        if dim != 1 and (isinstance(dim, int) or sizes[axis] == 1 or dim == wanted[axis - len(sizes)]):
+            sizes[axis] = old
+        elif dim != 1 and isinstance(sizes[axis], Value):
+            sizes[axis] = op.Where(op.Equal(sizes[axis], 1), old, sizes[axis])
+    is_same = len(sizes) == len(olds) and all(new is old or new == dim for new, old, dim in zip(sizes, olds, dims))
+    return x if is_same else op.native("Expand", x, op.shape(*sizes))
+
+
+@decomposes("EyeLike")
+def eye_like(op: Lowering, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    return op.cast(op.Equal(_above_diagonal(op, x), k), T(dtype) if dtype else x.dtype)
+
+
+def _above_diagonal(op: Lowering, x: Value) -> Value:
+    return op.Sub(op.arange(op.size(x, -1)), op.Unsqueeze(op.arange(op.size(x, -2)), [1]))
+
+
+@decomposes("Slice", before=11)
 def slice_(
     op: Lowering, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
@@ -81,6 +140,8 @@ def slice_(
     if not plain:
         return x
     along, firsts, lasts = map(list, zip(*plain))
+    if op.target.opset > 10:
+        return op.native("Slice", x, firsts, lasts, along)
     return op.native("Slice", x, axes=along, starts=firsts, ends=lasts)
 
 
@@ -118,57 +179,12 @@ def range_(op: Lowering, start: Value, limit: Value, delta: Value) -> Value:
     return steps if from_zero else op.Add(steps, start)
 
 
-@lowers("Pad", before=19)
-def pad(
-    op: Lowering,
-    x: Value,
-    pads: Value,
-    value: Value | None = None,
-    axes: Value | None = None,
-    *,
-    mode: str = "constant",
-) -> Value | None:
-    if axes is None and mode != "wrap" and op.target.opset >= 11:
-        return None
-    amounts, rank = elements(op, pads) or op.refuse("the length of its pads is not known"), op.rank(x)
-    along = [axis % rank for axis in op.fixed(axes, "axes")] if axes else list(range(rank))
-    sides = dict.fromkeys(range(rank), (0, 0)) | dict(zip(along, zip(amounts, amounts[len(along) :])))
-    widths = [sides[axis][side] for side in (0, 1) for axis in range(rank)]
-    if mode != "wrap" and op.target.opset >= 11:
-        return op.Pad(x, op.shape(*widths), value, mode=mode)
-    filler = np.zeros(()) if value is None else known(value)
-    if mode != "wrap" and filler is not None and is_float(x) and not any(isinstance(each, Value) for each in widths):
-        return op.native("Pad", x, pads=widths, mode=mode, value=float(filler.item()) if mode == "constant" else None)
-    for axis, (before, after) in sides.items():
-        if (before, after) != (0, 0):
-            x = _pad_by_gather(op, x, axis, op.shape(before), op.shape(after), mode, value)
-    return x
-
-
-def _pad_by_gather(
-    op: Lowering, x: Value, axis: int, before: Value, after: Value, mode: str, value: Value | None
-) -> Value:
-    if mode == "wrap":  # what a negative amount cuts off does not come round again
-        x = op.Slice(x, op.Max(op.Neg(before), 0), op.Add(op.size(x, axis), op.Min(after, 0)), [axis])
-        before, after = op.Max(before, 0), op.Max(after, 0)
-    size = op.size(x, axis)
-    last, place = op.Sub(size, 1), op.Sub(op.arange(op.Add(op.Add(size, before), after)), before)
-    if mode == "constant":
-        one_row = op.shape(*(1 if each == axis else op.size(x, each) for each in range(op.rank(x))))
-        filler = op.Expand(value or constant(np.zeros((), x.dtype.numpy() if x.dtype else None)), one_row)
-        return op.take(op.Concat(x, filler, axis=axis), op.Where(op.Less(place, 0), size, op.Min(place, size)), axis)
-    if mode == "reflect":
-        return op.take(x, op.Sub(last, op.Abs(op.Sub(last, op.Mod(place, op.Max(op.Mul(last, 2), 1))))), axis)
-    return op.take(x, op.Mod(place, size) if mode == "wrap" else op.Min(op.Max(place, 0), last), axis)
-
-
-@lowers("Trilu", before=14)
+@decomposes("Trilu", before=14)
 def trilu(op: Lowering, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    distance = op.Sub(op.arange(op.size(x, -1)), op.Unsqueeze(op.arange(op.size(x, -2)), [1]))
-    return op.Where(op.call("Less" if upper else "Greater", distance, k or 0), 0, x)
+    return op.Where(op.call("Less" if upper else "Greater", _above_diagonal(op, x), k or 0), 0, x)
 
 
-@lowers("DepthToSpace", before=11)
+@decomposes("DepthToSpace", before=11)
 def depth_to_space(op: Lowering, x: Value, *, blocksize: int, mode: str = "DCR") -> Value | None:
     """The old operator has the other order of channels."""
     if mode == "DCR":
@@ -177,7 +193,7 @@ def depth_to_space(op: Lowering, x: Value, *, blocksize: int, mode: str = "DCR")
     return op.native("DepthToSpace", op.take(x, op.Reshape(order, [-1]), 1), blocksize=blocksize)
 
 
-@lowers("Col2Im", before=18)
+@decomposes("Col2Im", before=18)
 def col2im(op: Lowering, x: Value, image: Value, block: Value, **attrs: Any) -> Value:
     """A transposed convolution in which each channel feeds one place of the kernel."""
     kernel = op.fixed(block, "block_shape")
@@ -195,7 +211,7 @@ def col2im(op: Lowering, x: Value, image: Value, block: Value, **attrs: Any) -> 
     return op.Reshape(cropped, op.shape(op.size(x, 0), op.Div(op.size(x, 1), taps), image))
 
 
-@lowers("Dropout", before=12)
+@decomposes("Dropout", before=12)
 def dropout(op: Lowering, x: Value, ratio: Value | None = None, training: Value | None = None, **_: Any) -> list[Value]:
     if training and op.fixed(training, "training_mode") and (ratio is None or op.fixed(ratio, "ratio")):
         op.refuse("it is in training mode")

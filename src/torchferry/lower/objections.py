@@ -18,8 +18,11 @@ _NEW_MEANING = {"GroupNormalization": 21, "GridSample": 20, "RoiAlign": 16, "Res
 )
 
 
-def findings(model: ir.Model, target: Target) -> list[Finding]:
-    """Grouped by operator and reason. The model is used up."""
+def findings(model: ir.Model, target: Target, as_it_stands: bool) -> list[Finding]:
+    """Grouped by operator and reason. The model is used up.
+
+    A target that reads no ONNX never takes the file as it stands, so only what cannot be converted counts there.
+    """
     source = model.opset_imports.get("", 1)
     calls = {
         node: "it calls a function of the file's own"
@@ -36,7 +39,7 @@ def findings(model: ir.Model, target: Target) -> list[Finding]:
     stuck = {*refused, *(node for node in model.graph.all_nodes() if not legaliser.is_standard(node))}
     inner = {node: refused.get(node, "it is no standard operator") for node in stuck if node not in reasons}
     groups: dict[tuple[str, str, bool], Finding] = {}
-    for node, reason in (reasons | inner).items():
+    for node, reason in (reasons | inner if as_it_stands else refused).items():
         if reason:
             key = (node.op_type, reason, node not in stuck)
             finding = groups.setdefault(key, Finding(op_type=key[0], reason=key[1], repairable=key[2], nodes=[]))

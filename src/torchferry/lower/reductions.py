@@ -9,7 +9,7 @@ import numpy as np
 
 from torchferry.graph.builder import Value, known
 from torchferry.lower.arithmetic import is_float
-from torchferry.lower.rules import Lowering, T, lowers
+from torchferry.lower.rules import Lowering, T, decomposes, lowers
 
 REDUCTIONS = [
     f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
@@ -41,10 +41,51 @@ def flipped(op: Lowering, x: Value, axis: int) -> Value:
 def reduce(
     op: Lowering, x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Value:
-    listed = [] if axes is None or axes.shape == (0,) else np.ravel(op.fixed(axes, "axes")).tolist()
+    listed = _listed(op, axes)
     if not listed and noop_with_empty_axes:
         return _ELEMENTWISE.get(op.op_type, lambda op, x: op.Identity(x))(op, x)
     return op.native(op.op_type, x, axes=listed or None, keepdims=keepdims)
+
+
+def _listed(op: Lowering, axes: Value | None) -> list[int]:
+    return [] if axes is None or axes.shape == (0,) else np.ravel(op.fixed(axes, "axes")).tolist()
+
+
+@decomposes("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
+def with_listed_axes(
+    op: Lowering, x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Value | None:
+    listed = _listed(op, axes) or list(range(0 if noop_with_empty_axes else op.rank(x)))
+    if op.op_type == "ReduceProd" and not op.target.has("ReduceProd"):
+        return _product(op, x, listed, keepdims)
+    return op.native(op.op_type, x, listed, keepdims=keepdims) if listed else op.Identity(x)
+
+
+def _product(op: Lowering, x: Value, axes: list[int], keepdims: int) -> Value | None:
+    if x.shape is None or not all(isinstance(size := x.shape[axis], int) and 0 < size <= 64 for axis in axes):
+        return None
+    for axis in axes:
+        x = op.product([op.Gather(x, [index], axis=axis) for index in range(op.fixed(op.size(x, axis), "size")[0])])
+    return x if keepdims else op.Squeeze(x, axes)
+
+
+@decomposes("ReduceLogSumExp")
+def log_sum_exp(op: Lowering, x: Value, axes: Value | None = None, *, keepdims: int = 1, **attrs: int) -> Value:
+    top = op.ReduceMax(x, axes, **attrs)
+    top = op.Where(op.IsInf(top), 0.0, top)
+    total = op.Add(op.Log(op.ReduceSum(op.Exp(op.Sub(x, top)), axes, **attrs)), top)
+    return total if keepdims else op.ReduceSum(total, axes, keepdims=0, **attrs)
+
+
+@decomposes("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(op: Lowering, x: Value) -> Value:
+    return op.call("ReduceMax" if "Max" in op.op_type else "ReduceMean", x, list(range(2, op.rank(x))))
+
+
+@decomposes("Hardmax")
+def hardmax(op: Lowering, x: Value, *, axis: int = -1) -> Value:
+    places = op.along(op.arange(op.size(x, axis)), axis, op.rank(x))
+    return op.cast(op.Equal(places, op.ArgMax(x, axis=axis)), x.dtype)
 
 
 @lowers(*SOFTMAXES, before=13)
@@ -56,7 +97,7 @@ def softmax(op: Lowering, x: Value, *, axis: int = -1) -> Value:
     return on_last_axis(op, x, axis, lambda y: op.native(op_type, y, axis=op.rank(x) - 1))
 
 
-@lowers("ArgMax", "ArgMin", before=12)
+@decomposes("ArgMax", "ArgMin", before=12)
 def last_extreme(
     op: Lowering, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Value | None:
@@ -64,6 +105,24 @@ def last_extreme(
         return None
     from_the_end = op.call(op.op_type, flipped(op, x, axis), axis=axis, keepdims=keepdims)
     return op.Sub(op.Squeeze(op.Sub(op.size(x, axis), 1), [0]), from_the_end)
+
+
+@decomposes("ArgMax", "ArgMin")
+def first_extreme(op: Lowering, x: Value, *, axis: int = 0, keepdims: int = 1, **_: Any) -> Value:
+    best, size = op.call(op.op_type.replace("Arg", "Reduce"), x, [axis]), op.size(x, axis)
+    places = op.Where(op.Equal(x, best), op.along(op.arange(size), axis, op.rank(x)), size)
+    return op.ReduceMin(places, [axis], keepdims=keepdims)
+
+
+@decomposes("TopK")
+def smallest(op: Lowering, x: Value, k: Value, *, axis: int = -1, largest: int = 1, **_: Any) -> list[Value] | None:
+    def reversed_order(y: Value) -> Value:
+        return op.Neg(y) if is_float(y) else op.BitwiseNot(y)
+
+    if largest:
+        return None
+    values, places = op.TopK(reversed_order(x), k, axis=axis, outputs=2)
+    return [reversed_order(values), places]
 
 
 @lowers("TopK", before=11)
@@ -82,7 +141,7 @@ def top_k(op: Lowering, x: Value, k: Value, *, axis: int = -1, largest: int = 1,
     return [op.cast(values if largest else op.Neg(values), x.dtype), places]
 
 
-@lowers("CumSum", before=11)
+@decomposes("CumSum", before=11)
 def cumsum(op: Lowering, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
     """A product with a triangle of ones."""
     along = np.ravel(op.fixed(axis, "axis")).item()

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from torchferry.graph.builder import Value, constant, elements, known
-from torchferry.lower.rules import Lowering, T, lowers
+from torchferry.lower.rules import Lowering, T, decomposes, lowers
+from torchferry.lower.target import Call
 
 _NOTHING = np.zeros(0, np.float32)
 
@@ -37,7 +38,7 @@ def resize(
     **attrs: Any,
 ) -> Value | None:
     opset, transform = op.target.opset, attrs.get("coordinate_transformation_mode", "half_pixel")
-    roi, scales, sizes = (None if each is None or each.shape == (0,) else each for each in (roi, scales, sizes))
+    roi, scales, sizes = map(given, (roi, scales, sizes))
     is_modern = (
         attrs.get("antialias") or "axes" in attrs or attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
     )
@@ -45,7 +46,25 @@ def resize(
     if has_transform and (opset == 18 or (opset >= 11 and not is_modern)):
         filler = _NOTHING if opset < 13 else None
         return op.native("Resize", x, roi or filler, scales or filler, sizes, **attrs)
-    axes = _axes(op, x, roi if transform == "tf_crop_and_resize" else None, scales, sizes, attrs)
+    return resize_by_axes(op, x, roi, scales, sizes, **attrs)
+
+
+def given(x: Value | None) -> Value | None:
+    """An empty vector stands for an input that is left out."""
+    return None if x is None or x.shape == (0,) else x
+
+
+@decomposes("Resize")
+def resize_by_axes(
+    op: Lowering,
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    **attrs: Any,
+) -> Value:
+    transform = attrs.get("coordinate_transformation_mode", "half_pixel")
+    axes = _axes(op, x, given(roi) if transform == "tf_crop_and_resize" else None, given(scales), given(sizes), attrs)
     if (plain := _plain_node(op, x, axes, transform, attrs)) is not None:
         return plain
     dtype = x.dtype
@@ -71,10 +90,10 @@ def _axes(
     indices = [axis % op.rank(x) for axis in attrs.get("axes", range(op.rank(x)))]
     olds = [op.size(x, index) for index in indices]
     lengths = [op.cast(old, T.FLOAT) for old in olds]
-    given = sizes or scales
-    assert given is not None
-    parts = [op.take(given, [place]) for place in range(len(indices))]
-    for place, part in enumerate(elements(op, given) or []):
+    wanted = sizes or scales
+    assert wanted is not None
+    parts = [op.take(wanted, [place]) for place in range(len(indices))]
+    for place, part in enumerate(elements(op, wanted) or []):
         parts[place] = (
             part if isinstance(part, Value) else constant(np.array([part], np.int64 if sizes else np.float32))
         )
@@ -124,7 +143,9 @@ def _plain_node(op: Lowering, x: Value, axes: list[_Axis], transform: str, attrs
         return None
     factors = np.array(list(scales.values()), np.float32)
     if op.target.opset >= 11:
-        return op.Resize(x, None, factors, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+        plain = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        is_restricted = op.target.restriction(Call("Resize", [x, None, constant(factors)], plain, 1))
+        return None if is_restricted else op.Resize(x, None, factors, **plain)
     return op.native("Upsample" if op.target.opset == 9 else "Resize", x, factors, mode=mode)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ import onnx_ir as ir
 
 from torchferry.graph import operators
 from torchferry.graph.builder import Builder, Made, Value, known
-from torchferry.lower.target import Inputs, Target
+from torchferry.lower.target import Call, Engine, Inputs, Target
 
 Rule = Callable[..., Any]
 Table = dict[str, list[tuple[range, Rule]]]
@@ -19,15 +20,7 @@ T = ir.DataType
 
 LOWERINGS: Table = collections.defaultdict(list)
 RAISINGS: Table = collections.defaultdict(list)
-
-#: For a type that an operator does not take, those that hold all its values, the cheapest first.
-_CARRIERS = {
-    **dict.fromkeys([T.BOOL, T.INT8, T.UINT8, T.INT16, T.UINT16], (T.INT32, T.INT64, T.FLOAT)),
-    **dict.fromkeys([T.INT32, T.UINT32], (T.INT64, T.DOUBLE)),
-    T.INT64: (T.DOUBLE,),  # exact up to 2**53, which sizes and indices stay below
-    T.UINT64: (T.INT64, T.DOUBLE),
-    T.FLOAT16: (T.FLOAT,),
-}
+DECOMPOSITIONS: Table = collections.defaultdict(list)
 
 
 class NoEquivalent(Exception):
@@ -51,9 +44,18 @@ def lowers(*op_types: str, since: int = 0, before: int = 1000) -> Callable[[Rule
     return _registering(LOWERINGS, op_types, range(since, before))
 
 
+def decomposes(*op_types: str, before: int = 0) -> Callable[[Rule], Rule]:
+    """Registers a rule that writes an operator by others: for engines that lack it, and for opsets before this."""
+    return lambda rule: lowers(*op_types, before=before)(_registering(DECOMPOSITIONS, op_types, range(1000))(rule))
+
+
 def raises(*op_types: str, since: int = 0, before: int = 1000) -> Callable[[Rule], Rule]:
     """The same for nodes that come from these opsets, with the signature of their time. It writes canonical nodes."""
     return _registering(RAISINGS, op_types, range(since, before))
+
+
+def _rules(table: Table, opset: int, op_type: str) -> list[Rule]:
+    return [rule for opsets, rule in table.get(op_type, []) if opset in opsets]
 
 
 class Lowering(Builder):
@@ -85,6 +87,16 @@ class Lowering(Builder):
         limit = self.Squeeze(count, [0]) if isinstance(count, Value) else count
         return self.cast(self.Range(0, limit, 1), dtype)
 
+    def along(self, vector: Value, axis: int, rank: int) -> Value:
+        """A vector, laid along one of `rank` axes."""
+        return self.Reshape(vector, [-1 if each == axis % rank else 1 for each in range(rank)])
+
+    def sizes(self, x: Value) -> list[Value]:
+        return [self.size(x, axis) for axis in range(self.rank(x))]
+
+    def product(self, sizes: Sequence[Value]) -> Value:
+        return functools.reduce(self.Mul, sizes or [self.shape(1)])
+
     def take(self, x: Value, indices: Any, axis: int = 0) -> Value:
         """Gather, for indices that are never negative."""
         if isinstance(indices, Value) and known(indices) is None:
@@ -101,13 +113,39 @@ class Lowering(Builder):
 
     def adopt(self, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int, opset: int) -> Sequence[Value]:
         """A node in the signature of any opset."""
-        results = self._apply(RAISINGS, opset, op_type, inputs, attrs, count)
+        results = self._apply(_rules(RAISINGS, opset, op_type), op_type, inputs, attrs, count)
         results = results or self.call(op_type, *inputs, outputs=count, **attrs)
         return [results] if isinstance(results, Value) else results
 
     def emit(self, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int) -> Sequence[Value]:
-        results = self._apply(LOWERINGS, self.target.opset, op_type, inputs, attrs, count)
-        return results or self._fit(op_type, inputs, attrs, count)
+        target, restriction = self.target, self.target.restriction(Call(op_type, inputs, attrs, count))
+        rules = _rules(LOWERINGS, target.opset, op_type)
+        if restriction and restriction.remedy:
+            rules = [restriction.remedy]
+        elif restriction or (isinstance(target, Engine) and op_type not in target.kernels):
+            rules = _rules(DECOMPOSITIONS, target.opset, op_type) + ([] if restriction else rules)
+        if results := self._apply(rules, op_type, inputs, attrs, count):
+            return results
+        if restriction:
+            return self.expand(op_type, inputs, attrs, count) or self._decline(op_type, restriction.reason)
+        return self._fit(op_type, inputs, attrs, count)
+
+    def loop(self, count: Value, states: Sequence[Value], step: Callable[..., Sequence[Value]]) -> Sequence[Value]:
+        """Calls `step(op, turn, *states)` for the new states, and then for what is stacked over the turns."""
+        turn, going = (Value(type=ir.TensorType(dtype), shape=ir.Shape([])) for dtype in (T.INT64, T.BOOL))
+        carried = [Value(type=state.type, shape=state.shape) for state in states]
+        body = ir.Graph([turn, going, *carried], [], nodes=[end := self.like_anchor("Identity", [going])], name="body")
+        end.outputs[0].type, end.outputs[0].shape = going.type, going.shape
+        inner = Lowering(end, self.target)
+        results = [inner.copy(x) for x in step(inner, turn, *carried)]
+        body.outputs.extend([end.outputs[0], *results])
+        node = self.like_anchor("Loop", [self.Squeeze(count, [0]), None, *states], {"body": body}, len(results))
+        self.anchor.prepend(node)
+        for index, (output, result) in enumerate(zip(node.outputs, results)):
+            stacked = [] if index < len(states) else [None if (fixed := known(count)) is None else fixed.item()]
+            output.type = result.type
+            output.shape = None if result.shape is None else ir.Shape([*stacked, *result.shape])
+        return node.outputs
 
     def expand(self, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int) -> Sequence[Value] | None:
         """Writes out the operator's definition in terms of others, if ONNX has one."""
@@ -136,14 +174,17 @@ class Lowering(Builder):
             )
         return [values[output] for output in body.outputs[:count]]
 
+    def _decline(self, op_type: str, reason: str) -> NoReturn:
+        self.refuse(reason if op_type == self.anchor.op_type else f"it needs {op_type}, and {reason}")
+
     def _apply(
-        self, table: Table, opset: int, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int
+        self, rules: Sequence[Rule], op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int
     ) -> Sequence[Value] | None:
         outer = self.op_type, self.count
         try:
-            for opsets, rule in table.get(op_type, []):
+            for rule in rules:
                 self.op_type, self.count = op_type, count
-                if opset in opsets and (results := rule(self, *inputs, **attrs)) is not None:
+                if (results := rule(self, *inputs, **attrs)) is not None:
                     return [results] if isinstance(results, Value) else results
         finally:
             self.op_type, self.count = outer
@@ -157,9 +198,7 @@ class Lowering(Builder):
                 return widened
         if (reason := target.objection(op_type, inputs, attrs, count)) is None:
             return self.insert(op_type, inputs, attrs, count, target.opset)
-        return self.expand(op_type, inputs, attrs, count) or self.refuse(
-            reason if op_type == self.anchor.op_type else f"it needs {op_type}, and {reason}"
-        )
+        return self.expand(op_type, inputs, attrs, count) or self._decline(op_type, reason)
 
     def _plain_attributes(self, op_type: str, inputs: Inputs, attrs: dict[str, Any]) -> dict[str, Any]:
         accepted = operators.schema(op_type, self.target.opset).attributes
@@ -188,8 +227,8 @@ class Lowering(Builder):
             allowed = self.target.types(op_type, index)
             if x is None or not isinstance(x.type, ir.TensorType) or x.dtype in allowed:
                 continue
-            carrier = next((dtype for dtype in _CARRIERS.get(x.type.dtype, ()) if dtype in allowed), None)
-            if carrier is None:
+            carrier = next((dtype for dtype in self.target.carriers(x.type.dtype) if dtype in allowed), None)
+            if carrier is None or op_type == "Cast":
                 return None
             variable = operators.input_type(op_type, index, opset)[0]
             kin = [

@@ -11,7 +11,7 @@ import numpy as np
 
 from torchferry.graph.builder import Value
 from torchferry.lower.resize import cubic
-from torchferry.lower.rules import Lowering, T, lowers
+from torchferry.lower.rules import Lowering, T, decomposes, lowers
 
 #: For one axis: whole positions as floats, each with its weight.
 Taps = Sequence[tuple[Value, Value | None]]
@@ -92,12 +92,12 @@ def later_grid_sample(op: Lowering, x: Value, grid: Value, *, mode: str = "bilin
     return op.native("GridSample", x, grid, mode=mode.removeprefix("bi"), **attrs)
 
 
-@lowers("GridSample", before=20)
+@decomposes("GridSample", before=20)
 def grid_sample(
     op: Lowering, x: Value, grid: Value, *, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Value | None:
     rank = op.rank(x) - 2
-    if op.target.opset >= 16 and rank == 2:
+    if op.target.has("GridSample") and rank == 2:
         return None
     points = op.Reshape(grid, [0, -1, rank])
     taps: list[Taps] = []
@@ -128,7 +128,7 @@ def grid_sample(
     )
 
 
-@lowers("RoiAlign", before=16)
+@decomposes("RoiAlign", before=16)
 def roi_align(
     op: Lowering,
     x: Value,
@@ -140,7 +140,7 @@ def roi_align(
 ) -> Value:
     """The old operator has no half-pixel shift, and widens boxes that are smaller than a pixel."""
     aligned = coordinate_transformation_mode == "half_pixel"
-    if not aligned and op.target.opset >= 10:
+    if not aligned and op.target.has("RoiAlign"):
         return op.native("RoiAlign", x, rois, images, **attrs)
     if attrs.get("mode", "avg") != "avg":
         op.refuse("it takes the maximum")

@@ -6,7 +6,7 @@ import math
 
 from torchferry.graph.builder import Value
 from torchferry.lower.reductions import on_last_axis
-from torchferry.lower.rules import Lowering, lowers
+from torchferry.lower.rules import Lowering, decomposes, lowers
 
 
 @lowers("DFT", since=20)
@@ -16,7 +16,7 @@ def later_dft(
     return op.native("DFT", x, length, axis, inverse=inverse, onesided=onesided)
 
 
-@lowers("DFT", before=17)
+@decomposes("DFT", before=17)
 def dft(
     op: Lowering, x: Value, length: Value | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
 ) -> Value:
@@ -46,7 +46,7 @@ def dft(
     )
 
 
-@lowers("STFT", before=17)
+@decomposes("STFT", before=17)
 def stft(
     op: Lowering,
     signal: Value,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -25,9 +26,60 @@ _WITHOUT_KERNEL: dict[str, tuple[int, set[ir.DataType]]] = {
     **dict.fromkeys(["Add", "Sub", "Mul", "Div"], (14, {T.UINT32, T.UINT64})),
 }
 
+#: For a type that an operator does not take, those that hold all its values, the cheapest first.
+_CARRIERS = {
+    **dict.fromkeys([T.BOOL, T.INT8, T.UINT8, T.INT16, T.UINT16], (T.INT32, T.INT64, T.FLOAT)),
+    **dict.fromkeys([T.INT32, T.UINT32], (T.INT64, T.DOUBLE)),
+    T.INT64: (T.DOUBLE,),  # exact up to 2**53, which sizes and indices stay below
+    T.UINT64: (T.INT64, T.DOUBLE),
+    T.FLOAT16: (T.FLOAT,),
+}
+
+
+@dataclass
+class Call:
+    """A node that is about to be written."""
+
+    op_type: str
+    inputs: Inputs
+    attrs: Mapping[str, Any]
+    count: int
+
+    @property
+    def x(self) -> Value:
+        assert self.inputs[0] is not None
+        return self.inputs[0]
+
+    @property
+    def rank(self) -> int:
+        """The highest among its inputs."""
+        return max((len(x.shape) for x in self.inputs if x and x.shape is not None), default=0)
+
+    def input(self, index: int) -> Value | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def varies(self, *indices: int) -> bool:
+        """Whether any of these inputs is given, and is no constant."""
+        return any((x := self.input(index)) is not None and x.const_value is None for index in indices)
+
+    def above_one(self, attribute: str) -> bool:
+        return bool(np.max(self.attrs.get(attribute, 1)) > 1)
+
+
+@dataclass(frozen=True)
+class Restriction:
+    """Nodes that the opset allows and an engine does not. Without a `remedy`, the operator is decomposed."""
+
+    op_types: Collection[str]
+    reason: str
+    applies: Callable[[Call], Any]
+    remedy: Callable[..., Any] | None = None
+
 
 @dataclass(frozen=True)
 class Target:
+    """All of one opset."""
+
     opset: int
 
     def __str__(self) -> str:
@@ -44,9 +96,17 @@ class Target:
             lacking if self.opset < until and is_data else set()
         )
 
+    def carriers(self, dtype: ir.DataType) -> Sequence[ir.DataType]:
+        return _CARRIERS.get(dtype, ())
+
+    def restriction(self, call: Call) -> Restriction | None:
+        return None
+
     def objection(self, op_type: str, inputs: Inputs, attrs: Mapping[str, Any], count: int) -> str | None:
         """Why the target's signature of the operator does not fit a node; None if it does."""
         if not self.has(op_type):
+            if Target(self.opset).has(op_type):
+                return "there is no such operator"
             later = [
                 opset for opset in range(self.opset, onnx.defs.onnx_opset_version() + 1) if Target(opset).has(op_type)
             ]
@@ -89,3 +149,38 @@ class Target:
             return "it takes no negative axis"
         indices = known(inputs[1]) if op_type == "Gather" else None
         return "it takes no negative index" if indices is not None and (indices < 0).any() else None
+
+
+@dataclass(frozen=True)
+class Engine(Target):
+    """A runtime that takes only a part of an opset."""
+
+    name: str
+    #: Its operators, each with the types that its data may have.
+    kernels: Mapping[str, Collection[ir.DataType]]
+    restrictions: Sequence[Restriction]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def has(self, op_type: str) -> bool:
+        return op_type in self.kernels and super().has(op_type)
+
+    def types(self, op_type: str, index: int) -> frozenset[ir.DataType]:
+        variable, data = (operators.input_type(op_type, i, self.opset)[0] for i in (index, int(op_type == "Where")))
+        allowed = super().types(op_type, index)
+        return allowed.intersection(self.kernels[op_type]) if variable == data else allowed
+
+    @property
+    def has_doubles(self) -> bool:
+        return T.DOUBLE in self.kernels["Add"]
+
+    def carriers(self, dtype: ir.DataType) -> Sequence[ir.DataType]:
+        """An engine computes in float32 what it cannot in float64. Verification says whether that will do."""
+        return (T.FLOAT,) if dtype == T.DOUBLE else super().carriers(dtype)
+
+    def restriction(self, call: Call) -> Restriction | None:
+        for restriction in self.restrictions:
+            if call.op_type in restriction.op_types and restriction.applies(call):
+                return restriction
+        return None

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import IO
 
 from rich.console import Console
@@ -32,7 +32,9 @@ def progress(screen: Console) -> Iterator[Callable[[str], None]]:
 
 def show_result(screen: Console, result: Result) -> None:
     verdict = Text("Verified", "bold green") if result.verified else Text("Not verified", "bold yellow")
-    size = sum(map(os.path.getsize, result.files))
+    size = sum(
+        file.stat().st_size for path in map(Path, result.files) for file in (path, *path.glob("**/*")) if file.is_file()
+    )
     screen.print(
         verdict + Text(f": {', '.join(result.files)} ({_size(size)}, {result.seconds:.1f} s)", "default not bold")
     )
@@ -61,14 +63,16 @@ def show_result(screen: Console, result: Result) -> None:
 
 def show_review(screen: Console, review: Review) -> None:
     state = Text("has problems", "bold red") if review.problems else Text("is valid, and loads", "bold green")
-    screen.print(Text(f"{review.file} (opset {review.opset}) ") + state, soft_wrap=True)
+    screen.print(
+        Text(f"{review.file} (opset {review.opset}) " if review.opset else f"{review.file} ") + state, soft_wrap=True
+    )
     for problem in review.problems:
         screen.print(f"  {problem}", soft_wrap=True)
     if review.target is None:
         return
     count = sum(len(finding["nodes"]) for finding in review.findings)
     screen.print(
-        f"{review.target.capitalize()} {f'cannot take {count} of its nodes:' if count else 'takes every node.'}"
+        f"{review.target[0].upper()}{review.target[1:]} {f'cannot take {count} of its nodes:' if count else 'takes every node.'}"
     )
     for finding in review.findings:
         verdict = (

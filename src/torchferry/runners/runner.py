@@ -6,11 +6,10 @@ import concurrent.futures
 import contextlib
 import os
 import subprocess
-import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -18,9 +17,9 @@ import numpy as np
 
 from torchferry.core.errors import ConversionError
 from torchferry.runners import wire
+from torchferry.runners.runtimes import ONNX_RUNTIME, Runtime
 
 PATIENCE = 600.0  # seconds for one load or one run
-ONNX_WORKER = (sys.executable, "-P", "-m", "torchferry.runners.onnx_worker")
 
 
 class RuntimeFailure(ConversionError):
@@ -30,8 +29,9 @@ class RuntimeFailure(ConversionError):
 class Runner:
     """Starts at once, so that the runtime loads while the caller does other work."""
 
-    def __init__(self, command: Sequence[str] = ONNX_WORKER, patience: float = PATIENCE) -> None:
-        self.name, self._command, self._patience = "ONNX Runtime", command, patience
+    def __init__(self, runtime: Runtime = ONNX_RUNTIME, patience: float = PATIENCE) -> None:
+        runtime.require()
+        self.name, self._runtime, self._patience = runtime.name, runtime, patience
         self._turn = threading.Lock()
         self._start()
 
@@ -39,13 +39,16 @@ class Runner:
     def is_alive(self) -> bool:
         return self._stop.alive
 
-    def open(self, path: Path) -> None:
-        if not self.is_alive:
-            self._start()
-        self._ask({"open": str(path.absolute())})
+    def open(self, path: Path) -> dict[str, Any]:
+        """Gives what the runtime has to say of the file."""
+        return self._command({"open": str(path.absolute())})
+
+    def write(self, **arguments: Any) -> None:
+        """For a runtime that writes its own files."""
+        self._command({"write": arguments})
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> wire.Arrays:
-        return self._ask({}, feeds)
+        return self._ask({}, feeds)[1]
 
     def close(self) -> None:
         self._stop()
@@ -58,14 +61,18 @@ class Runner:
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed with the process.
-        package = str(Path(__file__).parents[2])
-        found = {} if "site-packages" in package else {"PYTHONPATH": os.pathsep.join(_search_path(package))}
+        command, environment = self._runtime.command, {**os.environ, **self._runtime.environment}
         self._process = subprocess.Popen(
-            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=os.environ | found
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
         )
         self._stop = weakref.finalize(self, _stop, self._process, self._log)
 
-    def _ask(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray] | None = None) -> wire.Arrays:
+    def _command(self, header: dict[str, Any]) -> dict[str, Any]:
+        if not self.is_alive:
+            self._start()
+        return self._ask(header)[0]
+
+    def _ask(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray] | None = None) -> wire.Message:
         with self._turn, concurrent.futures.ThreadPoolExecutor(1) as pool:
             if not self._stop.alive:
                 raise RuntimeFailure(f"{self.name} has been closed.")
@@ -81,7 +88,7 @@ class Runner:
             raise RuntimeFailure(self._obituary())
         if "error" in reply[0]:
             raise RuntimeFailure(f"{self.name} failed: {' '.join(reply[0]['error'].split())[:600]}")
-        return reply[1]
+        return reply
 
     def _exchange(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray] | None) -> wire.Message | None:
         assert self._process.stdin and self._process.stdout
@@ -96,10 +103,6 @@ class Runner:
         last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         self.close()
         return " ".join([f"{self.name} crashed with exit status {self._process.returncode}.", *last_words])
-
-
-def _search_path(package: str) -> list[str]:
-    return [package, *filter(None, [os.environ.get("PYTHONPATH")])]
 
 
 def _stop(process: subprocess.Popen[bytes], log: IO[bytes]) -> None:

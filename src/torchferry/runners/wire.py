@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 import json
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO, Any, Dict, Tuple  # noqa: UP035  Old runtimes read this file in Python 3.8.
 
 import numpy as np
 
-Arrays = dict[str, np.ndarray]
-Message = tuple[dict[str, Any], Arrays]
+Arrays = Dict[str, np.ndarray]  # noqa: UP006
+Message = Tuple[Dict[str, Any], Arrays]  # noqa: UP006
 
 
 def send(pipe: IO[bytes], header: Mapping[str, Any], arrays: Mapping[str, np.ndarray] | None = None) -> None:

@@ -2,39 +2,44 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
+from torchferry.core import contract
+from torchferry.core.contract import Interface
 from torchferry.core.errors import ConversionError, UsageError, describe
+from torchferry.graph import files
 from torchferry.graph.operators import CANONICAL_OPSET
 from torchferry.lower import Target
 from torchferry.lower.legaliser import source_line
+from torchferry.runners.runner import Runner
+from torchferry.runners.runtimes import ONNX_RUNTIME
+from torchferry.targets.backend import Backend
 
 LOWEST_OPSET = 9
-LARGEST_FILE = 2**31 - 2**26  # protobuf's limit, less room for the graph itself
-_OTHER_SUFFIXES = {".pb": "tf-frozen", ".tflite": "tflite"}
 
 
-def choose(path: Path, to: str | None, opset: int | None) -> Target:
-    """Checks the user's choice before any work is done."""
-    if to is None and not path.name.lower().endswith(".onnx.pb"):
-        to = _OTHER_SUFFIXES.get(path.suffix.lower())
-    if to not in (None, "onnx"):
-        raise UsageError(f"This release cannot write the target '{to}'.", hint="Write ONNX: name a .onnx file.")
+class Onnx(Backend):
+    runtime = ONNX_RUNTIME
+
+    def __init__(self, target: Target | None) -> None:
+        self.target = target
+
+    def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
+        model.metadata_props[contract.METADATA_KEY] = contract.write_metadata(interface)
+        write(model, path)
+
+    def check(self, path: Path, model: ir.Model) -> None:
+        check(path, model)
+
+
+def at_opset(opset: int | None) -> Target:
     newest = onnx.defs.onnx_opset_version()
     if opset is not None and not (isinstance(opset, int) and LOWEST_OPSET <= opset <= newest):
         raise UsageError(f"The opset must be from {LOWEST_OPSET} to {newest}, not {opset!r}.")
     return Target(opset or CANONICAL_OPSET)
-
-
-def named(text: str) -> Target:
-    """The target of `--for`."""
-    if not (match := re.fullmatch(r"opset:(\d{1,4})", text.strip())):
-        raise UsageError(f"--for takes opset:N, such as opset:11, not '{text}'.")
-    return choose(Path(), "onnx", int(match[1]))
 
 
 def write(model: ir.Model, path: Path) -> None:
@@ -50,8 +55,8 @@ def write(model: ir.Model, path: Path) -> None:
             for value in filter(None, (*node.inputs, *node.outputs)):
                 value.metadata_props.clear()
         model.graph.metadata_props.clear()
-    weights = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
-    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if weights > LARGEST_FILE else None)
+    is_large = files.weight_bytes(model) > files.LARGEST_FILE
+    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if is_large else None)
 
 
 def check(path: Path, model: ir.Model | None = None) -> None:

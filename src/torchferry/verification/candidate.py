@@ -12,8 +12,9 @@ from torchferry.verification.probes import Plan
 
 
 @dataclass
-class Candidate:
-    model: ir.Model
+class Standard:
+    """What a file is held to."""
+
     plan: Plan
     #: None where there is nothing that it could be held against.
     reference: Reference | None
@@ -21,6 +22,11 @@ class Candidate:
     journal: Journal = field(default_factory=Journal)
     #: The reference's name for each input and output that it calls something else.
     aliases: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Candidate(Standard):
+    model: ir.Model
     #: For a graph with custom nodes: the same graph, in which their results are inputs and their arguments outputs.
     twin: ir.Model | None = None
     #: Whether it comes from a file, and so is not in canonical form.

@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from torchferry.core.contract import describe_shape
+from torchferry.core.contract import TO_NCHW, TO_NHWC, Interface, describe_shape
 from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.reference import Outputs
 from torchferry.core.result import Check
-from torchferry.graph import files
 from torchferry.runners.runner import Runner, RuntimeFailure
-from torchferry.verification.candidate import Candidate
+from torchferry.verification.candidate import Standard
 from torchferry.verification.probes import Probe, Prober
 from torchferry.verification.tolerance import LOOSE, Tolerance, Verdict, differing
 
 
 class Verifier:
-    def __init__(self, candidate: Candidate, runner: Runner) -> None:
-        assert candidate.reference is not None
-        self.reference, self.plan, self.journal, self.runner = (
-            candidate.reference,
-            candidate.plan,
-            candidate.journal,
-            runner,
-        )
+    def __init__(self, standard: Standard, interface: Interface, runner: Runner) -> None:
+        assert standard.reference is not None
+        self.reference, self.plan, self.journal = standard.reference, standard.plan, standard.journal
+        self.runner, self.interface = runner, interface
         #: The reference's name for each of the file's inputs and outputs.
         self.inputs, self.outputs = (
-            {
-                port["name"]: candidate.aliases.get(port["name"], port["name"])
-                for port in ports(candidate.twin or candidate.model)
-            }
-            for ports in (files.inputs, files.outputs)
+            {port["name"]: standard.aliases.get(port["name"], port["name"]) for port in ports}
+            for ports in (interface.inputs, interface.outputs)
         )
         self._tolerances: dict[str, Tolerance] = collections.defaultdict(Tolerance)
         self._moving: set[str] = set()
@@ -53,6 +46,7 @@ class Verifier:
                 name, verdict = self._check(probe)
             except MismatchError as error:
                 error.sizes = sizes
+                error.changed_axes = [name for name, size in sizes.items() if size != plan.domain.axes.example[name]]
                 raise
             checks.append(Check(probe=probe.label, sizes=sizes, output=name, error=verdict.error, limit=verdict.limit))
             self._notice(probe)
@@ -74,12 +68,14 @@ class Verifier:
     def _check(self, probe: Probe) -> tuple[str, Verdict]:
         expected = probe.feed | probe.expected
         try:
-            results = self.runner.run({theirs: expected[ours] for theirs, ours in self.inputs.items()})
+            results = self.runner.run(
+                {theirs: self._laid(expected[ours], TO_NHWC) for theirs, ours in self.inputs.items()}
+            )
         except RuntimeFailure as failure:
             raise MismatchError(
                 f"The file fails on {probe.label}, where the model runs. {failure.message}"
             ) from failure
-        got = {ours: results[theirs] for theirs, ours in self.outputs.items()}
+        got = {ours: self._laid(results[theirs], TO_NCHW) for theirs, ours in self.outputs.items()}
         for name, array in got.items():
             if array.dtype != expected[name].dtype:
                 raise MismatchError(
@@ -103,6 +99,11 @@ class Verifier:
                     f"Some of '{each}' differs where the model's scores tie, or lie on a threshold, within the limit."
                 )
         return name, worst
+
+    def _laid(self, array: np.ndarray, order: Sequence[int]) -> np.ndarray:
+        return (
+            np.ascontiguousarray(array.transpose(order)) if self.interface.channels_last and array.ndim == 4 else array
+        )
 
     def _judge(self, probe: Probe, got: Outputs, expected: Outputs) -> dict[str, Verdict]:
         """The limits start at their floors. The model's rounding is measured only as far as that is needed."""

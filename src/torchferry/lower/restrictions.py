@@ -1,0 +1,94 @@
+"""Restrictions that several engines share, each with its remedy."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from torchferry.graph.builder import entries, is_size
+from torchferry.lower import convolution, padding, ranks
+from torchferry.lower.indexing import never_negative
+from torchferry.lower.rules import Rule
+from torchferry.lower.target import Call, Restriction
+
+WINDOWS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
+REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
+BROADCASTING = (
+    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "PRelu", "Where", "And", "Or", "Xor"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+)
+
+
+def constant_inputs(op_types: Collection[str], name: str, *indices: int) -> Restriction:
+    reason = f"its '{name}' must be a constant"
+    return Restriction(op_types, reason, lambda call: call.varies(*indices), lambda op, *_, **__: op.refuse(reason))
+
+
+def highest_rank(op_types: Collection[str], rank: int, remedy: Rule) -> Restriction:
+    return Restriction(op_types, f"it takes at most {rank} axes", lambda call: _result_rank(call) > rank, remedy)
+
+
+def _result_rank(call: Call) -> int:
+    shape = call.input(1) if call.op_type == "Expand" else None
+    return max(call.rank, len(entries(shape) or []) if shape else 0)
+
+
+def _is_implicit(call: Call) -> bool:
+    return "kernel_shape" not in call.attrs or bool(call.attrs.keys() & {"auto_pad", "output_shape"})
+
+
+def _copies_a_size(call: Call) -> bool:
+    """A zero that was read off a shape is taken to mean an empty axis."""
+    shape = call.inputs[1]
+    return bool(shape and not call.attrs.get("allowzero") and (not is_size(shape) or 0 in (entries(shape) or [])))
+
+
+def _has_no_axes(call: Call) -> bool:
+    return (axes := call.input(1)) is None or axes.shape == (0,)
+
+
+IMPLICIT_WINDOW = Restriction(WINDOWS, "its padding is automatic", _is_implicit, convolution.spelled_out)
+ONE_SPATIAL_AXIS = Restriction(
+    WINDOWS, "it has one spatial axis", lambda call: call.rank == 3 and call.count == 1, convolution.in_two_dimensions
+)
+NEGATIVE_INDEX = Restriction(
+    ["Gather"], "it takes no negative index", lambda call: call.inputs[1] and not never_negative(call.inputs[1])
+)
+COPIED_SIZE = Restriction(["Reshape"], "a zero in its shape copies no size", _copies_a_size)
+UNLISTED_AXES = Restriction(REDUCTIONS, "its axes must be listed", _has_no_axes)
+LAST_INDEX = Restriction(
+    ["ArgMax", "ArgMin"], "it finds the first of equals", lambda call: call.attrs.get("select_last_index")
+)
+SMALLEST = Restriction(["TopK"], "it finds the largest", lambda call: not call.attrs.get("largest", 1))
+WHOLE_ROWS = Restriction(["ScatterND"], "it writes the rows of a matrix", lambda call: True)
+WHOLE_SHAPE = Restriction(["Expand"], "it takes the whole shape of its result", lambda call: True)
+MIXED_POWER = Restriction(
+    ["Pow"],
+    "it takes floats of one type",
+    lambda call: any(x and x.dtype and (x.dtype != call.x.dtype or x.dtype.is_integer()) for x in call.inputs),
+)
+VECTOR_PRODUCT = Restriction(
+    ["MatMul"],
+    "it takes no vector",
+    lambda call: any(x and x.shape is not None and len(x.shape) == 1 for x in call.inputs),
+)
+NEGATIVE_PADS = Restriction(
+    ["Pad"],
+    "it takes no negative amount",
+    lambda call: call.inputs[1] and not never_negative(call.inputs[1]),
+    padding.pad_then_crop,
+)
+FIXED_AXES = [
+    constant_inputs([*REDUCTIONS, "Squeeze", "Unsqueeze", "CumSum"], "axes", 1),
+    constant_inputs(["Slice", "Pad"], "axes", 3),
+]
+
+
+def highest_ranks(broadcast: int, slice_: int, pad: int, transpose: int) -> list[Restriction]:
+    return [
+        highest_rank([*BROADCASTING, "MatMul"], broadcast, ranks.broadcasting),
+        highest_rank(["Expand"], broadcast, ranks.expand),
+        highest_rank(["Tile"], slice_, ranks.tile),
+        highest_rank(["Slice"], slice_, ranks.slice_),
+        highest_rank(["Pad"], pad, ranks.pad),
+        highest_rank(["Transpose"], transpose, ranks.transpose),
+    ]

@@ -1,0 +1,53 @@
+"""The loop of every worker. It ends when its input does, even in the middle of a run. Keep it valid Python 3.8."""
+
+from __future__ import annotations
+
+import os
+import queue
+import sys
+import threading
+from typing import Any, Callable, Iterable  # noqa: UP035
+
+from torchferry.runners import wire
+
+
+def port(name: str, shape: Iterable[Any] | None, dtype: str) -> dict[str, Any]:
+    return {
+        "name": name,
+        "shape": [None if size is None or size < 0 else int(size) for size in shape or ()],
+        "dtype": dtype,
+    }
+
+
+def _listen(requests: queue.SimpleQueue[wire.Message]) -> None:
+    while (message := wire.receive(sys.stdin.buffer)) is not None:
+        requests.put(message)
+    os._exit(0)
+
+
+def replies() -> Any:
+    """Call it before the runtime is imported: whatever that prints must stay out of the replies."""
+    pipe = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    return pipe
+
+
+def serve(pipe: Any, open_file: Callable[[str], Any], write: Callable[..., None] | None = None) -> None:
+    """`open_file` gives a function that runs a feed, and what it has to say of the file."""
+    requests: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    run: Any = None
+    while True:
+        header, feeds = requests.get()
+        try:
+            facts, results = {}, {}
+            if "open" in header:
+                run = None  # frees the previous file's weights first
+                run, facts = open_file(header["open"])
+            elif "write" in header and write:
+                write(**header["write"])
+            else:
+                results = run(feeds)
+            wire.send(pipe, facts, results)
+        except Exception as error:  # the runtimes' exceptions share no base class
+            wire.send(pipe, {"error": str(error) or type(error).__name__})

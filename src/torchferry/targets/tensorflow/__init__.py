@@ -1,0 +1,1 @@
+"""TensorFlow and TFLite. Nothing here imports TensorFlow: only its worker does."""

@@ -1,0 +1,91 @@
+"""SavedModel, frozen graph and TFLite: lower, lay out, translate, write."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from pathlib import Path
+
+import onnx_ir as ir
+
+from torchferry.core import contract
+from torchferry.core.contract import Interface
+from torchferry.core.errors import ConversionError
+from torchferry.core.result import Journal
+from torchferry.graph import editing, files, surgery
+from torchferry.lower import Target, legalise
+from torchferry.runners import runtimes
+from torchferry.runners.runner import Runner
+from torchferry.targets.backend import Backend
+from torchferry.targets.tensorflow import accepted, following, lite, loops, operators
+from torchferry.targets.tensorflow.layout import Layout
+from torchferry.targets.translation import Rules
+
+
+class _TensorFlow(Backend):
+    target: Target
+
+    def __init__(self, channels_last: bool) -> None:
+        self.channels_last = channels_last
+
+    def lower(self, model: ir.Model, imported: bool, journal: Journal) -> None:
+        legalise(model, self.target, imported)
+        for node in list(model.graph.all_nodes()):
+            if node.op_type == "Loop":
+                loops.as_while(node, self.target)
+        editing.tidy(model)
+        if files.weight_bytes(model) > files.LARGEST_FILE:
+            raise ConversionError(
+                f"The weights are over 2 GB, more than a file of {self.target} holds.", hint="Write ONNX."
+            )
+
+    def translated(self, model: ir.Model, rules: Rules) -> ir.Model:
+        model = model.clone()
+        Layout(self.target, following.RULES).arrange(model.graph, self.channels_last)
+        editing.tidy(model)
+        operators.to_engine(model, rules)
+        return model
+
+
+class SavedModel(_TensorFlow):
+    target, runtime, is_folder = accepted.TENSORFLOW, runtimes.TENSORFLOW, True
+
+    def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
+        """TensorFlow itself builds the graph, in the process that will run it."""
+        with tempfile.TemporaryDirectory() as folder:
+            ir.save(self.translated(model, operators.rules), graph := Path(folder, "graph.onnx"))
+            metadata = contract.write_metadata(interface, with_ports=True)
+            runner.write(graph=str(graph), path=str(path.absolute()), metadata=metadata, frozen=not self.is_folder)
+
+
+class Frozen(SavedModel):
+    target, is_folder = accepted.FROZEN, False
+
+    def lower(self, model: ir.Model, imported: bool, journal: Journal) -> None:
+        """Inputs and outputs are nodes here, and a node's name has few kinds of characters."""
+        super().lower(model, imported, journal)
+        taken = [str(port.name) for port in (*model.graph.inputs, *model.graph.outputs)]
+        for name in list(taken):
+            new = re.sub(r"[^A-Za-z0-9_./-]", "_", name).strip("_/-") or "tensor"
+            if not re.fullmatch(r"[A-Za-z0-9.]([A-Za-z0-9_./-]*[A-Za-z0-9_.-])?", name):
+                while new in taken:
+                    new += "_"
+                taken.append(new)
+                surgery.rename(model.graph, {name: new})
+                journal.repair(f"'{name}' is called '{new}', as a frozen graph allows no such name.")
+
+
+class Lite(_TensorFlow):
+    target, runtime = accepted.LITE, runtimes.LITERT
+
+    def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
+        from torchferry.targets.tensorflow import flatbuffer
+
+        lite.fuse(model := self.translated(model, lite.rules))
+        file = flatbuffer.File(model.graph, interface.example)
+        file.save(path, contract.write_metadata(interface, with_ports=True))
+        self._nodes = file.main.nodes
+
+    def culprit(self, message: str) -> ir.Node | None:
+        numbers = [int(number) for number in re.findall(r"Node number (\d+)", message)]
+        return self._nodes[numbers[-1]] if numbers and numbers[-1] < len(self._nodes) else None

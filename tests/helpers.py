@@ -45,6 +45,14 @@ def assert_matches(path, model, *inputs):
         torch.testing.assert_close(torch.from_numpy(array), tensor, rtol=1e-4, atol=2e-5)
 
 
+def assert_loaded_matches(path, model, shapes):
+    """For a file of any target."""
+    with torchferry.load(path) as loaded, torch.no_grad():
+        for x in map(torch.randn, shapes):
+            for (name, got), expected in zip(loaded(x).items(), tree_leaves(model.eval()(x)), strict=True):
+                torch.testing.assert_close(torch.from_numpy(got), expected, rtol=1e-4, atol=2e-5, msg=f"{name} differs")
+
+
 def convert_right(folder, model, shapes, dynamic=None, **options):
     """Converts on the first shape, and checks the file on all of them."""
     model = model if isinstance(model, torch.nn.Module) else Apply(model)

@@ -11,6 +11,7 @@ from torch import nn
 
 import torchferry
 from torchferry.runners.runner import Runner
+from torchferry.targets import choosing
 
 
 def mixed(x, norm):
@@ -95,7 +96,9 @@ def test_a_refusal_names_the_line_and_the_lowest_opset(tmp_path):
 def test_a_seeded_150_of_onnxs_own_node_tests(tmp_path):
     with Runner() as runner:
         cases = list(itertools.islice(node_tests.cases(tmp_path, runner, seed=0), 150))
-        for opset, goal in node_tests.GOALS.items():
-            verdicts = {case.name: node_tests.verdict(case, opset, tmp_path, runner)[0] for case in cases}
+    for target, goal in node_tests.GOALS.items():
+        backend = choosing.choose(tmp_path, wanted=target)
+        with Runner(backend.runtime) as runner:
+            verdicts = {case.name: node_tests.verdict(case, backend, tmp_path, runner)[0] for case in cases}
             assert not [name for name, word in verdicts.items() if word == "WRONG"]
             assert list(verdicts.values()).count("right") >= goal * 150

@@ -105,7 +105,9 @@ def _in_single_precision(op: Lowering, inputs: Inputs, write: Callable[[Inputs],
     lacks_them = isinstance(op.target, Engine) and halves[0] not in op.target.kernels["Add"]
     if not lacks_them or op.anchor.op_type in ("Cast", "CastLike") or not any(x and x.dtype in halves for x in inputs):
         return list(write(inputs))
-    results = write([x.meta.get("single") or op.cast(x, ir.DataType.FLOAT) if x and x.dtype in halves else x for x in inputs])
+    results = write(
+        [x.meta.get("single") or op.cast(x, ir.DataType.FLOAT) if x and x.dtype in halves else x for x in inputs]
+    )
     narrowed = [op.cast(new, old.dtype) if old.dtype in halves else new for old, new in zip(op.anchor.outputs, results)]
     for half, single in zip(narrowed, results):
         half.meta["single"] = single

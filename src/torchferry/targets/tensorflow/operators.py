@@ -148,7 +148,9 @@ def gather(tf: Writer, x: Value, indices: Value, *, axis: int = 0) -> Value:
     if (fixed := known(indices)) is not None and fixed.shape == (1,) and len(dims(x)) == 1:
         return tf.StridedSlice(x, int32(fixed), int32(fixed + 1), int32([1]))
     source = indices.producer()
-    is_narrow = fixed is not None or (source and source.op_type == "Cast" and source.inputs[0] and source.inputs[0].dtype == T.INT32)
+    is_narrow = fixed is not None or (
+        source and source.op_type == "Cast" and source.inputs[0] and source.inputs[0].dtype == T.INT32
+    )
     return tf.GatherV2(x, tf.cast(indices, T.INT32) if is_narrow else indices, int32(axis))
 
 

@@ -1,0 +1,97 @@
+"""Our TFLite files against those of onnx2tf and litert-torch: time to convert, and latency in LiteRT on one thread.
+
+Each peer is named by the Python that has it. A conversion is one process, timed from start to end, and begins with
+the same PyTorch model; onnx2tf begins with the stock exporter's ONNX file, whose making is not counted.
+All files take NHWC, and are timed in alternating rounds. Ours is timed twice, which shows the noise.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import cases
+import numpy as np
+import torch
+from ai_edge_litert.interpreter import Interpreter
+
+MODELS = [
+    f"torchvision:{name}"
+    for name in ("resnet18", "mobilenet_v3_small", "efficientnet_b0", "squeezenet1_1", "convnext_tiny")
+]
+GOAL = 1.03
+
+_LOAD = "import torch; model, x = torch.load('model.pt', weights_only=False)\n"
+PROGRAMS = {
+    "torchferry": _LOAD + "import torchferry; torchferry.convert(model, x, 'torchferry.tflite', channels_last=True)",
+    "litert_torch": _LOAD
+    + "import litert_torch; model = litert_torch.to_channel_last_io(model, args=[0]).eval()\n"
+    + "litert_torch.convert(model, (x.permute(0, 2, 3, 1).contiguous(),)).export('litert_torch.tflite')",
+    "onnx2tf": "import onnx2tf, shutil; onnx2tf.convert('model.onnx', output_folder_path='out', non_verbose=True)\n"
+    + "shutil.copy('out/model_float32.tflite', 'onnx2tf.tflite')",
+}
+
+
+def convert(python: str, tool: str, folder: Path) -> float | None:
+    start = time.perf_counter()
+    done = subprocess.run([python, "-c", PROGRAMS[tool]], cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        print(f"  {tool} fails: {' '.join(done.stderr.split())[-300:]}")
+    return None if done.returncode else time.perf_counter() - start
+
+
+def latencies(paths: dict[str, Path], x: np.ndarray, expected: np.ndarray, rounds: int) -> dict[str, float]:
+    """In milliseconds, of the files that give PyTorch's values."""
+    interpreters = {}
+    for name, path in paths.items():
+        interpreter = Interpreter(str(path), num_threads=1)
+        interpreter.allocate_tensors()
+        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x)
+        interpreter.invoke()
+        got = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+        if np.allclose(got, expected, rtol=0, atol=1e-3 * max(1, np.abs(expected).max())):
+            interpreters[name] = interpreter
+        else:
+            print(f"  {name} gives other values")
+    timings = {name: [] for name in interpreters}
+    for _ in range(rounds):
+        for name, interpreter in interpreters.items():
+            interpreter.invoke()  # brings its weights back into the cache
+            start = time.perf_counter()
+            interpreter.invoke()
+            timings[name].append(1000 * (time.perf_counter() - start))
+    return {name: statistics.median(each) for name, each in timings.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=MODELS)
+    parser.add_argument("--onnx2tf", metavar="PYTHON", required=True)
+    parser.add_argument("--litert-torch", metavar="PYTHON", required=True)
+    parser.add_argument("--rounds", type=int, default=100)
+    options, failed = parser.parse_args(), False
+    pythons = {"torchferry": sys.executable, "onnx2tf": options.onnx2tf, "litert_torch": options.litert_torch}
+    for name in options.names:
+        case = cases.load(name)
+        (x,) = case.samples[0].values()
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+            torch.save((case.model, x), Path(folder, "model.pt"))
+            torch.onnx.export(case.model, (x,), Path(folder, "model.onnx"), external_data=False, verbose=False)
+            seconds = {tool: took for tool, python in pythons.items() if (took := convert(python, tool, Path(folder)))}
+            paths = {tool: Path(folder, f"{tool}.tflite") for tool in seconds}
+            paths["again"] = paths["torchferry"]
+            times = latencies(paths, x.permute(0, 2, 3, 1).contiguous().numpy(), case.model(x).numpy(), options.rounds)
+        ours, again, ours_took = times.pop("torchferry"), times.pop("again"), seconds.pop("torchferry")
+        ratio = ours / min(times.values())
+        print(f"{name}: {ours:.2f} ms ({again:.2f} again), ratio {ratio:.3f}; converted in {ours_took:.1f} s")
+        for tool, took in seconds.items():
+            print(f"  {tool}: {times.get(tool, np.nan):.2f} ms; converted in {took:.1f} s", flush=True)
+        failed |= ratio > GOAL or ours_took > min(seconds.values())
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

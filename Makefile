@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo caffe2 test lint
 
 demo: .venv/.demo
 	$(BIN)/torchferry convert timm:resnet18.a1_in1k --dynamic x=batch,_,height,width -o out/resnet18.onnx
+
+caffe2: .venv/.test
+	$(BIN)/torchferry doctor --install caffe2
 
 test: .venv/.test
 	$(BIN)/pytest -q -n 2 --dist loadgroup
@@ -23,5 +26,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[tensorflow,torchvision,timm,transformers,dev]'
+	$(BIN)/pip install -q -e '.[netron,tensorflow,torchvision,timm,transformers,dev]'
 	touch $@

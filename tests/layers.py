@@ -2,10 +2,9 @@
 
 import torch
 import torch.nn.functional as F
+from helpers import IMAGE, ROWS, Apply
 from torch import nn
 from torchvision import ops
-
-from helpers import IMAGE, ROWS, Apply
 
 
 def _convolutions(x, **layers):

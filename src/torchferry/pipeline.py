@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
-from torchferry.core import contract, staging
-from torchferry.core.contract import Interface
+from torchferry.core import staging
 from torchferry.core.errors import MismatchError
-from torchferry.core.result import Check, Journal, Result
+from torchferry.core.interface import TO_NHWC, Interface, permuted
+from torchferry.core.result import Journal, Result, conclude
 from torchferry.graph import files
-from torchferry.lower.legaliser import source_line
 from torchferry.optimize import optimize
 from torchferry.runners.runner import Runner
 from torchferry.targets.backend import Backend
-from torchferry.verification.candidate import Candidate, Standard
+from torchferry.verification import cases
+from torchferry.verification.candidate import Candidate
+from torchferry.verification.examination import examine
 from torchferry.verification.verifier import Verifier
 
 Attempt = Callable[[], Candidate]
@@ -33,6 +34,7 @@ class Order:
     backend: Backend
     accept_limits: bool = False
     keep_unverified: bool = False
+    cases: Path | None = None
 
 
 @dataclass
@@ -41,27 +43,28 @@ class Delivery:
     stage: Path
     runner: Runner
     journal: Journal
+    keep_cases: Callable[[Verifier | None], None]
 
     def deliver(self, attempt: Attempt, retries: Callable[[MismatchError], list[Attempt]] = lambda _: []) -> Result:
         """Publishes the first candidate that passes. `retries` gives further attempts, once the first has failed."""
-        attempts, failures = [attempt], list[tuple[MismatchError, Candidate | None]]()
+        attempts, failures = [attempt], []
         for make in attempts:
             candidate = None
             try:
                 self._lower(candidate := make())
-                checks = self._write_and_verify(candidate)
-                return self._publish(candidate, checks, verified=bool(checks) and candidate.twin is None)
+                return self._publish(candidate, self._write_and_verify(candidate))
             except MismatchError as error:
-                self._locate(error)
+                self.order.backend.locate(error)
                 attempts += [] if failures else retries(error)
-                failures.append((error, candidate))
-        failure, candidate = failures[0]
+                failures.append((error, candidate, copy.copy(self.journal.evidence)))
+        failure, candidate, self.journal.evidence = failures[0]
         if candidate is None or not self.order.keep_unverified:
+            self.journal.take_in(candidate.journal if candidate else Journal())
             if candidate is not None and self.order.backend.target is not None:
                 failure.hint = failure.hint or "Nothing was written. To look into the file, pass --keep-unverified."
             raise failure
         candidate.journal.warn(f"NOT VERIFIED. {failure.message}")
-        return self._publish(candidate, [], verified=False)
+        return self._publish(candidate, None)
 
     def _lower(self, candidate: Candidate) -> None:
         for model in filter(None, [candidate.model, candidate.twin] if self.order.backend.target else []):
@@ -73,62 +76,47 @@ class Delivery:
             for port, name in zip((*model.graph.inputs, *model.graph.outputs), names):
                 candidate.aliases[str(port.name)] = candidate.aliases.get(name, name)
 
-    def _write_and_verify(self, candidate: Candidate) -> list[Check]:
+    def _write_and_verify(self, candidate: Candidate) -> Verifier | None:
+        backend, runnable = self.order.backend.twin or self.order.backend, candidate.twin or candidate.model
         while True:  # a probe may teach a limit, and it is the bytes that hold it that must pass
-            limits, runnable = list(candidate.plan.limits), candidate.twin or candidate.model
-            interface = self._write(runnable, candidate, verified=True)
-            self.order.backend.check(self.stage, runnable)
+            limits, interface = list(candidate.plan.limits), self._interface(runnable, candidate, verified=True)
+            with staging.writing(self.order.path):
+                backend.write(runnable, self.stage, interface, self.runner)
+            backend.check(self.stage, runnable)
             if candidate.reference is None:
-                return []
+                return None
             self.journal.stage("Verifying")
-            checks = Verifier(candidate, interface, self.runner).verify(self.stage)
+            verifier = Verifier(candidate, interface, self.runner, keeps_trials=self.order.cases is not None)
+            examine(verifier, self.stage, self.journal.evidence)
             if limits == candidate.plan.limits:
-                return checks
+                return verifier
 
     def _interface(self, model: ir.Model, candidate: Candidate, verified: bool) -> Interface:
-        last, plan = self.order.backend.channels_last, candidate.plan
-        inputs, outputs = (
-            contract.permuted(ports(model), contract.TO_NHWC if last else range(4))
-            for ports in (files.inputs, files.outputs)
+        last, axes = self.order.backend.channels_last, candidate.plan.domain.axes
+        inputs, outputs = (permuted(end(model), TO_NHWC if last else range(4)) for end in (files.inputs, files.outputs))
+        hints = candidate.image, candidate.labels, axes.example, axes.ranges
+        return Interface(inputs, outputs, candidate.plan.limits, verified, last, *hints, self.order.backend.caveat)
+
+    def _publish(self, candidate: Candidate, verifier: Verifier | None) -> Result:
+        backend, path = self.order.backend, self.order.path
+        interface = self._interface(
+            candidate.model, candidate, bool(verifier and not candidate.twin and not backend.twin)
         )
-        return Interface(inputs, outputs, plan.limits, verified, last, plan.domain.axes.example)
-
-    def _write(self, model: ir.Model, candidate: Candidate, verified: bool) -> Interface:
-        interface = self._interface(model, candidate, verified)
-        with staging.writing(self.order.path):
-            self.order.backend.write(model, self.stage, interface, self.runner)
-        return interface
-
-    def _locate(self, error: MismatchError) -> None:
-        if node := self.order.backend.culprit(error.message):
-            error.where = f"{source_line(node) or ''} (node '{node.name}')".strip()
-            if error.changed_axes:
-                axes = " and ".join(map(repr, error.changed_axes))
-                error.hint = f"That node cannot follow {axes}. Leave that out of --dynamic, to fix its size."
-
-    def _publish(self, candidate: Candidate, checks: list[Check], verified: bool) -> Result:
-        interface = (self._interface if verified else self._write)(candidate.model, candidate, verified)
-        return _result(candidate, interface, staging.publish(self.stage, self.order.path), checks, self.journal)
+        if not interface.verified:
+            with staging.writing(path):
+                backend.write(candidate.model, self.stage, interface, self.runner)
+        self.keep_cases(None if candidate.twin else verifier)
+        self.journal.take_in(candidate.journal)
+        self.journal.notes += backend.advice(path, interface)
+        return conclude(self.journal, interface, staging.publish(self.stage, path), verifier.checks if verifier else [])
 
 
 @contextlib.contextmanager
 def delivery(order: Order, journal: Journal) -> Iterator[Delivery]:
     """The runtime starts now, and loads while the caller records."""
-    with staging.staged(order.path, order.backend.is_folder) as stage, Runner(order.backend.runtime) as runner:
-        yield Delivery(order, stage, runner, journal)
-
-
-def verify(standard: Standard, interface: Interface, path: Path, runner: Runner, journal: Journal) -> Result:
-    journal.stage("Verifying")
-    checks = Verifier(standard, interface, runner).verify(path)
-    return _result(standard, dataclasses.replace(interface, verified=True), [str(path)], checks, journal)
-
-
-def _result(
-    standard: Standard, interface: Interface, paths: list[str], checks: list[Check], journal: Journal
-) -> Result:
-    own = standard.journal
-    result = Result(paths, bool(interface.verified), interface.inputs, interface.outputs, standard.plan.limits)
-    result.repairs, result.warnings = journal.repairs + own.repairs, journal.warnings + own.warnings
-    result.checks, result.notes, result.seconds = checks, journal.notes + own.notes, journal.seconds
-    return result
+    with (
+        cases.keeping(order.cases, journal) as keep_cases,
+        staging.staged(order.path, order.backend.is_folder) as stage,
+        Runner(order.backend.runtime) as runner,
+    ):
+        yield Delivery(order, stage, runner, journal, keep_cases)

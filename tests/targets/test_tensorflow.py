@@ -10,11 +10,11 @@ import pytest
 import torch
 import torchvision
 from ai_edge_litert.interpreter import Interpreter
+from helpers import IMAGE, Apply, assert_loaded_matches, command, command_json
+from layers import MODELS
 from torch import nn
 
 import torchferry
-from helpers import IMAGE, Apply, assert_loaded_matches, command, command_json
-from layers import MODELS
 
 FILES = {"tf": "saved", "tf-frozen": "model.pb", "tflite": "model.tflite"}
 

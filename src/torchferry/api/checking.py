@@ -13,7 +13,7 @@ from torchferry.runners.runner import Runner, RuntimeFailure
 from torchferry.targets import choosing, onnx
 
 
-def check(path: Path, wanted: str | None, plugins: list[Path], journal: Journal) -> Review:
+def check(path: Path, wanted: str | None, plugins: list[Path], provider: str | None, journal: Journal) -> Review:
     journal.stage("Checking")
     kind, target = opening.target_of(path), None if wanted is None else choosing.named(wanted)
     review = Review(str(path), None, [], str(target) if target else None)
@@ -29,9 +29,10 @@ def check(path: Path, wanted: str | None, plugins: list[Path], journal: Journal)
                 review.findings = objections.findings(model, target, as_it_stands=wanted not in choosing.NAMES)
     elif wanted not in (None, kind):
         raise UsageError(f"{path} is a {kind} file, and only ONNX can be checked for another target.")
-    with Runner(opening.runtime_of(path)) as runner:
+    with Runner(opening.runtime_of(path, provider)) as runner:
         try:
             runner.open(path)
+            review.notes = runner.notes
         except RuntimeFailure as failure:
             review.problems.append(failure.message)
     return review

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchferry.api import routing
+from torchferry.api import reporting, routing, verifying
 from torchferry.core.request import Example, FilePath, Source
 from torchferry.core.result import Journal, Result
 from torchferry.pipeline import Order
@@ -37,7 +37,15 @@ def convert(
     keep_unverified: bool = False,
     reference: Any = None,
     dcn_mask: str | None = None,
+    for_: str | None = None,
     channels_last: bool = False,
+    device: str | None = None,
+    provider: str | None = None,
+    pre: Any = None,
+    post: Any = None,
+    image: Mapping[str, Any] | None = None,
+    save_cases: FilePath | None = None,
+    report: FilePath | None = None,
 ) -> Result:
     """Writes the model to `path`, once the file has been run and shown to match it.
 
@@ -48,17 +56,21 @@ def convert(
 
     Raises ConversionError, and leaves `path` as it was, if no such file can be made.
     """
-    order = Order(
-        Path(path), choosing.choose(Path(path), to, opset, None, channels_last), accept_limits, keep_unverified
-    )
-    source = Source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins)
-    example = Example(inputs, dynamic, ranges, samples, input_names, output_names)
-    return routing.convert(source, example, order, Journal(), keep_ops, reference, dcn_mask)
+    call, journal = _spelled("convert", locals()), Journal()
+
+    def job() -> Result:
+        backend = choosing.choose(Path(path), to, opset, for_, channels_last, device, provider)
+        order = Order(Path(path), backend, accept_limits, keep_unverified, _path(save_cases))
+        source = Source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins, pre, post)
+        example = Example(inputs, dynamic, ranges, samples, input_names, output_names, image)
+        return routing.convert(source, example, order, journal, keep_ops, reference, dcn_mask)
+
+    return reporting.reported(job, journal, report, call)
 
 
 def verify(
-    path: FilePath,
-    model: Any,
+    path: FilePath | None = None,
+    model: Any = None,
     inputs: Any = None,
     *,
     dynamic: Mapping[str, Any] | None = None,
@@ -74,13 +86,42 @@ def verify(
     paths: Sequence[FilePath] = (),
     plugins: Sequence[FilePath] = (),
     channels_last: bool = False,
+    provider: str | None = None,
+    pre: Any = None,
+    post: Any = None,
+    image: Mapping[str, Any] | None = None,
+    save_cases: FilePath | None = None,
+    cases: FilePath | None = None,
+    outputs: FilePath | None = None,
+    report: FilePath | None = None,
 ) -> Result:
     """Compares a file from any tool with its model. The probes vary every axis that the file declares dynamic.
 
+    With `cases` in place of the model, it repeats saved probes; on the arrays in `outputs`, if there is no file.
     Raises ConversionError if they do not match.
     """
-    source = Source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins)
-    example = Example(inputs, dynamic, ranges, samples, input_names, output_names)
-    from torchferry.api import jobs
+    call, journal = _spelled("verify", locals()), Journal()
+    source = Source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins, pre, post)
+    example = Example(inputs, dynamic, ranges, samples, input_names, output_names, image)
+    choices = verifying.Choices(provider, channels_last, _path(save_cases), _path(cases), _path(outputs))
+    return reporting.reported(
+        lambda: verifying.verify(_path(path), source, example, choices, journal), journal, report, call
+    )
 
-    return jobs.verify(Path(path), source, example, Journal(), channels_last)
+
+def _path(path: FilePath | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+def _spelled(function: str, arguments: Mapping[str, Any]) -> str:
+    """The call, for a report. What no literal can say is left as the name of its parameter."""
+
+    def literal(name: str, value: Any) -> str:
+        value = str(value) if isinstance(value, Path) and name != "inputs" else value
+        is_plain = (
+            isinstance(value, str | int | Path) or name in ("dynamic", "ranges", "image") or name.endswith("names")
+        )
+        return repr(value) if is_plain else name
+
+    given = {name: value for name, value in arguments.items() if not any(value is each for each in (None, False, ()))}
+    return f"torchferry.{function}({', '.join(f'{name}={literal(name, value)}' for name, value in given.items())})"

@@ -18,6 +18,7 @@ from torchferry.graph.draft import Draft
 from torchferry.lower import Target, custom
 from torchferry.lower.rules import Lowering, NoEquivalent
 from torchferry.pipeline import Order
+from torchferry.runners.runtimes import onnx_runtime
 from torchferry.targets.onnx import Onnx
 
 
@@ -74,9 +75,13 @@ class Editor:
         self._draft.set_axes(name, sizes)
         return self
 
-    def save(self, path: FilePath, inputs: Any = None, samples: Sequence[Any] | None = None) -> Result:
+    def save(
+        self, path: FilePath, inputs: Any = None, samples: Sequence[Any] | None = None, *, provider: str | None = None
+    ) -> Result:
         """Checks the result, compares it with the original, and writes it. `inputs` are for the original file."""
-        return self._save(Order(Path(path), Onnx(None)), Example(inputs, samples=samples), Journal())
+        return self._save(
+            Order(Path(path), Onnx(None, onnx_runtime(provider))), Example(inputs, samples=samples), Journal()
+        )
 
     def _save(self, order: Order, example: Example, journal: Journal) -> Result:
         return file_jobs.deliver(self._draft, example, order, journal)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from torchferry import pipeline
 from torchferry.api import original
@@ -18,6 +19,8 @@ from torchferry.graph import files
 from torchferry.graph.draft import Draft
 from torchferry.lower import custom
 from torchferry.runners.runner import Runner, RuntimeFailure
+from torchferry.sources import feeding, images
+from torchferry.sources.images import Preparation
 from torchferry.verification.candidate import Candidate
 from torchferry.verification.probes import Plan
 
@@ -27,6 +30,8 @@ def convert(
 ) -> Result:
     if reference is None and (source.weights is not None or source.paths):
         raise UsageError("With an ONNX file, --weights and --path are for the model that --reference names.")
+    if reference is None and (source.pre or source.post):
+        raise UsageError("--pre and --post are recorded with a PyTorch model, and cannot be added to an ONNX file.")
     journal.stage("Loading")
     draft = Draft(Path(source.model))
     for ports, names in (files.inputs, example.input_names), (files.outputs, example.output_names):
@@ -49,19 +54,40 @@ def convert(
         draft.finish()
         model, given = (
             dataclasses.replace(source, model=reference),
-            Example(example.inputs, None, example.ranges, example.samples),
+            Example(example.inputs, None, example.ranges, example.samples, image=example.image),
         )
         with (
             pipeline.delivery(order, journal) as delivery,
             jobs.held_against(files.interface(draft.model, draft.path), model, given, journal) as standard,
         ):
-            return delivery.deliver(lambda: Candidate(**vars(standard), model=draft.model, imported=True))
+            return delivery.deliver(
+                lambda: Candidate(**vars(standard), model=draft.model, imported=True, **_hints(draft, example))
+            )
+
+
+def _hints(draft: Draft, example: Example) -> dict[str, Any]:
+    """What the original says of its images and classes holds as long as it keeps its inputs and its outputs."""
+    stored, now = draft.original, files.interface(draft.model, draft.path)
+    same_inputs, same_outputs = (
+        {draft.aliases.get(port["name"], port["name"]) for port in new} >= {port["name"] for port in old}
+        for old, new in ((stored.inputs, now.inputs), (stored.outputs, now.outputs))
+    )
+    image = Preparation.of(stored.image if same_inputs else None, example.image).settings()
+    return {"image": image, "labels": stored.labels if same_outputs else ()}
 
 
 def deliver(draft: Draft, example: Example, order: pipeline.Order, journal: Journal) -> Result:
     draft.finish()
     if draft.defaults:
         journal.repair(f"Inputs that have a stored value became constants: {shorten(draft.defaults)}.")
+    hints, ports = _hints(draft, example), list(draft.original_inputs.values())
+    by_key = dict(enumerate(ports)) | draft.original_inputs
+
+    def read(key: Any, path: Path) -> Any:
+        port = by_key.get(key, ports[0])
+        return feeding.image(path, Preparation.of(hints["image"]).for_port(port), port, draft.limits)[0]
+
+    example = dataclasses.replace(example, inputs=images.read_files(example.inputs, read))
     with (
         pipeline.delivery(order, journal) as delivery,
         Runner() as second,
@@ -77,7 +103,7 @@ def deliver(draft: Draft, example: Example, order: pipeline.Order, journal: Jour
                 draft, reference, delivery.stage, delivery.runner, journal
             ):
                 reference = None
-        candidate = Candidate(plan, reference, aliases=draft.aliases, model=draft.model, imported=True)
+        candidate = Candidate(plan, reference, aliases=draft.aliases, model=draft.model, imported=True, **hints)
 
         def as_changed(error: MismatchError) -> list[pipeline.Attempt]:
             if not draft.may_change_values or isinstance(error.__cause__, RuntimeFailure):

@@ -5,28 +5,29 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from torchferry import pipeline
 from torchferry.capture import canonical
 from torchferry.capture.recording import Manner
 from torchferry.compat.scope import Compat
-from torchferry.core import contract
-from torchferry.core.contract import Interface
 from torchferry.core.errors import MismatchError, UsageError
+from torchferry.core.interface import TO_NCHW, Interface, permuted
 from torchferry.core.patching import LOCK
 from torchferry.core.reference import Feed
 from torchferry.core.request import Example, Source
 from torchferry.core.result import Journal, Result
-from torchferry.runners import opening
-from torchferry.runners.runner import Runner
-from torchferry.sources import binding, models
+from torchferry.sources import binding, images, models
+from torchferry.sources.images import Preparation
 from torchferry.sources.snapshot import private_randomness
 from torchferry.sources.subject import Subject, unwrapped
 from torchferry.verification import guessing, pairing, state
-from torchferry.verification.candidate import Standard
+from torchferry.verification.candidate import Candidate, Standard
 from torchferry.verification.model_reference import ModelReference
 
 
@@ -42,8 +43,13 @@ def convert(
 
 
 def convert_subject(subject: Subject, delivery: pipeline.Delivery) -> Result:
+    def capture(manner: Manner) -> Candidate:
+        candidate = canonical.capture(subject, manner, delivery.order.accept_limits)
+        candidate.image, candidate.labels = subject.image, subject.labels
+        return candidate
+
     def attempt(manner: Manner) -> pipeline.Attempt:
-        return functools.partial(canonical.capture, subject, manner, delivery.order.accept_limits)
+        return functools.partial(capture, manner)
 
     def retries(error: MismatchError) -> list[pipeline.Attempt]:
         return [attempt(manner) for manner in Manner.after(error, subject.axes)]
@@ -52,23 +58,18 @@ def convert_subject(subject: Subject, delivery: pipeline.Delivery) -> Result:
     return delivery.deliver(attempt(Manner()), retries)
 
 
-def verify(path: Path, source: Source, example: Example, journal: Journal, channels_last: bool) -> Result:
-    with Runner(opening.runtime_of(path)) as runner:
-        interface = opening.describe(path, runner)
-        interface.channels_last |= channels_last
-        with held_against(interface, source, example, journal) as standard:
-            return pipeline.verify(standard, interface, path, runner, journal)
-
-
 @contextlib.contextmanager
 def held_against(interface: Interface, source: Source, example: Example, journal: Journal) -> Iterator[Standard]:
     """A PyTorch model as the reference for an existing file."""
-    ports = contract.permuted(interface.inputs, contract.TO_NCHW if interface.channels_last else range(4))
+    ports = permuted(interface.inputs, TO_NCHW if interface.channels_last else range(4))
     made_up = guessing.guesses(ports, interface.valid_for, example, {})
-    with scope(journal) as compat, subject_of(source, replace(example, samples=None), compat, made_up) as subject:
+    with (
+        scope(journal) as compat,
+        subject_of(source, replace(example, samples=None), compat, made_up, interface.image) as subject,
+    ):
         inputs = pairing.pair(ports, list(subject.example), "input")
         outputs = pairing.pair(interface.outputs, subject.output_names, "output")
-        subject.axes = pairing.declared_axes(ports, inputs, subject)
+        subject.axes = pairing.declared_axes(ports, inputs, subject.example, subject.axes)
         subject.add_samples(example.samples)
         state.settle(subject)
         plan = canonical.study(subject)
@@ -89,19 +90,49 @@ def scope(journal: Journal, keep_ops: Sequence[str] = ()) -> Iterator[Compat]:
 
 
 @contextlib.contextmanager
-def subject_of(source: Source, example: Example, compat: Compat, made_up: Iterable[Feed] = ()) -> Iterator[Subject]:
+def subject_of(
+    source: Source,
+    example: Example,
+    compat: Compat,
+    made_up: Iterable[Feed] = (),
+    stored: Mapping[str, Any] | None = None,
+) -> Iterator[Subject]:
     """Without an example from the user or the model, it takes the first of `made_up` that the model accepts."""
     compat.journal.stage("Loading")
-    with models.opened(source, compat) as (model, own_example):
-        inputs = own_example if example.inputs is None else example.inputs
-        failure = UsageError("This model brings no example input.", hint="Give one, such as --input x=1x3x224x224.")
-        for each in [inputs] if inputs is not None else (binding.from_feed(unwrapped(model), feed) for feed in made_up):
+    with models.opened(source, compat) as opened:
+        model, preparation = opened.model, Preparation.of(stored or opened.image, example.image)
+        inputs, failures = opened.example if example.inputs is None else example.inputs, []
+        guessed = (binding.from_feed(unwrapped(model), feed) for feed in made_up)
+        for each in guessed if inputs is None else _with_images(inputs, preparation, compat.journal):
             try:
                 subject = Subject(model, replace(example, inputs=each), compat)
                 break
             except UsageError as error:
-                failure = error
+                failures.append(error)
         else:
-            raise failure
+            hint = "Give one, such as --input x=1x3x224x224."
+            raise failures[0] if failures else UsageError("This model brings no example input.", hint=hint)
+        subject.image, subject.labels = preparation.settings(), opened.labels
         with contextlib.closing(subject):
             yield subject
+
+
+def _with_images(inputs: Any, preparation: Preparation, journal: Journal) -> Iterator[Any]:
+    """As they are, and then with their images padded to ever larger multiples, for a model that rejects their size."""
+    tried: list[list[tuple[int, ...]]] = []
+    for multiple in [preparation.pad_to] if preparation.pad_to > 1 else (1, 2, 4, 8, 16, 32, 64):
+        shapes: list[tuple[int, ...]] = []
+
+        def read(_: Any, path: Path, multiple: int = multiple, shapes: list[tuple[int, ...]] = shapes) -> np.ndarray:
+            array = preparation.read(path)
+            array = preparation.padded(array, *(side + -side % multiple for side in preparation.sides(array)))
+            shapes.append(array.shape)
+            return array
+
+        given = images.read_files(inputs, read)
+        if shapes not in tried:
+            journal.notes[:] = [note for note in journal.notes if not note.startswith("The image was padded")]
+            if tried:
+                journal.note(f"The image was padded to a multiple of {multiple}, as the model rejects its own size.")
+            tried.append(shapes)
+            yield given

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.core import staging
-from torchferry.core.contract import describe_shape
 from torchferry.core.errors import ConversionError
+from torchferry.core.interface import describe_shape
 from torchferry.core.request import Example
 from torchferry.core.result import Journal
 from torchferry.graph import files, surgery

@@ -16,7 +16,7 @@ from torchferry.core.errors import ConversionError, UsageError, shorten, suggest
 from torchferry.core.request import Arguments, Example, Source
 from torchferry.core.result import Journal, Result
 from torchferry.lower import Target
-from torchferry.sources import binding, models, roots, scripts, trees
+from torchferry.sources import binding, images, models, roots, scripts, trees
 from torchferry.sources.subject import Subject, to_numpy
 from torchferry.sources.watching import Watched, Watcher
 from torchferry.targets import onnx
@@ -63,7 +63,8 @@ def record(
 def _subject(model: torch.nn.Module, seen: Example, source: Source, given: Example, compat: Compat) -> Subject:
     models.load_weights(model, source, compat.journal)
     options = {name: value or getattr(seen, name) for name, value in vars(given).items() if name != "inputs"}
-    return Subject(model, Example(seen.inputs if given.inputs is None else given.inputs, **options), compat)
+    inputs = images.read_files(given.inputs, lambda _, path: images.Preparation().read(path))
+    return Subject(model, Example(seen.inputs if inputs is None else inputs, **options), compat)
 
 
 def _from_export(

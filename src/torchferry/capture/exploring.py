@@ -19,10 +19,11 @@ from torchferry.capture.trail import Choice, Frame, Requirement
 from torchferry.capture.ways import Census, Closed, Gap, Way
 from torchferry.core import algebra as sym
 from torchferry.core import origin
-from torchferry.core.contract import Axes, Sizes
+from torchferry.core.contract import Axes
 from torchferry.core.domain import Domain, Mask
 from torchferry.core.errors import ConversionError, MismatchError, describe
 from torchferry.core.expr import Expr, Sym
+from torchferry.core.interface import Sizes
 from torchferry.core.reference import Feed, Rejected
 from torchferry.sources.subject import Subject
 from torchferry.verification import values

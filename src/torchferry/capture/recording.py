@@ -29,9 +29,10 @@ from torchferry.capture.trail import Choice, Ending, Frame, Requirement, Trail
 from torchferry.compat.kernels import Kernel
 from torchferry.core import algebra as sym
 from torchferry.core import origin
-from torchferry.core.contract import Axes, Sizes
+from torchferry.core.contract import Axes
 from torchferry.core.errors import MismatchError
 from torchferry.core.expr import Expr
+from torchferry.core.interface import Sizes
 from torchferry.core.patching import patched
 from torchferry.core.reference import Feed, Outputs, Rejected
 from torchferry.sources import trees

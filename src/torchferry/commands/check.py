@@ -11,6 +11,7 @@ def check(
     file: o.File,
     wanted: o.For = None,
     plugins: o.Plugins = None,
+    provider: o.Provider = None,
     as_json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
@@ -19,6 +20,6 @@ def check(
     def job(journal: Journal) -> Review:
         from torchferry.api import checking
 
-        return checking.check(Path(file), wanted, plugins or [], journal)
+        return checking.check(Path(file), wanted, plugins or [], provider, journal)
 
     running.run(job, as_json, debug)

@@ -28,6 +28,7 @@ def edit(
     rename: Annotated[o.Texts, Option(metavar="OLD=NEW", help="Rename an input or an output.")] = None,
     inputs: o.Inputs = None,
     samples: o.Samples = None,
+    provider: o.Provider = None,
     as_json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
@@ -36,6 +37,7 @@ def edit(
     def job(journal: Journal) -> Result:
         from torchferry.api.editor import Editor
         from torchferry.pipeline import Order
+        from torchferry.runners.runtimes import onnx_runtime
         from torchferry.sources import specs
         from torchferry.targets.onnx import Onnx
 
@@ -53,7 +55,9 @@ def edit(
                 name, {axis: int(size) if re.fullmatch(r"-?\d+", size) else size for axis, size in sizes.items()}
             )
         editor.rename(specs.assignments(rename or [], "--rename", "OLD=NEW"))
-        return editor._save(Order(output, Onnx(None)), o.example(inputs, None, None, samples, None, None), journal)
+        return editor._save(
+            Order(output, Onnx(None, onnx_runtime(provider))), o.Given(inputs, samples=samples).example(), journal
+        )
 
     running.run(job, as_json, debug)
 

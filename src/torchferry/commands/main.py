@@ -6,7 +6,8 @@ import sys
 
 import typer
 
-from torchferry.commands import check, convert, edit, record, running, verify
+from torchferry.commands import check, convert, doctor, edit, inspect, record, run, running, verify, view
+from torchferry.commands.groups import grouped
 from torchferry.core.errors import UsageError
 
 app = typer.Typer(
@@ -17,11 +18,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(convert.convert)
-app.command()(record.record)
-app.command()(verify.verify)
-app.command()(check.check)
-app.command()(edit.edit)
+for _command in (
+    convert.convert,
+    record.record,
+    verify.verify,
+    run.run,
+    inspect.inspect,
+    check.check,
+    view.view,
+    edit.edit,
+    doctor.doctor,
+):
+    app.command()(grouped(_command))
 
 
 def main() -> None:

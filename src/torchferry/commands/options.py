@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from torchferry.core.request import Arguments, Example, Source
+
+if TYPE_CHECKING:
+    from torchferry.pipeline import Order
 
 Texts = list[str] | None
 Files = list[Path] | None
@@ -49,10 +54,12 @@ OutputNames = Annotated[Texts, Option(metavar="A,B", help="Names for the file's 
 
 Output = Annotated[Path, Option("--output", "-o", metavar="OUT", help="The file to write.")]
 To = Annotated[
-    str | None, Option(metavar="TARGET", help="onnx, tf, tf-frozen or tflite; by default from OUT's suffix.")
+    str | None, Option(metavar="TARGET", help="onnx, tf, tf-frozen, tflite or caffe2; by default from OUT's suffix.")
 ]
 Opset = Annotated[int | None, Option(metavar="N", help="The ONNX opset, from 9.  [default: 18]")]
-For = Annotated[str | None, Option("--for", metavar="TARGET", help="opset:N, or a target as --to takes it.")]
+For = Annotated[
+    str | None, Option("--for", metavar="TARGET", help="opset:N, tensorrt:VERSION, or a target as --to takes it.")
+]
 ChannelsLast = Annotated[bool, Option("--channels-last", help="The file's inputs and outputs of four axes are NHWC.")]
 KeepOps = Annotated[Texts, Option("--keep-op", metavar="NAME", help="Keep a custom operator as a custom node.")]
 AcceptLimits = Annotated[
@@ -66,41 +73,114 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks, and what the model prints.")]
 
 
-def example(
-    inputs: Texts, dynamic: Texts, ranges: Texts, samples: Files, input_names: Texts, output_names: Texts
-) -> Example:
-    from torchferry.sources import specs
-
-    positional, named = specs.inputs(inputs or [])
-    parsed: list[Any] = [
-        specs.dynamic(dynamic or []),
-        specs.ranges(ranges or []),
-        [specs.read_sample(path) for path in samples or []],
-        specs.names(input_names or []),
-        specs.names(output_names or []),
-    ]
-    return Example(Arguments(positional, named) if inputs else None, *parsed)
+Provider = Annotated[
+    str | None, Option(metavar="NAME", help="Where ONNX Runtime runs it: cpu, cuda, tensorrt, openvino, ...")
+]
+SaveCases = Annotated[Path | None, Option(metavar="DIR", help="Keep the probes, to verify elsewhere with --cases.")]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a page on the outcome, also on failure.")]
 
 
-def source(
-    model: str | None,
-    args: Texts,
-    weights: Path | None,
-    key: str | None,
-    load_with: str | None,
-    trust: bool,
-    paths: Files,
-    plugins: Files,
-) -> Source:
-    from torchferry.sources import specs
+def _text(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, help=help)
 
-    return Source(
-        model,
-        functools.partial(specs.arguments, args or []),
-        weights,
-        key,
-        load_with,
-        trust,
-        paths or [],
-        plugins or [],
+
+@dataclass
+class Images:
+    resize: Annotated[str | None, _text("HxW|N", "Stretch an image to this size, or its shorter side to N.")] = None
+    letterbox: Annotated[str | None, _text("HxW", "Fit an image into this size, and fill the rest.")] = None
+    fill: Annotated[int | None, _text("0..255", "The grey level of that filling.  [default: 114]")] = None
+    interpolation: Annotated[str | None, _text("NAME", "nearest, bilinear, bicubic, lanczos.  [default: bilinear]")] = (
+        None
     )
+    crop: Annotated[str | None, _text("HxW", "Then keep this much of its centre.")] = None
+    bgr: Annotated[bool | None, Option("--bgr/--rgb", help="The order of its channels.", show_default=False)] = None
+    grey: Annotated[bool | None, Option("--grey/--colour", help="One channel, or three.", show_default=False)] = None
+    value_range: Annotated[str | None, _text("LOW:HIGH", "What black and white become.  [default: 0:1]")] = None
+    mean: Annotated[str | None, _text("A,B,C", "Then subtract this.")] = None
+    std: Annotated[str | None, _text("A,B,C", "Then divide by this.")] = None
+    pad_to: Annotated[int | None, _text("N", "Pad its sides to a multiple of N.  [default: as needed]")] = None
+    layout: Annotated[str | None, Option("--image-layout", metavar="nchw|nhwc|chw|hwc", help="Its axes.")] = None
+    dtype: Annotated[str | None, Option("--image-dtype", metavar="float32|uint8", help="uint8 is 0 to 255.")] = None
+
+    def settings(self) -> dict[str, Any]:
+        from torchferry.sources import specs
+
+        numeric = ("resize", "letterbox", "crop", "value_range", "mean", "std")
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return given | {
+            name: specs.numbers(given[name], f"--{name.replace('_', '-')}") for name in numeric if name in given
+        }
+
+
+@dataclass
+class Given:
+    inputs: Inputs = None
+    dynamic: Dynamic = None
+    ranges: Ranges = None
+    samples: Samples = None
+    input_names: InputNames = None
+    output_names: OutputNames = None
+
+    def example(self, images: Images | None = None) -> Example:
+        from torchferry.sources import specs
+
+        return Example(
+            Arguments(*specs.inputs(self.inputs)) if self.inputs else None,
+            specs.dynamic(self.dynamic or []),
+            specs.ranges(self.ranges or []),
+            [specs.read_sample(path) for path in self.samples or []],
+            specs.names(self.input_names or []),
+            specs.names(self.output_names or []),
+            images.settings() if images else None,
+        )
+
+
+@dataclass
+class Loading:
+    weights: Weights = None
+    weights_key: WeightsKey = None
+    load_with: LoadWith = None
+    trust_pickle: TrustPickle = False
+    paths: Paths = None
+    plugins: Plugins = None
+
+    def source(self, model: str | None) -> Source:
+        loading = self.weights, self.weights_key, self.load_with, self.trust_pickle
+        return Source(model, None, *loading, self.paths or [], self.plugins or [])
+
+
+@dataclass
+class Building(Loading):
+    args: Args = None
+    pre: Annotated[str | None, _text("FILE.py:fn", "What turns the file's inputs into the model's.")] = None
+    post: Annotated[str | None, _text("FILE.py:fn", "What turns the model's result into the file's.")] = None
+
+    def source(self, model: str | None) -> Source:
+        from torchferry.sources import specs
+
+        arguments = functools.partial(specs.arguments, self.args or [])
+        return dataclasses.replace(super().source(model), args=arguments, pre=self.pre, post=self.post)
+
+
+@dataclass
+class Writing:
+    output: Output
+    to: To = None
+    opset: Opset = None
+    wanted: For = None
+    channels_last: ChannelsLast = False
+    device: Annotated[str | None, _text("cpu|cuda", "Where Caffe2 nets are to run.")] = None
+    provider: Provider = None
+    keep_ops: KeepOps = None
+    accept_limits: AcceptLimits = False
+    keep_unverified: KeepUnverified = False
+    save_cases: SaveCases = None
+
+    def order(self) -> Order:
+        from torchferry.pipeline import Order
+        from torchferry.targets import choosing
+
+        backend = choosing.choose(
+            self.output, self.to, self.opset, self.wanted, self.channels_last, self.device, self.provider
+        )
+        return Order(self.output, backend, self.accept_limits, self.keep_unverified, self.save_cases)

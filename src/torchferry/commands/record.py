@@ -17,7 +17,9 @@ class NormStats(enum.StrEnum):
 
 def record(
     script: Annotated[list[str], typer.Argument(metavar="-- SCRIPT.py [ARGS]", help="What you would give to python.")],
-    output: o.Output,
+    writing: o.Writing,
+    given: o.Given,
+    loading: o.Loading,
     module: Annotated[
         str | None, typer.Option(metavar="NAME", help="The class or the path of the module to convert.")
     ] = None,
@@ -27,25 +29,7 @@ def record(
     calls: Annotated[
         int, typer.Option(min=1, metavar="N", help="Stop the script after this many calls of its model.")
     ] = 8,
-    inputs: o.Inputs = None,
-    dynamic: o.Dynamic = None,
-    ranges: o.Ranges = None,
-    samples: o.Samples = None,
-    weights: o.Weights = None,
-    weights_key: o.WeightsKey = None,
-    load_with: o.LoadWith = None,
-    trust_pickle: o.TrustPickle = False,
-    paths: o.Paths = None,
-    to: o.To = None,
-    opset: o.Opset = None,
-    wanted: o.For = None,
-    channels_last: o.ChannelsLast = False,
-    input_names: o.InputNames = None,
-    output_names: o.OutputNames = None,
-    plugins: o.Plugins = None,
-    keep_ops: o.KeepOps = None,
-    accept_limits: o.AcceptLimits = False,
-    keep_unverified: o.KeepUnverified = False,
+    report: o.Report = None,
     as_json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
@@ -53,20 +37,14 @@ def record(
 
     def job(journal: Journal) -> Result:
         from torchferry.api import recorded
-        from torchferry.pipeline import Order
         from torchferry.sources.scripts import Script
-        from torchferry.targets import choosing, onnx
+        from torchferry.targets import onnx
 
-        backend = choosing.choose(output, to, opset, wanted, channels_last)
-        takes_opset = isinstance(backend, onnx.Onnx) and opset is None and wanted is None
+        order = writing.order()
+        takes_opset = isinstance(order.backend, onnx.Onnx) and writing.opset is None and writing.wanted is None
+        choices, keep_ops = recorded.Choices(module, norm_stats, calls, takes_opset), writing.keep_ops or []
         return recorded.record(
-            Script.parse(script),
-            recorded.Choices(module, norm_stats, calls, takes_opset),
-            o.source(None, None, weights, weights_key, load_with, trust_pickle, paths, plugins),
-            o.example(inputs, dynamic, ranges, samples, input_names, output_names),
-            Order(output, backend, accept_limits, keep_unverified),
-            journal,
-            keep_ops or [],
+            Script.parse(script), choices, loading.source(None), given.example(), order, journal, keep_ops
         )
 
-    running.run(job, as_json, debug)
+    running.run(running.reported(job, report), as_json, debug)

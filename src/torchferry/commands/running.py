@@ -4,37 +4,56 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import IO
+from pathlib import Path
+from typing import IO, Any
 
 import typer
 
+from torchferry.api import reporting
 from torchferry.core import origin
 from torchferry.core.errors import ConversionError, UsageError, describe
-from torchferry.core.result import Journal, Result, Review
+from torchferry.core.result import Journal, Result, Runs
 from torchferry.report import data, terminal
 
 
-def run(job: Callable[[Journal], Result | Review], as_json: bool, debug: bool) -> None:
+def run(job: Callable[[Journal], Any], as_json: bool, debug: bool) -> None:
     with _own_streams(debug) as (out, err):
-        try:
-            with terminal.progress(terminal.console(err)) as stage:
-                result = job(Journal(stage))
-        except Exception as error:
-            if debug:
-                raise
-            known = error if isinstance(error, ConversionError) else _unexpected(error)
-            raise typer.Exit(fail(known, out, err, as_json)) from None
+        with errors_shown(debug, as_json, out, err), terminal.progress(terminal.console(err)) as stage:
+            outcome = job(Journal(stage))
         if as_json:
-            print(data.of_result(result), file=out)
-        elif isinstance(result, Review):
-            terminal.show_review(terminal.console(out), result)
+            print(data.of_result(outcome), file=out)
         else:
-            terminal.show_result(terminal.console(out), result)
-        if isinstance(result, Review) and (result.problems or result.findings):
-            raise typer.Exit(1)
+            terminal.show(outcome, terminal.console(out))
+        if status := _status(outcome):
+            raise typer.Exit(status)
+
+
+def _status(outcome: Any) -> int:
+    if isinstance(outcome, Runs):
+        return 2 * any(each["error"] for each in outcome.runs)
+    return int(bool(getattr(outcome, "problems", None) or getattr(outcome, "findings", None)))
+
+
+def reported(job: Callable[[Journal], Result], report: Path | None) -> Callable[[Journal], Result]:
+    command = shlex.join(["torchferry", *sys.argv[1:]])
+    return lambda journal: reporting.reported(lambda: job(journal), journal, report, command)
+
+
+@contextlib.contextmanager
+def errors_shown(
+    debug: bool, as_json: bool = False, out: IO[str] | None = None, err: IO[str] | None = None
+) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if debug:
+            raise
+        known = error if isinstance(error, ConversionError) else _unexpected(error)
+        raise typer.Exit(fail(known, out or sys.stdout, err or sys.stderr, as_json)) from None
 
 
 def fail(error: ConversionError, out: IO[str], err: IO[str], as_json: bool) -> int:
@@ -45,6 +64,8 @@ def fail(error: ConversionError, out: IO[str], err: IO[str], as_json: bool) -> i
 
 
 def _unexpected(error: Exception) -> ConversionError:
+    if isinstance(error, ImportError):
+        return ConversionError(f"A package is missing or broken. {describe(error)}", hint="Run `torchferry doctor`.")
     return ConversionError(
         f"torchferry itself failed. {describe(error)}",
         origin.raising(error),

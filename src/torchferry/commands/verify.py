@@ -1,37 +1,38 @@
 """`torchferry verify`."""
 
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
 from torchferry.commands import options as o
 from torchferry.commands import running
 from torchferry.core.result import Journal, Result
 
 
 def verify(
-    file: o.File,
-    model: o.Model,
-    inputs: o.Inputs = None,
-    dynamic: o.Dynamic = None,
-    ranges: o.Ranges = None,
-    samples: o.Samples = None,
-    args: o.Args = None,
-    weights: o.Weights = None,
-    weights_key: o.WeightsKey = None,
-    load_with: o.LoadWith = None,
-    trust_pickle: o.TrustPickle = False,
-    paths: o.Paths = None,
-    input_names: o.InputNames = None,
-    output_names: o.OutputNames = None,
-    plugins: o.Plugins = None,
+    given: o.Given,
+    building: o.Building,
+    images: o.Images,
+    file: Annotated[Path | None, Argument(metavar="FILE", help="A converted file, made by any tool.")] = None,
+    model: Annotated[str | None, Argument(metavar="MODEL", help="Its model, as `convert` takes it.")] = None,
+    cases: Annotated[Path | None, Option(metavar="DIR", help="Saved cases, in place of MODEL.")] = None,
+    outputs: Annotated[
+        Path | None, Option(metavar="GOT", help="What an engine made of them, in place of FILE.")
+    ] = None,
+    provider: o.Provider = None,
     channels_last: o.ChannelsLast = False,
+    save_cases: o.SaveCases = None,
+    report: o.Report = None,
     as_json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
-    """Compare a converted file with its PyTorch model."""
+    """Compare a converted file with its PyTorch model, or with saved cases."""
 
     def job(journal: Journal) -> Result:
-        example = o.example(inputs, dynamic, ranges, samples, input_names, output_names)
-        source = o.source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins)
-        from torchferry.api import jobs
+        from torchferry.api import verifying
 
-        return jobs.verify(file, source, example, journal, channels_last)
+        choices = verifying.Choices(provider, channels_last, save_cases, cases, outputs)
+        return verifying.verify(file, building.source(model), given.example(images), choices, journal)
 
-    running.run(job, as_json, debug)
+    running.run(running.reported(job, report), as_json, debug)

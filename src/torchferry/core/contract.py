@@ -1,60 +1,16 @@
-"""The input contract: a file's tensors, their named axes, and the sizes for which it is valid."""
+"""The input contract: the named axes of a file's inputs, and the sizes for which it is valid."""
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
 from torchferry.core import expr
-from torchferry.core.errors import UsageError, describe, suggest
-
-METADATA_KEY = "torchferry"
-METADATA_VERSION = 1
-
-Sizes = dict[str, int]
-TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-
-
-class Port(TypedDict):
-    """An input or output. A string in `shape` names a dynamic axis; None is one without a name."""
-
-    name: str
-    shape: list[int | str | None]
-    dtype: str
-
-
-class Limit(TypedDict):
-    """One condition on the axes. `condition` is an expression in the form of `expr.to_json`."""
-
-    text: str
-    condition: Any
-    where: NotRequired[str]
-
-
-@dataclass
-class Interface:
-    """A file of any target, as a program that runs it sees it."""
-
-    inputs: list[Port]
-    outputs: list[Port]
-    valid_for: list[Limit] = field(default_factory=list)
-    #: None for a file from another tool.
-    verified: bool | None = None
-    #: Whether its tensors of four axes are NHWC, where the model's are NCHW.
-    channels_last: bool = False
-    #: The sizes of the dynamic axes at conversion.
-    example: Sizes = field(default_factory=dict)
-
-
-def permuted(ports: Sequence[Port], order: Sequence[int]) -> list[Port]:
-    """Those of four axes with their axes in this order."""
-    return [
-        port | {"shape": [port["shape"][axis] for axis in order]} if len(port["shape"]) == 4 else port for port in ports
-    ]
+from torchferry.core.errors import UsageError, suggest
+from torchferry.core.interface import Limit, Port, Sizes
 
 
 @dataclass
@@ -143,12 +99,10 @@ def with_axis(limits: Sequence[Limit], old: str, new: int | str | None) -> list[
     return result
 
 
-def describe_sizes(sizes: Mapping[str, int]) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items())
-
-
-def describe_shape(shape: Iterable[object]) -> str:
-    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+def misfit(port: Port, shape: Sequence[int]) -> bool:
+    """Whether an array of this shape contradicts what a port declares. One of no axes may be one of unknown rank."""
+    fixed = [(size, real) for size, real in zip(port["shape"], shape) if isinstance(size, int) and size >= 0]
+    return bool(port["shape"]) and (len(port["shape"]) != len(shape) or any(size != real for size, real in fixed))
 
 
 def broken_limit(limits: Iterable[Limit], sizes: Mapping[str, int]) -> Limit | None:
@@ -160,32 +114,3 @@ def broken_limit(limits: Iterable[Limit], sizes: Mapping[str, int]) -> Limit | N
         except KeyError:
             continue
     return None
-
-
-def write_metadata(interface: Interface, with_ports: bool = False) -> str:
-    """ONNX names the axes of its ports itself, and keeps them in order. Other formats do not."""
-    stored = {"version": METADATA_VERSION, "valid_for": interface.valid_for, "verified": interface.verified}
-    ports = {"inputs": interface.inputs, "outputs": interface.outputs, "channels_last": interface.channels_last}
-    return json.dumps(stored | (ports if with_ports else {}))
-
-
-def read_interface(inputs: list[Port], outputs: list[Port], metadata: str | None, file: object) -> Interface:
-    """From the ports that a file declares, and what we stored in it. A file from another tool has no limits."""
-    if metadata is None:
-        return Interface(inputs, outputs)
-    try:
-        stored = json.loads(metadata)
-        if stored["version"] > METADATA_VERSION:
-            raise UsageError(
-                f"{file} holds torchferry metadata of version {stored['version']}; this release reads "
-                f"up to version {METADATA_VERSION}.",
-                hint="Upgrade torchferry.",
-            )
-        ends = (
-            [Port(name=port["name"], shape=list(port["shape"]), dtype=port["dtype"]) for port in stored.get(end, own)]
-            for end, own in (("inputs", inputs), ("outputs", outputs))
-        )
-        limits = [Limit(text=limit["text"], condition=limit["condition"]) for limit in stored["valid_for"]]
-        return Interface(next(ends), next(ends), limits, stored.get("verified"), bool(stored.get("channels_last")))
-    except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"The torchferry metadata in {file} is damaged: {describe(error)}") from error

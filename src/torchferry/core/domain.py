@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchferry.core import expr
-from torchferry.core.contract import Axes, Sizes
+from torchferry.core.contract import Axes
 from torchferry.core.expr import Evaluator, Expr, Sym
+from torchferry.core.interface import Sizes
 
 Mask = NDArray[np.bool_]
 Rows = NDArray[np.int64]

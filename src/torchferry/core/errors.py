@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 
 class ConversionError(Exception):
@@ -34,6 +35,9 @@ class MismatchError(ConversionError):
     sizes: dict[str, int] | None = None
     #: Those in which it differs from the example.
     changed_axes: Sequence[str] = ()
+    #: The output that differs, and the `Parting` that shows where that begins.
+    output: str | None = None
+    first_wrong: Mapping[str, Any] | None = None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from torchferry.core import algebra, expr
-from torchferry.core.contract import Limit, range_limits
+from torchferry.core.contract import range_limits
 from torchferry.core.domain import Domain, Mask
 from torchferry.core.expr import Sym
+from torchferry.core.interface import Limit
 from torchferry.core.origin import Origin
 
 

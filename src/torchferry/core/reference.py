@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from torchferry.core.contract import Axes
+from torchferry.core.evidence import Step
 
 Feed = dict[str, np.ndarray]
 Outputs = dict[str, np.ndarray]
@@ -32,3 +33,6 @@ class Reference(Protocol):
 
     def tied(self, feed: Feed) -> Iterator[Outputs]:
         """Its outputs with ties between scores broken in other ways."""
+
+    def steps(self, feed: Feed) -> list[Step]:
+        """Every tensor on its way from the inputs to the outputs, in order."""

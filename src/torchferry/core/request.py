@@ -23,6 +23,9 @@ class Source:
     trust_pickle: bool = False
     paths: Sequence[FilePath] = field(default_factory=list)
     plugins: Sequence[FilePath] = field(default_factory=list)
+    #: Each is a callable, or FILE.py:name.
+    pre: Any = None
+    post: Any = None
 
 
 @dataclass
@@ -43,3 +46,5 @@ class Example:
     samples: Sequence[Any] | None = None
     input_names: Sequence[str] | None = None
     output_names: Sequence[str] | None = None
+    #: How an input that is the path of an image is prepared.
+    image: Mapping[str, Any] | None = None

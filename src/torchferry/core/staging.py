@@ -46,3 +46,8 @@ def writing(destination: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(f"Cannot write {destination}: {error.strerror or error}.") from error
+
+
+def size_of(path: Path) -> int:
+    """Of a file, or of all that is in a folder."""
+    return sum(file.stat().st_size for file in (path, *path.glob("**/*")) if file.is_file())

@@ -20,8 +20,9 @@ class Draft:
             str(value.name) for value in original.graph.inputs if value.is_initializer() and original.ir_version > 3
         ]
         self.path, self.model = path, files.prepared(original)
-        self.original_inputs = {port["name"]: port for port in files.inputs(self.model)}
-        self.limits = files.interface(self.model, path).valid_for
+        self.original = files.interface(self.model, path)
+        self.original_inputs = {port["name"]: port for port in self.original.inputs}
+        self.limits = self.original.valid_for
         self.may_change_values = False
         #: The original's name for each input and output that has another now.
         self.aliases: dict[str, str] = {}

@@ -11,9 +11,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
-from torchferry.core import contract
-from torchferry.core.contract import Interface, Port
 from torchferry.core.errors import ConversionError, UsageError, describe
+from torchferry.core.interface import METADATA_KEY, Interface, Port, read_interface
 from torchferry.graph.builder import shape_of
 from torchferry.graph.operators import schema
 
@@ -30,7 +29,7 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def interface(model: ir.Model, path: Path) -> Interface:
-    return contract.read_interface(inputs(model), outputs(model), model.metadata_props.get(contract.METADATA_KEY), path)
+    return read_interface(inputs(model), outputs(model), model.metadata_props.get(METADATA_KEY), path)
 
 
 def read(path: Path) -> ir.Model:
@@ -126,15 +125,19 @@ def infer_shapes(model: ir.Model, outputs_too: bool = False) -> None:
 
 def inputs(model: ir.Model) -> list[Port]:
     """What must be fed. Old files list their weights as inputs too."""
-    return _ports(value for value in model.graph.inputs if not value.is_initializer())
+    return ports(value for value in model.graph.inputs if not value.is_initializer())
 
 
 def outputs(model: ir.Model) -> list[Port]:
-    return _ports(model.graph.outputs)
+    return ports(model.graph.outputs)
 
 
-def _ports(values: Iterable[ir.Value]) -> list[Port]:
+def ports(values: Iterable[ir.Value]) -> list[Port]:
     return [
-        Port(name=value.name or "", shape=list(shape_of(value) or []), dtype=str(value.dtype and value.dtype.numpy()))
+        Port(
+            name=value.name or "",
+            shape=list(shape_of(value) or []),
+            dtype=str(value.dtype.numpy()) if value.dtype else "",
+        )
         for value in values
     ]

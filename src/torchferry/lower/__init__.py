@@ -20,6 +20,6 @@ from torchferry.lower import (  # noqa: F401  Importing them registers their rul
     signals,
 )
 from torchferry.lower.legaliser import legalise
-from torchferry.lower.target import Target
+from torchferry.lower.target import Engine, Target
 
-__all__ = ["Target", "legalise"]
+__all__ = ["Engine", "Target", "legalise"]

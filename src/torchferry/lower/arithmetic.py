@@ -74,7 +74,7 @@ def power(op: Lowering, base: Value, exponent: Value) -> Value | None:
     return op.cast(op.Pow(op.cast(base, wide), op.cast(exponent, wide)), base.dtype)
 
 
-@lowers("Mod", before=10)
+@decomposes("Mod", before=10)
 def mod(op: Lowering, a: Value, b: Value, *, fmod: int = 0) -> Value:
     dtype = a.dtype
     if is_float(a):

@@ -63,14 +63,12 @@ def power(op: Lowering, base: Value, exponent: Value) -> Value | None:
     return op.Where(op.And(op.Equal(base, 0), op.Greater(exponent, 0)), 0, result)
 
 
-@decomposes("Mod")
 def remainder(op: Lowering, a: Value, b: Value, **_: int) -> Value:
     """The one with the dividend's sign, from the one with the divisor's."""
     rest = op.native("Mod", op.Abs(a), op.Abs(b))
     return op.Where(op.Less(a, 0), op.Neg(rest), rest)
 
 
-@decomposes("Div")
 def long_division(op: Lowering, a: Value, b: Value) -> Value:
     """Of integers. Each step estimates what is left of the quotient in float32, which gives some 22 bits of it."""
     rest, divisor, quotient = op.Abs(a), op.Abs(b), op.Mul(a, 0)

@@ -184,3 +184,29 @@ def reverse_sequence(op: Lowering, x: Value, lengths: Value, *, batch_axis: int 
     )
     source = op.Where(op.Less(time, length), op.Sub(op.Sub(length, 1), time), time)
     return op.GatherElements(x, op.Expand(source, op.Shape(x)), axis=time_axis)
+
+
+def without_broadcasting(op: Lowering, *inputs: Value) -> Value:
+    """For engines whose operator takes tensors of one shape."""
+    widest = functools.reduce(lambda a, b: op.Expand(a, op.Shape(b)), sorted(inputs, key=lambda x: x.dtype == T.BOOL))
+    return op.native(op.op_type, *(op.Expand(x, op.Shape(widest)) for x in inputs))
+
+
+@decomposes("Where")
+def where(op: Lowering, condition: Value, a: Value, b: Value) -> Value:
+    """A gather from both, since a product with the condition would let infinities through."""
+    picks = op.Expand(op.Expand(op.cast(condition, T.INT64), op.Shape(a)), op.Shape(b))
+    both = op.Concat(*(op.Reshape(op.Expand(x, op.Shape(picks)), [-1]) for x in (b, a)), axis=0)
+    count = op.product(op.sizes(picks))
+    return op.take(both, op.Add(op.Mul(picks, op.Squeeze(count, [0])), op.Reshape(op.arange(count), op.Shape(picks))))
+
+
+@decomposes("NonZero")
+def non_zero(op: Lowering, x: Value) -> Value | None:
+    """From that of a vector."""
+    if not op.target.has("NonZero"):
+        return None
+    sizes, places = op.sizes(x), op.native("NonZero", op.Reshape(op.cast(x, T.BOOL), [-1]))
+    return op.Concat(
+        *(op.Mod(op.Div(places, op.product(sizes[i + 1 :])), size) for i, size in enumerate(sizes)), axis=0
+    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from pathlib import PureWindowsPath
 
 import onnx
 import onnx_ir as ir
@@ -12,6 +11,7 @@ import onnx_ir as ir
 from torchferry.core.errors import ConversionError
 from torchferry.graph import editing, operators
 from torchferry.graph.builder import Made, is_size, measured
+from torchferry.graph.origins import source_line
 from torchferry.lower import custom
 from torchferry.lower.rules import LOWERINGS, Lowering, NoEquivalent
 from torchferry.lower.target import Engine, Inputs, Target
@@ -122,17 +122,3 @@ def _lowest_opset(node: ir.Node, target: Target, source: int) -> int | None:
             continue
         return opset
     return None
-
-
-def source_line(node: ir.Node) -> str | None:
-    """From our recorder, from a file of ours, or from the stack trace that a stock exporter left."""
-    if origin := node.meta.get("origin"):
-        return str(origin)
-    trace = node.metadata_props.get("pkg.torch.onnx.stack_trace") or node.doc_string or ""
-    frames = [
-        (file, line) for file, line in re.findall(r'([^\s"]+\.py)(?:", line |\()(\d+)', trace) if "/torch/" not in file
-    ]
-    if frames:
-        file, line = frames[-1 if 'File "' in trace else 0]
-        return f"{PureWindowsPath(file).name}:{line}"
-    return trace if re.match(r"\S+:\d+ in ", trace) else None

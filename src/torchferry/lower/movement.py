@@ -162,17 +162,22 @@ def _sliced_indices(op: Lowering, size: Value, start: Any, end: Any, step: Any) 
     )
 
 
+def _is(scalar: Value, number: int) -> bool:
+    return (fixed := known(scalar)) is not None and bool(fixed == number)
+
+
+def _count(op: Lowering, start: Value, limit: Value, delta: Value) -> Value:
+    """Of the elements in a range, or a negative number for none."""
+    span = limit if _is(start, 0) else op.Sub(limit, start)
+    if is_float(start):
+        return op.cast(op.Ceil(op.Div(span, delta)), T.INT64)
+    return op.cast(span if _is(delta, 1) else op.Div(op.Sub(op.Add(span, delta), op.Sign(delta)), delta), T.INT64)
+
+
 @lowers("Range", before=11)
 def range_(op: Lowering, start: Value, limit: Value, delta: Value) -> Value:
     """The places of the ones in a vector of ones."""
-    from_zero, by_one = (
-        known(each) is not None and op.fixed(each, "") == number for each, number in ((start, 0), (delta, 1))
-    )
-    span = limit if from_zero else op.Sub(limit, start)
-    if is_float(start):
-        count = op.cast(op.Ceil(op.Div(span, delta)), T.INT64)
-    else:
-        count = op.cast(span if by_one else op.Div(op.Sub(op.Add(span, delta), op.Sign(delta)), delta), T.INT64)
+    from_zero, by_one, count = _is(start, 0), _is(delta, 1), _count(op, start, limit, delta)
     ones = op.ConstantOfShape(op.Reshape(op.Max(count, 0), [1]), value=np.ones(1, np.float32))
     steps = op.cast(op.Reshape(op.NonZero(ones), [-1]), start.dtype)
     steps = steps if by_one else op.Mul(steps, delta)
@@ -190,7 +195,7 @@ def depth_to_space(op: Lowering, x: Value, *, blocksize: int, mode: str = "DCR")
     if mode == "DCR":
         return None
     order = op.Transpose(op.Reshape(op.arange(op.size(x, 1)), [-1, blocksize**2]), perm=[1, 0])
-    return op.native("DepthToSpace", op.take(x, op.Reshape(order, [-1]), 1), blocksize=blocksize)
+    return op.DepthToSpace(op.take(x, op.Reshape(order, [-1]), 1), blocksize=blocksize)
 
 
 @decomposes("Col2Im", before=18)
@@ -216,3 +221,61 @@ def dropout(op: Lowering, x: Value, ratio: Value | None = None, training: Value 
     if training and op.fixed(training, "training_mode") and (ratio is None or op.fixed(ratio, "ratio")):
         op.refuse("it is in training mode")
     return [op.Identity(x), op.Expand(np.array(True), op.Shape(x))]
+
+
+@decomposes("Tile")
+def tile(op: Lowering, x: Value, repeats: Value) -> Value:
+    for axis, times in enumerate(elements(op, repeats) or op.refuse("the length of its repeats is not known")):
+        if times != 1:
+            sizes = op.sizes(x)
+            copies = op.Expand(op.Unsqueeze(x, [axis]), op.shape(*sizes[:axis], times, *sizes[axis:]))
+            x = op.Reshape(copies, op.shape(*sizes[:axis], op.Mul(sizes[axis], times), *sizes[axis + 1 :]), allowzero=1)
+    return x
+
+
+@decomposes("Range")
+def range_by_count(op: Lowering, start: Value, limit: Value, delta: Value) -> Value:
+    steps = op.cast(op.Range(0, op.Max(_count(op, start, limit, delta), 0), 1), start.dtype)
+    return op.Add(op.Mul(steps, delta), start)
+
+
+def slice_axis_by_axis(
+    op: Lowering, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    """For an engine whose Slice has one axis, no step, and fails on a bound outside that axis."""
+    bounds = [
+        elements(op, op.cast(each, T.INT64)) or op.refuse("the length of its bounds is not known")
+        for each in (starts, ends, steps)
+        if each
+    ]
+    for axis, start, end, *rest in zip(op.fixed(axes, "axes") if axes else range(op.rank(x)), *bounds):
+        size, step = op.size(x, axis), next(iter(rest), 1)
+        start, end = (each if isinstance(each, Value) else max(-_FAR, min(each, _FAR)) for each in (start, end))
+        if step == 1 and known(size) is not None and not isinstance(start, Value) and not isinstance(end, Value):
+            start, end, _ = slice(start, end).indices(op.fixed(size, "size")[0])
+            x = op.native("Slice", x, [start], [max(start, end)], [axis % op.rank(x)])
+        elif (start, end, step) != (0, _FAR, 1):
+            x = op.take(x, _sliced_indices(op, size, start, end, step), axis % op.rank(x))
+    return x
+
+
+@decomposes("ConstantOfShape")
+def constant_of_shape(op: Lowering, shape: Value, *, value: np.ndarray | None = None) -> Value:
+    return op.Expand(np.zeros((), np.float32) if value is None else value.reshape(()), shape)
+
+
+@decomposes("DepthToSpace", "SpaceToDepth")
+def blocks(op: Lowering, x: Value, *, blocksize: int, **_: Any) -> Value:
+    n, c, h, w = op.sizes(x)
+    if op.op_type == "DepthToSpace":
+        c = op.Div(c, blocksize**2)
+        apart, order = (n, blocksize, blocksize, c, h, w), [0, 3, 4, 1, 5, 2]
+        merged = (n, c, op.Mul(h, blocksize), op.Mul(w, blocksize))
+    else:
+        h, w = op.Div(h, blocksize), op.Div(w, blocksize)
+        apart, order, merged = (
+            (n, c, h, blocksize, w, blocksize),
+            [0, 3, 5, 1, 2, 4],
+            (n, op.Mul(c, blocksize**2), h, w),
+        )
+    return op.Reshape(op.Transpose(op.Reshape(x, op.shape(*apart)), perm=order), op.shape(*merged))

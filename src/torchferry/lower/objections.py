@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import onnx_ir as ir
 
 from torchferry.core.result import Finding, Place
 from torchferry.graph import files, operators
+from torchferry.graph.origins import source_line
 from torchferry.lower import legaliser
 from torchferry.lower.reductions import SOFTMAXES
-from torchferry.lower.target import Target
+from torchferry.lower.target import Call, Engine, Target
 
 #: The opsets at which an operator kept its signature and changed its meaning.
 _NEW_MEANING = {"GroupNormalization": 21, "GridSample": 20, "RoiAlign": 16, "Resize": 11, "DFT": 20} | dict.fromkeys(
@@ -30,24 +32,35 @@ def findings(model: ir.Model, target: Target, as_it_stands: bool) -> list[Findin
         if node.op_identifier() in model.functions
     }
     files.infer_shapes(model)
-    reasons = {node: calls.get(node) or _reason(node, source, target) for node in model.graph.all_nodes()}
-    places = {
-        node: Place(name=node.name or node.outputs[0].name or "", where=legaliser.source_line(node)) for node in reasons
-    }
+    _note_constants(model)
+    # An engine reads any opset up to its own, each by the signatures of that opset.
+    standing = dataclasses.replace(target, opset=min(source, target.opset)) if isinstance(target, Engine) else target
+    reasons = {node: calls.get(node) or reason(node, source, standing) for node in model.graph.all_nodes()}
+    places = {node: Place(name=node.name or node.outputs[0].name or "", where=source_line(node)) for node in reasons}
     model = files.prepared(model)
     refused = legaliser.rewrite(model, target, imported=True)
     stuck = {*refused, *(node for node in model.graph.all_nodes() if not legaliser.is_standard(node))}
     inner = {node: refused.get(node, "it is no standard operator") for node in stuck if node not in reasons}
     groups: dict[tuple[str, str, bool], Finding] = {}
-    for node, reason in (reasons | inner if as_it_stands else refused).items():
-        if reason:
-            key = (node.op_type, reason, node not in stuck)
+    if as_it_stands and isinstance(target, Engine) and source > target.opset:
+        why = f"the file has {source}, and it reads up to {target.opset}"
+        groups["opset", why, True] = Finding(op_type="opset", reason=why, repairable=True, nodes=[])
+    for node, why in (reasons | inner if as_it_stands else refused).items():
+        if why:
+            key = (node.op_type, why, node not in stuck)
             finding = groups.setdefault(key, Finding(op_type=key[0], reason=key[1], repairable=key[2], nodes=[]))
-            finding["nodes"].append(places.get(node) or Place(name=node.name or "", where=legaliser.source_line(node)))
+            finding["nodes"].append(places.get(node) or Place(name=node.name or "", where=source_line(node)))
     return sorted(groups.values(), key=lambda finding: finding["repairable"])
 
 
-def _reason(node: ir.Node, source: int, target: Target) -> str | None:
+def _note_constants(model: ir.Model) -> None:
+    """A parser takes the result of a Constant node wherever it wants a constant."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "Constant":
+            node.outputs[0].const_value = ir.convenience.get_const_tensor(node.outputs[0])
+
+
+def reason(node: ir.Node, source: int, target: Target) -> str | None:
     if not legaliser.is_standard(node):
         return "it is no standard operator"
     attrs = operators.attribute_values(node)
@@ -59,7 +72,11 @@ def _reason(node: ir.Node, source: int, target: Target) -> str | None:
         and target.has(node.op_type)
     ):
         return f"its meaning changes at opset {change}"
-    return target.objection(node.op_type, operators.given_inputs(node), attrs, len(node.outputs))
+    call = Call(node.op_type, operators.given_inputs(node), attrs, len(node.outputs))
+    if objection := target.objection(call.op_type, call.inputs, attrs, call.count):
+        return objection
+    restriction = target.restriction(call)
+    return restriction.reason if restriction and restriction.is_certain else None
 
 
 def _means_the_same(node: ir.Node, attrs: dict[str, Any]) -> bool:

@@ -56,9 +56,9 @@ def with_listed_axes(
     op: Lowering, x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Value | None:
     listed = _listed(op, axes) or list(range(0 if noop_with_empty_axes else op.rank(x)))
-    if op.op_type == "ReduceProd" and not op.target.has("ReduceProd"):
+    if op.op_type == "ReduceProd" and not (op.target.has("ReduceProd") and x.dtype in op.target.types("ReduceProd", 0)):
         return _product(op, x, listed, keepdims)
-    return op.native(op.op_type, x, listed, keepdims=keepdims) if listed else op.Identity(x)
+    return op.call(op.op_type, x, listed, keepdims=keepdims) if listed else op.Identity(x)
 
 
 def _product(op: Lowering, x: Value, axes: list[int], keepdims: int) -> Value | None:
@@ -149,4 +149,13 @@ def cumsum(op: Lowering, x: Value, axis: Value, *, exclusive: int = 0, reverse: 
     source, result = op.Unsqueeze(place, [1]), op.Unsqueeze(place, [0])
     earlier, later = (result, source) if reverse else (source, result)
     triangle = op.cast(op.Less(earlier, later) if exclusive else op.LessOrEqual(earlier, later), x.dtype)
+    if not is_float(x) and x.dtype not in op.target.types("MatMul", 0):
+        return on_last_axis(
+            op, x, along, lambda y: op.ReduceSum(op.Mul(op.Unsqueeze(y, [-1]), triangle), [-2], keepdims=0)
+        )
     return on_last_axis(op, x, along, lambda y: op.MatMul(y, triangle))
+
+
+def softmax_last(op: Lowering, x: Value, *, axis: int = -1) -> Value:
+    op_type = op.op_type
+    return on_last_axis(op, x, axis, lambda y: op.call(op_type, y, axis=-1))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Any
 
-from torchferry.graph.builder import entries, is_size
+from torchferry.graph.builder import entries, is_size, known
 from torchferry.lower import convolution, padding, ranks
+from torchferry.lower.arithmetic import is_float
 from torchferry.lower.indexing import never_negative
-from torchferry.lower.rules import Rule
+from torchferry.lower.rules import Rule, T
 from torchferry.lower.target import Call, Restriction
 
 WINDOWS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
@@ -46,12 +48,35 @@ def _has_no_axes(call: Call) -> bool:
     return (axes := call.input(1)) is None or axes.shape == (0,)
 
 
+def _rounds_a_size(call: Call) -> bool:
+    """float32 could give another size than Python's floats do, at sizes that no probe tries."""
+    gives_whole = call.op_type != "Cast" or not T(call.attrs["to"]).is_floating_point()
+    return gives_whole and any(x and x.dtype == T.DOUBLE and known(x) is None and is_size(x) for x in call.inputs)
+
+
+def no_remedy(*_: Any, **__: Any) -> None:
+    return None
+
+
+ROUNDED_SIZE = Restriction(
+    ["Cast", "Floor", "Ceil", "Round", "Equal", "Less", "LessOrEqual", "Greater"],
+    "it rounds a size that needs float64",
+    _rounds_a_size,
+    no_remedy,
+)
+WHOLE_RELU = Restriction(["Relu"], "it takes floats", lambda call: call.x.dtype and call.x.dtype.is_integer())
+VARYING_CLIP = Restriction(
+    ["Clip"], "it takes floats, and constant bounds", lambda call: call.varies(1, 2) or not is_float(call.x)
+)
 IMPLICIT_WINDOW = Restriction(WINDOWS, "its padding is automatic", _is_implicit, convolution.spelled_out)
 ONE_SPATIAL_AXIS = Restriction(
     WINDOWS, "it has one spatial axis", lambda call: call.rank == 3 and call.count == 1, convolution.in_two_dimensions
 )
 NEGATIVE_INDEX = Restriction(
-    ["Gather"], "it takes no negative index", lambda call: call.inputs[1] and not never_negative(call.inputs[1])
+    ["Gather"],
+    "it takes no negative index",
+    lambda call: call.inputs[1] and not never_negative(call.inputs[1]),
+    is_certain=False,
 )
 COPIED_SIZE = Restriction(["Reshape"], "a zero in its shape copies no size", _copies_a_size)
 UNLISTED_AXES = Restriction(REDUCTIONS, "its axes must be listed", _has_no_axes)

@@ -74,6 +74,8 @@ class Restriction:
     reason: str
     applies: Callable[[Call], Any]
     remedy: Callable[..., Any] | None = None
+    #: False where such a node may well be fine: it is remedied to be safe, but `check` holds nothing against it.
+    is_certain: bool = True
 
 
 @dataclass(frozen=True)
@@ -171,9 +173,14 @@ class Engine(Target):
         allowed = super().types(op_type, index)
         return allowed.intersection(self.kernels[op_type]) if variable == data else allowed
 
-    @property
-    def has_doubles(self) -> bool:
-        return T.DOUBLE in self.kernels["Add"]
+    def narrowed(self, model: ir.Model) -> list[str]:
+        """The floats of a model's inputs and weights that it has no arithmetic for."""
+        given = {
+            x.dtype for x in (*model.graph.inputs, *model.graph.initializers.values()) if x.shape not in ((), (1,))
+        }
+        return [
+            each.numpy().name for each in (T.DOUBLE, T.FLOAT16, T.BFLOAT16) if each in given - {*self.kernels["MatMul"]}
+        ]
 
     def carriers(self, dtype: ir.DataType) -> Sequence[ir.DataType]:
         """An engine computes in float32 what it cannot in float64. Verification says whether that will do."""
@@ -184,3 +191,8 @@ class Engine(Target):
             if call.op_type in restriction.op_types and restriction.applies(call):
                 return restriction
         return None
+
+
+def kernels(*groups: tuple[str, Collection[ir.DataType]]) -> dict[str, Collection[ir.DataType]]:
+    """From names with spaces between, and their types. A later group goes before an earlier one."""
+    return {op_type: types for names, types in groups for op_type in names.split()}

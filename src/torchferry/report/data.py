@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from typing import Any
 
-from torchferry.core.errors import ConversionError
-from torchferry.core.result import Result, Review
+from torchferry.core.errors import ConversionError, MismatchError
 
 
-def of_result(result: Result | Review) -> str:
-    return json.dumps(dataclasses.asdict(result))
+def of_result(outcome: Any) -> str:
+    return json.dumps(dataclasses.asdict(outcome))
 
 
 def of_error(error: ConversionError) -> str:
-    return json.dumps(
-        {"files": [], "verified": False, "error": {"message": error.message, "where": error.where, "hint": error.hint}}
-    )
+    fields = {"message": error.message, "where": error.where, "hint": error.hint}
+    parting = {"first_wrong": error.first_wrong} if isinstance(error, MismatchError) and error.first_wrong else {}
+    return json.dumps({"files": [], "verified": False, "error": fields | parting})

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
 from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from torchferry.core.contract import Port, describe_shape
-from torchferry.core.errors import ConversionError
-from torchferry.core.result import Result, Review
+from torchferry.core.errors import ConversionError, shorten
+from torchferry.core.interface import Port, describe_shape
+from torchferry.core.result import Contents, Diagnosis, Item, Result, Review, Runs
+from torchferry.core.staging import size_of
+from torchferry.report.wording import port_text, size_text, validity
 
 
 def console(stream: IO[str]) -> Console:
@@ -22,37 +26,51 @@ def console(stream: IO[str]) -> Console:
 
 
 @contextlib.contextmanager
-def progress(screen: Console) -> Iterator[Callable[[str], None]]:
+def progress(screen: Console) -> Iterator[Callable[..., None]]:
+    """Gives a function that takes a stage, and perhaps how much of how much is done."""
     if not screen.is_terminal:
-        yield lambda stage: screen.print(f"{stage}...")
+        yield lambda stage, done=0, total=None: screen.print(
+            f"{stage} {done + 1} of {total}..." if total else f"{stage}..."
+        )
         return
-    with screen.status("Starting...") as status:
-        yield lambda stage: status.update(f"{stage}...")
+    columns = SpinnerColumn(), TextColumn("{task.description}..."), BarColumn(), TaskProgressColumn()
+    with Progress(*columns, console=screen, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
+        task = bar.add_task("Starting", total=None)
+        yield lambda stage, done=0, total=None: bar.update(task, description=stage, completed=done, total=total)
 
 
-def show_result(screen: Console, result: Result) -> None:
+@functools.singledispatch
+def show(outcome: object, screen: Console) -> None:
+    raise NotImplementedError
+
+
+@show.register
+def _result(result: Result, screen: Console) -> None:
     verdict = Text("Verified", "bold green") if result.verified else Text("Not verified", "bold yellow")
-    size = sum(
-        file.stat().st_size for path in map(Path, result.files) for file in (path, *path.glob("**/*")) if file.is_file()
-    )
+    size = sum(size_of(Path(file)) for file in result.files)
     screen.print(
-        verdict + Text(f": {', '.join(result.files)} ({_size(size)}, {result.seconds:.1f} s)", "default not bold")
+        verdict + Text(f": {', '.join(result.files)} ({size_text(size)}, {result.seconds:.1f} s)", "default not bold")
     )
     rows = {
-        "inputs": list(map(_port, result.inputs)),
-        "outputs": list(map(_port, result.outputs)),
-        "valid for": [limit["text"] for limit in result.valid_for] or [_unlimited(result)],
+        "inputs": list(map(port_text, result.inputs)),
+        "outputs": list(map(port_text, result.outputs)),
+        "valid for": validity(result.inputs, result.valid_for),
         "largest error": _largest_error(result),
         "notes": result.notes,
         "repairs": result.repairs,
         "warnings": result.warnings,
     }
+    _table(screen, rows)
+
+
+def _table(screen: Console, rows: Mapping[str, Sequence[str | Text]]) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
     for title, lines in rows.items():
         for index, line in enumerate(lines):
-            table.add_row("" if index else f"  {title}", Text(line, "yellow" if title == "warnings" else ""))
+            styled = Text(line, "yellow" if title == "warnings" else "") if isinstance(line, str) else line
+            table.add_row(Text("" if index else f"  {title}"), styled)
     if screen.is_terminal:
         screen.print(table)
         return
@@ -61,12 +79,82 @@ def show_result(screen: Console, result: Result) -> None:
     screen.print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def show_review(screen: Console, review: Review) -> None:
+@show.register
+def _runs(outcome: Runs, screen: Console) -> None:
+    for run in outcome.runs:
+        if run["input"]:
+            screen.print(run["input"], style="bold")
+        rows: dict[str, list[str | Text]] = {"outputs": [], "top classes": [], "saved": [*run["files"]]}
+        for output in run["outputs"]:
+            span = "" if output["lowest"] is None else f", from {output['lowest']:.4g} to {output['highest']:.4g}"
+            rows["outputs"].append(
+                port_text(Port(name=output["name"], shape=[*output["shape"]], dtype=output["dtype"])) + span
+            )
+            rows["top classes"] += [
+                f"{each['score']:6.1%}  {each['index']}  {each['label'] or ''}"
+                for row in output["classes"]
+                for each in row
+            ]
+        _table(screen, rows | {"failed": [Text(run["error"], "red")] if run["error"] else []})
+    if len(outcome.runs) > 1:
+        screen.print(f"{sum(not run['error'] for run in outcome.runs)} of {len(outcome.runs)} files ran.")
+    for note in outcome.notes:
+        screen.print(note, soft_wrap=True)
+
+
+@show.register
+def _contents(contents: Contents, screen: Console) -> None:
+    kind, stored = (
+        f"{contents.target}, opset {contents.opset}" if contents.opset else contents.target,
+        contents.metadata or {},
+    )
+    screen.print(Text(contents.file, "bold") + Text(f" ({kind}, {size_text(contents.size)})", "not bold"))
+    counts = ", ".join(f"{count} {name}" for name, count in contents.operators.items())
+    rows = {
+        "inputs": list(map(port_text, contents.inputs)),
+        "outputs": list(map(port_text, contents.outputs)),
+        "parameters": [f"{contents.parameters:,}"],
+        "operators": [f"{sum(contents.operators.values())}: {counts}"],
+        "verified": ["yes" if stored.get("verified") else "no"] if stored else [],
+        "valid for": [limit["text"] for limit in stored.get("valid_for", [])],
+        "images": [f"{name}: {value}" for name, value in stored.get("image", {}).items()],
+        "classes": [shorten(stored["labels"], 3)] if "labels" in stored else [],
+    }
+    _table(screen, rows)
+    for node in contents.nodes:
+        inputs, outputs = (", ".join(map(_shape, node[end])) for end in ("inputs", "outputs"))
+        line = Text.assemble((node["op_type"], "bold"), f" {node['name']}  ({inputs}) -> {outputs}")
+        screen.print(line + Text(f"  {node['where']}" if node["where"] else "", "dim"), soft_wrap=True)
+
+
+@show.register
+def _diagnosis(diagnosis: Diagnosis, screen: Console) -> None:
+    def lines(items: Sequence[Item], colour: str = "yellow") -> list[Text]:
+        return [
+            Text.assemble(
+                (item["name"], "green" if item["works"] else colour),
+                f": {item['detail']}",
+                (f"\n  {item['fix']}" if item["fix"] else "", "bold"),
+            )
+            for item in items
+        ]
+
+    screen.print(diagnosis.python, soft_wrap=True)
+    opsets = [f"{min(diagnosis.opsets)} to {max(diagnosis.opsets)}" if diagnosis.opsets else "none"]
+    rows = {"packages": lines(diagnosis.packages), "targets": lines(diagnosis.targets), "opsets": opsets}
+    _table(
+        screen,
+        {**rows, "providers": lines(diagnosis.providers), "problems": lines(diagnosis.problems, "red") or ["none"]},
+    )
+
+
+@show.register
+def _review(review: Review, screen: Console) -> None:
     state = Text("has problems", "bold red") if review.problems else Text("is valid, and loads", "bold green")
     screen.print(
         Text(f"{review.file} (opset {review.opset}) " if review.opset else f"{review.file} ") + state, soft_wrap=True
     )
-    for problem in review.problems:
+    for problem in (*review.problems, *review.notes):
         screen.print(f"  {problem}", soft_wrap=True)
     if review.target is None:
         return
@@ -81,7 +169,8 @@ def show_review(screen: Console, review: Review) -> None:
             else Text("convert cannot repair this", "red")
         )
         screen.print(
-            Text(f"  {len(finding['nodes'])} {finding['op_type']}: {finding['reason']}; ") + verdict, soft_wrap=True
+            Text(f"  {len(finding['nodes']) or 'its'} {finding['op_type']}: {finding['reason']}; ") + verdict,
+            soft_wrap=True,
         )
         for node in finding["nodes"]:
             screen.print(
@@ -97,18 +186,8 @@ def show_error(screen: Console, error: ConversionError) -> None:
         screen.print(error.hint, soft_wrap=True)
 
 
-def _port(port: Port) -> str:
-    shape = describe_shape(port["shape"]) if not port["shape"] else f"[{', '.join(map(_dim, port['shape']))}]"
-    return f"{port['name']}: {port['dtype']} {shape}"
-
-
-def _dim(size: int | str | None) -> str:
-    return "?" if size is None else str(size)
-
-
-def _unlimited(result: Result) -> str:
-    is_dynamic = any(not isinstance(size, int) for port in result.inputs for size in port["shape"])
-    return "any size on the dynamic axes" if is_dynamic else "these shapes only"
+def _shape(port: Port) -> str:
+    return describe_shape(port["shape"]) if port["dtype"] else port["name"]
 
 
 def _largest_error(result: Result) -> list[str]:
@@ -117,7 +196,3 @@ def _largest_error(result: Result) -> list[str]:
     worst = max(result.checks, key=lambda check: check["error"] / check["limit"] if check["limit"] else 0)
     place = f"{worst['output']}, on {worst['probe']}"
     return [f"{worst['error']:.2g} against a limit of {worst['limit']:.2g} ({place}), over {len(result.checks)} probes"]
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"

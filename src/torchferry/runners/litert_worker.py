@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,8 @@ from ai_edge_litert import schema_py_generated as schema  # noqa: E402
 from ai_edge_litert.interpreter import Interpreter  # noqa: E402
 
 
-def _open(path: str) -> Any:
-    """Files from old converters have no signature; their tensors' own names serve."""
-    content = Path(path).read_bytes()
-    interpreter, model = Interpreter(model_content=content), schema.Model.GetRootAs(content)
+def _entry(interpreter: Any) -> Any:
+    """How to run it, its inputs and its outputs. Files from old converters have no signature; tensors' names serve."""
     if signatures := interpreter.get_signature_list():
         run = interpreter.get_signature_runner(
             "serving_default" if "serving_default" in signatures else min(signatures)
@@ -36,6 +35,22 @@ def _open(path: str) -> Any:
             interpreter.invoke()
             return {name: interpreter.get_tensor(tensor["index"]) for name, tensor in outputs.items()}
 
+    return run, inputs, outputs
+
+
+def _trace(path: str, feed: Any) -> Any:
+    interpreter = Interpreter(model_content=Path(path).read_bytes(), experimental_preserve_all_tensors=True)
+    _entry(interpreter)[0](**feed)
+    graph, found = schema.Model.GetRootAs(Path(path).read_bytes()).Subgraphs(0), {}
+    for index in (graph.Operators(number).Outputs(0) for number in range(graph.OperatorsLength())):
+        with contextlib.suppress(ValueError):  # an empty tensor
+            found[(graph.Tensors(index).Name() or b"").decode()] = interpreter.get_tensor(index)
+    return found
+
+
+def _open(path: str) -> Any:
+    content = Path(path).read_bytes()
+    (run, inputs, outputs), model = _entry(Interpreter(model_content=content)), schema.Model.GetRootAs(content)
     facts: dict[str, Any] = {
         end: [
             serving.port(name, each["shape_signature"].tolist(), np.dtype(each["dtype"]).name)
@@ -49,4 +64,4 @@ def _open(path: str) -> Any:
     return lambda feed: run(**feed), facts
 
 
-serving.serve(_REPLIES, _open)
+serving.serve(_REPLIES, _open, trace=_trace)

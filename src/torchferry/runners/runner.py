@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import os
+import re
 import subprocess
 import tempfile
 import threading
@@ -32,6 +33,8 @@ class Runner:
     def __init__(self, runtime: Runtime = ONNX_RUNTIME, patience: float = PATIENCE) -> None:
         runtime.require()
         self.name, self._runtime, self._patience = runtime.name, runtime, patience
+        #: For the user, on how the file that is open runs.
+        self.notes: list[str] = []
         self._turn = threading.Lock()
         self._start()
 
@@ -41,7 +44,9 @@ class Runner:
 
     def open(self, path: Path) -> dict[str, Any]:
         """Gives what the runtime has to say of the file."""
-        return self._command({"open": str(path.absolute())})
+        facts = self._command({"open": str(path.absolute())})
+        self.notes = [facts["note"]] if "note" in facts else []
+        return facts
 
     def write(self, **arguments: Any) -> None:
         """For a runtime that writes its own files."""
@@ -49,6 +54,10 @@ class Runner:
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> wire.Arrays:
         return self._ask({}, feeds)[1]
+
+    def trace(self, path: Path, feeds: Mapping[str, np.ndarray]) -> wire.Arrays:
+        """Every tensor in a run of a file, in order."""
+        return self._ask({"trace": str(path.absolute())}, feeds)[1]
 
     def close(self) -> None:
         self._stop()
@@ -87,7 +96,8 @@ class Runner:
         if reply is None:
             raise RuntimeFailure(self._obituary())
         if "error" in reply[0]:
-            raise RuntimeFailure(f"{self.name} failed: {' '.join(reply[0]['error'].split())[:600]}")
+            words = re.split("Exception raised from|frame #0", reply[0]["error"])[0].split()  # less a stack of C++
+            raise RuntimeFailure(f"{self.name} failed: {' '.join(words)[:600]}")
         return reply
 
     def _exchange(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray] | None) -> wire.Message | None:

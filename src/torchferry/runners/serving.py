@@ -32,8 +32,8 @@ def replies() -> Any:
     return pipe
 
 
-def serve(pipe: Any, open_file: Callable[[str], Any], write: Callable[..., None] | None = None) -> None:
-    """`open_file` gives a function that runs a feed, and what it has to say of the file."""
+def serve(pipe: Any, open_file: Callable[[str], Any], **commands: Callable[..., Any]) -> None:
+    """`open_file` gives a function that runs a feed, and what it has to say of the file. A command may give arrays."""
     requests: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     run: Any = None
@@ -44,8 +44,10 @@ def serve(pipe: Any, open_file: Callable[[str], Any], write: Callable[..., None]
             if "open" in header:
                 run = None  # frees the previous file's weights first
                 run, facts = open_file(header["open"])
-            elif "write" in header and write:
-                write(**header["write"])
+            elif "trace" in header:
+                results = commands["trace"](header["trace"], feeds)
+            elif "write" in header:
+                commands["write"](**header["write"])
             else:
                 results = run(feeds)
             wire.send(pipe, facts, results)

@@ -53,11 +53,39 @@ def _frozen(path: Path) -> Any:
     return lambda feed: session.run(outputs, {inputs[name]: x for name, x in feed.items()}), inputs, outputs, metadata
 
 
+def _home(name: str) -> Path:
+    return Path(name).parent if Path(name).name == "saved_model.pb" else Path(name)
+
+
 def _open(name: str) -> Any:
-    path = Path(name).parent if Path(name).name == "saved_model.pb" else Path(name)
+    path = _home(name)
     run, inputs, outputs, metadata = _saved_model(path) if path.is_dir() else _frozen(path)
     ends = {"inputs": inputs, "outputs": outputs}
     return run, {"metadata": metadata} | {end: [_port(*each) for each in ports.items()] for end, ports in ends.items()}
 
 
-serving.serve(_REPLIES, _open, write)
+def _trace(name: str, feed: Any) -> Any:
+    """What lies on one side of a branch, or inside a loop, cannot be fetched."""
+    path = _home(name)
+    with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
+        tensors = {key: f"{key}:0" for key in feed}
+        if path.is_dir():
+            signature = tf.compat.v1.saved_model.load(session, ["serve"], str(path)).signature_def["serving_default"]
+            tensors = {key: info.name for key, info in signature.inputs.items()}
+        else:
+            tf.import_graph_def(tf.compat.v1.GraphDef.FromString(path.read_bytes()), name="")
+        fed, inner, wanted = set(tensors.values()), set(), {}
+        for op in graph.get_operations():
+            if op.type in ("Switch", "Enter") or (
+                op.type not in ("Merge", "Exit") and inner & {x.op for x in op.inputs}
+            ):
+                inner.add(op)
+            if fed & {x.name for x in op.inputs}:
+                fed.update(x.name for x in op.outputs)
+                is_sure = op not in inner and not (op.type == "Merge" and any(x.op.type == "Enter" for x in op.inputs))
+                inner |= set() if is_sure else {op}
+                wanted |= {op.name: op.outputs[0]} if is_sure and op.outputs and op.outputs[0].dtype.is_numeric else {}
+        return session.run(wanted, {tensors[key]: array for key, array in feed.items()})
+
+
+serving.serve(_REPLIES, _open, write=write, trace=_trace)

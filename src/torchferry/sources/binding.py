@@ -47,7 +47,7 @@ def parameters(model: torch.nn.Module) -> list[Parameter]:
             )
             for arg in model.forward.schema.arguments[1:]
         ]
-    return list(inspect.signature(model.forward).parameters.values())
+    return list((vars(model).get("torchferry_signature") or inspect.signature(model.forward)).parameters.values())
 
 
 def bind(model: torch.nn.Module, inputs: Any) -> Call:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from torchferry.core import origin
-from torchferry.core.contract import describe_shape
 from torchferry.core.errors import UsageError, describe, shorten, suggest
+from torchferry.core.interface import describe_shape
 from torchferry.core.result import Journal
 from torchferry.sources import pickles
 

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from PIL import Image
 
 from torchferry.core.errors import UsageError, suggest
 
@@ -73,3 +74,58 @@ HUBS: dict[str, Callable[[str, bool, dict[str, Any]], Built]] = {
     "timm": _timm,
     "hf": _hugging_face,
 }
+
+
+def habits(model: torch.nn.Module, source: Any) -> tuple[dict[str, Any], list[str]]:
+    """How a model's own library prepares an image for it, and what its classes are called."""
+    hub, _, name = source.partition(":") if isinstance(source, str) else ("", "", "")
+    if hub == "torchvision":
+        return _torchvision_habits(name)
+    if isinstance(getattr(model, "pretrained_cfg", None), dict):
+        return _timm_habits(model)
+    if hub == "hf" and model.main_input_name == "pixel_values":
+        return _hugging_face_habits(model)
+    return {}, []
+
+
+def _torchvision_habits(name: str) -> tuple[dict[str, Any], list[str]]:
+    weights = _library("torchvision").models.get_model_weights(name).DEFAULT
+    preset = vars(weights.transforms())
+    names = {"resize_size": "resize", "crop_size": "crop", "mean": "mean", "std": "std"}
+    settings = {ours: preset[theirs] for theirs, ours in names.items() if preset.get(theirs)}
+    method = {"interpolation": preset["interpolation"].value} if "interpolation" in preset else {}
+    return settings | method, weights.meta.get("categories", [])
+
+
+def _timm_habits(model: torch.nn.Module) -> tuple[dict[str, Any], list[str]]:
+    data = importlib.import_module("timm.data")
+    config = data.resolve_model_data_config(model)
+    channels, *size = config["input_size"]
+    size = list(getattr(getattr(model, "patch_embed", None), "img_size", None) or size)
+    larger = [int(side / config["crop_pct"]) for side in size]
+    by_shorter_side = size[0] == size[1] and config["crop_mode"] != "squash"
+    settings = {name: config[name] for name in ("mean", "std", "interpolation")}
+    settings |= {"resize": larger[0] if by_shorter_side else larger, "crop": size, "grey": channels == 1}
+    subset = data.infer_imagenet_subset(model)
+    names = data.ImageNetInfo(subset).label_descriptions() if subset else model.pretrained_cfg.get("label_names", [])
+    return settings, list(names)
+
+
+def _hugging_face_habits(model: torch.nn.Module) -> tuple[dict[str, Any], list[str]]:
+    labels = [str(label) for _, label in sorted((model.config.id2label or {}).items())]
+    try:
+        own = _library("transformers").AutoImageProcessor.from_pretrained(model.name_or_path).to_dict()
+    except (OSError, ValueError, ImportError):
+        return {}, labels
+
+    def sides(size: dict[str, int]) -> Any:
+        return size.get("shortest_edge") or [size["height"], size["width"]]
+
+    settings = {"interpolation": Image.Resampling(own.get("resample", 2)).name.lower()}
+    settings |= {"value_range": [0, 255 * own.get("rescale_factor", 1) if own.get("do_rescale") else 255]}
+    settings |= {"mean": own["image_mean"], "std": own["image_std"]} if own.get("do_normalize") else {}
+    settings |= {"resize": sides(own["size"])} if own.get("do_resize") else {}
+    settings |= {"crop": sides(own["crop_size"])} if own.get("do_center_crop") else {}
+    if own.get("crop_pct") and isinstance(side := settings.get("resize"), int):  # as ConvNeXt and ResNet have it
+        settings |= {"resize": int(side / own["crop_pct"]), "crop": side} if side < 384 else {"resize": [side, side]}
+    return settings, labels

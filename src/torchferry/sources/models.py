@@ -9,6 +9,7 @@ import os
 import reprlib
 import runpy
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,27 @@ from torchferry.core.errors import UsageError, shorten, suggest
 from torchferry.core.request import Arguments, FilePath, Source
 from torchferry.core.result import Journal
 from torchferry.sources import checkpoints, pickles, roots
-from torchferry.sources.hubs import HUBS, Built
+from torchferry.sources.hubs import HUBS, Built, habits
+from torchferry.sources.processing import Processed
 from torchferry.sources.snapshot import Snapshot
+from torchferry.sources.subject import unwrapped
 
 _FORMS = "A MODEL is FILE.py:Name, package.module:Name, torchvision:NAME, timm:NAME, hf:REPO, or a .pt or .pt2 file."
 
 
+@dataclass
+class Opened:
+    """A module with its weights, and what it brings: an example, its way with images, the names of its classes."""
+
+    model: torch.nn.Module
+    example: Any
+    image: dict[str, Any]
+    labels: list[str]
+
+
 @contextlib.contextmanager
-def opened(source: Source, compat: Compat) -> Iterator[Built]:
-    """The module with its weights, and its own example if it has one. Its code is importable inside the block."""
+def opened(source: Source, compat: Compat) -> Iterator[Opened]:
+    """Its code is importable inside the block."""
     if source.weights is None and (source.load_with or source.weights_key):
         raise UsageError("--load-with and --weights-key need --weights.")
     if not isinstance(source.weights, str | os.PathLike | None):
@@ -42,7 +55,17 @@ def opened(source: Source, compat: Compat) -> Iterator[Built]:
             if source.weights is not None and model is source.model:
                 stack.callback(Snapshot(model).restore)
             load_weights(model, source, compat.journal)
-        yield model, getattr(model, "example_input_array", None) if example is None else example
+            pre, post = (_function(each, stack) for each in (source.pre, source.post))
+            image, labels = habits(model, source.model)
+            labels = labels if labels and _has_own_classes(source) else []
+        example = getattr(model, "example_input_array", None) if example is None else example
+        model = Processed(unwrapped(model), pre, post) if pre or post else model
+        yield Opened(model, None if pre else example, {} if pre else image, labels)
+
+
+def _has_own_classes(source: Source) -> bool:
+    """A library's names for the classes go with its weights."""
+    return source.weights is None and source.post is None and _arguments(source).get("pretrained", True)
 
 
 def load_weights(model: torch.nn.Module, source: Source, journal: Journal) -> None:
@@ -102,21 +125,32 @@ def _build(source: Source, journal: Journal) -> Built:
             built = HUBS[home](name, pretrained, args)
         journal.note(f"Model: {source.model}({_listed({'pretrained': pretrained} | args)}).")
         return built
+    if home.lower().endswith(".py") or name:
+        return _instantiate(_find(source, "model"), name, source, journal)
+    return _instantiate(_read(Path(home), source.trust_pickle), home, source, journal)
+
+
+def _find(source: Source, kind: str) -> Any:
+    home, name = _split(source.model)
     if home.lower().endswith(".py"):
         file = Path(home).resolve()
         module = roots.import_file(file, roots.dotted_name(file, import_folders(source)))
-    elif name:
-        module = roots.import_module(home)
     else:
-        return _instantiate(_read(Path(home), source.trust_pickle), home, source, journal)
+        module = roots.import_module(home)
     try:
-        found = functools.reduce(getattr, name.split("."), module)
+        return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         local = [key for key in known if getattr(vars(module)[key], "__module__", None) == module.__name__]
-        message = f"{home} has no '{name}'." if name else f"Say which model in {home} you mean, as {home}:Name."
+        message = f"{home} has no '{name}'." if name else f"Say which {kind} in {home} you mean, as {home}:Name."
         raise UsageError(message, hint=suggest(name, local or known)) from None
-    return _instantiate(found, name, source, journal)
+
+
+def _function(given: Any, stack: contextlib.ExitStack) -> Any:
+    if not isinstance(given, str):
+        return given
+    stack.enter_context(roots.importable(import_folders(Source(given))))
+    return _find(Source(given), "function")
 
 
 def _read(path: Path, trust: bool) -> Any:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import ast
 import importlib
 import importlib.util
+import os
 import re
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
+from torchferry.core import arrays
 from torchferry.core.errors import UsageError, describe, suggest
 
 _DTYPES = ("float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -35,8 +35,8 @@ def assignments(texts: Sequence[str], option: str, form: str) -> dict[str, str]:
 
 
 def inputs(texts: Sequence[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Positional and named inputs. A SPEC with no `NAME=` in front is positional."""
-    named = [text for text in texts if re.match(r"\w+\s*=", text)]
+    """Positional and named inputs. A SPEC with no `NAME=` in front is positional, and a file stays a path."""
+    named = [text for text in texts if re.match(r"[\w./:-]+\s*=", text) and not os.path.exists(text)]
     random = np.random.default_rng(0)
     return (
         tuple(_value(text.strip(), random) for text in texts if text not in named),
@@ -51,7 +51,9 @@ def _value(spec: str, random: np.random.Generator) -> Any:
     try:
         value = ast.literal_eval(spec.removeprefix("tensor:"))
     except (ValueError, SyntaxError, TypeError):
-        return read_array(Path(spec))
+        if not os.path.exists(spec):
+            raise UsageError(f"'{spec}' is neither a shape, a literal nor an existing file.", hint=_SPECS) from None
+        return Path(spec)
     if not spec.startswith(("tensor:", "[")):
         return value
     try:
@@ -76,29 +78,16 @@ def _random_array(shape: list[int], dtype: str, random: np.random.Generator) -> 
     return values.astype(dtype)
 
 
-def read_array(path: Path) -> np.ndarray:
-    """A .npy as it is; an image as RGB in 0..1, NCHW."""
-    try:
-        if path.suffix.lower() == ".npy":
-            return np.asarray(np.load(path, allow_pickle=False))
-        with Image.open(path) as image:
-            upright = ImageOps.exif_transpose(image)
-            deep = upright.mode.startswith("I")  # 16 bits of grey, which `convert` would clip
-            pixels = np.dstack([np.asarray(upright)] * 3) / 65535 if deep else np.asarray(upright.convert("RGB")) / 255
-        return pixels.transpose(2, 0, 1)[None].astype(np.float32, order="C")
-    except FileNotFoundError as error:
-        raise UsageError(f"'{path}' is neither a shape, a literal nor an existing file.", hint=_SPECS) from error
-    except (OSError, ValueError, EOFError, Image.DecompressionBombError) as error:
-        raise UsageError(f"Cannot read {path}. {describe(error)}") from error
-
-
 def read_sample(path: Path) -> dict[str, np.ndarray]:
+    return arrays.read(path, "A sample is a .npz with one array for each input, under its name.")
+
+
+def numbers(text: str, option: str) -> list[float]:
+    """As in 224x224, 0.5,0.5,0.5 and -1:1."""
     try:
-        with np.load(path, allow_pickle=False) as archive:
-            return dict(archive)
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        hint = "A sample is a .npz with one array for each input, under its name."
-        raise UsageError(f"Cannot read the sample {path}. {describe(error)}", hint=hint) from error
+        return [int(part) if part.strip().isdigit() else float(part) for part in re.split("[x,:]", text.lower())]
+    except ValueError:
+        raise UsageError(f"{option} takes numbers, not '{text}'.") from None
 
 
 def dynamic(texts: Sequence[str], option: str = "--dynamic") -> dict[str, dict[int, str]]:

@@ -11,8 +11,8 @@ import torch
 
 from torchferry.compat.scope import Compat
 from torchferry.core import origin
-from torchferry.core.contract import Sizes, describe_shape
 from torchferry.core.errors import ConversionError, UsageError, describe
+from torchferry.core.interface import Sizes, describe_shape
 from torchferry.core.reference import Feed, Outputs, Rejected
 from torchferry.core.request import Example
 from torchferry.sources import binding, trees
@@ -41,6 +41,9 @@ class Subject:
         self.witnessed: list[tuple[Feed, Outputs]] = []
         self.snapshot = self._as_given = Snapshot(self.model)
         self.changes_itself = False
+        #: For the file's metadata: how an image is prepared, and the names of the classes.
+        self.image: dict[str, Any] = {}
+        self.labels: list[str] = []
         self.output_names: list[str] = []
         self.expected = self._first_run(given.output_names)
 

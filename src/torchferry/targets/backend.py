@@ -7,9 +7,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from torchferry.core.contract import Interface
+from torchferry.core.errors import ConversionError, MismatchError
+from torchferry.core.interface import Interface
 from torchferry.core.result import Journal
-from torchferry.lower import Target, legalise
+from torchferry.graph import files
+from torchferry.lower import Engine, Target, legalise, loops
 from torchferry.runners.runner import Runner
 from torchferry.runners.runtimes import Runtime
 
@@ -21,10 +23,15 @@ class Backend(abc.ABC):
     channels_last = False
     #: Whether OUT names a folder.
     is_folder = False
+    #: For files that cannot run here: what is verified in their place, and what that leaves open.
+    twin: Backend | None = None
+    caveat: str | None = None
 
     def lower(self, model: ir.Model, imported: bool, journal: Journal) -> None:
         """It may rename inputs and outputs, but not reorder them."""
         assert self.target is not None
+        if isinstance(self.target, Engine) and (narrowed := self.target.narrowed(model)):
+            journal.repair(f"{self.target} computes in float32 where the model has {' and '.join(narrowed)}.")
         legalise(model, self.target, imported)
 
     @abc.abstractmethod
@@ -34,6 +41,23 @@ class Backend(abc.ABC):
     def check(self, path: Path, model: ir.Model) -> None:  # noqa: B027  Most formats have no checker but their runtime.
         """Raises ConversionError for a file that is not valid."""
 
-    def culprit(self, message: str) -> ir.Node | None:
-        """The node that an error of the runtime is about."""
-        return None
+    def locate(self, error: MismatchError) -> None:  # noqa: B027  Most runtimes name the node themselves.
+        """Adds the node that a failure of the runtime is about."""
+
+    def advice(self, path: Path, interface: Interface) -> list[str]:
+        """What to tell the user about a file that has been written."""
+        return []
+
+
+class Translating(Backend):
+    """For a format of its own, which is written from a copy of the lowered graph."""
+
+    target: Target
+
+    def lower(self, model: ir.Model, imported: bool, journal: Journal) -> None:
+        super().lower(model, imported, journal)
+        loops.as_whiles(model, self.target)
+        if files.weight_bytes(model) > files.LARGEST_FILE:
+            raise ConversionError(
+                f"The weights are over 2 GB, more than a file of {self.target} holds.", hint="Write ONNX."
+            )

@@ -6,41 +6,59 @@ import re
 from pathlib import Path
 
 from torchferry.core.errors import UsageError, suggest
-from torchferry.lower import Target
+from torchferry.lower import Engine, Target
+from torchferry.runners import runtimes
 from torchferry.targets import onnx
 from torchferry.targets.backend import Backend
+from torchferry.targets.caffe2.backend import Caffe2
 from torchferry.targets.tensorflow.backends import Frozen, Lite, SavedModel
+from torchferry.targets.tensorrt import accepted as tensorrt
+from torchferry.targets.tensorrt.backend import TensorRt
 
 _TENSORFLOW = {"tf": SavedModel, "tf-frozen": Frozen, "tflite": Lite}
 _SUFFIXES = {".pb": "tf-frozen", ".tflite": "tflite"}
-NAMES = ["onnx", *_TENSORFLOW]
+NAMES = ["onnx", *_TENSORFLOW, "caffe2"]
 
 
 def choose(
-    path: Path, to: str | None = None, opset: int | None = None, wanted: str | None = None, channels_last: bool = False
+    path: Path,
+    to: str | None = None,
+    opset: int | None = None,
+    wanted: str | None = None,
+    channels_last: bool = False,
+    device: str | None = None,
+    provider: str | None = None,
 ) -> Backend:
     """`wanted` is what `--for` says."""
+    implied = None if wanted is None else wanted if wanted in NAMES else "onnx"
+    by_suffix = "onnx" if path.name.lower().endswith(".onnx.pb") else _SUFFIXES.get(path.suffix.lower(), "onnx")
+    if (name := to or implied or by_suffix) not in NAMES:
+        raise UsageError(f"There is no target '{name}'.", hint=suggest(str(name), NAMES))
     if wanted is not None and opset is not None:
         raise UsageError("Give either --for or --opset.")
-    if wanted is not None and to not in (None, wanted if wanted in NAMES else "onnx"):
-        raise UsageError(f"--for {wanted} does not go with --to {to}.")
-    by_suffix = "onnx" if path.name.lower().endswith(".onnx.pb") else _SUFFIXES.get(path.suffix.lower(), "onnx")
-    name = to or (by_suffix if wanted is None else wanted if wanted in NAMES else "onnx")
-    if name not in NAMES:
-        raise UsageError(f"There is no target '{name}'.", hint=suggest(str(name), NAMES))
-    if channels_last and name not in _TENSORFLOW:
-        raise UsageError("--channels-last is for TensorFlow and TFLite.")
-    if name == "onnx":
-        return onnx.Onnx(onnx.at_opset(opset) if wanted in (None, name) else named(str(wanted)))
-    if opset is not None:
-        raise UsageError(f"An opset is for ONNX, and the target is {name}.", hint="Leave it out, or pass --to onnx.")
-    return _TENSORFLOW[name](channels_last)
+    for option, is_given, targets in (
+        (f"--for {wanted}", implied, [implied]),
+        ("--opset", opset is not None, ["onnx"]),
+        ("--provider", provider not in (None, "cpu"), ["onnx"]),
+        ("--channels-last", channels_last, list(_TENSORFLOW)),
+        ("--device", device not in (None, "cpu"), ["caffe2"]),
+    ):
+        if is_given and name not in targets:
+            raise UsageError(f"{option} is for {' and '.join(map(str, targets))}, and the target is {name}.")
+    if device not in (None, "cpu", "cuda"):
+        raise UsageError(f"--device is cpu or cuda, not '{device}'.")
+    if name != "onnx":
+        return Caffe2(device == "cuda") if name == "caffe2" else _TENSORFLOW[name](channels_last)
+    target = onnx.at_opset(opset) if wanted is None else named(wanted)
+    return (TensorRt if isinstance(target, Engine) else onnx.Onnx)(target, runtimes.onnx_runtime(provider))
 
 
 def named(text: str) -> Target:
     """The target of `--for`."""
-    if text in _TENSORFLOW:
-        return _TENSORFLOW[text].target
-    if not (match := re.fullmatch(r"opset:(\d{1,4})", text.strip())):
-        raise UsageError(f"--for takes opset:N or one of {', '.join(NAMES[1:])}, not '{text}'.")
-    return onnx.at_opset(int(match[1]))
+    if text in NAMES:
+        return choose(Path(), text).target or onnx.at_opset(None)
+    if match := re.fullmatch(r"opset:(\d{1,4})", text.strip()):
+        return onnx.at_opset(int(match[1]))
+    if text.startswith("tensorrt:"):
+        return tensorrt.engine(text.removeprefix("tensorrt:"))
+    raise UsageError(f"--for takes opset:N, tensorrt:VERSION or one of {', '.join(NAMES[1:])}, not '{text}'.")

@@ -7,28 +7,25 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from torchferry.core import contract
-from torchferry.core.contract import Interface
 from torchferry.core.errors import ConversionError, UsageError, describe
+from torchferry.core.interface import METADATA_KEY, Interface, write_metadata
 from torchferry.graph import files
 from torchferry.graph.operators import CANONICAL_OPSET
+from torchferry.graph.origins import source_line
 from torchferry.lower import Target
-from torchferry.lower.legaliser import source_line
 from torchferry.runners.runner import Runner
-from torchferry.runners.runtimes import ONNX_RUNTIME
+from torchferry.runners.runtimes import ONNX_RUNTIME, Runtime
 from torchferry.targets.backend import Backend
 
 LOWEST_OPSET = 9
 
 
 class Onnx(Backend):
-    runtime = ONNX_RUNTIME
-
-    def __init__(self, target: Target | None) -> None:
-        self.target = target
+    def __init__(self, target: Target | None, runtime: Runtime = ONNX_RUNTIME) -> None:
+        self.target, self.runtime = target, runtime
 
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
-        model.metadata_props[contract.METADATA_KEY] = contract.write_metadata(interface)
+        model.metadata_props[METADATA_KEY] = write_metadata(interface)
         write(model, path)
 
     def check(self, path: Path, model: ir.Model) -> None:

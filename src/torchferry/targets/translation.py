@@ -11,6 +11,9 @@ import onnx_ir as ir
 
 from torchferry.graph import editing, operators
 from torchferry.graph.builder import Builder, Value, constant, known
+from torchferry.lower import Target
+from torchferry.lower.legaliser import refusal
+from torchferry.lower.rules import NoEquivalent
 
 T = ir.DataType
 Rule = Callable[..., Any]
@@ -39,7 +42,8 @@ class Rules(dict[str, Rule]):
 class Writer:
     """Writes the engine's nodes as calls. A result is like the first input, unless `dtype` or `shape` say otherwise."""
 
-    def __init__(self, anchor: ir.Node) -> None:
+    def __init__(self, anchor: ir.Node, target: Target) -> None:
+        self.target = target
         self.anchor, self.op_type, self.result = anchor, anchor.op_type, anchor.outputs[0]
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
@@ -66,6 +70,14 @@ class Writer:
             output.shape = first.shape if shape is ... else None if shape is None else ir.Shape(shape)
         return node.outputs[0] if outputs == 1 else node.outputs
 
+    def rank(self, x: Value) -> int:
+        if x.shape is None:
+            raise NoEquivalent("the rank of its input is not known")
+        return len(x.shape)
+
+    def axis(self, x: Value, axis: int) -> int:
+        return axis if axis >= 0 else axis + self.rank(x)
+
     def cast(self, x: Value, dtype: ir.DataType) -> Value:
         source = x.producer()
         if source and source.op_type == "Cast" and source.inputs[0] and (source.inputs[0].dtype, x.dtype) in _EXACT:
@@ -75,17 +87,30 @@ class Writer:
         return x if x.dtype == dtype else self.Cast(x, dtype=dtype)
 
 
+def listed(vector: Value) -> list[Any]:
+    """The numbers of a constant."""
+    fixed = known(vector)
+    assert fixed is not None
+    return list(fixed.ravel().tolist())
+
+
 def int32(numbers: Any) -> np.ndarray:
     return np.array(numbers, np.int32)
 
 
-def translate(model: ir.Model, rule: Callable[[Writer, ir.Node], Sequence[Value] | Value | None]) -> None:
+def translate(
+    model: ir.Model, target: Target, rule: Callable[[Writer, ir.Node], Sequence[Value] | Value | None]
+) -> None:
     """A rule that gives None keeps its node."""
     for node in list(model.graph.all_nodes()):
-        if (results := rule(Writer(node), node)) is not None:
-            listed = [results] if isinstance(results, Value) else results
-            for old, new in zip(node.outputs, listed):
+        try:
+            results = rule(Writer(node, target), node)
+        except NoEquivalent as reason:
+            raise refusal(node, target, str(reason)) from None
+        if results is not None:
+            results = [results] if isinstance(results, Value) else results
+            for old, new in zip(node.outputs, results):
                 if known(new) is None and new not in node.inputs and not new.uses():
                     new.type, new.shape = old.type, old.shape
-            editing.replace(node, listed, keep_types=False)
+            editing.replace(node, results, keep_types=False)
     editing.tidy(model)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
@@ -31,3 +33,6 @@ class Candidate(Standard):
     twin: ir.Model | None = None
     #: Whether it comes from a file, and so is not in canonical form.
     imported: bool = False
+    #: For the metadata: how an image is prepared, and the names of the classes.
+    image: Mapping[str, Any] = field(default_factory=dict)
+    labels: Sequence[str] = ()

@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.core.contract import Axes, Limit, Port, describe_shape
+from torchferry.core.contract import Axes, misfit
 from torchferry.core.errors import UsageError, suggest
+from torchferry.core.evidence import Step
+from torchferry.core.interface import Limit, Port, describe_shape
 from torchferry.core.reference import Feed, Outputs, Rejected
 from torchferry.core.request import Arguments, Example
+from torchferry.runners import tracing
 from torchferry.runners.runner import Runner, RuntimeFailure
 from torchferry.verification import values
 from torchferry.verification.guessing import guesses, labels_of
@@ -91,6 +94,9 @@ class FileReference:
             self._runner.open(self._path)
             yield from outputs
 
+    def steps(self, feed: Feed) -> list[Step]:
+        return tracing.steps(self._path, self._runner, feed)
+
     def trials(self) -> Iterator[tuple[Feed, Outputs, float]]:
         """Inputs with their outputs, and the share of the scale that a difference needs to be more than rounding."""
         huge = {name: array * 100 if array.dtype.kind == "f" else array for name, array in self.example.items()}
@@ -131,9 +137,7 @@ def _feed(ports: Sequence[Port], inputs: Any) -> Feed:
     }
     for port in ports:
         shape, real = port["shape"], feed[port["name"]].shape
-        if shape and (
-            len(shape) != len(real) or any(isinstance(n, int) and n >= 0 and n != m for n, m in zip(shape, real))
-        ):
+        if misfit(port, real):
             raise UsageError(f"The input '{port['name']}' must be {describe_shape(shape)}, not {describe_shape(real)}.")
     return {port["name"]: feed[port["name"]].astype(port["dtype"]) for port in ports}
 

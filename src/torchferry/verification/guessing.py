@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.core.contract import Limit, Port, broken_limit
+from torchferry.core.contract import broken_limit
+from torchferry.core.interface import Limit, Port
 from torchferry.core.reference import Feed
 from torchferry.core.request import Example
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchferry.core.evidence import Step
 from torchferry.core.reference import Feed, Outputs, Rejected
 from torchferry.sources.subject import Subject
-from torchferry.verification import twin, values
+from torchferry.verification import stepping, twin, values
 from torchferry.verification.tolerance import ABSOLUTE, RELATIVE
 
 _RANKINGS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nms"}
@@ -57,6 +58,9 @@ class ModelReference:
             if not mode.used:
                 return
             yield outputs
+
+    def steps(self, feed: Feed) -> list[Step]:
+        return stepping.steps(self.subject, feed)
 
     def _nudge(self, x: Tensor) -> Tensor:
         return (

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchferry.core.contract import Axes, Port, describe_shape
+from torchferry.core.contract import Axes, misfit
 from torchferry.core.errors import MismatchError
-from torchferry.sources.subject import Subject
+from torchferry.core.interface import Port, describe_shape
+from torchferry.core.reference import Feed
 
 
 def pair(ports: Sequence[Port], names: Sequence[str], kind: str) -> dict[str, str]:
@@ -23,17 +24,14 @@ def pair(ports: Sequence[Port], names: Sequence[str], kind: str) -> dict[str, st
     return paired | dict(zip(unnamed, unclaimed))
 
 
-def declared_axes(ports: Sequence[Port], paired: dict[str, str], subject: Subject) -> Axes:
+def declared_axes(ports: Sequence[Port], paired: dict[str, str], example: Feed, given: Axes) -> Axes:
     """The axes that the user names, and those that the file says are dynamic."""
-    axes = Axes({name: dict(labels) for name, labels in subject.axes.labels.items()}, ranges=subject.axes.ranges)
-    known = dict(subject.axes.example)
+    axes = Axes({name: dict(labels) for name, labels in given.labels.items()}, ranges=given.ranges)
+    known = dict(given.example)
     for port in ports:
         name, shape = paired[port["name"]], port["shape"]
-        tensor = subject.example[name]
-        fits = len(shape) == tensor.ndim and all(
-            not isinstance(size, int) or size in (real, -1) for size, real in zip(shape, tensor.shape)
-        )
-        if (shape and not fits) or port["dtype"] != tensor.dtype.name:
+        tensor = example[name]
+        if misfit(port, tensor.shape) or port["dtype"] != tensor.dtype.name:
             raise MismatchError(
                 f"The file takes '{port['name']}' as {describe_shape(shape)} {port['dtype']}, but the example's "
                 f"'{name}' is {describe_shape(tensor.shape)} {tensor.dtype}."
@@ -43,12 +41,10 @@ def declared_axes(ports: Sequence[Port], paired: dict[str, str], subject: Subjec
                 is_usable = isinstance(size, str) and known.setdefault(size, tensor.shape[index]) == tensor.shape[index]
                 axes.labels.setdefault(name, {}).setdefault(index, str(size) if is_usable else f"{name}_axis_{index}")
     # An input that the file lacks must still fit the others, so an axis of the same size there follows theirs.
-    for name in subject.example.keys() - paired.values() - axes.labels.keys():
-        own = subject.example[name].shape
+    for name in example.keys() - paired.values() - axes.labels.keys():
+        own = example[name].shape
         for other, labels in list(axes.labels.items()):
-            alike = {
-                i: label for i, label in labels.items() if own[i : i + 1] == subject.example[other].shape[i : i + 1]
-            }
+            alike = {i: label for i, label in labels.items() if own[i : i + 1] == example[other].shape[i : i + 1]}
             axes.labels[name] = alike | axes.labels.get(name, {})
-    axes.example = axes.sizes({name: tensor.shape for name, tensor in subject.example.items()})
+    axes.example = axes.sizes({name: tensor.shape for name, tensor in example.items()})
     return axes

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchferry.core import expr, origin
-from torchferry.core.contract import Limit, Sizes, broken_limit, describe_sizes
+from torchferry.core.contract import broken_limit
 from torchferry.core.domain import Domain, Mask
 from torchferry.core.errors import MismatchError, UsageError
+from torchferry.core.interface import Limit, Sizes, describe_sizes
 from torchferry.core.reference import Feed, Outputs, Reference, Rejected
 from torchferry.verification import values
 

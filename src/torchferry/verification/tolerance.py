@@ -52,7 +52,7 @@ class Tolerance:
         if not expected.size:
             return Verdict(0.0, 0.0, (), 0.0, 0.0)
         nudged, tied = ([each for each in variants if each.shape == expected.shape] for variants in (nudged, tied))
-        error = _distance(got, expected)
+        error = distance(got, expected)
         limit = self._limit(expected, nudged) if expected.dtype.kind in "fc" else np.zeros(expected.shape)
         failing = error > limit
         if failing.any():
@@ -61,16 +61,16 @@ class Tolerance:
                 [
                     np.zeros_like(failing),
                     *(
-                        _distance(got, each) <= limit
+                        distance(got, each) <= limit
                         for each in (*nudged, *tied)
-                        if (_distance(each, expected) > _jump(expected)).any()
+                        if (distance(each, expected) > _jump(expected)).any()
                     ),
                 ],
                 0,
             )
             if tied:
                 differ = [
-                    _distance(a, b) > np.maximum(limit, _jump(expected)) for a, b in zip(tied, [*tied[1:], expected])
+                    distance(a, b) > np.maximum(limit, _jump(expected)) for a, b in zip(tied, [*tied[1:], expected])
                 ]
                 spread = np.sort(np.stack([each.real.astype(np.float64) for each in (expected, *tied)]), 0)
                 excused |= np.any(differ, 0) & ((np.diff(spread, axis=0) > _jump(expected)).sum(0) >= 2)
@@ -90,11 +90,18 @@ class Tolerance:
             bool((failing & (error == 0)).any()),
         )
 
+    def allowance(self, expected: np.ndarray, variants: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Each element's limit, and those of the model's other outputs that jump, and so are as right."""
+        variants = [each for each in variants if each.shape == expected.shape]
+        is_real = expected.dtype.kind in "fc" and expected.size
+        others = [each for each in variants if expected.size and (distance(each, expected) > _jump(expected)).any()]
+        return self._limit(expected, variants) if is_real else np.zeros(expected.shape), others
+
     def _limit(self, expected: np.ndarray, nudged: Sequence[np.ndarray]) -> np.ndarray:
         magnitude = _magnitude(expected)
         rounding = np.zeros(expected.shape)
         for each in nudged:
-            change = _distance(each, expected)
+            change = distance(each, expected)
             jumps = change > _jump(expected)
             is_sensitive = jumps.sum() > max(_FEW, _WIDESPREAD * jumps.size)
             rounding = np.maximum(rounding, np.where(~jumps | (is_sensitive & np.isfinite(change)), change, 0.0))
@@ -133,7 +140,7 @@ def _jump(expected: np.ndarray) -> float:
     )
 
 
-def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Zero between equal infinities and between NaNs; infinite between one of those and a number."""
     with np.errstate(all="ignore"):
         apart = np.abs(a.astype(np.result_type(a.dtype, np.float64)) - b)

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from torchferry.core.contract import Axes, Sizes
+from torchferry.core.contract import Axes
+from torchferry.core.interface import Sizes
 from torchferry.core.reference import Feed
 
 Random = np.random.Generator

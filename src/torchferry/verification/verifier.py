@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from torchferry.core.contract import TO_NCHW, TO_NHWC, Interface, describe_shape
 from torchferry.core.errors import ConversionError, MismatchError
-from torchferry.core.reference import Outputs
-from torchferry.core.result import Check
+from torchferry.core.evidence import Check
+from torchferry.core.interface import TO_NCHW, TO_NHWC, Interface, Sizes, describe_shape
+from torchferry.core.reference import Feed, Outputs
 from torchferry.runners.runner import Runner, RuntimeFailure
 from torchferry.verification.candidate import Standard
 from torchferry.verification.probes import Probe, Prober
 from torchferry.verification.tolerance import LOOSE, Tolerance, Verdict, differing
 
 
+@dataclass
+class Trial:
+    """A probe and what came of it, under the reference's names."""
+
+    probe: Probe
+    sizes: Sizes
+    got: Outputs = field(default_factory=dict)
+    #: The reference's other outputs that the verdict needed, the limit of each output's worst element, and ties.
+    variants: list[Outputs] = field(default_factory=list)
+    limits: dict[str, float] = field(default_factory=dict)
+    excused: set[str] = field(default_factory=set)
+
+
 class Verifier:
-    def __init__(self, standard: Standard, interface: Interface, runner: Runner) -> None:
+    def __init__(self, standard: Standard, interface: Interface, runner: Runner, keeps_trials: bool = False) -> None:
         assert standard.reference is not None
         self.reference, self.plan, self.journal = standard.reference, standard.plan, standard.journal
         self.runner, self.interface = runner, interface
@@ -28,27 +42,33 @@ class Verifier:
             {port["name"]: standard.aliases.get(port["name"], port["name"]) for port in ports}
             for ports in (interface.inputs, interface.outputs)
         )
+        #: Unless all are kept, the first and the latest.
+        self.trials: list[Trial] = []
+        self.checks: list[Check] = []
+        self._keeps_trials = keeps_trials
         self._tolerances: dict[str, Tolerance] = collections.defaultdict(Tolerance)
         self._moving: set[str] = set()
         self._repeats: bool | None = None
 
     def verify(self, path: Path) -> list[Check]:
         """Raises MismatchError at the first probe that fails."""
-        plan, checks = self.plan, []
+        plan = self.plan
         try:
             self.runner.open(path)
         except RuntimeFailure as failure:
             raise MismatchError(f"The file does not load. {failure.message}") from failure
+        for note in self.runner.notes:
+            self.journal.note(note)
         prober = Prober(self.reference, plan)
         for probe in prober:
             sizes = plan.domain.axes.sizes({name: tensor.shape for name, tensor in probe.feed.items()})
+            self.trials[len(self.trials) if self._keeps_trials else 1 :] = [trial := Trial(probe, sizes)]
             try:
-                name, verdict = self._check(probe)
+                self._check(trial)
             except MismatchError as error:
                 error.sizes = sizes
                 error.changed_axes = [name for name, size in sizes.items() if size != plan.domain.axes.example[name]]
                 raise
-            checks.append(Check(probe=probe.label, sizes=sizes, output=name, error=verdict.error, limit=verdict.limit))
             self._notice(probe)
         if prober.dropped:
             texts = "; ".join(limit["text"] for limit in prober.dropped)
@@ -63,31 +83,42 @@ class Verifier:
                 self.journal.warn(f"The output '{name}' is all NaN, so matching it proves little.")
             elif name not in self._moving:
                 self.journal.warn(f"The output '{name}' is constant over all probes, so matching it proves little.")
-        return checks
+        return self.checks
 
-    def _check(self, probe: Probe) -> tuple[str, Verdict]:
-        expected = probe.feed | probe.expected
+    def as_in_file(self, array: np.ndarray) -> np.ndarray:
+        return laid(array, TO_NHWC) if self.interface.channels_last else array
+
+    def as_fed(self, probe: Probe) -> Feed:
+        return {theirs: self.as_in_file((probe.feed | probe.expected)[ours]) for theirs, ours in self.inputs.items()}
+
+    def _check(self, trial: Trial) -> None:
+        probe, expected = trial.probe, trial.probe.feed | trial.probe.expected
         try:
-            results = self.runner.run(
-                {theirs: self._laid(expected[ours], TO_NHWC) for theirs, ours in self.inputs.items()}
-            )
+            results = self.runner.run(self.as_fed(probe))
         except RuntimeFailure as failure:
             raise MismatchError(
                 f"The file fails on {probe.label}, where the model runs. {failure.message}"
             ) from failure
-        got = {ours: self._laid(results[theirs], TO_NCHW) for theirs, ours in self.outputs.items()}
+        order = TO_NCHW if self.interface.channels_last else range(4)
+        got = trial.got = {ours: laid(results[theirs], order) for theirs, ours in self.outputs.items()}
         for name, array in got.items():
             if array.dtype != expected[name].dtype:
                 raise MismatchError(
                     f"The file gives '{name}' as {array.dtype}, and the model as {expected[name].dtype}."
                 )
-        verdicts = self._judge(probe, got, expected)
+        verdicts = self._judge(trial, expected)
         name, worst = max(verdicts.items(), key=lambda item: item[1].share)
+        self.checks.append(
+            Check(probe=probe.label, sizes=trial.sizes, output=name, error=worst.error, limit=worst.limit)
+        )
+        trial.limits = {each: verdict.limit for each, verdict in verdicts.items()}
+        trial.excused = {each for each, verdict in verdicts.items() if verdict.excused}
         if not worst.passed:
-            raise MismatchError(
+            raise _about(
+                name,
                 f"The file does not match the model on {probe.label}: '{name}' is {worst.got:.6g} at "
                 f"{list(worst.index)}, where the model gives {worst.expected:.6g}. The error is {worst.error:.3g}, "
-                f"and its limit {worst.limit:.3g}."
+                f"and its limit {worst.limit:.3g}.",
             )
         for each, verdict in verdicts.items():
             if verdict.loose:
@@ -98,16 +129,10 @@ class Verifier:
                 self.journal.warn(
                     f"Some of '{each}' differs where the model's scores tie, or lie on a threshold, within the limit."
                 )
-        return name, worst
 
-    def _laid(self, array: np.ndarray, order: Sequence[int]) -> np.ndarray:
-        return (
-            np.ascontiguousarray(array.transpose(order)) if self.interface.channels_last and array.ndim == 4 else array
-        )
-
-    def _judge(self, probe: Probe, got: Outputs, expected: Outputs) -> dict[str, Verdict]:
+    def _judge(self, trial: Trial, expected: Outputs) -> dict[str, Verdict]:
         """The limits start at their floors. The model's rounding is measured only as far as that is needed."""
-        nudged: list[Outputs] = []
+        probe, got, nudged = trial.probe, trial.got, trial.variants
         tied: list[Outputs] = []
 
         def verdicts(truth: Outputs) -> dict[str, Verdict] | None:
@@ -134,9 +159,10 @@ class Verifier:
         if found is None:
             name = next(name for name in got if got[name].shape != expected[name].shape)
             shapes = describe_shape(got[name].shape), describe_shape(expected[name].shape)
-            raise MismatchError(
+            raise _about(
+                name,
                 f"The file does not match the model on {probe.label}: '{name}' has the shape {shapes[0]}, "
-                f"not {shapes[1]}."
+                f"not {shapes[1]}.",
             )
         return found
 
@@ -164,3 +190,14 @@ class Verifier:
         }
         if probe.changed and not moved:
             self.journal.warn(f"No output changed with the values of the input '{probe.changed}'.")
+
+
+def laid(array: np.ndarray, order: Sequence[int]) -> np.ndarray:
+    """A tensor of four axes with its axes in this order."""
+    return np.ascontiguousarray(array.transpose(order)) if array.ndim == 4 else array
+
+
+def _about(output: str, message: str) -> MismatchError:
+    error = MismatchError(message)
+    error.output = output
+    return error

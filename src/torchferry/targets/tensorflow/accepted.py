@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from torchferry.graph.builder import entries, is_size, known, measured, shape_of
+from torchferry.graph.builder import entries, known, measured, shape_of
 from torchferry.lower import convolution, elementary
 from torchferry.lower import restrictions as shared
 from torchferry.lower.convolution import Window
 from torchferry.lower.resize import given
-from torchferry.lower.target import Call, Engine, Restriction
+from torchferry.lower.target import Call, Engine, Restriction, kernels
 from torchferry.targets.narrowing import is_small
 
 T = ir.DataType
 OPSET = 20  # the first with Gelu
-
-
-def _kernels(*groups: tuple[str, Collection[ir.DataType]]) -> dict[str, Collection[ir.DataType]]:
-    return {op_type: types for names, types in groups for op_type in names.split()}
 
 
 _WHOLE = {T.INT32, T.INT64}
@@ -32,20 +28,20 @@ _ARITHMETIC = """Abs Add ArgMax ArgMin CumSum Div Greater GreaterOrEqual Less Le
 ReduceMax ReduceMin ReduceProd ReduceSum Sign Sub TopK Where"""
 _REAL = """Atan Ceil Clip Conv ConvTranspose Cos Elu Exp Floor LeakyRelu Log LogSoftmax MatMul Pow ReduceMean Relu Round
 Sigmoid Sin Softmax Sqrt Tanh"""
-_SHARED = _kernels(
+_SHARED = kernels(
     ("AveragePool DepthToSpace MaxPool NonMaxSuppression Resize SpaceToDepth", {T.FLOAT}),
     ("And If Loop Not Or", {T.BOOL, T.INT64}),
     ("Identity Shape ConstantOfShape", set(T)),
     ("NonZero Equal", {T.BOOL, T.FLOAT, *_WHOLE}),
 )
-_FULL = _SHARED | _kernels(
+_FULL = _SHARED | kernels(
     (_MOVES, {T.FLOAT16, T.FLOAT, T.DOUBLE, T.UINT16, *_WHOLE, *_NARROW}),
     (f"{_ARITHMETIC} Equal ScatterND BitwiseAnd BitwiseOr BitwiseXor BitwiseNot", {T.FLOAT, T.DOUBLE, *_WHOLE}),
     (f"{_REAL} Acos Acosh Asin Asinh Atanh Cosh Erf IsNaN Sinh Softplus Tan", {T.FLOAT, T.DOUBLE}),
     ("Cast", {T.FLOAT16, T.BFLOAT16, T.FLOAT, T.DOUBLE, T.UINT16, T.UINT32, T.UINT64, *_WHOLE, *_NARROW}),
     ("MatMul", {T.FLOAT, T.DOUBLE, T.INT32}),
 )
-_LITE = _SHARED | _kernels(
+_LITE = _SHARED | kernels(
     (_MOVES, {T.FLOAT, T.BOOL, *_WHOLE}),
     (f"{_ARITHMETIC} ScatterND", {T.FLOAT, *_WHOLE}),
     (f"{_REAL} Gelu HardSwish PRelu", {T.FLOAT}),
@@ -132,12 +128,6 @@ def _is_one_ranking(call: Call) -> bool:
     return isinstance(scores, ir.Shape) and list(scores[:2]) == [1, 1] and not call.attrs.get("center_point_box")
 
 
-def _rounds_a_size(call: Call) -> bool:
-    """float32 could give another size than Python's floats do, at sizes that no probe tries."""
-    gives_whole = call.op_type != "Cast" or not T(call.attrs["to"]).is_floating_point()
-    return gives_whole and call.x.dtype == T.DOUBLE and known(call.x) is None and is_size(call.x)
-
-
 def _is_long(call: Call) -> bool:
     return call.x.dtype == T.INT64 and not all(is_small(x) for x in call.inputs if x)
 
@@ -170,10 +160,10 @@ def _restrictions(first: list[Restriction], last: list[Restriction]) -> list[Res
         Restriction(["Pad"], "it has other modes", lambda call: call.attrs.get("mode") in ("edge", "wrap")),
         shared.NEGATIVE_PADS,
         Restriction(["Split"], "its pieces are equal", _splits_unevenly),
-        Restriction(["Mod"], "it takes the divisor's sign", lambda call: call.attrs.get("fmod")),
+        Restriction(["Mod"], "it takes the divisor's sign", lambda call: call.attrs.get("fmod"), elementary.remainder),
         Restriction(["Elu"], "it takes no alpha", lambda call: call.attrs.get("alpha", 1) != 1),
-        Restriction(["Clip"], "its bounds are constants", lambda call: call.varies(1, 2) or call.x.dtype != T.FLOAT),
-        Restriction(["Relu"], "it takes floats", lambda call: call.x.dtype and call.x.dtype.is_integer()),
+        shared.VARYING_CLIP,
+        shared.WHOLE_RELU,
         Restriction(
             ["NonMaxSuppression"],
             "it takes the corners of one class in one image",
@@ -245,12 +235,7 @@ LITE = Engine(
             Restriction(["Abs", "Sign", "ArgMax", "ArgMin"], "it takes no int64", _is_long),
             Restriction(["Split"], "it takes floats", lambda call: call.x.dtype != T.FLOAT),
             Restriction(["PRelu"], "its slope is a constant", lambda call: call.varies(1) or call.rank > 4),
-            Restriction(
-                ["Cast", "Floor", "Ceil", "Round", "Equal", "Less", "LessOrEqual", "Greater"],
-                "it rounds a size that was computed in float64, which TFLite lacks",
-                _rounds_a_size,
-                lambda op, *_, **__: None,
-            ),
+            shared.ROUNDED_SIZE,
         ],
     ),
 )

@@ -8,42 +8,28 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from torchferry.core import contract
-from torchferry.core.contract import Interface
-from torchferry.core.errors import ConversionError
+from torchferry.core.errors import MismatchError
+from torchferry.core.interface import Interface, write_metadata
 from torchferry.core.result import Journal
-from torchferry.graph import editing, files, surgery
-from torchferry.lower import Target, legalise
+from torchferry.graph import editing, surgery
+from torchferry.graph.origins import source_line
 from torchferry.runners import runtimes
 from torchferry.runners.runner import Runner
-from torchferry.targets.backend import Backend
-from torchferry.targets.tensorflow import accepted, following, lite, loops, operators
+from torchferry.targets.backend import Translating
+from torchferry.targets.tensorflow import accepted, following, lite, operators
 from torchferry.targets.tensorflow.layout import Layout
 from torchferry.targets.translation import Rules
 
 
-class _TensorFlow(Backend):
-    target: Target
-
+class _TensorFlow(Translating):
     def __init__(self, channels_last: bool) -> None:
         self.channels_last = channels_last
-
-    def lower(self, model: ir.Model, imported: bool, journal: Journal) -> None:
-        legalise(model, self.target, imported)
-        for node in list(model.graph.all_nodes()):
-            if node.op_type == "Loop":
-                loops.as_while(node, self.target)
-        editing.tidy(model)
-        if files.weight_bytes(model) > files.LARGEST_FILE:
-            raise ConversionError(
-                f"The weights are over 2 GB, more than a file of {self.target} holds.", hint="Write ONNX."
-            )
 
     def translated(self, model: ir.Model, rules: Rules) -> ir.Model:
         model = model.clone()
         Layout(self.target, following.RULES).arrange(model.graph, self.channels_last)
         editing.tidy(model)
-        operators.to_engine(model, rules)
+        operators.to_engine(model, self.target, rules)
         return model
 
 
@@ -54,7 +40,7 @@ class SavedModel(_TensorFlow):
         """TensorFlow itself builds the graph, in the process that will run it."""
         with tempfile.TemporaryDirectory() as folder:
             ir.save(self.translated(model, operators.rules), graph := Path(folder, "graph.onnx"))
-            metadata = contract.write_metadata(interface, with_ports=True)
+            metadata = write_metadata(interface, with_ports=True)
             runner.write(graph=str(graph), path=str(path.absolute()), metadata=metadata, frozen=not self.is_folder)
 
 
@@ -83,9 +69,15 @@ class Lite(_TensorFlow):
 
         lite.fuse(model := self.translated(model, lite.rules))
         file = flatbuffer.File(model.graph, interface.example)
-        file.save(path, contract.write_metadata(interface, with_ports=True))
+        file.save(path, write_metadata(interface, with_ports=True))
         self._nodes = file.main.nodes
 
-    def culprit(self, message: str) -> ir.Node | None:
-        numbers = [int(number) for number in re.findall(r"Node number (\d+)", message)]
-        return self._nodes[numbers[-1]] if numbers and numbers[-1] < len(self._nodes) else None
+    def locate(self, error: MismatchError) -> None:
+        """LiteRT gives a node's number. A delegate's own node comes after all of ours."""
+        numbers = [int(number) for number in re.findall(r"Node number (\d+)", error.message)]
+        if numbers and numbers[-1] < len(self._nodes):
+            node = self._nodes[numbers[-1]]
+            error.where = f"{source_line(node) or ''} (node '{node.name}')".strip()
+        if numbers and error.changed_axes:
+            axes = " and ".join(map(repr, error.changed_axes))
+            error.hint = f"TFLite cannot follow {axes} there. Leave that out of --dynamic, to fix its size."

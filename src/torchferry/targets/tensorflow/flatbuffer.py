@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from ai_edge_litert import schema_py_generated as schema
 
-from torchferry.core.contract import METADATA_KEY
+from torchferry.core.interface import METADATA_KEY
 from torchferry.graph import operators
 from torchferry.graph.builder import Value, constant, known, shape_of
 

@@ -11,10 +11,11 @@ import onnx_ir as ir
 
 from torchferry.graph import operators
 from torchferry.graph.builder import Value, constant, known
+from torchferry.lower import Target
 from torchferry.targets.narrowing import is_small
 from torchferry.targets.tensorflow.following import FAR
 from torchferry.targets.tensorflow.layout import dims
-from torchferry.targets.translation import Rules, T, Writer, int32, translate
+from torchferry.targets.translation import Rules, T, Writer, int32, listed, translate
 
 rules = Rules()
 _SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh DepthToSpace Equal Erf
@@ -33,7 +34,7 @@ rules("Reshape")(lambda tf, x, shape, **_: tf.Reshape(x, tf.cast(shape, T.INT32)
 rules("Expand")(lambda tf, x, shape: tf.BroadcastTo(x, tf.cast(shape, T.INT32)))
 rules("Tile")(lambda tf, x, repeats: tf.Tile(x, tf.cast(repeats, T.INT32)))
 rules("Transpose")(lambda tf, x, perm: tf.Transpose(x, int32(perm)))
-rules("Squeeze")(lambda tf, x, axes: tf.Squeeze(x, squeeze_dims=_listed(axes)))
+rules("Squeeze")(lambda tf, x, axes: tf.Squeeze(x, squeeze_dims=listed(axes)))
 rules("Concat")(lambda tf, *parts, axis: tf.ConcatV2(*parts, int32(axis)) if len(parts) > 1 else parts[0])
 rules("CumSum")(lambda tf, x, axis, **flags: tf.Cumsum(x, tf.cast(axis, T.INT32), **flags))
 rules("Range")(lambda tf, *bounds: tf.Range(*bounds))
@@ -43,7 +44,7 @@ _NARROW = "narrow"
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
-def to_engine(model: ir.Model, table: Rules) -> None:
+def to_engine(model: ir.Model, target: Target, table: Rules) -> None:
     """Arithmetic on sizes and indices is done in int32. Any other node gets those values as int64 again."""
 
     def is_narrow(node: ir.Node) -> bool:
@@ -69,11 +70,7 @@ def to_engine(model: ir.Model, table: Rules) -> None:
             tf.result.type, results.meta[_NARROW] = ir.TensorType(T.INT32), True
         return results
 
-    translate(model, rule)
-
-
-def _listed(vector: Value) -> list[int]:
-    return np.ravel(known(vector)).tolist()  # type: ignore[arg-type]
+    translate(model, target, rule)
 
 
 def _is(x: Value | None, number: float) -> bool:
@@ -106,12 +103,12 @@ def clip(tf: Writer, x: Value, low: Value | None = None, high: Value | None = No
 
 @rules("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 def reduce(tf: Writer, x: Value, axes: Value, *, keepdims: int = 1) -> Value:
-    return tf.call(tf.op_type.removeprefix("Reduce"), x, int32(_listed(axes)), keep_dims=keepdims)
+    return tf.call(tf.op_type.removeprefix("Reduce"), x, int32(listed(axes)), keep_dims=keepdims)
 
 
 @rules("Unsqueeze")
 def unsqueeze(tf: Writer, x: Value, axes: Value) -> Value:
-    for axis in _listed(axes):
+    for axis in listed(axes):
         x = tf.ExpandDims(x, int32(axis), shape=[*dims(x)[:axis], 1, *dims(x)[axis:]])
     return x
 
@@ -134,7 +131,7 @@ def slice_(tf: Writer, x: Value, starts: Value, ends: Value, _: Value | None, st
     if all(known(each) is not None for each in bounds):
         rows = [
             slice(*row).indices(size) if isinstance(size, int) and row[2] > 0 else row
-            for size, *row in zip(dims(x), *map(_listed, bounds))
+            for size, *row in zip(dims(x), *map(listed, bounds))
         ]
         masks["end_mask"] = sum(
             1 << axis for axis, (_, end, step) in enumerate(rows) if end == (FAR if step > 0 else -FAR)
@@ -167,7 +164,7 @@ def pad(tf: Writer, x: Value, amounts: Value, value: Value | None = None, *, mod
 
 @rules("TopK")
 def top_k(tf: Writer, x: Value, k: Value) -> list[Value]:
-    count = int32(_listed(k)[0]) if known(k) is not None else tf.Reshape(tf.cast(k, T.INT32), int32([]), shape=[])
+    count = int32(listed(k)[0]) if known(k) is not None else tf.Reshape(tf.cast(k, T.INT32), int32([]), shape=[])
     values, places = tf.TopKV2(x, count, outputs=2, shape=tf.result.shape)
     places.dtype = T.INT32
     return [values, tf.cast(places, T.INT64)]

@@ -1,4 +1,4 @@
-"""ONNX's Loop as the plain while loop that TensorFlow has."""
+"""ONNX's Loop as the plain while loop that engines have."""
 
 from __future__ import annotations
 
@@ -7,11 +7,18 @@ import onnx_ir as ir
 
 from torchferry.graph import editing
 from torchferry.graph.builder import Value, constant
-from torchferry.lower import Target
 from torchferry.lower.rules import Lowering, T
+from torchferry.lower.target import Target
 
 
-def as_while(loop: ir.Node, target: Target) -> None:
+def as_whiles(model: ir.Model, target: Target) -> None:
+    for node in list(model.graph.all_nodes()):
+        if node.op_type == "Loop":
+            _as_while(node, target)
+    editing.tidy(model)
+
+
+def _as_while(loop: ir.Node, target: Target) -> None:
     """A While carries its condition first. What a Loop stacks is appended to a vector, beside its shape."""
     body, (limit, going, *starts) = (
         loop.attributes["body"].as_graph(),

@@ -1,0 +1,104 @@
+"""The job of `torchferry verify`. Against saved cases, it imports no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchferry.core import arrays
+from torchferry.core.errors import MismatchError, UsageError
+from torchferry.core.interface import TO_NCHW, TO_NHWC, Interface, Port
+from torchferry.core.reference import Feed, Outputs
+from torchferry.core.request import Example, Source
+from torchferry.core.result import Journal, Result, conclude
+from torchferry.runners import opening
+from torchferry.runners.runner import Runner, RuntimeFailure
+from torchferry.verification import cases, pairing
+from torchferry.verification.examination import examine
+from torchferry.verification.verifier import Verifier, laid
+
+
+@dataclass
+class Choices:
+    provider: str | None = None
+    channels_last: bool = False
+    save_cases: Path | None = None
+    cases: Path | None = None
+    outputs: Path | None = None
+
+
+def verify(path: Path | None, source: Source, example: Example, choices: Choices, journal: Journal) -> Result:
+    given = [each is not None for each in (path, source.model, choices.cases, choices.outputs)]
+    if given == [False, False, True, True] and choices.cases and choices.outputs and not choices.save_cases:
+        return _of_outputs(cases.Cases(choices.cases), choices.outputs, journal)
+    if path is None or given[1] == given[2] or given[3] or (choices.cases and choices.save_cases):
+        raise UsageError("verify takes FILE MODEL, or FILE --cases DIR, or --cases DIR --outputs GOT.")
+    with (
+        cases.keeping(choices.save_cases, journal) as keep,
+        Runner(opening.runtime_of(path, choices.provider)) as runner,
+    ):
+        interface = opening.describe(path, runner)
+        interface = dataclasses.replace(
+            interface, verified=True, channels_last=interface.channels_last or choices.channels_last
+        )
+        if choices.cases:
+            return _of_file(cases.Cases(choices.cases), path, interface, runner, journal)
+        from torchferry.api import jobs
+
+        with jobs.held_against(interface, source, example, journal) as standard:
+            journal.stage("Verifying")
+            verifier = Verifier(standard, interface, runner, keeps_trials=choices.save_cases is not None)
+            examine(verifier, path, journal.evidence)
+            interface.valid_for = standard.plan.limits
+            keep(verifier)
+            journal.take_in(standard.journal)
+            return conclude(journal, interface, [str(path)], verifier.checks)
+
+
+def _of_file(saved: cases.Cases, path: Path, interface: Interface, runner: Runner, journal: Journal) -> Result:
+    inputs = pairing.pair(interface.inputs, [port["name"] for port in saved.interface.inputs], "input")
+    outputs = pairing.pair(interface.outputs, [port["name"] for port in saved.interface.outputs], "output")
+    there, back = {(True, False): (TO_NHWC, TO_NCHW), (False, True): (TO_NCHW, TO_NHWC)}.get(
+        (interface.channels_last, saved.interface.channels_last), ((0, 1, 2, 3), (0, 1, 2, 3))
+    )
+
+    def run(name: str, feed: Feed) -> Outputs:
+        try:
+            results = runner.run({theirs: laid(feed[ours], there) for theirs, ours in inputs.items()})
+        except RuntimeFailure as failure:
+            raise MismatchError(f"The file fails on case {name}. {failure.message}") from failure
+        return {ours: laid(results[theirs], back) for theirs, ours in outputs.items()}
+
+    runner.open(path)
+    journal.notes += runner.notes
+    journal.evidence.runtime = runner.name
+    return _judged(saved, run, interface, path, journal)
+
+
+def _of_outputs(saved: cases.Cases, folder: Path, journal: Journal) -> Result:
+    def read(name: str, _: Feed) -> Outputs:
+        hint = f"Run the engine on {name}_inputs.npz, and save its outputs there under their names."
+        got = arrays.read(folder / f"{name}_outputs.npz", hint)
+        if odd := [key for key, array in got.items() if array.dtype.kind not in "biuf"]:
+            raise UsageError(f"In {folder / name}_outputs.npz, '{odd[0]}' does not hold numbers.")
+        ports = [Port(name=key, shape=[], dtype="") for key in got]
+        names = pairing.pair(ports, [port["name"] for port in saved.interface.outputs], "output")
+        return {ours: got[theirs] for theirs, ours in names.items()}
+
+    return _judged(saved, read, dataclasses.replace(saved.interface, verified=True), folder, journal)
+
+
+def _judged(
+    saved: cases.Cases, run: Callable[[str, Feed], Outputs], interface: Interface, path: Path, journal: Journal
+) -> Result:
+    journal.stage("Verifying")
+    evidence, back = journal.evidence, TO_NCHW if saved.interface.channels_last else (0, 1, 2, 3)
+    evidence.interface = interface
+    for check, expected, got in saved.judge(run):
+        evidence.checks.append(check)
+        if evidence.probe is None or check["error"] > check["limit"]:
+            evidence.probe = check["probe"]
+            evidence.outputs = {name: (laid(array, back), laid(got[name], back)) for name, array in expected.items()}
+    return conclude(journal, interface, [str(path)], evidence.checks)

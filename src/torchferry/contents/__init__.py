@@ -1,0 +1,1 @@
+"""What is in a file of any target, found without reading its weights."""

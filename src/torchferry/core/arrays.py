@@ -1,0 +1,27 @@
+"""Named arrays in a .npz."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from torchferry.core.errors import UsageError, describe
+
+
+def read(path: Path, hint: str | None = None) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return dict(archive)
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise UsageError(f"Cannot read {path} as a .npz. {describe(error)}", hint=hint) from error
+
+
+def write(path: Path, arrays: Mapping[str, np.ndarray], compressed: bool = False) -> None:
+    """`np.savez` cannot take an array that is called `file`."""
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED if compressed else zipfile.ZIP_STORED) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

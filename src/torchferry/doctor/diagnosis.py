@@ -1,0 +1,107 @@
+"""The job of `torchferry doctor`."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from torchferry.core.errors import UsageError
+from torchferry.core.result import Diagnosis, Item, Journal
+from torchferry.doctor import packages
+from torchferry.runners import runtimes
+
+_PATIENCE = 300  # seconds for one child
+#: The package that each target needs. Caffe2's is in an environment of its own.
+_TARGETS = {"onnx": "torch", "tf": "tensorflow", "tf-frozen": "tensorflow", "tflite": "ai-edge-litert", "caffe2": None}
+_INSTALL_CAFFE2 = "torchferry doctor --install caffe2"
+
+
+def _child(*arguments: str) -> dict[str, Any]:
+    """Its answer, or as `error` its last words."""
+    environment = {**os.environ, **runtimes.ONNX_RUNTIME.environment, "PYTHONIOENCODING": "utf-8"}
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", *arguments],
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env=environment,
+            timeout=_PATIENCE,
+        )
+    except subprocess.TimeoutExpired:
+        return {"error": f"No answer within {_PATIENCE} seconds."}
+    if done.returncode:
+        return {"error": (done.stderr.strip().splitlines() or [f"It crashed with exit status {done.returncode}."])[-1]}
+    return dict(json.loads(done.stdout.splitlines()[-1]))
+
+
+def diagnose(file: Path | None, journal: Journal) -> Diagnosis:
+    wanted, present, modules = file and _ir_version(file), packages.installed(), packages.NEEDED | packages.OPTIONAL
+    builds = {name: packages.builds_of(name, present) for name in modules}
+    journal.stage("Trying packages and targets")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        imports = {
+            name: pool.submit(_child, "-c", f"import {modules[name]}; print('{{}}')")
+            for name in modules
+            if builds[name]
+        }
+        trials = {name: pool.submit(_child, "-m", "torchferry.doctor.trials", name) for name in ("runtime", *_TARGETS)}
+    problems, listed = list(packages.conflicts(present)), {}
+    for name in modules:
+        version = " and ".join(present[each].version + f" ({each})" * (each != name) for each in builds[name])
+        error = imports[name].result().get("error") if version else None
+        again = (
+            packages.install(builds[name][-1], f"=={present[builds[name][-1]].version}", again=True) if error else None
+        )
+        # A package that does not import is most often the victim of a conflict, or of one that it builds on.
+        fix = (problems[0]["fix"] if problems else again) if error else None if version else packages.install(name)
+        detail = f"{version}, which does not import. {error}" if error else version or "not installed"
+        listed[name] = Item(name=name, works=not fix, detail=detail, fix=fix)
+        if error or (not version and name in packages.NEEDED):
+            problems.append(listed[name])
+    runtime, first_aid = trials["runtime"].result(), problems[0]["fix"] if problems else None
+    if wanted and wanted > runtime.get("ir_version", wanted):
+        detail = f"it has IR version {wanted}, and this ONNX Runtime reads up to {runtime['ir_version']}"
+        fix = packages.install(builds["onnxruntime"][-1], f">{present[builds['onnxruntime'][-1]].version}")
+        problems.append(Item(name=str(file), works=False, detail=detail, fix=fix))
+    targets = []
+    for name, package in _TARGETS.items():
+        error = trials[name].result().get("error")
+        fix = (listed[package]["fix"] or first_aid) if package else first_aid or _INSTALL_CAFFE2
+        targets.append(
+            Item(name=name, works=not error, detail=error or "a tiny model was converted and ran", fix=error and fix)
+        )
+    problems += [targets[0]] if not targets[0]["works"] and not problems else []
+    python = f"Python {platform.python_version()} on {platform.system()}: {sys.executable}"
+    providers = _providers(runtime.get("providers", {}), builds["onnxruntime"]) if "providers" in runtime else []
+    return Diagnosis(python, list(listed.values()), targets, providers, runtime.get("opsets", []), problems)
+
+
+def _providers(tried: dict[str, str | None], builds: list[str]) -> list[Item]:
+    """Those that are here, and those that most people ask for."""
+    items = [
+        Item(name=name, works=not error, detail=error or "a tiny model ran", fix=None) for name, error in tried.items()
+    ]
+    absent = [name for name in ("cuda", "tensorrt", "openvino") if name not in tried]
+    fixes = (packages.swap_runtime(builds, str(runtimes.PROVIDERS[name][1])) for name in absent)
+    return items + [
+        Item(name=name, works=False, detail="not in this build", fix=fix) for name, fix in zip(absent, fixes)
+    ]
+
+
+def _ir_version(file: Path) -> int:
+    """It is the first field of an ONNX file."""
+    try:
+        with file.open("rb") as opened:
+            start = opened.read(2)
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror or error}.") from error
+    if len(start) < 2 or start[0] != 8:
+        raise UsageError(f"{file} is not an ONNX file.")
+    return start[1]

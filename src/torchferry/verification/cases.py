@@ -1,0 +1,125 @@
+"""Probes on disk, so that a file or another engine can be judged where there is no torch and no model."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from torchferry.core import arrays, staging
+from torchferry.core.errors import MismatchError, UsageError, describe
+from torchferry.core.evidence import Check
+from torchferry.core.interface import Interface, describe_shape, read_interface, write_metadata
+from torchferry.core.reference import Feed, Outputs
+from torchferry.core.result import Journal
+from torchferry.verification.tolerance import Tolerance, distance
+from torchferry.verification.verifier import Verifier
+
+VERSION = 1
+_INDEX = "cases.json"
+_VARIANTS = 4  # of the model's other roundings: enough to include float64
+
+
+@contextlib.contextmanager
+def keeping(folder: Path | None, journal: Journal) -> Iterator[Callable[[Verifier | None], None]]:
+    """Gives a function that stages the cases. They are published if the block then ends well."""
+    if folder is None:
+        yield lambda _: None
+        return
+    with staging.staged(folder, is_folder=True) as stage:
+
+        def keep(verifier: Verifier | None) -> None:
+            if verifier is None:
+                return journal.warn("No cases were saved, as the file itself was not held against its model.")
+            with staging.writing(folder):
+                _save(verifier, stage)
+            journal.note(f"Saved {len(verifier.trials)} cases in {folder}.")
+
+        yield keep
+        if stage.exists():
+            staging.publish(stage, folder)
+
+
+def _save(verifier: Verifier, stage: Path) -> None:
+    """Under the file's names and in its layout. Another engine rounds otherwise, so the limits are measured in full."""
+    stage.mkdir()
+    listed = []
+    for number, trial in enumerate(verifier.trials):
+        feed, expected = trial.probe.feed, trial.probe.feed | trial.probe.expected
+        variants = [
+            *itertools.islice(verifier.reference.nudged(feed), _VARIANTS),
+            *verifier.reference.tied(feed),
+            *trial.variants,
+        ]
+        parts: dict[str, Outputs] = {"inputs": verifier.as_fed(trial.probe), "expected": {}, "limits": {}, "ties": {}}
+        for theirs, ours in verifier.outputs.items():
+            limit, others = Tolerance().allowance(expected[ours], [(feed | each)[ours] for each in variants])
+            limit = np.maximum(limit, np.minimum(distance(trial.got[ours], expected[ours]), trial.limits[ours]))
+            parts["expected"][theirs], parts["limits"][theirs] = map(verifier.as_in_file, (expected[ours], limit))
+            if others := others + [trial.got[ours]] * (ours in trial.excused):
+                parts["ties"][theirs] = np.stack([verifier.as_in_file(each) for each in others])
+        for part, named in parts.items():
+            if named or part != "ties":
+                arrays.write(stage / f"{number:02}_{part}.npz", named, compressed=part != "inputs")
+        listed.append(
+            {"name": f"{number:02}", "probe": trial.probe.label, "sizes": trial.sizes, "ties": bool(parts["ties"])}
+        )
+    index = {
+        "version": VERSION,
+        "file": json.loads(write_metadata(verifier.interface, with_ports=True)),
+        "cases": listed,
+    }
+    (stage / _INDEX).write_text(json.dumps(index, indent=1), encoding="utf-8")
+
+
+class Cases:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            index = json.loads((folder / _INDEX).read_bytes())
+            if index["version"] > VERSION:
+                message = f"{folder} holds cases of version {index['version']}; this release reads up to {VERSION}."
+                raise UsageError(message, hint="Upgrade torchferry.")
+            self.interface: Interface = read_interface([], [], json.dumps(index["file"]), folder / _INDEX)
+            self._cases = [(Path(c["name"]).name, str(c["probe"]), dict(c["sizes"]), c["ties"]) for c in index["cases"]]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            hint = "Cases are written by --save-cases."
+            raise UsageError(f"Cannot read {folder / _INDEX}. {describe(error)}", hint=hint) from error
+        if not self._cases:
+            raise UsageError(f"{folder / _INDEX} lists no case.")
+
+    def judge(self, run: Callable[[str, Feed], Outputs]) -> Iterator[tuple[Check, Outputs, Outputs]]:
+        """`run` gets a case's name and inputs. Gives each check with what was expected and got, and raises after a bad one."""
+        for name, probe, sizes, has_ties in self._cases:
+            inputs, expected, limits = (self._read(name, part) for part in ("inputs", "expected", "limits"))
+            got, ties, found = run(name, inputs), self._read(name, "ties") if has_ties else {}, []
+            for output, truth in expected.items():
+                if got[output].shape != truth.shape:
+                    shapes = describe_shape(got[output].shape), describe_shape(truth.shape)
+                    raise MismatchError(
+                        f"On case {name} ({probe}), '{output}' has the shape {shapes[0]}, not {shapes[1]}."
+                    )
+                error = np.min([distance(got[output], each) for each in (truth, *ties.get(output, ()))], 0)
+                with np.errstate(all="ignore"):
+                    share = np.where(error == 0, 0.0, error / limits[output])
+                index = np.unravel_index(share.argmax(), share.shape) if share.size else None
+                worst = (0.0, 0.0, 0.0) if index is None else (share[index], error[index], limits[output][index])
+                found.append((*map(float, worst), output, index))
+            _, error, limit, output, index = max(found, key=lambda each: each[0])
+            yield Check(probe=probe, sizes=sizes, output=output, error=error, limit=limit), expected, got
+            if error > limit:
+                raise MismatchError(
+                    f"On case {name} ({probe}), '{output}' is {got[output][index]:.6g} at {list(map(int, index or ()))}, "
+                    f"where the model gives {expected[output][index]:.6g}. The error is {error:.3g}, and its limit {limit:.3g}."
+                )
+
+    def _read(self, name: str, part: str) -> Outputs:
+        found = arrays.read(self.folder / f"{name}_{part}.npz")
+        ports = {"inputs": self.interface.inputs, "ties": []}.get(part, self.interface.outputs)
+        if missing := [port["name"] for port in ports if port["name"] not in found]:
+            raise UsageError(f"{self.folder / name}_{part}.npz lacks '{missing[0]}'.")
+        return found

@@ -1,4 +1,4 @@
-"""Lowers ONNX's own operator tests to old opsets and other targets, and runs each result against the test's expected outputs.
+"""Lowers ONNX's own operator tests to old opsets and other targets, and holds each result to its test.
 
 The legaliser is measured alone, with no verification behind it to turn a wrong file into a refusal.
 """
@@ -155,9 +155,8 @@ def main() -> None:
                     if word == "WRONG" or (word == "refused" and options.verbose):
                         print(word, target, case.name, reason[:300], flush=True)
             share = count["right"] / count.total()
-            print(
-                f"{target}: {count['right']} of {count.total()} right ({share:.1%}), {count['refused']} refused, {count['WRONG']} wrong"
-            )
+            rest = f"{count['refused']} refused, {count['WRONG']} wrong"
+            print(f"{target}: {count['right']} of {count.total()} right ({share:.1%}), {rest}")
             failed |= count["WRONG"] > 0 or share < GOALS.get(target, 0)
     sys.exit(failed)
 

@@ -1,4 +1,4 @@
-"""Runs our opset 9 and 11 files and our frozen graphs in other runtimes, and compares them with PyTorch (1e-4 of the scale).
+"""Runs our opset 9 and 11 files and frozen graphs in other runtimes, against PyTorch (1e-4 of the scale).
 
 Each runtime is named by the Python that has it, such as one with onnxruntime 1.6 on Python 3.8.
 """
@@ -26,7 +26,8 @@ PROGRAMS = {
     + "np.savez(sys.argv[3], net.forward())",
     "tensorflow": _START
     + "import tensorflow as tf; tf.import_graph_def(tf.GraphDef.FromString(open(path, 'rb').read()), name='')\n"
-    + "np.savez(sys.argv[3], *tf.Session().run([n + ':0' for n in sys.argv[4:]], {n + ':0': x for n, x in feed.items()}))",
+    + "got = tf.Session().run([n + ':0' for n in sys.argv[4:]], {n + ':0': x for n, x in feed.items()})\n"
+    + "np.savez(sys.argv[3], *got)",
 }
 FILES = {"opset9.onnx": {"opset": 9}, "opset11.onnx": {"opset": 11}, "frozen.pb": {}}
 

@@ -1,7 +1,9 @@
 """Our TFLite files against those of onnx2tf and litert-torch: time to convert, and latency in LiteRT on one thread.
 
-Each peer is named by the Python that has it. A conversion is one process, timed from start to end, and begins with
-the same PyTorch model; onnx2tf begins with the stock exporter's ONNX file, whose making is not counted.
+Each peer is named by the Python that has it. A conversion is one process, timed from start to end. All three begin
+with the same PyTorch model, which for onnx2tf means the stock exporter first. We and onnx2tf are also timed from that
+exporter's file. Only our times include verification.
+
 All files take NHWC, and are timed in alternating rounds. Ours is timed twice, which shows the noise.
 """
 
@@ -27,20 +29,22 @@ GOAL = 1.03
 _LOAD = "import torch; model, x = torch.load('model.pt', weights_only=False)\n"
 PROGRAMS = {
     "torchferry": _LOAD + "import torchferry; torchferry.convert(model, x, 'torchferry.tflite', channels_last=True)",
+    "export": _LOAD + "torch.onnx.export(model, (x,), 'model.onnx', external_data=False)",
+    "onnx2tf": "import onnx2tf, shutil; onnx2tf.convert('model.onnx', output_folder_path='out', non_verbose=True)\n"
+    + "shutil.copy('out/model_float32.tflite', 'onnx2tf.tflite')",
+    "from_onnx": "import torchferry; torchferry.convert('model.onnx', None, 'from_onnx.tflite', channels_last=True)",
     "litert_torch": _LOAD
     + "import litert_torch; model = litert_torch.to_channel_last_io(model, args=[0]).eval()\n"
     + "litert_torch.convert(model, (x.permute(0, 2, 3, 1).contiguous(),)).export('litert_torch.tflite')",
-    "onnx2tf": "import onnx2tf, shutil; onnx2tf.convert('model.onnx', output_folder_path='out', non_verbose=True)\n"
-    + "shutil.copy('out/model_float32.tflite', 'onnx2tf.tflite')",
 }
 
 
-def convert(python: str, tool: str, folder: Path) -> float | None:
+def convert(python: str, tool: str, folder: Path) -> float:
     start = time.perf_counter()
     done = subprocess.run([python, "-c", PROGRAMS[tool]], cwd=folder, capture_output=True, text=True)
     if done.returncode:
-        print(f"  {tool} fails: {' '.join(done.stderr.split())[-300:]}")
-    return None if done.returncode else time.perf_counter() - start
+        sys.exit(f"{tool} fails: {done.stderr[-1000:]}")
+    return time.perf_counter() - start
 
 
 def latencies(paths: dict[str, Path], x: np.ndarray, expected: np.ndarray, rounds: int) -> dict[str, float]:
@@ -73,23 +77,25 @@ def main() -> None:
     parser.add_argument("--litert-torch", metavar="PYTHON", required=True)
     parser.add_argument("--rounds", type=int, default=100)
     options, failed = parser.parse_args(), False
-    pythons = {"torchferry": sys.executable, "onnx2tf": options.onnx2tf, "litert_torch": options.litert_torch}
+    pythons = {"onnx2tf": options.onnx2tf, "litert_torch": options.litert_torch}
     for name in options.names:
         case = cases.load(name)
         (x,) = case.samples[0].values()
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
             torch.save((case.model, x), Path(folder, "model.pt"))
-            torch.onnx.export(case.model, (x,), Path(folder, "model.onnx"), external_data=False, verbose=False)
-            seconds = {tool: took for tool, python in pythons.items() if (took := convert(python, tool, Path(folder)))}
-            paths = {tool: Path(folder, f"{tool}.tflite") for tool in seconds}
+            took = {tool: convert(pythons.get(tool, sys.executable), tool, Path(folder)) for tool in PROGRAMS}
+            paths = {tool: Path(folder, f"{tool}.tflite") for tool in PROGRAMS if tool != "export"}
             paths["again"] = paths["torchferry"]
             times = latencies(paths, x.permute(0, 2, 3, 1).contiguous().numpy(), case.model(x).numpy(), options.rounds)
-        ours, again, ours_took = times.pop("torchferry"), times.pop("again"), seconds.pop("torchferry")
-        ratio = ours / min(times.values())
-        print(f"{name}: {ours:.2f} ms ({again:.2f} again), ratio {ratio:.3f}; converted in {ours_took:.1f} s")
-        for tool, took in seconds.items():
-            print(f"  {tool}: {times.get(tool, np.nan):.2f} ms; converted in {took:.1f} s", flush=True)
-        failed |= ratio > GOAL or ours_took > min(seconds.values())
+        ratio = times["torchferry"] / min(times[tool] for tool in pythons if tool in times)
+        peers = took["export"] + took["onnx2tf"], took["litert_torch"]
+        print(f"{name}: latency {ratio:.3f} of the better peer's")
+        print("  ms:", ", ".join(f"{tool} {each:.2f}" for tool, each in times.items()))
+        print(
+            f"  s from PyTorch: torchferry {took['torchferry']:.1f}, onnx2tf {peers[0]:.1f}, litert_torch {peers[1]:.1f}"
+        )
+        print(f"  s from ONNX: torchferry {took['from_onnx']:.1f}, onnx2tf {took['onnx2tf']:.1f}", flush=True)
+        failed |= ratio > GOAL or took["torchferry"] > min(peers)
     sys.exit(failed)
 
 

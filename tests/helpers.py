@@ -1,6 +1,7 @@
 """Converts a model, and judges the file with ONNX Runtime and PyTorch alone."""
 
 import json
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -8,13 +9,17 @@ import textwrap
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 import torchferry
+from torchferry.runners import runtimes
 
 IMAGE = {"x": {0: "batch", 2: "height", 3: "width"}}
 ROWS = {"x": {0: "batch", 1: "length"}}
+
+needs_caffe2 = pytest.mark.skipif(not shutil.which(runtimes.caffe2_runtime().command[0]), reason="run `make caffe2`")
 
 
 class Apply(torch.nn.Module):

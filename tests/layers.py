@@ -19,6 +19,7 @@ def convolutions():
         strided=nn.Conv2d(4, 6, (3, 5), (2, 3), (1, 2), bias=False),
         even=nn.Conv2d(4, 6, 4, padding="same"),
         grouped=nn.Conv2d(4, 6, 3, 2, 2, 2, groups=2),
+        grouped_plain=nn.Sequential(nn.Conv2d(4, 6, 3, groups=2), nn.ReLU()),
         depthwise=nn.Conv2d(4, 8, 3, 2, 1, groups=4),
         atrous=nn.Conv2d(4, 4, 3, 1, 2, 2, groups=4),
         atrous_strided=nn.Conv2d(4, 4, 3, (2, 1), 2, 2, groups=4),

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from torchferry.core import staging
 from torchferry.core.errors import MismatchError
+from torchferry.core.evidence import Evidence
 from torchferry.core.interface import TO_NHWC, Interface, permuted
 from torchferry.core.result import Journal, Result, conclude
 from torchferry.graph import files
@@ -47,7 +48,7 @@ class Delivery:
 
     def deliver(self, attempt: Attempt, retries: Callable[[MismatchError], list[Attempt]] = lambda _: []) -> Result:
         """Publishes the first candidate that passes. `retries` gives further attempts, once the first has failed."""
-        attempts, failures = [attempt], []
+        attempts, failures = [attempt], list[tuple[MismatchError, Candidate | None, Evidence]]()
         for make in attempts:
             candidate = None
             try:

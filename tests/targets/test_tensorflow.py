@@ -87,7 +87,8 @@ def _running_sums(path):
         next = Add(total, x)  top = ReduceMax<keepdims=0>(next)  ten = Constant<value_float=10.0>()
         more = Less(top, ten)  kept = Identity(next) }"""
     text = f"""<ir_version: 8, opset_import: ["": 18]> main (float[n] x) => (float[n] last, float[turns, n] all) {{
-        most = Constant<value_int=20>()  go = Constant<value=bool {{1}}>()  last, all = Loop<body={body}>(most, go, x) }}"""
+        most = Constant<value_int=20>()  go = Constant<value=bool {{1}}>()
+        last, all = Loop<body={body}>(most, go, x) }}"""
     onnx.save(onnx.parser.parse_model(text), path)
     return path
 

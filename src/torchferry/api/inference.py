@@ -109,7 +109,9 @@ def _once(loaded: Loaded, given: Mapping[str, Any], source: Path | None, place: 
         _summary(name, array, loaded._interface.labels, index == 0)
         for index, (name, array) in enumerate(outputs.items())
     ]
-    return Run(input=source and str(source), outputs=summaries, files=[str(place)] if place else [], error=None)
+    return Run(
+        input=str(source) if source else None, outputs=summaries, files=[str(place)] if place else [], error=None
+    )
 
 
 def _save(path: Path, outputs: Outputs, picture: Image.Image | None) -> None:

@@ -24,7 +24,7 @@ def read(init: memoryview, predict: memoryview) -> Listing:
         weights[name] = Port(name=name, shape=shape, dtype=wire.text(fill[4]))
     nodes = [
         Node(
-            name=wire.text(op[3]),
+            name=wire.text(op[3]) or wire.text(op[2]),
             op_type=wire.text(op[4]),
             inputs=named((wire.text([each]) for each in op[1]), weights),
             outputs=named(wire.text([each]) for each in op[2]),

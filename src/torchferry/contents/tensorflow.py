@@ -15,11 +15,11 @@ _DTYPES |= {10: "bool", 14: "bfloat16", 17: "uint16", 19: "float16", 22: "uint32
 
 
 def _map(entries: list[memoryview]) -> dict[str, dict[int, list[Any]]]:
-    return {wire.text(entry[1]): wire.message(*entry[2][:1] or [None]) for entry in map(wire.message, entries)}
+    return {wire.text(entry[1]): wire.message(*entry[2][:1]) for entry in map(wire.message, entries)}
 
 
 def _port(name: str, dtype: list[int], shape: list[memoryview]) -> Port:
-    sizes = [wire.signed(sum(wire.message(axis)[1])) for axis in wire.message(*shape[:1] or [None])[2]]
+    sizes = [wire.signed(sum(wire.message(axis)[1])) for axis in wire.message(*shape[:1])[2]]
     return Port(name=name, shape=[None if size < 0 else size for size in sizes], dtype=_DTYPES.get(sum(dtype), "other"))
 
 

@@ -40,7 +40,7 @@ def fields(view: memoryview) -> Iterator[tuple[int, Any]]:
     return ((number, value) for number, value, _ in _spans(view))
 
 
-def message(view: memoryview | None) -> dict[int, list[Any]]:
+def message(view: memoryview | None = None) -> dict[int, list[Any]]:
     found = collections.defaultdict(list)
     for number, value in fields(view or memoryview(b"")):
         found[number].append(value)

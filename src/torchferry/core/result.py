@@ -102,7 +102,7 @@ class Review:
 
 
 class Summary(TypedDict):
-    """One output of a run. `classes` has, for each row of a classifier's, its best with `index`, `label` and `score`."""
+    """One output of a run. `classes` has the best of each row of scores, with `index`, `label` and `score`."""
 
     name: str
     shape: list[int]

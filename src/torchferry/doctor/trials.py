@@ -54,7 +54,7 @@ def _target(folder: Path, name: str) -> dict[str, Any]:
 
         model = torch.nn.Linear(2, 2)
     try:
-        return {"works": torchferry.convert(model, np.float32([[1, 2], [3, 4]]), folder / "out", name).verified}
+        return {"works": torchferry.convert(model, np.eye(2, dtype=np.float32), folder / "out", name).verified}
     except torchferry.ConversionError as error:
         return {"error": error.message}
 

@@ -175,7 +175,7 @@ def _shape_from_sizes(result: Value, op_type: str, inputs: Sequence[Any]) -> Non
     if sizes is None or source is None:
         return
     sizes, lowest = [1] * (len(source) - len(sizes)) + sizes, 2 if op_type == "Expand" else 1
-    dims = [size if isinstance(size, int) and size >= lowest else None for size in sizes]
+    dims: list[Any] = [size if isinstance(size, int) and size >= lowest else None for size in sizes]
     for axis, old in enumerate(source, len(sizes) - len(source)):
         if isinstance(sizes[axis], int) and sizes[axis] == 1:
             dims[axis] = old

@@ -105,7 +105,7 @@ def _spread(op: Lowering, x: Value, steps: Sequence[int] | np.ndarray) -> Value:
             apart = op.Pad(op.Unsqueeze(x, [axis + 1]), [0, step - 1], None, [axis + 1])
             sizes = op.sizes(apart)
             merged = op.shape(*sizes[:axis], op.Mul(sizes[axis], step), *sizes[axis + 2 :])
-            x = op.Reshape(apart, merged, allowzero=1)
+            x = op.Reshape(apart, merged)
     return x
 
 

@@ -40,9 +40,9 @@ def group_norm(op: Lowering, x: Value, scale: Value, bias: Value, *, num_groups:
 def group_norm_by_axes(op: Lowering, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float) -> Value:
     """Only the channels are split, so the other axes may lie anywhere in memory."""
     batch, channels, *space = op.sizes(x)
-    grouped = op.Reshape(x, op.shape(batch, num_groups, op.Div(channels, num_groups), *space), allowzero=1)
+    grouped = op.Reshape(x, op.shape(batch, num_groups, op.Div(channels, num_groups), *space))
     normal = _standardised(op, grouped, list(range(2, len(space) + 3)), epsilon)
-    return _scaled(op, op.Reshape(normal, op.shape(batch, channels, *space), allowzero=1), scale, bias)
+    return _scaled(op, op.Reshape(normal, op.shape(batch, channels, *space)), scale, bias)
 
 
 @decomposes("InstanceNormalization")

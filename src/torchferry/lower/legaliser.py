@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -13,8 +12,9 @@ from torchferry.graph import editing, operators
 from torchferry.graph.builder import Made, is_size, measured
 from torchferry.graph.origins import source_line
 from torchferry.lower import custom
+from torchferry.lower.precision import in_single_precision
 from torchferry.lower.rules import LOWERINGS, Lowering, NoEquivalent
-from torchferry.lower.target import Engine, Inputs, Target
+from torchferry.lower.target import Engine, Target
 
 
 def legalise(model: ir.Model, target: Target, imported: bool = False) -> None:
@@ -77,7 +77,7 @@ def _rewritten(op: Lowering, source: int, imported: bool) -> list[ir.Value] | No
     node, target, attrs = op.anchor, op.target, operators.attribute_values(op.anchor)
     inputs, count = operators.given_inputs(node), len(node.outputs)
     if node.domain == operators.OWN_DOMAIN:
-        return _in_single_precision(op, inputs, lambda wide: op.emit(node.op_type, wide, attrs, count))
+        return in_single_precision(op, inputs, lambda wide: op.emit(node.op_type, wide, attrs, count))
     if not is_standard(node):
         results = custom.expanded(op, node) if imported else None
         return op.refuse("it is no standard operator") if results is None and isinstance(target, Engine) else results
@@ -93,25 +93,10 @@ def _rewritten(op: Lowering, source: int, imported: bool) -> list[ir.Value] | No
         and target.objection(node.op_type, inputs, attrs, count) is None
     ):
         return None
-    adopted = _in_single_precision(op, inputs, lambda wide: op.adopt(node.op_type, wide, attrs, count, source))
+    adopted = in_single_precision(op, inputs, lambda wide: op.adopt(node.op_type, wide, attrs, count, source))
     if any(output.uses() or output.is_graph_output() for output in node.outputs[len(adopted) :]):
         op.refuse("its further outputs are used")
     return adopted
-
-
-def _in_single_precision(op: Lowering, inputs: Inputs, write: Callable[[Inputs], Sequence[ir.Value]]) -> list[ir.Value]:
-    """An engine with no arithmetic in half precision stays in float32 from one such node to the next."""
-    halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-    lacks_them = isinstance(op.target, Engine) and halves[0] not in op.target.kernels["Add"]
-    if not lacks_them or op.anchor.op_type in ("Cast", "CastLike") or not any(x and x.dtype in halves for x in inputs):
-        return list(write(inputs))
-    results = write(
-        [x.meta.get("single") or op.cast(x, ir.DataType.FLOAT) if x and x.dtype in halves else x for x in inputs]
-    )
-    narrowed = [op.cast(new, old.dtype) if old.dtype in halves else new for old, new in zip(op.anchor.outputs, results)]
-    for half, single in zip(narrowed, results):
-        half.meta["single"] = single
-    return narrowed
 
 
 def _lowest_opset(node: ir.Node, target: Target, source: int) -> int | None:

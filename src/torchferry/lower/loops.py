@@ -42,7 +42,10 @@ def _as_while(loop: ir.Node, target: Target) -> None:
         assert item.dtype is not None and item.shape is not None
         sizes = np.array([size if isinstance(size, int) else 0 for size in item.shape], np.int64)
         firsts += [constant(np.zeros(0, item.dtype.numpy())), constant(np.append(0, sizes))]
-        inputs += [flat := Value(type=item.type, shape=ir.Shape([None])), Value(type=turn.type, shape=firsts[-1].shape)]
+        inputs += [
+            flat := Value(type=item.type, shape=ir.Shape([None])),
+            Value(type=turn.type, shape=ir.Shape([len(sizes) + 1])),
+        ]
         shape = inner.shape(inner.Unsqueeze(next_turn, [0]), *inner.sizes(item))
         nexts += [inner.Concat(flat, inner.Reshape(item, [-1]), axis=0), shape]
     for old, new in (body.inputs, inputs), (body.outputs, list(map(inner.copy, nexts))):

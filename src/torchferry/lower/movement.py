@@ -267,6 +267,7 @@ def constant_of_shape(op: Lowering, shape: Value, *, value: np.ndarray | None = 
 @decomposes("DepthToSpace", "SpaceToDepth")
 def blocks(op: Lowering, x: Value, *, blocksize: int, **_: Any) -> Value:
     n, c, h, w = op.sizes(x)
+    apart: tuple[Any, ...]
     if op.op_type == "DepthToSpace":
         c = op.Div(c, blocksize**2)
         apart, order = (n, blocksize, blocksize, c, h, w), [0, 3, 4, 1, 5, 2]

@@ -43,8 +43,8 @@ def findings(model: ir.Model, target: Target, as_it_stands: bool) -> list[Findin
     inner = {node: refused.get(node, "it is no standard operator") for node in stuck if node not in reasons}
     groups: dict[tuple[str, str, bool], Finding] = {}
     if as_it_stands and isinstance(target, Engine) and source > target.opset:
-        why = f"the file has {source}, and it reads up to {target.opset}"
-        groups["opset", why, True] = Finding(op_type="opset", reason=why, repairable=True, nodes=[])
+        newer = f"the file has {source}, and it reads up to {target.opset}"
+        groups["opset", newer, True] = Finding(op_type="opset", reason=newer, repairable=True, nodes=[])
     for node, why in (reasons | inner if as_it_stands else refused).items():
         if why:
             key = (node.op_type, why, node not in stuck)

@@ -70,7 +70,7 @@ def _padded(op: Lowering, x: Value, window: Window, ceil_mode: int, filler: floa
 @decomposes("MaxPool")
 def max_pool(op: Lowering, x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **attrs: Any) -> Any:
     window = Window.of(attrs)
-    lowest = -np.inf if is_float(x) or x.dtype is None else x.dtype.min
+    lowest: Any = -np.inf if is_float(x) or x.dtype is None else x.dtype.min
     if op.count == 1:
         is_rectified = (producer := x.producer()) is not None and producer.op_type == "Relu"  # zeros are padded faster
         return _combined(op, _padded(op, x, window, ceil_mode, 0 if is_rectified else lowest), window, "MaxPool")

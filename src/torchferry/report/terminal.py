@@ -141,7 +141,11 @@ def _diagnosis(diagnosis: Diagnosis, screen: Console) -> None:
 
     screen.print(diagnosis.python, soft_wrap=True)
     opsets = [f"{min(diagnosis.opsets)} to {max(diagnosis.opsets)}" if diagnosis.opsets else "none"]
-    rows = {"packages": lines(diagnosis.packages), "targets": lines(diagnosis.targets), "opsets": opsets}
+    rows: dict[str, Sequence[str | Text]] = {
+        "packages": lines(diagnosis.packages),
+        "targets": lines(diagnosis.targets),
+        "opsets": opsets,
+    }
     _table(
         screen,
         {**rows, "providers": lines(diagnosis.providers), "problems": lines(diagnosis.problems, "red") or ["none"]},
@@ -159,9 +163,8 @@ def _review(review: Review, screen: Console) -> None:
     if review.target is None:
         return
     count = sum(len(finding["nodes"]) for finding in review.findings)
-    screen.print(
-        f"{review.target[0].upper()}{review.target[1:]} {f'cannot take {count} of its nodes:' if count else 'takes every node.'}"
-    )
+    verb = f"cannot take {count} of its nodes:" if count else "takes every node."
+    screen.print(f"{review.target[0].upper()}{review.target[1:]} {verb}")
     for finding in review.findings:
         verdict = (
             Text("convert repairs this", "green")

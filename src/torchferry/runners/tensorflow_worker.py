@@ -74,7 +74,7 @@ def _trace(name: str, feed: Any) -> Any:
             tensors = {key: info.name for key, info in signature.inputs.items()}
         else:
             tf.import_graph_def(tf.compat.v1.GraphDef.FromString(path.read_bytes()), name="")
-        fed, inner, wanted = set(tensors.values()), set(), {}
+        fed, inner, wanted = set(tensors.values()), set[Any](), dict[str, Any]()
         for op in graph.get_operations():
             if op.type in ("Switch", "Enter") or (
                 op.type not in ("Merge", "Exit") and inner & {x.op for x in op.inputs}

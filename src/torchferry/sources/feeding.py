@@ -50,7 +50,8 @@ def image(path: Path, preparation: Preparation, port: Port, limits: Sequence[Lim
     if misfit(port, (pixels := preparation.padded(pixels, *wanted)).shape):
         sides = "x".join(str(declared.get(side)) for side in "hw")
         raise UsageError(
-            f"{path} gives a tensor of {describe_shape(pixels.shape)}, and '{port['name']}' must be {describe_shape(port['shape'])}.",
+            f"{path} gives a tensor of {describe_shape(pixels.shape)}, "
+            f"and '{port['name']}' must be {describe_shape(port['shape'])}.",
             hint=f"Pass --resize {sides} or --letterbox {sides}."
             if layout_of(port["shape"], "nchw") and sides.replace("x", "").isdigit()
             else None,

@@ -121,7 +121,7 @@ def _hugging_face_habits(model: torch.nn.Module) -> tuple[dict[str, Any], list[s
     def sides(size: dict[str, int]) -> Any:
         return size.get("shortest_edge") or [size["height"], size["width"]]
 
-    settings = {"interpolation": Image.Resampling(own.get("resample", 2)).name.lower()}
+    settings: dict[str, Any] = {"interpolation": Image.Resampling(own.get("resample", 2)).name.lower()}
     settings |= {"value_range": [0, 255 * own.get("rescale_factor", 1) if own.get("do_rescale") else 255]}
     settings |= {"mean": own["image_mean"], "std": own["image_std"]} if own.get("do_normalize") else {}
     settings |= {"resize": sides(own["size"])} if own.get("do_resize") else {}

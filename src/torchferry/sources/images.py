@@ -75,8 +75,8 @@ class Preparation:
         if max(len(self.mean), len(self.std)) > pixels.shape[2]:
             raise UsageError("A grey image takes one mean and one deviation.")
         if np.dtype(self.dtype).kind == "f":
-            low, high = self.value_range
-            pixels = (pixels / np.float32(255 / (high - low)) + low - np.float32(self.mean)) / np.float32(self.std)
+            (low, high), mean, std = self.value_range, np.array(self.mean, np.float32), np.array(self.std, np.float32)
+            pixels = (pixels / np.float32(255 / (high - low)) + low - mean) / std
         else:
             pixels = pixels.round()
         batch = np.einsum(f"nhwc->{self.layout}", pixels[None])
@@ -178,7 +178,7 @@ def is_image(value: Any) -> bool:
 
 
 def read_files(inputs: Any, read: Callable[[Any, Path], Any]) -> Any:
-    """Inputs in any of their forms, with the paths among them read. `read` gets an image's name or position, and path."""
+    """Inputs of any form, with the paths among them read. `read` gets an image's name or position, and its path."""
 
     def one(key: Any, value: Any) -> Any:
         return read(key, value) if is_image(value) else read_array(value) if isinstance(value, Path) else value

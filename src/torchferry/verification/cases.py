@@ -16,7 +16,7 @@ from torchferry.core.evidence import Check
 from torchferry.core.interface import Interface, describe_shape, read_interface, write_metadata
 from torchferry.core.reference import Feed, Outputs
 from torchferry.core.result import Journal
-from torchferry.verification.tolerance import Tolerance, distance
+from torchferry.verification.tolerance import Tolerance, Verdict, distance
 from torchferry.verification.verifier import Verifier
 
 VERSION = 1
@@ -93,29 +93,20 @@ class Cases:
             raise UsageError(f"{folder / _INDEX} lists no case.")
 
     def judge(self, run: Callable[[str, Feed], Outputs]) -> Iterator[tuple[Check, Outputs, Outputs]]:
-        """`run` gets a case's name and inputs. Gives each check with what was expected and got, and raises after a bad one."""
+        """Gives each check with what was expected and got, and raises after a bad one. `run` gets a name and inputs."""
         for name, probe, sizes, has_ties in self._cases:
             inputs, expected, limits = (self._read(name, part) for part in ("inputs", "expected", "limits"))
-            got, ties, found = run(name, inputs), self._read(name, "ties") if has_ties else {}, []
+            got, ties, verdicts = run(name, inputs), self._read(name, "ties") if has_ties else {}, {}
             for output, truth in expected.items():
                 if got[output].shape != truth.shape:
-                    shapes = describe_shape(got[output].shape), describe_shape(truth.shape)
-                    raise MismatchError(
-                        f"On case {name} ({probe}), '{output}' has the shape {shapes[0]}, not {shapes[1]}."
-                    )
+                    shapes = f"{describe_shape(got[output].shape)}, not {describe_shape(truth.shape)}"
+                    raise MismatchError(f"On case {name} ({probe}), '{output}' has the shape {shapes}.")
                 error = np.min([distance(got[output], each) for each in (truth, *ties.get(output, ()))], 0)
-                with np.errstate(all="ignore"):
-                    share = np.where(error == 0, 0.0, error / limits[output])
-                index = np.unravel_index(share.argmax(), share.shape) if share.size else None
-                worst = (0.0, 0.0, 0.0) if index is None else (share[index], error[index], limits[output][index])
-                found.append((*map(float, worst), output, index))
-            _, error, limit, output, index = max(found, key=lambda each: each[0])
-            yield Check(probe=probe, sizes=sizes, output=output, error=error, limit=limit), expected, got
-            if error > limit:
-                raise MismatchError(
-                    f"On case {name} ({probe}), '{output}' is {got[output][index]:.6g} at {list(map(int, index or ()))}, "
-                    f"where the model gives {expected[output][index]:.6g}. The error is {error:.3g}, and its limit {limit:.3g}."
-                )
+                verdicts[output] = Verdict.of(got[output], truth, error, limits[output])
+            output, worst = max(verdicts.items(), key=lambda item: item[1].share)
+            yield Check(probe=probe, sizes=sizes, output=output, error=worst.error, limit=worst.limit), expected, got
+            if not worst.passed:
+                raise MismatchError(f"On case {name} ({probe}), '{output}' {worst}")
 
     def _read(self, name: str, part: str) -> Outputs:
         found = arrays.read(self.folder / f"{name}_{part}.npz")

@@ -87,7 +87,7 @@ def _ancestry(steps: Sequence[Step], ends: set[int]) -> set[int]:
 def compare(
     steps: Sequence[Step], nudged: Sequence[Step], theirs: Sequence[Step], output: str | None
 ) -> tuple[list[Layer], Parting | None]:
-    """`nudged` is the same run with other last bits. There is no parting where the error only grows as rounding does."""
+    """`nudged` is the same run with other last bits. There is no parting where the error grows as rounding does."""
     ends = {index for index, step in enumerate(steps) if step.outputs and (output is None or output in step.outputs)}
     relevant = sorted(index for index in _ancestry(steps, ends) if steps[index].array.size)
     tensors, inherited, layers, likely = _Tensors(theirs), [0.0] * len(steps), {}, set()
@@ -116,9 +116,9 @@ def compare(
     return shown, Parting(
         modules=list(dict.fromkeys(steps[index].name for index in between)),
         where=steps[first].where,
-        node=seen and seen.node,
+        node=seen.node if seen else None,
         error_before=inherited[first],
-        error_after=seen and seen.error,
+        error_after=seen.error if seen else None,
     )
 
 

@@ -32,7 +32,9 @@ class _Watch(TorchFunctionMode):
             if torch.is_tensor(tensor) and tensor.layout == torch.strided and not tensor.is_complex():
                 place, array = origin.calling(), to_numpy(tensor.float() if tensor.dtype == torch.bfloat16 else tensor)
                 parents = [index for indices in read for index in indices]
-                self.steps.append(Step(array, self.modules[-1], name.strip("_"), place and str(place), parents))
+                self.steps.append(
+                    Step(array, self.modules[-1], name.strip("_"), str(place) if place else None, parents)
+                )
                 is_write = tensor is args[0] if args else False
                 for each in [tensor, tensor._base] if is_write and tensor._base is not None else [tensor]:
                     earlier = self.written.get(id(each), (each, []))[1] if each is not tensor else []

@@ -30,6 +30,21 @@ class Verdict:
     loose: bool = False
     excused: bool = False
 
+    @classmethod
+    def of(cls, got: np.ndarray, expected: np.ndarray, error: np.ndarray, limit: np.ndarray) -> Verdict:
+        if not expected.size:
+            return cls(0.0, 0.0, (), 0.0, 0.0)
+        with np.errstate(all="ignore"):
+            share = np.where(error == 0, 0.0, error / limit)
+        index = tuple(map(int, np.unravel_index(share.argmax(), share.shape)))
+        return cls(float(error[index]), float(limit[index]), index, got[index].item(), expected[index].item())
+
+    def __str__(self) -> str:
+        return (
+            f"is {self.got:.6g} at {list(self.index)}, where the model gives {self.expected:.6g}. "
+            f"The error is {self.error:.3g}, and its limit {self.limit:.3g}."
+        )
+
     @property
     def passed(self) -> bool:
         return self.error <= self.limit
@@ -50,7 +65,7 @@ class Tolerance:
     ) -> Verdict:
         """`nudged` and `tied` are the model's outputs under other roundings, and with its ties broken otherwise."""
         if not expected.size:
-            return Verdict(0.0, 0.0, (), 0.0, 0.0)
+            return Verdict.of(got, expected, got, got)
         nudged, tied = ([each for each in variants if each.shape == expected.shape] for variants in (nudged, tied))
         error = distance(got, expected)
         limit = self._limit(expected, nudged) if expected.dtype.kind in "fc" else np.zeros(expected.shape)
@@ -75,20 +90,10 @@ class Tolerance:
                 spread = np.sort(np.stack([each.real.astype(np.float64) for each in (expected, *tied)]), 0)
                 excused |= np.any(differ, 0) & ((np.diff(spread, axis=0) > _jump(expected)).sum(0) >= 2)
             error = np.where(failing & excused, 0.0, error)
-        with np.errstate(all="ignore"):
-            share = np.where(error == 0, 0.0, error / limit)
-        index = np.unravel_index(share.argmax(), share.shape)
-        loose = limit.max() > max(LOOSE, 4 * _epsilon(expected)) * max(1.0, _magnitude(expected).max())
-        place = tuple(map(int, index))
-        return Verdict(
-            float(error[index]),
-            float(limit[index]),
-            place,
-            got[index].item(),
-            expected[index].item(),
-            bool(loose),
-            bool((failing & (error == 0)).any()),
-        )
+        verdict = Verdict.of(got, expected, error, limit)
+        verdict.loose = bool(limit.max() > max(LOOSE, 4 * _epsilon(expected)) * max(1.0, _magnitude(expected).max()))
+        verdict.excused = bool((failing & (error == 0)).any())
+        return verdict
 
     def allowance(self, expected: np.ndarray, variants: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
         """Each element's limit, and those of the model's other outputs that jump, and so are as right."""

@@ -114,12 +114,7 @@ class Verifier:
         trial.limits = {each: verdict.limit for each, verdict in verdicts.items()}
         trial.excused = {each for each, verdict in verdicts.items() if verdict.excused}
         if not worst.passed:
-            raise _about(
-                name,
-                f"The file does not match the model on {probe.label}: '{name}' is {worst.got:.6g} at "
-                f"{list(worst.index)}, where the model gives {worst.expected:.6g}. The error is {worst.error:.3g}, "
-                f"and its limit {worst.limit:.3g}.",
-            )
+            raise _about(name, f"The file does not match the model on {probe.label}: '{name}' {worst}")
         for each, verdict in verdicts.items():
             if verdict.loose:
                 self.journal.warn(

@@ -1,4 +1,4 @@
-"""What Caffe2 takes. Many of its operators ignore an argument that they do not know, so only plain forms are written."""
+"""What Caffe2 takes. Its operators ignore an argument that they do not know, so only plain forms are written."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _KERNELS = kernels(
 
 
 def _differ_in_shape(call: Call) -> bool:
-    first, *others = (x and shape_of(x) for x in call.inputs)
+    first, *others = (shape_of(x) for x in call.inputs if x)
     return first is None or None in first or "?" in first or any(other != first for other in others)
 
 

@@ -128,4 +128,6 @@ def _write(net: Any, graph: ir.Graph) -> None:
                 attrs = {"shape" if name == "sizes" else name: value for name, value in attrs.items()}
                 attrs |= {"to": _TYPES[node.outputs[0].dtype or T.FLOAT]} if node.op_type == "Cast" else {}
                 operator = _operator(net, node.op_type, _names(node.inputs), _names(node.outputs), **attrs)
-                operator.name, operator.debug_info = node.name, node.doc_string or ""
+                # PadImage takes itself for a pool or a convolution if its name has such a word in it.
+                operator.name = "" if node.op_type == "PadImage" else node.name
+                operator.debug_info = node.doc_string or ""

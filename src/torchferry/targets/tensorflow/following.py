@@ -20,8 +20,8 @@ from torchferry.targets.tensorflow.layout import Layout, Perm, Rules, channels_l
 RULES: Rules = {"Reshape": regrouping.reshape, "Squeeze": regrouping.squeeze, "Unsqueeze": regrouping.unsqueeze}
 
 FAR = 2**31 - 1
-_UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Clip Cos Cosh Elu Erf Exp Floor Gelu HardSwish IsNaN
-LeakyRelu Log Neg Not Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"""
+_UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Clip Cos Cosh Elu Erf Exp Floor Gelu HardSwish
+IsNaN LeakyRelu Log Neg Not Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"""
 
 
 def follows(*op_types: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

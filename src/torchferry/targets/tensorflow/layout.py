@@ -100,11 +100,11 @@ class Layout:
         if x.shape is not None and known(tensor) is None and not tensor.uses():
             tensor.shape = ir.Shape([x.shape[axis] for axis in perm])
 
-    def put(self, perm: Perm | None, /, *inputs: Any, op_type: str | None = None, **attrs: Any) -> None:
+    def put(self, perm: Perm | None, /, *inputs: Any, **attrs: Any) -> None:
         """Writes the present node on these inputs. Its results have this permutation."""
         old = self.op.anchor
-        operands = self.op.operands(op_type or old.op_type, inputs, self.target.opset)
-        old.prepend(node := self.op.like_anchor(op_type or old.op_type, operands, attrs, len(old.outputs)))
+        operands = self.op.operands(old.op_type, inputs, self.target.opset)
+        old.prepend(node := self.op.like_anchor(old.op_type, operands, attrs, len(old.outputs)))
         for x, tensor in zip(old.outputs, node.outputs):
             tensor.type = x.type
             self.hold(x, tensor, perm)

@@ -82,7 +82,7 @@ def fuse(model: ir.Model) -> None:
     """A linear layer takes in its bias, and layers take in the activation that alone reads them."""
     for node in list(model.graph.all_nodes()):
         x = node.inputs[0] if node.inputs else None
-        layer = x and x.producer()
+        layer = x.producer() if x else None
         if x is None or layer is None or len(x.uses()) > 1 or layer.graph is not node.graph:
             continue
         if x.dtype != T.FLOAT or layer.op_type not in _FUSING or "fused_activation_function" in layer.attributes:

@@ -18,9 +18,9 @@ from torchferry.targets.tensorflow.layout import dims
 from torchferry.targets.translation import Rules, T, Writer, int32, listed, translate
 
 rules = Rules()
-_SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh DepthToSpace Equal Erf
-Exp Floor Greater Less Log LogSoftmax Mul Neg Relu Round Sigmoid Sign Sin Sinh Softmax Softplus SpaceToDepth Sqrt Sub Tan
-Tanh"""
+_SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh DepthToSpace
+Equal Erf Exp Floor Greater Less Log LogSoftmax Mul Neg Relu Round Sigmoid Sign Sin Sinh Softmax Softplus SpaceToDepth
+Sqrt Sub Tan Tanh"""
 rules.rename(**{name: name for name in _SAME_NAME.split()})
 rules.rename(And="LogicalAnd", Or="LogicalOr", Not="LogicalNot", BitwiseNot="Invert", IsNaN="IsNan", Where="SelectV2")
 rules.rename(LessOrEqual="LessEqual", GreaterOrEqual="GreaterEqual")
@@ -202,7 +202,8 @@ def conv(
     steps = {"strides": [1, *window["strides"], 1], "padding": window["padding"]}
     if not depthwise:
         y = tf.call(f"Conv{len(kernel)}D", x, w, dilations=[1, *window["dilations"], 1], **steps)
-        return tf.BiasAdd(y, bias) if bias else y
+        # TensorFlow fuses a BiasAdd into a kernel that has no groups.
+        return (tf.BiasAdd if dims(x)[-1] == dims(w)[-2] else tf.Add)(y, bias) if bias else y
     shape = int32([*kernel, depthwise, -1])
     w = tf.Reshape(w, shape) if (fixed := known(w)) is None else constant(fixed.reshape(shape))
     if max(window["dilations"]) == 1:
@@ -251,7 +252,7 @@ def scatter(tf: Writer, x: Value, places: Value, updates: Value, *, reduction: s
 @rules("NonMaxSuppression")
 def suppression(tf: Writer, boxes: Value, scores: Value, *given: Value | None, **_: Any) -> Value:
     most, overlap, lowest = (
-        constant(default) if x is None else tf.Reshape(x, int32([]), shape=[])
+        constant(np.asarray(default)) if x is None else tf.Reshape(x, int32([]), shape=[])
         for x, default in zip([*given, None, None, None], (np.array(0), np.float32(0), np.float32(-np.inf)))
     )
     boxes, scores = tf.Reshape(boxes, int32([-1, 4]), shape=[None, 4]), tf.Reshape(scores, int32([-1]), shape=[None])

@@ -34,9 +34,10 @@ _REDUCTIONS = [*shared.REDUCTIONS, "ReduceL1", "ReduceL2", "ReduceLogSum", "Redu
 def _is_no_zero_border(call: Call) -> bool:
     pads, axes = np.array(call.attrs["pads"]) if "pads" in call.attrs else known(call.input(1)), known(call.input(3))
     filler = call.attrs.get("value", 0) if call.input(2) is None else known(call.input(2))
-    if pads is None or filler is None or call.rank < 4 or call.attrs.get("mode", "constant") != "constant":
+    rank = call.rank if pads is None or axes is not None else pads.size // 2
+    if pads is None or filler is None or rank < 4 or call.attrs.get("mode", "constant") != "constant":
         return True
-    leading = (np.arange(call.rank) if axes is None else axes % call.rank) < call.rank - 2
+    leading = (np.arange(rank) if axes is None else axes % rank) < rank - 2
     return bool(np.any(filler) or pads.reshape(2, -1)[:, leading].any())
 
 

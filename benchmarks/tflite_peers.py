@@ -91,10 +91,8 @@ def main() -> None:
         peers = took["export"] + took["onnx2tf"], took["litert_torch"]
         print(f"{name}: latency {ratio:.3f} of the better peer's")
         print("  ms:", ", ".join(f"{tool} {each:.2f}" for tool, each in times.items()))
-        print(
-            f"  s from PyTorch: torchferry {took['torchferry']:.1f}, onnx2tf {peers[0]:.1f}, litert_torch {peers[1]:.1f}"
-        )
-        print(f"  s from ONNX: torchferry {took['from_onnx']:.1f}, onnx2tf {took['onnx2tf']:.1f}", flush=True)
+        print(f"  s from PyTorch: ours {took['torchferry']:.1f}, onnx2tf {peers[0]:.1f}, litert_torch {peers[1]:.1f}")
+        print(f"  s from ONNX: ours {took['from_onnx']:.1f}, onnx2tf {took['onnx2tf']:.1f}", flush=True)
         failed |= ratio > GOAL or took["torchferry"] > min(peers)
     sys.exit(failed)
 

@@ -123,6 +123,7 @@ FAMILIES = {
     ],
     "products": lambda x: [
         torch.einsum("b...i,b...j", x[:, 0], x[:, 1]),
+        torch.einsum("bij,bij,bkj->bik", x[:, 0], x[:, 1], x[:, 0]),
         x @ x.mT,
         F.cosine_similarity(x, x.flip(2)),
         torch.cdist(x, x + 1),

@@ -1,6 +1,7 @@
 import collections
 import importlib.util
 import json
+import math
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 import torchvision
 from ai_edge_litert.interpreter import Interpreter
-from helpers import IMAGE, Apply, assert_loaded_matches, command, command_json
+from helpers import IMAGE, ROWS, Apply, assert_loaded_matches, command, command_json
 from layers import MODELS
 from torch import nn
 
@@ -127,6 +128,15 @@ def test_an_axis_that_tflite_cannot_keep_is_named_with_its_line(tmp_path):
         torchferry.convert(model, torch.randn(2, 9), tmp_path / "m.tflite", dynamic={"x": {0: "batch", 1: "length"}})
     assert "** 0.7" in raised.value.where and "'length'" in raised.value.hint and "batch" not in raised.value.hint
     assert not list(tmp_path.iterdir())
+
+
+def test_tflite_keeps_the_side_of_a_square(tmp_path):
+    def forward(x):
+        side = int(math.sqrt(x.shape[1]))
+        return x[:, :side]
+
+    torchferry.convert(Apply(forward), torch.randn(2, 9), tmp_path / "m.tflite", dynamic=ROWS)
+    assert_loaded_matches(tmp_path / "m.tflite", Apply(forward), [(3, 195), (1, 196), (4, 4095**2 // 1000)])
 
 
 def test_check_lists_only_what_cannot_be_converted(tmp_path):

@@ -220,6 +220,7 @@ class _Take:
             patched(torch.nn.Module, "__call__", call),
             patched(torch.nn.Parameter, "__new__", staticmethod(parameter)),
             patched(torch.Tensor, "__deepcopy__", deepcopy),
+            torch.backends.opt_einsum.flags(enabled=False),  # it would order the products by the example's sizes
             self.recorder.surface,
             self.recorder,
         ):

@@ -29,7 +29,8 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _cast(x: np.ndarray, to: int) -> np.ndarray | None:
     """Strings and the small floats have rules of their own."""
     dtype = ir.DataType(to).numpy()
-    return x.astype(dtype) if all(each.kind in "biuf" and each.isbuiltin == 1 for each in (x.dtype, dtype)) else None
+    is_plain = all(each.kind in "biuf" and each.isbuiltin == 1 for each in (x.dtype, dtype))
+    return x.astype(dtype) if is_plain or (x.dtype.name, dtype.name) == ("bfloat16", "float32") else None
 
 
 def _expand(x: np.ndarray, shape: np.ndarray) -> np.ndarray | None:

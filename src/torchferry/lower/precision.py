@@ -22,7 +22,7 @@ def in_single_precision(op: Lowering, inputs: Inputs, write: Callable[[Inputs], 
     if not any(x and x.dtype in lacking for x in (*inputs, *node.outputs[: node.op_type == "Cast"])):
         return list(write(inputs))
     if target.restriction(Call(node.op_type, inputs, operators.attribute_values(node), 1)) is ROUNDED_SIZE:
-        op.refuse(ROUNDED_SIZE.reason)
+        return list(write(inputs))  # which is exact, or refused
     singles = [x.meta.get(_SINGLE) or op.cast(x, T.FLOAT) if x and x.dtype in lacking else x for x in inputs]
     is_widening = node.op_type == "Cast" and node.outputs[0].dtype in lacking
     results = [op.cast(x, T.FLOAT) for x in singles if x] if is_widening else write(singles)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from torchferry.graph.builder import entries, is_size, known
+import numpy as np
+
+from torchferry.graph.builder import Value, entries, is_size, known
 from torchferry.lower import convolution, padding, ranks
 from torchferry.lower.arithmetic import is_float
 from torchferry.lower.indexing import never_negative
-from torchferry.lower.rules import Rule, T
+from torchferry.lower.rules import Lowering, Rule, T
 from torchferry.lower.target import Call, Restriction
 
 WINDOWS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
@@ -54,6 +56,24 @@ def _rounds_a_size(call: Call) -> bool:
     return gives_whole and any(x and x.dtype == T.DOUBLE and known(x) is None and is_size(x) for x in call.inputs)
 
 
+def _before_casts(x: Value) -> Value:
+    node = x.producer()
+    return _before_casts(node.inputs[0]) if node and node.op_type == "Cast" and node.inputs[0] and is_float(x) else x
+
+
+def _whole_root(op: Lowering, x: Value, *_: Value, to: int = T.FLOAT, **__: Any) -> Value | None:
+    """The side of a square, as `int(math.sqrt(n))` gives it. An engine's root may be a last bit short."""
+    root = _before_casts(x).producer()
+    if root is None or op.op_type not in ("Cast", "Floor") or not (area := root.inputs[0]):
+        return None
+    is_root = root.op_type == "Sqrt" or (root.op_type == "Pow" and np.all(known(root.inputs[1]) == 0.5))
+    if not is_root or is_float(area := _before_casts(area)):
+        return None
+    side = op.cast(op.Add(op.Sqrt(op.cast(area, T.FLOAT)), 0.5), area.dtype)
+    side = op.Sub(side, op.cast(op.Greater(op.Mul(side, side), area), area.dtype))
+    return op.cast(side, T(to) if op.op_type == "Cast" else x.dtype)
+
+
 def no_remedy(*_: Any, **__: Any) -> None:
     return None
 
@@ -62,7 +82,7 @@ ROUNDED_SIZE = Restriction(
     ["Cast", "Floor", "Ceil", "Round", "Equal", "Less", "LessOrEqual", "Greater"],
     "it rounds a size that needs float64",
     _rounds_a_size,
-    no_remedy,
+    _whole_root,
 )
 WHOLE_RELU = Restriction(["Relu"], "it takes floats", lambda call: call.x.dtype and call.x.dtype.is_integer())
 VARYING_CLIP = Restriction(

@@ -40,5 +40,5 @@ def _look_inside(
         random = np.random.default_rng(7)
         nudged = reference.steps({name: values.nudged(array, random) for name, array in probe.feed.items()})
         theirs = tracing.steps(path, verifier.runner, verifier.as_fed(probe))
-        evidence.layers, found = parting.compare(reference.steps(probe.feed), nudged, theirs, output)
+        evidence.layers, found = parting.compare(reference.steps(probe.feed), nudged, theirs, trial.got, output)
     return found

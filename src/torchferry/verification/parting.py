@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from torchferry.core.evidence import Layer, Parting, Step
+from torchferry.core.reference import Outputs
 from torchferry.verification.tolerance import RELATIVE, ROUNDINGS
 
 _GROWTH = 10  # times the error of a step's inputs; rounding grows slower than that, and a fault jumps
@@ -85,7 +86,7 @@ def _ancestry(steps: Sequence[Step], ends: set[int]) -> set[int]:
 
 
 def compare(
-    steps: Sequence[Step], nudged: Sequence[Step], theirs: Sequence[Step], output: str | None
+    steps: Sequence[Step], nudged: Sequence[Step], theirs: Sequence[Step], got: Outputs, output: str | None
 ) -> tuple[list[Layer], Parting | None]:
     """`nudged` is the same run with other last bits. There is no parting where the error grows as rounding does."""
     ends = {index for index, step in enumerate(steps) if step.outputs and (output is None or output in step.outputs)}
@@ -94,6 +95,10 @@ def compare(
     for index in relevant:
         step = steps[index]
         error, best, is_named = tensors.counterpart(step)
+        for name in step.outputs:  # another tensor of the file may be right where its output is not
+            error = max(
+                error, _error(got[name], step.array) if name in got and got[name].shape == step.array.shape else 0
+            )
         before = max((inherited[parent] for parent in step.parents), default=0.0)
         is_comparable = len(nudged) == len(steps) and nudged[index].array.shape == step.array.shape
         noise = _error(nudged[index].array, step.array) if is_comparable else 0.0

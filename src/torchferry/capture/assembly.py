@@ -1,4 +1,7 @@
-"""Writes terms as an ONNX graph. What only one side of an If needs goes inside that side."""
+"""Writes terms as an ONNX graph.
+
+What only one side of an If needs goes inside that side. What every turn of a Loop computes alike goes before the Loop.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,19 @@ import onnx_ir as ir
 
 from torchferry.capture.likeness import Region
 from torchferry.capture.sizing import Sizer
-from torchferry.capture.terms import CONSTANT, INPUT, REFUSED, SIZES, Node, Term, operands, ordered, resolved
+from torchferry.capture.terms import (
+    CARRIED,
+    CONSTANT,
+    INPUT,
+    REFUSED,
+    SIZES,
+    Node,
+    Term,
+    nested,
+    operands,
+    ordered,
+    resolved,
+)
 from torchferry.core import expr
 from torchferry.core.expr import Expr, Sym
 from torchferry.graph import builder, editing, operators
@@ -41,6 +56,7 @@ class _Shared:
         self.constants: dict[Term, Value] = {}
         self._names: dict[Expr, str] = {}
         self._certain: dict[Node, set[Node]] = {}
+        self._turns: dict[Node, frozenset[Node]] = {}
 
     def shape(self, dims: Sequence[Sym]) -> ir.Shape:
         """Runtimes take equal names for equal sizes, so each expression has a name of its own."""
@@ -63,11 +79,23 @@ class _Shared:
                     if node not in self._certain:
                         self._certain[node] = self.certain(node.attrs["then"]) & self.certain(node.attrs["else"])
                     found |= self._certain[node]
+                elif nested(node):
+                    own = node.attrs["carried"][0].node
+                    found |= {inner for inner in self.certain(nested(node)) if own not in self.turns(inner)}
         return found
+
+    def turns(self, node: Node) -> frozenset[Node]:
+        """The states of the Loops around a node that it depends on."""
+        for each in [] if node in self._turns else ordered(node.outputs[:1]):
+            if each not in self._turns:
+                read = [self._turns[resolved(term).node] for term in (*operands(each), *nested(each))]
+                own = {term.node for term in each.attrs.get("carried", ())}
+                self._turns[each] = frozenset([each] if each.op == CARRIED else ()).union(*read) - own
+        return self._turns[node]
 
 
 class _Scope:
-    """The main graph, or one side of an If."""
+    """The main graph, one side of an If, or the body of a Loop."""
 
     def __init__(self, shared: _Shared, outer: _Scope | None) -> None:
         self.shared = shared
@@ -132,7 +160,7 @@ class _Scope:
     def _emit(self, node: Node) -> None:
         if node.op == REFUSED:
             raise node.attrs["error"]
-        assert node.op != INPUT
+        assert node.op not in (INPUT, CARRIED)
         self._current = node
         attrs: dict[str, Any] = node.attrs
         inputs: list[Value | None]
@@ -145,6 +173,8 @@ class _Scope:
             inputs = [self.value(term) if term else None for term in node.inputs]
         if node.op == "If" and not node.domain:
             attrs = {f"{side}_branch": self._branch(side, attrs[side]) for side in ("then", "else")}
+        elif nested(node):
+            attrs = {"body": self._body(attrs["carried"], attrs["body"])}
         made = functools.partial(self.add, domain=node.domain, count=len(node.outputs))(node.op, *inputs, **attrs)
         for term, value in zip(node.outputs, [made] if len(node.outputs) == 1 else made):
             self.declare(term, value)
@@ -153,6 +183,15 @@ class _Scope:
         inner = _Scope(self.shared, self)
         inner._current = self._current
         return ir.Graph([], inner.finish(results), nodes=inner.nodes, name=name)
+
+    def _body(self, carried: Sequence[Term], results: Sequence[Term]) -> ir.Graph:
+        inner = _Scope(self.shared, self)
+        inner._current = self._current
+        for term in carried:
+            inner.declare(term, Value())
+        turn, *state = (inner.values[term] for term in carried)
+        going = Value(type=ir.TensorType(ir.DataType.BOOL), shape=ir.Shape([]))
+        return ir.Graph([turn, going, *state], inner.finish(results), nodes=inner.nodes, name="body")
 
     def _plain_shape(self, result: Term) -> list[Sym] | None:
         """A shape that uses 0 and -1 where it can, as a constant needs no nodes. None where a size may be zero."""

@@ -175,7 +175,7 @@ class Memory:
             doubt.written.add(bool(doubt.side(target)))
 
     def constant(self, tensor: torch.Tensor) -> Term:
-        if tensor.dtype not in DTYPES or tensor.is_complex():
+        if tensor.dtype not in DTYPES:
             raise Untranslatable(f"a tensor of {tensor.dtype}")
         kept = self.snapshot.unchanged(tensor)
         source = (tensor if kept is None else kept).detach().cpu().to_dense()

@@ -29,7 +29,8 @@ Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
 _UNSET_MEMORY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
-_UNSEEN = {"detach_", "requires_grad_", "record_stream", "_assert_tensor_metadata", "_assert_async", "_assert_scalar"}
+_CHECKS = {"_assert_tensor_metadata", "_assert_async", "_assert_scalar", "_linalg_check_errors"}
+_UNSEEN = {"detach_", "requires_grad_", "record_stream", *_CHECKS}
 _COPY_OR_VIEW = {"contiguous", "reshape", "flatten"}
 _DEEPEST = 12  # decompositions within each other
 
@@ -106,6 +107,8 @@ class Recorder(private.DispatchMode):
         if any(written for _, _, written, _ in private.parameters_of(operator)):
             return self._mutate(operator, name, args, kwargs, live, draws)
         if recipe and (live or name in operators.VIEW_RECIPES):
+            if name in operators.CHECKED_RECIPES:
+                self._run(operator, None, args, kwargs)
             result = self.again(operator, recipe, *_bound(operator, args, kwargs))
             if result is not NotImplemented:
                 return result
@@ -147,16 +150,15 @@ class Recorder(private.DispatchMode):
         if result.dtype not in DTYPES:
             raise Untranslatable(f"a tensor of {result.dtype}")
         is_complex = any(torch.is_tensor(x) and x.is_complex() for x in (result, *tree_leaves(args)))
-        if is_complex and (rule := operators.COMPLEX_RULES.get(private.name_of(operator))) is None:
-            raise Untranslatable("complex numbers")
+        rule = operators.COMPLEX_RULES.get(private.name_of(operator), rule) if is_complex else rule
         given, options = _bound(operator, args, kwargs) if rule else (args, kwargs)
         operands = [first] * bool(first) + tree_map(self._operand, list(given[bool(first) :]))
         options = tree_map(self._operand, options)
         self.tape.dtype = DTYPES[result.dtype]
         terms = rule(self.tape, *operands, **options) if rule else None
         if terms is None:
-            if (function := private.torch_lib_function(operator)) is None:
-                raise Untranslatable("")
+            if is_complex or (function := private.torch_lib_function(operator)) is None:
+                raise Untranslatable("complex numbers" if is_complex else "")
             operands = tree_map(self._operand, list(args))
             if torch.Tag.pointwise in operator.tags and result.is_floating_point():
                 operands = [self.tape.cast(x) if isinstance(x, Term) and x.dtype != BOOL else x for x in operands]
@@ -236,7 +238,7 @@ class Recorder(private.DispatchMode):
     def _decomposed(
         self, operator: Any, name: str, args: Args, kwargs: Kwargs, result: Any, reason: Untranslatable
     ) -> Any:
-        if operator not in self._open and len(self._open) < _DEEPEST and "complex" not in str(reason):
+        if operator not in self._open and len(self._open) < _DEEPEST:
             if composite := private.composite_of(operator):
                 return self._composite(operator, composite, args, kwargs)
             if decomposition := private.decomposition_of(operator):

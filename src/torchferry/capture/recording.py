@@ -249,6 +249,7 @@ class _Take:
             for _, leaf in returned
             if isinstance(leaf, torch.Tensor)
             and memory.is_live(leaf)
+            and not leaf.is_complex()
             and memory.read(memory.cell(leaf)).content is None
             if (root := memory.cell(leaf).root).born > start and sharers[root] == 1
         }

@@ -63,3 +63,11 @@ def plain_number(subject: Expr, where: Origin | None) -> ConversionError:
 def unexplored(subject: Expr, where: Origin | None, why: str) -> ConversionError:
     what = "the inputs' values" if subject.opaque else f"`{subject}`"
     return ConversionError(f"The model branches on {what} here, and {why}.", where, _ways_out(subject))
+
+
+def complex_result(where: Origin | None) -> ConversionError:
+    return ConversionError(
+        "This complex tensor is an output, or is chosen by a branch, and no target has a complex type.",
+        where,
+        "Turn it into real numbers with torch.view_as_real; for an output, that can be done in --post.",
+    )

@@ -62,6 +62,14 @@ def _concat(op: Tape, y: Term) -> Term | None:
     return op.Concat(*parts, axis=axis) if 0 < len(parts) < len(y.node.inputs) else None
 
 
+def _gather(op: Tape, y: Term) -> Term | None:
+    """A size that was put at the head of a vector is still known when it is taken out."""
+    x, index = y.source, y.node.inputs[1]
+    if x.node.op != "Concat" or x.rank != 1 or index is None or index.rank or index.fixed is None:
+        return None
+    return op.Gather(x.source, index) if 0 <= index.fixed < len(x.source.listed() or ()) else None
+
+
 def _unless_same_shape(op: Tape, y: Term) -> Term | None:
     return y.source if y.source.dims == y.dims else None
 
@@ -88,6 +96,7 @@ _SHORTCUTS: dict[str, Callable[[Tape, Term], Term | None]] = dict.fromkeys(RESHA
     "Concat": _concat,
     "Div": _neutral(1, commutes=False),
     "Expand": _unless_same_shape,
+    "Gather": _gather,
     "Identity": lambda op, y: y.source,
     "Mul": _neutral(1, commutes=True),
     "Pad": _pad,

@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from torchferry.capture import shapes, shortcuts
-from torchferry.capture.terms import CONSTANT, SIZES, Node, Term, size_of
+from torchferry.capture import pairs, shapes, shortcuts
+from torchferry.capture.terms import CARRIED, CONSTANT, SIZES, Node, Term, size_of
 from torchferry.core import algebra as sym
 from torchferry.core.expr import Expr, Sym, kind_of
 from torchferry.core.origin import Origin
+from torchferry.core.patching import patched
 from torchferry.graph import folding, operators
 
 BOOL, INT64, FLOAT, DOUBLE = ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE
@@ -80,6 +81,9 @@ class Tape:
 
     def constant(self, array: np.ndarray, name: str | None = None, lasting: bool = True) -> Term:
         """An array that is not `lasting` may be changed later, and is copied."""
+        if array.dtype.kind == "c":
+            real, imaginary = (self.constant(part.copy(), name) for part in (array.real, array.imag))
+            return pairs.pair(self, real, imaginary if array.imag.any() else None)
         sample = array.flat[:: array.size // 64 + 1].tobytes()
         twins = self._constants.setdefault((array.dtype, array.shape, sample), [])
         for twin in twins:
@@ -128,6 +132,8 @@ class Tape:
 
     def with_dims(self, x: Term, dims: Sequence[Sym]) -> Term:
         """The same values, under sizes that are known to be equal and are simpler."""
+        if pairs.is_complex(x.dtype):
+            return pairs.mapped(self, x, lambda part: self.with_dims(part, dims))
         return self.special(("as", x, tuple(dims)), Node("Identity", (x,)), [(x.dtype, dims)])[0]
 
     def full(self, dims: Sequence[Sym], value: Any, dtype: ir.DataType | None = None) -> Term:
@@ -143,6 +149,22 @@ class Tape:
         bounds = [self.literal([value], INT64) for value in (start, end, axis % x.rank, step)]
         return self.Slice(x, *bounds[: 3 if step == 1 else 4])
 
+    def carried(self, key: Hashable, types: Sequence[tuple[ir.DataType, Sequence[Sym]]]) -> list[Term]:
+        """What a Loop's body is written in terms of: the number of the turn, and a state of the given types."""
+        return self.special((CARRIED, key, *types), Node(CARRIED), [(INT64, ()), *types])
+
+    def loop(
+        self, count: Term | None, carried: Sequence[Term], first: Sequence[Term], body: Sequence[Term]
+    ) -> list[Term]:
+        """The last state. `body` is whether to go on, and then the next state."""
+        inputs = (count, self.literal(True), *first)
+        node = Node("Loop", inputs, {"carried": list(carried), "body": list(body)}, self.origin())
+        types = [
+            (x.dtype, [None if size == size_of(x, axis) else size for axis, size in enumerate(x.dims)])
+            for x in carried[1:]
+        ]
+        return self.special(("Loop", *inputs, *carried, *body), node, types)
+
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [self._attribute(item) for item in value]
@@ -157,6 +179,8 @@ class Tape:
     def _make(
         self, op_type: str, inputs: list[Any], attrs: dict[str, Any], count: int
     ) -> tuple[Sequence[Term], list[Expr]]:
+        if pairs.are_involved(inputs, attrs):
+            return self._on_pairs(op_type, inputs, attrs)
         if count == 1 and (folded := self._fold(op_type, inputs, attrs)) is not None:
             return [folded], []
         node = Node(op_type, tuple(inputs), attrs, self.origin(), operators.domain_of(op_type))
@@ -175,6 +199,14 @@ class Tape:
         if count == 1 and (shorter := shortcuts.shorten(self, results[0])) is not None:
             results = [shorter]
         return results, node.conditions
+
+    def _on_pairs(self, op_type: str, inputs: list[Any], attrs: dict[str, Any]) -> tuple[Sequence[Term], list[Expr]]:
+        conditions: list[Any] = []
+        with patched(self, "need", conditions.append):
+            result = pairs.call(self, op_type, inputs, attrs)
+        if result is None:
+            raise Untranslatable(f"{op_type} of complex numbers")
+        return [result], conditions
 
     def _fold(self, op_type: str, inputs: list[Any], attrs: dict[str, Any]) -> Term | None:
         if op_type in ("Shape", "Size"):

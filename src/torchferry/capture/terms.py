@@ -20,6 +20,7 @@ INPUT = "Input"
 CONSTANT = "Constant"
 SIZES = "Sizes"  # a small tensor whose elements are expressions
 JOIN = "Join"  # the result of a module call that has branches inside; `target` says what it stands for
+CARRIED = "Carried"  # inside a Loop: the number of the turn, then the state that the turn begins with
 REFUSED = "Refused"  # cannot be translated, which matters only if an output depends on it
 
 #: These keep the order of the elements.
@@ -82,7 +83,7 @@ def resolved(term: Term) -> Term:
 
 
 def operands(node: Node) -> Iterator[Term]:
-    """What the node reads whenever it runs. The branches of an If are not among that."""
+    """What the node reads whenever it runs. What is inside an If or a Loop is not among that."""
     yield from filter(None, node.inputs)
     if node.op == SIZES:
         opaque = filter(expr.is_opaque, node.outputs[0].listed() or [])
@@ -91,8 +92,10 @@ def operands(node: Node) -> Iterator[Term]:
         )
 
 
-def branches(node: Node) -> list[Term]:
-    return [*node.attrs["then"], *node.attrs["else"]] if node.op == "If" and not node.domain else []
+def nested(node: Node) -> list[Term]:
+    """The results of an If's two sides, or of a Loop's body."""
+    parts = {"If": ("then", "else"), "Loop": ("body",)}.get(node.op, ()) if not node.domain else ()
+    return [term for part in parts for term in node.attrs.get(part, ())]
 
 
 def ordered(roots: Iterable[Term], follow: Callable[[Term], Term] = resolved) -> list[Node]:
@@ -107,5 +110,5 @@ def ordered(roots: Iterable[Term], follow: Callable[[Term], Term] = resolved) ->
         elif node not in seen:
             seen.add(node)
             pending.append((node, True))
-            pending += [(follow(term).node, False) for term in reversed([*operands(node), *branches(node)])]
+            pending += [(follow(term).node, False) for term in reversed([*operands(node), *nested(node)])]
     return order

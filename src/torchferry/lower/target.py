@@ -19,6 +19,8 @@ T = ir.DataType
 #: Types that a signature allows, but for which ONNX Runtime has no kernel before the given opset.
 _WITHOUT_KERNEL: dict[str, tuple[int, set[ir.DataType]]] = {
     "Clip": (12, {T.DOUBLE}),
+    "Relu": (1000, {T.INT16, T.INT64}),
+    "Trilu": (1000, {T.INT8, T.UINT8, T.INT16}),
     "Gemm": (1000, {T.INT32, T.INT64}),
     "Where": (1000, {T.BOOL, T.INT8, T.INT16, T.UINT16, T.UINT32, T.UINT64}),
     **dict.fromkeys(["Greater", "Less"], (13, {T.INT8, T.INT16, T.UINT8, T.UINT16, T.UINT32, T.UINT64})),
@@ -26,13 +28,25 @@ _WITHOUT_KERNEL: dict[str, tuple[int, set[ir.DataType]]] = {
     **dict.fromkeys(["Add", "Sub", "Mul", "Div"], (14, {T.UINT32, T.UINT64})),
 }
 
+#: At any opset. bfloat16 has kernels for moving elements only.
+_WITHOUT_DOUBLE = frozenset(
+    """Acos Acosh Asin Asinh Atan Atanh AveragePool Celu Col2Im Conv ConvTranspose Cosh Det Elu Erf Gelu GRU LRN
+    GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample HardSigmoid HardSwish InstanceNormalization LeakyRelu LpPool
+    LSTM MaxUnpool Mish PRelu Resize RNN Selu Sinh Softplus Softsign Tan ThresholdedRelu""".split()  # noqa: SIM905
+)
+_WITH_BFLOAT = frozenset(
+    """Cast CastLike Concat Flatten Gather GatherElements GatherND Identity If Loop Reshape Shape Slice Split Squeeze
+    Transpose Unsqueeze""".split()  # noqa: SIM905
+)
+
 #: For a type that an operator does not take, those that hold all its values, the cheapest first.
 _CARRIERS = {
     **dict.fromkeys([T.BOOL, T.INT8, T.UINT8, T.INT16, T.UINT16], (T.INT32, T.INT64, T.FLOAT)),
     **dict.fromkeys([T.INT32, T.UINT32], (T.INT64, T.DOUBLE)),
     T.INT64: (T.DOUBLE,),  # exact up to 2**53, which sizes and indices stay below
     T.UINT64: (T.INT64, T.DOUBLE),
-    T.FLOAT16: (T.FLOAT,),
+    # Doubles lose digits in float32. Verification says whether that will do.
+    **dict.fromkeys([T.FLOAT16, T.BFLOAT16, T.DOUBLE], (T.FLOAT,)),
 }
 
 
@@ -94,9 +108,20 @@ class Target:
         """The element types that one input may have."""
         until, lacking = _WITHOUT_KERNEL.get(op_type, (0, set()))
         is_data = index > 0 or op_type != "Where"
-        return operators.input_type(op_type, index, self.opset)[1] - (
-            lacking if self.opset < until and is_data else set()
-        )
+        floats = [T.DOUBLE] * (op_type in _WITHOUT_DOUBLE) + [T.BFLOAT16] * (op_type not in _WITH_BFLOAT)
+        allowed = operators.input_type(op_type, index, self.opset)[1].difference(floats)
+        return allowed - lacking if self.opset < until and is_data else allowed
+
+    def narrowed(self, model: ir.Model) -> list[str]:
+        """The floats of a model that some of its operators have no kernel for."""
+        lacking = {
+            x.dtype
+            for node in model.graph.all_nodes()
+            if not node.domain and self.has(node.op_type)
+            for x in node.inputs[:1]
+            if x and x.dtype not in self.types(node.op_type, 0)
+        }
+        return [each.numpy().name for each in (T.DOUBLE, T.BFLOAT16) if each in lacking]
 
     def carriers(self, dtype: ir.DataType) -> Sequence[ir.DataType]:
         return _CARRIERS.get(dtype, ())
@@ -181,10 +206,6 @@ class Engine(Target):
         return [
             each.numpy().name for each in (T.DOUBLE, T.FLOAT16, T.BFLOAT16) if each in given - {*self.kernels["MatMul"]}
         ]
-
-    def carriers(self, dtype: ir.DataType) -> Sequence[ir.DataType]:
-        """An engine computes in float32 what it cannot in float64. Verification says whether that will do."""
-        return (T.FLOAT,) if dtype == T.DOUBLE else super().carriers(dtype)
 
     def restriction(self, call: Call) -> Restriction | None:
         for restriction in self.restrictions:

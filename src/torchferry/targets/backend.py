@@ -11,7 +11,7 @@ from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.interface import Interface
 from torchferry.core.result import Journal
 from torchferry.graph import files
-from torchferry.lower import Engine, Target, legalise, loops
+from torchferry.lower import Target, legalise, loops
 from torchferry.runners.runner import Runner
 from torchferry.runners.runtimes import Runtime
 
@@ -30,8 +30,8 @@ class Backend(abc.ABC):
     def lower(self, model: ir.Model, imported: bool, journal: Journal) -> None:
         """It may rename inputs and outputs, but not reorder them."""
         assert self.target is not None
-        if isinstance(self.target, Engine) and (narrowed := self.target.narrowed(model)):
-            journal.repair(f"{self.target} computes in float32 where the model has {' and '.join(narrowed)}.")
+        if narrowed := self.target.narrowed(model):
+            journal.repair(f"Where {self.target} has no kernel for {' and '.join(narrowed)}, it computes in float32.")
         legalise(model, self.target, imported)
 
     @abc.abstractmethod

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -122,6 +123,73 @@ def scatter(op: Tape, x: Term, dim: int, indices: Term, source: Any, *, reduce: 
 
 
 translates("scatter_add")(lambda op, *operands: scatter(op, *operands, reduce="add"))
+
+
+_NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "amax": -math.inf, "amin": math.inf}
+
+
+@recipe("scatter_reduce")
+def scatter_onto_neutral(x: Tensor, dim: int, places: Tensor, source: Tensor, kind: str, *, include_self: bool) -> Any:
+    if not (x.dim() and places.dim() and source.dim()):
+        x1, places, source = torch.atleast_1d(x, places, source)
+        return x1.scatter_reduce(dim, places, source, kind, include_self=include_self).view(x.shape)
+    if include_self and kind != "mean":
+        return NotImplemented
+    neutral = _NEUTRAL[kind]
+    if math.isinf(neutral) and not x.is_floating_point():
+        neutral = torch.iinfo(x.dtype).min if neutral < 0 else torch.iinfo(x.dtype).max
+    start = x if include_self else x.scatter(dim, places, neutral)
+    if kind != "mean":
+        return start.scatter_reduce(dim, places, source, kind)
+    counts = torch.full_like(x, include_self).scatter_add(dim, places, torch.ones_like(source)).clamp_min(1)
+    return start.scatter_add(dim, places, source).div(counts, rounding_mode=None if x.is_floating_point() else "floor")
+
+
+@translates("scatter_reduce")
+def scatter_reduce(op: Tape, x: Term, dim: int, places: Term, source: Term, kind: str, **_: Any) -> Term | None:
+    return scatter(op, x, dim, places, source, reduce={"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}[kind])
+
+
+@recipe("index_reduce", checked=True)
+def index_reduce(x: Tensor, dim: int, indices: Tensor, source: Tensor, kind: str, *, include_self: bool) -> Tensor:
+    source = torch.atleast_1d(source)
+    places = indices.long().view([-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())])
+    return x.scatter_reduce(dim, places.expand_as(source), source, kind, include_self=include_self)
+
+
+recipe("take", checked=True)(lambda x, places: x.flatten()[places.flatten()].view(places.shape))
+
+
+@recipe("put", checked=True)
+def put(x: Tensor, places: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    return x.flatten().index_put([places.flatten()], source.flatten(), accumulate).view(x.shape)
+
+
+@recipe("masked_scatter", checked=True)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    padded = torch.cat([source.new_zeros(1), source.flatten()])
+    return torch.where(mask, padded[mask.flatten().cumsum(0)].view(x.shape), x)
+
+
+@recipe("nonzero_static")
+def nonzero_static(x: Tensor, *, size: Any, fill_value: int) -> Tensor:
+    filler = torch.full([size, x.dim()], fill_value, device=x.device)
+    return torch.cat([x.nonzero(), filler])[torch.arange(size, device=x.device)] if x.dim() else filler
+
+
+@recipe("embedding_bag", checked=True)
+def embedding_bag(table: Tensor, ids: Tensor, starts: Tensor, _: bool, mode: int, *options: Any) -> tuple[Tensor, ...]:
+    """The other three results serve the backward pass."""
+    weights, has_end, padding = (*options, None)[1:4]
+    count, rows = starts.shape[0] - has_end, table[ids] if weights is None else table[ids] * weights[:, None]
+    bags = torch.searchsorted(starts.long(), torch.arange(ids.shape[0], device=ids.device), right=True) - 1
+    bags = bags if padding is None else bags.masked_fill(ids == padding % table.shape[0], count)
+    spare = table.new_zeros(count + 1, table.shape[1])
+    pooled = spare.scatter_reduce(
+        0, bags[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=not mode
+    )
+    return pooled[:count].clone(), *(ids.new_empty(0) for _ in range(3))
 
 
 def _along(x: Tensor, dim: int, indices: Tensor) -> list[Tensor | None]:

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
+from torchferry.capture.operators.elementwise import INT32
 from torchferry.capture.operators.registry import recipe, translates
-from torchferry.capture.tape import Random, Tape, Untranslatable
+from torchferry.capture.tape import BOOL, INT64, Random, Tape, Untranslatable
 from torchferry.capture.terms import Term
 
 #: For each layer: its operator, where ONNX's gates are among PyTorch's, and further attributes.
@@ -23,9 +24,23 @@ _KINDS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 }
 
 
-def layers(kind: str, op: Tape, x: Term, state: Any, weights: Sequence[Term], biased: Any, *options: Any) -> list[Term]:
-    if not isinstance(biased, bool):
-        raise Untranslatable("a packed sequence")
+def layers(kind: str, op: Tape, x: Term, *given: Any) -> list[Term]:
+    if isinstance(given[2], bool):
+        return _padded_layers(kind, op, x, None, *given)
+    batch_sizes, state, *rest = given
+    batch = (state[0] if kind == "lstm" else state).dims[1]
+    is_used = op.cast(op.Less(op.arange(batch), op.Unsqueeze(batch_sizes, [1])), INT64)
+    flat = op.reshape(is_used, [-1])
+    rows = op.Gather(x, op.Sub(op.CumSum(flat, op.literal(0)), 1))
+    lengths = op.Cast(op.ReduceSum(is_used, [0], keepdims=0), to=INT32)
+    y, *final = _padded_layers(kind, op, op.reshape(rows, [*is_used.dims, x.dims[1]]), lengths, state, *rest, False)
+    packed = op.Gather(op.reshape(y, [flat.dims[0], y.dims[2]]), op.Gather(op.NonZero(op.cast(flat, BOOL)), 0))
+    return [op.with_dims(packed, [x.dims[0], y.dims[2]]), *final]
+
+
+def _padded_layers(
+    kind: str, op: Tape, x: Term, lengths: Term | None, state: Any, weights: Sequence[Term], biased: bool, *options: Any
+) -> list[Term]:
     count, dropout, train, both_ways, batch_first = options
     if dropout and train:
         raise Random
@@ -48,7 +63,7 @@ def layers(kind: str, op: Tape, x: Term, state: Any, weights: Sequence[Term], bi
         bias = op.Concat(stacked(layer, 2), stacked(layer, 3), axis=1) if biased else None
         initial = [op.slice(whole, 0, layer * ways, (layer + 1) * ways) for whole in states]
         steps, *final = op.call(
-            op_type, x, stacked(layer, 0), stacked(layer, 1), bias, None, *initial, hidden_size=width,
+            op_type, x, stacked(layer, 0), stacked(layer, 1), bias, lengths, *initial, hidden_size=width,
             direction="bidirectional" if both_ways else "forward", outputs=1 + len(states), **attrs,
         )  # fmt: skip
         x = op.reshape(op.Transpose(steps, perm=[0, 2, 1, 3]), [*x.dims[:2], ways * width])
@@ -58,6 +73,21 @@ def layers(kind: str, op: Tape, x: Term, state: Any, weights: Sequence[Term], bi
 
 for _kind in _KINDS:
     translates(_kind)(functools.partial(layers, _kind))
+
+
+@recipe("_pack_padded_sequence", checked=True)
+def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """The first step holds the whole batch, and is written so: the layers take their batch size from there."""
+    x, steps = x.transpose(0, 1) if batch_first else x, torch.arange(lengths[0].item())
+    is_used = steps[:, None] < lengths
+    return x[steps][is_used], torch.cat([torch.tensor([lengths.shape[0]]), is_used.sum(1)[1:]])
+
+
+def unpack(data: Tensor, batch_sizes: Tensor, batch_first: bool, filler: float, length: Any) -> tuple[Tensor, Tensor]:
+    is_used = torch.arange(batch_sizes[0].item()) < pad(batch_sizes, (0, length - batch_sizes.shape[0]))[:, None]
+    places = (is_used.flatten().cumsum(0) - 1).view(is_used.shape)
+    padded = data[places].masked_fill(~is_used.view(*is_used.shape, *[1] * (data.dim() - 1)), filler)
+    return padded.transpose(0, 1) if batch_first else padded, is_used.sum(0)
 
 
 @recipe("lstm_cell")

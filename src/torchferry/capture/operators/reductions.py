@@ -57,25 +57,7 @@ def logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return torch.maximum(a, b) + torch.where(a == b, 0, -(a - b).abs()).exp().log1p()
 
 
-@recipe("logcumsumexp")
-def logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    if not x.dim():
-        return x.clone()
-    place = torch.arange(x.shape[dim], device=x.device)
-    return (
-        torch.where(place[:, None] >= place, x.movedim(dim, -1).unsqueeze(-2), -math.inf).logsumexp(-1).movedim(-1, dim)
-    )
-
-
-@recipe("median")
-def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """Of two middle values, the lower."""
-    if dim is None:
-        return median(x.flatten(), 0)[0]
-    if not x.dim():
-        return NotImplemented
-    middle = (each.select(dim, (x.shape[dim] - 1) // 2) for each in x.sort(dim))
-    return tuple((each.unsqueeze(dim) if keepdim else each).clone() for each in middle)
+recipe("logaddexp2")(lambda a, b: logaddexp(a * math.log(2), b * math.log(2)) / math.log(2))
 
 
 def _count(op: Tape, truths: Term, dim: Any, keepdim: bool) -> Term:
@@ -128,11 +110,6 @@ translates("softmax", "_softmax")(_softmax("Softmax"))
 translates("log_softmax", "_log_softmax")(_softmax("LogSoftmax"))
 
 
-@translates("cumsum")
-def cumsum(op: Tape, x: Term, dim: int, **_: Any) -> Term:
-    return op.CumSum(op.cast(x), op.literal(dim % x.rank)) if x.rank else op.cast(x)
-
-
 @translates("topk")
 def topk(op: Tape, x: Term, k: Sym, dim: int, largest: bool, *_: Any) -> list[Term]:
     if not x.rank:
@@ -156,7 +133,8 @@ def var_mean(x: Tensor, *given: Any, correction: Any = None, keepdim: bool = Fal
         correction, keepdim = (given[0], False) if len(given) == 1 else given[1:]
     axes = _axes(x.dim(), dim)
     count = math.prod(x.shape[axis] for axis in axes)
-    squares = (x - x.mean(axes, True)).square().sum(axes, keepdim)
+    distances = x - x.mean(axes, True)
+    squares = (distances.abs() if x.is_complex() else distances).square().sum(axes, keepdim)
     return squares / torch.sym_max(count - (1 if correction is None else correction), 0), x.mean(axes, keepdim)
 
 
@@ -191,6 +169,12 @@ def cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
 @recipe("cdist", "_cdist_forward")
 def cdist(a: Tensor, b: Tensor, p: float, *_: Any) -> Tensor:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+@recipe("pdist", "_pdist_forward")
+def pdist(x: Tensor, p: float) -> Tensor:
+    rows = torch.arange(x.shape[0], device=x.device)
+    return cdist(x, x, p)[rows[:, None] < rows]
 
 
 def _loss(errors: Callable[..., Tensor]) -> Callable[..., Tensor]:

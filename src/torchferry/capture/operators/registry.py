@@ -21,6 +21,8 @@ COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 INVERSES: dict[str, Callable[..., Any]] = {}
 #: These are followed for constants too, as their results are views that may be written to later.
 VIEW_RECIPES: set[str] = set()
+#: For these the operator is run too, as it raises on arguments that its recipe would take.
+CHECKED_RECIPES: set[str] = set()
 
 
 def _register(table: dict[str, Callable[..., Any]], names: Sequence[str]) -> Callable[[Function], Function]:
@@ -39,8 +41,9 @@ def translates_complex(*names: str) -> Callable[[Function], Function]:
     return _register(COMPLEX_RULES, names)
 
 
-def recipe(*names: str, view: bool = False) -> Callable[[Function], Function]:
+def recipe(*names: str, view: bool = False, checked: bool = False) -> Callable[[Function], Function]:
     VIEW_RECIPES.update(names if view else ())
+    CHECKED_RECIPES.update(names if checked else ())
     return _register(RECIPES, names)
 
 

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-from torchferry.capture.operators.registry import translates
+import torch
+from torch import Tensor
+
+from torchferry.capture.operators.registry import recipe, translates
 from torchferry.capture.tape import FLOAT, INT64, Tape
 from torchferry.capture.terms import Term
 from torchferry.core import algebra as sym
@@ -108,3 +112,30 @@ def grid_sample(op: Tape, x: Term, grid: Term, mode: int, padding: int, align_co
         if x.rank == 4
         else None
     )
+
+
+def _source_places(grid: Tensor, size: Any, padding: int, align_corners: bool) -> Tensor:
+    places = (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
+    if padding == 2:
+        low, span = (0.0, torch.sym_max(size - 1, 1)) if align_corners else (-0.5, size)
+        places = span - (((places - low).abs() % (2 * span)) - span).abs() + low
+    places = places.masked_fill(places.isnan(), -2)
+    return places.clamp(0, size - 1) if padding else places.clamp(-2, size + 1)
+
+
+@recipe("grid_sampler", "grid_sampler_3d", checked=True)
+def sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
+    """Opset 18 samples images only. This gathers the eight corners, or the nearest one."""
+    if x.dim() != 5:
+        return NotImplemented
+    sides = []
+    for axis, size in enumerate(x.shape[2:]):
+        place = _source_places(grid[..., 2 - axis].flatten(1)[:, None], size, padding, align_corners)
+        low = place.round() if mode else place.floor()
+        ends = [(low, 1)] if mode else [(low, low + 1 - place), (low + 1, place - low)]
+        sides.append([(at.long().clamp(0, size - 1), ((at >= 0) & (at < size)) * share) for at, share in ends])
+    flat, corners = x.flatten(2), []
+    for (depth, a), (row, b), (column, c) in itertools.product(*sides):
+        index = (depth * x.shape[3] + row) * x.shape[4] + column
+        corners.append(flat.gather(2, index.expand(-1, x.shape[1], -1)) * (a * b * c))
+    return functools.reduce(torch.add, corners).view(*x.shape[:2], *grid.shape[1:4])

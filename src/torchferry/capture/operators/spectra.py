@@ -1,57 +1,131 @@
-"""The short-time Fourier transform, and the ways from its complex result back to real numbers.
-
-A complex term is a node that is never written: it only holds the real and the imaginary part.
-"""
+"""Fourier transforms, and the short-time one with its inverse."""
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch.nn.functional import conv_transpose1d, pad
 
-from torchferry.capture import refusals
-from torchferry.capture.operators import elementwise
-from torchferry.capture.operators.registry import translates, translates_complex
+from torchferry.capture import pairs
+from torchferry.capture.operators.complex_numbers import view_as_complex, view_as_real
+from torchferry.capture.operators.movement import transpose
+from torchferry.capture.operators.registry import recipe, spread, translates
 from torchferry.capture.tape import Tape, Untranslatable
-from torchferry.capture.terms import REFUSED, Node, Term
+from torchferry.capture.terms import Term
+from torchferry.core import algebra as sym
+from torchferry.core.expr import Sym
+
+_LONGEST_BASIS = 512  # up to this fixed length a product with a matrix is quick, and every target has that
+_OPPOSITE = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
 
 
-def _complex(op: Tape, real: Term, imaginary: Term) -> Term:
-    error = refusals.missing("a complex output", "", op.origin())
-    dtype = ir.DataType.COMPLEX128 if real.dtype == ir.DataType.DOUBLE else ir.DataType.COMPLEX64
-    return op.special(
-        ("complex", real, imaginary), Node(REFUSED, (real, imaginary), {"error": error}), [(dtype, real.dims)]
-    )[0]
+def _basis(rows: int, columns: int, length: int) -> np.ndarray:
+    return np.exp(-2j * np.pi * (np.outer(np.arange(rows), np.arange(columns)) % length) / length)
 
 
-def _parts(z: Term) -> tuple[Term, Term]:
-    if z.node.op != REFUSED or len(z.node.inputs) != 2:
-        raise Untranslatable("complex numbers")
-    return z.source, z.node.inputs[1] or z.source
+def _transform(op: Tape, z: Term, length: Sym, bins: Sym, norm: str | None, inverse: bool) -> Term:
+    """Along the last axis, which is cut or filled with zeros to `length`. Only the first `bins` are wanted."""
+    last, kept = z.rank - 1, sym.minimum(z.dims[-1], length)
+    z, power = (
+        op.slice(z, last, 0, kept),
+        {"ortho": 0.5, "forward": 1}.get(_OPPOSITE[norm] if inverse else norm or "", 0),
+    )
+    op.need(sym.ge(length, 1))
+    if isinstance(length, int) and isinstance(kept, int) and isinstance(bins, int) and length <= _LONGEST_BASIS:
+        basis = _basis(kept, bins, length) / length**power
+        return op.MatMul(z, op.literal(basis.conj() if inverse else basis, z.dtype))
+    rows = op.reshape(view_as_real(op, z), [sym.product(z.dims[:-1]), kept, 2])
+    rows = op.Pad(rows, [0, 0, 0, 0, sym.sub(length, kept), 0])
+    spectrum = op.slice(op.with_dims(op.DFT(rows, axis=1, inverse=inverse), rows.dims), 1, 0, bins)
+    scale = op.Pow(op.cast(length, rows.dtype), inverse - power * 1.0)  # ONNX's inverse has divided already
+    return view_as_complex(op, op.reshape(op.Mul(spectrum, scale), [*z.dims[:-1], bins, 2]))
 
 
-@translates_complex("view_as_real")
-def view_as_real(op: Tape, z: Term) -> Term:
-    return op.Concat(*(op.Unsqueeze(part, [z.rank]) for part in _parts(z)), axis=z.rank)
+def _along_axis(rule: Callable[..., Term]) -> Callable[..., Term]:
+    def moved(op: Tape, x: Term, length: Sym, dim: int, norm: str | None) -> Term:
+        z = (
+            x
+            if pairs.is_complex(x.dtype)
+            else pairs.pair(op, x if x.dtype.is_floating_point() else op.Cast(x, to=1), None)
+        )
+        return transpose(op, rule(op, transpose(op, z, dim, -1), length, norm), dim, -1)
+
+    return moved
 
 
-translates_complex("real")(lambda op, z: _parts(z)[0])
-translates_complex("imag")(lambda op, z: _parts(z)[1])
-translates_complex("abs")(lambda op, z: op.Sqrt(op.Add(*(op.Mul(part, part) for part in _parts(z)))))
-translates_complex("angle")(lambda op, z: elementwise.atan2(op, *reversed(_parts(z))))
+def _whole(inverse: bool, op: Tape, z: Term, length: Sym, norm: str | None) -> Term:
+    length = z.dims[-1] if length is None else length
+    return _transform(op, z, length, length, norm, inverse)
+
+
+def _half(length: Sym) -> Sym:
+    return sym.add(sym.floordiv(length, 2), 1)
+
+
+def _from_real(op: Tape, z: Term, length: Sym, norm: str | None) -> Term:
+    length = z.dims[-1] if length is None else length
+    return _transform(op, z, length, _half(length), norm, False)
+
+
+def _to_real(op: Tape, z: Term, length: Sym, norm: str | None) -> Term:
+    """The half that is left out mirrors the other, so each bin that has a mirror image counts twice."""
+    length = sym.mul(2, sym.sub(z.dims[-1], 1)) if length is None else length
+    z = op.slice(z, -1, 0, sym.minimum(z.dims[-1], _half(length)))
+    is_alone = op.Equal(op.Mod(op.Mul(op.arange(z.dims[-1]), 2), length), 0)
+    weighted = op.Mul(z, op.cast(op.Where(is_alone, op.literal(1), 2), z.dtype))
+    return pairs.held(_transform(op, weighted, length, length, norm, True))[0]
+
+
+translates("fft_fft")(_along_axis(functools.partial(_whole, False)))
+translates("fft_ifft")(_along_axis(functools.partial(_whole, True)))
+translates("fft_rfft")(_along_axis(_from_real))
+translates("fft_irfft")(_along_axis(_to_real))
+recipe("fft_hfft")(lambda x, n, dim, norm: torch.fft.irfft(x.conj(), n, dim, _OPPOSITE[norm]))
+recipe("fft_ihfft")(lambda x, n, dim, norm: torch.fft.rfft(x, n, dim, _OPPOSITE[norm]).conj_physical())
+
+
+def _axis_by_axis(last: str, x: Tensor, sizes: Any, dims: Any, norm: str | None) -> Tensor:
+    axes = list(range(x.dim()))[-len(sizes) if sizes else 0 :] if dims is None else spread(dims, 1)
+    lengths = [None if type(size) is int and size == -1 else size for size in sizes or [-1] * len(axes)]
+    steps = list(zip([*["ifft" if last.startswith("i") else "fft"] * (len(axes) - 1), last], lengths, axes))
+    for name, length, axis in steps if last in ("irfft", "hfft") else reversed(steps):
+        x = getattr(torch.fft, name)(x, length, axis, norm)
+    return x
+
+
+for _last in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
+    recipe(f"fft_{_last}2", f"fft_{_last}n")(functools.partial(_axis_by_axis, _last))
+
+
+def _shift(back: bool, x: Tensor, dims: Sequence[int] | None) -> Tensor:
+    axes = list(range(x.dim())) if dims is None else spread(dims, 1)
+    return x.roll([(x.shape[axis] + back) // 2 for axis in axes], axes) if axes else x.clone()
+
+
+recipe("fft_fftshift")(functools.partial(_shift, False))
+recipe("fft_ifftshift")(functools.partial(_shift, True))
+
+
+def frequencies(onesided: bool, n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    bins = torch.arange(n // 2 + 1 if onesided else n, device=device)
+    return (bins if onesided else torch.where(bins < (n + 1) // 2, bins, bins - n)).to(dtype or torch.float32) / (n * d)
 
 
 @translates("stft")
-@translates_complex("stft")
 def stft(op: Tape, x: Term, size: int, hop: int | None, length: int | None, window: Term | None, *options: Any) -> Term:
     """A strided convolution, which every opset and runtime has."""
     if not x.dtype.is_floating_point() or len(options) > 4:
         raise Untranslatable("complex numbers")
     normalized, onesided, as_complex = options[:3]
     length, bins = length or size, size if onesided is False else size // 2 + 1
-    angle = -2 * np.pi * (np.outer(np.arange(bins), np.arange(size)) % size) / size
-    basis = np.concatenate([np.cos(angle), np.sin(angle)])[:, None] / (np.sqrt(size) if normalized else 1)
+    waves = _basis(bins, size, size) / (np.sqrt(size) if normalized else 1)
+    basis = np.concatenate([waves.real, waves.imag])[:, None]
     margin = (size - length) // 2
     shaped = op.Concat(
         np.zeros(margin), window or op.full([length], 1, x.dtype), np.zeros(size - length - margin), axis=0
@@ -59,5 +133,30 @@ def stft(op: Tape, x: Term, size: int, hop: int | None, length: int | None, wind
     signal = op.Unsqueeze(op.reshape(x, [1, *x.dims][-2:]), [1])
     both = op.Conv(signal, op.Mul(op.literal(basis, x.dtype), shaped), kernel_shape=[size], strides=[hop or size // 4])
     halves = [op.slice(both, 1, start, start + bins) for start in (0, bins)]
-    result = _complex(op, *(op.reshape(half, half.dims[2 - x.rank :]) for half in halves))
+    result = pairs.pair(op, *(op.reshape(half, half.dims[2 - x.rank :]) for half in halves))
     return result if as_complex else view_as_real(op, result)
+
+
+def istft(
+    input: Tensor, n_fft: int, hop_length: int | None = None, win_length: int | None = None,
+    window: Tensor | None = None, center: bool = True, normalized: bool = False, onesided: bool | None = None,
+    length: Any = None, return_complex: bool = False,
+) -> Any:  # fmt: skip
+    """A transposed convolution overlaps and adds the frames, and another the squares of the window."""
+    if return_complex or not input.is_complex():
+        return NotImplemented
+    hop, used, bins = hop_length or n_fft // 4, win_length or n_fft, n_fft // 2 + 1
+    spectrum = (input if input.dim() == 3 else input[None])[:, :bins]
+    both = torch.cat([spectrum.real, spectrum.imag], 1)
+    counts = np.where(2 * np.arange(bins) % n_fft, 2, 1)[:, None]
+    waves = _basis(bins, n_fft, n_fft) * counts / (math.sqrt(n_fft) if normalized else n_fft)
+    basis = torch.from_numpy(np.concatenate([waves.real, waves.imag])[:, None]).to(both)
+    margin = (n_fft - used) // 2
+    shaped = pad(both.new_ones(used) if window is None else window, (margin, n_fft - used - margin))
+    signal = conv_transpose1d(both, basis * shaped, stride=hop)[:, 0]
+    envelope = conv_transpose1d(both.new_ones(1, 1, both.shape[2]), shaped.square()[None, None], stride=hop)[:, 0]
+    start = n_fft // 2 if center else 0
+    end = signal.shape[1] - start if length is None else start + length
+    signal = signal[:, start:end] / envelope[:, start:end]
+    signal = signal if length is None else pad(signal, (0, length - signal.shape[1]))
+    return signal if input.dim() == 3 else signal[0]

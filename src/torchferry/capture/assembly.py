@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from torchferry.capture import refusals
 from torchferry.capture.likeness import Region
 from torchferry.capture.sizing import Sizer
 from torchferry.capture.terms import (
@@ -160,7 +161,9 @@ class _Scope:
     def _emit(self, node: Node) -> None:
         if node.op == REFUSED:
             raise node.attrs["error"]
-        assert node.op not in (INPUT, CARRIED)
+        if node.op == CARRIED:
+            raise refusals.left_behind(node.origin)
+        assert node.op != INPUT
         self._current = node
         attrs: dict[str, Any] = node.attrs
         inputs: list[Value | None]

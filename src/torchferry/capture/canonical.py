@@ -11,7 +11,7 @@ from torchferry.capture.likeness import Region
 from torchferry.capture.merging import Merger
 from torchferry.capture.recording import Manner
 from torchferry.capture.tape import INT64
-from torchferry.capture.terms import Node, Term, resolved
+from torchferry.capture.terms import CARRIED, Node, Term, ordered, resolved
 from torchferry.capture.trail import Choice
 from torchferry.capture.ways import Census
 from torchferry.core import algebra as sym
@@ -87,6 +87,9 @@ def _merged(subject: Subject, explorer: Explorer, census: Census, journal: Journ
     outputs = merger.outputs()
     if any(fork.choice.subject.opaque for fork in merger.kept):
         explorer.reach()
+    for node in ordered(outputs):
+        if node.op == CARRIED and node.origin:
+            journal.repair(f"The loop at {node.origin.place} became a Loop.")
     for fork in merger.kept:
         place = fork.choice.origin.place if fork.choice.origin else "the start"
         journal.repair(f"The branch at {place} became an If.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ import numpy as np
 
 from torchferry.capture import refusals, ways
 from torchferry.capture.likeness import Follow, Region, covers
+from torchferry.capture.loops.plans import Replan
 from torchferry.capture.recording import Manner, Recording, Studio
 from torchferry.capture.survey import survey
 from torchferry.capture.terms import REFUSED, Term, ordered
@@ -33,6 +35,7 @@ RECORDINGS = 64  # that get through the model
 _PATIENCE = 6  # recordings after which we look for one that covers all the others
 _VALUES = 8  # of a plain number, for which each gets its own recording
 _TURNS = 8  # tests on data at one line, beyond which it is taken for a loop
+_REPLANS = 256
 _ATTEMPTS = 8  # runs that fail before they reach a fork
 
 
@@ -41,13 +44,7 @@ class Explorer:
         self.subject, self.accept_limits = subject, accept_limits
         self.studio = Studio(subject, axes, manner)
         self.domain = Domain(axes, {name: tensor.shape for name, tensor in subject.example.items()})
-        self.root = Way()
-        self.recordings: list[Recording] = []
-        #: The inputs that were made to cross a guard, with PyTorch's outputs.
-        self.probes: list[Probe] = []
-        #: Guards that stay as limits because the user accepts them, with the refusal that each would have been.
-        self.accepted: dict[Sym, ConversionError] = {}
-        self._failed: list[Sizes] = []
+        self._forget()
         self._random = np.random.default_rng(1)
         # One more or less than a power of two stays odd however often it is halved, so it takes every "pad if odd".
         self._oddest = [
@@ -57,7 +54,23 @@ class Explorer:
         for sizes in self._oddest:
             self.domain.visit(sizes, neighbours=False)
 
+    def _forget(self) -> None:
+        self.root = Way()
+        self.recordings: list[Recording] = []
+        #: The inputs that were made to cross a guard, with PyTorch's outputs.
+        self.probes: list[Probe] = []
+        #: Guards that stay as limits because the user accepts them, with the refusal that each would have been.
+        self.accepted: dict[Sym, ConversionError] = {}
+        self._failed: list[Sizes] = []
+
     def explore(self) -> Census:
+        for _ in range(_REPLANS):
+            with contextlib.suppress(Replan):
+                return self._explore()
+            self._forget()
+        raise ConversionError(f"The state of the model's loops is still not known after {_REPLANS} recordings.")
+
+    def _explore(self) -> Census:
         self._record([self.subject.example], {}, "the example")
         while True:
             census = Census(self.root, self.domain)
@@ -71,7 +84,11 @@ class Explorer:
         samples = [(f"sample {number}", feed) for number, feed in enumerate(self.subject.samples, 1)]
         for label, feed in [*samples, *values.extremes(self.subject.example, self._random)]:
             if (probe := self._plain_run(feed, label)) is not None:
-                recording = self.studio.record(feed, {}, True)
+                try:
+                    recording = self.studio.record(feed, {}, True)
+                except Replan:  # these values do to a loop what its graph has no place for; verification will tell
+                    self.probes.append(probe)
+                    continue
                 if recording.error is None and self._add(recording) and not label.startswith("sample"):
                     self.probes.append(probe)
 
@@ -82,7 +99,12 @@ class Explorer:
 
     def _cross(self, gaps: list[Gap]) -> None:
         for gap in gaps:
-            if (error := self._hopeless(gap)) is not None:
+            choice, error, rewriter = gap.fork.choice, self._hopeless(gap), self.studio.rewriter
+            if (error or self._recurs(gap)) and rewriter.roll(choice.callers, choice.subject.kind is bool):
+                raise Replan
+            if error is not None:
+                for site, reason in rewriter.hooks.plans.given_up.items():
+                    error.message += f" The loop at line {site.line} cannot become a Loop, as {reason}."
                 if not self.accept_limits or gap.fork.choice.subject.opaque:
                     raise error
                 self.accepted[sym.negate(gap.condition)] = error
@@ -118,13 +140,21 @@ class Explorer:
             if not subject.opaque and len(outcomes) == 1:
                 yield self.domain.values(subject) != next(iter(outcomes))
 
+    def _recurs(self, gap: Gap) -> bool:
+        """Of tests on sizes only a `while` counts, as each layer of a model may well make one at the same line."""
+        choice = gap.fork.choice
+        if choice.subject.opaque:
+            return sum(other.origin == choice.origin for other in _choices(gap.fork.recording)) > _TURNS
+        is_while = choice.origin is not None and choice.origin.source.startswith("while ")
+        return is_while and sum(other.origin == choice.origin for other in _choices(gap.fork.recording)) > _TURNS
+
     def _hopeless(self, gap: Gap) -> ConversionError | None:
         subject, where = gap.fork.choice.subject, gap.fork.choice.origin
         if subject.kind is not bool and (
             subject.opaque or len(np.unique(self.domain.values(subject)[gap.mask])) > _VALUES
         ):
             return refusals.plain_number(subject, where)
-        if subject.opaque and sum(choice.origin == where for choice in _choices(gap.fork.recording)) > _TURNS:
+        if subject.opaque and self._recurs(gap):
             return refusals.unexplored(subject, where, "does so again and again, as a loop does")
         if not (self._open(gap) & self.domain.affordable()).any():
             return refusals.unexplored(subject, where, "only inputs too large to try take the other side")

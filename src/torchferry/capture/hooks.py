@@ -14,9 +14,13 @@ import numpy as np
 import torch
 
 from torchferry.capture import arrays, idioms, private, refusals, statements
+from torchferry.capture.loops import sequences, turns
+from torchferry.capture.loops.plans import Plans, Site
 from torchferry.capture.recorder import Recorder
 from torchferry.capture.scalars import is_symbolic
+from torchferry.core.expr import is_opaque
 
+_SUBSTITUTES = idioms.SUBSTITUTES | sequences.SUBSTITUTES
 _TRANSPARENT = frozenset({"torch", "numpy", "builtins", *sys.stdlib_module_names})
 
 
@@ -34,13 +38,15 @@ class Hooks:
         self._thread = threading.get_ident()
         self._comprehensions = threading.local()
         self._stored: list[tuple[dict[Any, Any], Key]] = []
+        self.plans, self.sites = Plans(), list[Site]()
+        self._made: dict[int, list[Any]] = {}
 
     def call(self, function: Any) -> Any:
         """The function to call in its place."""
         if threading.get_ident() != self._thread or self.recorder is None:
             return function
-        if isinstance(function, type | types.BuiltinFunctionType) and function in idioms.SUBSTITUTES:
-            return idioms.SUBSTITUTES[function]
+        if isinstance(function, type | types.BuiltinFunctionType) and function in _SUBSTITUTES:
+            return _SUBSTITUTES[function]
         if isinstance(function, types.BuiltinFunctionType):
             owner = function.__self__
             if isinstance(owner, torch.Size) and function.__name__ == "numel":
@@ -58,6 +64,26 @@ class Hooks:
             return functools.partial(_uncached, function)
         return function
 
+    def call_lazily(self, function: Any) -> Any:
+        """As `call`, in a function whose loops may be rolled."""
+        return sequences.lazily(function, self.call(function)) if self._active() else self.call(function)
+
+    def loop(self, site: int, items: Any) -> turns.Turns:
+        return turns.Turns(self.sites[site], items, sys._getframe(1), self._active(), self.plans)
+
+    def comprehension(self, site: int, items: Any) -> Any:
+        driver = turns.Turns(self.sites[site], items, sys._getframe(1), self._active(), self.plans)
+        return turns.comprehension(driver, self._made.setdefault(threading.get_ident(), []))
+
+    def made(self, results: Any) -> Any:
+        """What the comprehension that has just ended stands for."""
+        list(results)
+        return self._made[threading.get_ident()].pop()
+
+    def _active(self) -> Recorder | None:
+        is_active = threading.get_ident() == self._thread and self.recorder and not self.recorder.is_resting
+        return self.recorder if is_active else None
+
     def at(self, container: Any) -> Any:
         """The object to subscript or to search in its place."""
         if threading.get_ident() != self._thread or self.recorder is None:
@@ -68,7 +94,9 @@ class Hooks:
             return arrays.Grid(container)
         if isinstance(container, torch.Tensor):
             return Elements(container)
-        return Sequence(container) if isinstance(container, list | tuple | np.ndarray) else container
+        return (
+            Sequence(container) if isinstance(container, list | tuple | np.ndarray | torch.nn.ModuleList) else container
+        )
 
     def times(self, items: list[Any], count: Any) -> Any:
         """For a list that is written out and then multiplied."""
@@ -185,7 +213,7 @@ class Elements:
 
 
 class Sequence(Elements):
-    """A list or array of numbers, in which a symbolic index is a Gather."""
+    """A list or array of numbers, in which a symbolic index is a Gather; or a list of anything else."""
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(self.items, np.ndarray):
@@ -202,4 +230,7 @@ class Sequence(Elements):
                 return idioms.tensor(list(self.items), dtype)[place].item()
         if all(isinstance(item, int | float) for item in self.items):
             return idioms.tensor(list(self.items), torch.float64)[place].item()
+        if is_opaque(place.node.expr):  # the data picks an item, so each is a side of a branch
+            place %= len(self.items)
+            return next((item for at, item in enumerate(self.items[:-1]) if place == at), self.items[-1])
         return self.items[place]

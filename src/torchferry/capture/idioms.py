@@ -26,6 +26,13 @@ class Lazy(collections.UserList[Any]):
     def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
         raise NotImplementedError
 
+    def length(self) -> Any:
+        return len(self.data)
+
+    def joined(self, join: Callable[..., Tensor], dim: int) -> Tensor:
+        """`torch.cat` or `torch.stack` of it."""
+        return join(self.data, dim)
+
     @property
     def data(self) -> list[Any]:  # type: ignore[override]
         if self._items is None:
@@ -65,6 +72,9 @@ class Repeated(Lazy):
 
     def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
         return self.along(tensor(self.items, dtype, device), 0)
+
+    def joined(self, join: Callable[..., Tensor], dim: int) -> Tensor:
+        return self.along(join(self.items, dim), dim)
 
     def along(self, once: Tensor, dim: int) -> Tensor:
         return once.repeat([self.times if axis == dim % once.dim() else 1 for axis in range(once.dim())])
@@ -181,7 +191,7 @@ def _log(x: Any, *base: Any) -> Any:
 def _length(value: Any) -> Any:
     if isinstance(value := unwrap(value), Tensor) and value.dim():
         return value.shape[0]
-    return value.length() if type(value) is Range else len(value)
+    return value.length() if isinstance(value, Lazy) else len(value)
 
 
 def _range(*bounds: Any) -> Any:
@@ -210,8 +220,8 @@ def _lazy(plain: Callable[..., Any], change: Callable[[Range], Range]) -> Callab
 def _joining(join: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def call(tensors: Any, dim: int = 0, **options: Any) -> Tensor:
         dim = options.pop("axis", dim)
-        if isinstance(tensors, Repeated) and tensors.is_lazy:
-            return tensors.along(join(tensors.items, dim), dim)
+        if isinstance(tensors, Lazy) and tensors.is_lazy:
+            return tensors.joined(join, dim)
         return join(tensors.data if isinstance(tensors, Lazy) else tensors, dim, **options)
 
     return call

@@ -8,7 +8,7 @@ import numpy as np
 
 from torchferry.capture import refusals
 from torchferry.capture.likeness import Region, covers
-from torchferry.capture.tape import Tape
+from torchferry.capture.tape import BOOL, Tape
 from torchferry.capture.terms import CONSTANT, RESHAPES, SIZES, Node, Term, nested, resolved
 from torchferry.capture.trail import Ending
 from torchferry.capture.ways import Census, Decision, Fork, Tree
@@ -70,10 +70,16 @@ class _Zipper:
     def merge(self, pairs: Sequence[Pair]) -> list[Term]:
         pairs = [(resolved(a), resolved(b)) for a, b in pairs]
         shared, differing = self._sort(pairs)
+        tests = {
+            (a, b): self.tape.literal(self.test if a.fixed else sym.negate(self.test))
+            for a, b in differing
+            if all(x.fixed is not None and x.dtype == BOOL and not x.rank for x in (a, b))
+        }
+        differing = [pair for pair in differing if pair not in tests]
         node = Node("If", (self.tape.literal(self.test),), origin=self.fork.choice.origin)
         node.attrs = {"then": [a for a, _ in differing], "else": [b for _, b in differing]}
         node.shaped = all(a.rank == b.rank for a, b in differing)
-        merged = dict(zip(differing, self._results(node, differing)))
+        merged = dict(zip(differing, self._results(node, differing))) | tests
 
         def lookup(a: Term, b: Term) -> Term:
             a, b = resolved(a), resolved(b)

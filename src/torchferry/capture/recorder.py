@@ -23,6 +23,7 @@ from torchferry.core import algebra as sym
 from torchferry.core import expr
 from torchferry.core.errors import ConversionError
 from torchferry.core.expr import Expr, Sym
+from torchferry.core.patching import patched
 
 aten = torch.ops.aten
 Args = Sequence[Any]
@@ -43,6 +44,7 @@ class Recorder(private.DispatchMode):
         self.tape, self.trail, self.memory, self.kernels = tape, trail, memory, kernels
         #: The function mode, which recipes and decompositions in Python need for their sizes.
         self.surface: Any = contextlib.nullcontext()
+        self.is_resting = False
         self._disguising = False
         self._open: list[Any] = []
         self._refusals = itertools.count()
@@ -83,7 +85,15 @@ class Recorder(private.DispatchMode):
         with private.no_function_modes(), private.no_dispatch_modes():
             yield
 
+    @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        """Inside the block nothing is recorded. Unlike `aside`, it need not nest with the model's own blocks."""
+        with patched(self, "is_resting", True), patched(self.trail, "active", False):
+            yield
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if self.is_resting:
+            return operator(*tree_map(hint, args), **tree_map(hint, kwargs or {}))
         disguising, self._disguising = self._disguising, False
         try:
             with private.no_function_modes():

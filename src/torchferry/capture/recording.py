@@ -119,7 +119,9 @@ class Studio:
         """`accepted` says that a plain run succeeds, so that a failure is ours, and a rewrite may mend it."""
         for _ in range(_REWRITES):
             take = _Take(self, feed, forced)
+            self.rewriter.hooks.plans.deleted.clear()
             recording = take.run()
+            self.rewriter.hooks.plans.learn_from(recording.error)
             suspects = take.trail.pinning | (_passed_through(recording.error) if accepted else set())
             if not self.rewriter.add(suspects):
                 break
@@ -179,7 +181,7 @@ class _Take:
         plain_parameter, plain_deepcopy = torch.nn.Parameter.__new__, torch.Tensor.__deepcopy__
 
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread:
+            if threading.get_ident() != thread or self.recorder.is_resting:
                 return plain_call(module, *args, **kwargs)
             frame = self.trail.enter(self.studio.modules.get(id(module), self.trail.frames[-1].module))
             start, writes = next(self.memory.clock), len(self.memory.written)
@@ -227,7 +229,7 @@ class _Take:
             yield
 
     def _kernel(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not kernel.keep:
+        if not kernel.keep or self.recorder.is_resting:
             return kernel.run_equivalent(args, kwargs)
         with patched(kernel.owner, "interceptor", None), patched(self.studio.rewriter.hooks, "recorder", None):
             result, kept = custom.keep(self.recorder, kernel, args, kwargs, len(self.kept))

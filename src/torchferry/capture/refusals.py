@@ -71,3 +71,19 @@ def complex_result(where: Origin | None) -> ConversionError:
         where,
         "Turn it into real numbers with torch.view_as_real; for an output, that can be done in --post.",
     )
+
+
+def shared_list(name: str, where: Origin | None) -> ConversionError:
+    return ConversionError(
+        f"This loop appends to `{name}` a number of times that varies, and the list is read under another name.",
+        where,
+        "Return the list from the function that fills it, or fix the loop's length.",
+    )
+
+
+def left_behind(where: Origin | None) -> ConversionError:
+    return ConversionError(
+        "A tensor from inside this loop is used after it, and none of the loop's variables leads to it.",
+        where,
+        "Keep it in a variable or an attribute, not in a global or a closure; or fix the loop's length.",
+    )

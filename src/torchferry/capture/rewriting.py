@@ -16,10 +16,12 @@ import inspect
 import linecache
 import types
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 
 from torchferry.capture.hooks import Hooks
+from torchferry.capture.loops import syntax
+from torchferry.capture.loops.plans import Site
 
 _PLACEHOLDER = "<torchferry's hooks>"
 _FUTURES = __future__.annotations.compiler_flag
@@ -30,6 +32,9 @@ Place = tuple[str, str, int]
 
 
 class _Transformer(ast.NodeTransformer):
+    def __init__(self, rolls: bool) -> None:
+        self.rolls = rolls
+
     def _through(self, hook: str, value: ast.expr, *others: ast.expr) -> ast.expr:
         method = ast.Attribute(ast.Constant(_PLACEHOLDER), hook, ast.Load())
         for node in (method.value, method):
@@ -38,7 +43,8 @@ class _Transformer(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        node.func = self._through("call", node.func)
+        if not (isinstance(node.func, ast.Attribute) and getattr(node.func.value, "value", None) == _PLACEHOLDER):
+            node.func = self._through("call_lazily" if self.rolls else "call", node.func)
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
@@ -58,7 +64,7 @@ class _Transformer(ast.NodeTransformer):
         uses_index = any(isinstance(part, ast.Name) and part.id == ast.unparse(loop.target) for part in parts)
         is_arithmetic = uses_index and all(isinstance(part, _ARITHMETIC) for part in parts)
         self.generic_visit(node)
-        if len(node.generators) > 1 or loop.ifs or loop.is_async or not is_arithmetic:
+        if self.rolls or len(node.generators) > 1 or loop.ifs or loop.is_async or not is_arithmetic:
             return node
         loop.iter = self._through("each", loop.iter)
         return self._through("collected", node)
@@ -75,6 +81,8 @@ class Rewriter:
         self.hooks = Hooks()
         self._tried: set[Place] = set()
         self._trees: dict[str, ast.Module] = {}
+        #: The lines in functions whose loops may be rolled.
+        self._rolling: set[tuple[str, int]] = set()
         self._swaps: dict[types.FunctionType, tuple[CodeType, CodeType]] = {}
 
     def add(self, codes: Iterable[CodeType]) -> bool:
@@ -84,12 +92,34 @@ class Rewriter:
             if _place(code) not in self._tried:
                 found |= {_place(plain): (plain, hooked) for plain, hooked in self._rewrite(code)}
                 self._tried.update(found, [_place(code)])
-        count = len(self._swaps)
+        before = dict(self._swaps)
         for function in gc.get_objects() if found else ():
             pair = found.get(_place(function.__code__)) if type(function) is types.FunctionType else None
             if pair and _outline(pair[0]) == _outline(function.__code__):  # or the file has changed since its import
-                self._swaps.setdefault(function, (function.__code__, pair[1]))
-        return len(self._swaps) > count
+                self._swaps[function] = (function.__code__, pair[1])
+        return self._swaps != before
+
+    def roll(self, callers: Sequence[tuple[CodeType, int]], is_test: bool) -> bool:
+        """Lets the next loop around a line become a Loop. False if none is left to try.
+
+        A size that became a plain number needs only its function rewritten, as a loop over it then rolls by itself.
+        """
+        for code, line in callers:
+            loops = [x for holder in self._holders(code) for x in ast.walk(holder) if isinstance(x, syntax.LOOPS)]
+            around = [x for x in reversed(loops) if x.lineno <= line <= (x.end_lineno or 0)] if is_test else []
+            sites = [
+                Site(code.co_filename, x.lineno, x.col_offset) for x in sorted(around, key=syntax.exits, reverse=True)
+            ]
+            new = next((site for site in sites if site not in self.hooks.plans.chosen), None)
+            is_rewritten = all((code.co_filename, x.lineno) in self._rolling for x in loops)
+            if new or not (is_rewritten or is_test):
+                self.hooks.plans.chosen.update([new] if new else [])
+                if not is_rewritten:
+                    self._rolling |= {(code.co_filename, x.lineno) for x in loops}
+                    self._tried.discard(_place(code))
+                    self.add([code])
+                return True
+        return False
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -102,7 +132,7 @@ class Rewriter:
                 function.__code__ = original
             self.hooks.forget()
 
-    def _rewrite(self, code: CodeType) -> list[tuple[CodeType, CodeType]]:
+    def _holders(self, code: CodeType) -> list[ast.stmt]:
         """The whole function or method around the code, as a comprehension is made anew at each call of that."""
 
         def around(statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -113,15 +143,24 @@ class Rewriter:
         for holder in holders:
             if isinstance(holder, ast.ClassDef):
                 holder.body = around(holder.body) or holder.body
+        return holders
+
+    def _rewrite(self, code: CodeType) -> list[tuple[CodeType, CodeType]]:
+        holders, file = self._holders(code), code.co_filename
+
+        def hooked(holder: ast.stmt) -> ast.stmt:
+            rolls = any((file, x.lineno) in self._rolling for x in ast.walk(holder) if isinstance(x, syntax.LOOPS))
+            holder = copy.deepcopy(holder)
+            holder = syntax.Roller(file, _PLACEHOLDER, self.hooks.sites).visit(holder) if rolls else holder
+            return _Transformer(rolls).visit(holder)  # type: ignore[no-any-return]
 
         def compiled(statements: list[ast.stmt]) -> CodeType:
             with warnings.catch_warnings(action="ignore"):
                 return compile(ast.Module(statements, []), code.co_filename, "exec", code.co_flags & _FUTURES, True)
 
-        hooked = self._with_hooks(compiled([_Transformer().visit(copy.deepcopy(holder)) for holder in holders]))
-        return [
-            pair for pair in zip(_nested(compiled(holders)), _nested(hooked)) if pair[0].co_flags & inspect.CO_OPTIMIZED
-        ]
+        versions = compiled(holders), self._with_hooks(compiled(list(map(hooked, holders))))
+        pairs = zip(*(sorted(_nested(version), key=_place) for version in versions))
+        return [pair for pair in pairs if pair[0].co_flags & inspect.CO_OPTIMIZED]
 
     def _tree(self, file: str) -> ast.Module:
         if file not in self._trees:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torchferry.capture import arrays, idioms, operators, private, refusals, repeats, subscripts
 from torchferry.capture.operators import pooling, recurrent, repeating, spectra
 from torchferry.capture.recorder import Recorder
-from torchferry.capture.scalars import is_symbolic
+from torchferry.capture.scalars import hint, is_symbolic
 
 aten = torch.ops.aten
 
@@ -74,7 +74,9 @@ class Surface(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, result = kwargs or {}, NotImplemented
-        if function in self._answers:
+        if self.recorder.is_resting:
+            args, kwargs = private.tree_map(hint, (args, kwargs))
+        elif function in self._answers:
             result = self._answers[function](*args, **kwargs)
         elif function in self._rewrites:
             with self:

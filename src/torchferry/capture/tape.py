@@ -46,6 +46,8 @@ class Tape:
         self.origin: Callable[[], Origin | None] = lambda: None
         #: The dtype of the result of the torch operator that is being translated.
         self.dtype = FLOAT
+        #: For the index of a rolled `range`, where that starts and stops.
+        self.spans: dict[Expr, tuple[Sym, ...]] = {}
         self._made: dict[Hashable, tuple[Sequence[Term], list[Expr]]] = {}
         self._constants: dict[Hashable, list[Term]] = {}
 
@@ -151,18 +153,24 @@ class Tape:
 
     def carried(self, key: Hashable, types: Sequence[tuple[ir.DataType, Sequence[Sym]]]) -> list[Term]:
         """What a Loop's body is written in terms of: the number of the turn, and a state of the given types."""
-        return self.special((CARRIED, key, *types), Node(CARRIED), [(INT64, ()), *types])
+        return self.special((CARRIED, key, *types), Node(CARRIED, origin=self.origin()), [(INT64, ()), *types])
 
     def loop(
-        self, count: Term | None, carried: Sequence[Term], first: Sequence[Term], body: Sequence[Term]
+        self,
+        count: Term | None,
+        carried: Sequence[Term],
+        first: Sequence[Term],
+        body: Sequence[Term],
+        turns: Sym = None,
     ) -> list[Term]:
-        """The last state. `body` is whether to go on, and then the next state."""
+        """The last state, and the stacks. `body` is whether to go on, the next state, and an item for each stack."""
         inputs = (count, self.literal(True), *first)
         node = Node("Loop", inputs, {"carried": list(carried), "body": list(body)}, self.origin())
         types = [
             (x.dtype, [None if size == size_of(x, axis) else size for axis, size in enumerate(x.dims)])
             for x in carried[1:]
         ]
+        types += [(x.dtype, [turns, *x.dims]) for x in body[len(carried) :]]
         return self.special(("Loop", *inputs, *carried, *body), node, types)
 
     def _attribute(self, value: Any) -> Any:

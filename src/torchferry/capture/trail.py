@@ -35,6 +35,8 @@ class Choice:
     origin: Origin | None
     #: The outcomes of the tests on data that led here.
     route: dict[Expr, bool]
+    #: The functions of the model that were running, from the innermost, each with its line.
+    callers: list[tuple[CodeType, int]]
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Ending:
 
 @dataclass
 class Frame:
-    """One module call. `history` identifies all that decided the state of the program so far."""
+    """One module call, or a loop's turn. `history` identifies all that decided the state of the program so far."""
 
     module: str
     history: int
@@ -81,10 +83,10 @@ class Trail:
     def here(self) -> Origin | None:
         return origin.calling(self.base, self.frames[-1].module)
 
-    def enter(self, module: str) -> Frame:
+    def enter(self, module: str, mark: Hashable = None) -> Frame:
         caller = self.frames[-1]
         caller.calls += 1
-        self.frames.append(Frame(module, self._after(caller.history, caller.calls)))
+        self.frames.append(Frame(module, self._after(caller.history, (caller.calls, mark, None))))
         return self.frames[-1]
 
     def leave(self) -> None:
@@ -147,7 +149,8 @@ class Trail:
         if not any(subject in frame.decided for frame in self.frames):
             frame = self.frames[-1]
             frame.decided.add(subject)
-            frame.steps.append(Choice(subject, value, self.here(), dict(self._route)))
+            callers = [(x.f_code, x.f_lineno) for x in self._callers(True) if origin.is_users(x.f_code.co_filename)]
+            frame.steps.append(Choice(subject, value, self.here(), dict(self._route), callers))
             frame.history = self._after(frame.history, (subject, value))
 
     def _after(self, history: int, event: Hashable) -> int:

@@ -124,7 +124,20 @@ def broadcast_tensors(op: Tape, tensors: Sequence[Term]) -> list[Term]:
 
 @translates("slice")
 def slice_(op: Tape, x: Term, dim: int, start: Sym, end: Sym, step: Sym) -> Term:
-    return op.slice(x, dim, 0 if start is None else start, shapes.END if end is None else end, step)
+    part = op.slice(x, dim, 0 if start is None else start, shapes.END if end is None else end, step)
+    if step == 1 and start is not None and end is not None and _is_inside(op, start, end, x.dims[dim]):
+        return op.with_dims(part, [sym.sub(end, start) if axis == dim % x.rank else n for axis, n in enumerate(x.dims)])
+    return part
+
+
+def _is_inside(op: Tape, start: Sym, end: Sym, size: Sym) -> bool:
+    """Whether a window of fixed width that moves with a loop's index never meets an edge."""
+    for index, (first, stop) in op.spans.items():
+        before, width = sym.sub(start, index), sym.sub(end, start)
+        if type(before) is int and type(width) is int and width >= 0:
+            margins = sym.add(first, before), sym.sub(size, sym.add(stop, before + width - 1))
+            return all(type(margin) is int and margin >= 0 for margin in margins)
+    return False
 
 
 @inverts("slice")

@@ -1,0 +1,131 @@
+"""Drives one run of a rewritten loop. One turn is recorded for all; the later ones only give the real values."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torchferry.capture.loops import sequences
+from torchferry.capture.loops.body import Body
+from torchferry.capture.loops.places import Places
+from torchferry.capture.loops.plans import CannotRoll, Plans, Replan, Site
+from torchferry.capture.recorder import Recorder
+from torchferry.capture.scalars import hint, is_symbolic
+
+PREFIX = "_torchferry_"  # of the variables that the rewriting adds
+_DIVERTED_TURNS = 256  # a loop that was forced past its end may never find another
+
+
+class Turns:
+    """Iterating gives each turn's item. Before a turn, and at the end, the caller assigns `given` and deletes `gone`."""
+
+    def __init__(self, site: Site, items: Any, frame: FrameType, recorder: Recorder | None, plans: Plans) -> None:
+        self.site, self.items, self.frame, self.recorder, self.plans = site, items, frame, recorder, plans
+        self.given: dict[str, Any] = {}
+        self.gone: set[str] = set()
+        #: What a comprehension has made so far.
+        self.made: Any = []
+        self._goes_on: Any = False
+        self._steps = self._all()
+
+    def __enter__(self) -> Turns:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._steps.close()  # type: ignore[attr-defined]
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        """A `while` begins with a turn without an item, which only evaluates the condition."""
+        return self._steps
+
+    def go_on(self, test: Any = True) -> None:
+        """A turn that ends without this has met a `break`."""
+        self._goes_on = bool(test)
+
+    def keep(self, item: Any) -> None:
+        self.made.append(item)
+
+    def _turn(self, items: list[Any]) -> Iterator[list[Any]]:
+        self._goes_on = False
+        yield items
+        self.given, self.gone = {}, set()
+
+    def _all(self) -> Iterator[list[Any]]:
+        site, items = self.site, self.items
+        if items is None:
+            yield from self._turn([])
+            items = itertools.count() if self._goes_on else ()
+        is_wanted = self.recorder and site not in self.plans.given_up
+        is_wanted = is_wanted and (site in self.plans.chosen or sequences.is_dynamic(items))
+        if is_wanted and (rows := sequences.rows_of(items)) is not None:
+            try:
+                yield from self._rolled(rows)
+            except CannotRoll as reason:
+                self.plans.given_up[site] = str(reason)
+                raise Replan from None
+            return
+        for item in items:
+            yield from self._turn([item])
+            if not self._goes_on:
+                return
+
+    def _rolled(self, rows: sequences.Rows) -> Iterator[list[Any]]:
+        assert self.recorder is not None
+        trail = self.recorder.trail
+        plan = self.plans.of(self.site, (trail.frames[-1].history, trail.frames[-1].calls))
+        for index in range(plan.peeled + 1):
+            if rows.size is not None and not rows.size > index:
+                return
+            if index < plan.peeled:
+                yield from self._turn([rows.item(index)])
+                if not self._goes_on:
+                    return
+        fleeting = self.site.assigned - plan.lasting
+        self.plans.deleted |= dict.fromkeys(fleeting, plan)
+        count = None if rows.size is None else rows.size - plan.peeled
+        body = Body(self.recorder, self.site, plan, self._places(fleeting), count)
+        with body.recording() as turn:
+            self._prepare(body.given, fleeting)
+            self._note_bounds(turn + plan.peeled, rows)
+            yield from self._turn([rows.item(turn + plan.peeled)])
+            body.end(self._places(fleeting), self._goes_on)
+        with self.recorder.resting():
+            self._prepare(body.real_lists(self._places(fleeting)), frozenset())
+            limit = hint(rows.size) or (_DIVERTED_TURNS if trail.diverted else sys.maxsize)
+            for index in range(plan.peeled + 1, limit):
+                if not self._goes_on:
+                    break
+                yield from self._turn([rows.item(index)])
+        self._prepare(self.given | body.finish(self._places(fleeting)), fleeting)
+
+    def _note_bounds(self, index: Any, rows: sequences.Rows) -> None:
+        if self.recorder and isinstance(self.items, range | sequences.idioms.Range):
+            bounds = (self.items.start, self.items.stop, self.items.step) if type(self.items) is range else None
+            start, stop, step = bounds or self.items.bounds  # type: ignore[union-attr]
+            if not is_symbolic(step) and step > 0:
+                self.recorder.tape.spans[rows.item(index).node.expr] = tuple(
+                    x.node.expr if is_symbolic(x) else x for x in (start, stop)
+                )
+
+    def _variables(self) -> dict[str, Any]:
+        own = {name: value for name, value in self.frame.f_locals.items() if not isinstance(value, Turns)}
+        return own | self.given | {PREFIX: self.made}
+
+    def _places(self, fleeting: frozenset[str]) -> Places:
+        return Places({name: value for name, value in self._variables().items() if name not in fleeting})
+
+    def _prepare(self, given: dict[str, Any], fleeting: frozenset[str]) -> None:
+        self.given, self.gone = given, self._variables().keys() & fleeting
+        self.made = given.pop(PREFIX, self.made)
+
+
+def comprehension(turns: Turns, finished: list[Any]) -> Iterator[tuple[Turns, Any]]:
+    with contextlib.closing(iter(turns)) as steps:  # type: ignore[type-var]
+        for [item] in steps:
+            yield turns, item
+            turns.go_on()
+    finished.append(turns.made)

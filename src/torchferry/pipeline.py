@@ -100,12 +100,13 @@ class Delivery:
 
     def _publish(self, candidate: Candidate, verifier: Verifier | None) -> Result:
         backend, path = self.order.backend, self.order.path
-        interface = self._interface(
-            candidate.model, candidate, bool(verifier and not candidate.twin and not backend.twin)
-        )
-        if not interface.verified:
+        is_whole = not backend.twin and (not candidate.twin or candidate.twin_is_whole)
+        interface = self._interface(candidate.model, candidate, bool(verifier and is_whole))
+        if candidate.twin or not interface.verified:
             with staging.writing(path):
                 backend.write(candidate.model, self.stage, interface, self.runner)
+        if verifier and candidate.twin and is_whole:
+            verifier.try_once(self.stage)
         self.keep_cases(None if candidate.twin else verifier)
         self.journal.take_in(candidate.journal)
         self.journal.notes += backend.advice(path, interface)

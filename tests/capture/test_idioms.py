@@ -6,7 +6,6 @@ import threading
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import IMAGE, ROWS, Apply, convert_right
 from torch import nn
 from torch.autograd import Variable
@@ -157,9 +156,8 @@ def in_a_thread(x):
     ("function", "words"),
     [
         (in_a_thread, "does not match"),
-        (lambda x: x + torch.randn_like(x), "random numbers"),
-        (lambda x: x * torch.unique_consecutive(x.long(), dim=1).shape[1], "no translation"),
-        (lambda x: F.dropout(x, 0.5), "random numbers"),
+        (lambda x: torch.linalg.eigvals(x[:, :2]).real, "no translation"),
+        (lambda x: torch.fft.fft(x), "view_as_real"),
         (lambda x: x + np.random.rand(), "different outputs"),
     ],
 )

@@ -189,10 +189,10 @@ def test_an_axis_that_the_weights_fix(tmp_path):
 
 
 def looping(x):
-    total = x[:, 0]
+    pairs = []
     for step in range(1, x.shape[1]):
-        total = total * 0.5 + x[:, step]
-    return total
+        pairs.append((x[:, step - 1], x[:, step]))
+    return sum(a * b for a, b in pairs)
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from torchferry.capture import refusals
+from torchferry.capture import draws, refusals
 from torchferry.capture.likeness import Region
 from torchferry.capture.sizing import Sizer
 from torchferry.capture.terms import (
     CARRIED,
     CONSTANT,
+    DRAW,
     INPUT,
     REFUSED,
     SIZES,
@@ -34,8 +35,9 @@ from torchferry.graph import builder, editing, operators
 from torchferry.graph.builder import Value
 
 
-def assemble(inputs: Sequence[Term], outputs: Mapping[str, Term], valid: Region) -> ir.Model:
-    shared = _Shared(valid)
+def assemble(inputs: Sequence[Term], outputs: Mapping[str, Term], valid: Region, replayed: bool = False) -> ir.Model:
+    """If `replayed`, noise is read from the table that the model's verification uses."""
+    shared = _Shared(valid, replayed)
     scope = _Scope(shared, None)
     for term in inputs:
         scope.declare(term, Value(name=term.name))
@@ -52,8 +54,8 @@ def assemble(inputs: Sequence[Term], outputs: Mapping[str, Term], valid: Region)
 
 
 class _Shared:
-    def __init__(self, valid: Region) -> None:
-        self.valid = valid
+    def __init__(self, valid: Region, replayed: bool) -> None:
+        self.valid, self.replayed = valid, replayed
         self.constants: dict[Term, Value] = {}
         self._names: dict[Expr, str] = {}
         self._certain: dict[Node, set[Node]] = {}
@@ -165,6 +167,9 @@ class _Scope:
             raise refusals.left_behind(node.origin)
         assert node.op != INPUT
         self._current = node
+        if node.op == DRAW:
+            self.declare(node.outputs[0], self._noise(node.outputs[0], **node.attrs))
+            return
         attrs: dict[str, Any] = node.attrs
         inputs: list[Value | None]
         if node.op == "Reshape" and not node.domain and (plain := self._plain_shape(node.outputs[0])) is not None:
@@ -181,6 +186,16 @@ class _Scope:
         made = functools.partial(self.add, domain=node.domain, count=len(node.outputs))(node.op, *inputs, **attrs)
         for term, value in zip(node.outputs, [made] if len(node.outputs) == 1 else made):
             self.declare(term, value)
+
+    def _noise(self, term: Term, kind: str, offset: int) -> Any:
+        shape, table = self.value(term.source), draws.table(kind)
+        if self.shared.replayed:
+            end = self.add("Add", self.add("ReduceProd", shape, keepdims=0) if term.rank else np.int64(1), offset)
+            places = self.add("Mod", self.add("Range", offset, end, 1), len(table))
+            return self.add("Reshape", self.add("Gather", table, places), shape, allowzero=1)
+        if term.rank and term.source.fixed is not None:
+            return self.add(f"Random{kind}", shape=list(term.dims))
+        return self.add(f"Random{kind}Like", self.add("ConstantOfShape", shape))
 
     def _branch(self, name: str, results: Sequence[Term]) -> ir.Graph:
         inner = _Scope(self.shared, self)

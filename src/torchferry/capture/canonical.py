@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from torchferry.capture import stock
+from torchferry.capture import draws, refusals, stock
 from torchferry.capture.assembly import assemble
 from torchferry.capture.exploring import Explorer
 from torchferry.capture.likeness import Region
 from torchferry.capture.merging import Merger
 from torchferry.capture.recording import Manner
 from torchferry.capture.tape import INT64
-from torchferry.capture.terms import CARRIED, Node, Term, ordered, resolved
+from torchferry.capture.terms import CARRIED, DRAW, Node, Term, ordered, resolved
 from torchferry.capture.trail import Choice
 from torchferry.capture.ways import Census
 from torchferry.core import algebra as sym
 from torchferry.core import limits
-from torchferry.core.errors import ConversionError, MissingOperatorError
+from torchferry.core.errors import ConversionError, MissingOperatorError, shorten
 from torchferry.core.expr import Expr
 from torchferry.core.result import Journal
 from torchferry.sources.subject import Subject
@@ -34,6 +34,12 @@ def capture(subject: Subject, manner: Manner, accept_limits: bool) -> Candidate:
             census = explorer.explore()
         except MissingOperatorError as error:
             return _last_resort(subject, explorer, error)
+        except refusals.Drawn:
+            if subject.replay or not draws.are_free(subject.run, subject.example):
+                raise
+            subject.replay = draws.Replay
+            subject.expected = subject.run(subject.example)
+            continue
         domain = explorer.domain
         valid = np.any([census.covered, *(gap.mask for gap in census.gaps)], 0)
         stuck = [name for name in domain.names if len(np.unique(domain.column(name)[valid])) == 1]
@@ -106,6 +112,12 @@ def _merged(subject: Subject, explorer: Explorer, census: Census, journal: Journ
     captured = Candidate(
         _plan(explorer, census), ModelReference(subject), journal, model=assemble(inputs, named, valid)
     )
+    if noisy := dict.fromkeys(node.origin.place for node in ordered(outputs) if node.op == DRAW and node.origin):
+        journal.warn(
+            f"The model draws random numbers in eval mode, at {shorten(list(noisy))}. The file draws its own. It was "
+            "verified with the same draws on both sides."
+        )
+        captured.twin, captured.twin_is_whole = assemble(inputs, named, valid, replayed=True), True
     kept = explorer.recordings[0].kept
     subject.compat.kernels.check_kept([call.name for call in kept])
     if kept:
@@ -123,7 +135,8 @@ def _merged(subject: Subject, explorer: Explorer, census: Census, journal: Journ
             "No runtime here has the custom nodes, so only the rest was checked, with PyTorch's results in their place."
         )
         captured.reference, captured.plan.crossings = ModelReference(subject, kept=True), []
-        captured.twin = assemble([*inputs, *(fed for call in kept for fed in call.inputs)], named, valid)
+        captured.twin = assemble([*inputs, *(fed for call in kept for fed in call.inputs)], named, valid, True)
+        captured.twin_is_whole = False
     return captured
 
 

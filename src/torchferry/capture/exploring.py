@@ -11,7 +11,7 @@ from types import CodeType
 
 import numpy as np
 
-from torchferry.capture import refusals, ways
+from torchferry.capture import counts, refusals, ways
 from torchferry.capture.likeness import Follow, Region, covers
 from torchferry.capture.loops.plans import Replan
 from torchferry.capture.recording import Manner, Recording, Studio
@@ -117,7 +117,11 @@ class Explorer:
         gap.fork.attempts += 1
         first = gap.fork.recording
         if gap.fork.choice.subject.opaque and (self.domain.at(first.sizes) & mask).any():
-            self._record([first.feed], gap.route, "")
+            subject = gap.fork.choice.subject
+            wanted = gap.route.get(subject, gap.fork.choice.value)
+            turning = counts.turning(subject, wanted, first.sizes, first.known) if gap.fork.attempts == 1 else {}
+            route = {test: value for test, value in gap.route.items() if turning.keys().isdisjoint(counts.atoms(test))}
+            self._record([first.feed], route, "", {**first.counts, **turning})
             return
         # A run that crosses many guards at once saves others, and the most general graph is likely among those.
         crossed = np.sum([np.zeros(len(mask)), *(self._open(other) for other in gaps), *self._news()], 0) * mask
@@ -174,10 +178,12 @@ class Explorer:
         finally:
             self.studio.rewriter.add(found)
 
-    def _record(self, feeds: list[Feed], forced: Mapping[Expr, bool], label: str) -> None:
+    def _record(
+        self, feeds: list[Feed], forced: Mapping[Expr, bool], label: str, pretended: Mapping[Expr, int] | None = None
+    ) -> None:
         """Takes the first of the inputs that a plain run accepts. If there is none, the recording shows why."""
         probe = next(filter(None, (self._plain_run(feed, label) for feed in feeds)), None)
-        recording = self.studio.record(probe.feed if probe else feeds[0], forced, probe is not None)
+        recording = self.studio.record(probe.feed if probe else feeds[0], forced, probe is not None, pretended)
         if recording.error is None and probe is None and not recording.diverted:
             self._failed.append(recording.sizes)
             return
@@ -222,7 +228,11 @@ class Explorer:
             self.domain.values(test)[self.domain.at(recording.sizes)].all() for test in way.requirements
         )
         way.failures += not explained
-        if way.end is None and not explained and (recording.failed_in_python or way.failures >= ways.FAILURES):
+        if (
+            way.end is None
+            and not explained
+            and (recording.failed_in_python or recording.counts or way.failures >= ways.FAILURES)
+        ):
             way.end = Closed(origin.raising(recording.error))
         elif not explained:
             self._failed.append(recording.sizes)

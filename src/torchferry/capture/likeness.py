@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.capture.terms import CONSTANT, INPUT, RESHAPES, SIZES, Term, nested, ordered, resolved
+from torchferry.capture.terms import CONSTANT, DRAW, INPUT, RESHAPES, SIZES, Term, nested, ordered, resolved
 from torchferry.core import algebra as sym
 from torchferry.core.domain import Domain, Mask
 from torchferry.core.expr import Expr, Sym, axis_names, is_opaque
@@ -97,7 +97,14 @@ def covers(
 def _operand_pairs(a: Term, b: Term, region: Region) -> list[tuple[Term, Term]] | None:
     x, y = a.node, b.node
     alike = (x.op, x.domain, x.outputs.index(a), len(x.inputs)) == (y.op, y.domain, y.outputs.index(b), len(y.inputs))
-    if not alike or not x.inputs or nested(x) or repr(x.attrs) != repr(y.attrs) or not region.equal(a.dims, b.dims):
+    if (
+        not alike
+        or not x.inputs
+        or nested(x)
+        or x.op == DRAW
+        or repr(x.attrs) != repr(y.attrs)
+        or not region.equal(a.dims, b.dims)
+    ):
         return None
     if any((first is None) != (second is None) for first, second in zip(x.inputs, y.inputs)):
         return None
@@ -170,7 +177,9 @@ def _value(term: Term, region: Region, follow: Follow) -> np.ndarray | None:
 
     nodes = ordered([term], follow)
     if any(
-        node.domain or node.op in (INPUT, "If", "Loop") or not (node.inputs or node.outputs[0].content is not None)
+        node.domain
+        or node.op in (INPUT, DRAW, "If", "Loop")
+        or not (node.inputs or node.outputs[0].content is not None)
         for node in nodes
     ):
         return None

@@ -9,7 +9,7 @@ import numpy as np
 from torchferry.capture import refusals
 from torchferry.capture.likeness import Region, covers
 from torchferry.capture.tape import BOOL, Tape
-from torchferry.capture.terms import CONSTANT, RESHAPES, SIZES, Node, Term, nested, resolved
+from torchferry.capture.terms import CONSTANT, DRAW, RESHAPES, SIZES, Node, Term, nested, resolved
 from torchferry.capture.trail import Ending
 from torchferry.capture.ways import Census, Decision, Fork, Tree
 from torchferry.core import algebra as sym
@@ -130,7 +130,7 @@ class _Zipper:
         if a.content is not None or b.content is not None:
             return _are_sizes(a, b)
         x, y = a.node, b.node
-        if not x.inputs or nested(x) or not (x.shaped and y.shaped):
+        if not x.inputs or nested(x) or x.op == DRAW or not (x.shaped and y.shaped):
             return False
         if (x.op, x.domain, frozen(x.attrs), x.outputs.index(a)) != (
             y.op,

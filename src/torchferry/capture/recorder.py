@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchferry.capture import operators, private, refusals, torchlib
+from torchferry.capture import draws, operators, private, refusals, torchlib
 from torchferry.capture.memory import DTYPES, Memory, View
 from torchferry.capture.operators.movement import reshape_back
 from torchferry.capture.private import Disguised, tree_leaves, tree_map
 from torchferry.capture.scalars import Scalar, expression, hint, is_symbolic, wrap
 from torchferry.capture.tape import BOOL, DOUBLE, FLOAT, INT64, Random, Tape, Untranslatable
-from torchferry.capture.terms import REFUSED, Node, Term
+from torchferry.capture.terms import DRAW, REFUSED, Node, Term
 from torchferry.capture.trail import Trail
 from torchferry.compat.kernels import Kernels
 from torchferry.core import algebra as sym
@@ -45,6 +45,8 @@ class Recorder(private.DispatchMode):
         #: The function mode, which recipes and decompositions in Python need for their sizes.
         self.surface: Any = contextlib.nullcontext()
         self.is_resting = False
+        #: Whether random numbers are recorded, and not refused.
+        self.replays = False
         self._disguising = False
         self._open: list[Any] = []
         self._refusals = itertools.count()
@@ -112,10 +114,14 @@ class Recorder(private.DispatchMode):
         if name in ("item", "_local_scalar_dense"):
             return self.item(args[0])
         rule, recipe = operators.RULES.get(name), operators.RECIPES.get(name)
-        draws = torch.Tag.nondeterministic_seeded in operator.tags and not operators.knows(name.removesuffix("_"))
-        live = draws or any(map(self.is_live, tree_leaves((args, kwargs))))
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags and not operators.knows(name.removesuffix("_"))
+        if is_random and self.replays:
+            result = self.again(operator, draws.drawn, (self._noise, name, *args), kwargs)
+            if result is not NotImplemented:
+                return result
+        live = is_random or any(map(self.is_live, tree_leaves((args, kwargs))))
         if any(written for _, _, written, _ in private.parameters_of(operator)):
-            return self._mutate(operator, name, args, kwargs, live, draws)
+            return self._mutate(operator, name, args, kwargs, live, is_random)
         if recipe and (live or name in operators.VIEW_RECIPES):
             if name in operators.CHECKED_RECIPES:
                 self._run(operator, None, args, kwargs)
@@ -125,14 +131,27 @@ class Recorder(private.DispatchMode):
         result = self._run(operator, rule, args, kwargs)
         if not live:
             return self._constant(operator, name, args, kwargs, result)
-        if draws:
+        if is_random:
             return self.refused(result, args, refusals.random_numbers(name, self.trail.here()))
         try:
             return self._translated(operator, name, args, kwargs, result)
-        except Random:
+        except Random as reason:
+            if self.replays:
+                return self._decomposed(operator, name, args, kwargs, result, reason)
             return self.refused(result, args, refusals.random_numbers(name, self.trail.here()))
         except Untranslatable as reason:
             return self._decomposed(operator, name, args, kwargs, result, reason)
+
+    def _noise(self, kind: str, shape: Sequence[Any]) -> Tensor:
+        frame, dims = self.trail.frames[-1], [expression(size) for size in shape]
+        frame.draws += 1
+        with self.aside():
+            inputs = (self.tape.literal(dims, INT64), *filter(None, (each.turn for each in self.trail.frames)))
+            node = Node(DRAW, inputs, {"kind": kind, "offset": draws.offset()}, self.trail.here())
+            result = draws.replayed(kind, [hint(size) for size in shape])
+            [term] = self.tape.special((DRAW, frame.history, frame.draws, *inputs), node, [(FLOAT, dims)])
+            self.memory.bind(result, term)
+        return result
 
     def again(self, operator: Any, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Runs Python code that stands for an operator, and records what that does."""
@@ -185,6 +204,8 @@ class Recorder(private.DispatchMode):
         terms = self._apply(operator, operators.RULES.get(name), args, kwargs, outputs[0])
         if len(terms) != len(outputs):
             raise Untranslatable("")
+        for term, output in zip(terms, outputs):
+            self.recount(term, output)
         terms = [term and self.fitted(term, output) for term, output in zip(terms, outputs)]
         tests = self.memory.depends_on_layout(args[0]) if name in _COPY_OR_VIEW else []
         if args and result is args[0]:
@@ -199,6 +220,13 @@ class Recorder(private.DispatchMode):
         if tests:
             self.memory.doubt(args[0], result, tests)
         return result
+
+    def recount(self, term: Term | None, real: Tensor) -> None:
+        """Cuts a new tensor, or fills it with zeros, to the counts that this run pretends."""
+        for axis, size in enumerate(term.dims if term and term.rank == real.dim() else ()):
+            if (count := self.trail.counts.get(size, real.shape[axis])) != real.shape[axis]:
+                zeros = real.new_zeros(*real.shape[:axis], count, *real.shape[axis + 1 :])
+                real.data = torch.cat([real, zeros], axis).narrow(axis, 0, count).clone()
 
     def fitted(self, term: Term, real: Tensor) -> Term:
         """The real result gives a term its dtype, checks its shape, and tells the sizes that follow no formula."""
@@ -287,14 +315,14 @@ class Recorder(private.DispatchMode):
         strides = [sym.product(dims[axis + 1 :]) for axis in range(len(dims))]
         return Disguised(value, *([self.number(size) for size in sizes] for sizes in (dims, strides)))
 
-    def _mutate(self, operator: Any, name: str, args: Args, kwargs: Kwargs, live: bool, draws: bool) -> Any:
+    def _mutate(self, operator: Any, name: str, args: Args, kwargs: Kwargs, live: bool, is_random: bool) -> Any:
         declared = private.parameters_of(operator)
         given = dict(zip((parameter for parameter, *_ in declared), args)) | kwargs
         written = [parameter for parameter, _, is_written, _ in declared if is_written]
         targets = tree_leaves([given.get(parameter) for parameter in written])
         reshapes = torch.Tag.inplace_view in operator.tags
         pure = operators.pure_form(name, by_keyword=written[0] in kwargs)
-        if pure is not None and (reshapes or (live and not draws)):
+        if pure is not None and (reshapes or (live and not is_random)):
             options = {key: value for key, value in kwargs.items() if key not in written}
             news = tree_leaves(self.again(operator, pure, args, options))
             for target, new in zip(targets, news):
@@ -302,7 +330,9 @@ class Recorder(private.DispatchMode):
             return targets[0] if len(targets) == 1 else tuple(targets)
         result = operator(*tree_map(hint, args), **tree_map(hint, kwargs))
         error = (
-            refusals.random_numbers(name, self.trail.here()) if draws else refusals.missing(name, "", self.trail.here())
+            refusals.random_numbers(name, self.trail.here())
+            if is_random
+            else refusals.missing(name, "", self.trail.here())
         )
         for target in filter(torch.is_tensor, targets):
             self.memory.write(target, self._refusal(error, target, self.memory.dims(target)) if live else None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dis
+import re
 import sys
 import threading
 import traceback
@@ -18,26 +19,27 @@ import onnx_ir as ir
 import torch
 
 from torchferry.capture import arrays, custom, hooks, idioms, private, refusals, script
-from torchferry.capture.memory import Memory
+from torchferry.capture.memory import DTYPES, Memory
 from torchferry.capture.recorder import Recorder
 from torchferry.capture.rewriting import Rewriter
 from torchferry.capture.scalars import expression, is_symbolic
 from torchferry.capture.surface import Surface
-from torchferry.capture.tape import Tape, Untranslatable
-from torchferry.capture.terms import INPUT, JOIN, Node, Term
+from torchferry.capture.tape import FLOAT, Tape, Untranslatable
+from torchferry.capture.terms import INPUT, JOIN, Node, Term, size_of
 from torchferry.capture.trail import Choice, Ending, Frame, Requirement, Trail
 from torchferry.compat.kernels import Kernel
 from torchferry.core import algebra as sym
 from torchferry.core import origin
 from torchferry.core.contract import Axes
 from torchferry.core.errors import MismatchError
-from torchferry.core.expr import Expr
+from torchferry.core.expr import Expr, Sym, is_opaque
 from torchferry.core.interface import Sizes
 from torchferry.core.patching import patched
 from torchferry.core.reference import Feed, Outputs, Rejected
 from torchferry.sources import trees
 from torchferry.sources.subject import Subject, to_numpy
 
+_EMPTY = re.compile(r"non-empty (TensorList|list of Tensors)|numel\(\) == 0|non-zero size|with size 0|of 0 elements")
 _REWRITES = 8  # rounds of rewriting before a recording is taken as it is
 
 
@@ -66,6 +68,9 @@ class Recording:
     values: Outputs = field(default_factory=dict)
     kept: list[custom.Kept] = field(default_factory=list)
     error: BaseException | None = None
+    #: The values of the sizes and numbers that follow the data, and those of them that were pretended.
+    known: Mapping[Expr, object] = field(default_factory=dict)
+    counts: Mapping[Expr, int] = field(default_factory=dict)
 
     @property
     def outputs(self) -> list[Term]:
@@ -81,6 +86,9 @@ class Recording:
 
     @property
     def failed_on_purpose(self) -> bool:
+        """Or as PyTorch does wherever there is nothing to stack or to take the greatest of."""
+        if 0 in self.counts.values() and _EMPTY.search(str(self.error)):
+            return True
         last = self._traceback()[-1]
         return self.failed_in_python and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
@@ -115,10 +123,14 @@ class Studio:
             term.name = name
             self.inputs.append(term)
 
-    def record(self, feed: Feed, forced: Mapping[Expr, bool], accepted: bool) -> Recording:
+    def record(
+        self, feed: Feed, forced: Mapping[Expr, bool], accepted: bool, counts: Mapping[Expr, int] | None = None
+    ) -> Recording:
         """`accepted` says that a plain run succeeds, so that a failure is ours, and a rewrite may mend it."""
         for _ in range(_REWRITES):
             take = _Take(self, feed, forced)
+            take.trail.counts, take.trail.diverted = counts or {}, bool(counts)
+            take.trail.hints.known |= take.trail.counts
             self.rewriter.hooks.plans.deleted.clear()
             recording = take.run()
             self.rewriter.hooks.plans.learn_from(recording.error)
@@ -141,6 +153,7 @@ class _Take:
         self.memory = Memory(studio.tape, self.subject.snapshot, studio.weights, self.trail.test)
         self.recorder = Recorder(studio.tape, self.trail, self.memory, self.subject.compat.kernels)
         self.recorder.surface = Surface(self.recorder)
+        self.recorder.replays = self.subject.replay is not None
         self.kept: list[custom.Kept] = []
 
     def run(self) -> Recording:
@@ -150,13 +163,15 @@ class _Take:
             with self.subject.fresh(), torch.inference_mode():
                 tensors = self.subject.tensors(self.feed)
                 for tensor, term in zip(tensors, self.studio.inputs):
-                    self.memory.bind(tensor, term)
+                    self.memory.bind(tensor, self.studio.tape.cast(term, DTYPES[tensor.dtype]))
                 for name in set(self.studio.manner.ones) & self.sizes.keys():
                     self.trail.decide(sym.eq(self.studio.axes.symbol(name), 1), self.sizes[name] == 1)
                 with self._watching():
                     result = self.subject.invoke(tensors)
                 outputs = [torch.as_tensor(leaf) for _, leaf in trees.results(_without_arrays(result))]
-                root.ending = Ending((), [self.memory.term(output) for output in outputs])
+                terms = [self.memory.term(output) for output in outputs]
+                widened = [self.studio.tape.cast(x, FLOAT) if x.dtype == ir.DataType.BFLOAT16 else x for x in terms]
+                root.ending = Ending((), widened)
                 values = dict(zip(self.subject.output_names, map(to_numpy, outputs)))
                 _drop_broken_requirements(root, self.trail)
         except Rejected as rejection:
@@ -173,7 +188,10 @@ class _Take:
             if not last:
                 raise MismatchError("The model returns another number of tensors while it is recorded.")
             raise refusals.unexplored(last[0].subject, last[0].origin, "its sides return different numbers of tensors")
-        return Recording(self.sizes, self.feed, root, self.trail.diverted, values, self.kept, error)
+        trail = self.trail
+        return Recording(
+            self.sizes, self.feed, root, trail.diverted, values, self.kept, error, trail.hints.known, trail.counts
+        )
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -256,9 +274,22 @@ class _Take:
             if (root := memory.cell(leaf).root).born > start and sharers[root] == 1
         }
 
+        given = {size for _, x in beside if isinstance(x, torch.Tensor) for size in memory.dims(x)}
+        is_on_data = any(isinstance(step, Choice) and step.subject.opaque for step in frame.flat())
+        #: Each count that the data gave inside the call, with the first result and axis that has it.
+        own: dict[Sym, tuple[int, int]] = {}
+        for index, tensor in enumerate(joined.values() if is_on_data else ()):
+            for axis, size in enumerate(memory.dims(tensor)):
+                if size not in given and (size == 0 or is_opaque(size)):
+                    own.setdefault(size, (index, axis))
+
         def described(leaf: Any) -> Hashable:
             if id(leaf) in joined:
-                return list(joined).index(id(leaf)), leaf.dtype, memory.dims(leaf)
+                return (
+                    list(joined).index(id(leaf)),
+                    leaf.dtype,
+                    tuple(own.get(size, size) for size in memory.dims(leaf)),
+                )
             if isinstance(leaf, torch.Tensor):
                 return (
                     memory.read(memory.cell(leaf))
@@ -275,6 +306,10 @@ class _Take:
             (JOIN, caller.history, caller.calls, signature), Node(JOIN), [(x.dtype, x.dims) for x in results]
         )
         for tensor, join in zip(joined.values(), joins):
+            sizes = zip(memory.dims(tensor), join.dims)
+            join.dims = tuple(size_of(joins[own[old][0]], own[old][1]) if old in own else new for old, new in sizes)
+            self.recorder.recount(join, tensor)
+            self.trail.hints.known |= {size: real for size, real in zip(join.dims, tensor.shape) if is_opaque(size)}
             memory.bind(tensor, join)
         return Ending(signature, results, joins)
 

@@ -34,9 +34,14 @@ def raw_memory(where: Origin | None) -> ConversionError:
     )
 
 
+class Drawn(ConversionError):
+    """An output depends on random numbers that are not replayed."""
+
+
 def random_numbers(name: str, where: Origin | None) -> ConversionError:
-    return ConversionError(
-        f"The model draws random numbers in eval mode ({name}), so no file can be shown to match it.",
+    return Drawn(
+        f"The model draws random numbers in eval mode ({name}), from a seed or generator of its own, or in a way that "
+        "cannot be replayed. So no file can be shown to match it.",
         where,
         "Pass the noise as an input, or switch it off with the model's own option.",
     )

@@ -21,6 +21,7 @@ CONSTANT = "Constant"
 SIZES = "Sizes"  # a small tensor whose elements are expressions
 JOIN = "Join"  # the result of a module call that has branches inside; `target` says what it stands for
 CARRIED = "Carried"  # inside a Loop: the number of the turn, then the state that the turn begins with
+DRAW = "Draw"  # noise, of the shape that its first input gives; the others are the turns of the Loops around it
 REFUSED = "Refused"  # cannot be translated, which matters only if an output depends on it
 
 #: These keep the order of the elements.

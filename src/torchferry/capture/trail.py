@@ -59,6 +59,9 @@ class Frame:
     decided: set[Expr] = field(default_factory=set)
     required: set[Expr] = field(default_factory=set)
     calls: int = 0
+    draws: int = 0
+    #: For a loop's turn, the term of its number.
+    turn: Term | None = None
 
     @property
     def branches(self) -> bool:
@@ -74,6 +77,8 @@ class Trail:
         self.frames = [Frame("", 0)]
         #: Whether a test on data was given another answer than the true one.
         self.diverted = False
+        #: Sizes that follow the data, and are to have these values whatever the data says.
+        self.counts: Mapping[Expr, int] = {}
         #: The functions in which a size or a value became a plain number.
         self.pinning: set[CodeType] = set()
         self.base: FrameType | None = None
@@ -83,10 +88,10 @@ class Trail:
     def here(self) -> Origin | None:
         return origin.calling(self.base, self.frames[-1].module)
 
-    def enter(self, module: str, mark: Hashable = None) -> Frame:
+    def enter(self, module: str, turn: Term | None = None) -> Frame:
         caller = self.frames[-1]
         caller.calls += 1
-        self.frames.append(Frame(module, self._after(caller.history, (caller.calls, mark, None))))
+        self.frames.append(Frame(module, self._after(caller.history, (caller.calls, turn, None)), turn=turn))
         return self.frames[-1]
 
     def leave(self) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from torchferry.capture import counts
 from torchferry.capture.recording import Recording
 from torchferry.capture.trail import RAISED, Choice, Ending, Frame, Requirement
 from torchferry.core import algebra as sym
@@ -117,6 +118,8 @@ class _Flow:
     condition: Sym
     #: At the end of a call, the last fork inside it.
     fork: Fork | None = None
+    #: The outcomes that tests on data have had for all of it.
+    given: tuple[tuple[Expr, bool], ...] = ()
 
 
 class Census:
@@ -150,7 +153,7 @@ class Census:
             for test, where in way.requirements.items():
                 if not (holds := self.domain.values(test))[flow.mask].all():
                     self._demands.append((flow.condition, test, where))
-                    flow = _Flow(flow.mask & holds, flow.condition)
+                    flow = replace(flow, mask=flow.mask & holds)
             if not flow.mask.any():
                 return None
             if isinstance(way.end, Fork):
@@ -173,7 +176,7 @@ class Census:
                         {key: self._walk(after[key], each, each.fork, route, exits) for key, each in returns.items()},
                     )
                 [(signature, returned)] = returns.items()
-                way, flow, fork = way.end.after[signature], _Flow(returned.mask, flow.condition), returned.fork
+                way, flow, fork = way.end.after[signature], replace(flow, mask=returned.mask), returned.fork
             else:
                 return self._finish(way, flow, fork, route, exits)
 
@@ -187,9 +190,13 @@ class Census:
         }
         if subject.opaque:
             route = route | fork.choice.route
-            if subject.kind is not bool or len(fork.ways) == 1:
+            other = (*flow.given, (subject, not fork.choice.value))
+            if subject.kind is not bool or (len(fork.ways) == 1 and counts.are_possible(other)):
                 self.gaps.append(Gap(fork, flow.mask, route | {subject: not fork.choice.value}, flow.condition))
-            return [(tests[value], way, flow, route | {subject: value}) for value, way in fork.ways.items()]
+            return [
+                (tests[value], way, replace(flow, given=(*flow.given, (subject, value))), route | {subject: value})
+                for value, way in fork.ways.items()
+            ]
         values, rest = self.domain.values(subject), flow.mask
         for value, way in fork.ways.items():
             if (mask := flow.mask & (values == value)).any():
@@ -198,7 +205,11 @@ class Census:
                     (
                         tests[value],
                         way,
-                        _Flow(mask, flow.condition if everyone else sym.all_of(flow.condition, tests[value])),
+                        _Flow(
+                            mask,
+                            flow.condition if everyone else sym.all_of(flow.condition, tests[value]),
+                            given=flow.given,
+                        ),
                         route,
                     )
                 )

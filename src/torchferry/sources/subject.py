@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class Subject:
         tensors = dict(zip(names, (tensor for _, tensor in found)))
         _check_tensors(self.model, tensors)
         self._devices = [tensor.device for tensor in tensors.values()]
+        self._bfloats = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16}
         self.example: Feed = {name: to_numpy(tensor) for name, tensor in tensors.items()}
         self.axes = binding.bind_axes(tensors, self.paths, given.dynamic, given.ranges)
         self.samples: list[Feed] = []
@@ -41,6 +42,8 @@ class Subject:
         self.witnessed: list[tuple[Feed, Outputs]] = []
         self.snapshot = self._as_given = Snapshot(self.model)
         self.changes_itself = False
+        #: Makes the context in which a plain run's random numbers are the same each time.
+        self.replay: Callable[[], Any] | None = None
         #: For the file's metadata: how an image is prepared, and the names of the classes.
         self.image: dict[str, Any] = {}
         self.labels: list[str] = []
@@ -84,7 +87,10 @@ class Subject:
 
     def tensors(self, feed: Feed) -> list[torch.Tensor]:
         """A copy of each input, on the device that the example's was on."""
-        return [torch.tensor(array, device=device) for array, device in zip(feed.values(), self._devices)]
+        copies = [torch.tensor(array, device=device) for array, device in zip(feed.values(), self._devices)]
+        return [
+            x.bfloat16() if name in self._bfloats and x.dtype == torch.float32 else x for name, x in zip(feed, copies)
+        ]
 
     def invoke(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Calls the model on these very tensors. For use inside `fresh`."""
@@ -98,7 +104,8 @@ class Subject:
 
     def evaluate(self, feed: Feed) -> Outputs:
         """The model's outputs on copies of the inputs. For use inside `fresh`."""
-        return self._named(self.invoke(self.tensors(feed)))
+        with self.replay() if self.replay else contextlib.nullcontext():
+            return self._named(self.invoke(self.tensors(feed)))
 
     def run(self, feed: Feed) -> Outputs:
         with self.fresh():
@@ -138,6 +145,8 @@ class Subject:
             if leaf is not None and not any(kept[: len(path)] == path for kept in paths):
                 place = "".join(f"[{key!r}]" for key in path)
                 self.journal.warn(f"result{place} is no tensor but {type(leaf).__name__}, so it is not an output.")
+        if self._bfloats or any(leaf.dtype == torch.bfloat16 for _, leaf in trees.results(result)):
+            self.journal.note("Runtimes take and return no bfloat16, so such inputs and outputs are float32.")
         inputs = list(self.example)
         self.output_names = binding.choose_names(trees.names(paths, "output", inputs), given, "output", inputs)
 
@@ -195,7 +204,7 @@ def _check_tensors(model: torch.nn.Module, example: Mapping[str, torch.Tensor]) 
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise UsageError(f"The model's '{name}' has no values yet.", hint="Load its weights, or run it once.")
     for name, tensor in example.items():
-        if tensor.layout != torch.strided or tensor.is_complex() or tensor.dtype == torch.bfloat16:
+        if tensor.layout != torch.strided or tensor.is_complex():
             raise ConversionError(
                 (
                     f"The input '{name}' is a {tensor.layout} tensor of {_dtype_name(tensor)}, which a "
@@ -212,9 +221,9 @@ def _dtype_name(tensor: torch.Tensor) -> str:
 def to_numpy(value: torch.Tensor | np.ndarray) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value.copy()
-    if value.layout != torch.strided or value.dtype == torch.bfloat16:
+    if value.layout != torch.strided:
         raise ConversionError(
             f"An output is a {value.layout} tensor of {_dtype_name(value)}, which a runtime cannot return.",
             hint="Wrap the model in one that returns dense float32 tensors.",
         )
-    return np.array(value.numpy(force=True), order="C")
+    return np.array((value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True), order="C")

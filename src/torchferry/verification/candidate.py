@@ -30,7 +30,10 @@ class Standard:
 class Candidate(Standard):
     model: ir.Model
     #: For a graph with custom nodes: the same graph, in which their results are inputs and their arguments outputs.
+    #: For one that draws random numbers: the same graph, with the reference's draws.
     twin: ir.Model | None = None
+    #: Whether the twin leaves nothing unchecked but the runtime's generator.
+    twin_is_whole: bool = False
     #: Whether it comes from a file, and so is not in canonical form.
     imported: bool = False
     #: For the metadata: how an image is prepared, and the names of the classes.

@@ -85,6 +85,14 @@ class Verifier:
                 self.journal.warn(f"The output '{name}' is constant over all probes, so matching it proves little.")
         return self.checks
 
+    def try_once(self, path: Path) -> None:
+        """For a file whose values cannot be foretold."""
+        try:
+            self.runner.open(path)
+            self.runner.run(self.as_fed(self.trials[0].probe))
+        except RuntimeFailure as failure:
+            raise MismatchError(f"The file fails on the example. {failure.message}") from failure
+
     def as_in_file(self, array: np.ndarray) -> np.ndarray:
         return laid(array, TO_NHWC) if self.interface.channels_last else array
 

@@ -292,7 +292,19 @@ def dropout(op: Tape, x: Term, p: float, train: bool) -> Term:
 
 @recipe("rrelu")
 def rrelu(x: Tensor, lower: float, upper: float, training: bool, generator: Any) -> Tensor:
-    return torch.nn.functional.leaky_relu(x, (lower + upper) / 2) + (torch.rand_like(x) if training else 0)
+    if training:
+        return torch.where(x >= 0, x, x * torch.empty_like(x).uniform_(lower, upper, generator=generator))
+    return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+
+
+recipe("fmax")(lambda a, b: torch.where((a > b) | b.isnan(), a, b))
+recipe("fmin")(lambda a, b: torch.where((a < b) | b.isnan(), a, b))
+
+
+@recipe("logit", "special_logit")
+def logit(x: Tensor, eps: float | None) -> Tensor:
+    x = x if eps is None else torch.where(x < eps, eps, x.clamp_max(1 - eps))
+    return (x / (1 - x)).log()
 
 
 @recipe("glu")

@@ -36,7 +36,8 @@ def gather(op: Tape, x: Term, dim: int, indices: Term, **_: Any) -> Term | None:
 
 @translates("nonzero", "argwhere")
 def nonzero(op: Tape, x: Term) -> Term | None:
-    return op.Transpose(op.NonZero(op.cast(x, BOOL)), perm=[1, 0]) if x.rank else None
+    places = op.Transpose(op.NonZero(op.cast(op.reshape(x, x.dims or [1]), BOOL)), perm=[1, 0])
+    return op.slice(places, 1, 0, x.rank)
 
 
 @recipe("masked_select")
@@ -113,7 +114,12 @@ def index_put(op: Tape, x: Term, indices: Indices, values: Term, accumulate: boo
 
 @translates("scatter")
 def scatter(op: Tape, x: Term, dim: int, indices: Term, source: Any, *, reduce: str | None = None) -> Term | None:
-    if not x.rank or indices.rank != x.rank or (isinstance(source, Term) and source.rank != x.rank):
+    if not all(each.rank for each in (x, indices, source) if isinstance(each, Term)):
+        x1, indices, source = (
+            op.reshape(each, each.dims or [1]) if isinstance(each, Term) else each for each in (x, indices, source)
+        )
+        return (result := scatter(op, x1, dim, indices, source, reduce=reduce)) and op.reshape(result, x.dims)
+    if indices.rank != x.rank or (isinstance(source, Term) and source.rank != x.rank):
         return None
     updates = op.cast(source) if isinstance(source, Term) else op.full(indices.dims, source)
     for axis, size in enumerate(indices.dims):

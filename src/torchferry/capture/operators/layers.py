@@ -78,6 +78,12 @@ def convolution(
         "dilations": dilations,
         "group": groups,
     }
+    if transposed and any(more >= step for more, step in zip(spread(extra, rank), spread(stride, rank))):
+        # Runtimes take no output padding as large as the stride, which dilation allows.
+        ends = [more - pad for more, pad in zip(spread(extra, rank), pads)]
+        whole = op.ConvTranspose(x, weight, **attrs | {"pads": None})
+        cut = op.Pad(whole, [0, 0, *(-pad for pad in pads[:rank]), 0, 0, *ends])
+        return op.Add(cut, op.reshape(bias, [-1, *[1] * rank])) if bias else cut
     if transposed:
         return op.ConvTranspose(x, weight, bias, output_padding=spread(extra, rank), **attrs)
     return op.Conv(x, weight, bias, **attrs)
@@ -129,6 +135,13 @@ def layer_norm(op: Tape, x: Term, shape: Sequence[Sym], weight: Any, bias: Any, 
 def group_norm(op: Tape, x: Term, groups: Sym, weight: Any, bias: Any, eps: float, *_: Any) -> Term:
     op.need(sym.eq(sym.mod(x.dims[1], groups), 0))
     return op.GroupNorm(x, *_affine(op, x.dims[1:2], weight, bias), num_groups=groups, epsilon=float(eps))
+
+
+@recipe("native_group_norm")
+def group_norm_with_statistics(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> tuple[Tensor, ...]:
+    groups, eps = sizes[-2:]
+    variance, mean = torch.var_mean(x.reshape(x.shape[0], groups, -1), 2, correction=0)
+    return torch.group_norm(x, groups, weight, bias, eps), mean, (variance + eps).rsqrt()
 
 
 @translates("rms_norm")

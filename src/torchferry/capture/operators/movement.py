@@ -12,10 +12,11 @@ from torch import Tensor
 
 from torchferry.capture import shapes
 from torchferry.capture.operators.registry import inverts, recipe, translates
+from torchferry.capture.scalars import compute, expression
 from torchferry.capture.tape import BOOL, INT64, Tape
 from torchferry.capture.terms import Term
 from torchferry.core import algebra as sym
-from torchferry.core.expr import Sym
+from torchferry.core.expr import Sym, is_opaque
 
 aten = torch.ops.aten
 
@@ -180,6 +181,9 @@ translates("select_scatter")(lambda op, x, source, *place: select_back(op, x, op
 @recipe("narrow", view=True)
 def narrow(x: Tensor, dim: int, start: Any, length: int) -> Tensor:
     start = start.item() if isinstance(start, Tensor) else start
+    if is_opaque(expression(start)) or is_opaque(expression(length)):  # the runtime finds what is out of range
+        start = compute("sym_min", compute("sym_max", -start, 0), 1) * x.shape[dim] + start
+        return aten.slice(x, dim, start, start + length)
     start = start + x.shape[dim] if start < 0 else start
     if length < 0 or start + length > x.shape[dim]:
         raise RuntimeError(f"start ({start}) + length ({length}) exceeds the size ({x.shape[dim]}).")
@@ -188,7 +192,7 @@ def narrow(x: Tensor, dim: int, start: Any, length: int) -> Tensor:
 
 @recipe("split_with_sizes", "unsafe_split_with_sizes", view=True)
 def pieces(x: Tensor, sizes: Sequence[int], dim: int) -> list[Tensor]:
-    if sum(sizes) != x.shape[dim]:
+    if not is_opaque(expression(sum(sizes) - x.shape[dim])) and sum(sizes) != x.shape[dim]:
         raise RuntimeError(f"The split sizes {sizes} must sum to {x.shape[dim]}.")
     return [aten.slice(x, dim, end - size, end) for size, end in zip(sizes, itertools.accumulate(sizes))]
 
@@ -199,6 +203,21 @@ def split(x: Tensor, size: Any, dim: int) -> list[Tensor]:
         return pieces(x, size, dim)
     count = max(int((x.shape[dim] + size - 1) // size), 1) if size else 1
     return [aten.slice(x, dim, index * size, (index + 1) * size) for index in range(count)]
+
+
+@recipe("tensor_split", view=True)
+def tensor_split(x: Tensor, places: Any, dim: int) -> Any:
+    places = places.tolist() if isinstance(places, Tensor) else places
+    if isinstance(places, int):
+        size, longer = x.shape[dim] // places, x.shape[dim] % places
+        places = [index * size + compute("sym_min", index, longer) for index in range(1, places)]
+    return [aten.slice(x, dim, start, end) for start, end in itertools.pairwise([None, *places, None])]
+
+
+@recipe("diagonal_scatter")
+def diagonal_scatter(x: Tensor, source: Tensor, *place: int) -> Tensor:
+    (result := x.clone()).diagonal(*place).copy_(source)
+    return result
 
 
 @recipe("chunk", "unsafe_chunk", view=True)
@@ -300,6 +319,12 @@ def pad(op: Tape, x: Term, amounts: Sequence[Sym], mode: str, value: Any = None)
             size, before, after = x.dims[axis], sym.maximum(before, 0), sym.maximum(after, 0)
             head = [op.slice(x, axis, sym.sub(size, before), size)] if before != 0 else []
             x = op.Concat(*head, x, op.slice(x, axis, 0, after), axis=axis)
+        return x
+    if mode == "replicate" and any(type(amount) is int and amount < 0 for amount in amounts):
+        for axis, (before, after) in enumerate(pairs):
+            places = op.Sub(op.arange(sym.total(x.dims[axis], before, after)), before)
+            places = op.Min(op.Max(places, 0), sym.sub(x.dims[axis], 1))
+            x = x if (before, after) == (0, 0) else op.Gather(x, places, axis=axis)
         return x
     widths = op.literal([pair[side] for side in (0, 1) for pair in pairs], INT64)
     if mode != "constant":

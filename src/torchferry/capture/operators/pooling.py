@@ -53,13 +53,15 @@ def max_pool_with_indices(
     return [_like(op, values, x), _like(op, op.Mod(places, sym.product(x.dims[-rank:])), x)]
 
 
-def avg_pool(
-    rank: int, op: Tape, x: Term, kernel: Any, stride: Any, padding: Any, ceil_mode: bool, *rest: Any
-) -> Term | None:
+def avg_pool(rank: int, op: Tape, x: Term, kernel: Any, stride: Any, padding: Any, ceil_mode: bool, *rest: Any) -> Term:
     count_padding, divisor = (*rest, None)[:2]
     window, images = _window(rank, kernel, stride, padding, ceil_mode), _batched(op, x, rank)
-    if divisor and window["ceil_mode"]:
-        return None
+    if divisor and window["ceil_mode"]:  # with zeros under the last windows, each is a whole one
+        counts = op.AveragePool(images, **window).dims[2:]
+        spans = zip(counts, window["strides"], window["kernel_shape"], window["pads"], images.dims[2:])
+        ends = [sym.total(sym.mul(sym.sub(n, 1), step), size - pad, sym.neg(old)) for n, step, size, pad, old in spans]
+        framed = op.Pad(images, [0, 0, *window["pads"][:rank], 0, 0, *ends])
+        return _like(op, avg_pool(rank, op, framed, kernel, stride, 0, False, True, divisor), x)
     counts_zeros = bool(divisor or count_padding) and any(window["pads"])
     pooled = op.AveragePool(images, count_include_pad=counts_zeros, **window)
     if counts_zeros and window["ceil_mode"]:
@@ -160,3 +162,19 @@ def pool_by_size(rank: int, reduce: Any, x: Tensor, kernel_size: Any, stride: An
         starts = torch.arange((x.shape[axis] - kernel) // step + 1, device=x.device) * step
         x = reduce(x[(slice(None),) * axis + (starts[:, None] + torch.arange(kernel, device=x.device),)], axis + 1)
     return x
+
+
+@recipe("fractional_max_pool2d", "fractional_max_pool3d", checked=True)
+def fractional_max_pool(x: Tensor, kernel: Sequence[int], size: Sequence[int], samples: Tensor) -> tuple[Tensor, ...]:
+    """Each plane has windows of its own, whose starts follow from one random number for each axis."""
+    rank = len(kernel)
+    planes = x.reshape(-1, math.prod(x.shape[-rank:]))
+    samples, places = samples.reshape(-1, rank), torch.zeros_like(planes[:, :1, None], dtype=torch.int64)
+    for axis, (old, new, width) in enumerate(zip(x.shape[-rank:], size, kernel)):
+        shift, steps = samples[:, 1 - axis if rank == 2 else axis, None], torch.arange(new, device=x.device)
+        stride = x.new_full((), old - width) / torch.sym_max(new - 1, 1)
+        starts = torch.where(steps == new - 1, old - width, ((steps + shift) * stride).long() - (shift * stride).long())
+        window = starts[:, None, :, None, None] + torch.arange(width, device=x.device)
+        places = (places[:, :, None, :, None] * old + window).flatten(3).flatten(1, 2)
+    values, best = planes.gather(1, places.flatten(1)).view(places.shape).max(2, keepdim=True)
+    return tuple(each.view(*x.shape[:-rank], *size) for each in (values, places.gather(2, best)))

@@ -77,6 +77,7 @@ def _scale(mode: str, old: Sym, new: Sym, factor: Any) -> Sym:
 def antialiased(mode: str, op: Tape, x: Term, size: Sequence[Sym] | None, align_corners: bool, *given: Any) -> Term:
     """A matrix of filter weights for each axis, as the windows of ONNX's Resize are not PyTorch's."""
     sizes, factors = _targets(op, x, size, given)
+    op.need(sym.any_of(sym.gt(sizes[1], 1), sym.eq(sizes[0], 1)))  # PyTorch repeats the first row of a lone column
     dtype, x = x.dtype, x if x.dtype.is_floating_point() else op.cast(x, FLOAT)
     for axis, (old, new, factor) in reversed(list(enumerate(zip(x.dims[2:], sizes, factors), 2))):
         step = sym.div(old, new) if factor is None else sym.div(1, factor)

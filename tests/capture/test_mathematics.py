@@ -1,0 +1,144 @@
+"""Operators that ONNX lacks, each against PyTorch on sizes that the example did not have."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import ROWS, Apply, assert_loaded_matches, assert_matches, convert_right
+from torch import fft, linalg, nn, special
+from torch.nn.utils import rnn
+
+import torchferry
+
+SHAPES = [(2, 12), (1, 9), (3, 31)]
+WINDOW = torch.hann_window(8)
+
+
+def rotated(x):
+    z = torch.view_as_complex(torch.stack([x, x.cos()], -1)) * torch.polar(torch.ones_like(x), x)
+    z.imag += 1
+    return torch.view_as_real((z.conj() / (z + 3j)).exp().cumsum(1) ** 2), z.abs(), z.angle(), z.sqrt().real
+
+
+def masked_spectrum(x):
+    spectrum = torch.stft(x, 8, 2, window=WINDOW, return_complex=True)
+    return torch.istft(spectrum * spectrum.abs().sigmoid(), 8, 2, window=WINDOW, length=x.shape[1])
+
+
+ON_ROWS = {
+    "complex": rotated,
+    "fft": lambda x: (torch.view_as_real(fft.fftshift(fft.fft2(x, norm="ortho"))), fft.hfft(x), fft.ifft(x, 7).imag),
+    "rfft": lambda x: fft.irfft(fft.rfft(x) * fft.rfftfreq(x.shape[1]), x.shape[1]),
+    "stft": masked_spectrum,
+    "scans": lambda x: (x.cumprod(1), *x.cummax(1), *x.cummin(0), x.logcumsumexp(1)),
+    "order": lambda x: (
+        *x.median(1),
+        *x.kthvalue(3, 1),
+        x.quantile(torch.tensor([0.1, 0.75]), 1),
+        x.round().mode(1)[0],
+    ),
+    "nan": lambda x: (x.log().nanmedian(1)[0], x.log().nanquantile(0.4, 1), torch.fmax(x.log(), x)),
+    "search": lambda x: (torch.searchsorted(x.sort(1)[0], x * 0.5), torch.bucketize(x, torch.tensor([-1.0, 0, 2]))),
+    "counts": lambda x: (
+        x.histc(5, -2, 2),
+        x.abs().long().flatten().bincount(),
+        torch.isin(x.long(), torch.tensor([1])),
+    ),
+    "unique": lambda x: (*x.round().unique(return_inverse=True, return_counts=True), x.sign().unique_consecutive()),
+    "scatter": lambda x: [
+        x.scatter_reduce(1, x.abs().long(), x.cos(), kind, include_self=False) for kind in ("mean", "prod", "amax")
+    ],
+    "masked": lambda x: x.masked_scatter(x > 0, x.flip(1)),
+    "special": lambda x: (special.i0e(9 * x), special.i1(x), special.erfcx(x.abs()), special.log_ndtr(9 * x)),
+    "inverse": lambda x: (
+        x.tanh().mul(0.99).erfinv(),
+        special.ndtri(x.sigmoid()),
+        (9 * x).abs().lgamma(),
+        x.exp().digamma(),
+    ),
+    "bits": lambda x: (*x.frexp(), x.copysign(-x), torch.gcd((x * 99).long(), torch.tensor(36))),
+    "distances": lambda x: (F.pdist(x.mT), torch.cdist(x.mT, x.mT + 1)),
+    "bags": lambda x: F.embedding_bag(x.abs().long(), torch.arange(40.0).view(20, 2), mode="mean"),
+}
+
+
+@pytest.mark.parametrize("name", ON_ROWS)
+def test_on_rows(tmp_path, name):
+    convert_right(tmp_path, ON_ROWS[name], SHAPES, ROWS)
+
+
+def nearest_rotation(a):
+    u, s, vh = linalg.svd(a)
+    return u @ vh, s
+
+
+def eigen(a):
+    values, vectors = linalg.eigh(a + a.mT)
+    return values, vectors * values[:, None].tanh() @ vectors.mT
+
+
+ON_MATRICES = {
+    "solve": lambda a: (linalg.solve(a, a.cos()), a.inverse(), a.det(), *a.slogdet()),
+    "triangles": lambda a: (
+        linalg.cholesky(a @ a.mT),
+        linalg.solve_triangular(a.flip(1), a, upper=False),
+        *linalg.qr(a),
+    ),
+    "svd": nearest_rotation,
+    "eigh": eigen,
+    "pinv": lambda a: (linalg.pinv(a[:, :2]), linalg.matrix_rank(a[:, :, :1] @ a[:, :1], atol=1e-3)),
+    "exp": lambda a: linalg.matrix_exp(a / 8),
+}
+
+
+@pytest.mark.parametrize("size", [3, 14])
+@pytest.mark.parametrize("name", ON_MATRICES)
+def test_on_matrices(tmp_path, name, size):
+    heavy = torch.eye(size).flip(0) * 3 * size**0.5
+    shapes = [(batch, size, size) for batch in (2, 1, 5)]
+    convert_right(tmp_path, lambda x: ON_MATRICES[name](x.tanh() + heavy), shapes, {"x": {0: "batch"}})
+
+
+def test_singular_vectors_themselves_are_refused(tmp_path):
+    with pytest.raises(torchferry.ConversionError, match="does not match"):
+        torchferry.convert(Apply(lambda x: linalg.svd(x)[0]), torch.randn(8, 4, 4), tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("corners", [False, True])
+def test_sampling_a_volume(tmp_path, padding, corners):
+    def sample(x):
+        return F.grid_sample(x, x.permute(0, 2, 3, 4, 1), padding_mode=padding, align_corners=corners)
+
+    convert_right(tmp_path, sample, [(2, 3, 4, 5, 3), (1, 3, 2, 7, 3)], {"x": {0: "batch", 2: "depth", 3: "height"}})
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_fractional_pooling(tmp_path, rank):
+    pool, samples = getattr(F, f"fractional_max_pool{rank}d"), torch.rand(2, 3, rank)
+    shapes = [(2, 3, size, *[9, 8][: rank - 1]) for size in (9, 14)]
+    model = Apply(lambda x: pool(x, 2, output_size=4, return_indices=True, _random_samples=samples))
+    convert_right(tmp_path, model, shapes, {"x": {2: "height"}})
+
+
+class Packing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.GRU(3, 4, 2, bidirectional=True)
+
+    def forward(self, x, lengths):
+        packed, last = self.layers(rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return *rnn.pad_packed_sequence(packed, padding_value=-1), last
+
+
+def test_packed_sequences(tmp_path):
+    model, dynamic = Packing(), {"x": {0: "time", 1: "batch"}, "lengths": {0: "batch"}}
+    example = (torch.randn(5, 3, 3), torch.tensor([2, 5, 3]))
+    result = torchferry.convert(model, example, tmp_path / "m.onnx", dynamic=dynamic)
+    assert_matches(result.files[0], model, torch.randn(9, 4, 3), torch.tensor([1, 7, 4, 6]))
+
+
+@pytest.mark.parametrize(("name", "options"), [("m.onnx", {"opset": 11}), ("m.pb", {}), ("m.tflite", {})])
+def test_one_decomposition_serves_every_target(tmp_path, name, options):
+    model = Apply(lambda x: (fft.rfft2(x).abs(), x.cumprod(1), linalg.inv(x.tanh() + 5 * torch.eye(4))))
+    result = torchferry.convert(model, torch.randn(2, 4, 4), tmp_path / name, dynamic={"x": {0: "batch"}}, **options)
+    assert_loaded_matches(result.files[0], model, [(3, 4, 4)])

@@ -1,0 +1,73 @@
+"""Random draws, and floats that runtimes have few kernels for."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import ROWS, Apply, assert_matches, run_file
+from torch import nn
+
+import torchferry
+
+
+def two_draws_a_turn(x):
+    for _ in range(x.size(0)):
+        x = x + torch.randn_like(x) - torch.randn_like(x)
+    return x / (2 * len(x)) ** 0.5
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + 2 * torch.randn_like(x),
+        lambda x: x + torch.rand(x.shape) * torch.rand(x.shape),
+        lambda x: F.dropout(x + 1, 0.3),
+        lambda x: torch.bernoulli(x.sigmoid() / 2),
+        lambda x: torch.normal(x + 1, 3.0),
+        lambda x: x + torch.randint(2, 7, x.shape),
+        lambda x: x + x.new_empty(x.shape).uniform_(-1, 3),
+        lambda x: F.gumbel_softmax(torch.stack([x, x + 1], -1))[..., 0],
+        lambda x: torch.multinomial(torch.stack([x.exp(), x.exp() * 3], -1).flatten(0, 1), 1),
+        lambda x: F.rrelu(x - 1, training=True),
+        two_draws_a_turn,
+    ],
+)
+def test_a_file_draws_from_the_models_distribution(tmp_path, function):
+    result = torchferry.convert(Apply(function), torch.randn(3, 5), tmp_path / "m.onnx", dynamic=ROWS)
+    assert result.verified and any("draws its own" in warning for warning in result.warnings)
+    x = torch.zeros(8, 20000)
+    [got], expected = run_file(result.files[0], x), function(x).numpy()
+    np.testing.assert_allclose(
+        [got.mean(), got.std()], [expected.mean(), expected.std()], atol=0.02 * expected.std() + 0.005
+    )
+
+
+def seeded(x):
+    torch.manual_seed(0)
+    return x + torch.randn(x.shape)
+
+
+@pytest.mark.parametrize("function", [seeded, lambda x: x + torch.randn(3, generator=torch.Generator().manual_seed(1))])
+def test_draws_from_the_models_own_seed_are_refused(tmp_path, function):
+    with pytest.raises(torchferry.ConversionError, match="seed or generator of its own"):
+        torchferry.convert(Apply(function), torch.randn(2, 3), tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_a_model_stored_in_another_float_converts(tmp_path, dtype):
+    layers = [nn.Conv2d(2, 8, 3), nn.GELU(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(72, 32), nn.LayerNorm(32)]
+    model, x = nn.Sequential(*layers).to(dtype), torch.randn(2, 2, 8, 8, dtype=dtype)
+    result = torchferry.convert(model, x, tmp_path / "m.onnx")
+    assert dtype == torch.float16 or any("computes in float32" in repair for repair in result.repairs)
+    [got] = run_file(result.files[0], x.float() if dtype == torch.bfloat16 else x)
+    np.testing.assert_allclose(got, model(x).detach().double(), atol=max(1e-5, 8 * torch.finfo(dtype).eps))
+
+
+def test_whole_numbers_follow_pytorch(tmp_path):
+    def arithmetic(x):
+        byte = x.to(torch.uint8)
+        return x // -3, x % -3, torch.fmod(x, 3), (x / 2).round(), byte * 7 - 200, (x > 0) + (x < -2), (x > 0) * 2.5
+
+    model = Apply(arithmetic)
+    result = torchferry.convert(model, torch.arange(6).view(2, 3), tmp_path / "m.onnx", dynamic=ROWS)
+    assert_matches(result.files[0], model, torch.arange(-300, 300).view(4, -1))

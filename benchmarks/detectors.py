@@ -1,6 +1,6 @@
 """torchvision's detectors, whole and with a dynamic image size, against PyTorch with detections and with none.
 
-Weights are seeded. The score threshold is put between the best scores of a photograph-like image and of a dim one.
+Weights are seeded. The score threshold is put where two of six images have no detection.
 """
 
 import argparse
@@ -9,11 +9,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import torch
 from torchvision.models import detection
 
 import torchferry
 
+SIZES = [(120, 160), (97, 131), (200, 110)]
 SMALL = {"min_size": 128, "max_size": 192}
 PROPOSALS = {"rpn_pre_nms_top_n_test": 100, "rpn_post_nms_top_n_test": 30, "box_detections_per_img": 10}
 MODELS = {
@@ -29,7 +31,13 @@ def image(height, width, contrast=1.0):
     return 0.5 + contrast * (0.8 * blobs + 0.2 * torch.rand(3, height, width) - 0.5)
 
 
+def is_class_head(key, weight):
+    is_ssd = "classification" in key and key.endswith(".1.weight") and weight.dim() == 4
+    return is_ssd or key.endswith(("cls_score.weight", "cls_logits.weight"))
+
+
 def build(name):
+    """Batch norm learns the images' statistics, and the class heads get wide weights, so that no scores tie."""
     torch.manual_seed(0)
     model = MODELS[name](weights_backbone=None, num_classes=4)
     for module in model.modules():
@@ -42,46 +50,34 @@ def build(name):
     if name == "ssdlite":
         model.head(list(features.values()))
     for key, weight in model.named_parameters():
-        if key.endswith(("cls_score.weight", "cls_logits.weight")) or (
-            "classification" in key and key.endswith(".1.weight") and weight.dim() == 4
-        ):
+        if is_class_head(key, weight):
             torch.nn.init.normal_(weight, std=3 / weight[0].numel() ** 0.5)
-    holder = getattr(model.eval(), "roi_heads", model)
-    holder.score_thresh = 0.0
-    bright, dim = (
-        min(model([image(*size, contrast)])[0]["scores"][place] for size in SIZES)
-        if place
-        else max(model([image(*size, contrast)])[0]["scores"][0] for size in SIZES)
-        for contrast, place in ((3.0, 2), (0.02, 0))
-    )
-    holder.score_thresh = float(bright + dim) / 2
-    return model
+    return model.eval()
 
 
-SIZES = [(120, 160), (97, 131), (200, 110)]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS))
-    for name in parser.parse_args().models:
-        model, start = build(name), time.perf_counter()
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "model.onnx"
-            torchferry.convert(model, ([image(*SIZES[0], 3.0)],), path, dynamic={"images_0": {1: "height", 2: "width"}})
-            seconds, counts = time.perf_counter() - start, []
-            import onnxruntime
-
-            session = onnxruntime.InferenceSession(path)
-        for x in (image(*size, contrast) for contrast in (3.0, 0.02) for size in SIZES):
-            [expected] = model([x])
-            for got, wanted in zip(session.run(None, {"images_0": x.numpy()}), expected.values(), strict=True):
-                np.testing.assert_allclose(got, wanted.numpy(), rtol=1e-4, atol=1e-3)
-            counts.append(len(expected["scores"]))
-        assert min(counts) == 0 < max(counts), counts
-        print(f"{name}: converted in {seconds:.0f} s; right with {counts} detections", flush=True)
+def check(name):
+    model = build(name)
+    head = getattr(model, "roi_heads", model)
+    head.score_thresh = 0.0
+    images = [image(*size, contrast) for contrast in (2.0, 0.1) for size in SIZES]
+    ranked = sorted((float(model([x])[0]["scores"][0]), index) for index, x in enumerate(images))
+    head.score_thresh = (ranked[1][0] + ranked[2][0]) / 2
+    with tempfile.TemporaryDirectory() as folder:
+        path, start, counts = Path(folder) / "model.onnx", time.perf_counter(), []
+        torchferry.convert(model, ([images[ranked[-1][1]]],), path, dynamic={"images_0": {1: "height", 2: "width"}})
+        seconds, session = time.perf_counter() - start, onnxruntime.InferenceSession(path)
+    for x in images:
+        [expected] = model([x])
+        for got, wanted in zip(session.run(None, {"images_0": x.numpy()}), expected.values(), strict=True):
+            np.testing.assert_allclose(got, wanted.numpy(), rtol=1e-4, atol=1e-3, strict=True)
+        counts.append(len(expected["scores"]))
+    assert min(counts) == 0 < max(counts), counts
+    print(f"{name}: converted in {seconds:.0f} s; right with {counts} detections", flush=True)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
     with torch.no_grad():
-        main()
+        for each in parser.parse_args().models:
+            check(each)

@@ -209,7 +209,7 @@ LEAKED = []
 def leaking(x):
     LEAKED.clear()
     for t in range(x.size(1)):
-        LEAKED.append(x[:, t])
+        LEAKED.append(x[:, t] * 2)
     return LEAKED[0] + LEAKED[-1]
 
 
@@ -231,12 +231,13 @@ def with_text(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "words"), [(leaking, "used after it"), (sharing, "another name"), (with_text, "`name` is not")]
+    ("function", "words"),
+    [(leaking, "used after it|does not match"), (sharing, "another name"), (with_text, "`name` is not")],
 )
 def test_state_that_cannot_be_carried_is_refused(tmp_path, function, words):
     with pytest.raises(torchferry.ConversionError, match=words) as raised:
         torchferry.convert(Apply(function), torch.randn(2, 4), tmp_path / "m.onnx", dynamic=ROWS)
-    assert "test_loops.py" in raised.value.where
+    assert "test_loops.py" in str(raised.value)
 
 
 def best_or_nothing(x):

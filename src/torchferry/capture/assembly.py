@@ -56,6 +56,7 @@ def assemble(inputs: Sequence[Term], outputs: Mapping[str, Term], valid: Region,
 class _Shared:
     def __init__(self, valid: Region, replayed: bool) -> None:
         self.valid, self.replayed = valid, replayed
+        self.seeds = np.random.default_rng(0)
         self.constants: dict[Term, Value] = {}
         self._names: dict[Expr, str] = {}
         self._certain: dict[Node, set[Node]] = {}
@@ -101,7 +102,7 @@ class _Scope:
     """The main graph, one side of an If, or the body of a Loop."""
 
     def __init__(self, shared: _Shared, outer: _Scope | None) -> None:
-        self.shared = shared
+        self.shared, self._is_nested = shared, outer is not None
         self.nodes: list[ir.Node] = []
         self.values: dict[Term, Value] = dict(outer.values) if outer else {}
         self.sizer: Sizer = Sizer(self.add, self.value, outer.sizer if outer else None)
@@ -193,9 +194,11 @@ class _Scope:
             end = self.add("Add", self.add("ReduceProd", shape, keepdims=0) if term.rank else np.int64(1), offset)
             places = self.add("Mod", self.add("Range", offset, end, 1), len(table))
             return self.add("Reshape", self.add("Gather", table, places), shape, allowzero=1)
+        # ONNX Runtime seeds a node by its place in its own graph, so one in a subgraph might repeat another's numbers.
+        seed = {"seed": float(self.shared.seeds.integers(2**24))} if self._is_nested else {}
         if term.rank and term.source.fixed is not None:
-            return self.add(f"Random{kind}", shape=list(term.dims))
-        return self.add(f"Random{kind}Like", self.add("ConstantOfShape", shape))
+            return self.add(f"Random{kind}", shape=list(term.dims), **seed)
+        return self.add(f"Random{kind}Like", self.add("ConstantOfShape", shape), **seed)
 
     def _branch(self, name: str, results: Sequence[Term]) -> ir.Graph:
         inner = _Scope(self.shared, self)

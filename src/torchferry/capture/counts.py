@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from torchferry.core import algebra as sym
 from torchferry.core import expr
-from torchferry.core.expr import Evaluator, Expr
+from torchferry.core.expr import Evaluator, Expr, Sym
 from torchferry.core.interface import Sizes
 
+Outcomes = tuple[tuple[Expr, bool], ...]
 _EVERY = np.concatenate([np.arange(2**16), 2 ** np.arange(16, 40)])
 
 
@@ -30,14 +33,43 @@ def turning(test: Expr, outcome: bool, sizes: Sizes, known: Mapping[Expr, object
     return {}
 
 
-def are_possible(outcomes: tuple[tuple[Expr, bool], ...]) -> bool:
-    """False if the last of these tests is on one count alone, and no count gives it and those before their outcomes."""
+def are_possible(outcomes: Outcomes) -> bool:
+    """False if the last of these tests is on one count alone, and no count gives them all their outcomes."""
     subjects = atoms(outcomes[-1][0])
-    if len(subjects) != 1 or subjects[0].op != "dim":
-        return True
-    evaluate = Evaluator({})
-    evaluate.known[subjects[0]] = _EVERY
-    related = [(test, outcome) for test, outcome in outcomes if atoms(test) == subjects]
+    return len(subjects) != 1 or (values := _possible(subjects[0], outcomes)) is None or bool(values.size)
+
+
+def _possible(count: Expr, outcomes: Outcomes) -> np.ndarray | None:
+    """None where trying numbers cannot tell."""
+    related = [(test, outcome) for test, outcome in outcomes if atoms(test) == [count]]
     numbers = [abs(x) for test, _ in related for x in expr.parts(test) if not isinstance(x, Expr)]
-    fits = np.all([evaluate(test) == outcome for test, outcome in related], 0)
-    return bool(fits.any()) or max(numbers, default=0) > 2**15
+    if count.op != "dim" or max(numbers, default=0) > 2**15:
+        return None
+    values = _EVERY[: int(min(_most(_room(count), outcomes), len(_EVERY))) + 1] if _room(count) is not None else _EVERY
+    for test, outcome in related:
+        values = values[_at(test, count, values) == outcome]
+    return values
+
+
+def _at(value: Sym, count: Expr, values: np.ndarray) -> Any:
+    evaluate = Evaluator({})
+    evaluate.known[count] = values
+    return evaluate(value)
+
+
+def _room(count: Expr) -> Sym:
+    """The number of elements or boxes among which the count was taken."""
+    term = count.args[0]
+    if term.node.op == "NonZero":
+        return sym.product(term.source.dims)
+    return (
+        term.source.dims[1] if term.node.op == "NonMaxSuppression" and term.node.inputs[1].dims[:2] == (1, 1) else None
+    )
+
+
+def _most(size: Sym, outcomes: Outcomes) -> float:
+    if not isinstance(size, Expr):
+        return float(size)
+    inner = atoms(size)
+    values = _possible(inner[0], outcomes) if len(inner) == 1 else None
+    return np.inf if values is None else float(np.max(_at(size, inner[0], values), initial=0))

@@ -122,7 +122,7 @@ def _essence(term: Term, region: Region, follow: Follow) -> Term:
 
 def _passed_on(term: Term, region: Region) -> Term | None:
     node = term.node
-    if node.domain or not node.inputs:
+    if node.domain or not node.inputs or nested(node):
         return None
     if node.op == "If":
         outcome = region.constant(term.source.content.item()) if term.source.content is not None else None

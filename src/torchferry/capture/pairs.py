@@ -21,7 +21,7 @@ _PARTS = {T.COMPLEX64: T.FLOAT, T.COMPLEX128: T.DOUBLE}
 #: Linear in all their complex inputs together.
 _LINEAR = frozenset(
     """Add Sub Neg Identity Reshape Squeeze Unsqueeze Flatten Transpose Expand Tile Slice Concat Gather GatherElements
-    GatherND ScatterElements ScatterND Pad Where Trilu ReduceSum ReduceMean CumSum""".split()  # noqa: SIM905
+    GatherND ScatterElements ScatterND Pad Roll Where Trilu ReduceSum ReduceMean CumSum""".split()  # noqa: SIM905
 )
 #: Linear in each of two inputs.
 _BILINEAR = frozenset({"Mul", "MatMul", "Einsum"})

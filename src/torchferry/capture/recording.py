@@ -87,7 +87,8 @@ class Recording:
     @property
     def failed_on_purpose(self) -> bool:
         """Or as PyTorch does wherever there is nothing to stack or to take the greatest of."""
-        if 0 in self.counts.values() and _EMPTY.search(str(self.error)):
+        is_in_recipe = any(entry.tb_frame.f_code is Recorder.again.__code__ for entry in self._traceback())
+        if 0 in self.counts.values() and not is_in_recipe and _EMPTY.search(str(self.error)):
             return True
         last = self._traceback()[-1]
         return self.failed_in_python and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

@@ -33,7 +33,9 @@ def record(recorder: Recorder, count: Any, step: Step, *state: Tensor) -> Sequen
     with recorder.aside():
         body = [op.literal(True), *(memory.term(x) for x in following)]
         limit = op.cast(memory.term(count) if isinstance(count, Tensor) else expression(count), INT64)
+    with recorder.resting():
         results = [x.clone() for x in (unrolled(range(1, turns), step, following) if turns else state)]
+    with recorder.aside():
         for tensor, term in zip(results, op.loop(limit, carried, first, body)):
             memory.bind(tensor, term)
     return results

@@ -5,9 +5,10 @@ Whenever Python takes one as a plain number or a bool, the recording notes a gua
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -97,6 +98,9 @@ class Scalar:
         return Scalar(self.guards, value, value)
 
     wrap_float = wrap_bool = wrap_int
+
+    def sym_sum(self, terms: Sequence[Scalar]) -> Scalar:
+        return functools.reduce(lambda total, term: total.apply("add", term), terms)
 
     def clone(self) -> Scalar:
         return self

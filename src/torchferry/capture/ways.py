@@ -119,7 +119,7 @@ class _Flow:
     #: At the end of a call, the last fork inside it.
     fork: Fork | None = None
     #: The outcomes that tests on data have had for all of it.
-    given: tuple[tuple[Expr, bool], ...] = ()
+    given: counts.Outcomes = ()
 
 
 class Census:

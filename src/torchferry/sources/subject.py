@@ -33,7 +33,8 @@ class Subject:
         tensors = dict(zip(names, (tensor for _, tensor in found)))
         _check_tensors(self.model, tensors)
         self._devices = [tensor.device for tensor in tensors.values()]
-        self._bfloats = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16}
+        #: The inputs and outputs that are bfloat16 for the model, and float32 for a file.
+        self.bfloats = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16}
         self.example: Feed = {name: to_numpy(tensor) for name, tensor in tensors.items()}
         self.axes = binding.bind_axes(tensors, self.paths, given.dynamic, given.ranges)
         self.samples: list[Feed] = []
@@ -89,7 +90,7 @@ class Subject:
         """A copy of each input, on the device that the example's was on."""
         copies = [torch.tensor(array, device=device) for array, device in zip(feed.values(), self._devices)]
         return [
-            x.bfloat16() if name in self._bfloats and x.dtype == torch.float32 else x for name, x in zip(feed, copies)
+            x.bfloat16() if name in self.bfloats and x.dtype == torch.float32 else x for name, x in zip(feed, copies)
         ]
 
     def invoke(self, tensors: Sequence[torch.Tensor]) -> Any:
@@ -145,10 +146,13 @@ class Subject:
             if leaf is not None and not any(kept[: len(path)] == path for kept in paths):
                 place = "".join(f"[{key!r}]" for key in path)
                 self.journal.warn(f"result{place} is no tensor but {type(leaf).__name__}, so it is not an output.")
-        if self._bfloats or any(leaf.dtype == torch.bfloat16 for _, leaf in trees.results(result)):
-            self.journal.note("Runtimes take and return no bfloat16, so such inputs and outputs are float32.")
         inputs = list(self.example)
         self.output_names = binding.choose_names(trees.names(paths, "output", inputs), given, "output", inputs)
+        self.bfloats |= {
+            name for name, (_, x) in zip(self.output_names, trees.results(result)) if x.dtype == torch.bfloat16
+        }
+        if self.bfloats:
+            self.journal.note("Runtimes take and return no bfloat16, so such inputs and outputs are float32.")
 
     def _sample(self, number: int, sample: Any) -> Feed:
         flat = (

@@ -42,6 +42,7 @@ class ModelReference:
     def nudged(self, feed: Feed) -> Iterator[Outputs]:
         """The cheapest first, as most comparisons are settled by one or two."""
         cheap = [self._inputs_nudged] * 2 if any(array.dtype.kind == "f" for array in feed.values()) else []
+        cheap += [self._outputs_nudged] if self.subject.bfloats else []
         for run in (*cheap, self._all_nudged, self._in_double, *[self._all_nudged] * 6):
             try:
                 with self.subject.fresh():
@@ -71,6 +72,10 @@ class ModelReference:
 
     def _inputs_nudged(self, feed: Feed) -> Outputs:
         return self.evaluate({name: values.nudged(array, self._random) for name, array in feed.items()})
+
+    def _outputs_nudged(self, feed: Feed) -> Outputs:
+        """By the rounding to bfloat16, which the float32 that holds them does not show."""
+        return {name: x * (1 + 2**-9) if name in self.subject.bfloats else x for name, x in self.evaluate(feed).items()}
 
     def _all_nudged(self, feed: Feed) -> Outputs:
         self._swap_weights(self._nudge)

@@ -84,7 +84,7 @@ class Body:
             self._frame.ending, self._body = Ending("turn", self._body, joins), joins
         else:
             self._frame.ending = Ending("turn")
-        self._appended = appended
+        self._appended, self._after = appended, after
 
     def real_lists(self, after: Places) -> dict[str, Any]:
         """Plain lists for the later turns."""
@@ -93,10 +93,11 @@ class Body:
             given |= after.put(path, real_items(prefix) + self._appended[path])
         return given
 
-    def finish(self, last: Places) -> dict[str, Any]:
+    def finish(self, last: Places, taken: int) -> dict[str, Any]:
         op, lists = self.recorder.tape, self.plan.lists
         new = {path: last.get(path)[len(real_items(prefix)) :] for path, prefix in self._prefixes.items()}
         with self.recorder.resting():
+            Changes(self.recorder.memory, self.plan, self._after, last).check_later_turns(new, taken)
             state = self._state(last, new, None)
             state += [torch.stack([as_tensor(x) for x in new[path]]) for path in lists if path not in self._piles]
         count = expression(self.count)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchferry.capture.loops.places import Path, Places, spelled
 from torchferry.capture.loops.plans import CannotRoll, Growth, Plan, Replan, Slot
-from torchferry.capture.loops.sequences import NUMBERS, parts_of
+from torchferry.capture.loops.sequences import NUMBERS, as_tensor, parts_of
 from torchferry.capture.memory import Cell, Memory
 from torchferry.capture.scalars import expression, is_symbolic
 from torchferry.core import expr
@@ -25,6 +27,10 @@ def _is_same(old: Any, new: Any) -> bool:
     if is_symbolic(old) or is_symbolic(new):
         return expression(old) is expression(new)
     return old is new or (type(old) is type(new) and isinstance(old, int | float | str) and old == new)
+
+
+def _no_item(path: Path) -> CannotRoll:
+    return CannotRoll(f"it appends to `{spelled(path)}` what is neither a real tensor nor a number")
 
 
 class Changes:
@@ -54,14 +60,58 @@ class Changes:
         if self._is_widened:
             raise Replan
 
-    def _leaf(self, path: Path, old: Any, new: Any) -> None:
-        if _is_same(old, new):
-            return
+    def check_later_turns(self, appended: dict[Path, list[Any]], taken: int) -> None:
+        """They may have gone another way than the recorded one, and changed what the plan does not carry yet."""
+        for path, items in appended.items():
+            was, shapes = self.plan.lists[path], [as_tensor(item).shape for item in items if is_carryable(item)]
+            dims = [
+                size if len({shape[axis : axis + 1] for shape in shapes}) < 2 else None
+                for axis, size in enumerate(was.dims)
+            ]
+            if len(shapes) < len(items) or dims.count(None) > 1:
+                raise CannotRoll(f"the items of `{spelled(path)}` differ in kind, or in more than one size")
+            if (
+                wider := replace(was, dims=dims, is_carried=was.is_carried or len(items) != taken or None in dims)
+            ) != was:
+                self.plan.lists[path] = wider
+                raise Replan
+        for path, old in self.before.lists.items():
+            if path not in self.plan.lists and len(self.after.lists.get(path, ())) > len(old):
+                if not is_carryable(item := self.after.lists[path][-1]):
+                    raise _no_item(path)
+                self.plan.lists[path] = Growth(
+                    as_tensor(item).dtype, [*as_tensor(item).shape], not torch.is_tensor(item), True, True
+                )
+                self.plan.slots = {each: slot for each, slot in self.plan.slots.items() if each[: len(path)] != path}
+                raise Replan
+        for path in self.before.leaves | self.after.leaves:
+            old, new = (places.leaves.get(path, _MISSING) for places in (self.before, self.after))
+            if not (_is_same(old, new) or any(path[: len(each)] == each for each in self.plan.lists)):
+                self._require_one_form(path, old, new)
+                if path not in self.plan.slots:
+                    self.plan.slots[path] = Slot()
+                    raise Replan
+                self._widen_later(path, old, new)
+
+    def _widen_later(self, path: Path, old: Any, new: Any) -> None:
+        slot = self.plan.slots[path]
+        varying = {axis for axis, (a, b) in enumerate(zip(as_tensor(old).shape, as_tensor(new).shape)) if a != b}
+        kind = slot.kind if isinstance(new, Tensor) else max(slot.kind, new.__class__, key=list(NUMBERS).index)
+        if (wider := Slot(slot.varying | varying, kind)) != slot:
+            self.plan.slots[path] = wider
+            raise Replan
+
+    def _require_one_form(self, path: Path, old: Any, new: Any) -> None:
         forms = [(x.dtype, x.dim()) if isinstance(x, Tensor) else None for x in (old, new)]
         if not (is_carryable(old) and is_carryable(new)) or forms[0] != forms[1]:
             raise self.plan.peel(
                 f"`{spelled(path)}` is not a real tensor of one dtype and rank, or a number, in every turn"
             )
+
+    def _leaf(self, path: Path, old: Any, new: Any) -> None:
+        if _is_same(old, new):
+            return
+        self._require_one_form(path, old, new)
         was = self.plan.slots.get(path)
         slot = Slot(set(was.varying), was.kind) if was else Slot()
         if isinstance(new, Tensor):
@@ -73,8 +123,10 @@ class Changes:
     def _list(self, path: Path) -> None:
         items, was = self.appended(path), self.plan.lists.get(path)
         if not all(map(is_carryable, items)):
-            raise CannotRoll(f"it appends to `{spelled(path)}` what is neither a real tensor nor a number")
-        forms = [(was.dtype, was.dims, was.is_of_numbers)] if was else []
+            raise _no_item(path)
+        if not items and was and was.is_guess:
+            return
+        forms = [(was.dtype, was.dims, was.is_of_numbers)] if was and not was.is_guess else []
         for item in items:
             is_number = not isinstance(item, Tensor)
             dims = [] if is_number else [size if self._is_steady(size) else None for size in self.memory.dims(item)]

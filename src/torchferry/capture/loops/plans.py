@@ -55,6 +55,8 @@ class Growth:
     is_of_numbers: bool
     #: False while each turn appends one item and reads none. Else the items so far are carried as one tensor.
     is_carried: bool
+    #: Whether only a turn that was not recorded has appended so far, so that the sizes are those of one run.
+    is_guess: bool = False
 
     @property
     def axis(self) -> int | None:

@@ -96,11 +96,11 @@ class Turns:
         with self.recorder.resting():
             self._prepare(body.real_lists(self._places(fleeting)), frozenset())
             limit = hint(rows.size) or (_DIVERTED_TURNS if trail.diverted else sys.maxsize)
-            for index in range(plan.peeled + 1, limit):
-                if not self._goes_on:
-                    break
-                yield from self._turn([rows.item(index)])
-        self._prepare(self.given | body.finish(self._places(fleeting)), fleeting)
+            taken = 1
+            while self._goes_on and plan.peeled + taken < limit:
+                yield from self._turn([rows.item(plan.peeled + taken)])
+                taken += 1
+        self._prepare(self.given | body.finish(self._places(fleeting), taken), fleeting)
 
     def _note_bounds(self, index: Any, rows: sequences.Rows) -> None:
         if self.recorder and isinstance(self.items, range | sequences.idioms.Range):
@@ -112,7 +112,8 @@ class Turns:
                 )
 
     def _variables(self) -> dict[str, Any]:
-        own = {name: value for name, value in self.frame.f_locals.items() if not isinstance(value, Turns)}
+        variables = self.frame.f_locals
+        own = {name: variables[name] for name in variables if not name.startswith(PREFIX) or name.endswith("_way")}
         return own | self.given | {PREFIX: self.made}
 
     def _places(self, fleeting: frozenset[str]) -> Places:

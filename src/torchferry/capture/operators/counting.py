@@ -63,7 +63,7 @@ def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     differs = (rows != rows.roll(1, 0)).unsqueeze(-1).flatten(1).any(1)
     is_first = differs | (torch.arange(rows.shape[0], device=rows.device) == 0)
     starts, runs = is_first.nonzero()[:, 0], is_first.cumsum(0) - 1
-    return starts, runs, torch.zeros_like(starts).scatter_add(0, runs, torch.ones_like(runs))
+    return starts, runs, torch.cat([starts, starts.new_full([1], rows.shape[0])]).diff()
 
 
 def _distinct(x: Tensor, dim: int | None, in_order: bool, *wanted: bool) -> tuple[Tensor, ...]:

@@ -27,7 +27,7 @@ def _reduced(results: Iterable[Tensor], x: Tensor, dim: int, keepdim: bool) -> t
 
 @recipe("kthvalue", checked=True)
 def kthvalue(x: Tensor, k: Any, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
-    return _reduced((each.narrow(-1, k - 1, 1) for each in _sorted(x, dim)), x, dim, keepdim)
+    return _reduced((each.select(-1, k - 1).unsqueeze(-1) for each in _sorted(x, dim)), x, dim, keepdim)
 
 
 def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:

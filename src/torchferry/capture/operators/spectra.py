@@ -16,7 +16,7 @@ from torchferry.capture import pairs
 from torchferry.capture.operators.complex_numbers import view_as_complex, view_as_real
 from torchferry.capture.operators.movement import transpose
 from torchferry.capture.operators.registry import recipe, spread, translates
-from torchferry.capture.tape import Tape, Untranslatable
+from torchferry.capture.tape import DOUBLE, FLOAT, Tape, Untranslatable
 from torchferry.capture.terms import Term
 from torchferry.core import algebra as sym
 from torchferry.core.expr import Sym
@@ -42,7 +42,9 @@ def _transform(op: Tape, z: Term, length: Sym, bins: Sym, norm: str | None, inve
         return op.MatMul(z, op.literal(basis.conj() if inverse else basis, z.dtype))
     rows = op.reshape(view_as_real(op, z), [sym.product(z.dims[:-1]), kept, 2])
     rows = op.Pad(rows, [0, 0, 0, 0, sym.sub(length, kept), 0])
-    spectrum = op.slice(op.with_dims(op.DFT(rows, axis=1, inverse=inverse), rows.dims), 1, 0, bins)
+    # In float32, ONNX Runtime loses digits at lengths that are no power of two.
+    wide = rows if isinstance(length, int) and length.bit_count() == 1 else op.cast(rows, DOUBLE)
+    spectrum = op.cast(op.slice(op.with_dims(op.DFT(wide, axis=1, inverse=inverse), rows.dims), 1, 0, bins), rows.dtype)
     scale = op.Pow(op.cast(length, rows.dtype), inverse - power * 1.0)  # ONNX's inverse has divided already
     return view_as_complex(op, op.reshape(op.Mul(spectrum, scale), [*z.dims[:-1], bins, 2]))
 
@@ -52,7 +54,7 @@ def _along_axis(rule: Callable[..., Term]) -> Callable[..., Term]:
         z = (
             x
             if pairs.is_complex(x.dtype)
-            else pairs.pair(op, x if x.dtype.is_floating_point() else op.Cast(x, to=1), None)
+            else pairs.pair(op, x if x.dtype.is_floating_point() else op.cast(x, FLOAT), None)
         )
         return transpose(op, rule(op, transpose(op, z, dim, -1), length, norm), dim, -1)
 

@@ -39,6 +39,7 @@ class Hooks:
         self._comprehensions = threading.local()
         self._stored: list[tuple[dict[Any, Any], Key]] = []
         self.plans, self.sites = Plans(), list[Site]()
+        self._drivers: list[turns.Turns] = []
         self._made: dict[int, list[Any]] = {}
 
     def call(self, function: Any) -> Any:
@@ -73,6 +74,7 @@ class Hooks:
 
     def comprehension(self, site: int, items: Any) -> Any:
         driver = turns.Turns(self.sites[site], items, sys._getframe(1), self._active(), self.plans)
+        self._drivers.append(driver)
         return turns.comprehension(driver, self._made.setdefault(threading.get_ident(), []))
 
     def made(self, results: Any) -> Any:
@@ -112,7 +114,9 @@ class Hooks:
         return idioms.Computed(*results) if self._comprehensions.is_lazy else results
 
     def forget(self) -> None:
-        """Takes the entries with symbolic keys out of the caches again."""
+        """Takes the entries with symbolic keys out of the caches again, and ends the comprehensions that raised."""
+        while self._drivers:
+            self._drivers.pop().close()
         while self._stored:
             table, key = self._stored.pop()
             table.pop(key, None)

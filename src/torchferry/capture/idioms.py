@@ -208,9 +208,19 @@ def _extreme(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
         values = list(args[0]) if len(args) == 1 else args
         if any(map(is_symbolic, values)) and all(isinstance(value, int | float) for value in values):
             return functools.reduce(functools.partial(compute, name), values)
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        if tensors and all(isinstance(x, int | float) or (isinstance(x, Tensor) and not x.dim()) for x in values):
+            kinds = {x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float) for x in values}
+            if len({x.dtype for x in tensors}) == 1 and (len(kinds) == 1 or tensors[0].is_floating_point()):
+                return _unbranched(plain is max, [tensor(x, tensors[0].dtype, tensors[0].device) for x in values])
         return plain(values)
 
     return call
+
+
+def _unbranched(is_max: bool, values: list[Tensor]) -> Tensor:
+    """Python's own rule, by which a later value must be strictly better."""
+    return functools.reduce(lambda best, x: torch.where(x > best if is_max else x < best, x, best), values)
 
 
 def _lazy(plain: Callable[..., Any], change: Callable[[Range], Range]) -> Callable[..., Any]:

@@ -211,7 +211,7 @@ class _Take:
                         frame.ending = self._join(frame, result, [args, kwargs], start, writes)
                 return result
             finally:
-                self.trail.leave()
+                self.trail.leave(frame)
                 with self.recorder.aside():
                     self.memory.sweep()
 

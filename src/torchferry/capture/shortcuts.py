@@ -42,7 +42,7 @@ def _slice(op: Tape, y: Term) -> Term | None:
     if x.node.op != "Concat" or x.node.attrs["axis"] % x.rank != axis % x.rank or type(start) is not int:
         return None
     lengths = [part.dims[axis] for part in x.node.inputs if part]
-    if any(type(length) is not int for length in lengths):
+    if any(type(length) is not int for length in (*lengths, y.dims[axis])):
         return None
     # Slice assignment is written as Concat, so this is what drops a buffer that is filled piece by piece.
     first = start if start >= 0 else max(start + x.dims[axis], 0)

@@ -94,7 +94,12 @@ class Trail:
         self.frames.append(Frame(module, self._after(caller.history, (caller.calls, turn, None)), turn=turn))
         return self.frames[-1]
 
-    def leave(self) -> None:
+    def leave(self, frame: Frame) -> None:
+        """An exception in a comprehension may have left its turn open, and that is ended too."""
+        while any(each is frame for each in self.frames):
+            self._leave_innermost()
+
+    def _leave_innermost(self) -> None:
         frame, caller = self.frames.pop(), self.frames[-1]
         if frame.branches:
             caller.steps.append(frame)

@@ -65,7 +65,7 @@ class Body:
             self._inside = Places(self.before.get(()))
             yield turn.item()
         finally:
-            trail.leave()
+            trail.leave(self._frame)
 
     def end(self, after: Places, goes_on: bool) -> None:
         op, memory = self.recorder.tape, self.recorder.memory

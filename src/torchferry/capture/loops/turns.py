@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from types import FrameType
 from typing import Any
 
@@ -35,8 +34,10 @@ class Turns:
     def __enter__(self) -> Turns:
         return self
 
-    def __exit__(self, *_: Any) -> None:
-        self._steps.close()  # type: ignore[attr-defined]
+    def close(self, *_: Any) -> None:
+        self._steps.close()
+
+    __exit__ = close
 
     def __iter__(self) -> Iterator[list[Any]]:
         """A `while` begins with a turn without an item, which only evaluates the condition."""
@@ -54,7 +55,7 @@ class Turns:
         yield items
         self.given, self.gone = {}, set()
 
-    def _all(self) -> Iterator[list[Any]]:
+    def _all(self) -> Generator[list[Any], None, None]:
         site, items = self.site, self.items
         if items is None:
             yield from self._turn([])
@@ -125,8 +126,8 @@ class Turns:
 
 
 def comprehension(turns: Turns, finished: list[Any]) -> Iterator[tuple[Turns, Any]]:
-    with contextlib.closing(iter(turns)) as steps:  # type: ignore[type-var]
-        for [item] in steps:
+    with turns:
+        for [item] in turns:
             yield turns, item
             turns.go_on()
     finished.append(turns.made)

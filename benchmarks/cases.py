@@ -1,5 +1,6 @@
 """The models that the benchmarks run: architectures that people deploy, with seeded weights."""
 
+import contextlib
 import importlib.util
 import sys
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ def load(name: str) -> Case:
         spec.loader.exec_module(module)
         return Case(module.build().eval(), module.samples(), module.DYNAMIC)
     library, _, architecture = name.partition(":")
-    return _text(architecture) if library == "text" else _image(library, architecture)
+    return text(architecture) if library == "text" else _image(library, architecture)
 
 
 def _image(library: str, name: str) -> Case:
@@ -50,25 +51,38 @@ def _image(library: str, name: str) -> Case:
 
         is_segmenter = name in models.list_models(models.segmentation)
         model, size = models.get_model(name, **{"weights_backbone": None} if is_segmenter else {}), (3, 224, 224)
-    parameter = model.forward.__code__.co_varnames[1]
-    return Case(model.eval(), [{parameter: torch.randn(batch, *size)} for batch in (1, 2)], {parameter: {0: "batch"}})
+    parameter, axes = model.forward.__code__.co_varnames[1], {0: "batch"}
+    with torch.no_grad():
+        _calibrate(model.eval(), torch.randn(4, *size))
+        with contextlib.suppress(AssertionError, RuntimeError):
+            model(torch.randn(1, 3, size[1] + 64, size[2] + 32))
+            axes |= {2: "height", 3: "width"}
+    return Case(model, [{parameter: torch.randn(batch, *size)} for batch in (2, 1)], {parameter: axes})
 
 
-def _text(name: str) -> Case:
+def _calibrate(model: torch.nn.Module, images: torch.Tensor) -> None:
+    """Untrained, layers that start at zero and norms without statistics would hide most of a model."""
+    for weight in model.parameters():
+        if weight.abs().max() < 1e-3:
+            weight.normal_(std=0.05)
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.train().momentum = None
+    model(images)
+    for norm in norms:
+        norm.eval().running_var.add_(norm.running_var.mean() / 5 + 1e-3)
+
+
+def text(name: str, layers: int = 2) -> Case:
     import transformers
 
     usual = transformers.AutoConfig.for_model(name)
-    small = {
-        "hidden_size": 256,
-        "intermediate_size": 1024,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "head_dim": 64,
-    }
-    small |= {"num_key_value_heads": 4, "vocab_size": 512, "pad_token_id": 0, "use_cache": False}
+    small = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": layers, "num_local_experts": 4}
+    small |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    small |= {"vocab_size": 512, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "use_cache": False}
     config = transformers.AutoConfig.for_model(
         name, **{key: value for key, value in small.items() if hasattr(usual, key)}
     )
-    ids, axes = torch.randint(3, 500, (1, 128)), {0: "batch", 1: "length"}
-    sample = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    ids, axes = torch.randint(3, 500, (2, 16)), {0: "batch", 1: "length"}
+    sample = {"input_ids": ids, "attention_mask": (torch.arange(16) < torch.tensor([[16], [13]])).long()}
     return Case(transformers.AutoModel.from_config(config).eval(), [sample], dict.fromkeys(sample, axes))

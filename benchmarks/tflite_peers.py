@@ -80,7 +80,7 @@ def main() -> None:
     pythons = {"onnx2tf": options.onnx2tf, "litert_torch": options.litert_torch}
     for name in options.names:
         case = cases.load(name)
-        (x,) = case.samples[0].values()
+        (x,) = case.samples[-1].values()
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
             torch.save((case.model, x), Path(folder, "model.pt"))
             took = {tool: convert(pythons.get(tool, sys.executable), tool, Path(folder)) for tool in PROGRAMS}

@@ -121,7 +121,7 @@ class Explorer:
             wanted = gap.route.get(subject, gap.fork.choice.value)
             turning = counts.turning(subject, wanted, first.sizes, first.known) if gap.fork.attempts == 1 else {}
             route = {test: value for test, value in gap.route.items() if turning.keys().isdisjoint(counts.atoms(test))}
-            self._record([first.feed], route, "", {**first.counts, **turning})
+            self._record([first.feed], route, "", {**first.counts, **turning}, subject if turning else None)
             return
         # A run that crosses many guards at once saves others, and the most general graph is likely among those.
         crossed = np.sum([np.zeros(len(mask)), *(self._open(other) for other in gaps), *self._news()], 0) * mask
@@ -179,11 +179,19 @@ class Explorer:
             self.studio.rewriter.add(found)
 
     def _record(
-        self, feeds: list[Feed], forced: Mapping[Expr, bool], label: str, pretended: Mapping[Expr, int] | None = None
+        self,
+        feeds: list[Feed],
+        forced: Mapping[Expr, bool],
+        label: str,
+        pretended: Mapping[Expr, int] | None = None,
+        turned: Expr | None = None,
     ) -> None:
         """Takes the first of the inputs that a plain run accepts. If there is none, the recording shows why."""
         probe = next(filter(None, (self._plain_run(feed, label) for feed in feeds)), None)
         recording = self.studio.record(probe.feed if probe else feeds[0], forced, probe is not None, pretended)
+        is_there = any(choice.subject is turned for choice in _choices(recording))
+        if turned is not None and recording.error is not None and not (is_there and recording.failed_on_purpose):
+            return  # the made-up elements may be to blame, so the next attempt forces the answer instead
         if recording.error is None and probe is None and not recording.diverted:
             self._failed.append(recording.sizes)
             return

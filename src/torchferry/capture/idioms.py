@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry.capture.scalars import compute, hint, is_symbolic
+from torchferry.capture.scalars import compute, expression, hint, is_symbolic
+from torchferry.core.expr import is_opaque
 
 
 class Lazy(collections.UserList[Any]):
@@ -165,7 +166,31 @@ def legacy_tensor(dtype: torch.dtype, *args: Any) -> Tensor:
     return tensor(args[0], dtype)
 
 
+class Values(Lazy):
+    """`tolist()` of a tensor whose length follows the data."""
+
+    def __init__(self, whole: Tensor) -> None:
+        self.whole = whole
+
+    def listed(self) -> list[Any]:
+        return [to_list(row) for row in self.whole.unbind()]
+
+    def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
+        return self.whole.to(device, dtype or torch.tensor(torch.zeros((), dtype=self.whole.dtype).item()).dtype)
+
+    def length(self) -> Any:
+        return self.whole.shape[0] if self.is_lazy else len(self.data)
+
+    def __bool__(self) -> bool:
+        return bool(self.length() > 0)
+
+    def __getitem__(self, index: Any) -> Any:
+        return to_list(self.whole[index]) if self.is_lazy else self.data[index]
+
+
 def to_list(x: Tensor) -> Any:
+    if x.dim() and is_opaque(expression(x.shape[0])):
+        return Values(x.clone())
     return [to_list(row) for row in x.unbind()] if x.dim() else x.item()
 
 
@@ -207,6 +232,8 @@ def _extreme(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
             return getattr(args[0], plain.__name__)()
         values = list(args[0]) if len(args) == 1 else args
         if any(map(is_symbolic, values)) and all(isinstance(value, int | float) for value in values):
+            if any(isinstance(x, float) and is_opaque(expression(x)) for x in values):  # which may be NaN
+                return _unbranched(plain is max, [tensor(x, torch.float64) for x in values]).item()
             return functools.reduce(functools.partial(compute, name), values)
         tensors = [value for value in values if isinstance(value, Tensor)]
         if tensors and all(isinstance(x, int | float) or (isinstance(x, Tensor) and not x.dim()) for x in values):

@@ -124,6 +124,8 @@ class Recorder(private.DispatchMode):
             return self._mutate(operator, name, args, kwargs, live, is_random)
         if recipe and (live or name in operators.VIEW_RECIPES):
             if name in operators.CHECKED_RECIPES:
+                if self.trail.is_caught() and not name.endswith("_ex"):
+                    raise refusals.caught(name, self.trail.here())
                 self._run(operator, None, args, kwargs)
             result = self.again(operator, recipe, *_bound(operator, args, kwargs))
             if result is not NotImplemented:

@@ -90,6 +90,8 @@ class Recording:
         is_in_recipe = any(entry.tb_frame.f_code is Recorder.again.__code__ for entry in self._traceback())
         if 0 in self.counts.values() and not is_in_recipe and _EMPTY.search(str(self.error)):
             return True
+        if not self.counts and self.failed_in_python and type(self.error) is ZeroDivisionError:
+            return True  # by a plain number, such as the count of a loop that made no turn
         last = self._traceback()[-1]
         return self.failed_in_python and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 

@@ -92,3 +92,11 @@ def left_behind(where: Origin | None) -> ConversionError:
         where,
         "Keep it in a variable or an attribute, not in a global or a closure; or fix the loop's length.",
     )
+
+
+def caught(name: str, where: Origin | None) -> ConversionError:
+    return ConversionError(
+        f"The model goes on where {name} raises on its values, and a file cannot catch an error.",
+        where,
+        "With --plugin, give an equivalent that tests with `if`, as on the `info` of linalg's `_ex` functions.",
+    )

@@ -194,7 +194,7 @@ class Tape:
         node = Node(op_type, tuple(inputs), attrs, self.origin(), operators.domain_of(op_type))
 
         def need(condition: Sym) -> None:
-            if isinstance(condition, Expr) and not condition.opaque:
+            if isinstance(condition, Expr):
                 node.conditions.append(condition)
 
         rule = shapes.RULES.get(op_type)

@@ -18,6 +18,10 @@ from torchferry.core.origin import Origin
 RAISED = "raised"
 
 
+class Pretended(RuntimeError, IndexError, ZeroDivisionError):
+    """Stands for whichever of these other data would raise."""
+
+
 @dataclass
 class Requirement:
     """An operator runs only where this holds."""
@@ -114,11 +118,20 @@ class Trail:
         for test in condition.args if condition.op == "and" else [condition]:
             if any(test in frame.required for frame in self.frames):
                 continue
-            if any(statements.catches(frame) for frame in self._callers(all_of_them=True)):
-                self.test(test)  # the model goes on where this fails, so it is a branch
+            if self.is_caught():  # the model goes on where this fails, so it is a branch
+                self.test(test)
+                if test.opaque and self.diverted and not self._holds(test):
+                    raise Pretended("This would fail on the side that is being recorded.")
             elif not test.opaque:
                 self.frames[-1].required.add(test)
                 self.frames[-1].steps.append(Requirement(test, self.here()))
+
+    def is_caught(self) -> bool:
+        """Whether the model would handle an error that is raised here."""
+        return any(statements.catches(frame) for frame in self._callers(all_of_them=True))
+
+    def _holds(self, test: Expr) -> bool:
+        return not self._holds(test.args[0]) if test.op == "not" else self._route.get(test, True)
 
     def test(self, test: Sym) -> None:
         with contextlib.suppress(KeyError):  # on a size that only a translation knows of

@@ -33,6 +33,12 @@ class Body:
             if path[0] in plan.lasting and is_carryable(value) and not _within(path, plan.lists):
                 if path not in plan.written:
                     plan.slots.setdefault(path, Slot())
+        with recorder.aside():
+            tensors = {path: x for path in (*plan.slots, *plan.written) if isinstance(x := before.get(path), Tensor)}
+            roots = {path: recorder.memory.cell(x).root for path, x in tensors.items()}
+        for path in plan.slots:
+            if path in roots and any(roots[path] is roots[each] for each in plan.written):
+                raise plan.peel(f"`{spelled(path)}` shares its memory with a tensor that the turns write to")
         self._originals = {path: before.get(path) for path in plan.lists}
         self._prefixes = {path: parts_of(items) for path, items in self._originals.items()}
         self._piles = {path: growth for path, growth in plan.lists.items() if growth.is_carried}

@@ -47,6 +47,7 @@ class Changes:
 
     def check(self, start: int, written: Sequence[Cell], roots: Sequence[Any]) -> None:
         """Raises Replan if the plan was too narrow."""
+        self._require_no_hidden_state()
         before, after = self.before.lists, self.after.lists
         growing = [path for path in before if path in self.plan.lists or len(after.get(path, ())) > len(before[path])]
         for path in growing:
@@ -59,9 +60,26 @@ class Changes:
                 self._write(root, start)
         if self._is_widened:
             raise Replan
+        cells = [self.memory.cell(root) for root in roots]
+        kept = [
+            (path, x)
+            for places in (self.before, self.after)
+            for path, x in places.leaves.items()
+            if path in self.plan.slots
+        ]
+        for path, x in [*kept, *((path, x) for path in growing for x in self.appended(path))]:
+            if isinstance(x, Tensor) and self.memory.cell(x).root in cells:
+                raise CannotRoll(f"`{spelled(path)}` shares its memory with a tensor that later turns write to")
+
+    def _require_no_hidden_state(self) -> None:
+        for path, content in self.before.contents.items():
+            if content != self.after.contents.get(path, content):
+                kind = type(self.before.leaves[path]).__name__
+                raise CannotRoll(f"`{spelled(path)}`, a {kind}, may change from turn to turn")
 
     def check_later_turns(self, appended: dict[Path, list[Any]], taken: int) -> None:
         """They may have gone another way than the recorded one, and changed what the plan does not carry yet."""
+        self._require_no_hidden_state()
         for path, items in appended.items():
             was, shapes = self.plan.lists[path], [as_tensor(item).shape for item in items if is_carryable(item)]
             dims = [

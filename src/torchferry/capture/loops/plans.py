@@ -71,12 +71,19 @@ class Plan:
     #: Older tensors that the turns write into.
     written: list[Path] = field(default_factory=list)
     lists: dict[Path, Growth] = field(default_factory=dict)
+    #: For the plan of one way through the turns that ran ahead, that of the whole loop; and the reverse.
+    whole: Plan | None = None
+    ways: dict[Hashable, Plan] = field(default_factory=dict)
+
+    def after(self, way: Hashable) -> Plan:
+        return self.ways.setdefault(way, Plan(self.lasting, self.peeled, whole=self))
 
     def peel(self, reason: str) -> Replan:
         """For a state that may settle after a turn, as `None` or `0` becomes a tensor."""
         if self.peeled == _PEELS:
             raise CannotRoll(reason)
-        self.peeled, self.slots, self.written, self.lists = self.peeled + 1, {}, [], {}
+        whole = self.whole or self
+        whole.peeled, whole.ways = self.peeled + 1, {}
         return Replan()
 
 

@@ -146,7 +146,11 @@ def rows_of(items: Any) -> Rows | None:
         return _unbind(items)
     if isinstance(items, idioms.Range) and items.is_lazy:
         return Rows(items.length(), lambda index: items.bounds[0] + index * items.bounds[2])
-    return Rows(items.length(), items.__getitem__) if isinstance(items, Rows | Collected) and items.is_lazy else None
+    return (
+        Rows(items.length(), items.__getitem__)
+        if isinstance(items, Rows | Collected | idioms.Values) and items.is_lazy
+        else None
+    )
 
 
 def is_dynamic(items: Any) -> bool:
@@ -167,8 +171,8 @@ def _split(x: Tensor, size: Any, dim: int = 0) -> Rows | None:
     return Rows((x.shape[dim] + size - 1) // size, piece) if isinstance(size, int) else None
 
 
-def _to_list(x: Tensor) -> Rows | None:
-    return Rows(x.shape[0], lambda index: x[index].tolist()) if x.dim() else None
+def _to_list(x: Tensor) -> idioms.Values | None:
+    return idioms.Values(x.clone()) if x.dim() else None
 
 
 def _zip(*sequences: Any, **_: Any) -> Rows | None:
@@ -202,7 +206,7 @@ def lazily(function: Any, plain: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         rows = lazy(*[owner] * isinstance(owner, Tensor), *args, **kwargs) if lazy else None
-        return rows if rows is not None and is_symbolic(rows.size) else plain(*args, **kwargs)
+        return rows if rows is not None and is_symbolic(rows.length()) else plain(*args, **kwargs)
 
     return call if lazy else plain
 

@@ -85,9 +85,11 @@ class Turns:
                 yield from self._turn([rows.item(index)])
                 if not self._goes_on:
                     return
+        plan = plan.after((trail.frames[-1].history, trail.frames[-1].calls))
         fleeting = self.site.assigned - plan.lasting
         self.plans.deleted |= dict.fromkeys(fleeting, plan)
         count = None if rows.size is None else rows.size - plan.peeled
+        numbers = self._global_numbers()
         body = Body(self.recorder, self.site, plan, self._places(fleeting), count)
         with body.recording() as turn:
             self._prepare(body.given, fleeting)
@@ -101,6 +103,8 @@ class Turns:
             while self._goes_on and plan.peeled + taken < limit:
                 yield from self._turn([rows.item(plan.peeled + taken)])
                 taken += 1
+        if changed := sorted(name for name, _ in numbers - self._global_numbers()):
+            raise CannotRoll(f"the global `{changed[0]}` changes from turn to turn")
         self._prepare(self.given | body.finish(self._places(fleeting), taken), fleeting)
 
     def _note_bounds(self, index: Any, rows: sequences.Rows) -> None:
@@ -111,6 +115,11 @@ class Turns:
                 self.recorder.tape.spans[rows.item(index).node.expr] = tuple(
                     x.node.expr if is_symbolic(x) else x for x in (start, stop)
                 )
+
+    def _global_numbers(self) -> set[tuple[str, Any]]:
+        """And the lengths of global lists."""
+        items = self.frame.f_globals.items()
+        return {(name, len(x) if type(x) is list else x) for name, x in items if type(x) in (int, float, list)}
 
     def _variables(self) -> dict[str, Any]:
         variables = self.frame.f_locals

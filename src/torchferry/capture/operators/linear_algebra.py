@@ -169,6 +169,14 @@ def pinv(a: Tensor, *older: Any, atol: Any = None, rtol: Any = None, hermitian: 
     return (vh.mT * torch.where(_significant(a, s, atol, rtol), s.reciprocal(), 0)[..., None, :]) @ u.mT
 
 
+@_real_recipe("linalg_lstsq")
+def lstsq(a: Tensor, b: Tensor, rtol: Any, *, driver: str | None) -> Any:
+    """PyTorch's usual driver gives neither residuals nor singular values."""
+    if driver not in (None, "gelsy") or b.dim() != a.dim():
+        return NotImplemented
+    return pinv(a, rtol=rtol) @ b, a.new_empty(0), matrix_rank(a, rtol=rtol), a.new_empty(0)
+
+
 @_real_recipe("linalg_matrix_rank")
 def matrix_rank(a: Tensor, *older: Any, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
     atol, rtol, hermitian = (older[0], 0.0, older[1]) if len(older) == 2 else (atol, rtol, any(older) or hermitian)

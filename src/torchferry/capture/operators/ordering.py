@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchferry.capture.operators.registry import recipe
 from torchferry.capture.operators.repeating import halvings, repeat
@@ -32,6 +33,9 @@ def kthvalue(x: Tensor, k: Any, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
 
 def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """Of two middle values, the lower."""
+    if dim is None and x.is_floating_point():  # of no values it is NaN, and a further NaN changes nothing else
+        middle = _median(True, pad(x.flatten(), (0, 1), value=math.nan), 0)[0]
+        return middle if skips_nan else middle.masked_fill(x.isnan().any(), math.nan)
     if dim is None:
         return _median(skips_nan, x.flatten(), 0)[0]
     values, order = _sorted(x, dim)

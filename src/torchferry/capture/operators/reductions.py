@@ -25,6 +25,8 @@ def _axes(rank: int, dim: Any) -> list[int]:
 
 
 def reduce(op: Tape, op_type: str, x: Term, dim: Any = None, keepdim: bool = False) -> Term:
+    for size in (x.dims[axis] for axis in _axes(x.rank, dim) if op_type in ("ReduceMax", "ReduceMin")):
+        op.need(not is_opaque(size) or sym.gt(size, 0))
     return op.call(op_type, x, _axes(x.rank, dim), keepdims=keepdim) if x.rank else x
 
 
@@ -77,6 +79,7 @@ def all_(op: Tape, x: Term, dim: Any = None, keepdim: bool = False) -> Term:
 def _place_of(op_type: str) -> Callable[..., Term]:
     def rule(op: Tape, x: Term, dim: int | None = None, keepdim: bool = False) -> Term:
         if dim is not None and x.rank:
+            op.need(not is_opaque(x.dims[dim]) or sym.gt(x.dims[dim], 0))
             return op.call(op_type, _orderable(op, x), axis=dim % x.rank, keepdims=keepdim)
         return op.reshape(rule(op, op.reshape(x, [-1]), 0), [1] * x.rank * keepdim)
 

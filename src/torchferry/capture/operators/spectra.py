@@ -26,7 +26,8 @@ _OPPOSITE = {None: "forward", "backward": "forward", "forward": "backward", "ort
 
 
 def _basis(rows: int, columns: int, length: int) -> np.ndarray:
-    return np.exp(-2j * np.pi * (np.outer(np.arange(rows), np.arange(columns)) % length) / length)
+    """Its zeros are exact, or the angle of a bin that is real might be minus pi."""
+    return np.exp(-2j * np.pi * (np.outer(np.arange(rows), np.arange(columns)) % length) / length).round(15)
 
 
 def _transform(op: Tape, z: Term, length: Sym, bins: Sym, norm: str | None, inverse: bool) -> Term:

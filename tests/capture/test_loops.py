@@ -223,6 +223,29 @@ def sharing(x):
     return items[-1] + 1
 
 
+def on_a_schedule(x):
+    factors, total = iter([1.0] * 500 + [0.1] * 500), x[:, 0]
+    for t in range(x.size(1)):
+        total = total + x[:, t] * next(factors)
+    return total
+
+
+def keeping_an_alias(x):
+    total, best = x[0] * 0, x[0] * 0
+    for row in x:
+        if row.sum() > 99:
+            best = total
+        total += row
+    return best
+
+
+def catching(x):
+    try:
+        return torch.linalg.cholesky(x @ x.T)
+    except RuntimeError:
+        return x @ x.T
+
+
 def with_text(x):
     name = ""
     for _ in range(x.size(1)):
@@ -232,7 +255,14 @@ def with_text(x):
 
 @pytest.mark.parametrize(
     ("function", "words"),
-    [(leaking, "used after it|does not match"), (sharing, "another name"), (with_text, "`name` is not")],
+    [
+        (leaking, "`LEAKED` changes"),
+        (sharing, "another name"),
+        (with_text, "`name` is not"),
+        (on_a_schedule, "`factors`"),
+        (keeping_an_alias, "shares its memory"),
+        (catching, "cannot catch"),
+    ],
 )
 def test_state_that_cannot_be_carried_is_refused(tmp_path, function, words):
     with pytest.raises(torchferry.ConversionError, match=words) as raised:
@@ -252,3 +282,36 @@ def test_a_side_that_needs_no_detections_or_some_is_recorded_from_either(tmp_pat
     result = torchferry.convert(Apply(best_or_nothing), example, tmp_path / "m.onnx", dynamic=ROWS)
     for x in torch.zeros(1, 2), torch.arange(6.0).view(2, 3):
         assert_matches(result.files[0], Apply(best_or_nothing), x)
+
+
+class Tiling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(1, 1, 3, padding=1)
+
+    def forward(self, x):
+        out = torch.zeros_like(x)
+        for row in range(0, x.shape[2], 3):
+            for column in range(0, x.shape[3], 3):
+                out[..., row : row + 4, column : column + 4] += self.conv(x[..., row : row + 4, column : column + 4])
+        return out
+
+
+def test_nested_loops_over_tiles(tmp_path):
+    convert_right(tmp_path, Tiling(), [(1, 1, 9, 10), (1, 1, 1, 1), (1, 1, 13, 5)], {"x": {2: "height", 3: "width"}})
+
+
+def falling_back(x):
+    try:
+        return x / x[x > 1].max()
+    except RuntimeError:
+        return x * 3
+
+
+def test_a_handler_that_the_data_decides_is_a_branch(tmp_path):
+    result = torchferry.convert(Apply(falling_back), torch.full((2, 3), 2.0), tmp_path / "m.onnx", dynamic=ROWS)
+    assert_matches(result.files[0], Apply(falling_back), torch.rand(3, 2))
+
+
+def test_tolist_of_a_count_stays_dynamic_as_an_index(tmp_path):
+    convert_right(tmp_path, lambda x: x[torch.where(x[:, 0] > 0)[0].tolist()], [(9, 2), (1, 1), (20, 3)], ROWS)

@@ -29,6 +29,7 @@ def two_draws_a_turn(x):
         lambda x: F.gumbel_softmax(torch.stack([x, x + 1], -1))[..., 0],
         lambda x: torch.multinomial(torch.stack([x.exp(), x.exp() * 3], -1).flatten(0, 1), 1),
         lambda x: F.rrelu(x - 1, training=True),
+        lambda x: torch.distributions.Normal(x, x.sigmoid()).rsample(),
         two_draws_a_turn,
     ],
 )

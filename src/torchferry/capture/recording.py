@@ -198,7 +198,7 @@ class _Take:
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        thread, plain_call = threading.get_ident(), torch.nn.Module.__call__
+        thread, plain_call, plain_repr = threading.get_ident(), torch.nn.Module.__call__, torch.Tensor.__repr__
         plain_parameter, plain_deepcopy = torch.nn.Parameter.__new__, torch.Tensor.__deepcopy__
 
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -231,6 +231,10 @@ class _Take:
                     return plain_deepcopy(tensor, memo)
             return tensor.clone()
 
+        def shown(tensor: torch.Tensor, **options: Any) -> Any:
+            with self.recorder.aside():
+                return plain_repr(tensor, **options)
+
         kernels, rewriter = self.subject.compat.kernels, self.studio.rewriter
         with (
             private.exporting() if self.studio.manner.exporting else contextlib.nullcontext(),
@@ -243,6 +247,7 @@ class _Take:
             patched(torch.nn.Module, "__call__", call),
             patched(torch.nn.Parameter, "__new__", staticmethod(parameter)),
             patched(torch.Tensor, "__deepcopy__", deepcopy),
+            patched(torch.Tensor, "__repr__", shown),
             torch.backends.opt_einsum.flags(enabled=False),  # it would order the products by the example's sizes
             self.recorder.surface,
             self.recorder,

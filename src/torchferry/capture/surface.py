@@ -39,8 +39,6 @@ class Surface(TorchFunctionMode):
             Tensor.stride: self._stride,
             Tensor.data_ptr: self._data_ptr,
             Tensor.numpy: lambda x, **_: arrays.wrap(x) if self._is_live(x) else NotImplemented,
-            Tensor.__format__: lambda x, spec: self._aside(format, x, spec) if x.dim() else NotImplemented,
-            Tensor.__repr__: lambda x, **_: self._aside(Tensor.__repr__, x),
         }
         #: These are written in PyTorch, so the mode stays active inside them.
         self._rewrites: dict[Any, Callable[..., Any]] = {

@@ -111,12 +111,14 @@ class Roller(ast.NodeTransformer):
         tail = [node.test, *_own(node.test)] if isinstance(node, ast.While) else []
         later = [x for x in self._function if isinstance(x, ast.Name) and x.lineno > (node.body[-1].end_lineno or 0)]
         lasting, can_exit = _read_first([*head, *inside, *tail]) | _read_first(later), exits(node)
+        parts = [*head, *tail, *_own(ast.Module(node.body, []), _SCOPES + _COMPREHENSIONS)]
+        assigned = {x.id for x in parts if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
         self.generic_visit(node)
         turns = f"{PREFIX}{node.lineno}_{node.col_offset}"
         leaving = _Exits(way := f"{turns}_way", bool(node.orelse))
         body = leaving.generic_visit(ast.Module(node.body, [])).body  # type: ignore[attr-defined]
-        parts = [*head, *tail, *_own(ast.Module(body, []), _SCOPES + _COMPREHENSIONS)]
-        assigned = {x.id for x in parts if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+        ways = [x for x in _own(ast.Module(body, [])) if isinstance(x, ast.Name) and x.id.startswith(PREFIX)]
+        assigned |= {x.id for x in ways if x.id.endswith("_way")}
         lasting |= {way} | {x.id for each in leaving.returns for x in _own(each) if isinstance(x, ast.Name)}
         # A list or a tuple that the loop changes gets a stand-in too.
         own = {x.id for x in self._function if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}

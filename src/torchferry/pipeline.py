@@ -110,6 +110,10 @@ class Delivery:
         self.keep_cases(None if candidate.twin else verifier)
         self.journal.take_in(candidate.journal)
         self.journal.notes += backend.advice(path, interface)
+        if backend.suffix not in (None, *map(str.lower, path.suffixes)):
+            self.journal.warn(
+                f"Whatever its name says, {path.name} is a {backend.suffix} file. --to chooses the format."
+            )
         return conclude(self.journal, interface, staging.publish(self.stage, path), verifier.checks if verifier else [])
 
 

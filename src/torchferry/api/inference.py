@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ from torchferry.core.request import Arguments
 from torchferry.core.result import Run, Runs, Summary
 
 _BEST, _MOST_ROWS = 5, 8
+_WRITTEN = {".npz", ".npy", *(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.SAVE)}
 
 
 @dataclass
@@ -46,12 +46,16 @@ def run(loaded: Loaded, inputs: Arguments, saving: Saving, track: Callable[[Sequ
         return Runs([_once(loaded, given, None, saving.path, saving)], notes)
     if saving.path is not None and saving.path.is_file():
         raise UsageError(f"A folder of inputs needs a folder of outputs, and {saving.path} is a file.")
+    if (suffix := f".{(saving.suffix or 'npz').lstrip('.').lower()}") not in _WRITTEN:
+        raise UsageError(
+            f"Cannot write {suffix} files.", hint="--format is npz, npy, or an image's suffix such as png."
+        )
     files, runs = next(iter(folders.values())), []
-    stems = collections.Counter(file.stem.casefold() for file in files)
+    are_distinct = len({file.stem.casefold() for file in files}) == len(files)
     for file in track(files):
         try:
             own = {name: _partner(file, listed, given[name]) for name, listed in folders.items()}
-            place = saving.path and saving.path / (file.stem if stems[file.stem.casefold()] == 1 else file.name)
+            place = saving.path and saving.path / (file.stem if are_distinct else file.name)
             runs.append(_once(loaded, given | own, file, place, saving))
         except ConversionError as error:
             runs.append(Run(input=str(file), outputs=[], files=[], error=" ".join(str(error).splitlines())))
@@ -116,7 +120,7 @@ def _once(loaded: Loaded, given: Mapping[str, Any], source: Path | None, place: 
 
 def _save(path: Path, outputs: Outputs, picture: Image.Image | None) -> None:
     suffix = path.suffix.lower()
-    if suffix not in (".npz", ".npy") and Image.registered_extensions().get(suffix) not in Image.SAVE:
+    if suffix not in _WRITTEN:
         raise UsageError(f"Cannot write {path}: name a .npz, a .npy or an image.")
     with staging.staged(path) as stage:
         with staging.writing(path):

@@ -239,7 +239,7 @@ class Explorer:
         if (
             way.end is None
             and not explained
-            and (recording.failed_in_python or recording.counts or way.failures >= ways.FAILURES)
+            and (recording.failed_in_python or recording.diverted or way.failures >= ways.FAILURES)
         ):
             way.end = Closed(origin.raising(recording.error))
         elif not explained:

@@ -26,7 +26,7 @@ from torchferry.capture.scalars import expression, is_symbolic
 from torchferry.capture.surface import Surface
 from torchferry.capture.tape import FLOAT, Tape, Untranslatable
 from torchferry.capture.terms import INPUT, JOIN, Node, Term, size_of
-from torchferry.capture.trail import Choice, Ending, Frame, Requirement, Trail
+from torchferry.capture.trail import Choice, Ending, Endless, Frame, Requirement, Trail
 from torchferry.compat.kernels import Kernel
 from torchferry.core import algebra as sym
 from torchferry.core import origin
@@ -89,6 +89,8 @@ class Recording:
         """Or as PyTorch does wherever there is nothing to stack or to take the greatest of."""
         is_in_recipe = any(entry.tb_frame.f_code is Recorder.again.__code__ for entry in self._traceback())
         if 0 in self.counts.values() and not is_in_recipe and _EMPTY.search(str(self.error)):
+            return True
+        if isinstance(self.error, Endless):
             return True
         if not self.counts and self.failed_in_python and type(self.error) is ZeroDivisionError:
             return True  # by a plain number, such as the count of a loop that made no turn

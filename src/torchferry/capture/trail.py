@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import sys
 from collections.abc import Hashable, Mapping
@@ -16,10 +17,15 @@ from torchferry.core.expr import Evaluator, Expr, Sym
 from torchferry.core.origin import Origin
 
 RAISED = "raised"
+_LIES = 256  # forced answers to one test in one call
 
 
 class Pretended(RuntimeError, IndexError, ZeroDivisionError):
     """Stands for whichever of these other data would raise."""
+
+
+class Endless(RuntimeError):
+    """A loop whose turns change nothing was forced to go on."""
 
 
 @dataclass
@@ -64,6 +70,7 @@ class Frame:
     required: set[Expr] = field(default_factory=set)
     calls: int = 0
     draws: int = 0
+    lies: collections.Counter[Expr] = field(default_factory=collections.Counter)
     #: For a loop's turn, the term of its number.
     turn: Term | None = None
 
@@ -151,6 +158,9 @@ class Trail:
             return not self.decide(test.args[0], not hint)
         outcome = self._forced.get(test, hint)
         self.diverted |= outcome != hint
+        self.frames[-1].lies[test] += outcome != hint
+        if self.frames[-1].lies[test] > _LIES:
+            raise Endless("With this answer, the loop would never end.")
         self._choose(test, outcome)
         if test.opaque:
             self._route[test] = outcome

@@ -76,6 +76,9 @@ class Preparation:
             raise UsageError("A grey image takes one mean and one deviation.")
         if np.dtype(self.dtype).kind == "f":
             (low, high), mean, std = self.value_range, np.array(self.mean, np.float32), np.array(self.std, np.float32)
+            if mean.max() > max(high, 1) + (high - low):
+                hint = "For a mean in grey levels, add --value-range 0:255."
+                raise UsageError(f"The mean {mean.max():g} is far outside the range {low:g} to {high:g}.", hint=hint)
             pixels = (pixels / np.float32(255 / (high - low)) + low - mean) / std
         else:
             pixels = pixels.round()

@@ -154,6 +154,8 @@ def _function(given: Any, stack: contextlib.ExitStack) -> Any:
 
 
 def _read(path: Path, trust: bool) -> Any:
+    if path.is_dir() or path.suffix.lower() in (".tflite", ".h5", ".keras", ".engine"):
+        raise UsageError(f"{path} is neither a PyTorch model nor an ONNX file, and only those convert.", hint=_FORMS)
     if not path.is_file():
         raise UsageError(f"There is no file {path}.", hint=_FORMS)
     if path.suffix.lower() == ".onnx":

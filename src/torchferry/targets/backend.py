@@ -21,6 +21,8 @@ class Backend(abc.ABC):
     target: Target | None
     runtime: Runtime
     channels_last = False
+    #: For a format that has one suffix, that.
+    suffix: str | None = None
     #: Whether OUT names a folder.
     is_folder = False
     #: For files that cannot run here: what is verified in their place, and what that leaves open.

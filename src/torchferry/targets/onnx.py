@@ -21,6 +21,8 @@ LOWEST_OPSET = 9
 
 
 class Onnx(Backend):
+    suffix = ".onnx"
+
     def __init__(self, target: Target | None, runtime: Runtime = ONNX_RUNTIME) -> None:
         self.target, self.runtime = target, runtime
 

@@ -62,6 +62,7 @@ class Frozen(SavedModel):
 
 
 class Lite(_TensorFlow):
+    suffix = ".tflite"
     target, runtime = accepted.LITE, runtimes.LITERT
 
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:

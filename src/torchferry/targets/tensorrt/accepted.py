@@ -165,7 +165,7 @@ def engine(version: str) -> Engine:
     """That of the newest release in the table which is not newer than this one."""
     wanted = [*map(int, version.split(".")), 0][:2] if re.fullmatch(r"\d{1,3}(\.\d{1,3}){0,3}", version) else []
     releases = {name: facts for name, facts in _releases().items() if [*map(int, name.split("."))] <= wanted}
-    if not releases:
+    if not releases or wanted[0] > max(int(name.partition(".")[0]) for name in _releases()) + 5:  # as 86 for 8.6
         raise UsageError(f"There are no facts on TensorRT '{version}'.", hint=f"Choose from: {', '.join(_releases())}.")
     found: dict[str, Any] = {}
     names: set[str] = set()

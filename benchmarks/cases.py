@@ -53,18 +53,22 @@ def _image(library: str, name: str) -> Case:
         model, size = models.get_model(name, **{"weights_backbone": None} if is_segmenter else {}), (3, 224, 224)
     parameter, axes = model.forward.__code__.co_varnames[1], {0: "batch"}
     with torch.no_grad():
-        _calibrate(model.eval(), torch.randn(4, *size))
+        _calibrate(_woken(model), torch.randn(4, *size))
         with contextlib.suppress(AssertionError, RuntimeError):
             model(torch.randn(1, 3, size[1] + 64, size[2] + 32))
             axes |= {2: "height", 3: "width"}
     return Case(model, [{parameter: torch.randn(batch, *size)} for batch in (2, 1)], {parameter: axes})
 
 
-def _calibrate(model: torch.nn.Module, images: torch.Tensor) -> None:
-    """Untrained, layers that start at zero and norms without statistics would hide most of a model."""
+def _woken(model: torch.nn.Module) -> torch.nn.Module:
+    """Untrained, the layers that start at zero would hide much of a model."""
     for weight in model.parameters():
         if weight.abs().max() < 1e-3:
-            weight.normal_(std=0.05)
+            weight.data.normal_(std=0.05)
+    return model.eval()
+
+
+def _calibrate(model: torch.nn.Module, images: torch.Tensor) -> None:
     norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d)]
     for norm in norms:
         norm.train().momentum = None
@@ -85,4 +89,4 @@ def text(name: str, layers: int = 2) -> Case:
     )
     ids, axes = torch.randint(3, 500, (2, 16)), {0: "batch", 1: "length"}
     sample = {"input_ids": ids, "attention_mask": (torch.arange(16) < torch.tensor([[16], [13]])).long()}
-    return Case(transformers.AutoModel.from_config(config).eval(), [sample], dict.fromkeys(sample, axes))
+    return Case(_woken(transformers.AutoModel.from_config(config)), [sample], dict.fromkeys(sample, axes))

@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from types import CodeType
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from torchferry.capture import counts, refusals, ways
 from torchferry.capture.likeness import Follow, Region, covers
 from torchferry.capture.loops.plans import Replan
 from torchferry.capture.recording import Manner, Recording, Studio
-from torchferry.capture.survey import survey
 from torchferry.capture.terms import REFUSED, Term, ordered
 from torchferry.capture.trail import Choice, Frame, Requirement
 from torchferry.capture.ways import Census, Closed, Gap, Way
@@ -27,6 +25,7 @@ from torchferry.core.errors import ConversionError, MismatchError, describe
 from torchferry.core.expr import Expr, Sym
 from torchferry.core.interface import Sizes
 from torchferry.core.reference import Feed, Rejected
+from torchferry.sources.calls import Calls
 from torchferry.sources.subject import Subject
 from torchferry.verification import values
 from torchferry.verification.probes import Probe
@@ -36,6 +35,9 @@ _PATIENCE = 6  # recordings after which we look for one that covers all the othe
 _VALUES = 8  # of a plain number, for which each gets its own recording
 _TURNS = 8  # tests on data at one line, beyond which it is taken for a loop
 _REPLANS = 256
+# `type(size)` and a compiled call leave no guard behind, so they have to be found beforehand. For the rest,
+# this only saves a recording: `min` and `max` would be branches, and the others would pin their argument.
+_TELLTALES = frozenset({"type", "min", "max", "int", "float", "np", "numpy", "from_numpy"})
 _ATTEMPTS = 8  # runs that fail before they reach a fork
 
 
@@ -48,7 +50,10 @@ class Explorer:
         self._random = np.random.default_rng(1)
         # One more or less than a power of two stays odd however often it is halved, so it takes every "pad if odd".
         self._oddest = [
-            {name: 2 ** round(math.log2(size)) + step if size > 7 else size for name, size in axes.example.items()}
+            {
+                name: 2 ** round(math.log2(size)) + step if size > 7 else size
+                for name, size in self.domain.modest().items()
+            }
             for step in (1, -1)
         ]
         for sizes in self._oddest:
@@ -71,7 +76,11 @@ class Explorer:
         raise ConversionError(f"The state of the model's loops is still not known after {_REPLANS} recordings.")
 
     def _explore(self) -> Census:
-        self._record([self.subject.example], {}, "the example")
+        self._rewrite(self.subject.called)
+        first = self.studio.record(self.subject.example, {}, True)
+        if first.error is not None:
+            self._check_failure(first)
+        self._add(first)
         while True:
             census = Census(self.root, self.domain)
             gaps = [gap for gap in census.gaps if self._open(gap).any()]
@@ -129,7 +138,7 @@ class Explorer:
         best = (
             mask if gap.fork.attempts > 2 or not plausible.any() else plausible & (crossed == crossed[plausible].max())
         )
-        sizes = self.domain.nearest(best, self.domain.axes.example)
+        sizes = self.domain.nearest(best, self.domain.modest())
         assert sizes is not None
         place = gap.fork.choice.origin.place if gap.fork.choice.origin else "a branch"
         feeds = values.resized(self.subject.example, self.domain.axes, sizes, self._random)
@@ -169,14 +178,18 @@ class Explorer:
         return None
 
     def _plain_run(self, feed: Feed, label: str) -> Probe | None:
-        found: set[CodeType] = set()
+        called = Calls()
         try:
-            with self.subject.fresh(), survey(found, bool(self.domain.names)):
+            with self.subject.fresh(), called.watched():
                 return Probe(label, feed, self.subject.evaluate(feed))
         except Rejected:
             return None
         finally:
-            self.studio.rewriter.add(found)
+            self._rewrite(called)
+
+    def _rewrite(self, called: Calls) -> None:
+        suspects = {code for code in called.python if self.domain.names and not _TELLTALES.isdisjoint(code.co_names)}
+        self.studio.rewriter.add(x for x in suspects | called.compiled if origin.is_users(x.co_filename))
 
     def _record(
         self,

@@ -19,17 +19,9 @@ from torchferry.capture.loops.plans import Plans, Site
 from torchferry.capture.recorder import Recorder
 from torchferry.capture.scalars import is_symbolic
 from torchferry.core.expr import is_opaque
+from torchferry.sources.calls import kernel_name
 
 _SUBSTITUTES = idioms.SUBSTITUTES | sequences.SUBSTITUTES
-_TRANSPARENT = frozenset({"torch", "numpy", "builtins", *sys.stdlib_module_names})
-
-
-def kernel_name(function: Any) -> str | None:
-    """The name of a compiled function that is neither Python's, torch's nor NumPy's."""
-    home = getattr(function, "__module__", None)
-    if not isinstance(function, types.BuiltinFunctionType) or not home or home.partition(".")[0] in _TRANSPARENT:
-        return None
-    return f"{home}.{function.__name__}"
 
 
 class Hooks:

@@ -178,7 +178,10 @@ class Memory:
         if tensor.dtype not in DTYPES:
             raise Untranslatable(f"a tensor of {tensor.dtype}")
         kept = self.snapshot.unchanged(tensor)
-        source = (tensor if kept is None else kept).detach().cpu().to_dense()
+        if kept is not None and (raw := kept.as_bytes()) is not None:
+            shared = raw.view(DTYPES[tensor.dtype].numpy()).reshape(tensor.shape)
+            return self.tape.constant(shared, self.names.get(private.identity(tensor)))
+        source = (tensor if kept is None else kept.tensor).detach().cpu().to_dense()
         is_bfloat = source.dtype == torch.bfloat16
         array: np.ndarray = (
             source.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat else source.numpy(force=True)

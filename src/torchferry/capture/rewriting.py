@@ -93,8 +93,8 @@ class Rewriter:
                 found |= {_place(plain): (plain, hooked) for plain, hooked in self._rewrite(code)}
                 self._tried.update(found, [_place(code)])
         before = dict(self._swaps)
-        for function in gc.get_objects() if found else ():
-            pair = found.get(_place(function.__code__)) if type(function) is types.FunctionType else None
+        for function in _functions({name for _, name, _ in found}) if found else ():
+            pair = found.get(_place(function.__code__))
             if pair and _outline(pair[0]) == _outline(function.__code__):  # or the file has changed since its import
                 self._swaps[function] = (function.__code__, pair[1])
         return self._swaps != before
@@ -178,6 +178,11 @@ class Rewriter:
             return self.hooks if isinstance(value, str) and value == _PLACEHOLDER else value
 
         return code.replace(co_consts=tuple(map(constant, code.co_consts)))
+
+
+def _functions(names: set[str]) -> list[types.FunctionType]:
+    kind = types.FunctionType
+    return [each for each in gc.get_objects() if type(each) is kind and each.__code__.co_name in names]
 
 
 def _place(code: CodeType) -> Place:

@@ -74,11 +74,15 @@ def _unless_same_shape(op: Tape, y: Term) -> Term | None:
     return y.source if y.source.dims == y.dims else None
 
 
+def _is_all(array: Any, number: int) -> bool:
+    return bool(array.size and array.flat[0] == number and (array == number).all())
+
+
 def _neutral(number: int, commutes: bool) -> Callable[[Tape, Term], Term | None]:
     def shorten(op: Tape, y: Term) -> Term | None:
         a, b = y.node.inputs
         for x, other in [(a, b), (b, a)][: 1 + commutes]:
-            if x and other and other.fixed is not None and other.fixed.size == 1 and other.fixed.item() == number:
+            if x and other and other.fixed is not None and _is_all(other.fixed, number):
                 return x if x.dims == y.dims else None
         return None
 

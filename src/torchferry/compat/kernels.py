@@ -190,6 +190,8 @@ class Kernels:
                 continue
             self._scanned.add(key)
             local = custom and not origin.is_installed(str(vars(module).get("__file__") or "<frozen"))
+            if not local and leaves.isdisjoint(vars(module)):
+                continue
             for name, value in list(vars(module).items()):
                 if name in leaves or (
                     local and isinstance(value, types.BuiltinFunctionType) and value.__name__ in leaves

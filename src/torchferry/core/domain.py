@@ -20,6 +20,7 @@ Rows = NDArray[np.int64]
 
 DENSE = 1100  # every size up to this is tried along each axis
 LARGEST = 2**24
+CHEAP = 2**15  # numbers in the inputs
 RANDOM = 1500  # points from each of the random families
 
 
@@ -57,6 +58,11 @@ class Domain:
     def affordable(self) -> Mask:
         """Where a run of the model is of a size that we are willing to wait for."""
         return np.asarray(self.elements <= max(8 * self.elements[0], self._budget()))
+
+    def modest(self) -> Sizes:
+        """Sizes at which a run costs a small part of the example's, unless that is cheap as it is."""
+        is_dear = self.elements[0] > CHEAP
+        return {name: size // 3 | 1 if is_dear and size > 48 else size for name, size in self.axes.example.items()}
 
     def nearest(self, mask: Mask, target: Sizes) -> Sizes | None:
         """The point in the mask that is most like the target; of two, the cheaper."""

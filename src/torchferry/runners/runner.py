@@ -10,9 +10,9 @@ import subprocess
 import tempfile
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Self, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from torchferry.core.errors import ConversionError
 from torchferry.runners import wire
 from torchferry.runners.runtimes import ONNX_RUNTIME, Runtime
 
+T = TypeVar("T")
 PATIENCE = 600.0  # seconds for one load or one run
 
 
@@ -35,7 +36,7 @@ class Runner:
         self.name, self._runtime, self._patience = runtime.name, runtime, patience
         #: For the user, on how the file that is open runs.
         self.notes: list[str] = []
-        self._turn = threading.Lock()
+        self._turn, self._background = threading.Lock(), concurrent.futures.ThreadPoolExecutor(1)
         self._start()
 
     @property
@@ -59,6 +60,10 @@ class Runner:
         """Every tensor in a run of a file, in order."""
         return self._ask({"trace": str(path.absolute())}, feeds)[1]
 
+    def later(self, method: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
+        """Calls a method in the background, after those that were given before."""
+        return self._background.submit(method, *args)
+
     def close(self) -> None:
         self._stop()
 
@@ -66,7 +71,9 @@ class Runner:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._background.shutdown(wait=False, cancel_futures=True)
         self.close()
+        self._background.shutdown()
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed with the process.

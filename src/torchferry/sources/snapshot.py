@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from torchferry.sources import trees
+from torchferry.sources.copies import Copy
 
 _DEPTH = 6  # of plain objects and containers below a module
 _ABSENT = object()
@@ -22,7 +23,7 @@ class Snapshot:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._containers: dict[int, tuple[Any, Any]] = {}
-        self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor, bool]] = {}
+        self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor, Copy, bool]] = {}
         self._arrays: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
         # A scripted module keeps its tensors and its mode outside `__dict__`.
@@ -32,7 +33,7 @@ class Snapshot:
     def _keep(self, value: Any, depth: int) -> None:
         if isinstance(value, torch.Tensor):
             if id(value) not in self._tensors and value.layout == torch.strided and not value.is_meta:
-                self._tensors[id(value)] = (value, value.detach(), value.detach().clone(), value.requires_grad)
+                self._tensors[id(value)] = (value, value.detach(), Copy(value.detach()), value.requires_grad)
         elif isinstance(value, np.ndarray):
             if id(value) not in self._arrays and value.flags.writeable:
                 self._arrays[id(value)] = (value, value.copy())
@@ -62,11 +63,13 @@ class Snapshot:
     def weights(self) -> list[torch.Tensor]:
         return [tensor for tensor, *_ in self._tensors.values() if tensor.is_floating_point()]
 
-    def unchanged(self, tensor: torch.Tensor) -> torch.Tensor | None:
+    def unchanged(self, tensor: torch.Tensor) -> Copy | None:
         """The snapshot's copy, which nothing ever writes to, if the tensor still equals it."""
-        content = self._tensors[id(tensor)][2] if id(tensor) in self._tensors else None
+        if id(tensor) not in self._tensors:
+            return None
+        _, memory, content, _ = self._tensors[id(tensor)]
         return (
-            content if content is not None and content.dtype == tensor.dtype and torch.equal(content, tensor) else None
+            content if tensor.dtype == memory.dtype and tensor.is_set_to(memory) and content.matches(memory) else None
         )
 
     def restore(self) -> bool:
@@ -83,10 +86,10 @@ class Snapshot:
             with torch.inference_mode(memory.is_inference()), torch.no_grad():
                 if tensor.dtype != memory.dtype or tensor.device != memory.device or not tensor.is_set_to(memory):
                     tensor.data, changed = memory, True
-                if not torch.equal(memory, content):
+                if not content.matches(memory):
                     # Through `.data`, so that autograd sees no write; an expanded tensor takes one copy of its row.
                     rows = tuple(slice(None) if stride else slice(1) for stride in memory.stride())
-                    memory.data[rows], changed = content[rows], True
+                    memory.data[rows], changed = content.tensor[rows], True
                 if tensor.requires_grad != requires_grad:
                     tensor.requires_grad_(requires_grad)
         for array, values in self._arrays.values():

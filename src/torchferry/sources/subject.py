@@ -16,6 +16,7 @@ from torchferry.core.interface import Sizes, describe_shape
 from torchferry.core.reference import Feed, Outputs, Rejected
 from torchferry.core.request import Example
 from torchferry.sources import binding, trees
+from torchferry.sources.calls import Calls
 from torchferry.sources.snapshot import Snapshot
 
 
@@ -49,6 +50,8 @@ class Subject:
         self.image: dict[str, Any] = {}
         self.labels: list[str] = []
         self.output_names: list[str] = []
+        #: The functions that the example goes through.
+        self.called = Calls()
         self.expected = self._first_run(given.output_names)
 
     def add_samples(self, samples: Sequence[Any] | None) -> None:
@@ -82,6 +85,8 @@ class Subject:
         with self.fresh():
             self.evaluate(self.example)
             self.snapshot = Snapshot(self.model)
+        with self.fresh(), self.called.watched():
+            self.evaluate(self.example)
 
     def close(self) -> None:
         self._as_given.restore()
@@ -127,7 +132,8 @@ class Subject:
     def _first_run(self, output_names: Sequence[str] | None) -> Outputs:
         try:
             with self.fresh():
-                result = self.invoke(self.tensors(self.example))
+                with self.called.watched():
+                    result = self.invoke(self.tensors(self.example))
                 self._name_outputs(result, output_names)
                 return self._named(result)
         except Rejected as rejection:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from torchferry.core.errors import ConversionError, UsageError, describe
 from torchferry.core.interface import METADATA_KEY, Interface, write_metadata
-from torchferry.graph import files
+from torchferry.graph import files, streaming
 from torchferry.graph.operators import CANONICAL_OPSET
 from torchferry.graph.origins import source_line
 from torchferry.lower import Target
@@ -54,8 +54,10 @@ def write(model: ir.Model, path: Path) -> None:
             for value in filter(None, (*node.inputs, *node.outputs)):
                 value.metadata_props.clear()
         model.graph.metadata_props.clear()
-    is_large = files.weight_bytes(model) > files.LARGEST_FILE
-    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if is_large else None)
+    if files.weight_bytes(model) > files.LARGEST_FILE:
+        ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
+    else:
+        streaming.save(model, path)
 
 
 def check(path: Path, model: ir.Model | None = None) -> None:
@@ -63,6 +65,6 @@ def check(path: Path, model: ir.Model | None = None) -> None:
     if model and any(not node.domain and not onnx.defs.has(node.op_type) for node in model.graph.all_nodes()):
         return
     try:
-        onnx.checker.check_model(path, full_check=True)
+        onnx.checker.check_model(streaming.outline(model) if model else path, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise ConversionError(f"The graph is not valid ONNX. {describe(error)}") from error

@@ -21,6 +21,7 @@ def examine(verifier: Verifier, path: Path, evidence: Evidence) -> None:
     try:
         verifier.verify(path)
     except MismatchError as error:
+        verifier.runner.later(lambda: None).result()  # a later probe may still be running
         if error.output is not None:
             error.first_wrong = found = _look_inside(verifier, verifier.trials[-1], path, error.output, evidence)
             error.message = f"{error.message} {parting.describe(found, evidence.layers)}".strip()

@@ -58,6 +58,7 @@ class Prober:
         self.reference, self.plan, self.axes = reference, plan, plan.domain.axes
         self._random = np.random.default_rng(2)
         self._accepted: list[Sizes] = []
+        self._tried: list[Sizes] = []
         #: Limits that were learnt and not kept.
         self.dropped: list[Limit] = []
 
@@ -92,7 +93,11 @@ class Prober:
         if len(example) > 1 and (probe := self._at("other values of all inputs", self.axes.example)):
             yield probe
         yield from self._other_sizes()
-        if probe := self._first("wider values", filter(None, [values.wider(example, self._random)]), overflows=True):
+        modest = self.plan.domain.modest()
+        sizes = min(self._accepted, key=lambda sizes: sum(abs(np.log((sizes[x] + 1) / (modest[x] + 1))) for x in sizes))
+        feed = example if sizes == self.axes.example else next(values.resized(example, self.axes, sizes, self._random))
+        wider = (values.wider(each, self._random) for each in (feed, example))
+        if probe := self._first("wider values", filter(None, wider), overflows=True):
             yield probe
 
     def _sample(self, number: int, feed: Feed) -> Probe:
@@ -107,40 +112,41 @@ class Prober:
         return Probe(f"sample {number}", feed, expected)
 
     def _other_sizes(self) -> Iterator[Probe]:
-        example, domain = self.axes.example, self.plan.domain
+        """Each axis alone and all together, at their smallest, at odd and at larger sizes."""
+        example, names = self.axes.example, list(self.axes.example)
+        lowest, modest = {name: self.axes.bounds(name)[0] for name in names}, self.plan.domain.modest()
         odd = {name: (size + size // 4 + 2 * index + 1) | 1 for index, (name, size) in enumerate(example.items())}
         large = {
             name: 2 * size + 2 * index if size < 100 else size + size // 2 + 2 * index
             for index, (name, size) in enumerate(example.items())
         }
-        goals = [
-            (example | {name: size}, [name]) for name in example for size in (self.axes.bounds(name)[0], odd[name])
-        ]
-        if len(example) > 1:
-            goals += [({name: self.axes.bounds(name)[0] for name in example}, list(example)), (odd, list(example))]
-        goals += [(large, list(example))] * bool(example)
-        tried = [*self._accepted]
-        for goal, _ in goals:
-            domain.visit(goal, neighbours=False)
-        for goal, moving in goals:
-            for _ in range(3):
-                moved = np.any(
-                    [
-                        np.sign(domain.column(name) - example[name]) == (np.sign(goal[name] - example[name]) or 2)
-                        for name in moving
-                    ],
-                    0,
-                )
-                sizes = domain.nearest(self._valid() & domain.affordable() & moved, goal)
-                if sizes is None or sizes in tried:
-                    break
-                tried.append(sizes)
-                if probe := self._at(
-                    describe_sizes({name: size for name, size in sizes.items() if size != example[name]}), sizes
-                ):
-                    yield probe
-                    break
+        for name in names:
+            for size, far in (lowest[name], lowest[name]), (odd[name], large[name] | 1):
+                # While one axis goes far, the other long ones stay short. If that fails, it is tried really alone.
+                cheap = modest != example and self._try(modest | {name: far}, [name], learns=False)
+                yield from filter(None, [cheap or self._try(example | {name: size}, [name])])
+        goals = [lowest, odd, large] if len(names) > 1 else [large] * len(names)
+        if modest != example:
+            long = [name for name in names if modest[name] != example[name]]
+            goals = [lowest, odd | {name: modest[name] + 2 * index for index, name in enumerate(long)}]
+            goals += [lowest | {name: odd[name] for name in long}]
+        yield from filter(None, (self._try(goal, names) for goal in goals))
+
+    def _try(self, goal: Sizes, moving: list[str], learns: bool = True) -> Probe | None:
+        """At the valid sizes nearest to the goal for which one of the `moving` axes has gone the goal's way."""
+        example, domain = self.axes.example, self.plan.domain
+        domain.visit(goal, neighbours=False)
+        for _ in range(3 if learns else 1):
+            ways = [np.sign(domain.column(x) - example[x]) == (np.sign(goal[x] - example[x]) or 2) for x in moving]
+            sizes = domain.nearest(self._valid() & domain.affordable() & np.any(ways, 0), goal)
+            if sizes is None or sizes in self._tried or sizes in self._accepted:
+                break
+            self._tried.append(sizes)
+            if probe := self._at(describe_sizes({x: size for x, size in sizes.items() if size != example[x]}), sizes):
+                return probe
+            if learns:
                 self._learn(sizes)
+        return None
 
     def _valid(self) -> Mask:
         domain = self.plan.domain

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +19,8 @@ from torchferry.runners.runner import Runner, RuntimeFailure
 from torchferry.verification.candidate import Standard
 from torchferry.verification.probes import Probe, Prober
 from torchferry.verification.tolerance import LOOSE, Tolerance, Verdict, differing
+
+_AHEAD = 6  # probes that may wait for the runtime
 
 
 @dataclass
@@ -52,19 +56,12 @@ class Verifier:
 
     def verify(self, path: Path) -> list[Check]:
         """Raises MismatchError at the first probe that fails."""
-        plan = self.plan
-        try:
-            self.runner.open(path)
-        except RuntimeFailure as failure:
-            raise MismatchError(f"The file does not load. {failure.message}") from failure
-        for note in self.runner.notes:
-            self.journal.note(note)
-        prober = Prober(self.reference, plan)
-        for probe in prober:
+        plan, prober = self.plan, Prober(self.reference, self.plan)
+        for probe, results in self._results(path, prober):
             sizes = plan.domain.axes.sizes({name: tensor.shape for name, tensor in probe.feed.items()})
             self.trials[len(self.trials) if self._keeps_trials else 1 :] = [trial := Trial(probe, sizes)]
             try:
-                self._check(trial)
+                self._check(trial, results)
             except MismatchError as error:
                 error.sizes = sizes
                 error.changed_axes = [name for name, size in sizes.items() if size != plan.domain.axes.example[name]]
@@ -85,6 +82,26 @@ class Verifier:
                 self.journal.warn(f"The output '{name}' is constant over all probes, so matching it proves little.")
         return self.checks
 
+    def _results(self, path: Path, probes: Iterable[Probe]) -> Iterator[tuple[Probe, Future[Outputs]]]:
+        """The runtime loads the file and runs each probe while the reference runs the next."""
+        pending: collections.deque[tuple[Probe, Future[Outputs]]] = collections.deque()
+        opening = self.runner.later(self.runner.open, path)
+        try:
+            for probe in itertools.chain(probes, [None]):
+                if probe is not None:
+                    pending.append((probe, self.runner.later(self.runner.run, self.as_fed(probe))))
+                while pending and (probe is None or len(pending) > _AHEAD or pending[0][1].done()):
+                    try:
+                        opening.result()
+                    except RuntimeFailure as failure:
+                        raise MismatchError(f"The file does not load. {failure.message}") from failure
+                    for note in self.runner.notes:
+                        self.journal.note(note)
+                    yield pending.popleft()
+        finally:
+            for _, future in pending:
+                future.cancel()
+
     def try_once(self, path: Path) -> None:
         """For a file whose values cannot be foretold."""
         try:
@@ -99,10 +116,10 @@ class Verifier:
     def as_fed(self, probe: Probe) -> Feed:
         return {theirs: self.as_in_file((probe.feed | probe.expected)[ours]) for theirs, ours in self.inputs.items()}
 
-    def _check(self, trial: Trial) -> None:
+    def _check(self, trial: Trial, future: Future[Outputs]) -> None:
         probe, expected = trial.probe, trial.probe.feed | trial.probe.expected
         try:
-            results = self.runner.run(self.as_fed(probe))
+            results = future.result()
         except RuntimeFailure as failure:
             raise MismatchError(
                 f"The file fails on {probe.label}, where the model runs. {failure.message}"

@@ -11,12 +11,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from torchferry.core import staging
-from torchferry.core.errors import MismatchError
+from torchferry.core.errors import ConversionError, MismatchError, UsageError
 from torchferry.core.evidence import Evidence
 from torchferry.core.interface import TO_NHWC, Interface, permuted
 from torchferry.core.result import Journal, Result, conclude
 from torchferry.graph import files
 from torchferry.optimize import optimize
+from torchferry.precision.request import Precision
+from torchferry.precision.search import Search
 from torchferry.runners.runner import Runner
 from torchferry.targets.backend import Backend
 from torchferry.verification import cases
@@ -36,6 +38,11 @@ class Order:
     accept_limits: bool = False
     keep_unverified: bool = False
     cases: Path | None = None
+    precision: Precision | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision and (self.cases or self.keep_unverified):
+            raise UsageError("--save-cases and --keep-unverified are for float files, and not for --precision.")
 
 
 @dataclass
@@ -87,7 +94,9 @@ class Delivery:
             if candidate.reference is None:
                 return None
             self.journal.stage("Verifying")
-            verifier = Verifier(candidate, interface, self.runner, keeps_trials=self.order.cases is not None)
+            verifier = Verifier(
+                candidate, interface, self.runner, keeps_trials=bool(self.order.cases or self.order.precision)
+            )
             examine(verifier, self.stage, self.journal.evidence)
             if limits == candidate.plan.limits:
                 return verifier
@@ -107,6 +116,13 @@ class Delivery:
                 backend.write(candidate.model, self.stage, interface, self.runner)
         if verifier and candidate.twin and is_whole:
             verifier.try_once(self.stage)
+        if self.order.precision:
+            if verifier is None or candidate.twin:
+                raise ConversionError("Only a file that is itself verified in float32 can be narrowed.")
+            with staging.writing(path):
+                interface = Search(self.order.precision, backend, candidate.model, self.stage, verifier).run(
+                    self.journal
+                )
         self.keep_cases(None if candidate.twin else verifier)
         self.journal.take_in(candidate.journal)
         self.journal.notes += backend.advice(path, interface)

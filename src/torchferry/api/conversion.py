@@ -10,6 +10,7 @@ from torchferry.api import reporting, routing, verifying
 from torchferry.core.request import Example, FilePath, Source
 from torchferry.core.result import Journal, Result
 from torchferry.pipeline import Order
+from torchferry.precision.request import Precision
 from torchferry.targets import choosing
 
 
@@ -46,6 +47,9 @@ def convert(
     image: Mapping[str, Any] | None = None,
     save_cases: FilePath | None = None,
     report: FilePath | None = None,
+    precision: str | None = None,
+    max_error: float | None = None,
+    calibration: FilePath | None = None,
 ) -> Result:
     """Writes the model to `path`, once the file has been run and shown to match it.
 
@@ -60,7 +64,8 @@ def convert(
 
     def job() -> Result:
         backend = choosing.choose(Path(path), to, opset, for_, channels_last, device, provider)
-        order = Order(Path(path), backend, accept_limits, keep_unverified, _path(save_cases))
+        narrower = Precision.of(precision, max_error, calibration, backend)
+        order = Order(Path(path), backend, accept_limits, keep_unverified, _path(save_cases), narrower)
         source = Source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins, pre, post)
         example = Example(inputs, dynamic, ranges, samples, input_names, output_names, image)
         return routing.convert(source, example, order, journal, keep_ops, reference, dcn_mask)

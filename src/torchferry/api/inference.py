@@ -17,6 +17,7 @@ from torchferry.core.interface import Port
 from torchferry.core.reference import Outputs
 from torchferry.core.request import Arguments
 from torchferry.core.result import Run, Runs, Summary
+from torchferry.sources import feeding
 
 _BEST, _MOST_ROWS = 5, 8
 _WRITTEN = {".npz", ".npy", *(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.SAVE)}
@@ -40,7 +41,9 @@ def run(loaded: Loaded, inputs: Arguments, saving: Saving, track: Callable[[Sequ
         name: _lenient(value, ports.get(name))
         for name, value in (dict(zip(ports, inputs.args)) | inputs.kwargs).items()
     }
-    folders = {name: _files(value) for name, value in given.items() if isinstance(value, Path) and value.is_dir()}
+    folders = {
+        name: feeding.files_in(value) for name, value in given.items() if isinstance(value, Path) and value.is_dir()
+    }
     notes = [*loaded._runner.notes, *filter(None, [loaded._interface.caveat])]
     if not folders:
         return Runs([_once(loaded, given, None, saving.path, saving)], notes)
@@ -74,14 +77,6 @@ def _lenient(value: Any, port: Port | None) -> Any:
     ):
         array = array.astype(port["dtype"])
     return array.reshape([1] * len(port["shape"])) if array.size == 1 and port["shape"] else array
-
-
-def _files(folder: Path) -> list[Path]:
-    suffixes = {".npy", *(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN)}
-    files = [file for file in sorted(folder.iterdir()) if file.suffix.lower() in suffixes and file.name[0] != "."]
-    if not files:
-        raise UsageError(f"{folder} holds no image and no .npy file.")
-    return files
 
 
 def _partner(file: Path, listed: Sequence[Path], folder: Path) -> Path:

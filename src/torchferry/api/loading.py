@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,8 +30,15 @@ class Loaded:
             self._runner.open(path)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
+        feeds, paddings = self._feeds(args, kwargs)
+        results = self._runner.run(feeds)
+        outputs = {port["name"]: results[port["name"]] for port in self.outputs}
+        return {name: feeding.unpadded(array, *paddings[0]) for name, array in outputs.items()} if paddings else outputs
+
+    def _feeds(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], list[Any]]:
+        """And for each image, how it was padded."""
         ports = {port["name"]: port for port in self.inputs}
-        given = dict(zip(ports, args)) | kwargs
+        given = dict(zip(ports, args)) | dict(kwargs)
         if unknown := [name for name in kwargs if name not in ports]:
             raise UsageError(f"The file has no input '{unknown[0]}'.", hint=suggest(unknown[0], ports))
         if len(args) + len(kwargs) != len(ports) or len(given) != len(ports):
@@ -51,9 +58,7 @@ class Loaded:
             raise UsageError(
                 f"The file is valid only where {limit['text']}, and these inputs have {describe_sizes(sizes)}."
             )
-        results = self._runner.run(feeds)
-        outputs = {port["name"]: results[port["name"]] for port in self.outputs}
-        return {name: feeding.unpadded(array, *paddings[0]) for name, array in outputs.items()} if paddings else outputs
+        return feeds, paddings
 
     def close(self) -> None:
         """Ends the runtime's process. That also happens when the object is no longer used."""

@@ -168,6 +168,10 @@ class _Scope:
             raise refusals.left_behind(node.origin)
         assert node.op != INPUT
         self._current = node
+        if node.op == "Identity" and not node.domain:  # which only gives its sizes other names
+            self.values[node.outputs[0]] = self.value(node.outputs[0].source)
+            self.sizer.offer(self.values[node.outputs[0]], node.outputs[0].dims)
+            return
         if node.op == DRAW:
             self.declare(node.outputs[0], self._noise(node.outputs[0], **node.attrs))
             return

@@ -17,6 +17,8 @@ def _reshape(op: Tape, y: Term) -> Term | None:
     wanted = y.node.inputs[1] if y.node.op == "Reshape" else None
     if wanted is not None and wanted.content is None:
         return None
+    if (direct := _over_rows(op, y)) is not None:
+        return direct
     if x.node.op in RESHAPES:
         return op.reshape(x.source, y.dims)
     # One spelling for each reshape, so that equal ones are shared.
@@ -70,6 +72,41 @@ def _gather(op: Tape, y: Term) -> Term | None:
     return op.Gather(x.source, index) if 0 <= index.fixed < len(x.source.listed() or ()) else None
 
 
+def count_along(x: Term) -> tuple[int, Any] | None:
+    """The axis and the length, if it is 0, 1, 2, ... along one axis and has no other."""
+    source = x.source if x.node.op in RESHAPES else x
+    if source.node.op != "Range" or [each and each.listed() for each in source.node.inputs[::2]] != [[0], [1]]:
+        return None
+    long = [axis for axis, size in enumerate(x.dims) if size != 1]
+    return (long[0], x.dims[long[0]]) if len(long) == 1 else None
+
+
+def _at_least(op: Tape, y: Term) -> Term | None:
+    bound = y.node.inputs[1]
+    return op.full(y.dims, True, y.dtype) if count_along(y.source) and bound and bound.listed() == [0] else None
+
+
+def _and(op: Tape, y: Term) -> Term | None:
+    for x, other in (y.node.inputs, y.node.inputs[::-1]):
+        truths = other and (other.source if other.node.op == "Expand" else other).fixed
+        if truths is not None and truths.all():
+            return op.expand(x, y.dims)
+    return None
+
+
+def _over_rows(op: Tape, y: Term) -> Term | None:
+    """A linear layer between two reshapes that only put its leading axes together, and part them again."""
+    added = y.source
+    product = added.source if added.node.op == "Add" else added
+    bias = added.node.inputs[1] if added is not product else None
+    if product.node.op != "MatMul" or product.source.node.op != "Reshape" or (bias and bias.rank > 1):
+        return None
+    rows, weight = product.source.source, product.node.inputs[1]
+    if not weight or weight.rank != 2 or (*rows.dims, y.dims[-1:]) != (*y.dims[:-1], weight.dims[0], weight.dims[1:]):
+        return None
+    return op.Add(op.MatMul(rows, weight), bias) if bias else op.MatMul(rows, weight)
+
+
 def _unless_same_shape(op: Tape, y: Term) -> Term | None:
     return y.source if y.source.dims == y.dims else None
 
@@ -96,11 +133,13 @@ def _pad(op: Tape, y: Term) -> Term | None:
 
 _SHORTCUTS: dict[str, Callable[[Tape, Term], Term | None]] = dict.fromkeys(RESHAPES, _reshape) | {
     "Add": _neutral(0, commutes=True),
+    "And": _and,
     "Cast": lambda op, y: y.source if y.source.dtype == y.dtype else None,
     "Concat": _concat,
     "Div": _neutral(1, commutes=False),
     "Expand": _unless_same_shape,
     "Gather": _gather,
+    "GreaterOrEqual": _at_least,
     "Identity": lambda op, y: y.source,
     "Mul": _neutral(1, commutes=True),
     "Pad": _pad,

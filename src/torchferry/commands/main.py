@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from torchferry.commands import check, convert, doctor, edit, inspect, record, run, running, verify, view
+from torchferry.commands import bench, check, convert, doctor, edit, inspect, record, run, running, verify, view
 from torchferry.commands.groups import grouped
 from torchferry.core.errors import UsageError
 
@@ -27,6 +27,7 @@ for _command in (
     check.check,
     view.view,
     edit.edit,
+    bench.bench,
     doctor.doctor,
 ):
     app.command()(grouped(_command))

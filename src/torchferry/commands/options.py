@@ -58,7 +58,8 @@ To = Annotated[
 ]
 Opset = Annotated[int | None, Option(metavar="N", help="The ONNX opset, from 9.  [default: 18]")]
 For = Annotated[
-    str | None, Option("--for", metavar="TARGET", help="opset:N, tensorrt:VERSION, or a target as --to takes it.")
+    str | None,
+    Option("--for", metavar="TARGET", help="opset:N, onnxruntime, tensorrt:VERSION, or a target as --to takes it."),
 ]
 ChannelsLast = Annotated[bool, Option("--channels-last", help="The file's inputs and outputs of four axes are NHWC.")]
 KeepOps = Annotated[Texts, Option("--keep-op", metavar="NAME", help="Keep a custom operator as a custom node.")]
@@ -175,12 +176,17 @@ class Writing:
     accept_limits: AcceptLimits = False
     keep_unverified: KeepUnverified = False
     save_cases: SaveCases = None
+    precision: Annotated[str | None, _text("fp32|fp16|int8", "For ONNX and TFLite.  [default: fp32]")] = None
+    max_error: Annotated[float | None, _text("E", "The bound for that.  [default: 0.01 for fp16, 0.1 for int8]")] = None
+    calibration: Annotated[Path | None, _text("DIR", "Real images or .npy files, to calibrate and judge it on.")] = None
 
     def order(self) -> Order:
         from torchferry.pipeline import Order
+        from torchferry.precision.request import Precision
         from torchferry.targets import choosing
 
         backend = choosing.choose(
             self.output, self.to, self.opset, self.wanted, self.channels_last, self.device, self.provider
         )
-        return Order(self.output, backend, self.accept_limits, self.keep_unverified, self.save_cases)
+        narrower = Precision.of(self.precision, self.max_error, self.calibration, backend)
+        return Order(self.output, backend, self.accept_limits, self.keep_unverified, self.save_cases, narrower)

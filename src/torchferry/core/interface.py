@@ -32,6 +32,14 @@ class Limit(TypedDict):
     where: NotRequired[str]
 
 
+class Narrowing(TypedDict):
+    """For a file in fp16 or int8: how far it is from the float one, and how far it was allowed to be."""
+
+    kind: str
+    error: float
+    max_error: float
+
+
 @dataclass
 class Interface:
     """A file of any target, as a program that runs it sees it."""
@@ -51,6 +59,7 @@ class Interface:
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     #: Why running it here proves less than it seems to.
     caveat: str | None = None
+    precision: Narrowing | None = None
 
 
 def permuted(ports: Sequence[Port], order: Sequence[int]) -> list[Port]:
@@ -73,7 +82,8 @@ def write_metadata(interface: Interface, with_ports: bool = False) -> str:
     stored = {"version": METADATA_VERSION, "valid_for": interface.valid_for, "verified": interface.verified}
     ports = {"inputs": interface.inputs, "outputs": interface.outputs, "channels_last": interface.channels_last}
     hints = {name: value for name, value in (("image", interface.image), ("labels", interface.labels)) if value}
-    return json.dumps(stored | hints | (ports if with_ports else {}))
+    narrowed = {"precision": interface.precision} if interface.precision else {}
+    return json.dumps(stored | hints | narrowed | (ports if with_ports else {}))
 
 
 def read_interface(inputs: list[Port], outputs: list[Port], metadata: str | None, file: object) -> Interface:
@@ -94,8 +104,9 @@ def read_interface(inputs: list[Port], outputs: list[Port], metadata: str | None
         )
         limits = [Limit(text=limit["text"], condition=limit["condition"]) for limit in stored["valid_for"]]
         hints = dict(stored.get("image", {})), list(map(str, stored.get("labels", ())))
+        last = bool(stored.get("channels_last"))
         return Interface(
-            next(ends), next(ends), limits, stored.get("verified"), bool(stored.get("channels_last")), *hints
+            next(ends), next(ends), limits, stored.get("verified"), last, *hints, precision=stored.get("precision")
         )
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"The torchferry metadata in {file} is damaged: {describe(error)}") from error

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from torchferry.core.evidence import Check, Evidence
-from torchferry.core.interface import Interface, Limit, Port
+from torchferry.core.interface import Interface, Limit, Narrowing, Port
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Result:
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    precision: Narrowing | None = None
 
 
 @dataclass
@@ -65,7 +66,7 @@ def conclude(journal: Journal, interface: Interface, files: list[str], checks: l
     journal.evidence.interface, verified = interface, bool(interface.verified) and not interface.caveat
     result = Result(files, verified, interface.inputs, interface.outputs, interface.valid_for, checks=checks)
     result.repairs, result.warnings, result.notes = journal.repairs, journal.warnings, journal.notes
-    result.seconds = journal.seconds
+    result.seconds, result.precision = journal.seconds, interface.precision
     return result
 
 
@@ -170,3 +171,25 @@ class Diagnosis:
     opsets: list[int]
     #: What is wrong, as opposed to absent.
     problems: list[Item]
+
+
+class Timing(TypedDict):
+    """In seconds and bytes. `spread` is the range of the rounds' middle half, over their median."""
+
+    name: str
+    runtime: str
+    median: float
+    spread: float
+    ratio: float
+    peak_memory: int | None
+    #: The costliest types of operator, each with its share of the time.
+    operators: dict[str, float]
+
+
+@dataclass
+class Timings:
+    """The outcome of `bench`."""
+
+    timings: list[Timing]
+    inputs: list[Port]
+    threads: int

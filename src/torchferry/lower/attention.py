@@ -25,7 +25,14 @@ def native_attention(
 def attention(op: Lowering, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float) -> Value:
     assert k.shape is not None
     rank = len(k.shape)
-    scores = op.Mul(op.MatMul(q, op.Transpose(k, perm=[*range(rank - 2), rank - 1, rank - 2])), scale)
+    moved = k.producer()
+    k, order = (
+        (moved.inputs[0], moved.attributes.get_ints("perm"))
+        if moved and moved.op_type == "Transpose"
+        else (k, range(rank))
+    )
+    scores = op.MatMul(q, op.Transpose(k, perm=[*order[:-2], order[-1], order[-2]]))
+    scores = scores if scale == 1 else op.Mul(scores, scale)
     if mask is None:
         return op.MatMul(op.Softmax(scores, axis=-1), v)
     if mask.dtype == ir.DataType.BOOL:

@@ -2,9 +2,12 @@
 
 import onnx_ir as ir
 
-from torchferry.optimize.batch_norm import fold_batch_norm
+from torchferry.graph import editing
+from torchferry.optimize.affine import fold_affine
+from torchferry.optimize.norms import fuse_rms_norms
+from torchferry.optimize.splits import merge_slices
 
-PASSES = [fold_batch_norm]
+PASSES = [fold_affine, fuse_rms_norms, merge_slices, editing.tidy]
 
 
 def optimize(model: ir.Model) -> None:

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from torchferry.core.errors import ConversionError, shorten
 from torchferry.core.interface import Port, describe_shape
-from torchferry.core.result import Contents, Diagnosis, Item, Result, Review, Runs
+from torchferry.core.result import Contents, Diagnosis, Item, Result, Review, Runs, Timings
 from torchferry.core.staging import size_of
 from torchferry.report.wording import port_text, size_text, validity
 
@@ -100,6 +100,23 @@ def _runs(outcome: Runs, screen: Console) -> None:
         screen.print(f"{sum(not run['error'] for run in outcome.runs)} of {len(outcome.runs)} files ran.")
     for note in outcome.notes:
         screen.print(note, soft_wrap=True)
+
+
+@show.register
+def _timings(outcome: Timings, screen: Console) -> None:
+    screen.print(f"{', '.join(map(port_text, outcome.inputs))}; threads: {outcome.threads}", soft_wrap=True)
+    table = Table("", "runtime", "median", "spread", "ratio", "peak memory", "costliest operators", box=None)
+    for each in outcome.timings:
+        figures = f"{each['median'] * 1000:.3g} ms", f"{each['spread']:.1%}", f"{each['ratio']:.2f}"
+        costs = ", ".join(f"{name} {share:.0%}" for name, share in each["operators"].items())
+        table.add_row(
+            each["name"],
+            each["runtime"],
+            *figures,
+            size_text(each["peak_memory"] or 0) * bool(each["peak_memory"]),
+            costs,
+        )
+    screen.print(table)
 
 
 @show.register
@@ -194,7 +211,7 @@ def _shape(port: Port) -> str:
 
 
 def _largest_error(result: Result) -> list[str]:
-    if not result.checks:
+    if not result.checks or result.precision:
         return []
     worst = max(result.checks, key=lambda check: check["error"] / check["limit"] if check["limit"] else 0)
     place = f"{worst['output']}, on {worst['probe']}"

@@ -50,7 +50,10 @@ def _trace(path: str, feed: Any) -> Any:
 
 def _open(path: str) -> Any:
     content = Path(path).read_bytes()
-    (run, inputs, outputs), model = _entry(Interpreter(model_content=content)), schema.Model.GetRootAs(content)
+    (run, inputs, outputs), model = (
+        _entry(Interpreter(model_content=content, num_threads=serving.THREADS or None)),
+        schema.Model.GetRootAs(content),
+    )
     facts: dict[str, Any] = {
         end: [
             serving.port(name, each["shape_signature"].tolist(), np.dtype(each["dtype"]).name)

@@ -43,6 +43,10 @@ class Runner:
     def is_alive(self) -> bool:
         return self._stop.alive
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def open(self, path: Path) -> dict[str, Any]:
         """Gives what the runtime has to say of the file."""
         facts = self._command({"open": str(path.absolute())})
@@ -55,6 +59,14 @@ class Runner:
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> wire.Arrays:
         return self._ask({}, feeds)[1]
+
+    def time(self, feeds: Mapping[str, np.ndarray], seconds: float) -> float:
+        """The median of as many runs as fit into the seconds, taken inside the runtime's process."""
+        return self._ask({"time": seconds}, feeds)[0]["median"]
+
+    def costs(self, path: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, float]:
+        """The time of each type of operator, if the runtime tells."""
+        return self._ask({"costs": str(path.absolute())}, feeds)[0]
 
     def trace(self, path: Path, feeds: Mapping[str, np.ndarray]) -> wire.Arrays:
         """Every tensor in a run of a file, in order."""

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import os
 import queue
+import statistics
 import sys
 import threading
+import time
 from typing import Any, Callable, Iterable  # noqa: UP035
 
 from torchferry.runners import wire
+
+#: Set by `bench`. Without it, a runtime chooses for itself.
+THREADS = int(os.environ.get("TORCHFERRY_THREADS", "0"))
 
 
 def port(name: str, shape: Iterable[Any] | None, dtype: str) -> dict[str, Any]:
@@ -17,6 +22,15 @@ def port(name: str, shape: Iterable[Any] | None, dtype: str) -> dict[str, Any]:
         "shape": [None if size is None or size < 0 else int(size) for size in shape or ()],
         "dtype": dtype,
     }
+
+
+def median_time(run: Callable[[Any], Any], feeds: Any, seconds: float) -> float:
+    times: list[float] = []
+    while sum(times) < seconds:
+        start = time.perf_counter()
+        run(feeds)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
 
 
 def _listen(requests: queue.SimpleQueue[wire.Message]) -> None:
@@ -46,6 +60,10 @@ def serve(pipe: Any, open_file: Callable[[str], Any], **commands: Callable[..., 
                 run, facts = open_file(header["open"])
             elif "trace" in header:
                 results = commands["trace"](header["trace"], feeds)
+            elif "time" in header:
+                facts = {"median": median_time(run, feeds, header["time"])}
+            elif "costs" in header:
+                facts = commands["costs"](header["costs"], feeds) if "costs" in commands else {}
             elif "write" in header:
                 commands["write"](**header["write"])
             else:

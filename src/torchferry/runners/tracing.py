@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,20 +17,31 @@ from torchferry.runners import opening
 from torchferry.runners.runner import Runner
 
 
-def steps(path: Path, runner: Runner, feed: Mapping[str, np.ndarray]) -> list[Step]:
-    """Only of ONNX is it known which step comes from which."""
+@contextlib.contextmanager
+def tapped(path: Path) -> Iterator[Path]:
+    """The file to trace. For ONNX, that is one in which every tensor is an output."""
     if opening.target_of(path) != "onnx":
-        return [Step(array, name) for name, array in runner.trace(path, feed).items()]
+        yield path
+        return
     model = files.read(path)
-    outputs = set(model.graph.outputs)
-    values = [value for node in model.graph for value in node.outputs if value.name]
+    values = [value for node in model.graph for value in node.outputs if value.name and not value.is_graph_output()]
     for value in values:
         value.shape = None  # a stale one would be an error in an output
-    model.graph.outputs.extend(value for value in values if value not in outputs)
+    model.graph.outputs.extend(values)
     with tempfile.TemporaryDirectory() as folder:
         ir.external_data.load_to_model(model)
-        ir.save(model, tapped := Path(folder, "tapped.onnx"), external_data="weights")
-        arrays = runner.trace(tapped, feed)
+        ir.save(model, file := Path(folder, "tapped.onnx"), external_data="weights")
+        yield file
+
+
+def steps(path: Path, runner: Runner, feed: Mapping[str, np.ndarray]) -> list[Step]:
+    """Only of ONNX is it known which step comes from which."""
+    with tapped(path) as file:
+        arrays = runner.trace(file, feed)
+    if file == path:
+        return [Step(array, name) for name, array in arrays.items()]
+    graph = files.read(path).graph
+    outputs, values = set(graph.outputs), [value for node in graph for value in node.outputs]
     places = {value: index for index, value in enumerate(value for value in values if value.name in arrays)}
     found = []
     for value in places:

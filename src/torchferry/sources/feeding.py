@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from torchferry.core.contract import broken_limit, misfit
 from torchferry.core.errors import UsageError
@@ -74,3 +75,13 @@ def unpadded(output: np.ndarray, padding: Padding, layout: str) -> np.ndarray:
                 (*[slice(None)] * first, slice(-(-height * rows // tall)), slice(-(-width * columns // wide)))
             ]
     return output
+
+
+def files_in(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise UsageError(f"There is no folder {folder}.")
+    suffixes = {".npy", *(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN)}
+    files = [file for file in sorted(folder.iterdir()) if file.suffix.lower() in suffixes and file.name[0] != "."]
+    if not files:
+        raise UsageError(f"{folder} holds no image and no .npy file.")
+    return files

@@ -40,6 +40,13 @@ class Backend(abc.ABC):
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
         """The model stays as it is, so that it can be written again."""
 
+    def final(self, model: ir.Model) -> ir.Model:
+        """For a format with a `suffix`: a copy of the graph in the very operators that `save` writes."""
+        raise NotImplementedError
+
+    def save(self, final: ir.Model, path: Path, interface: Interface) -> None:
+        raise NotImplementedError
+
     def check(self, path: Path, model: ir.Model) -> None:  # noqa: B027  Most formats have no checker but their runtime.
         """Raises ConversionError for a file that is not valid."""
 

@@ -11,6 +11,7 @@ from torchferry.runners import runtimes
 from torchferry.targets import onnx
 from torchferry.targets.backend import Backend
 from torchferry.targets.caffe2.backend import Caffe2
+from torchferry.targets.onnxruntime import OnnxRuntime
 from torchferry.targets.tensorflow.backends import Frozen, Lite, SavedModel
 from torchferry.targets.tensorrt import accepted as tensorrt
 from torchferry.targets.tensorrt.backend import TensorRt
@@ -50,15 +51,20 @@ def choose(
     if name != "onnx":
         return Caffe2(device == "cuda") if name == "caffe2" else _TENSORFLOW[name](channels_last)
     target = onnx.at_opset(opset) if wanted is None else named(wanted)
-    return (TensorRt if isinstance(target, Engine) else onnx.Onnx)(target, runtimes.onnx_runtime(provider))
+    kind = TensorRt if isinstance(target, Engine) else OnnxRuntime if wanted == "onnxruntime" else onnx.Onnx
+    return kind(target, runtimes.onnx_runtime(provider))
 
 
 def named(text: str) -> Target:
     """The target of `--for`."""
     if text in NAMES:
         return choose(Path(), text).target or onnx.at_opset(None)
+    if text == "onnxruntime":
+        return onnx.at_opset(None)
     if match := re.fullmatch(r"opset:(\d{1,4})", text.strip()):
         return onnx.at_opset(int(match[1]))
     if text.startswith("tensorrt:"):
         return tensorrt.engine(text.removeprefix("tensorrt:"))
-    raise UsageError(f"--for takes opset:N, tensorrt:VERSION or one of {', '.join(NAMES[1:])}, not '{text}'.")
+    raise UsageError(
+        f"--for takes opset:N, onnxruntime, tensorrt:VERSION or one of {', '.join(NAMES[1:])}, not '{text}'."
+    )

@@ -27,8 +27,14 @@ class Onnx(Backend):
         self.target, self.runtime = target, runtime
 
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
-        model.metadata_props[METADATA_KEY] = write_metadata(interface)
-        write(model, path)
+        self.save(model, path, interface)
+
+    def final(self, model: ir.Model) -> ir.Model:
+        return model.clone()
+
+    def save(self, final: ir.Model, path: Path, interface: Interface) -> None:
+        final.metadata_props[METADATA_KEY] = write_metadata(interface)
+        write(final, path)
 
     def check(self, path: Path, model: ir.Model) -> None:
         check(path, model)

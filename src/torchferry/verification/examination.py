@@ -22,7 +22,9 @@ def examine(verifier: Verifier, path: Path, evidence: Evidence) -> None:
         verifier.verify(path)
     except MismatchError as error:
         verifier.runner.later(lambda: None).result()  # a later probe may still be running
-        if error.output is not None:
+        if verifier.interface.precision and error.output is not None:
+            error.hint = "It was narrowed with --precision, and `verify` holds every file to the limits of float32."
+        elif error.output is not None:
             error.first_wrong = found = _look_inside(verifier, verifier.trials[-1], path, error.output, evidence)
             error.message = f"{error.message} {parting.describe(found, evidence.layers)}".strip()
             error.where = found and found["where"]

@@ -14,6 +14,7 @@ from torchferry.capture import shapes
 from torchferry.capture.operators.elementwise import select
 from torchferry.capture.operators.movement import permute
 from torchferry.capture.operators.registry import recipe, translates
+from torchferry.capture.shortcuts import count_along
 from torchferry.capture.tape import BOOL, INT64, Tape
 from torchferry.capture.terms import Dims, Term
 from torchferry.core import algebra as sym
@@ -87,6 +88,11 @@ def index(op: Tape, x: Term, indices: Indices) -> Term:
     if len(by_axis) == 1:
         [(axis, places)] = by_axis.items()
         return op.Gather(x, places, axis=axis)
+    counts = [count_along(places) for places in by_axis.values()]
+    if [count and count[1] for count in counts] == list(x.dims) and len({each.rank for each in by_axis.values()}) == 1:
+        axes = [count[0] for count in counts if count]
+        if axes == sorted(set(axes)):  # every element is picked once, in its order
+            return op.reshape(x, shapes.broadcast(op.need, *(each.dims for each in by_axis.values())))
     order, dims, places = _places(op, x, by_axis)
     picked = op.GatherND(permute(op, x, order), places)
     return permute(op, picked, _result_order(by_axis, len(dims), picked.rank))

@@ -171,6 +171,8 @@ def attention(
         mask = op.LessOrEqual(op.arange(k.dims[-2]), op.Unsqueeze(op.arange(q.dims[-2]), [1]))
     if scale is None and isinstance(q.dims[-1], Expr):
         q, scale = op.Div(q, sym.function("sqrt", q.dims[-1])), 1.0
+    while mask and mask.node.op in ("Expand", "Identity") and mask.source.dims[-1:] == mask.dims[-1:]:
+        mask = mask.source  # it is broadcast anyway
     mask = mask and (mask if mask.dtype == BOOL else op.cast(mask))
     return op.Attention(q, k, v, mask, scale=1 / math.sqrt(q.dims[-1]) if scale is None else float(scale))
 

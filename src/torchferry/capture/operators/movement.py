@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from torchferry.capture.scalars import compute, expression
 from torchferry.capture.tape import BOOL, INT64, Tape
 from torchferry.capture.terms import Term
 from torchferry.core import algebra as sym
-from torchferry.core.expr import Sym, is_opaque
+from torchferry.core.expr import Expr, Sym, is_opaque
 
 aten = torch.ops.aten
 
@@ -141,11 +142,30 @@ def _is_inside(op: Tape, start: Sym, end: Sym, size: Sym) -> bool:
     return False
 
 
+def _filled(op: Tape, old: Term, new: Term, part: Term, dim: int, first: Sym, end: Sym) -> Term | None:
+    """One number written to a box is a Where, which shares its tests with other boxes and needs no pieces."""
+    size, tests = old.dims[dim], []
+    end = size if end is None else shapes.clamped(end, size)
+    while new.node.op == "Identity":
+        new = new.source
+    if new.node.op == "Where" and new.node.inputs[2] is part and (0, *new.source.dims)[dim - old.rank :][:1] == (1,):
+        tests, new = [new.source], new.node.inputs[1] or new
+    number = new.source if new.node.op == "Expand" else new
+    if number.fixed is None or number.fixed.size != 1:
+        return None
+    places = op.reshape(op.arange(size), [size if axis == dim else 1 for axis in range(old.rank)])
+    own = [op.Less(places, [end])] * (end != size) + ([op.GreaterOrEqual(places, [first])] if first != 0 else [])
+    return op.Where(functools.reduce(op.And, own + tests), op.reshape(number, []), old) if own else None
+
+
 @inverts("slice")
 def slice_back(op: Tape, old: Term, new: Term, dim: int, start: Sym, end: Sym, step: Sym) -> Term:
     dim %= old.rank
     size, count = old.dims[dim], new.dims[dim]
     first = shapes.clamped(0 if start is None else start, size)
+    if step == 1 and isinstance(size, Expr) and old.dtype.is_floating_point():
+        if (filled := _filled(op, old, new, slice_(op, old, dim, start, end, step), dim, first, end)) is not None:
+            return filled
     if step == 1:
         parts = [op.slice(old, dim, 0, first), new, op.slice(old, dim, sym.add(first, count), size)]
         return op.Concat(*parts, axis=dim)

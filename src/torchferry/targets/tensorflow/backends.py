@@ -66,10 +66,16 @@ class Lite(_TensorFlow):
     target, runtime = accepted.LITE, runtimes.LITERT
 
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
+        self.save(self.final(model), path, interface)
+
+    def final(self, model: ir.Model) -> ir.Model:
+        lite.fuse(model := self.translated(model, lite.rules))
+        return model
+
+    def save(self, final: ir.Model, path: Path, interface: Interface) -> None:
         from torchferry.targets.tensorflow import flatbuffer
 
-        lite.fuse(model := self.translated(model, lite.rules))
-        file = flatbuffer.File(model.graph, interface.example)
+        file = flatbuffer.File(final.graph, interface.example)
         file.save(path, write_metadata(interface, with_ports=True))
         self._nodes = file.main.nodes
 

@@ -31,6 +31,9 @@ _OPTIONS = {
 }  # fmt: skip
 
 
+_INT8_VERSIONS = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 12, "RESHAPE": 1}
+
+
 class _Aligned(schema.BufferT):
     """Kernels read weights where they lie in the file, so the schema wants them at multiples of 16."""
 
@@ -41,6 +44,11 @@ class _Aligned(schema.BufferT):
 
 def _version(name: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> int:
     """An older runtime must reject a node whose option or form it does not know, and not run it without."""
+    if name == "DEQUANTIZE":
+        return 3 if inputs[0].dtype == ir.DataType.FLOAT16 else 2
+    if "scale" in inputs[0].meta:
+        is_grouped = name == "CONV_2D" and inputs[0].shape[3] != inputs[1].shape[3]
+        return 6 if is_grouped else _INT8_VERSIONS.get(name, 2)
     if name == "DEPTHWISE_CONV_2D":
         return 1 + (max(attrs["dilation_w_factor"], attrs["dilation_h_factor"]) > 1)
     if name == "CONV_2D":
@@ -101,6 +109,11 @@ class _Subgraph:
             sizes, dtype = shape_of(value) or [], getattr(schema.TensorType, value.dtype.numpy().name.upper())
             shape = [size if isinstance(size, int) else self.file.example.get(str(size), 1) for size in sizes]
             tensor = schema.TensorT(shape, dtype, self.file.buffer(value), value.name, hasRank=value.shape is not None)
+            if "scale" in value.meta:
+                steps, zeros, axis = value.meta["scale"]
+                tensor.quantization = schema.QuantizationParametersT(
+                    scale=np.ravel(steps).tolist(), zeroPoint=np.ravel(zeros).tolist(), quantizedDimension=axis
+                )
             if shape != sizes:
                 tensor.shapeSignature = [size if isinstance(size, int) else -1 for size in sizes]
             self._tensors[value] = len(self.table.tensors)

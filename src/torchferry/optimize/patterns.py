@@ -1,0 +1,29 @@
+"""Questions about what made a value, for passes that look for a pattern."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from torchferry.graph.builder import Value, known
+
+
+def is_private(value: Value) -> bool:
+    """Whether one node alone reads it."""
+    return len(value.uses()) == 1 and not value.is_graph_output()
+
+
+def made_by(value: Value | None, *op_types: str) -> Any:
+    """The node, if it is one of these."""
+    node = value.producer() if value else None
+    return node if node and node.op_type in op_types else None
+
+
+def number(value: Value | None) -> float | None:
+    array = known(value)
+    return float(array.item()) if array is not None and array.size == 1 else None
+
+
+def nodes_of(model: ir.Model, *op_types: str) -> list[Any]:
+    return [node for node in model.graph.all_nodes() if node.op_type in op_types]

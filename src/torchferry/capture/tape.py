@@ -240,6 +240,8 @@ class Tape:
             return self.literal(np.full([1] * attrs.get("keepdims", 1), sym.product(inputs[0].listed()), object), INT64)
         if op_type not in _ON_SIZES or (op_type in ("Min", "Max") and len(inputs) != 2):
             return None
+        if min(x.content.size for x in inputs) == 1 < 4 < max(x.content.size for x in inputs):
+            return None  # one node for all is fewer than several for each
         result = np.frompyfunc(_ON_SIZES[op_type], len(inputs), 1)(*(x.content.astype(object) for x in inputs))
         return self.literal(result, BOOL if op_type in _COMPARISONS else inputs[-1].dtype)
 

@@ -13,8 +13,9 @@ WIDTH, LAYERS = 4096, 45
 PROGRAM = f"""
 import sys, torch, torchferry
 from torch import nn
-model = nn.Sequential(*(nn.Sequential(nn.Linear({WIDTH}, {WIDTH}), nn.LayerNorm({WIDTH}), nn.GELU()) for _ in range({LAYERS})))
-result = torchferry.convert(model, torch.randn(2, 8, {WIDTH}), sys.argv[1], dynamic={{"input": {{0: "batch", 1: "length"}}}})
+layers = [nn.Sequential(nn.Linear({WIDTH}, {WIDTH}), nn.LayerNorm({WIDTH}), nn.GELU()) for _ in range({LAYERS})]
+dynamic = {{"input": {{0: "batch", 1: "length"}}}}
+result = torchferry.convert(nn.Sequential(*layers), torch.randn(2, 8, {WIDTH}), sys.argv[1], dynamic=dynamic)
 assert result.verified and len(result.files) == 2
 """
 
@@ -29,9 +30,7 @@ def main():
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, "the conversion")
     weights = 4 * WIDTH * WIDTH * LAYERS
-    print(
-        f"peak memory: {peak / 1e9:.1f} GB for {weights / 1e9:.1f} GB of weights, or {(peak - 1e9) / weights:.2f} times plus 1 GB"
-    )
+    print(f"peak memory: {peak / 1e9:.1f} GB, or {(peak - 1e9) / weights:.2f} times the weights and 1 GB")
 
 
 if __name__ == "__main__":

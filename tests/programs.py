@@ -14,16 +14,19 @@ EXAMPLE = (2, 6, 4)
 OTHERS = [(1, 1, 4), (1, 6, 4), (3, 2, 4), (2, 7, 4), (4, 4, 4), (5, 13, 4)]
 DYNAMIC = {"x": {0: "batch", 1: "length"}}
 
-# {a} and {b} are earlier tensors and {v} a new one; {d} and {e} are axes, {k} a small number, {n} an expression of sizes.
-_VIEWS = """{a}.transpose({d}, {e}); {a}.unsqueeze({d}); {a}.flatten({d}); {a}[:, {k}:]; {a}[..., :{n}]; {a}[::2]; {a}[:, -1]
+# {a} and {b} are earlier tensors and {v} a new one; {d} and {e} are axes, {k} a small number and {n} a size.
+_VIEWS = """\
+{a}.transpose({d}, {e}); {a}.unsqueeze({d}); {a}.flatten({d}); {a}[:, {k}:]; {a}[..., :{n}]; {a}[::2]; {a}[:, -1]
 {a}.reshape(-1, {a}.size({d})); {a}.narrow({d}, 0, ({a}.size({d}) + 1) // 2); {a}.detach(); {a}.contiguous(); {a}[0]
 {a}.diagonal(0, {d}, {e}); {a}[None].expand({k}, *{a}.shape); {a}.chunk(2, {d})[0]; {a}.unfold({d}, 1, {k}); {a}.data"""
-_VALUES = """{a} + {b}; {a} * {b}.mean({d}, keepdim=True); {a} - {b}.sum(); torch.maximum({a}, {b}); {a}.tanh(); {a}.clone()
+_VALUES = """\
+{a} + {b}; {a} * {b}.mean({d}, keepdim=True); {a} - {b}.sum(); torch.maximum({a}, {b}); {a}.tanh(); {a}.clone()
 {a}.softmax({d}); {a}.cumsum({d}); {a}.flip({d}); {a}.roll({n}, {d}); torch.cat([{a}, {b}], {d}); {a} / ({n} + 1)
 torch.where({a} > 0.1, {a}, {b}); F.pad({a}, (0, {n})); {a} @ {b}.transpose(-1, -2); {a}.amax({d}); {a} * {n} ** 0.5
 {a} + torch.arange({a}.size(-1)) % {k}; {a}.new_zeros({n}, 4); torch.stack([{a}, {b}], {d}); {a}.sort({d})[0]
 {a}.repeat_interleave({k}, {d}); {a}[{a} > 0.1].sum() + {b}; {a}.tril({k} - 2); {a} * int({n} / 2); {a} * len({b})"""
-_WRITES = """{a}.add_({b}); {a}.mul_(0.5); {a}[:, 0] = {b}.mean(); {a}[..., ::2] += 1; {a}.clamp_(min=-0.2); {a}[-1].zero_()
+_WRITES = """\
+{a}.add_({b}); {a}.mul_(0.5); {a}[:, 0] = {b}.mean(); {a}[..., ::2] += 1; {a}.clamp_(min=-0.2); {a}[-1].zero_()
 {a}[{a} < -0.1] = 0.25; {a}.copy_({b}); {a}[:{n}] *= -1; {a}.masked_fill_({b} > 0.3, 2); {a}.relu_(); {a} -= {b}"""
 _BLOCKS = [
     "if {n} % 2:\n    {v} = {a} + 1\nelse:\n    {v} = {a} * 2",

@@ -121,7 +121,7 @@ def with_an_else(x):
 
 
 def without_an_end(x):
-    for step in itertools.count(1):
+    for step in itertools.count(1):  # noqa: B007
         x = x - x.sign() * x.abs().clamp_max(0.3)
         if not x.any():
             break

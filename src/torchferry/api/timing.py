@@ -40,8 +40,8 @@ class _Entrant:
 
 
 def bench(
-    paths: Sequence[Path], source: Source | None, inputs: Arguments | None, threads: int, rounds: int, provider: str | None,
-    journal: Journal,
+    paths: Sequence[Path], source: Source | None, inputs: Arguments | None, threads: int, rounds: int,
+    provider: str | None, journal: Journal,
 ) -> Timings:  # fmt: skip
     if threads < 1 or rounds < 3:
         raise UsageError("--threads is at least 1, and --rounds at least 3.")

@@ -199,7 +199,7 @@ class _Scope:
             places = self.add("Mod", self.add("Range", offset, end, 1), len(table))
             return self.add("Reshape", self.add("Gather", table, places), shape, allowzero=1)
         # ONNX Runtime seeds a node by its place in its own graph, so one in a subgraph might repeat another's numbers.
-        seed = {"seed": float(self.shared.seeds.integers(2**24))} if self._is_nested else {}
+        seed: dict[str, Any] = {"seed": float(self.shared.seeds.integers(2**24))} if self._is_nested else {}
         if term.rank and term.source.fixed is not None:
             return self.add(f"Random{kind}", shape=list(term.dims), **seed)
         return self.add(f"Random{kind}Like", self.add("ConstantOfShape", shape), **seed)

@@ -56,7 +56,7 @@ def _like(kind: str, noise: Noise, x: Tensor, *, dtype: Any = None, **_: Any) ->
 
 
 def _whole(noise: Noise, *given: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
-    low, high, size = (0, *given)[-3:]
+    (low, high), size = (0, *given)[-3:-1], given[-1]
     return ((noise(UNIFORM, size) * (high - low)).long().clamp_max(high - low - 1) + low).to(
         device, dtype or torch.int64
     )
@@ -65,7 +65,7 @@ def _whole(noise: Noise, *given: Any, dtype: Any = None, device: Any = None, **_
 def _normal(noise: Noise, mean: Any = 0.0, deviation: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
     if size is not None:
         return mean + deviation * _new(NORMAL, noise, size, **options)
-    return mean + deviation * _like(NORMAL, noise, mean + deviation)  # type: ignore[no-any-return]
+    return mean + deviation * _like(NORMAL, noise, mean + deviation)
 
 
 def _uniform(noise: Noise, x: Tensor, low: float = 0.0, high: float = 1.0, **_: Any) -> Tensor:
@@ -133,7 +133,7 @@ class Replay(private.DispatchMode):
 
 
 def are_free(run: Callable[[Feed], Outputs], feed: Feed) -> bool:
-    """Whether the draws follow torch's seed. Those of a model that sets the seed itself are part of what it computes."""
+    """Whether the draws follow torch's seed. If the model sets that itself, they are part of what it computes."""
     results = []
     with torch.random.fork_rng():
         for seed in range(1001, 1001 + _SEEDS):

@@ -152,7 +152,7 @@ class Rewriter:
             rolls = any((file, x.lineno) in self._rolling for x in ast.walk(holder) if isinstance(x, syntax.LOOPS))
             holder = copy.deepcopy(holder)
             holder = syntax.Roller(file, _PLACEHOLDER, self.hooks.sites).visit(holder) if rolls else holder
-            return _Transformer(rolls).visit(holder)  # type: ignore[no-any-return]
+            return _Transformer(rolls).visit(holder)
 
         def compiled(statements: list[ast.stmt]) -> CodeType:
             with warnings.catch_warnings(action="ignore"):

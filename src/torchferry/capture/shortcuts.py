@@ -88,7 +88,7 @@ def _at_least(op: Tape, y: Term) -> Term | None:
 
 def _and(op: Tape, y: Term) -> Term | None:
     for x, other in (y.node.inputs, y.node.inputs[::-1]):
-        truths = other and (other.source if other.node.op == "Expand" else other).fixed
+        truths = (other.source if other.node.op == "Expand" else other).fixed if other else None
         if truths is not None and truths.all():
             return op.expand(x, y.dims)
     return None

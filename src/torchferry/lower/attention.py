@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import onnx_ir as ir
 
@@ -25,7 +26,7 @@ def native_attention(
 def attention(op: Lowering, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float) -> Value:
     assert k.shape is not None
     rank = len(k.shape)
-    moved = k.producer()
+    moved: Any = k.producer()
     k, order = (
         (moved.inputs[0], moved.attributes.get_ints("perm"))
         if moved and moved.op_type == "Transpose"

@@ -39,7 +39,7 @@ def _line(node: ir.Node, rank: int, *arrays: Any) -> tuple[np.ndarray, np.ndarra
     return (first.reshape(-1), np.zeros(1)) if node.op_type == "Mul" else (np.ones(1), first.reshape(-1))
 
 
-def _fold(layer: Any, node: ir.Node, factor: np.ndarray, offset: np.ndarray) -> None:
+def _fold(layer: Any, node: Any, factor: np.ndarray, offset: np.ndarray) -> None:
     attrs, (weight, *bias) = attribute_values(layer), [each.const_value.numpy() for each in layer.inputs[1:]]
     is_first = layer.op_type == "Conv" or attrs.get("transB")
     channels = weight.shape[0 if is_first else 1]

@@ -17,13 +17,20 @@ from torchferry.core.errors import ConversionError, shorten
 from torchferry.core.interface import Interface, Narrowing
 from torchferry.core.reference import Feed, Outputs
 from torchferry.core.result import Journal
-from torchferry.precision.forms import FORMS, Ranges, name_of
+from torchferry.precision import half, int8
+from torchferry.precision.forms import Form, Ranges, name_of
 from torchferry.precision.request import Precision
 from torchferry.runners import tracing
 from torchferry.runners.runner import RuntimeFailure
 from torchferry.targets.backend import Backend
 from torchferry.verification.verifier import Verifier
 
+_FORMS: dict[tuple[str | None, str], type[Form]] = {
+    (".onnx", "fp16"): half.HalfOnnx,
+    (".onnx", "int8"): int8.Int8Onnx,
+    (".tflite", "fp16"): half.HalfLite,
+    (".tflite", "int8"): int8.Int8Lite,
+}
 _GROUPS = 24  # runs of neighbouring layers, each of which is tried alone
 _RANKING = 8  # inputs on which that is done
 
@@ -50,7 +57,7 @@ class Search:
 
     def __init__(self, wanted: Precision, backend: Backend, model: ir.Model, path: Path, verifier: Verifier) -> None:
         self.wanted, self.backend, self.model, self.path = wanted, backend, model, path
-        self.verifier, self.runner, self.form = verifier, verifier.runner, FORMS[backend.suffix, wanted.kind]
+        self.verifier, self.runner, self.form = verifier, verifier.runner, _FORMS[backend.suffix, wanted.kind]
         self.calibration, self.held_out = wanted.inputs(verifier)
         self.probes = [verifier.as_fed(trial.probe) for trial in verifier.trials]
 

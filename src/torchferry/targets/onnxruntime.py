@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,15 @@ _SWAP = [0, 2, 1, 3]  # between (batch, length, heads, width) and (batch, heads,
 
 class OnnxRuntime(Onnx):
     def lower(self, model: ir.Model, imported: bool, journal: Journal) -> None:
-        for op_type, fuse in [] if imported else [("Add", _rotary), ("Attention", _attention)]:
+        fusions: dict[str, Callable[..., Value | None]] = {"Add": _rotary, "Attention": _attention}
+        for op_type, fuse in () if imported else fusions.items():
             made = Made()
             for node in nodes_of(model, op_type):
                 y = node.outputs[0]
                 fits = y.dtype == ir.DataType.FLOAT and y.shape is not None and len(y.shape) == 4
-                if fits and all(isinstance(size, int) for size in y.shape[1::2]):
-                    if (result := fuse(Builder(node, made), *node.inputs)) is not None:
-                        editing.replace(node, [result])
+                fits = fits and all(isinstance(size, int) for size in y.shape[1::2])
+                if fits and (result := fuse(Builder(node, made), *node.inputs)):
+                    editing.replace(node, [result])
         _drop_round_trips(model)
         model.opset_imports[_DOMAIN] = 1
         super().lower(model, imported, journal)
@@ -46,7 +48,7 @@ def _fused(op: Builder, op_type: str, inputs: list[Any], like: Value, **attrs: A
 def _before_heads(x: Any) -> Any:
     """The tensor of (batch, length, heads * width) that was split into these heads, if there is one."""
     moved = made_by(x, "Transpose")
-    split = moved and list(moved.attributes.get_ints("perm")) == _SWAP and made_by(moved.inputs[0], "Reshape")
+    split: Any = moved and list(moved.attributes.get_ints("perm")) == _SWAP and made_by(moved.inputs[0], "Reshape")
     shape = split and split.inputs[0].shape
     return split.inputs[0] if shape and list(shape) == [x.shape[0], x.shape[2], x.shape[1] * x.shape[3]] else None
 
@@ -69,9 +71,9 @@ def _drop_round_trips(model: ir.Model) -> None:
     for node in nodes_of(model, "Reshape"):
         moved = made_by(node.inputs[0], "Transpose")
         heads = moved and list(moved.attributes.get_ints("perm")) == _SWAP and moved.inputs[0]
-        if heads and heads.shape and all(isinstance(size, int) for size in heads.shape[1::2]):
-            if (flat := _before_heads(heads)) is not None and flat.shape == node.outputs[0].shape:
-                editing.replace(node, [flat])
+        fits = heads and heads.shape and all(isinstance(size, int) for size in heads.shape[1::2])
+        if fits and (flat := _before_heads(heads)) and flat.shape == node.outputs[0].shape:
+            editing.replace(node, [flat])
     editing.tidy(model)
 
 
@@ -88,7 +90,7 @@ def _attention(op: Builder, q: Any, k: Any, v: Any, mask: Any = None) -> Value |
         is_whole = len(mask.shape) == 4 and mask_shape[2:] == [shapes[0][2], shapes[1][2]]
         bias = mask if is_whole else op.Expand(mask, op.shape(1, 1, *(op.size(_merged(op, x), 1) for x in (q, k))))
     are_flat = _before_heads(k) is not None and _before_heads(v) is not None
-    inputs = [_merged(op, q), *(_merged(op, x) if are_flat else x for x in (k, v)), None, None, bias]
+    inputs: list[Any] = [_merged(op, q), *(_merged(op, x) if are_flat else x for x in (k, v)), None, None, bias]
     scale = op.anchor.attributes.get_float("scale")
     y = _fused(op, "MultiHeadAttention", inputs[: 6 if bias else 3], inputs[0], num_heads=shapes[0][1], scale=scale)
     if bias is not None:  # a row that may see nothing is zero in PyTorch

@@ -24,15 +24,14 @@ from torchferry.core.expr import Expr
 
 
 class Body:
-    """The state is, in this order: the slots, the tensors that are written to, and each carried list with its length."""
+    """The state is, in order: the slots, the tensors that are written to, and each carried list with its length."""
 
     def __init__(self, recorder: Recorder, site: Site, plan: Plan, before: Places, count: Any) -> None:
         self.recorder, self.site, self.plan, self.before, self.count = recorder, site, plan, before, count
         self.given: dict[str, Any] = {}
         for path, value in before.leaves.items():
-            if path[0] in plan.lasting and is_carryable(value) and not _within(path, plan.lists):
-                if path not in plan.written:
-                    plan.slots.setdefault(path, Slot())
+            if path[0] in plan.lasting and is_carryable(value) and not _within(path, [*plan.lists, *plan.written]):
+                plan.slots.setdefault(path, Slot())
         with recorder.aside():
             tensors = {path: x for path in (*plan.slots, *plan.written) if isinstance(x := before.get(path), Tensor)}
             roots = {path: recorder.memory.cell(x).root for path, x in tensors.items()}
@@ -125,7 +124,7 @@ class Body:
             if not isinstance(value, Tensor):
                 slot.kind = max(slot.kind, value.__class__, key=[bool, int, float].index)
             state.append(as_tensor(value, slot.kind))
-        state += self._roots  # type: ignore[arg-type]
+        state += self._roots
         for path, growth in self._piles.items():
             items = [as_tensor(x)[None] if growth.axis is None else x for x in new[path]]
             old, size = (piles[path].tensor, piles[path].size) if piles else (self._no_items(growth), 0)
@@ -149,13 +148,13 @@ class Body:
         return copies
 
     def _install(self, places: Places, state: Sequence[Tensor], new: dict[Path, list[Any]]) -> None:
-        """Puts the state where the model's code finds it. Without `new` items, it is the one that a turn starts with."""
+        """Puts the state where the model's code finds it. Without `new` items, a turn starts with it."""
         values, memory = iter(state), self.recorder.memory
         for path, value in zip(self.plan.slots, values):
             self.given |= places.put(path, value if isinstance(places.get(path), Tensor) else value.item())
         for root, value in zip(self._roots, values):
             with self.recorder.aside():
-                memory.write(root, memory.term(value))  # type: ignore[arg-type]
+                memory.write(root, memory.term(value))
         piles = {}
         for path, growth in self._piles.items():
             whole, size = next(values), next(values).item()

@@ -67,7 +67,7 @@ class Changes:
             for path, x in places.leaves.items()
             if path in self.plan.slots
         ]
-        for path, x in [*kept, *((path, x) for path in growing for x in self.appended(path))]:
+        for path, x in [*kept, *((each, item) for each in growing for item in self.appended(each))]:
             if isinstance(x, Tensor) and self.memory.cell(x).root in cells:
                 raise CannotRoll(f"`{spelled(path)}` shares its memory with a tensor that later turns write to")
 

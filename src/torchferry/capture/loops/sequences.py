@@ -223,4 +223,7 @@ def _unless_collected(plain: Callable[..., Any]) -> Callable[..., Any]:
 
 
 #: These go before those of `idioms`, as a list from a loop may be handed to any function.
-SUBSTITUTES = {sum: total, **{kind: _unless_collected(idioms.SUBSTITUTES.get(kind, kind)) for kind in (list, tuple)}}
+SUBSTITUTES: dict[Any, Any] = {
+    sum: total,
+    **{kind: _unless_collected(idioms.SUBSTITUTES.get(kind, kind)) for kind in (list, tuple)},
+}

@@ -151,9 +151,9 @@ class Roller(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         """A generator is rolled only where it is gone through at once."""
         self.generic_visit(node)
-        if getattr(node.func, "id", "") in ("sum", "list", "tuple") and node.args:
-            if isinstance(node.args[0], ast.GeneratorExp):
-                node.args[0] = self._comprehension(node.args[0])
+        is_eager = getattr(node.func, "id", "") in ("sum", "list", "tuple")
+        if is_eager and node.args and isinstance(node.args[0], ast.GeneratorExp):
+            node.args[0] = self._comprehension(node.args[0])
         return node
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
@@ -169,4 +169,4 @@ class Roller(ast.NodeTransformer):
         made, whole = _parsed(f"{source}; {self.hooks!r}.made(ALL)", node)
         made = _Filler(TARGET=loop.target, ITEMS=loop.iter, ITEM=node.elt).visit(made)
         loop.target, (loop.iter, node.elt) = made.targets[0], made.value.elts
-        return _Filler(ALL=node).visit(whole.value)  # type: ignore[attr-defined,no-any-return]
+        return _Filler(ALL=node).visit(whole.value)  # type: ignore[attr-defined]

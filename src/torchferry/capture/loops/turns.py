@@ -8,19 +8,20 @@ from collections.abc import Generator, Iterator
 from types import FrameType
 from typing import Any
 
+from torchferry.capture.idioms import Range
 from torchferry.capture.loops import sequences
 from torchferry.capture.loops.body import Body
 from torchferry.capture.loops.places import Places
 from torchferry.capture.loops.plans import CannotRoll, Plans, Replan, Site
 from torchferry.capture.recorder import Recorder
-from torchferry.capture.scalars import hint, is_symbolic
+from torchferry.capture.scalars import expression, hint, is_symbolic
 
 PREFIX = "_torchferry_"  # of the variables that the rewriting adds
 _DIVERTED_TURNS = 256  # a loop that was forced past its end may never find another
 
 
 class Turns:
-    """Iterating gives each turn's item. Before a turn, and at the end, the caller assigns `given` and deletes `gone`."""
+    """Iterating gives each turn's item. Before each, and at the end, the caller assigns `given` and deletes `gone`."""
 
     def __init__(self, site: Site, items: Any, frame: FrameType, recorder: Recorder | None, plans: Plans) -> None:
         self.site, self.items, self.frame, self.recorder, self.plans = site, items, frame, recorder, plans
@@ -108,13 +109,9 @@ class Turns:
         self._prepare(self.given | body.finish(self._places(fleeting), taken), fleeting)
 
     def _note_bounds(self, index: Any, rows: sequences.Rows) -> None:
-        if self.recorder and isinstance(self.items, range | sequences.idioms.Range):
-            bounds = (self.items.start, self.items.stop, self.items.step) if type(self.items) is range else None
-            start, stop, step = bounds or self.items.bounds  # type: ignore[union-attr]
-            if not is_symbolic(step) and step > 0:
-                self.recorder.tape.spans[rows.item(index).node.expr] = tuple(
-                    x.node.expr if is_symbolic(x) else x for x in (start, stop)
-                )
+        items = Range(self.items.start, self.items.stop, self.items.step) if type(self.items) is range else self.items
+        if self.recorder and isinstance(items, Range) and not is_symbolic(step := items.bounds[2]) and step > 0:
+            self.recorder.tape.spans[expression(rows.item(index))] = tuple(map(expression, items.bounds[:2]))
 
     def _global_numbers(self) -> set[tuple[str, Any]]:
         """And the lengths of global lists."""

@@ -163,9 +163,9 @@ def slice_back(op: Tape, old: Term, new: Term, dim: int, start: Sym, end: Sym, s
     dim %= old.rank
     size, count = old.dims[dim], new.dims[dim]
     first = shapes.clamped(0 if start is None else start, size)
-    if step == 1 and isinstance(size, Expr) and old.dtype.is_floating_point():
-        if (filled := _filled(op, old, new, slice_(op, old, dim, start, end, step), dim, first, end)) is not None:
-            return filled
+    is_box = step == 1 and isinstance(size, Expr) and old.dtype.is_floating_point()
+    if is_box and (filled := _filled(op, old, new, slice_(op, old, dim, start, end, step), dim, first, end)):
+        return filled
     if step == 1:
         parts = [op.slice(old, dim, 0, first), new, op.slice(old, dim, sym.add(first, count), size)]
         return op.Concat(*parts, axis=dim)

@@ -15,7 +15,7 @@ Step = Callable[..., Sequence[Tensor]]
 def repeat(count: Any, step: Step, *state: Tensor) -> Sequence[Tensor]:
     """`state = step(turn, *state)`, `count` times. The turn is a 0-d tensor, and the state keeps its shapes."""
     if has_torch_function(state):
-        return handle_torch_function(repeat, state, count, step, *state)  # type: ignore[no-any-return]
+        return handle_torch_function(repeat, state, count, step, *state)
     return unrolled(range(count), step, state)
 
 

@@ -10,7 +10,9 @@ import copy
 import gc
 import io
 import logging
+import signal
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -24,7 +26,9 @@ import onnxslim
 import torch
 
 import torchferry
-from torchferry import pipeline
+from torchferry.delivery import stages
+
+PATIENCE = 120  # seconds for one stock export
 
 
 def timed(function):
@@ -36,22 +40,29 @@ def timed(function):
 
 def ours(case, path, **options):
     """The seconds in all, and those until the graph is ready to be written."""
-    plain, ready = pipeline.Delivery._write_and_verify, []
-    pipeline.Delivery._write_and_verify = lambda *args: (ready.append(time.perf_counter()), plain(*args))[1]
+    plain, ready = stages.write_and_verify, []
+    stages.write_and_verify = lambda *args: (ready.append(time.perf_counter()), plain(*args))[1]
     try:
         total = timed(lambda: torchferry.convert(case.model, case.samples[0], path, dynamic=case.dynamic, **options))
     finally:
-        pipeline.Delivery._write_and_verify = plain
+        stages.write_and_verify = plain
     return total, total - (time.perf_counter() - ready[0])
 
 
 def stock(case, path, dynamo):
-    """The seconds, or None if it fails."""
+    """The seconds, or None if it fails. One that is stopped counts with the time that it had."""
     model, example = copy.deepcopy(case.model), case.samples[0]
     axes = {"dynamic_shapes" if dynamo else "dynamic_axes": case.dynamic}
     options = {"kwargs": example, "input_names": list(example), "opset_version": 18, "dynamo": dynamo, **axes}
-    with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
-        return timed(lambda: torch.onnx.export(model, (), path, verbose=False, external_data=False, **options))
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+    signal.alarm(PATIENCE)
+    try:
+        with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
+            return timed(lambda: torch.onnx.export(model, (), path, verbose=False, external_data=False, **options))
+    except SystemExit:
+        return PATIENCE
+    finally:
+        signal.alarm(0)
 
 
 def session(path):

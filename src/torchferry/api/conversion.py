@@ -9,7 +9,7 @@ from typing import Any
 from torchferry.api import reporting, routing, verifying
 from torchferry.core.request import Example, FilePath, Source
 from torchferry.core.result import Journal, Result
-from torchferry.pipeline import Order
+from torchferry.delivery.order import Order
 from torchferry.precision.request import Precision
 from torchferry.targets import choosing
 

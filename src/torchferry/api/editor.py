@@ -13,11 +13,11 @@ from torchferry.api import file_jobs
 from torchferry.core.errors import ConversionError, UsageError, suggest
 from torchferry.core.request import Example, FilePath
 from torchferry.core.result import Journal, Result
+from torchferry.delivery.order import Order
 from torchferry.graph import editing, operators, surgery
 from torchferry.graph.draft import Draft
 from torchferry.lower import Target, custom
 from torchferry.lower.rules import Lowering, NoEquivalent
-from torchferry.pipeline import Order
 from torchferry.runners.runtimes import onnx_runtime
 from torchferry.targets.onnx import Onnx
 

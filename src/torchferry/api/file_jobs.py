@@ -15,6 +15,7 @@ from torchferry.core.domain import Domain
 from torchferry.core.errors import MismatchError, UsageError, shorten
 from torchferry.core.request import Example, Source
 from torchferry.core.result import Journal, Result
+from torchferry.delivery.order import Order, prepared
 from torchferry.graph import files
 from torchferry.graph.draft import Draft
 from torchferry.lower import custom
@@ -26,7 +27,7 @@ from torchferry.verification.probes import Plan
 
 
 def convert(
-    source: Source, example: Example, order: pipeline.Order, journal: Journal, reference: object, dcn_mask: str | None
+    source: Source, example: Example, order: Order, journal: Journal, reference: object, dcn_mask: str | None
 ) -> Result:
     if reference is None and (source.weights is not None or source.paths):
         raise UsageError("With an ONNX file, --weights and --path are for the model that --reference names.")
@@ -57,11 +58,12 @@ def convert(
             Example(example.inputs, None, example.ranges, example.samples, image=example.image),
         )
         with (
-            pipeline.delivery(order, journal) as delivery,
+            prepared(order, journal) as delivery,
             jobs.held_against(files.interface(draft.model, draft.path), model, given, journal) as standard,
         ):
-            return delivery.deliver(
-                lambda: Candidate(**vars(standard), model=draft.model, imported=True, **_hints(draft, example))
+            return pipeline.deliver(
+                delivery,
+                lambda: Candidate(**vars(standard), model=draft.model, imported=True, **_hints(draft, example)),
             )
 
 
@@ -76,7 +78,7 @@ def _hints(draft: Draft, example: Example) -> dict[str, Any]:
     return {"image": image, "labels": stored.labels if same_outputs else ()}
 
 
-def deliver(draft: Draft, example: Example, order: pipeline.Order, journal: Journal) -> Result:
+def deliver(draft: Draft, example: Example, order: Order, journal: Journal) -> Result:
     draft.finish()
     if draft.defaults:
         journal.repair(f"Inputs that have a stored value became constants: {shorten(draft.defaults)}.")
@@ -89,7 +91,7 @@ def deliver(draft: Draft, example: Example, order: pipeline.Order, journal: Jour
 
     example = dataclasses.replace(example, inputs=images.read_files(example.inputs, read))
     with (
-        pipeline.delivery(order, journal) as delivery,
+        prepared(order, journal) as delivery,
         Runner() as second,
         tempfile.TemporaryDirectory() as folder,
     ):
@@ -111,4 +113,4 @@ def deliver(draft: Draft, example: Example, order: pipeline.Order, journal: Jour
             journal.warn(f"The edits change the values. {error.message}")
             return [lambda: dataclasses.replace(candidate, reference=None)]
 
-        return delivery.deliver(lambda: candidate, as_changed)
+        return pipeline.deliver(delivery, lambda: candidate, as_changed)

@@ -22,6 +22,7 @@ from torchferry.core.patching import LOCK
 from torchferry.core.reference import Feed
 from torchferry.core.request import Example, Source
 from torchferry.core.result import Journal, Result
+from torchferry.delivery.order import Delivery, Order, prepared
 from torchferry.sources import binding, images, models
 from torchferry.sources.images import Preparation
 from torchferry.sources.snapshot import private_randomness
@@ -31,18 +32,16 @@ from torchferry.verification.candidate import Candidate, Standard
 from torchferry.verification.model_reference import ModelReference
 
 
-def convert(
-    source: Source, example: Example, order: pipeline.Order, journal: Journal, keep_ops: Sequence[str] = ()
-) -> Result:
+def convert(source: Source, example: Example, order: Order, journal: Journal, keep_ops: Sequence[str] = ()) -> Result:
     with (
-        pipeline.delivery(order, journal) as delivery,
+        prepared(order, journal) as delivery,
         scope(journal, keep_ops) as compat,
         subject_of(source, example, compat) as subject,
     ):
         return convert_subject(subject, delivery)
 
 
-def convert_subject(subject: Subject, delivery: pipeline.Delivery) -> Result:
+def convert_subject(subject: Subject, delivery: Delivery) -> Result:
     def capture(manner: Manner) -> Candidate:
         candidate = canonical.capture(subject, manner, delivery.order.accept_limits)
         candidate.image, candidate.labels = subject.image, subject.labels
@@ -55,7 +54,7 @@ def convert_subject(subject: Subject, delivery: pipeline.Delivery) -> Result:
         return [attempt(manner) for manner in Manner.after(error, subject.axes)]
 
     state.settle(subject)
-    return delivery.deliver(attempt(Manner()), retries)
+    return pipeline.deliver(delivery, attempt(Manner()), retries)
 
 
 @contextlib.contextmanager

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import torch
 
-from torchferry import pipeline
 from torchferry.api import jobs, torch_style
 from torchferry.compat.scope import Compat
 from torchferry.core.errors import ConversionError, UsageError, shorten, suggest
 from torchferry.core.request import Arguments, Example, Source
 from torchferry.core.result import Journal, Result
+from torchferry.delivery.order import Order, prepared
 from torchferry.lower import Target
 from torchferry.sources import binding, images, models, roots, scripts, trees
 from torchferry.sources.subject import Subject, to_numpy
@@ -37,7 +37,7 @@ def record(
     choices: Choices,
     source: Source,
     example: Example,
-    order: pipeline.Order,
+    order: Order,
     journal: Journal,
     keep_ops: Sequence[str],
 ) -> Result:
@@ -45,7 +45,7 @@ def record(
     watcher = Watcher(choices.module, choices.calls)
     folders = [*models.import_folders(source), script.folder]
     with (
-        pipeline.delivery(order, journal) as delivery,
+        prepared(order, journal) as delivery,
         jobs.scope(journal, keep_ops) as compat,
         roots.importable(folders),
     ):
@@ -68,7 +68,7 @@ def _subject(model: torch.nn.Module, seen: Example, source: Source, given: Examp
 
 
 def _from_export(
-    call: Arguments, choices: Choices, source: Source, given: Example, order: pipeline.Order, compat: Compat
+    call: Arguments, choices: Choices, source: Source, given: Example, order: Order, compat: Compat
 ) -> Subject:
     try:
         # Past these, the positions differ from one old release to the next.

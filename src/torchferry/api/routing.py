@@ -8,8 +8,8 @@ from torchferry.api import file_jobs
 from torchferry.core.errors import UsageError
 from torchferry.core.request import Example, Source
 from torchferry.core.result import Journal, Result
+from torchferry.delivery.order import Order
 from torchferry.graph import files
-from torchferry.pipeline import Order
 
 
 def convert(

@@ -14,7 +14,7 @@ from torchferry.api import jobs
 from torchferry.core.errors import UsageError, suggest
 from torchferry.core.request import Arguments, Example, Source
 from torchferry.core.result import Journal, Result
-from torchferry.pipeline import Order
+from torchferry.delivery.order import Order
 from torchferry.sources import binding, trees
 from torchferry.sources.subject import unwrapped
 from torchferry.targets import onnx

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from torchferry.capture import pairs, shapes, shortcuts
 from torchferry.capture.terms import CARRIED, CONSTANT, SIZES, Node, Term, size_of
 from torchferry.core import algebra as sym
+from torchferry.core import ceilings
 from torchferry.core.expr import Expr, Sym, kind_of
 from torchferry.core.origin import Origin
 from torchferry.core.patching import patched
@@ -192,6 +193,7 @@ class Tape:
         if count == 1 and (folded := self._fold(op_type, inputs, attrs)) is not None:
             return [folded], []
         node = Node(op_type, tuple(inputs), attrs, self.origin(), operators.domain_of(op_type))
+        ceilings.check_nodes(len(self._made), node.origin)
 
         def need(condition: Sym) -> None:
             if isinstance(condition, Expr):

@@ -36,7 +36,7 @@ def edit(
 
     def job(journal: Journal) -> Result:
         from torchferry.api.editor import Editor
-        from torchferry.pipeline import Order
+        from torchferry.delivery.order import Order
         from torchferry.runners.runtimes import onnx_runtime
         from torchferry.sources import specs
         from torchferry.targets.onnx import Onnx

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from torchferry.core.request import Arguments, Example, Source
 
 if TYPE_CHECKING:
-    from torchferry.pipeline import Order
+    from torchferry.delivery.order import Order
 
 Texts = list[str] | None
 Files = list[Path] | None
@@ -181,7 +181,7 @@ class Writing:
     calibration: Annotated[Path | None, _text("DIR", "Real images or .npy files, to calibrate and judge it on.")] = None
 
     def order(self) -> Order:
-        from torchferry.pipeline import Order
+        from torchferry.delivery.order import Order
         from torchferry.precision.request import Precision
         from torchferry.targets import choosing
 

@@ -113,4 +113,6 @@ def broken_limit(limits: Iterable[Limit], sizes: Mapping[str, int]) -> Limit | N
                 return limit
         except KeyError:
             continue
+        except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+            raise UsageError(f"The file's metadata is damaged: {limit['condition']!r:.80} is no condition.") from error
     return None

@@ -108,5 +108,5 @@ def read_interface(inputs: list[Port], outputs: list[Port], metadata: str | None
         return Interface(
             next(ends), next(ends), limits, stored.get("verified"), last, *hints, precision=stored.get("precision")
         )
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UsageError(f"The torchferry metadata in {file} is damaged: {describe(error)}") from error

@@ -14,16 +14,22 @@ from torchferry.core.errors import UsageError
 @contextlib.contextmanager
 def staged(destination: Path, is_folder: bool = False) -> Iterator[Path]:
     """A path of the same name in a scratch folder on the same disk. The folder is removed afterwards."""
+    with writing(destination):
+        scratch = tempfile.TemporaryDirectory(
+            prefix=".torchferry-", dir=_home(destination, is_folder), ignore_cleanup_errors=True
+        )
+    with scratch as folder:
+        yield Path(folder) / ("folder" if is_folder else destination.name)
+
+
+def _home(destination: Path, is_folder: bool) -> Path:
+    """The nearest folder that is there already."""
     if destination.is_dir() and not is_folder:
         raise UsageError(f"Cannot write {destination}: it is a folder.", hint="Name a file, such as model.onnx.")
     if destination.is_file() and is_folder:
         raise UsageError(f"Cannot write the folder {destination}: it is a file.")
     inside = destination.absolute() / "file" if is_folder else destination.absolute()
-    existing = next(folder for folder in inside.parents if folder.exists())
-    with writing(destination):
-        scratch = tempfile.TemporaryDirectory(prefix=".torchferry-", dir=existing, ignore_cleanup_errors=True)
-    with scratch as folder:
-        yield Path(folder) / ("folder" if is_folder else destination.name)
+    return next(folder for folder in inside.parents if folder.exists())
 
 
 def publish(stage: Path, destination: Path) -> list[str]:

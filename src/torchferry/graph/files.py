@@ -11,6 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
+from torchferry.core import ceilings
 from torchferry.core.errors import ConversionError, UsageError, describe
 from torchferry.core.interface import METADATA_KEY, Interface, Port, read_interface
 from torchferry.graph.builder import shape_of
@@ -43,6 +44,7 @@ def read(path: Path) -> ir.Model:
         raise UsageError(f"{path} is not an ONNX file, or it is truncated.") from error
     if not model.graph.outputs or not model.opset_imports:
         raise UsageError(f"{path} is not an ONNX file, or it is truncated: it holds no graph with outputs.")
+    ceilings.check_nodes(len(model.graph), path)
     for tensor in _tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
             _check_weights_file(tensor, path)

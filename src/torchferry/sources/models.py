@@ -25,7 +25,9 @@ from torchferry.sources.processing import Processed
 from torchferry.sources.snapshot import Snapshot
 from torchferry.sources.subject import unwrapped
 
-_FORMS = "A MODEL is FILE.py:Name, package.module:Name, torchvision:NAME, timm:NAME, hf:REPO, or a .pt or .pt2 file."
+_FORMS = (
+    "A MODEL is FILE.py:Name, package.module:Name, torchvision:NAME, timm:NAME, hf:REPO, or a .pt, .pt2 or .onnx file."
+)
 
 
 @dataclass
@@ -102,11 +104,10 @@ def import_folders(source: Source) -> list[Path]:
     home, _ = _split(source.model)
     if not home.lower().endswith(".py"):
         return folders if folders or not home or home in HUBS else [Path.cwd()]
+    if not os.path.isfile(home):
+        others = [each.name for each in Path(home).parent.glob("*.py")] if os.path.isdir(Path(home).parent) else []
+        raise UsageError(f"There is no file {home}.", hint=suggest(Path(home).name, others))
     file = Path(home).resolve()
-    if not file.is_file():
-        raise UsageError(
-            f"There is no file {home}.", hint=suggest(file.name, [each.name for each in file.parent.glob("*.py")])
-        )
     folders = folders or [roots.find_root(file)]
     # The file's own folder comes last, for code that imports its neighbours as a script would; unless a module there
     # has the name of the file's package, which it would win against if that has no __init__.py.
@@ -154,9 +155,9 @@ def _function(given: Any, stack: contextlib.ExitStack) -> Any:
 
 
 def _read(path: Path, trust: bool) -> Any:
-    if path.is_dir() or path.suffix.lower() in (".tflite", ".h5", ".keras", ".engine"):
+    if os.path.isdir(path) or path.suffix.lower() in (".tflite", ".h5", ".keras", ".engine"):
         raise UsageError(f"{path} is neither a PyTorch model nor an ONNX file, and only those convert.", hint=_FORMS)
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise UsageError(f"There is no file {path}.", hint=_FORMS)
     if path.suffix.lower() == ".onnx":
         raise UsageError(f"{path} is an ONNX file, and a PyTorch model is needed here.", hint=_FORMS)

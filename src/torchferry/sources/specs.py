@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib
 import importlib.util
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -14,12 +15,13 @@ from typing import Any
 import numpy as np
 
 from torchferry.core import arrays
+from torchferry.core.ceilings import ELEMENTS
 from torchferry.core.errors import UsageError, describe, suggest
 
 _DTYPES = ("float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
-_SHAPE = re.compile(r"(\d+(?:x\d+)+)(?::(\w+))?|(\d+):(\w+)", re.ASCII | re.IGNORECASE)
+_NO_LITERAL = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
+_SHAPE = re.compile(r"(\d{1,30}(?:x\d{1,30})+)(?::(\w+))?|(\d{1,30}):(\w+)", re.ASCII | re.IGNORECASE)
 _SPECS = "A SPEC is a shape (1x3x224x224, 2x16:int64), an image or .npy file, or a literal ([0.1], tensor:3, True)."
-_LARGEST_INPUT = 2**31  # elements
 
 
 def assignments(texts: Sequence[str], option: str, form: str) -> dict[str, str]:
@@ -50,7 +52,7 @@ def _value(spec: str, random: np.random.Generator) -> Any:
         return _random_array(shape, match[2] or match[4] or "float32", random)
     try:
         value = ast.literal_eval(spec.removeprefix("tensor:"))
-    except (ValueError, SyntaxError, TypeError):
+    except _NO_LITERAL:
         if not os.path.exists(spec):
             raise UsageError(f"'{spec}' is neither a shape, a literal nor an existing file.", hint=_SPECS) from None
         return Path(spec)
@@ -59,15 +61,15 @@ def _value(spec: str, random: np.random.Generator) -> Any:
     try:
         array = np.array(value)
         return array.astype(np.float32 if spec.startswith("[") or array.dtype.kind not in "bi" else array.dtype)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise UsageError(f"'{spec}' is not a tensor of numbers.", hint=_SPECS) from error
 
 
 def _random_array(shape: list[int], dtype: str, random: np.random.Generator) -> np.ndarray:
     if dtype not in _DTYPES:
         raise UsageError(f"There is no dtype '{dtype}'.", hint=suggest(dtype, _DTYPES))
-    if np.prod(shape, dtype=np.float64) > _LARGEST_INPUT:
-        raise UsageError(f"An input may hold {_LARGEST_INPUT} elements, and one of shape {shape} holds more.")
+    if len(shape) > 32 or math.prod(max(size, 1) for size in shape) > ELEMENTS:
+        raise UsageError(f"An input may have 32 axes and {ELEMENTS:,} elements, and one of shape {shape} has more.")
     if dtype.startswith("float"):
         return random.random(shape, np.float32).astype(dtype)
     if dtype == "uint8":
@@ -100,7 +102,7 @@ def dynamic(texts: Sequence[str], option: str = "--dynamic") -> dict[str, dict[i
 def ranges(texts: Sequence[str]) -> dict[str, tuple[int, int]]:
     found = {}
     for name, bounds in assignments(texts, "--range", "AXIS=LOWEST:HIGHEST").items():
-        if not (match := re.fullmatch(r"\s*(\d+):(\d+)\s*", bounds)):
+        if not (match := re.fullmatch(r"\s*(\d{1,15}):(\d{1,15})\s*", bounds)):
             raise UsageError(f"--range takes AXIS=LOWEST:HIGHEST, not '{name}={bounds}'.")
         found[name] = int(match[1]), int(match[2])
     return found
@@ -121,7 +123,7 @@ def arguments(texts: Sequence[str]) -> dict[str, Any]:
 def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
+    except _NO_LITERAL:
         return text
 
 

@@ -11,6 +11,7 @@ import torch
 
 from torchferry.compat.scope import Compat
 from torchferry.core import origin
+from torchferry.core.ceilings import ELEMENTS
 from torchferry.core.errors import ConversionError, UsageError, describe
 from torchferry.core.interface import Sizes, describe_shape
 from torchferry.core.reference import Feed, Outputs, Rejected
@@ -214,6 +215,8 @@ def _check_tensors(model: torch.nn.Module, example: Mapping[str, torch.Tensor]) 
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise UsageError(f"The model's '{name}' has no values yet.", hint="Load its weights, or run it once.")
     for name, tensor in example.items():
+        if tensor.numel() > ELEMENTS:
+            raise UsageError(f"The input '{name}' has more than {ELEMENTS:,} elements.", hint="Give a smaller example.")
         if tensor.layout != torch.strided or tensor.is_complex():
             raise ConversionError(
                 (

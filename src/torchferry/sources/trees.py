@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchferry.core.ceilings import NESTING
+from torchferry.core.errors import UsageError
 from torchferry.core.origin import is_users
 
 Path = tuple[Any, ...]
@@ -52,6 +54,8 @@ Opener = Callable[[Any], list[tuple[Any, Any]] | None]
 
 def leaves(value: Any, opener: Opener = children, path: Path = (), within: Path = ()) -> Iterator[tuple[Path, Any]]:
     items = None if id(value) in within else opener(value)
+    if len(path) > NESTING:
+        raise UsageError(f"The model's arguments or results are nested more than {NESTING} deep.")
     if items is None:
         yield path, value
     for key, item in items or ():

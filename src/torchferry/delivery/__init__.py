@@ -1,0 +1,1 @@
+"""The stages that take a graph to its file. `pipeline.py` puts them in order."""

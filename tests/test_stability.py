@@ -1,0 +1,65 @@
+"""What programs may rely on. `public.json` only ever gains entries."""
+
+import dataclasses
+import inspect
+import json
+import typing
+from pathlib import Path
+
+import typer
+from helpers import command
+
+import torchferry
+from torchferry.api import editor, loading
+from torchferry.commands.main import app
+from torchferry.core import result
+
+PINNED = Path(__file__).with_name("public.json")
+
+
+def _parameters(function):
+    listed = enumerate(inspect.signature(function).parameters.values())
+    return [
+        f"{'*' if each.kind == each.KEYWORD_ONLY else place} {each.name}"
+        + ("" if each.default is each.empty else f"={each.default!r}")
+        for place, each in listed
+    ]
+
+
+def _fields(kind, prefix=""):
+    if dataclasses.is_dataclass(kind) or typing.is_typeddict(kind):
+        for name, inner in typing.get_type_hints(kind).items():
+            yield from [prefix + name, *_fields(inner, f"{prefix}{name}.")]
+    for inner in typing.get_args(kind):
+        yield from _fields(inner, prefix)
+
+
+def surface():
+    found = {"names": torchferry.__all__}
+    found |= {name: _parameters(getattr(torchferry, name)) for name in torchferry.__all__ if name != "Result"}
+    for kind in editor.Editor, loading.Loaded:
+        found |= {
+            f"{kind.__name__}.{name}": _parameters(each)
+            for name, each in vars(kind).items()
+            if inspect.isfunction(each) and name[0] != "_"
+        }
+    for name, each in typer.main.get_command(app).commands.items():
+        found[f"torchferry {name}"] = [flag for parameter in each.params for flag in parameter.opts if flag[0] == "-"]
+    outcomes = result.Result, result.Review, result.Runs, result.Contents, result.Diagnosis, result.Timings
+    return found | {f"JSON of {kind.__name__}": list(_fields(kind)) for kind in outcomes}
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert surface() == json.loads(PINNED.read_text(encoding="utf-8"))
+
+
+def test_exit_statuses_and_the_fields_of_an_error(tmp_path):
+    start = ["convert", "torch.nn:Softmax", "--arg", "dim=1", "--input", "2x3", "--json", "-o", tmp_path / "m.onnx"]
+    outcomes = (
+        command(*start),
+        command("verify", tmp_path / "m.onnx", "torch.nn:ReLU", "--json"),
+        command(*start, "--opset=1"),
+    )
+    assert [done.returncode for done in outcomes] == [0, 1, 2]
+    assert json.loads(outcomes[2].stdout).keys() == {"files", "verified", "error"}
+    assert json.loads(outcomes[2].stdout)["error"].keys() == {"message", "where", "hint"}

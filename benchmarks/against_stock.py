@@ -1,7 +1,7 @@
 """Our time to convert, and our files' latency and size, against the stock exporters'. Every figure is a ratio.
 
 Both converters are timed in one process, after each has converted a small model, so imports count for neither.
-Latency is the median of alternating rounds on one thread. Ours is timed twice, which shows the noise.
+Latency is the median CPU time of alternating rounds on one thread. Ours is timed twice, which shows the noise.
 """
 
 import argparse
@@ -88,9 +88,9 @@ def latencies(paths, feed, seconds):
     while time.perf_counter() < end or len(times[0]) < 9:
         for index in np.random.default_rng(len(times[0])).permutation(len(paths)):
             sessions[index].run(None, feed) if times[index] and times[index][-1] < 0.005 else None  # warms the caches
-            start = time.perf_counter()
+            start = time.thread_time()
             sessions[index].run(None, feed)
-            times[index].append(time.perf_counter() - start)
+            times[index].append(time.thread_time() - start)
     return [statistics.median(each[1:]) for each in times]
 
 

@@ -50,5 +50,5 @@ def _fold(layer: Any, node: Any, factor: np.ndarray, offset: np.ndarray) -> None
     shift = np.broadcast_to(offset + factor * sum(bias), channels).astype(np.float32)
     folded = [constant(weight), constant(shift)]
     folded[0].name, folded[1].name = layer.inputs[1].name, (layer.inputs[-1] if bias else node.inputs[-1]).name
-    editing.replace(node, [Builder(layer).call(layer.op_type, layer.inputs[0], *folded, **attrs)])
-    editing.replace(layer, [])
+    editing.replace(node, [result := Builder(layer).call(layer.op_type, layer.inputs[0], *folded, **attrs)])
+    editing.replace(layer, [result])

@@ -39,7 +39,7 @@ def _epsilon(x: Value, factor: Value) -> float | None:
 
 def _fuse(last: Any, x: Any, epsilon: float) -> None:
     scale, normal = constant(np.ones(x.shape[-1], np.float32)), last.outputs[0]
-    if is_private(normal) and (scaling := next(iter(normal.uses())).node).op_type == "Mul":
+    if is_private(normal) and (scaling := normal.consumers()[-1]).op_type == "Mul":
         weight = next(each for each in scaling.inputs if each is not normal)
         if (array := known(weight)) is not None and array.shape == (x.shape[-1],):
             scale, last = weight, scaling

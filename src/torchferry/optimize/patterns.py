@@ -10,8 +10,8 @@ from torchferry.graph.builder import Value, known
 
 
 def is_private(value: Value) -> bool:
-    """Whether one node alone reads it."""
-    return len(value.uses()) == 1 and not value.is_graph_output()
+    """Whether one node alone reads its elements."""
+    return sum(use.node.op_type != "Shape" for use in value.uses()) == 1 and not value.is_graph_output()
 
 
 def made_by(value: Value | None, *op_types: str) -> Any:

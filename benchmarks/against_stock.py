@@ -136,7 +136,7 @@ def zoo(names, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=cases.ZOO)
-    parser.add_argument("--seconds", type=float, default=6, help="of timing for each model")
+    parser.add_argument("--seconds", type=float, default=4, help="of timing for each model")
     parser.add_argument("--only", choices=["zoo", "depth", "memory", "int8"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -60,10 +60,18 @@ def write(model: ir.Model, path: Path) -> None:
             for value in filter(None, (*node.inputs, *node.outputs)):
                 value.metadata_props.clear()
         model.graph.metadata_props.clear()
+    _unname_inner_sizes(model)
     if files.weight_bytes(model) > files.LARGEST_FILE:
         ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
     else:
         streaming.save(model, path)
+
+
+def _unname_inner_sizes(model: ir.Model) -> None:
+    """Told which tensors have one size, ONNX Runtime plans to reuse buffers that have left the cache, and is slower."""
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
+        if value.shape is not None and not value.is_graph_output():
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
 
 
 def check(path: Path, model: ir.Model | None = None) -> None:

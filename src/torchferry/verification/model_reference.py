@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from torchferry.sources.subject import Subject
 from torchferry.verification import stepping, twin, values
 from torchferry.verification.tolerance import ABSOLUTE, RELATIVE
 
+_LARGE_MODEL = 2**29  # bytes of weights, of which a second copy would weigh
+_LAYERS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 _RANKINGS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nms"}
 
 
@@ -67,7 +70,7 @@ class ModelReference:
         return (
             x
             if x.dtype == torch.bfloat16
-            else torch.from_numpy(values.nudged(x.numpy(force=True), self._random)).to(x.device)
+            else torch.from_numpy(values.nudged(x.clone().numpy(force=True), self._random)).to(x.device)
         )
 
     def _inputs_nudged(self, feed: Feed) -> Outputs:
@@ -78,25 +81,46 @@ class ModelReference:
         return {name: x * (1 + 2**-9) if name in self.subject.bfloats else x for name, x in self.evaluate(feed).items()}
 
     def _all_nudged(self, feed: Feed) -> Outputs:
-        self._swap_weights(self._nudge)
-        return self._inputs_nudged(feed)
+        with self._weights_changed(self._nudge):
+            return self._inputs_nudged(feed)
 
     def _in_double(self, feed: Feed) -> Outputs:
-        self._swap_weights(Tensor.double)
         before = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
-            with _Doubled():
+            with self._weights_changed(Tensor.double), _Doubled():
                 return self.evaluate(
                     {name: x.astype(np.float64) if x.dtype.kind == "f" else x for name, x in feed.items()}
                 )
         finally:
             torch.set_default_dtype(before)
 
-    def _swap_weights(self, change: Callable[[Tensor], Tensor]) -> None:
-        for tensor in self.subject.snapshot.weights():
+    @contextlib.contextmanager
+    def _weights_changed(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """For use inside `fresh`. In a large model, a layer's large weights are changed only while that layer runs."""
+        weights = self.subject.snapshot.weights()
+        is_large, waiting = sum(x.nbytes for x in weights) > _LARGE_MODEL, dict[int, Tensor]()
+
+        def swap(tensor: Tensor, data: Tensor, new: Callable[[Tensor], Tensor]) -> None:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                tensor.data = change(tensor.detach())
+                tensor.data = new(data)
+
+        def swapping(new: Callable[[Tensor], Tensor]) -> Callable[..., None]:
+            def hook(module: torch.nn.Module, *_: Any) -> None:
+                for tensor in (x for x in module.parameters(recurse=False) if id(x) in waiting):
+                    swap(tensor, waiting[id(tensor)], new)
+
+            return hook
+
+        with contextlib.ExitStack() as hooks:
+            for layer in self.subject.model.modules() if is_large else ():
+                if type(layer) in _LAYERS and layer.weight.nbytes > _LARGE_MODEL // 1024:
+                    waiting[id(layer.weight)] = layer.weight.detach()
+                    hooks.enter_context(layer.register_forward_pre_hook(swapping(change)))
+                    hooks.enter_context(layer.register_forward_hook(swapping(Tensor.detach)))
+            for tensor in (x for x in weights if id(x) not in waiting):
+                swap(tensor, tensor.detach(), change)
+            yield
 
 
 class _Doubled(TorchFunctionMode):

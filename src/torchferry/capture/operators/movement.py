@@ -323,8 +323,8 @@ def roll(op: Tape, x: Term, shifts: Sequence[Sym], dims: Sequence[int]) -> Term:
     if not dims:
         return op.reshape(roll(op, op.reshape(x, [-1]), shifts, [0]), x.dims)
     for shift, dim in zip(shifts, dims):
-        size = sym.maximum(x.dims[dim], 1) if is_opaque(x.dims[dim]) else x.dims[dim]
-        if size != 0 and (steps := sym.mod(shift, size)) != 0:
+        size = x.dims[dim] if sym.bounds(x.dims[dim])[0] >= 1 else sym.maximum(x.dims[dim], 1)
+        if (steps := sym.mod(shift, size)) != 0:
             x = op.Roll(x, op.literal([steps], INT64), axis=dim % x.rank)
     return x
 

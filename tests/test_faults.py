@@ -126,7 +126,7 @@ def test_a_source_as_people_save_it_on_a_console_that_is_not_utf8(tmp_path, enco
     lines = ["# coding: cp1251"] * (encoding == "cp1251") + [
         "import torch",
         "class Net(torch.nn.Module):",
-        "\tdef forward(self, x):  # сумма",  # noqa: RUF001
+        "\tdef forward(self, x):  # сумма",
         "\t\treturn {'итог': sum(x[i] for i in range(len(x)))}",
     ]
     (folder := tmp_path / "мои модели").mkdir()

@@ -12,7 +12,7 @@ from helpers import command
 import torchferry
 from torchferry.api import editor, loading
 from torchferry.commands.main import app
-from torchferry.core import result
+from torchferry.core import outcomes, result
 
 PINNED = Path(__file__).with_name("public.json")
 
@@ -45,8 +45,8 @@ def surface():
         }
     for name, each in typer.main.get_command(app).commands.items():
         found[f"torchferry {name}"] = [flag for parameter in each.params for flag in parameter.opts if flag[0] == "-"]
-    outcomes = result.Result, result.Review, result.Runs, result.Contents, result.Diagnosis, result.Timings
-    return found | {f"JSON of {kind.__name__}": list(_fields(kind)) for kind in outcomes}
+    kinds = result.Result, outcomes.Review, outcomes.Runs, outcomes.Contents, outcomes.Diagnosis, outcomes.Timings
+    return found | {f"JSON of {kind.__name__}": list(_fields(kind)) for kind in kinds}
 
 
 def test_the_public_surface_is_the_pinned_one():
@@ -55,11 +55,11 @@ def test_the_public_surface_is_the_pinned_one():
 
 def test_exit_statuses_and_the_fields_of_an_error(tmp_path):
     start = ["convert", "torch.nn:Softmax", "--arg", "dim=1", "--input", "2x3", "--json", "-o", tmp_path / "m.onnx"]
-    outcomes = (
+    ended = (
         command(*start),
         command("verify", tmp_path / "m.onnx", "torch.nn:ReLU", "--json"),
         command(*start, "--opset=1"),
     )
-    assert [done.returncode for done in outcomes] == [0, 1, 2]
-    assert json.loads(outcomes[2].stdout).keys() == {"files", "verified", "error"}
-    assert json.loads(outcomes[2].stdout)["error"].keys() == {"message", "where", "hint"}
+    assert [done.returncode for done in ended] == [0, 1, 2]
+    assert json.loads(ended[2].stdout).keys() == {"files", "verified", "error"}
+    assert json.loads(ended[2].stdout)["error"].keys() == {"message", "where", "hint"}

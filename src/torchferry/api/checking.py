@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from torchferry.core.errors import ConversionError, UsageError
-from torchferry.core.result import Journal, Review
+from torchferry.core.outcomes import Review
+from torchferry.core.result import Journal
 from torchferry.graph import files
 from torchferry.lower import custom, objections
 from torchferry.runners import opening

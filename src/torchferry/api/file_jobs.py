@@ -23,7 +23,7 @@ from torchferry.runners.runner import Runner, RuntimeFailure
 from torchferry.sources import feeding, images
 from torchferry.sources.images import Preparation
 from torchferry.verification.candidate import Candidate
-from torchferry.verification.probes import Plan
+from torchferry.verification.probes import ProbePlan
 
 
 def convert(
@@ -50,7 +50,7 @@ def convert(
     with custom.expansions(source.plugins, dcn_mask):
         if reference is None:
             return deliver(draft, example, order, journal)
-        from torchferry.api import jobs
+        from torchferry.api import model_jobs
 
         draft.finish()
         model, given = (
@@ -59,11 +59,11 @@ def convert(
         )
         with (
             prepared(order, journal) as delivery,
-            jobs.held_against(files.interface(draft.model, draft.path), model, given, journal) as standard,
+            model_jobs.held_against(files.interface(draft.model, draft.path), model, given, journal) as baseline,
         ):
             return pipeline.deliver(
                 delivery,
-                lambda: Candidate(**vars(standard), model=draft.model, imported=True, **_hints(draft, example)),
+                lambda: Candidate(**vars(baseline), model=draft.model, imported=True, **_hints(draft, example)),
             )
 
 
@@ -97,7 +97,7 @@ def deliver(draft: Draft, example: Example, order: Order, journal: Journal) -> R
     ):
         reference = original.as_reference(draft, example, second, Path(folder), journal)
         shapes = {name: array.shape for name, array in reference.example.items()} if reference else {}
-        plan = Plan(Domain(reference.axes if reference else Axes(), shapes), list(draft.limits), [], learns=False)
+        plan = ProbePlan(Domain(reference.axes if reference else Axes(), shapes), list(draft.limits), [], learns=False)
         if reference is not None:
             plan.limits += [limit for limit in contract.range_limits(reference.axes) if limit not in plan.limits]
             plan.learns = original.check_freed_axes(draft, reference, journal)

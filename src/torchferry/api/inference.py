@@ -14,9 +14,9 @@ from torchferry.api.loading import Loaded
 from torchferry.core import arrays, staging
 from torchferry.core.errors import ConversionError, UsageError, suggest
 from torchferry.core.interface import Port
+from torchferry.core.outcomes import Run, Runs, Summary
 from torchferry.core.reference import Outputs
 from torchferry.core.request import Arguments
-from torchferry.core.result import Run, Runs, Summary
 from torchferry.sources import feeding
 
 _BEST, _MOST_ROWS = 5, 8

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torchferry.api import jobs, torch_style
+from torchferry.api import model_jobs, torch_style
 from torchferry.compat.scope import Compat
 from torchferry.core.errors import ConversionError, UsageError, shorten, suggest
 from torchferry.core.request import Arguments, Example, Source
@@ -46,7 +46,7 @@ def record(
     folders = [*models.import_folders(source), script.folder]
     with (
         prepared(order, journal) as delivery,
-        jobs.scope(journal, keep_ops) as compat,
+        model_jobs.scope(journal, keep_ops) as compat,
         roots.importable(folders),
     ):
         journal.stage("Running the script")
@@ -57,7 +57,7 @@ def record(
             subject = _from_export(exported, choices, source, example, order, compat)
         else:
             subject = _from_calls(_chosen(watcher, journal), choices, source, example, compat)
-        return jobs.convert_subject(subject, delivery)
+        return model_jobs.convert_subject(subject, delivery)
 
 
 def _subject(model: torch.nn.Module, seen: Example, source: Source, given: Example, compat: Compat) -> Subject:

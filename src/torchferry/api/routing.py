@@ -25,6 +25,6 @@ def convert(
         return file_jobs.convert(source, example, order, journal, reference, dcn_mask)
     if reference is not None or dcn_mask is not None:
         raise UsageError("--reference and --dcn-mask are for converting an existing ONNX file.")
-    from torchferry.api import jobs
+    from torchferry.api import model_jobs
 
-    return jobs.convert(source, example, order, journal, keep_ops)
+    return model_jobs.convert(source, example, order, journal, keep_ops)

@@ -15,10 +15,11 @@ import psutil
 
 from torchferry.api.loading import Loaded
 from torchferry.core.errors import UsageError
-from torchferry.core.interface import TO_NCHW, TO_NHWC, Port
+from torchferry.core.interface import Port
+from torchferry.core.outcomes import Timing, Timings
 from torchferry.core.reference import Feed
 from torchferry.core.request import Arguments, Example, Source
-from torchferry.core.result import Journal, Timing, Timings
+from torchferry.core.result import Journal
 from torchferry.runners import opening, serving
 from torchferry.runners.runner import Runner, RuntimeFailure
 from torchferry.verification import guessing
@@ -64,7 +65,7 @@ def bench(
 def _feed(path: Path, inputs: Arguments | None, provider: str | None) -> Feed:
     """For the first file, in PyTorch's layout."""
     with Loaded(path, provider) as loaded:
-        order = TO_NCHW if loaded._interface.channels_last else range(4)
+        order = loaded._interface.to_model
         if inputs is not None:
             return {name: laid(array, order) for name, array in loaded._feeds(inputs.args, inputs.kwargs)[0].items()}
         for feed in guessing.guesses(loaded.inputs, loaded.valid_for, Example(), {}):
@@ -85,7 +86,7 @@ def _file(path: Path, feed: Feed, threads: int, provider: str | None) -> Iterato
     ) as runner:
         interface = opening.describe(path, runner)
         runner.open(path)
-        names, order = [port["name"] for port in interface.inputs], TO_NHWC if interface.channels_last else range(4)
+        names, order = [port["name"] for port in interface.inputs], interface.to_file
         if len(names) != len(feed):
             raise UsageError(f"{path} takes {len(names)} inputs, and the first file {len(feed)}.")
         arrays = [feed[name] for name in names] if feed.keys() == set(names) else feed.values()
@@ -98,9 +99,13 @@ def _file(path: Path, feed: Feed, threads: int, provider: str | None) -> Iterato
 def _model(source: Source, feed: Feed, threads: int, journal: Journal) -> Iterator[_Entrant]:
     import torch
 
-    from torchferry.api import jobs
+    from torchferry.api import model_jobs
 
-    with jobs.scope(journal) as compat, jobs.subject_of(source, Example(), compat, [feed]) as subject, subject.fresh():
+    with (
+        model_jobs.scope(journal) as compat,
+        model_jobs.subject_of(source, Example(), compat, [feed]) as subject,
+        subject.fresh(),
+    ):
         tensors = subject.tensors(subject.example)
 
         def costs() -> dict[str, float]:

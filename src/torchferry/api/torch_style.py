@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchferry.api import jobs
+from torchferry.api import model_jobs
 from torchferry.core.errors import UsageError, suggest
 from torchferry.core.request import Arguments, Example, Source
 from torchferry.core.result import Journal, Result
@@ -74,7 +74,9 @@ def export(
     is_path = isinstance(f, str | os.PathLike)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(f) if is_path else Path(folder, "model.onnx")
-        result = jobs.convert(Source(model), example, Order(path, onnx.Onnx(onnx.at_opset(opset_version))), journal)
+        result = model_jobs.convert(
+            Source(model), example, Order(path, onnx.Onnx(onnx.at_opset(opset_version))), journal
+        )
         if not is_path:
             if len(result.files) > 1:
                 raise UsageError("A model of over 2 GB needs a second file for its weights, so `f` must be a path.")

@@ -45,15 +45,15 @@ def verify(path: Path | None, source: Source, example: Example, choices: Choices
         )
         if choices.cases:
             return _of_file(cases.Cases(choices.cases), path, interface, runner, journal)
-        from torchferry.api import jobs
+        from torchferry.api import model_jobs
 
-        with jobs.held_against(interface, source, example, journal) as standard:
+        with model_jobs.held_against(interface, source, example, journal) as baseline:
             journal.stage("Verifying")
-            verifier = Verifier(standard, interface, runner, keeps_trials=choices.save_cases is not None)
+            verifier = Verifier(baseline, interface, runner, keeps_trials=choices.save_cases is not None)
             examine(verifier, path, journal.evidence)
-            interface.valid_for = standard.plan.limits
+            interface.valid_for = baseline.plan.limits
             keep(verifier)
-            journal.take_in(standard.journal)
+            journal.take_in(baseline.journal)
             return conclude(journal, interface, [str(path)], verifier.checks)
 
 

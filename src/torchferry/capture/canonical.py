@@ -22,7 +22,7 @@ from torchferry.core.result import Journal
 from torchferry.sources.subject import Subject
 from torchferry.verification.candidate import Candidate
 from torchferry.verification.model_reference import ModelReference
-from torchferry.verification.probes import Plan
+from torchferry.verification.probes import ProbePlan
 
 
 def capture(subject: Subject, manner: Manner, accept_limits: bool) -> Candidate:
@@ -50,7 +50,7 @@ def capture(subject: Subject, manner: Manner, accept_limits: bool) -> Candidate:
         axes = axes.without(stuck)
 
 
-def study(subject: Subject) -> Plan:
+def study(subject: Subject) -> ProbePlan:
     """What can be learnt about valid inputs and guards, for verifying a file that we did not record."""
     subject.journal.stage("Recording")
     explorer = Explorer(subject, subject.axes, Manner(exporting=False), accept_limits=False)
@@ -68,9 +68,9 @@ def study(subject: Subject) -> Plan:
     return _plan(explorer, Census(explorer.root, explorer.domain))
 
 
-def _plan(explorer: Explorer, census: Census | None) -> Plan:
+def _plan(explorer: Explorer, census: Census | None) -> ProbePlan:
     conditions = (census.conditions() if census else {}) | dict.fromkeys(explorer.accepted)
-    return Plan(explorer.domain, limits.summarise(explorer.domain, conditions), explorer.probes)
+    return ProbePlan(explorer.domain, limits.summarise(explorer.domain, conditions), explorer.probes)
 
 
 def _last_resort(subject: Subject, explorer: Explorer, error: MissingOperatorError) -> Candidate:

@@ -98,7 +98,11 @@ class Explorer:
                 except Replan:  # these values do to a loop what its graph has no place for; verification will tell
                     self.probes.append(probe)
                     continue
-                if recording.error is None and self._add(recording) and not label.startswith("sample"):
+                if (
+                    recording.error is None
+                    and self._add(recording)
+                    and not any(feed is each for each in self.subject.samples)
+                ):
                     self.probes.append(probe)
 
     def _open(self, gap: Gap) -> Mask:

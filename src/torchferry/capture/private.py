@@ -1,4 +1,4 @@
-"""All that the recorder uses of torch's private API. A new torch release breaks things here, or nowhere."""
+"""What the recorder uses of torch's private API. Look here first when a new release of torch breaks it."""
 
 from __future__ import annotations
 
@@ -152,3 +152,6 @@ def python_functions_entered() -> Iterator[None]:
                 if name in vars(module):
                     stack.enter_context(patched(module, name, elsewhere_only(vars(module)[name])))
         yield
+
+
+pad_packed_sequence = torch._pad_packed_sequence

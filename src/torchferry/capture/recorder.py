@@ -108,7 +108,7 @@ class Recorder(private.DispatchMode):
     def _call(self, operator: Any, args: Args, kwargs: Kwargs) -> Any:
         name = private.name_of(operator)
         if "::" in name and operator not in self._open and (kernel := self.kernels.for_operator(name, operator)):
-            return self.again(operator, kernel, args, kwargs)
+            return self.record_as(operator, kernel, args, kwargs)
         if name in _UNSEEN or name.startswith("profiler::"):
             return operator(*tree_map(hint, args), **kwargs)
         if name in ("item", "_local_scalar_dense"):
@@ -116,7 +116,7 @@ class Recorder(private.DispatchMode):
         rule, recipe = operators.RULES.get(name), operators.RECIPES.get(name)
         is_random = torch.Tag.nondeterministic_seeded in operator.tags and not operators.knows(name.removesuffix("_"))
         if is_random and self.replays:
-            result = self.again(operator, draws.drawn, (self._noise, name, *args), kwargs)
+            result = self.record_as(operator, draws.drawn, (self._noise, name, *args), kwargs)
             if result is not NotImplemented:
                 return result
         live = is_random or any(map(self.is_live, tree_leaves((args, kwargs))))
@@ -127,7 +127,7 @@ class Recorder(private.DispatchMode):
                 if self.trail.is_caught() and not name.endswith("_ex"):
                     raise refusals.caught(name, self.trail.here())
                 self._run(operator, None, args, kwargs)
-            result = self.again(operator, recipe, *_bound(operator, args, kwargs))
+            result = self.record_as(operator, recipe, *_bound(operator, args, kwargs))
             if result is not NotImplemented:
                 return result
         result = self._run(operator, rule, args, kwargs)
@@ -155,7 +155,7 @@ class Recorder(private.DispatchMode):
             self.memory.bind(result, term)
         return result
 
-    def again(self, operator: Any, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    def record_as(self, operator: Any, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Runs Python code that stands for an operator, and records what that does."""
         self._open.append(operator)
         try:
@@ -283,7 +283,7 @@ class Recorder(private.DispatchMode):
                 return self._composite(operator, composite, args, kwargs)
             if decomposition := private.decomposition_of(operator):
                 with contextlib.suppress(RuntimeError, TypeError, NotImplementedError, AssertionError):
-                    if (found := self.again(operator, decomposition, args, kwargs)) is not NotImplemented:
+                    if (found := self.record_as(operator, decomposition, args, kwargs)) is not NotImplemented:
                         return found
         error = refusals.missing(name, str(reason), self.trail.here())
         if not any(map(torch.is_tensor, tree_leaves(result))):
@@ -326,7 +326,7 @@ class Recorder(private.DispatchMode):
         pure = operators.pure_form(name, by_keyword=written[0] in kwargs)
         if pure is not None and (reshapes or (live and not is_random)):
             options = {key: value for key, value in kwargs.items() if key not in written}
-            news = tree_leaves(self.again(operator, pure, args, options))
+            news = tree_leaves(self.record_as(operator, pure, args, options))
             for target, new in zip(targets, news):
                 self._assign(target, new, reshapes or (target.shape != new.shape and written[0] in kwargs))
             return targets[0] if len(targets) == 1 else tuple(targets)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dis
 import re
@@ -14,25 +13,23 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 
-from torchferry.capture import arrays, custom, hooks, idioms, private, refusals, script
+from torchferry.capture import arrays, custom, idioms, joining, private, refusals, script
 from torchferry.capture.memory import DTYPES, Memory
 from torchferry.capture.recorder import Recorder
 from torchferry.capture.rewriting import Rewriter
-from torchferry.capture.scalars import expression, is_symbolic
 from torchferry.capture.surface import Surface
 from torchferry.capture.tape import FLOAT, Tape, Untranslatable
-from torchferry.capture.terms import INPUT, JOIN, Node, Term, size_of
+from torchferry.capture.terms import INPUT, Node, Term
 from torchferry.capture.trail import Choice, Ending, Endless, Frame, Requirement, Trail
 from torchferry.compat.kernels import Kernel
 from torchferry.core import algebra as sym
 from torchferry.core import origin
 from torchferry.core.contract import Axes
 from torchferry.core.errors import MismatchError
-from torchferry.core.expr import Expr, Sym, is_opaque
+from torchferry.core.expr import Expr
 from torchferry.core.interface import Sizes
 from torchferry.core.patching import patched
 from torchferry.core.reference import Feed, Outputs, Rejected
@@ -54,7 +51,7 @@ class Manner:
 
     @classmethod
     def after(cls, error: MismatchError, axes: Axes) -> list[Manner]:
-        """A failed probe first feeds another recording."""
+        """The manners to try after a mismatch."""
         ones = tuple(name for name, size in (error.sizes or {}).items() if (size == 1) != (axes.example[name] == 1))
         return [cls(exporting=False), *([cls(exporting=False, ones=ones)] if ones else [])]
 
@@ -80,14 +77,13 @@ class Recording:
     def failed_in_python(self) -> bool:
         """Then the guards alone decided it. An operator may fail for reasons of its own."""
         return not origin.is_ours(self._traceback()[-1].tb_frame.f_code.co_filename) and not any(
-            entry.tb_frame.f_code.co_name == "_run" and origin.is_ours(entry.tb_frame.f_code.co_filename)
-            for entry in self._traceback()
+            entry.tb_frame.f_code is Recorder._run.__code__ for entry in self._traceback()
         )
 
     @property
     def failed_on_purpose(self) -> bool:
         """Or as PyTorch does wherever there is nothing to stack or to take the greatest of."""
-        is_in_recipe = any(entry.tb_frame.f_code is Recorder.again.__code__ for entry in self._traceback())
+        is_in_recipe = any(entry.tb_frame.f_code is Recorder.record_as.__code__ for entry in self._traceback())
         if 0 in self.counts.values() and not is_in_recipe and _EMPTY.search(str(self.error)):
             return True
         if isinstance(self.error, Endless):
@@ -153,7 +149,7 @@ def _passed_through(error: BaseException | None) -> set[CodeType]:
 class _Take:
     def __init__(self, studio: Studio, feed: Feed, forced: Mapping[Expr, bool]) -> None:
         self.studio, self.subject, self.feed = studio, studio.subject, feed
-        self.sizes = studio.axes.sizes({name: tensor.shape for name, tensor in feed.items()})
+        self.sizes = studio.axes.sizes(feed)
         self.trail = Trail(self.sizes, studio.histories, forced)
         self.memory = Memory(studio.tape, self.subject.snapshot, studio.weights, self.trail.test)
         self.recorder = Recorder(studio.tape, self.trail, self.memory, self.subject.compat.kernels)
@@ -212,7 +208,7 @@ class _Take:
                 result = plain_call(module, *args, **kwargs)
                 if frame.branches:
                     with self.recorder.aside():
-                        frame.ending = self._join(frame, result, [args, kwargs], start, writes)
+                        frame.ending = joining.ending(self.recorder, frame, result, [args, kwargs], start, writes)
                 return result
             finally:
                 self.trail.leave(frame)
@@ -263,80 +259,6 @@ class _Take:
             result, kept = custom.keep(self.recorder, kernel, args, kwargs, len(self.kept))
         self.kept.append(kept)
         return result
-
-    def _join(self, frame: Frame, result: Any, arguments: Any, start: int, writes: int) -> Ending:
-        """Gives the caller stand-ins for the new tensors that a call returns, whichever way it went inside.
-
-        All else that the caller can see is the signature. Where that differs, the ways join further out.
-        """
-        memory = self.memory
-        changes = [change for change in self.subject.snapshot.changes() if change[1] != "training"]
-        returned, beside = (list(trees.leaves(value, trees.attributes)) for value in (result, [arguments, changes]))
-        tensors = {id(leaf): leaf for _, leaf in (*returned, *beside) if isinstance(leaf, torch.Tensor)}
-        sharers = collections.Counter(memory.cell(tensor).root for tensor in tensors.values())
-        joined = {
-            id(leaf): leaf
-            for _, leaf in returned
-            if isinstance(leaf, torch.Tensor)
-            and memory.is_live(leaf)
-            and not leaf.is_complex()
-            and memory.read(memory.cell(leaf)).content is None
-            if (root := memory.cell(leaf).root).born > start and sharers[root] == 1
-        }
-
-        given = {size for _, x in beside if isinstance(x, torch.Tensor) for size in memory.dims(x)}
-        is_on_data = any(isinstance(step, Choice) and step.subject.opaque for step in frame.flat())
-        #: Each count that the data gave inside the call, with the first result and axis that has it.
-        own: dict[Sym, tuple[int, int]] = {}
-        for index, tensor in enumerate(joined.values() if is_on_data else ()):
-            for axis, size in enumerate(memory.dims(tensor)):
-                if size not in given and (size == 0 or is_opaque(size)):
-                    own.setdefault(size, (index, axis))
-
-        def described(leaf: Any) -> Hashable:
-            if id(leaf) in joined:
-                return (
-                    list(joined).index(id(leaf)),
-                    leaf.dtype,
-                    tuple(own.get(size, size) for size in memory.dims(leaf)),
-                )
-            if isinstance(leaf, torch.Tensor):
-                return (
-                    memory.read(memory.cell(leaf))
-                    if memory.is_live(leaf) or leaf.numel() < 2**16
-                    else (leaf.dtype, leaf.shape)
-                )
-            return _plain(leaf)
-
-        written = {memory.read(cell): None for cell in memory.written[writes:] if cell.born < start and cell.term}
-        signature = (*((_plain(path), described(leaf)) for path, leaf in (*returned, *beside)), *written)
-        results = [memory.term(tensor) for tensor in joined.values()]
-        caller = self.trail.frames[-2]
-        joins = self.studio.tape.special(
-            (JOIN, caller.history, caller.calls, signature), Node(JOIN), [(x.dtype, x.dims) for x in results]
-        )
-        for tensor, join in zip(joined.values(), joins):
-            sizes = zip(memory.dims(tensor), join.dims)
-            join.dims = tuple(size_of(joins[own[old][0]], own[old][1]) if old in own else new for old, new in sizes)
-            self.recorder.recount(join, tensor)
-            self.trail.hints.known |= {size: real for size, real in zip(join.dims, tensor.shape) if is_opaque(size)}
-            memory.bind(tensor, join)
-        return Ending(signature, results, joins)
-
-
-def _plain(value: Any) -> Any:
-    """What identifies a value that is no tensor, in the same way in every recording."""
-    if isinstance(value, tuple | hooks.Key):
-        return tuple(map(_plain, value)) if isinstance(value, tuple) else _plain(value.value)
-    if is_symbolic(value) or isinstance(value, int | float | str | None | torch.dtype | np.number):
-        return expression(value) if is_symbolic(value) or value == value else "nan"
-    if isinstance(value, np.ndarray):
-        return value.shape, value.tobytes()
-    return (
-        getattr(value, "__qualname__", None)
-        if callable(value) and not isinstance(value, torch.nn.Module)
-        else type(value)
-    )
 
 
 def _without_arrays(result: Any) -> Any:

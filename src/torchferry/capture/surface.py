@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchferry.capture import arrays, idioms, operators, private, refusals, repeats, subscripts
+from torchferry.capture import arrays, idioms, operators, private, recipe_loops, refusals, subscripts
 from torchferry.capture.operators import pooling, recurrent, repeating, spectra
 from torchferry.capture.recorder import Recorder
 from torchferry.capture.scalars import hint, is_symbolic
@@ -61,11 +61,11 @@ class Surface(TorchFunctionMode):
                 for n in (1, 2, 3)
             },
             private.functional.pad: self._pad,
-            repeating.repeat: functools.partial(repeats.record, recorder),
+            repeating.repeat: functools.partial(recipe_loops.record, recorder),
             torch.istft: spectra.istft,
             torch.fft.fftfreq: functools.partial(spectra.frequencies, False),
             torch.fft.rfftfreq: functools.partial(spectra.frequencies, True),
-            torch._pad_packed_sequence: recurrent.unpack,
+            private.pad_packed_sequence: recurrent.unpack,
         }
         for name in operators.RULES:
             if "upsample" in name:

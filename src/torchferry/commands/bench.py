@@ -7,8 +7,9 @@ from typer import Argument, Option
 
 from torchferry.commands import options as o
 from torchferry.commands import running
+from torchferry.core.outcomes import Timings
 from torchferry.core.request import Arguments
-from torchferry.core.result import Journal, Timings
+from torchferry.core.result import Journal
 
 
 def bench(

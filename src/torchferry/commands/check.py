@@ -4,7 +4,8 @@ from pathlib import Path
 
 from torchferry.commands import options as o
 from torchferry.commands import running
-from torchferry.core.result import Journal, Review
+from torchferry.core.outcomes import Review
+from torchferry.core.result import Journal
 
 
 def check(

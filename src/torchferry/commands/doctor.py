@@ -8,7 +8,8 @@ from typer import Argument, Option
 from torchferry.commands import options as o
 from torchferry.commands import running
 from torchferry.core.errors import UsageError
-from torchferry.core.result import Diagnosis, Journal
+from torchferry.core.outcomes import Diagnosis
+from torchferry.core.result import Journal
 from torchferry.doctor import diagnosis, installing
 
 

@@ -6,7 +6,8 @@ from typer import Option
 
 from torchferry.commands import options as o
 from torchferry.commands import running
-from torchferry.core.result import Contents, Journal
+from torchferry.core.outcomes import Contents
+from torchferry.core.result import Journal
 
 
 def inspect(

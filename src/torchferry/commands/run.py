@@ -8,8 +8,9 @@ from typer import Option
 
 from torchferry.commands import options as o
 from torchferry.commands import running
+from torchferry.core.outcomes import Runs
 from torchferry.core.request import Arguments
-from torchferry.core.result import Journal, Runs
+from torchferry.core.result import Journal
 
 
 def run(

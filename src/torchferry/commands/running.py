@@ -16,7 +16,8 @@ import typer
 from torchferry.api import reporting
 from torchferry.core import origin
 from torchferry.core.errors import ConversionError, UsageError, describe
-from torchferry.core.result import Journal, Result, Runs
+from torchferry.core.outcomes import Runs
+from torchferry.core.result import Journal, Result
 from torchferry.report import data, terminal
 
 

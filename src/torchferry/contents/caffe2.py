@@ -8,7 +8,7 @@ import math
 from torchferry.contents import wire
 from torchferry.contents.listing import Listing, named
 from torchferry.core.interface import METADATA_KEY, Port
-from torchferry.core.result import Node
+from torchferry.core.outcomes import Node
 
 
 def _argument(arguments: list[memoryview], name: str) -> dict[int, list]:

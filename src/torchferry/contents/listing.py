@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torchferry.core.interface import Port
-from torchferry.core.result import Node
+from torchferry.core.outcomes import Node
 
 
 @dataclass

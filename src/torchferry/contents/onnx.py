@@ -8,7 +8,7 @@ import onnx_ir as ir
 from torchferry.contents import wire
 from torchferry.contents.listing import Listing
 from torchferry.core.interface import METADATA_KEY
-from torchferry.core.result import Node
+from torchferry.core.outcomes import Node
 from torchferry.graph import files
 from torchferry.graph.origins import source_line
 

@@ -14,7 +14,7 @@ from torchferry.contents import caffe2, onnx, tensorflow, tflite
 from torchferry.contents.listing import Listing
 from torchferry.core.errors import UsageError
 from torchferry.core.interface import read_interface
-from torchferry.core.result import Contents
+from torchferry.core.outcomes import Contents
 from torchferry.core.staging import size_of
 from torchferry.runners import opening
 

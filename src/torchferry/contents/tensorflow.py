@@ -8,7 +8,7 @@ from typing import Any
 from torchferry.contents import wire
 from torchferry.contents.listing import Listing, named
 from torchferry.core.interface import METADATA_KEY, Port
-from torchferry.core.result import Node
+from torchferry.core.outcomes import Node
 
 _DTYPES = {1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 7: "string", 9: "int64"}
 _DTYPES |= {10: "bool", 14: "bfloat16", 17: "uint16", 19: "float16", 22: "uint32", 23: "uint64"}

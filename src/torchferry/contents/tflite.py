@@ -7,7 +7,7 @@ from typing import Any
 
 from torchferry.contents.listing import Listing
 from torchferry.core.interface import METADATA_KEY, Port
-from torchferry.core.result import Node
+from torchferry.core.outcomes import Node
 from torchferry.runners import runtimes
 
 

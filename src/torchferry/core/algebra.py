@@ -284,10 +284,6 @@ def ne(a: Sym, b: Sym) -> Sym:
     return negate(eq(a, b))
 
 
-def truth(a: Sym) -> Sym:
-    return a if kind_of(a) is bool else ne(a, 0)
-
-
 def negate(a: Sym) -> Sym:
     return not a if _known(a) else a.args[0] if a.op == "not" else make("not", bool, a)
 

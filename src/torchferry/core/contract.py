@@ -32,12 +32,12 @@ class Axes:
         labels = self.labels.get(name, {})
         return [sizes[labels[index]] if index in labels else size for index, size in enumerate(example)]
 
-    def sizes(self, shapes: Mapping[str, Sequence[int]]) -> Sizes:
-        """The size of each axis in inputs of these shapes."""
+    def sizes(self, inputs: Mapping[str, Any]) -> Sizes:
+        """The size of each axis in these arrays or tensors."""
         sizes: Sizes = {}
         for name, labels in self.labels.items():
             for index, label in labels.items():
-                size = int(shapes[name][index])
+                size = int(inputs[name].shape[index])
                 if sizes.setdefault(label, size) != size:
                     raise UsageError(
                         f"Axes named '{label}' must have one size, but axis {index} of '{name}' has {size} "

@@ -61,6 +61,15 @@ class Interface:
     caveat: str | None = None
     precision: Narrowing | None = None
 
+    @property
+    def to_file(self) -> Sequence[int]:
+        """The order that takes four axes from the model's layout to the file's."""
+        return TO_NHWC if self.channels_last else range(4)
+
+    @property
+    def to_model(self) -> Sequence[int]:
+        return TO_NCHW if self.channels_last else range(4)
+
 
 def permuted(ports: Sequence[Port], order: Sequence[int]) -> list[Port]:
     """Those of four axes with their axes in this order."""

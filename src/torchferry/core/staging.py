@@ -54,6 +54,14 @@ def writing(destination: Path) -> Iterator[None]:
         raise UsageError(f"Cannot write {destination}: {error.strerror or error}.") from error
 
 
+def head_of(path: Path, count: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
 def size_of(path: Path) -> int:
     """Of a file, or of all that is in a folder."""
     return sum(file.stat().st_size for file in (path, *path.glob("**/*")) if file.is_file())

@@ -45,7 +45,7 @@ def write_and_verify(job: Delivery, candidate: Candidate) -> Verifier | None:
 
 
 def finish(job: Delivery, candidate: Candidate, verifier: Verifier | None) -> Interface:
-    """Leaves the file that is to be published on the stage: the verified one, its twin's original, or a narrower one."""
+    """Leaves the file to publish on the stage: the verified one, its twin's original, or a narrower one."""
     order, is_itself = job.order, not (candidate.twin or job.order.backend.twin)
     if order.precision and not (verifier and is_itself):
         raise ConversionError("Only a file that is itself verified in float32 can be narrowed.")

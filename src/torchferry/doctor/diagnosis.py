@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from torchferry.core.errors import UsageError
-from torchferry.core.result import Diagnosis, Item, Journal
+from torchferry.core.outcomes import Diagnosis, Item
+from torchferry.core.result import Journal
 from torchferry.doctor import packages
 from torchferry.runners import runtimes
 

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from torchferry.core.result import Item
+from torchferry.core.outcomes import Item
 
 #: Each package with its module.
 NEEDED = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-LARGEST_GROWTH = 1024  # elements; a constant that folding would blow up past this stays a node
+LARGEST_GROWTH = 1024  # elements; past this an Expand stays a node, and past 16 times this any that grows
 
 
 def _slice(x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> np.ndarray:

@@ -12,7 +12,7 @@ from torchferry.graph import editing, operators
 from torchferry.graph.builder import Made, is_size, measured
 from torchferry.graph.origins import source_line
 from torchferry.lower import custom
-from torchferry.lower.precision import in_single_precision
+from torchferry.lower.float32 import in_single_precision
 from torchferry.lower.rules import LOWERINGS, Lowering, NoEquivalent
 from torchferry.lower.target import Engine, Target
 

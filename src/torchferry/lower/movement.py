@@ -1,4 +1,4 @@
-"""Shapes, slices, padding and ranges."""
+"""Shapes, slices and ranges."""
 
 from __future__ import annotations
 

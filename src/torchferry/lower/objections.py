@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from torchferry.core.result import Finding, Place
+from torchferry.core.outcomes import Finding, Place
 from torchferry.graph import files, operators
 from torchferry.graph.origins import source_line
 from torchferry.lower import legaliser

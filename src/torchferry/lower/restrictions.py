@@ -15,7 +15,7 @@ from torchferry.lower.rules import Lowering, Rule, T
 from torchferry.lower.target import Call, Restriction
 
 WINDOWS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
-REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
+BASIC_REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "PRelu", "Where", "And", "Or", "Xor"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
@@ -99,7 +99,7 @@ NEGATIVE_INDEX = Restriction(
     is_certain=False,
 )
 COPIED_SIZE = Restriction(["Reshape"], "a zero in its shape copies no size", _copies_a_size)
-UNLISTED_AXES = Restriction(REDUCTIONS, "its axes must be listed", _has_no_axes)
+UNLISTED_AXES = Restriction(BASIC_REDUCTIONS, "its axes must be listed", _has_no_axes)
 LAST_INDEX = Restriction(
     ["ArgMax", "ArgMin"], "it finds the first of equals", lambda call: call.attrs.get("select_last_index")
 )
@@ -123,7 +123,7 @@ NEGATIVE_PADS = Restriction(
     padding.pad_then_crop,
 )
 FIXED_AXES = [
-    constant_inputs([*REDUCTIONS, "Squeeze", "Unsqueeze", "CumSum"], "axes", 1),
+    constant_inputs([*BASIC_REDUCTIONS, "Squeeze", "Unsqueeze", "CumSum"], "axes", 1),
     constant_inputs(["Slice", "Pad"], "axes", 3),
 ]
 

@@ -112,7 +112,7 @@ class Target:
         allowed = operators.input_type(op_type, index, self.opset)[1].difference(floats)
         return allowed - lacking if self.opset < until and is_data else allowed
 
-    def narrowed(self, model: ir.Model) -> list[str]:
+    def floats_without_kernels(self, model: ir.Model) -> list[str]:
         """The floats of a model that some of its operators have no kernel for."""
         lacking = {
             x.dtype
@@ -198,7 +198,7 @@ class Engine(Target):
         allowed = super().types(op_type, index)
         return allowed.intersection(self.kernels[op_type]) if variable == data else allowed
 
-    def narrowed(self, model: ir.Model) -> list[str]:
+    def floats_without_kernels(self, model: ir.Model) -> list[str]:
         """The floats of a model's inputs and weights that it has no arithmetic for."""
         given = {
             x.dtype for x in (*model.graph.inputs, *model.graph.initializers.values()) if x.shape not in ((), (1,))

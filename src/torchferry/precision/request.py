@@ -47,7 +47,7 @@ class Precision:
     def inputs(self, verifier: Verifier) -> tuple[list[Feed], list[Feed]]:
         """For calibration, and for judging: every third of the real ones. Without real ones, fp16 takes the probes."""
         example, *others = (trial.probe for trial in verifier.trials)
-        real = [verifier.as_fed(probe) for probe in others if probe.label.startswith(("sample", "call"))]
+        real = [verifier.as_fed(probe) for probe in others if probe.is_given]
         real += self._from_folder(verifier, example) if self.folder else []
         if real:
             real = [*real, verifier.as_fed(example)] if len(real) < 2 else real

@@ -15,7 +15,8 @@ from rich.text import Text
 
 from torchferry.core.errors import ConversionError, shorten
 from torchferry.core.interface import Port, describe_shape
-from torchferry.core.result import Contents, Diagnosis, Item, Result, Review, Runs, Timings
+from torchferry.core.outcomes import Contents, Diagnosis, Item, Review, Runs, Timings
+from torchferry.core.result import Result
 from torchferry.core.staging import size_of
 from torchferry.report.wording import port_text, size_text, validity
 

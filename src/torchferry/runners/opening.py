@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torchferry.core.errors import UsageError
 from torchferry.core.interface import Interface, read_interface
+from torchferry.core.staging import head_of
 from torchferry.graph import files
 from torchferry.runners import caffe2, runtimes
 from torchferry.runners.runner import Runner, RuntimeFailure
@@ -23,11 +24,7 @@ def target_of(path: Path) -> str:
         return "tf"
     if not path.exists() and caffe2.nets_of(path)[1].exists():
         return "caffe2"
-    try:
-        with path.open("rb") as file:
-            start = file.read(8)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+    start = head_of(path, 8)
     by_suffix = {".onnx": "onnx", ".tflite": "tflite"}.get(path.suffix.lower())
     found = next(
         (name for name, pattern in _STARTS.items() if re.match(pattern, start, re.DOTALL)), by_suffix or "onnx"

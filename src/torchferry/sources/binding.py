@@ -131,7 +131,7 @@ def bind_axes(
             for name in fitting:
                 axes.labels.setdefault(name, {})[index % tensors[name].dim()] = label
     axes.labels = {name: dict(sorted(axes.labels[name].items())) for name in tensors if name in axes.labels}
-    axes.example = axes.sizes({name: tensor.shape for name, tensor in tensors.items()})
+    axes.example = axes.sizes(tensors)
     axes.restrict(ranges)
     return axes
 

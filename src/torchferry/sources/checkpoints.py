@@ -23,7 +23,7 @@ _COUNTERS = ("num_batches_tracked", "n_averaged", "total_ops", "total_params")
 
 
 @dataclass
-class Candidate:
+class FoundWeights:
     """One way to read the checkpoint: an entry, and a prefix to take off its keys."""
 
     entry: str
@@ -109,7 +109,7 @@ def _bare(key: str) -> str:
     return ".".join([*(part for part in modules if part not in _WRAPPERS), name])
 
 
-def _readings(entry: str, saved: State, own: State) -> Iterator[Candidate]:
+def _readings(entry: str, saved: State, own: State) -> Iterator[FoundWeights]:
     # Wrappers are ignored on both sides, unless a model really has a child of such a name beside its twin.
     plain = _bare if all(len(set(map(_bare, state))) == len(state) for state in (saved, own)) else str
     targets = {plain(key): key for key in own}
@@ -126,10 +126,10 @@ def _readings(entry: str, saved: State, own: State) -> Iterator[Candidate]:
         extra = sum(key not in own and not key.endswith(_COUNTERS) for key in state)
         first = next(iter(inside))
         shown = first.removesuffix(inside[first]) if first.endswith(inside[first]) else prefix
-        yield Candidate(entry, prefix, state, [key for key in saved if key not in inside], (absent, extra), shown)
+        yield FoundWeights(entry, prefix, state, [key for key in saved if key not in inside], (absent, extra), shown)
 
 
-def _apply(model: torch.nn.Module, chosen: Candidate, path: Path, own: Any) -> None:
+def _apply(model: torch.nn.Module, chosen: FoundWeights, path: Path, own: Any) -> None:
     def refuse(cause: str) -> UsageError:
         where = f" (entry '{chosen.entry}')" if chosen.entry else ""
         hint = "Check that the constructor's arguments (--arg) are those that the checkpoint was trained with."

@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 
 from torchferry.core.errors import UsageError, describe
+from torchferry.core.staging import head_of
 
 _REBUILDERS = {
     "_rebuild_tensor",
@@ -93,11 +94,7 @@ def is_torchscript(path: Path) -> bool:
 
 def check_file(path: Path) -> bytes:
     """Names what people often have in place of a checkpoint. Returns the first bytes."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(512)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+    head = head_of(path, 512)
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         raise UsageError(f"{path} is empty.", hint="Download it again.")

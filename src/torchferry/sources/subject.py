@@ -13,7 +13,7 @@ from torchferry.compat.scope import Compat
 from torchferry.core import origin
 from torchferry.core.ceilings import ELEMENTS
 from torchferry.core.errors import ConversionError, UsageError, describe
-from torchferry.core.interface import Sizes, describe_shape
+from torchferry.core.interface import describe_shape
 from torchferry.core.reference import Feed, Outputs, Rejected
 from torchferry.core.request import Example
 from torchferry.sources import binding, trees
@@ -67,9 +67,6 @@ class Subject:
         except UsageError:
             return False
         return True
-
-    def sizes(self, feed: Feed) -> Sizes:
-        return self.axes.sizes({name: tensor.shape for name, tensor in feed.items()})
 
     @contextlib.contextmanager
     def fresh(self) -> Iterator[None]:
@@ -196,7 +193,7 @@ class Subject:
                     f"file takes {describe_shape(shape)} {like.dtype}.",
                     hint="Samples have the example's dtypes, and differ from it only on dynamic axes.",
                 )
-        for label, size in self.sizes(feed).items():
+        for label, size in self.axes.sizes(feed).items():
             if not self.axes.bounds(label)[0] <= size <= self.axes.bounds(label)[1]:
                 raise UsageError(f"Sample {number} has {label}={size}, outside the range of that axis.")
         return feed

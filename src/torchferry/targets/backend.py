@@ -32,7 +32,7 @@ class Backend(abc.ABC):
     def lower(self, model: ir.Model, imported: bool, journal: Journal) -> None:
         """It may rename inputs and outputs, but not reorder them."""
         assert self.target is not None
-        if narrowed := self.target.narrowed(model):
+        if narrowed := self.target.floats_without_kernels(model):
             journal.repair(f"Where {self.target} has no kernel for {' and '.join(narrowed)}, it computes in float32.")
         legalise(model, self.target, imported)
 

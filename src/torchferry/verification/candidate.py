@@ -10,14 +10,14 @@ import onnx_ir as ir
 
 from torchferry.core.reference import Reference
 from torchferry.core.result import Journal
-from torchferry.verification.probes import Plan
+from torchferry.verification.probes import ProbePlan
 
 
 @dataclass
-class Standard:
+class Baseline:
     """What a file is held to."""
 
-    plan: Plan
+    plan: ProbePlan
     #: None where there is nothing that it could be held against.
     reference: Reference | None
     #: What to tell the user if this graph is the one that is published.
@@ -27,7 +27,7 @@ class Standard:
 
 
 @dataclass(kw_only=True)
-class Candidate(Standard):
+class Candidate(Baseline):
     model: ir.Model
     #: For a graph with custom nodes: the same graph, in which their results are inputs and their arguments outputs.
     #: For one that draws random numbers: the same graph, with the reference's draws.

@@ -149,6 +149,6 @@ def _axes(ports: Sequence[Port], example: Feed, given: Example) -> Axes:
             size = example[port["name"]].shape[index]
             label = label if seen.setdefault(label, size) == size else f"{port['name']}_axis_{index}"
             axes.labels.setdefault(port["name"], {})[index] = label
-    axes.example = axes.sizes({name: array.shape for name, array in example.items()})
+    axes.example = axes.sizes(example)
     axes.restrict(given.ranges)
     return axes

@@ -46,5 +46,5 @@ def declared_axes(ports: Sequence[Port], paired: dict[str, str], example: Feed, 
         for other, labels in list(axes.labels.items()):
             alike = {i: label for i, label in labels.items() if own[i : i + 1] == example[other].shape[i : i + 1]}
             axes.labels[name] = alike | axes.labels.get(name, {})
-    axes.example = axes.sizes({name: tensor.shape for name, tensor in example.items()})
+    axes.example = axes.sizes(example)
     return axes

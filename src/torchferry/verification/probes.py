@@ -25,10 +25,12 @@ class Probe:
     expected: Outputs
     #: The one input in which it differs from the example.
     changed: str | None = None
+    #: Whether it is real data from the user, and not made up.
+    is_given: bool = False
 
 
 @dataclass
-class Plan:
+class ProbePlan:
     """What is known about the valid inputs before verification starts."""
 
     domain: Domain
@@ -54,7 +56,7 @@ class Plan:
 class Prober:
     """A probe that PyTorch rejects teaches a limit, which is added to the plan's."""
 
-    def __init__(self, reference: Reference, plan: Plan) -> None:
+    def __init__(self, reference: Reference, plan: ProbePlan) -> None:
         self.reference, self.plan, self.axes = reference, plan, plan.domain.axes
         self._random = np.random.default_rng(2)
         self._accepted: list[Sizes] = []
@@ -65,7 +67,7 @@ class Prober:
     def __iter__(self) -> Iterator[Probe]:
         given = list(self.plan.limits)
         for probe in self._all():
-            self._accepted.append(self._sizes(probe.feed))
+            self._accepted.append(self.axes.sizes(probe.feed))
             yield probe
         if not self.plan.learns:
             self.dropped = [limit for limit in self.plan.limits if limit not in given]
@@ -86,9 +88,9 @@ class Prober:
         for number, feed in enumerate(reference.samples, 1):
             yield self._sample(number, feed)
         for number, (feed, got) in enumerate(reference.witnessed, 1):
-            yield Probe(f"call {number} of the script", feed, got)
+            yield Probe(f"call {number} of the script", feed, got, is_given=True)
         yield from (
-            probe for probe in self.plan.crossings if not broken_limit(self.plan.limits, self._sizes(probe.feed))
+            probe for probe in self.plan.crossings if not broken_limit(self.plan.limits, self.axes.sizes(probe.feed))
         )
         if len(example) > 1 and (probe := self._at("other values of all inputs", self.axes.example)):
             yield probe
@@ -107,9 +109,9 @@ class Prober:
             raise UsageError(
                 f"The model rejects sample {number}. {rejection}", origin.raising(rejection.__cause__ or rejection)
             ) from None
-        if limit := broken_limit(self.plan.limits, self._sizes(feed)):
+        if limit := broken_limit(self.plan.limits, self.axes.sizes(feed)):
             raise UsageError(f"Sample {number} is outside what the file is valid for: {limit['text']}.")
-        return Probe(f"sample {number}", feed, expected)
+        return Probe(f"sample {number}", feed, expected, is_given=True)
 
     def _other_sizes(self) -> Iterator[Probe]:
         """Each axis alone and all together, at their smallest, at odd and at larger sizes."""
@@ -203,9 +205,6 @@ class Prober:
             ):
                 return Probe(label, feed, outputs)
         return None
-
-    def _sizes(self, feed: Feed) -> Sizes:
-        return self.axes.sizes({name: tensor.shape for name, tensor in feed.items()})
 
 
 def _last_accepted(sizes: list[int], accepts: Callable[[int], bool]) -> int:

@@ -13,10 +13,10 @@ import numpy as np
 
 from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.evidence import Check
-from torchferry.core.interface import TO_NCHW, TO_NHWC, Interface, Sizes, describe_shape
+from torchferry.core.interface import Interface, Sizes, describe_shape
 from torchferry.core.reference import Feed, Outputs
 from torchferry.runners.runner import Runner, RuntimeFailure
-from torchferry.verification.candidate import Standard
+from torchferry.verification.candidate import Baseline
 from torchferry.verification.probes import Probe, Prober
 from torchferry.verification.tolerance import LOOSE, Tolerance, Verdict, differing
 
@@ -37,13 +37,13 @@ class Trial:
 
 
 class Verifier:
-    def __init__(self, standard: Standard, interface: Interface, runner: Runner, keeps_trials: bool = False) -> None:
-        assert standard.reference is not None
-        self.reference, self.plan, self.journal = standard.reference, standard.plan, standard.journal
+    def __init__(self, baseline: Baseline, interface: Interface, runner: Runner, keeps_trials: bool = False) -> None:
+        assert baseline.reference is not None
+        self.reference, self.plan, self.journal = baseline.reference, baseline.plan, baseline.journal
         self.runner, self.interface = runner, interface
         #: The reference's name for each of the file's inputs and outputs.
         self.inputs, self.outputs = (
-            {port["name"]: standard.aliases.get(port["name"], port["name"]) for port in ports}
+            {port["name"]: baseline.aliases.get(port["name"], port["name"]) for port in ports}
             for ports in (interface.inputs, interface.outputs)
         )
         #: Unless all are kept, the first and the latest.
@@ -58,7 +58,7 @@ class Verifier:
         """Raises MismatchError at the first probe that fails."""
         plan, prober = self.plan, Prober(self.reference, self.plan)
         for probe, results in self._results(path, prober):
-            sizes = plan.domain.axes.sizes({name: tensor.shape for name, tensor in probe.feed.items()})
+            sizes = plan.domain.axes.sizes(probe.feed)
             self.trials[len(self.trials) if self._keeps_trials else 1 :] = [trial := Trial(probe, sizes)]
             try:
                 self._check(trial, results)
@@ -111,7 +111,7 @@ class Verifier:
             raise MismatchError(f"The file fails on the example. {failure.message}") from failure
 
     def as_in_file(self, array: np.ndarray) -> np.ndarray:
-        return laid(array, TO_NHWC) if self.interface.channels_last else array
+        return laid(array, self.interface.to_file)
 
     def as_fed(self, probe: Probe) -> Feed:
         return {theirs: self.as_in_file((probe.feed | probe.expected)[ours]) for theirs, ours in self.inputs.items()}
@@ -124,7 +124,7 @@ class Verifier:
             raise MismatchError(
                 f"The file fails on {probe.label}, where the model runs. {failure.message}"
             ) from failure
-        order = TO_NCHW if self.interface.channels_last else range(4)
+        order = self.interface.to_model
         got = trial.got = {ours: laid(results[theirs], order) for theirs, ours in self.outputs.items()}
         for name, array in got.items():
             if array.dtype != expected[name].dtype:

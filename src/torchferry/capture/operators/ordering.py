@@ -1,4 +1,4 @@
-"""What is read off sorted values: medians, quantiles, and where a value belongs."""
+"""Sorting, and what is read off sorted values: medians, quantiles, and where a value belongs."""
 
 from __future__ import annotations
 
@@ -11,8 +11,28 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchferry.capture.operators.registry import recipe
+from torchferry.capture.operators.reductions import orderable
+from torchferry.capture.operators.registry import recipe, translates
 from torchferry.capture.operators.repeating import halvings, repeat
+from torchferry.capture.tape import INT64, Tape
+from torchferry.capture.terms import Term
+from torchferry.core.expr import Sym
+
+
+@translates("topk")
+def topk(op: Tape, x: Term, k: Sym, dim: int, largest: bool, *_: Any) -> list[Term]:
+    if not x.rank:
+        return [x, op.literal(0)]
+    return list(op.TopK(orderable(op, x), op.literal([k], INT64), axis=dim % x.rank, largest=largest, outputs=2))
+
+
+@translates("sort")
+def sort(op: Tape, x: Term, *given: Any, **options: Any) -> list[Term]:
+    dim, descending = given or (options["dim"], options["descending"])
+    return topk(op, x, x.dims[dim] if x.rank else 1, dim, descending)
+
+
+translates("argsort")(lambda op, x, *given, **options: sort(op, x, *given, **options)[1])
 
 
 def _sorted(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Sums, extremes, statistics and sorting."""
+"""Sums, extremes, statistics and distances."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torchferry.capture.operators.registry import recipe, translates
 from torchferry.capture.tape import BOOL, INT64, Tape
 from torchferry.capture.terms import Term
 from torchferry.core import algebra as sym
-from torchferry.core.expr import Sym, is_opaque
+from torchferry.core.expr import is_opaque
 
 
 def _axes(rank: int, dim: Any) -> list[int]:
@@ -30,7 +30,7 @@ def reduce(op: Tape, op_type: str, x: Term, dim: Any = None, keepdim: bool = Fal
     return op.call(op_type, x, _axes(x.rank, dim), keepdims=keepdim) if x.rank else x
 
 
-def _orderable(op: Tape, x: Term) -> Term:
+def orderable(op: Tape, x: Term) -> Term:
     """Runtimes compare no bools and few narrow integers."""
     return x if x.dtype.is_floating_point() or x.dtype == INT64 else op.cast(x, INT32)
 
@@ -42,8 +42,8 @@ def _in_result_type(op_type: str) -> Callable[..., Term]:
 translates("sum")(_in_result_type("ReduceSum"))
 translates("prod")(_in_result_type("ReduceProd"))
 translates("logsumexp")(_in_result_type("ReduceLogSumExp"))
-translates("amax")(lambda op, x, *axes: reduce(op, "ReduceMax", _orderable(op, x), *axes))
-translates("amin")(lambda op, x, *axes: reduce(op, "ReduceMin", _orderable(op, x), *axes))
+translates("amax")(lambda op, x, *axes: reduce(op, "ReduceMax", orderable(op, x), *axes))
+translates("amin")(lambda op, x, *axes: reduce(op, "ReduceMin", orderable(op, x), *axes))
 
 
 @translates("mean")
@@ -80,7 +80,7 @@ def _place_of(op_type: str) -> Callable[..., Term]:
     def rule(op: Tape, x: Term, dim: int | None = None, keepdim: bool = False) -> Term:
         if dim is not None and x.rank:
             op.need(not is_opaque(x.dims[dim]) or sym.gt(x.dims[dim], 0))
-            return op.call(op_type, _orderable(op, x), axis=dim % x.rank, keepdims=keepdim)
+            return op.call(op_type, orderable(op, x), axis=dim % x.rank, keepdims=keepdim)
         return op.reshape(rule(op, op.reshape(x, [-1]), 0), [1] * x.rank * keepdim)
 
     return rule
@@ -90,7 +90,7 @@ def _extreme(kind: str, pairwise: Callable[..., Term]) -> Callable[..., Any]:
     def rule(op: Tape, x: Term, dim: Any = None, keepdim: bool = False) -> Any:
         if isinstance(dim, Term):
             return pairwise(op, x, dim)
-        values = reduce(op, f"Reduce{kind}", _orderable(op, x), dim, keepdim)
+        values = reduce(op, f"Reduce{kind}", orderable(op, x), dim, keepdim)
         return values if dim is None else [values, _place_of(f"Arg{kind}")(op, x, dim, keepdim)]
 
     return rule
@@ -111,22 +111,6 @@ def _softmax(op_type: str) -> Callable[..., Term]:
 
 translates("softmax", "_softmax")(_softmax("Softmax"))
 translates("log_softmax", "_log_softmax")(_softmax("LogSoftmax"))
-
-
-@translates("topk")
-def topk(op: Tape, x: Term, k: Sym, dim: int, largest: bool, *_: Any) -> list[Term]:
-    if not x.rank:
-        return [x, op.literal(0)]
-    return list(op.TopK(_orderable(op, x), op.literal([k], INT64), axis=dim % x.rank, largest=largest, outputs=2))
-
-
-@translates("sort")
-def sort(op: Tape, x: Term, *given: Any, **options: Any) -> list[Term]:
-    dim, descending = given or (options["dim"], options["descending"])
-    return topk(op, x, x.dims[dim] if x.rank else 1, dim, descending)
-
-
-translates("argsort")(lambda op, x, *given, **options: sort(op, x, *given, **options)[1])
 
 
 @recipe("var_mean")

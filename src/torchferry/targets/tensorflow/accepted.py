@@ -15,7 +15,7 @@ from torchferry.lower import restrictions as shared
 from torchferry.lower.convolution import Window
 from torchferry.lower.resize import given
 from torchferry.lower.target import Call, Engine, Restriction, kernels
-from torchferry.targets.narrowing import is_small
+from torchferry.targets.int32 import fits_int32
 
 T = ir.DataType
 OPSET = 20  # the first with Gelu
@@ -129,7 +129,7 @@ def _is_one_ranking(call: Call) -> bool:
 
 
 def _is_long(call: Call) -> bool:
-    return call.x.dtype == T.INT64 and not all(is_small(x) for x in call.inputs if x)
+    return call.x.dtype == T.INT64 and not all(fits_int32(x) for x in call.inputs if x)
 
 
 def _restrictions(first: list[Restriction], last: list[Restriction]) -> list[Restriction]:

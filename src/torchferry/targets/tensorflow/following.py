@@ -12,7 +12,7 @@ from torchferry.lower import padding, restrictions
 from torchferry.lower.convolution import Window
 from torchferry.lower.resize import given
 from torchferry.lower.rules import T
-from torchferry.targets.narrowing import is_small
+from torchferry.targets.int32 import fits_int32
 from torchferry.targets.tensorflow import regrouping
 from torchferry.targets.tensorflow.accepted import LITE, padding_of, resize_flags
 from torchferry.targets.tensorflow.layout import Layout, Perm, Rules, channels_last, dims, weight
@@ -120,7 +120,7 @@ def along_the_last(layout: Layout, x: Value, *others: Value, axis: int = -1, **_
     layout.put(perm, layout.need(x, perm), *map(layout.need, others))
 
 
-@follows(*restrictions.REDUCTIONS)
+@follows(*restrictions.BASIC_REDUCTIONS)
 def reduce(layout: Layout, x: Value, axes: Value, *, keepdims: int = 1, **_: Any) -> None:
     tensor, perm = layout.held(x)
     gone = [axis % len(perm) for axis in np.ravel(layout.op.fixed(axes, "axes")).tolist()]
@@ -171,7 +171,7 @@ def slice_(
     def narrow(bound: Any) -> Any:
         if not isinstance(bound, Value):
             return max(-FAR, min(bound, FAR))
-        return bound if is_small(bound) else op.Max(op.Min(bound, FAR), -FAR)
+        return bound if fits_int32(bound) else op.Max(op.Min(bound, FAR), -FAR)
 
     def whole(vector: Value | None, default: int) -> Value:
         listed = dict(zip(along, _elements(layout, vector) if vector else []))

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from torchferry.graph import operators
 from torchferry.graph.builder import Value, constant, known
 from torchferry.lower import Target
-from torchferry.targets.narrowing import is_small
+from torchferry.targets.int32 import fits_int32
 from torchferry.targets.tensorflow.following import FAR
 from torchferry.targets.tensorflow.layout import dims
 from torchferry.targets.translation import Rules, T, Writer, int32, listed, translate
@@ -49,9 +49,9 @@ def to_engine(model: ir.Model, target: Target, table: Rules) -> None:
 
     def is_narrow(node: ir.Node) -> bool:
         if node.op_type in _COMPARISONS:
-            return all(x and is_small(x) for x in node.inputs)
+            return all(x and fits_int32(x) for x in node.inputs)
         is_source = node.op_type in ("ArgMax", "ArgMin", "NonZero")
-        return node.outputs[0].dtype == T.INT64 and not is_source and is_small(node.outputs[0])
+        return node.outputs[0].dtype == T.INT64 and not is_source and fits_int32(node.outputs[0])
 
     narrow = set(filter(is_narrow, model.graph.all_nodes()))
 

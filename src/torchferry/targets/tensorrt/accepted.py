@@ -14,6 +14,7 @@ from torchferry.core.errors import UsageError
 from torchferry.graph.builder import known
 from torchferry.lower import convolution
 from torchferry.lower import restrictions as shared
+from torchferry.lower.reductions import REDUCTIONS
 from torchferry.lower.resize import given
 from torchferry.lower.restrictions import constant_inputs
 from torchferry.lower.rules import Lowering, T
@@ -28,7 +29,6 @@ _TYPES = {
 }
 _MOST_AXES, _MOST_OF_TOP_K = 8, 3839
 _POOLS = ["AveragePool", "MaxPool", "LpPool"]
-_REDUCTIONS = [*shared.REDUCTIONS, "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare"]
 
 
 def _is_no_zero_border(call: Call) -> bool:
@@ -101,7 +101,7 @@ _RESTRICTIONS: dict[str, list[Restriction]] = {
     "pool_dilations": [Restriction(_POOLS, "it takes no dilations", lambda call: call.above_one("dilations"))],
     "pool_indices": [Restriction(["MaxPool"], "it gives no indices", lambda call: call.count > 1)],
     "quantisation_constants": [constant_inputs(["QuantizeLinear", "DequantizeLinear"], "scale", 1, 2)],
-    "reduction_axes": [constant_inputs(_REDUCTIONS, "axes", 1)],
+    "reduction_axes": [constant_inputs(REDUCTIONS, "axes", 1)],
     "resize_modes": [
         Restriction(
             ["Resize"], "it is nearest or linear, and plain", lambda call: _resizes_otherwise(call, _TRANSFORMS, None)

@@ -17,7 +17,7 @@ from torchferry.capture import canonical
 from torchferry.capture.recording import Manner
 from torchferry.compat.scope import Compat
 from torchferry.core.errors import MismatchError, UsageError
-from torchferry.core.interface import TO_NCHW, Interface, permuted
+from torchferry.core.interface import Interface, permuted
 from torchferry.core.patching import LOCK
 from torchferry.core.reference import Feed
 from torchferry.core.request import Example, Source
@@ -28,7 +28,7 @@ from torchferry.sources.images import Preparation
 from torchferry.sources.snapshot import private_randomness
 from torchferry.sources.subject import Subject, unwrapped
 from torchferry.verification import guessing, pairing, state
-from torchferry.verification.candidate import Candidate, Standard
+from torchferry.verification.candidate import Baseline, Candidate
 from torchferry.verification.model_reference import ModelReference
 
 
@@ -58,9 +58,9 @@ def convert_subject(subject: Subject, delivery: Delivery) -> Result:
 
 
 @contextlib.contextmanager
-def held_against(interface: Interface, source: Source, example: Example, journal: Journal) -> Iterator[Standard]:
+def held_against(interface: Interface, source: Source, example: Example, journal: Journal) -> Iterator[Baseline]:
     """A PyTorch model as the reference for an existing file."""
-    ports = permuted(interface.inputs, TO_NCHW if interface.channels_last else range(4))
+    ports = permuted(interface.inputs, interface.to_model)
     made_up = guessing.guesses(ports, interface.valid_for, example, {})
     with (
         scope(journal) as compat,
@@ -73,7 +73,7 @@ def held_against(interface: Interface, source: Source, example: Example, journal
         state.settle(subject)
         plan = canonical.study(subject)
         plan.adopt(interface.valid_for)
-        yield Standard(plan, ModelReference(subject), aliases=inputs | outputs)
+        yield Baseline(plan, ModelReference(subject), aliases=inputs | outputs)
 
 
 @contextlib.contextmanager

@@ -14,19 +14,19 @@ _KEEPING |= {"Concat", "Expand", "Gather", "Reshape", "Slice", "Squeeze", "Trans
 _LARGEST = 2**31 - 1
 
 
-def is_small(value: Value) -> bool:
+def fits_int32(value: Value) -> bool:
     """A size, an index, or a constant that int32 holds. Of products, only those of sizes count."""
-    if "is_small" not in value.meta:
+    if "fits_int32" not in value.meta:
         node, fixed = value.producer(), known(value)
         if value.dtype != ir.DataType.INT64 or node is None:
             small = value.dtype == ir.DataType.BOOL or (fixed is not None and _fits(fixed, _LARGEST))
         elif node.op_type in _KEEPING or (node.op_type in ("Mul", "ReduceProd") and is_size(value)):
             room = 2**24 if node.op_type in ("Add", "Sub", "Mul") else _LARGEST
-            small = all(is_small(x) and ((c := known(x)) is None or _fits(c, room)) for x in node.inputs if x)
+            small = all(fits_int32(x) and ((c := known(x)) is None or _fits(c, room)) for x in node.inputs if x)
         else:
             small = node.op_type in _SOURCES or (node.op_type, value.index()) == ("TopK", 1)
-        value.meta["is_small"] = small
-    return bool(value.meta["is_small"])
+        value.meta["fits_int32"] = small
+    return bool(value.meta["fits_int32"])
 
 
 def _fits(array: np.ndarray, largest: int) -> bool:

@@ -4,10 +4,11 @@ Each peer is named by the Python that has it. A conversion is one process, timed
 with the same PyTorch model, which for onnx2tf means the stock exporter first. We and onnx2tf are also timed from that
 exporter's file. Only our times include verification.
 
-All files take NHWC, and are timed in alternating rounds. Ours is timed twice, which shows the noise.
+All files take NHWC, and their CPU time is taken in shuffled rounds. Ours is timed twice, which shows the noise.
 """
 
 import argparse
+import random
 import statistics
 import subprocess
 import sys
@@ -61,12 +62,12 @@ def latencies(paths: dict[str, Path], x: np.ndarray, expected: np.ndarray, round
         else:
             print(f"  {name} gives other values")
     timings = {name: [] for name in interpreters}
-    for _ in range(rounds):
-        for name, interpreter in interpreters.items():
+    for turn in range(rounds):
+        for name, interpreter in random.Random(turn).sample(list(interpreters.items()), len(interpreters)):
             interpreter.invoke()  # brings its weights back into the cache
-            start = time.perf_counter()
+            start = time.thread_time()
             interpreter.invoke()
-            timings[name].append(1000 * (time.perf_counter() - start))
+            timings[name].append(1000 * (time.thread_time() - start))
     return {name: statistics.median(each) for name, each in timings.items()}
 
 

@@ -1,7 +1,9 @@
 import numpy as np
+import onnx
 import pytest
 import torch
-from helpers import IMAGE, command_json, op_types
+import torch.nn.functional as F
+from helpers import IMAGE, Apply, command_json, op_types
 from PIL import Image
 from torch import nn
 
@@ -103,3 +105,13 @@ def test_an_existing_file_is_calibrated_on_a_folder_and_timed(tmp_path):
     ]
     assert second["ratio"] == pytest.approx(second["median"] / first["median"]) and first["peak_memory"] > 10**7
     assert "Conv" in " ".join(first["operators"]) and "conv" in " ".join(third["operators"])
+
+
+def test_fp16_keeps_an_epsilon_and_a_sum_that_grows_with_an_axis(tmp_path):
+    model = Apply(
+        lambda x, conv: (F.normalize(conv(x)), conv(x).abs().sum((2, 3))), conv=nn.Conv2d(3, 8, 1, bias=False)
+    )
+    result = torchferry.convert(model, torch.rand(1, 3, 8, 8), tmp_path / "m.onnx", dynamic=IMAGE, precision="fp16")
+    nodes = onnx.load(result.files[0]).graph
+    halves = {value.name for value in nodes.value_info if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16}
+    assert {node.op_type for node in nodes.node if node.output[0] in halves} <= {"Cast", "Conv", "Abs"} and halves

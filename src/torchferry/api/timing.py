@@ -56,10 +56,15 @@ def bench(
             for index in np.random.default_rng(done + 2).permutation(len(entrants)):
                 entrant = entrants[index]
                 entrant.times += [entrant.time(_TURN)][: done >= 0]
-                entrant.memory = max(entrant.memory, entrant.process.memory_info().rss if entrant.process else 0)
+                entrant.memory = max(entrant.memory, _memory(entrant.process) if entrant.process else 0)
         timings = [_timing(entrant, statistics.median(entrants[0].times)) for entrant in entrants]
     ports = [Port(name=name, shape=list(array.shape), dtype=array.dtype.name) for name, array in feed.items()]
     return Timings(timings, ports, threads)
+
+
+def _memory(process: psutil.Process) -> int:
+    """On Windows, a virtual environment's Python is a launcher with a child."""
+    return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
 
 
 def _feed(path: Path, inputs: Arguments | None, provider: str | None) -> Feed:

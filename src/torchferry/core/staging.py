@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
+import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,12 +15,12 @@ from torchferry.core.errors import UsageError
 @contextlib.contextmanager
 def staged(destination: Path, is_folder: bool = False) -> Iterator[Path]:
     """A path of the same name in a scratch folder on the same disk. The folder is removed afterwards."""
-    with writing(destination):
-        scratch = tempfile.TemporaryDirectory(
-            prefix=".torchferry-", dir=_home(destination, is_folder), ignore_cleanup_errors=True
-        )
-    with scratch as folder:
-        yield Path(folder) / ("folder" if is_folder else destination.name)
+    with writing(destination):  # `tempfile` would make it private, and on Windows its files would stay so
+        (folder := _home(destination, is_folder) / f".torchferry-{uuid.uuid4().hex[:12]}").mkdir()
+    try:
+        yield folder / ("folder" if is_folder else destination.name)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _home(destination: Path, is_folder: bool) -> Path:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from torchferry.graph.builder import Value, known
 from torchferry.lower.arithmetic import is_float
 from torchferry.lower.rules import Lowering, T, decomposes, lowers
+from torchferry.lower.target import Engine
 
 #: For each reduction: how two values combine, and how an axis is reduced.
 _REDUCTIONS = {
@@ -126,9 +127,10 @@ def scatter_elements(
     return op.ScatterElements(x, places, op.call(combine, op.GatherElements(x, places, axis=axis), totals), axis=axis)
 
 
-@lowers("ScatterND", before=18)
+@lowers("ScatterND")
 def scatter_nd(op: Lowering, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value | None:
-    if _is_native(op, reduction):
+    """Also where the opset has the reduction, as ONNX Runtime's threads then lose updates to one row."""
+    if reduction == "none" or (isinstance(op.target, Engine) and (op.target.opset >= 18 or _is_native(op, reduction))):
         return None
     coordinates = _coordinates(op, x, indices, 0)
     width = op.product(op.sizes(x)[len(coordinates) :])

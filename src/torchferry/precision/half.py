@@ -13,6 +13,9 @@ from torchferry.graph.builder import Value, constant, known
 from torchferry.precision.forms import Form, Ranges, T, new_node, put_before
 
 _HALF = float(np.finfo(np.float16).max)
+_TINY = float(np.finfo(np.float16).smallest_normal)
+_SUMS = {"ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceProd"}
+_PASSING = {"Sqrt", "Reciprocal", "Pow", "Expand", "Reshape", "Unsqueeze", "Floor", "Clip"}
 
 
 class HalfOnnx(Form):
@@ -26,6 +29,19 @@ class HalfOnnx(Form):
         for node in model.graph:
             if node.op_type in ("If", "Loop") or (node.op_type != "Shape" and self._live.intersection(node.inputs)):
                 self._live.update(node.outputs)
+        #: Values that may be too small or too large for float16 at other inputs. What makes or reads one stays float32.
+        self._delicate: set[Value] = set()
+        for node in model.graph:
+            tiny = any(x.size == 1 and 0 < abs(x.item()) < _TINY for x in map(known, node.inputs) if x is not None)
+            is_open = node.op_type in _SUMS and not (node.inputs[0].shape and node.inputs[0].shape.is_static())  # type: ignore[union-attr]
+            is_position = node.outputs[0] not in self._live and node.outputs[0].dtype == T.FLOAT
+            if (
+                tiny
+                or is_open
+                or is_position
+                or (node.op_type in _PASSING and self._delicate.intersection(node.inputs))
+            ):
+                self._delicate.update(node.outputs)
 
     def _data(self, node: Any) -> list[int]:
         """The inputs that have the type of the result."""
@@ -39,6 +55,8 @@ class HalfOnnx(Form):
         if not is_standard or node.op_type in self._EXACT or y not in self._live or y.dtype != T.FLOAT:
             return False
         data = [node.inputs[index] for index in self._data(node)]
+        if self._delicate.intersection([*data, y]):
+            return False
         bounds = [self.range_of(x) if (array := known(x)) is None else array[np.isfinite(array)] for x in (*data, y)]
         fits = all(each is not None and np.abs(each).max(initial=0) < _HALF / 4 for each in bounds)
         return bool(data) and fits and node.op_type != "BatchNormalization"

@@ -15,18 +15,33 @@ _LARGEST = 2**31 - 1
 
 
 def fits_int32(value: Value) -> bool:
-    """A size, an index, or a constant that int32 holds. Of products, only those of sizes count."""
+    """A size, an index, or a constant that int32 holds. A product counts if it is itself a tensor's size."""
     if "fits_int32" not in value.meta:
         node, fixed = value.producer(), known(value)
         if value.dtype != ir.DataType.INT64 or node is None:
             small = value.dtype == ir.DataType.BOOL or (fixed is not None and _fits(fixed, _LARGEST))
-        elif node.op_type in _KEEPING or (node.op_type in ("Mul", "ReduceProd") and is_size(value)):
+        elif node.op_type in _KEEPING or (
+            node.op_type in ("Mul", "ReduceProd") and is_size(value) and _only_shapes(value)
+        ):
             room = 2**24 if node.op_type in ("Add", "Sub", "Mul") else _LARGEST
             small = all(fits_int32(x) and ((c := known(x)) is None or _fits(c, room)) for x in node.inputs if x)
         else:
             small = node.op_type in _SOURCES or (node.op_type, value.index()) == ("TopK", 1)
         value.meta["fits_int32"] = small
     return bool(value.meta["fits_int32"])
+
+
+def _only_shapes(value: Value) -> bool:
+    """Whether nothing computes with it: it is not cast, compared or returned."""
+    readers = [
+        node for node in value.consumers() if node.outputs[0].dtype == ir.DataType.INT64 and is_size(node.outputs[0])
+    ]
+    is_number = any(node.op_type in ("Cast", "Equal", "Less", "Greater") for node in value.consumers())
+    if "only_shapes" not in value.meta:
+        value.meta["only_shapes"] = not (is_number or value.is_graph_output()) and all(
+            _only_shapes(x.outputs[0]) for x in readers
+        )
+    return bool(value.meta["only_shapes"])
 
 
 def _fits(array: np.ndarray, largest: int) -> bool:

@@ -83,6 +83,8 @@ def divide(tf: Writer, a: Value, b: Value) -> Value:
     if root is not None and root.op_type == "Sqrt":
         inverse = tf.Rsqrt(root.inputs[0])
         return inverse if _is(a, 1) and len(dims(a)) <= len(dims(b)) else tf.Mul(a, inverse)
+    if a.dtype == T.DOUBLE and (fixed := known(b)) is not None and fixed.all():
+        return tf.DivNoNan(a, b)  # TensorFlow turns any other into a product, which rounds a size differently
     return tf.Div(a, b) if a.dtype and a.dtype.is_integer() else tf.RealDiv(a, b)
 
 
@@ -241,7 +243,11 @@ def scatter(tf: Writer, x: Value, places: Value, updates: Value, *, reduction: s
             f"{reduction.title()}imum",
             reduction.title(),
         )
-        return tf.call(combine, x, tf.call(f"UnsortedSegment{reduce}", updates, places, rows, shape=x.shape))
+        gathered = tf.call(f"UnsortedSegment{reduce}", updates, places, rows, shape=x.shape)
+        if reduce in ("Max", "Min") and x.dtype and x.dtype.is_floating_point():  # an empty segment is finite
+            is_empty = tf.Equal(gathered, float(x.dtype.min if reduce == "Max" else x.dtype.max), dtype=T.BOOL)
+            gathered = tf.SelectV2(is_empty, x, gathered, dtype=x.dtype)
+        return tf.call(combine, x, gathered)
     turns = tf.Range(int32(0), _length(tf, places), int32(1), shape=[None])
     winners = tf.UnsortedSegmentMax(turns, places, rows)
     own = tf.Range(int32(0), rows, int32(1), shape=[None])

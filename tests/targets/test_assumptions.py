@@ -1,0 +1,30 @@
+"""What a runtime does otherwise than its operators say, at sizes or values that probes do not meet."""
+
+import math
+
+import pytest
+import torch
+from helpers import ROWS, Apply, assert_loaded_matches, convert_right, op_types
+
+import torchferry
+
+
+def test_sums_into_rows_take_the_scatter_that_has_no_race(tmp_path):
+    result = convert_right(
+        tmp_path, lambda x: x.new_zeros(2, 3).index_add(0, (x[:, 0] > 0).long(), x), [(4, 3), (9, 3)], {"x": {0: "n"}}
+    )
+    assert "ScatterElements" in op_types(result.files[0]) and "ScatterND" not in op_types(result.files[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "shapes"),
+    [
+        ("m.pb", lambda x: x * (1e9 / (x.numel() * x.numel())), [(300, 200)]),
+        ("m.tflite", lambda x: x[:1] + x.numel() * x.numel() / 2**30, [(300, 200)]),
+        ("m.pb", lambda x: x[:, : int(x.shape[1] / 1.1)], [(1, 33), (1, 55), (1, 66)]),
+        ("m.pb", lambda x: torch.full_like(x, -math.inf).scatter_reduce(1, (x > 9).long(), x, "amax"), [(2, 5)]),
+    ],
+)
+def test_tensorflow(tmp_path, name, function, shapes):
+    result = torchferry.convert(Apply(function), torch.randn(2, 4), tmp_path / name, dynamic=ROWS)
+    assert_loaded_matches(result.files[0], Apply(function), shapes)

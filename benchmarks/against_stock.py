@@ -117,7 +117,7 @@ def measure(name, folder, seconds):
         row |= {"latency": first / best, "twice": again / first} | ({"fused": rest[-1] / best} if is_text else {})
     if slimmed := [path for path in others if path.suffix == ".slim"]:
         row |= {"nodes": nodes(own), "stock nodes": nodes(slimmed[0])}
-    print(f"{name:42}", *(f"{key} {value:.3g}" for key, value in row.items()), sep="  ", flush=True)
+    print(f"{name:42}", *(f"{key} {value:.4g}" for key, value in row.items()), sep="  ", flush=True)
     return row
 
 

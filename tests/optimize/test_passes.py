@@ -62,8 +62,3 @@ def test_for_onnxruntime_attention_is_fused(tmp_path, name, rotaries):
     counts = collections.Counter(op_types(result.files[0]))
     assert (counts["MultiHeadAttention"], counts["RotaryEmbedding"], counts["Softmax"]) == (1, rotaries, 0)
     assert_matches(result.files[0], model, ids, (torch.arange(9) >= torch.tensor([[0], [3], [9]])).long())
-
-
-def test_unbinding_a_transposed_tensor_is_one_split(tmp_path):
-    result = convert_right(tmp_path, lambda x: torch.mul(*x.permute(2, 0, 1).unbind()), [(2, 3, 2), (1, 5, 2)], ROWS)
-    assert op_types(result.files[0]) == ["Transpose", "Split", "Squeeze", "Squeeze", "Mul"]

@@ -5,9 +5,9 @@ import onnx_ir as ir
 from torchferry.graph import editing
 from torchferry.optimize.affine import fold_affine
 from torchferry.optimize.norms import fuse_rms_norms
-from torchferry.optimize.splits import merge_gathers, merge_slices
+from torchferry.optimize.splits import merge_slices
 
-PASSES = [fold_affine, fuse_rms_norms, merge_slices, merge_gathers, editing.tidy]
+PASSES = [fold_affine, fuse_rms_norms, merge_slices, editing.tidy]
 
 
 def optimize(model: ir.Model) -> None:

@@ -1,4 +1,4 @@
-"""Slices or Gathers that cut a tensor into consecutive pieces become one Split."""
+"""Slices that cut a tensor into consecutive pieces become one Split."""
 
 from __future__ import annotations
 
@@ -29,22 +29,3 @@ def merge_slices(model: ir.Model) -> None:
             parts = Builder(found[0][1]).Split(x, [len(span) for span, _ in pieces], axis=axis, outputs=len(pieces))
             for (_, node), part in zip(pieces, parts):
                 editing.replace(node, [part])
-
-
-def merge_gathers(model: ir.Model) -> None:
-    """Where a transposed tensor is unbound. ONNX Runtime would push the Transpose through Gathers, and copy twice."""
-    for moved in nodes_of(model, "Transpose"):
-        x, nodes = moved.outputs[0], moved.outputs[0].consumers()
-        nodes = [node for node in nodes if node.op_type == "Gather" and node.graph is moved.graph]
-        indices = [known(node.inputs[1]) for node in nodes if not node.attributes.get_int("axis")]
-        places = [index.item() for index in indices if index is not None and not index.ndim]
-        if (
-            len(places) == len(nodes) > 1
-            and x.shape
-            and sorted(places) == [*range(len(places))]
-            and x.shape[0] == len(places)
-        ):
-            moved.append(anchor := Builder(moved).like_anchor("Identity", [x]))
-            parts = Builder(anchor).Split(x, [1] * len(places), axis=0, outputs=len(places))
-            for node, place in zip(nodes, places):
-                editing.replace(node, [Builder(node).Squeeze(parts[place], [0])])

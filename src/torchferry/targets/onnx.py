@@ -68,10 +68,16 @@ def write(model: ir.Model, path: Path) -> None:
 
 
 def _unname_inner_sizes(model: ir.Model) -> None:
-    """Told which tensors have one size, ONNX Runtime plans to reuse buffers that have left the cache, and is slower."""
-    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
-        if value.shape is not None and not value.is_graph_output():
-            value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+    """Told which tensors have one size, ONNX Runtime plans to reuse buffers that have left the cache, and is slower.
+
+    At opset 10, shape inference gives a sliced axis the name that it had before, unless the file states another.
+    """
+    for node in model.graph.all_nodes():
+        needs_names = node.op_type == "Slice" and model.opset_imports[""] == 10
+        for value in node.outputs:
+            if value.shape is not None and not value.is_graph_output():
+                names = [f"{value.name}_{axis}" if needs_names else None for axis in range(len(value.shape))]
+                value.shape = ir.Shape([x if isinstance(x, int) else name for x, name in zip(value.shape, names)])
 
 
 def check(path: Path, model: ir.Model | None = None) -> None:

@@ -11,6 +11,8 @@ from torch import nn
 from torch.autograd import Variable
 
 import torchferry
+from torchferry.capture import operators, private, torchlib
+from torchferry.capture.tape import Untranslatable
 
 SHAPES = [(2, 4, 6, 8), (1, 4, 10, 4), (3, 4, 4, 12)]
 
@@ -166,6 +168,22 @@ def test_what_cannot_be_recorded_is_refused(tmp_path, function, words):
         torchferry.convert(Apply(function), torch.randn(2, 30), tmp_path / "m.onnx")
 
 
-def test_the_stock_exporter_is_a_last_resort(tmp_path):
-    result = convert_right(tmp_path, lambda x: torch.view_as_real(torch.fft.fft(x)), [(2, 8)])
+def test_the_stock_exporter_is_a_last_resort(tmp_path, monkeypatch):
+    def decline(*_):
+        raise Untranslatable("no rule")
+
+    monkeypatch.setitem(operators.RULES, "sin", decline)
+    monkeypatch.setattr(torchlib, "translate", decline)
+    monkeypatch.setattr(private, "decomposition_of", lambda operator: None)
+    result = convert_right(tmp_path, torch.sin, [(2, 8)])
     assert any("torch.onnx.export" in repair for repair in result.repairs)
+
+
+def test_torch_cond_becomes_an_if(tmp_path):
+    def forward(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) * torch.cond(x.min() > -1, x.exp, x.abs)
+
+    path = torchferry.convert(Apply(forward), torch.rand(2, 3), tmp_path / "m.onnx").files[0]
+    for x in torch.rand(2, 3), -torch.rand(2, 3), -torch.rand(2, 3) - 1:
+        expected = (x.sin() if x.sum() > 0 else x.cos()) * (x.exp() if x.min() > -1 else x.abs())
+        np.testing.assert_allclose(*torchferry.load(path)(x.numpy()).values(), expected, atol=1e-6)

@@ -6,6 +6,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from torchferry.compat import devices
 from torchferry.compat.imports import Imports
 from torchferry.compat.kernels import Kernels
 from torchferry.core.errors import ConversionError
-from torchferry.core.patching import LOCK
+from torchferry.core.patching import LOCK, patched
 from torchferry.core.result import Journal
 
 
@@ -50,6 +51,7 @@ class Compat:
         """For one run of the model, in full precision and as plain Python."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(devices.full_precision())
+            stack.enter_context(patched(torch, "cond", _plain_cond))
             if self._redirect_runs:
                 stack.enter_context(devices.redirected(self.journal))
             if "torch._dynamo" in sys.modules:  # otherwise nothing can have been compiled
@@ -65,3 +67,7 @@ class Compat:
             return False
         self._redirect_runs = True
         return True
+
+
+def _plain_cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
+    return true_fn(*operands) if pred else false_fn(*operands)

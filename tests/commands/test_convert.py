@@ -15,10 +15,10 @@ NET = """
             super().__init__()
             self.conv = torch.nn.Conv2d(3, width, 2, 2)
 
-        def forward(self, x, loop=False):
+        def forward(self, x, sparse=False):
             print("noise"), os.write(1, b"noise"), warnings.warn("noise")
-            if loop:
-                return torch.stack([row for row in x])
+            if sparse:
+                return x.to_sparse().sum()
             return {"[bold]map": self.conv(x)}
 """
 BASE = ("net.py:Net", "--input", "x=1x3x8x8", "--dynamic", "x=batch,_,height", "-o", "m.onnx")
@@ -63,7 +63,7 @@ def test_convert_then_verify(repo):
 @pytest.mark.parametrize(
     ("words", "status", "part", "text"),
     [
-        (("--input", "loop=True"), 1, "where", "net.py:12"),
+        (("--input", "sparse=True"), 1, "where", "net.py:12"),
         (("--dynamic", "xx=batch"), 2, "hint", "Did you mean 'x'"),
         (("--weights", "net.py"), 2, "message", "net.py"),
         (("--no-such-option",), 2, "message", "--no-such-option"),

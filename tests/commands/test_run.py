@@ -84,8 +84,8 @@ def test_a_folder_is_padded_as_valid_for_says_and_a_bad_file_stops_nothing(tmp_p
     )
     status, outcome = command_json("run", result.files[0], "--input", "in", "-o", "out", cwd=tmp_path)
     assert status == 2 and [bool(run["error"]) for run in outcome["runs"]] == [True, False, False, False]
-    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["a.png", "b.PNG.png", "b.bmp.png"]
-    assert np.array_equal(Image.open(tmp_path / "out" / "a.png"), 255 - np.asarray(PHOTO).repeat(2, 0).repeat(2, 1))
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["a.png.png", "b.PNG.png", "b.bmp.png"]
+    assert np.array_equal(Image.open(tmp_path / "out/a.png.png"), 255 - np.asarray(PHOTO).repeat(2, 0).repeat(2, 1))
 
 
 def test_arrays_classes_and_refusals(tmp_path):

@@ -35,7 +35,8 @@ def python(program, *words, **options):
 
 
 PAUSING = """
-    import importlib, sys, time, torch, torchferry
+    import importlib, signal, sys, time, torch, torchferry
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     def pause(*_):
         print(flush=True)
         time.sleep(60)

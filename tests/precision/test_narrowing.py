@@ -107,6 +107,66 @@ def test_an_existing_file_is_calibrated_on_a_folder_and_timed(tmp_path):
     assert "Conv" in " ".join(first["operators"]) and "conv" in " ".join(third["operators"])
 
 
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.gain = nn.Conv2d(3, 8, 3), nn.Linear(1, 8, bias=False)
+
+    def forward(self, x, sigma):
+        return self.conv(x).flatten(2) * self.gain(sigma)[..., None]
+
+
+class Text(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 16))
+
+    def forward(self, ids, mask):
+        return self.layers(ids) * mask[..., None]
+
+
+def test_an_input_that_calibration_lacks_is_warned_of(tmp_path):
+    for index, x in enumerate(samples(1, 3, 8, 8)):
+        np.save(tmp_path / f"{index}.npy", x)
+    example = torch.rand(1, 3, 8, 8), torch.tensor([[0.1]])
+    result = torchferry.convert(Scaled(), example, tmp_path / "m.onnx", precision="int8", calibration=tmp_path)
+    assert [warning for warning in result.warnings if "unless 'sigma' stays near" in warning]
+
+
+@pytest.mark.parametrize("options", [{}, {"to": "tflite", "channels_last": True}])
+def test_a_folder_of_npz_files_covers_every_input(tmp_path, options):
+    for index, (x, sigma) in enumerate(zip(samples(1, 3, 8, 8), [0.3, 0.1, 0.6] * 3)):
+        np.savez(tmp_path / f"{index}.npz", x=x, sigma=[[sigma]])
+    model, x, path = Scaled(), torch.rand(1, 3, 8, 8), tmp_path / f"m.{options.get('to', 'onnx')}"
+    result = torchferry.convert(
+        model, (x, torch.tensor([[0.1]])), path, precision="int8", calibration=tmp_path, **options
+    )
+    with torchferry.load(path) as loaded:
+        [got] = loaded(x.permute(0, 2, 3, 1) if options else x, [[0.5]]).values()
+    expected = model(x, torch.tensor([[0.5]])).detach().numpy()
+    assert not result.warnings and np.std(got - expected) < 0.1 * expected.std()
+
+
+def test_a_mask_follows_the_calibration_ids_and_a_photograph_is_no_ids(tmp_path):
+    wide, ids, axes = tmp_path / "wide.onnx", torch.randint(20, (1, 5)), {0: "batch", 1: "length"}
+    torchferry.convert(Text(), (ids, torch.ones_like(ids)), wide, dynamic={"ids": axes, "mask": axes})
+    for length in range(6, 15):
+        np.save(tmp_path / f"{length}.npy", torch.randint(20, (1, length)))
+    result = torchferry.convert(wide, None, tmp_path / "narrow.onnx", precision="int8", calibration=tmp_path)
+    assert result.precision["error"] < 0.1
+    with pytest.raises(torchferry.ConversionError, match="int8 already"):
+        torchferry.convert(result.files[0], None, tmp_path / "again.onnx", precision="fp16")
+    Image.new("L", (8, 8), 200).save(tmp_path / "photo.png")
+    with pytest.raises(torchferry.ConversionError, match=r"rejects .*photo\.png as 'ids'"):
+        torchferry.convert(wide, None, tmp_path / "narrow.onnx", precision="int8", calibration=tmp_path)
+
+
+def test_fp16_on_made_up_inputs_says_so(tmp_path):
+    torchferry.convert(delicate(), torch.rand(8, 32), tmp_path / "wide.onnx")
+    result = torchferry.convert(tmp_path / "wide.onnx", None, tmp_path / "half.onnx", precision="fp16")
+    assert "made up" in result.warnings[0] and "input from -0." in " ".join(result.notes)
+
+
 def test_fp16_keeps_an_epsilon_and_a_sum_that_grows_with_an_axis(tmp_path):
     model = Apply(
         lambda x, conv: (F.normalize(conv(x)), conv(x).abs().sum((2, 3))), conv=nn.Conv2d(3, 8, 1, bias=False)

@@ -35,6 +35,10 @@ def convert(
         raise UsageError("--pre and --post are recorded with a PyTorch model, and cannot be added to an ONNX file.")
     journal.stage("Loading")
     draft = Draft(Path(source.model))
+    if order.precision and draft.original.precision:
+        raise UsageError(f"{draft.path} is {draft.original.precision['kind']} already. Narrow the float file.")
+    if order.precision and not (order.precision.files or example.samples) and example.inputs is None:
+        journal.warn("The inputs were made up, and larger ones may overflow fp16. Give a real one with --input.")
     for ports, names in (files.inputs, example.input_names), (files.outputs, example.output_names):
         if len(names or ()) > len(ports(draft.model)):
             raise UsageError(f"{len(names or ())} names were given for {len(ports(draft.model))} tensors.")

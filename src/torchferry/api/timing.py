@@ -44,15 +44,16 @@ def bench(
     paths: Sequence[Path], source: Source | None, inputs: Arguments | None, threads: int, rounds: int,
     provider: str | None, journal: Journal,
 ) -> Timings:  # fmt: skip
-    if threads < 1 or rounds < 3:
-        raise UsageError("--threads is at least 1, and --rounds at least 3.")
+    for option, value, least in ("--threads", threads, 1), ("--rounds", rounds, 3):
+        if value < least:
+            raise UsageError(f"{option} is at least {least}, not {value}.")
     journal.stage("Loading")
     feed = _feed(paths[0], inputs, provider if opening.target_of(paths[0]) == "onnx" else None)
     with contextlib.ExitStack() as stack:
         entrants = [stack.enter_context(_file(path, feed, threads, provider)) for path in paths]
         entrants += [stack.enter_context(_model(source, feed, threads, journal))] if source else []
         for done in range(-2, rounds):  # the first two warm up
-            journal.stage("Timing", done + 2, rounds + 2)
+            journal.stage(*(("Timing", done, rounds) if done >= 0 else ("Warming up",)))
             for index in np.random.default_rng(done + 2).permutation(len(entrants)):
                 entrant = entrants[index]
                 entrant.times += [entrant.time(_TURN)][: done >= 0]

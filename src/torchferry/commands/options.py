@@ -178,7 +178,7 @@ class Writing:
     save_cases: SaveCases = None
     precision: Annotated[str | None, _text("fp32|fp16|int8", "For ONNX and TFLite.  [default: fp32]")] = None
     max_error: Annotated[float | None, _text("E", "The bound for that.  [default: 0.01 for fp16, 0.1 for int8]")] = None
-    calibration: Annotated[Path | None, _text("DIR", "Real images or .npy files, to calibrate and judge it on.")] = None
+    calibration: Annotated[Path | None, _text("DIR", "Real images, .npy or .npz, to calibrate and judge it on.")] = None
 
     def order(self) -> Order:
         from torchferry.delivery.order import Order

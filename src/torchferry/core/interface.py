@@ -113,9 +113,8 @@ def read_interface(inputs: list[Port], outputs: list[Port], metadata: str | None
         )
         limits = [Limit(text=limit["text"], condition=limit["condition"]) for limit in stored["valid_for"]]
         hints = dict(stored.get("image", {})), list(map(str, stored.get("labels", ())))
-        last = bool(stored.get("channels_last"))
-        return Interface(
-            next(ends), next(ends), limits, stored.get("verified"), last, *hints, precision=stored.get("precision")
-        )
+        last, narrow = bool(stored.get("channels_last")), stored.get("precision")
+        facts = Narrowing(kind=narrow["kind"], error=narrow["error"], max_error=narrow["max_error"]) if narrow else None
+        return Interface(next(ends), next(ends), limits, stored.get("verified"), last, *hints, precision=facts)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UsageError(f"The torchferry metadata in {file} is damaged: {describe(error)}") from error

@@ -13,7 +13,7 @@ from torchferry.precision.forms import Form, T, new_node, put_before
 
 
 class Int8(Form):
-    """int8 weights by channel, and 8-bit activations by tensor. Pooling and sums between such layers follow."""
+    """Weights are scaled by channel, and activations by tensor. Pooling and sums between such layers follow."""
 
     WEIGHTED: ClassVar[set[str]]
     #: These keep their input's scale; those need one of their own.
@@ -69,13 +69,14 @@ class Int8(Form):
         offsets = np.zeros(array.shape[axis]) if bias is None else bias.const_value.numpy()
         steps = np.maximum(np.abs(array).max(others) / 127, np.abs(offsets) / step / 2**30)  # so that the bias fits
         steps = np.maximum(steps, 1e-12).astype(np.float32)
+        middle = np.iinfo(self.dtype.numpy()).min + 128
         wholes = [
-            np.rint(array / np.expand_dims(steps, others)).astype(np.int8),
+            (np.rint(array / np.expand_dims(steps, others)) + middle).astype(self.dtype.numpy()),
             np.rint(offsets / (steps * step)).astype(np.int32),
         ]
         twins = list(map(constant, wholes))
-        for twin, whole, scales, along in zip(twins, wholes, (steps, steps * np.float32(step)), (axis, 0)):
-            twin.meta["scale"] = scales, np.zeros(len(scales), whole.dtype), along
+        twins[0].meta["scale"] = steps, np.full(len(steps), middle, wholes[0].dtype), axis
+        twins[1].meta["scale"] = steps * np.float32(step), np.zeros(len(steps), np.int32), 0
         twins[0].name = weight.name and f"{weight.name}_int8"
         return twins
 
@@ -86,7 +87,7 @@ class Int8Onnx(Int8):
     WEIGHTED: ClassVar = {"Conv", "Gemm", "MatMul"}
     MOVING: ClassVar = {"MaxPool", "Flatten", "Reshape"}
     MIXING: ClassVar = {"Add", "GlobalAveragePool"}
-    dtype = T.UINT8
+    dtype = T.UINT8  # for the weights too: with signed ones, sums saturate on x86 without VNNI, and only there
 
     def axis(self, node: Any) -> int:
         return 0 if node.op_type == "Conv" or node.attributes.get_int("transB") else len(node.inputs[1].shape) - 1

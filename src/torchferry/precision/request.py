@@ -1,4 +1,4 @@
-"""What the user asks of a narrower file, and the inputs that it is calibrated and judged on."""
+"""What the user asks of a narrower file."""
 
 from __future__ import annotations
 
@@ -6,13 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchferry.core.errors import UsageError
-from torchferry.core.reference import Feed
 from torchferry.core.request import FilePath
 from torchferry.lower import Engine
-from torchferry.sources import feeding, images
+from torchferry.sources import feeding
 from torchferry.targets.backend import Backend
-from torchferry.verification.probes import Probe
-from torchferry.verification.verifier import Verifier
 
 _MAX_ERRORS = {"fp16": 0.01, "int8": 0.1}
 
@@ -21,7 +18,8 @@ _MAX_ERRORS = {"fp16": 0.01, "int8": 0.1}
 class Precision:
     kind: str
     max_error: float
-    folder: Path | None
+    #: Those of the calibration folder.
+    files: list[Path]
 
     @classmethod
     def of(
@@ -40,35 +38,5 @@ class Precision:
             raise UsageError("int8 needs opset 13 or higher, which has a scale for each channel.")
         if max_error is not None and not 0 < max_error < float("inf"):
             raise UsageError(f"--max-error must be a number above 0, not {max_error}.")
-        if folder is not None:
-            feeding.files_in(Path(folder))
-        return cls(kind, max_error or _MAX_ERRORS[kind], None if folder is None else Path(folder))
-
-    def inputs(self, verifier: Verifier) -> tuple[list[Feed], list[Feed]]:
-        """For calibration, and for judging: every third of the real ones. Without real ones, fp16 takes the probes."""
-        example, *others = (trial.probe for trial in verifier.trials)
-        real = [verifier.as_fed(probe) for probe in others if probe.is_given]
-        real += self._from_folder(verifier, example) if self.folder else []
-        if real:
-            real = [*real, verifier.as_fed(example)] if len(real) < 2 else real
-            return [feed for index, feed in enumerate(real) if index % 3], real[::3]
-        if self.kind == "int8":
-            hint = "Give a folder of images with --calibration DIR, or .npz files with --sample. A few dozen will do."
-            raise UsageError(
-                "int8 needs real inputs beside the example, to calibrate on and to be judged on.", hint=hint
-            )
-        return [verifier.as_fed(example)], [verifier.as_fed(probe) for probe in others or [example]]
-
-    def _from_folder(self, verifier: Verifier, example: Probe) -> list[Feed]:
-        """Each file goes to the input that has the most axes. The others keep the example's values."""
-        assert self.folder is not None
-        interface, fed = verifier.interface, verifier.as_fed(example)
-        port = max(interface.inputs, key=lambda each: len(each["shape"]))
-        layout = {"layout": "nhwc"} if interface.channels_last else None
-        preparation = images.Preparation.of(interface.image, layout).for_port(port)
-
-        def read(_: object, path: Path) -> object:
-            return feeding.image(path, preparation, port, interface.valid_for)[0]
-
-        arrays = images.read_files(dict(enumerate(feeding.files_in(self.folder))), read).values()
-        return [fed | {port["name"]: feeding.array(port, array, {})} for array in arrays]
+        files = [] if folder is None else feeding.files_in(Path(folder), (".npy", ".npz"))
+        return cls(kind, max_error or _MAX_ERRORS[kind], files)

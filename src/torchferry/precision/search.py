@@ -17,7 +17,7 @@ from torchferry.core.errors import ConversionError, shorten
 from torchferry.core.interface import Interface, Narrowing
 from torchferry.core.reference import Feed, Outputs
 from torchferry.core.result import Journal
-from torchferry.precision import half, int8
+from torchferry.precision import half, inputs, int8
 from torchferry.precision.forms import Form, Ranges, name_of
 from torchferry.precision.request import Precision
 from torchferry.runners import tracing
@@ -58,11 +58,11 @@ class Search:
     def __init__(self, wanted: Precision, backend: Backend, model: ir.Model, path: Path, verifier: Verifier) -> None:
         self.wanted, self.backend, self.model, self.path = wanted, backend, model, path
         self.verifier, self.runner, self.form = verifier, verifier.runner, _FORMS[backend.suffix, wanted.kind]
-        self.calibration, self.held_out = wanted.inputs(verifier)
         self.probes = [verifier.as_fed(trial.probe) for trial in verifier.trials]
 
     def run(self, journal: Journal) -> Interface:
         self.runner.open(self.path)
+        self.calibration, self.held_out = inputs.gather(self.wanted, self.verifier, journal)
         size, seconds = staging.size_of(self.path.parent), self._seconds()
         self._truths = {id(feed): self.runner.run(feed) for feed in (*self.calibration[:_RANKING], *self.held_out)}
         self._ranges = self._calibrated(journal)
@@ -76,17 +76,22 @@ class Search:
             self.runner.run(feed)
         journal.note(
             f"{self.wanted.kind}: the error is {error:.3g} of a permitted {self.wanted.max_error:g}, on "
-            f"{len(self.held_out)} inputs that calibration did not use. Against the float file, it has "
+            f"inputs that calibration did not use ({len(self.held_out)}). Against the float file, it has "
             f"{staging.size_of(self.path.parent) / size:.2f} of the size and takes {self._seconds() / seconds:.2f} "
             "of the time here."
         )
+        floats = [name for name, array in self.probes[0].items() if array.dtype.kind == "f"]
+        if spans := [f"{name} {inputs.span(name, self.calibration)}" for name in floats]:
+            journal.note(f"That holds for values like calibration's: {shorten(spans)}.")
         if kept:
             journal.note(f"Kept {len(kept)} of {len(nodes)} layers in float32: {shorten(kept)}.")
         return interface
 
     def _choose(self, layers: list[str], journal: Journal) -> set[str]:
-        bound = self.wanted.max_error
-        if layers and self._error(layers, self.held_out) <= bound:
+        kind, bound = self.wanted.kind, self.wanted.max_error
+        if not layers:
+            raise ConversionError(f"The file has no layer that can be {kind}.", hint="Leave out --precision.")
+        if self._error(layers, self.held_out) <= bound:
             return set(layers)
         groups, errors = [each.tolist() for each in np.array_split(layers, _GROUPS) if each.size], []
         for done, group in enumerate(groups):
@@ -99,11 +104,12 @@ class Search:
 
         count = bisect.bisect(range(1, len(groups)), bound, key=lambda n: self._error(mildest(n), self.held_out))
         if not count:
-            reason = (
-                f"no layer can be {self.wanted.kind} within an error of {bound:g}" if layers else "it has no such layer"
+            least, whole = (self._error(each, self.held_out) for each in (mildest(1), layers))
+            raise ConversionError(
+                f"The file cannot be narrowed: no layer can be {kind} within an error of {bound:g}. "
+                f"The mildest gives {least:.3g}, and all together {whole:.3g}.",
+                hint="Nothing was written. Raise --max-error, give more typical inputs, or leave out --precision.",
             )
-            hint = "Nothing was written. Raise --max-error, give more typical inputs, or leave out --precision."
-            raise ConversionError(f"The file cannot be narrowed: {reason}.", hint=hint)
         return mildest(count)
 
     def _calibrated(self, journal: Journal) -> Ranges:

@@ -134,6 +134,7 @@ def _contents(contents: Contents, screen: Console) -> None:
         "parameters": [f"{contents.parameters:,}"],
         "operators": [f"{sum(contents.operators.values())}: {counts}"],
         "verified": ["yes" if stored.get("verified") else "no"] if stored else [],
+        "precision": [f"{name}: {value}" for name, value in stored.get("precision", {}).items()],
         "valid for": [limit["text"] for limit in stored.get("valid_for", [])],
         "images": [f"{name}: {value}" for name, value in stored.get("image", {}).items()],
         "classes": [shorten(stored["labels"], 3)] if "labels" in stored else [],

@@ -77,11 +77,12 @@ def unpadded(output: np.ndarray, padding: Padding, layout: str) -> np.ndarray:
     return output
 
 
-def files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path, arrays: Sequence[str] = (".npy",)) -> list[Path]:
+    """Its images, and its files with the suffixes of `arrays`."""
     if not folder.is_dir():
         raise UsageError(f"There is no folder {folder}.")
-    suffixes = {".npy", *(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN)}
+    suffixes = {*arrays, *(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN)}
     files = [file for file in sorted(folder.iterdir()) if file.suffix.lower() in suffixes and file.name[0] != "."]
     if not files:
-        raise UsageError(f"{folder} holds no image and no .npy file.")
+        raise UsageError(f"{folder} holds no image and no {' or '.join(arrays)} file.")
     return files

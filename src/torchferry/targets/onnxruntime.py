@@ -37,6 +37,8 @@ class OnnxRuntime(Onnx):
         super().lower(model, imported, journal)
         if _DOMAIN in model.opset_imports:
             journal.note(f"It holds operators of {_DOMAIN}, which only ONNX Runtime has.")
+        elif imported:
+            journal.note("Only a PyTorch model gets ONNX Runtime's own operators, so this file has standard ones.")
 
 
 def _fused(op: Builder, op_type: str, inputs: list[Any], like: Value, **attrs: Any) -> Value:

@@ -55,10 +55,9 @@ class _Folder:
         self.ports = {port["name"]: port for port in permuted(self.interface.inputs, self.interface.to_model)}
         #: The inputs that some file lacked.
         self.made_up: set[str] = set()
-        self._random = np.random.default_rng(7)
 
     def read(self, path: Path) -> Feed:
-        """Inputs that it lacks get values like the example's, in the sizes that go with its own."""
+        """Inputs that it lacks get the example's values, in the sizes that go with its own."""
         verifier, given = self.verifier, self._given(path)
         self.made_up |= self.ports.keys() - given.keys()
         axes, example = verifier.plan.domain.axes, verifier.reference.example
@@ -67,15 +66,13 @@ class _Folder:
             for name, array in given.items()
             for index, label in axes.labels.get(verifier.inputs[name], {}).items()
         }
-        for rest in values.resized(example, axes, sizes, self._random):
-            rest = verifier.reference.expected | rest
-            feed = {name: verifier.as_in_file(given.get(name, rest[ours])) for name, ours in verifier.inputs.items()}
-            try:
-                verifier.runner.run(feed)
-                return feed
-            except RuntimeFailure as failure:
-                complaint = failure.message
-        raise UsageError(f"The float file rejects {path} as '{', '.join(given)}'. {complaint}")
+        rest = verifier.reference.expected | values.repeated(example, axes, sizes)
+        feed = {name: verifier.as_in_file(given.get(name, rest[ours])) for name, ours in verifier.inputs.items()}
+        try:
+            verifier.runner.run(feed)
+        except RuntimeFailure as failure:
+            raise UsageError(f"The float file rejects {path} as '{', '.join(given)}'. {failure.message}") from failure
+        return feed
 
     def _given(self, path: Path) -> Feed:
         """An image or a .npy is for the input that has the most axes."""

@@ -13,9 +13,14 @@ from torchferry.core.reference import Feed
 Random = np.random.Generator
 
 
+def repeated(example: Feed, axes: Axes, sizes: Sizes) -> Feed:
+    """The example's own values, repeated or cut to these sizes."""
+    return {name: _tiled(array, axes.shape(name, array.shape, sizes)) for name, array in example.items()}
+
+
 def resized(example: Feed, axes: Axes, sizes: Sizes, random: Random) -> Iterator[Feed]:
     """Inputs of these sizes, the boldest first. Each is for a model that rejects the one before."""
-    tiled = {name: _tiled(array, axes.shape(name, array.shape, sizes)) for name, array in example.items()}
+    tiled = repeated(example, axes, sizes)
     fresh = {name: _like(example[name], array, random) for name, array in tiled.items()}
     yield _feed(
         {name: _within(example[name], array, axes, sizes, lengths_only=True) for name, array in fresh.items()}, example

@@ -24,7 +24,7 @@ def ending(recorder: Recorder, frame: Frame, result: Any, arguments: Any, start:
     All else that the caller can see is the signature. Where that differs, the ways join further out.
     """
     memory = recorder.memory
-    changes = [change for change in memory.snapshot.changes() if change[1] != "training"]
+    changes = memory.snapshot.changes()
     returned, beside = (list(trees.leaves(value, trees.attributes)) for value in (result, [arguments, changes]))
     tensors = {id(leaf): leaf for _, leaf in (*returned, *beside) if isinstance(leaf, torch.Tensor)}
     sharers = collections.Counter(memory.cell(tensor).root for tensor in tensors.values())

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import operator
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,17 @@ class Snapshot:
         # A scripted module keeps its tensors and its mode outside `__dict__`.
         for value in (*model.modules(), *model.parameters(), *model.buffers()):
             self._keep(value, _DEPTH)
+        #: Each container's identity, a live view of its keys or its items, and what that shows in eval mode.
+        views: list[tuple[int, Any, list[Any]]] = []
+        attributes = {id(vars(module)) for module in model.modules()}
+        for identity, (live, kept) in self._containers.items():
+            if identity in attributes:
+                views.append((identity, live.values(), [key != "training" and kept[key] for key in kept]))
+            else:
+                views.append((identity, live, list(kept)))
+                views += [(identity, live.values(), list(kept.values()))] if kept and isinstance(kept, dict) else []
+        self._owners, self._views, self._shown = zip(*views)
+        self._lengths, self._items = list(map(len, self._shown)), list(chain.from_iterable(self._shown))
 
     def _keep(self, value: Any, depth: int) -> None:
         if isinstance(value, torch.Tensor):
@@ -49,16 +62,21 @@ class Snapshot:
                 self._keep(vars(value), depth - 1)
 
     def changes(self) -> list[tuple[Any, ...]]:
-        """What has been assigned since: the container's identity, the key, and the new item."""
+        """What has been assigned since, but for modes: the container's identity, the key, and the new item."""
         found: list[tuple[Any, ...]] = []
-        for identity, (live, kept) in self._containers.items():
-            if _differs(live, kept):
-                now, then = (each if isinstance(kept, dict) else dict(enumerate(each)) for each in (live, kept))
-                keys = dict.fromkeys([*then, *now])
-                found += [
-                    (identity, key, now.get(key)) for key in keys if now.get(key, _ABSENT) is not then.get(key, _ABSENT)
-                ]
+        for identity in self._suspects():
+            live, kept = self._containers[identity]
+            now, then = (each if isinstance(kept, dict) else dict(enumerate(each)) for each in (live, kept))
+            keys = [key for key in then | now if now.get(key, _ABSENT) is not then.get(key, _ABSENT)]
+            found += [(identity, key, now.get(key)) for key in keys if key != "training"]
         return found
+
+    def _suspects(self) -> Iterable[int]:
+        """Every layer that branches asks, so the usual answer, none, comes without a loop in Python."""
+        now = chain.from_iterable(compress(self._views, self._lengths))
+        if list(map(len, self._views)) == self._lengths and all(map(operator.is_, now, self._items)):
+            return ()
+        return dict.fromkeys(compress(self._owners, map(_differs, self._views, self._shown)))
 
     def weights(self) -> list[torch.Tensor]:
         return [tensor for tensor, *_ in self._tensors.values() if tensor.is_floating_point()]
@@ -74,7 +92,7 @@ class Snapshot:
 
     def restore(self) -> bool:
         """Returns whether anything but the mode had changed."""
-        changed = any(key != "training" for _, key, _ in self.changes())
+        changed = bool(self.changes())
         for live, kept in self._containers.values():
             if _differs(live, kept):
                 live.clear()
@@ -102,8 +120,8 @@ def _differs(live: Any, kept: Any) -> bool:
     if len(live) != len(kept):
         return True
     if isinstance(kept, dict):
-        return bool(kept) and any(a is not b for a, b in zip((*live, *live.values()), (*kept, *kept.values())))
-    return any(a is not b for a, b in zip(live, kept))
+        return bool(kept) and any(map(operator.is_not, (*live, *live.values()), (*kept, *kept.values())))
+    return any(map(operator.is_not, live, kept))
 
 
 @contextlib.contextmanager

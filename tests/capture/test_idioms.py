@@ -100,7 +100,7 @@ LAYERS = {
     "parametrisation": lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 2, 3)),
     "DataParallel": lambda: nn.DataParallel(nn.Conv2d(4, 2, 3)),
     "train mode": in_train_mode,
-    "script": lambda: Apply(torch.jit.script(scripted_part)),
+    "script": lambda: Apply(torch.jit._script.script(scripted_part)),
 }
 
 

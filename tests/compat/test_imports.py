@@ -30,7 +30,8 @@ def convert(folder, header, body="x + 1", example=None, files=None):
 def test_moved_names(tmp_path):
     header = "\n".join(
         [
-            "import collections, numpy as np",
+            "import collections, numpy as np, torch",
+            "@torch.jit.script\ndef twice(x):\n    return x + x",
             "from torch._six import container_abcs",
             "from torchvision.models.utils import load_state_dict_from_url",
             "from torchvision.models.resnet import model_urls",
@@ -38,7 +39,7 @@ def test_moved_names(tmp_path):
             "assert 'resnet18' in model_urls",
         ]
     )
-    result = convert(tmp_path, header, "x * np.float(2) * isinstance(to_2tuple(1), collections.Iterable)")
+    result = convert(tmp_path, header, "twice(x) * np.float(1) * isinstance(to_2tuple(1), collections.Iterable)")
     assert run_file(result.files[0], torch.ones(2))[0].tolist() == [2, 2]
     assert all(
         name in " ".join(result.repairs)

@@ -77,8 +77,8 @@ class Flat(nn.Module):
 
 
 SAVERS = {
-    "scripted.pt": lambda model, x, path: torch.jit.script(model).save(path),
-    "traced.pt": lambda model, x, path: torch.jit.trace(model, x).save(path),
+    "scripted.pt": lambda model, x, path: torch.jit._script.script(model).save(path),
+    "traced.pt": lambda model, x, path: torch.jit._trace.trace(model, x).save(path),
     "exported.pt2": lambda model, x, path: torch.export.save(
         torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC},)),
         path,

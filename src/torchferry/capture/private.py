@@ -130,11 +130,14 @@ def function_modes_enabled() -> Iterator[None]:
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
     """Libraries skip their branches on data when they believe that they are being exported."""
-    with (
-        patched(torch.compiler, "_is_compiling_flag", True),
-        patched(torch.compiler, "_is_exporting_flag", True),
-        patched(_flags, "_is_onnx_exporting", True),
-    ):
+    compiler: Any = torch.compiler
+    with contextlib.ExitStack() as stack:
+        if hasattr(compiler, "_session_flags"):  # newer releases keep these for each thread
+            stack.enter_context(compiler._session_flags(compiler._IS_COMPILING, compiler._IS_EXPORTING))
+        else:
+            stack.enter_context(patched(compiler, "_is_compiling_flag", True))
+            stack.enter_context(patched(compiler, "_is_exporting_flag", True))
+        stack.enter_context(patched(_flags, "_is_onnx_exporting", True))
         yield
 
 

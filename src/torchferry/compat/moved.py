@@ -47,6 +47,10 @@ _NUMPY = {
     "float_": np.float64, "Inf": np.inf, "NaN": np.nan, "infty": np.inf, "product": np.prod, "round_": np.round,
     "alltrue": np.all, "sometrue": np.any, "cumproduct": np.cumprod, "asscalar": lambda array: array.item(),
 }  # fmt: skip
+_TORCHSCRIPT = {
+    "_script": ["script", "script_method", "interface"], "_trace": ["trace", "trace_module"], "_freeze": ["freeze"],
+    "_serialization": ["load", "save"], "_async": ["fork", "wait"],
+}  # fmt: skip
 _URL_HOLDERS = ("resnet", "vgg", "densenet", "alexnet", "squeezenet", "inception", "mobilenetv2", "shufflenetv2")
 
 #: Module, then name, then where it lives now or a function that gives it. The module itself may be gone too.
@@ -70,6 +74,7 @@ NAMES: dict[str, dict[str, str | Callable[[], Any]]] = {
         "PY3": _value(True),
         "PY37": _value(True),
     },
+    "torch.jit": {name: f"torch.jit.{home}:{name}" for home, names in _TORCHSCRIPT.items() for name in names},
     "torch.nn.modules.linear": {"_LinearWithBias": "torch.nn.modules.linear:NonDynamicallyQuantizableLinear"},
     "torch.onnx": {"_export": "torch.onnx:export"},
     "torchvision.models.utils": {"load_state_dict_from_url": _LOAD_URL},

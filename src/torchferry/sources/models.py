@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from torchferry.compat import moved
 from torchferry.compat.scope import Compat
 from torchferry.core.errors import UsageError, shorten, suggest
 from torchferry.core.request import Arguments, FilePath, Source
@@ -166,7 +167,7 @@ def _read(path: Path, trust: bool) -> Any:
         if path.suffix.lower() == ".pt2":
             return torch.export.load(path)
         if pickles.is_torchscript(path):
-            return torch.jit.load(path, map_location="cpu")
+            return moved.lookup("torch.jit", "load")(path, map_location="cpu")
     content, refused = pickles.load(path, trust, layers=True)
     held = [content, *(content.values() if isinstance(content, Mapping) else ())]
     whole = [item for item in held if isinstance(item, torch.nn.Module) or "_modules" in getattr(item, "contents", ())]

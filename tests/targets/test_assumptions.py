@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import ROWS, Apply, assert_loaded_matches, convert_right, op_types
+from helpers import ROWS, Apply, assert_loaded_matches, assert_matches, convert_right, op_types
 
 import torchferry
 
@@ -28,3 +28,10 @@ def test_sums_into_rows_take_the_scatter_that_has_no_race(tmp_path):
 def test_tensorflow(tmp_path, name, function, shapes):
     result = torchferry.convert(Apply(function), torch.randn(2, 4), tmp_path / name, dynamic=ROWS)
     assert_loaded_matches(result.files[0], Apply(function), shapes)
+
+
+@pytest.mark.parametrize("opset", [9, 10])
+def test_a_write_at_indices_before_the_opset_of_scatter_nd(tmp_path, opset):
+    model = Apply(lambda x: torch.zeros(3, 4, 2).index_put((x // 4, x % 4), x[:, None] * torch.tensor([1.0, 2.0])))
+    result = torchferry.convert(model, torch.tensor([1, 7]), tmp_path / "m.onnx", opset=opset, dynamic={"x": {0: "n"}})
+    assert_matches(result.files[0], model, torch.tensor([11, 0, 5]))

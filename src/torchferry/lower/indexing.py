@@ -130,7 +130,7 @@ def scatter_elements(
 @lowers("ScatterND")
 def scatter_nd(op: Lowering, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value | None:
     """Also where the opset has the reduction, as ONNX Runtime's threads then lose updates to one row."""
-    if reduction == "none" or (isinstance(op.target, Engine) and (op.target.opset >= 18 or _is_native(op, reduction))):
+    if _is_native(op, reduction) and (reduction == "none" or isinstance(op.target, Engine)):
         return None
     coordinates = _coordinates(op, x, indices, 0)
     width = op.product(op.sizes(x)[len(coordinates) :])

@@ -26,5 +26,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[netron,tensorflow,torchvision,timm,transformers,dev]'
+	$(BIN)/pip install -q --no-compile -e '.[netron,tensorflow,torchvision,timm,transformers,dev]'
 	touch $@

@@ -39,7 +39,7 @@ class Snapshot:
                 views.append((identity, live.values(), [key != "training" and kept[key] for key in kept]))
             else:
                 views.append((identity, live, list(kept)))
-                views += [(identity, live.values(), list(kept.values()))] if kept and isinstance(kept, dict) else []
+                views += [(identity, dict.values(live), list(kept.values()))] if kept and isinstance(kept, dict) else []
         self._owners, self._views, self._shown = zip(*views)
         self._lengths, self._items = list(map(len, self._shown)), list(chain.from_iterable(self._shown))
 
@@ -67,7 +67,7 @@ class Snapshot:
         for identity in self._suspects():
             live, kept = self._containers[identity]
             now, then = (each if isinstance(kept, dict) else dict(enumerate(each)) for each in (live, kept))
-            keys = [key for key in then | now if now.get(key, _ABSENT) is not then.get(key, _ABSENT)]
+            keys = [key for key in {**then, **now} if now.get(key, _ABSENT) is not then.get(key, _ABSENT)]
             found += [(identity, key, now.get(key)) for key in keys if key != "training"]
         return found
 

@@ -62,3 +62,12 @@ def test_for_onnxruntime_attention_is_fused(tmp_path, name, rotaries):
     counts = collections.Counter(op_types(result.files[0]))
     assert (counts["MultiHeadAttention"], counts["RotaryEmbedding"], counts["Softmax"]) == (1, rotaries, 0)
     assert_matches(result.files[0], model, ids, (torch.arange(9) >= torch.tensor([[0], [3], [9]])).long())
+
+
+def test_a_piece_that_is_cut_again_stays_in_the_graph(tmp_path):
+    def function(x):
+        head, rest = x[:, :2], x[:, 2:]
+        return head.exp() + rest[:, :2].sin() * rest[:, 2:].cos()
+
+    model, path = Apply(function), tmp_path / "m.tflite"
+    assert torchferry.convert(model, torch.rand(3, 6), path).verified

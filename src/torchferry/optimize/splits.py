@@ -22,10 +22,11 @@ def merge_slices(model: ir.Model) -> None:
             start, end, axis = (array.item() for array in arrays)
             if isinstance(size := x.shape[axis], int):
                 groups[x, axis % len(x.shape), size, node.graph].append((range(size)[start:end], node))
-    for (x, axis, size, _), found in groups.items():
+    for (_, axis, size, _), found in groups.items():
         pieces = sorted(found, key=lambda piece: piece[0].start)
         edges = [0, *itertools.accumulate(len(span) for span, _ in pieces)]
         if len(pieces) > 1 and edges == [*(span.start for span, _ in pieces), size] and all(dict(pieces)):
+            x = found[0][1].inputs[0]  # it may have been a slice itself, and be a part by now
             parts = Builder(found[0][1]).Split(x, [len(span) for span, _ in pieces], axis=axis, outputs=len(pieces))
             for (_, node), part in zip(pieces, parts):
                 editing.replace(node, [part])

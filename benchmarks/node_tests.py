@@ -18,10 +18,10 @@ import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError
-from torchferry.core.result import Journal
 from torchferry.graph import files
-from torchferry.runners.runner import Runner, RuntimeFailure
+from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.targets import choosing
 from torchferry.targets.backend import Backend
 
@@ -123,9 +123,9 @@ def _fix_settings(case: Case) -> None:
 def verdict(case: Case, backend: Backend, folder: Path, runner: Runner) -> tuple[str, str]:
     """Right, refused, or WRONG. A file that is invalid or does not run counts as wrong."""
     onnx.save(case.model, folder / "case.onnx")
-    model = files.prepared(files.read(folder / "case.onnx"))
+    model = files.normalize(files.read(folder / "case.onnx"))
     try:
-        backend.lower(model, True, Journal())
+        backend.lower(model, True, Diagnostics())
         path = folder / f"lowered_{type(backend).__name__}"
         backend.write(model, path, files.interface(model, path), runner)
     except ConversionError as error:

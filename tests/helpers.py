@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import torchferry
-from torchferry.runners import runtimes
+from torchferry.runtimes import runtime as runtimes
 
 IMAGE = {"x": {0: "batch", 2: "height", 3: "width"}}
 ROWS = {"x": {0: "batch", 1: "length"}}

@@ -5,12 +5,12 @@ import textwrap
 
 import onnx
 
-from torchferry.capture import operators
+from torchferry.capture import ops
 from torchferry.lower.rules import DECOMPOSITIONS, LOWERINGS
-from torchferry.lower.target import Target
-from torchferry.targets.caffe2 import accepted as caffe2
-from torchferry.targets.tensorflow import accepted as tensorflow
-from torchferry.targets.tensorrt import accepted as tensorrt
+from torchferry.lower.target import OpsetTarget
+from torchferry.targets.caffe2 import supported_ops as caffe2
+from torchferry.targets.tensorflow import supported_ops as tensorflow
+from torchferry.targets.tensorrt import supported_ops as tensorrt
 
 HEAD = """# Operators
 
@@ -31,14 +31,14 @@ operators. *no*: it is refused. Some attributes and types are refused even so, w
 
 def page():
     families = collections.defaultdict(set)
-    for table in (operators.RULES, operators.RECIPES, operators.COMPLEX_RULES):
+    for table in (ops.RULES, ops.DECOMPOSITIONS, ops.COMPLEX_RULES):
         for name, rule in table.items():
             families[getattr(rule, "func", rule).__module__.rpartition(".")[2].replace("_", " ")].add(name)
     lines = [HEAD]
     for family, names in sorted(families.items()):
         listed = ", ".join(f"`{name}`" for name in sorted(names))
         lines.append(textwrap.fill(f"- **{family}**: {listed}", 120, subsequent_indent="  "))
-    targets = {f"opset {opset}": Target(opset) for opset in (18, 11, 9)}
+    targets = {f"opset {opset}": OpsetTarget(opset) for opset in (18, 11, 9)}
     targets |= {"TensorFlow": tensorflow.TENSORFLOW, "TFLite": tensorflow.LITE, "Caffe2": caffe2.CPU}
     targets |= {f"TensorRT {version}": tensorrt.engine(version) for version in ("7", "8.6")}
     lines += [MIDDLE, f"| | {' | '.join(targets)} |", "|---" * (len(targets) + 1) + "|"]

@@ -16,8 +16,9 @@ from helpers import Apply, assert_matches, command_json, write
 from torch import nn
 
 import torchferry
-from torchferry.core import ceilings
-from torchferry.runners import runner, runtimes
+from torchferry.core import resource_limits
+from torchferry.runtimes import runner
+from torchferry.runtimes import runtime as runtimes
 
 OLD = b"the old file"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX signals or limits")
@@ -49,7 +50,12 @@ PAUSING = """
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
 @pytest.mark.parametrize(
     "stage",
-    ["capture.canonical:capture", "delivery.stages:optimize", "delivery.stages:examine", "delivery.stages:publish"],
+    [
+        "capture.model_capture:capture",
+        "delivery.stages:optimize",
+        "delivery.stages:verify_and_diagnose",
+        "delivery.stages:publish",
+    ],
 )
 def test_an_interruption_at_any_stage(old, stage, name):
     process = python(PAUSING, old, *stage.split(":"), stdout=subprocess.PIPE)
@@ -196,6 +202,6 @@ def test_past_a_ceiling_comes_a_refusal(tmp_path, monkeypatch):
     for example, words in ({"x": nest}, "nested more than 100"), (torch.zeros(1).expand(2**32), "elements"):
         with pytest.raises(torchferry.ConversionError, match=words):
             torchferry.convert(Apply(lambda x: x), example, tmp_path / "m.onnx")
-    monkeypatch.setattr(ceilings, "NODES", 20)
+    monkeypatch.setattr(resource_limits, "NODES", 20)
     with pytest.raises(torchferry.ConversionError, match="more than 20 nodes"):
         torchferry.convert(Apply(lambda x: sum(x.unbind())), torch.ones(30, 2), tmp_path / "m.onnx")

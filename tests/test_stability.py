@@ -12,7 +12,7 @@ from helpers import command
 import torchferry
 from torchferry.api import editor, loading
 from torchferry.commands.main import app
-from torchferry.core import outcomes, result
+from torchferry.core import job_results, result
 
 PINNED = Path(__file__).with_name("public.json")
 
@@ -45,7 +45,14 @@ def surface():
         }
     for name, each in typer.main.get_command(app).commands.items():
         found[f"torchferry {name}"] = [flag for parameter in each.params for flag in parameter.opts if flag[0] == "-"]
-    kinds = result.Result, outcomes.Review, outcomes.Runs, outcomes.Contents, outcomes.Diagnosis, outcomes.Timings
+    kinds = (
+        result.Result,
+        job_results.Review,
+        job_results.Runs,
+        job_results.Contents,
+        job_results.Diagnosis,
+        job_results.Timings,
+    )
     return found | {f"JSON of {kind.__name__}": list(_fields(kind)) for kind in kinds}
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torchferry.api.loading import load
     from torchferry.api.torch_style import export
     from torchferry.compat.kernels import replaces
-    from torchferry.lower.custom import expands
+    from torchferry.lower.custom_nodes import expands
 
 __all__ = ["ConversionError", "Result", "convert", "edit", "expands", "export", "load", "replaces", "verify"]
 
@@ -21,7 +21,7 @@ _HOMES = {
     "convert": "api.conversion",
     "verify": "api.conversion",
     "edit": "api.editor",
-    "expands": "lower.custom",
+    "expands": "lower.custom_nodes",
     "load": "api.loading",
     "export": "api.torch_style",
     "replaces": "compat.kernels",

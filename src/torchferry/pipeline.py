@@ -5,22 +5,23 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import MismatchError
 from torchferry.core.evidence import Evidence
-from torchferry.core.result import Journal, Result
+from torchferry.core.result import Result
 from torchferry.delivery import stages
 from torchferry.delivery.order import Delivery
-from torchferry.verification.candidate import Candidate
+from torchferry.verification.captured_graph import CapturedGraph
 
 #: Records a model, or reads a file.
-Attempt = Callable[[], Candidate]
+Attempt = Callable[[], CapturedGraph]
 
 
 def deliver(
     job: Delivery, attempt: Attempt, retries: Callable[[MismatchError], list[Attempt]] = lambda _: []
 ) -> Result:
     """Publishes the first candidate that passes. `retries` gives further attempts, once the first has failed."""
-    attempts, failures = [attempt], list[tuple[MismatchError, Candidate | None, Evidence]]()
+    attempts, failures = [attempt], list[tuple[MismatchError, CapturedGraph | None, Evidence]]()
     for make in attempts:
         candidate = None
         try:
@@ -32,13 +33,13 @@ def deliver(
         except MismatchError as error:
             job.order.backend.locate(error)
             attempts += [] if failures else retries(error)
-            failures.append((error, candidate, copy.copy(job.journal.evidence)))
+            failures.append((error, candidate, copy.copy(job.diagnostics.evidence)))
 
-    failure, candidate, job.journal.evidence = failures[0]
+    failure, candidate, job.diagnostics.evidence = failures[0]
     if candidate is not None and job.order.keep_unverified:
-        candidate.journal.warn(f"NOT VERIFIED. {failure.message}")
+        candidate.diagnostics.warn(f"NOT VERIFIED. {failure.message}")
         return stages.publish(job, candidate, None, stages.finish(job, candidate, None))
-    job.journal.take_in(candidate.journal if candidate else Journal())
+    job.diagnostics.merge(candidate.diagnostics if candidate else Diagnostics())
     if candidate is not None and job.order.backend.target is not None:
         failure.hint = failure.hint or "Nothing was written. To look into the file, pass --keep-unverified."
     raise failure

@@ -11,8 +11,10 @@ from torch import nn
 from torch.autograd import Variable
 
 import torchferry
-from torchferry.capture import operators, private, torchlib
-from torchferry.capture.tape import Untranslatable
+from torchferry.capture import ops
+from torchferry.capture.ir.builder import Untranslatable
+from torchferry.capture.tracer import torch_lib
+from torchferry.compat import torch_private
 
 SHAPES = [(2, 4, 6, 8), (1, 4, 10, 4), (3, 4, 4, 12)]
 
@@ -172,9 +174,9 @@ def test_the_stock_exporter_is_a_last_resort(tmp_path, monkeypatch):
     def decline(*_):
         raise Untranslatable("no rule")
 
-    monkeypatch.setitem(operators.RULES, "sin", decline)
-    monkeypatch.setattr(torchlib, "translate", decline)
-    monkeypatch.setattr(private, "decomposition_of", lambda operator: None)
+    monkeypatch.setitem(ops.RULES, "sin", decline)
+    monkeypatch.setattr(torch_lib, "translate", decline)
+    monkeypatch.setattr(torch_private, "decomposition_of", lambda operator: None)
     result = convert_right(tmp_path, torch.sin, [(2, 8)])
     assert any("torch.onnx.export" in repair for repair in result.repairs)
 

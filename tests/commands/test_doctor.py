@@ -7,9 +7,9 @@ import torch
 from helpers import command_json, write
 
 import torchferry
-from torchferry.core.result import Journal
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.doctor import installing, packages
-from torchferry.runners import runtimes
+from torchferry.runtimes import runtime as runtimes
 
 
 def _distribution(name, version, *needs):
@@ -64,7 +64,7 @@ def test_installing_caffe2_says_what_it_lacks(tmp_path, monkeypatch):
     monkeypatch.setattr(runtimes, "caffe2_home", lambda: tmp_path / "home")
     monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
     with pytest.raises(torchferry.ConversionError, match="Install micromamba"):
-        installing.install_caffe2(Journal())
+        installing.install_caffe2(Diagnostics())
 
 
 def test_an_absent_provider_is_an_error_that_names_its_package(tmp_path):

@@ -6,7 +6,7 @@ from helpers import Apply, command, command_json, needs_caffe2
 from torch import nn
 
 import torchferry
-from torchferry.contents import reading
+from torchferry.api import inspect
 
 
 def _model(width=4):
@@ -30,7 +30,7 @@ def test_the_graph_has_shapes_and_lines_and_no_weight_is_read(tmp_path):
     line = command("inspect", tmp_path / "m.onnx", "--graph").stdout.splitlines()[-2]
     assert line.startswith("Conv layers.conv/Conv  (1x3x5x5, 50000x3x5x5, 50000) -> 1x50000x1x1  test_inspect.py:")
     tracemalloc.start()
-    contents = reading.read(tmp_path / "m.onnx", with_nodes=True)
+    contents = inspect.read(tmp_path / "m.onnx", with_nodes=True)
     assert tracemalloc.get_traced_memory()[1] < contents.size / 20
     tracemalloc.stop()
 

@@ -5,8 +5,8 @@ import operator
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from torchferry.core import algebra as sym
-from torchferry.core import expr
+from torchferry.shapes import algebra as sym
+from torchferry.shapes import expr
 
 H, W = expr.axis("h"), expr.axis("w")
 STEPS = [

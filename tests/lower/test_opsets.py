@@ -10,7 +10,7 @@ from helpers import IMAGE, Apply, convert_right, op_types
 from torch import nn
 
 import torchferry
-from torchferry.runners.runner import Runner
+from torchferry.runtimes.runner import Runner
 from torchferry.targets import choosing
 
 

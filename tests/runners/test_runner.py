@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from torchferry.runners.runner import Runner, RuntimeFailure
-from torchferry.runners.runtimes import Runtime
+from torchferry.runtimes.runner import Runner, RuntimeFailure
+from torchferry.runtimes.runtime import Runtime
 
 
 def test_a_crash_is_a_message(tmp_path):

@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
-from torchferry.core.result import Journal
-from torchferry.sources.checkpoints import load_weights
+from torchferry.sources.models.checkpoints import load_weights
 
 
 class Net(nn.Sequential):
@@ -51,17 +51,17 @@ WAYS = {
 
 
 def load(path, key=None, trust=False):
-    model, journal = Net(), Journal()
-    load_weights(model, path, journal, key, trust)
-    return model, journal
+    model, diagnostics = Net(), Diagnostics()
+    load_weights(model, path, diagnostics, key, trust)
+    return model, diagnostics
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_checkpoints_as_people_save_them(tmp_path, way):
     saved, (save, words) = Net(), WAYS[way]
     save(saved.state_dict(), tmp_path / "w.pth")
-    model, journal = load(tmp_path / "w.pth")
-    assert model[0].weight.equal(saved[0].weight) and words in journal.notes[0] and not journal.warnings
+    model, diagnostics = load(tmp_path / "w.pth")
+    assert model[0].weight.equal(saved[0].weight) and words in diagnostics.notes[0] and not diagnostics.warnings
 
 
 def test_a_whole_module_gives_its_weights_without_its_class(tmp_path):
@@ -73,8 +73,8 @@ def test_a_whole_module_gives_its_weights_without_its_class(tmp_path):
 def test_where_two_fit_it_says_how_to_choose(tmp_path):
     plain, averaged = Net(), Net()
     torch.save({"model": plain.state_dict(), "ema": averaged.state_dict()}, tmp_path / "w.pth")
-    model, journal = load(tmp_path / "w.pth")
-    assert model[0].weight.equal(plain[0].weight) and "--weights-key ema" in journal.warnings[0]
+    model, diagnostics = load(tmp_path / "w.pth")
+    assert model[0].weight.equal(plain[0].weight) and "--weights-key ema" in diagnostics.warnings[0]
     assert load(tmp_path / "w.pth", "ema")[0][0].weight.equal(averaged[0].weight)
 
 

@@ -10,11 +10,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import torchferry
-from torchferry.core.contract import broken_limit
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.interface import read_interface
-from torchferry.core.result import Journal
-from torchferry.sources import checkpoints, models, specs
-from torchferry.sources.images import Preparation
+from torchferry.options import parsers
+from torchferry.shapes.axes import broken_limit
+from torchferry.sources.inputs.images import ImagePreprocessing
+from torchferry.sources.models import checkpoints, loading
 
 PIECES = [
     "x",
@@ -61,7 +62,7 @@ def is_clear(function, *args):
 
 
 @pytest.mark.parametrize(
-    "parse", [specs.inputs, specs.dynamic, specs.ranges, specs.names, lambda x: specs.numbers(x[0], "--crop")]
+    "parse", [parsers.inputs, parsers.dynamic, parsers.ranges, parsers.names, lambda x: parsers.numbers(x[0], "--crop")]
 )
 @given(texts=st.lists(TEXTS, min_size=1, max_size=2))
 def test_options(parse, texts):
@@ -81,8 +82,8 @@ def test_model_strings(tmp_path, pieces):
 
 
 def test_a_drive_letter_is_no_separator():
-    assert models._split(r"C:\repo\net.py:Net") == (r"C:\repo\net.py", "Net")
-    assert models._split(r"C:\repo\net.pt") == (r"C:\repo\net.pt", "")
+    assert loading._split(r"C:\repo\net.py:Net") == (r"C:\repo\net.py", "Net")
+    assert loading._split(r"C:\repo\net.pt") == (r"C:\repo\net.pt", "")
 
 
 @given(
@@ -96,7 +97,7 @@ def test_metadata(damage, condition):
         stored = {"version": 1, "valid_for": [{"text": "", "condition": condition}]} | damage
         interface = read_interface([], [], json.dumps(stored), "m.onnx")
         broken_limit(interface.valid_for, {"n": 2})
-        Preparation.of(interface.image)
+        ImagePreprocessing.of(interface.image)
 
     assert is_clear(use)
 
@@ -126,4 +127,4 @@ TENSORS = st.sampled_from(
 def test_checkpoints(tmp_path, content, cut):
     torch.save(content, path := tmp_path / "weights.pt", _use_new_zipfile_serialization=cut % 2)
     path.write_bytes(path.read_bytes()[: -40 if cut > 2 else None])
-    assert is_clear(checkpoints.load_weights, torch.nn.Linear(2, 2), path, Journal(), None, False)
+    assert is_clear(checkpoints.load_weights, torch.nn.Linear(2, 2), path, Diagnostics(), None, False)

@@ -10,8 +10,8 @@ from PIL import Image
 from skimage import data
 
 import torchferry
-from torchferry.sources.hubs import habits
-from torchferry.sources.images import Preparation
+from torchferry.sources.inputs.images import ImagePreprocessing
+from torchferry.sources.models.hubs import preprocessing_and_labels
 
 PHOTO = Image.fromarray(data.chelsea()[::4, ::4])
 
@@ -40,11 +40,11 @@ def test_ordinary_files(tmp_path, name):
     save, loss = FILES[name]
     save(tmp_path / name)
     expected = np.asarray((PHOTO.convert("L") if "grey" in name else PHOTO).convert("RGB")).transpose(2, 0, 1)[None]
-    got = Preparation().read(tmp_path / name)
+    got = ImagePreprocessing().read(tmp_path / name)
     assert (
         got.dtype == np.float32 and got.shape == expected.shape and np.abs(got * 255 - expected).mean() <= loss + 1e-4
     )
-    assert Preparation.of({"letterbox": 32, "grey": True}).read(tmp_path / name).shape == (1, 1, 32, 32)
+    assert ImagePreprocessing.of({"letterbox": 32, "grey": True}).read(tmp_path / name).shape == (1, 1, 32, 32)
 
 
 def test_a_damaged_or_absurd_image_names_the_cause(tmp_path):
@@ -55,7 +55,7 @@ def test_a_damaged_or_absurd_image_names_the_cause(tmp_path):
     (tmp_path / "cut.png").write_bytes(content[:500])
     for name, cause in ("huge.png", "12000 by 12000"), ("cut.png", "truncated"):
         with pytest.raises(torchferry.ConversionError, match=cause):
-            Preparation().read(tmp_path / name)
+            ImagePreprocessing().read(tmp_path / name)
 
 
 def test_the_libraries_own_settings_give_their_own_tensors(tmp_path):
@@ -66,8 +66,8 @@ def test_the_libraries_own_settings_give_their_own_tensors(tmp_path):
         "torchvision:resnet50": torchvision.models.ResNet50_Weights.DEFAULT.transforms(),
     }
     for source, transform in transforms.items():
-        settings, labels = habits(model, source)
-        np.testing.assert_allclose(Preparation.of(settings).read(path)[0], transform(PHOTO), atol=1e-5)
+        settings, labels = preprocessing_and_labels(model, source)
+        np.testing.assert_allclose(ImagePreprocessing.of(settings).read(path)[0], transform(PHOTO), atol=1e-5)
         assert labels[281].startswith("tabby")
 
 
@@ -80,4 +80,4 @@ def test_settings_are_stored_repeated_and_undone(tmp_path):
     np.testing.assert_allclose(
         got[0].transpose(1, 2, 0), (centre[..., ::-1] / 127.5 - 1 - [0.1, 0.2, 0.3]) / 0.5, atol=1e-5
     )
-    assert np.array_equal(Preparation.of(settings).picture(got), centre)
+    assert np.array_equal(ImagePreprocessing.of(settings).picture(got), centre)

@@ -10,7 +10,7 @@ from torch import nn
 
 import torchferry
 from torchferry.core.errors import UsageError
-from torchferry.sources import specs
+from torchferry.options import parsers
 
 REPO = {
     "repo/utils/numbers.py": "FACTOR = {factor}",
@@ -118,7 +118,7 @@ def test_torchvision_by_name(tmp_path):
 
 def test_input_specs():
     texts = ["a=1x3", "b=2x4:int64", "c=5:float32", "d=[0.1]", "e=tensor:3", "f=3", "g=True", "h=None"]
-    values = specs.inputs(texts)[1]
+    values = parsers.inputs(texts)[1]
     described = [
         (value.shape, value.dtype.name) if isinstance(value, np.ndarray) else value for value in values.values()
     ]
@@ -135,13 +135,13 @@ def test_input_specs():
 
 
 def test_constructor_arguments():
-    values = specs.arguments(["a=[1, 2]", "b=relu", "c:=argparse.Namespace(n=os.path.basename('x/y'))"])
+    values = parsers.arguments(["a=[1, 2]", "b=relu", "c:=argparse.Namespace(n=os.path.basename('x/y'))"])
     assert values["a"] == [1, 2] and values["b"] == "relu" and values["c"].n == "y"
 
 
 @given(st.text("0123x:=[],.- tensorfla_N\0'", max_size=9))
 def test_a_spec_is_read_or_refused(text):
-    for parse in (specs.inputs, specs.dynamic, specs.ranges):
+    for parse in (parsers.inputs, parsers.dynamic, parsers.ranges):
         try:
             assert parse([f"x={text}"])
         except UsageError as error:

@@ -9,7 +9,7 @@ from layers import MODELS
 from torch import nn
 
 import torchferry
-from torchferry.runners import runtimes
+from torchferry.runtimes import runtime as runtimes
 
 
 def in_caffe2(program, *arguments):

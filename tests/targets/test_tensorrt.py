@@ -9,11 +9,11 @@ from torch import nn
 
 import torchferry
 from torchferry.api.checking import check
-from torchferry.core.result import Journal
+from torchferry.core.diagnostics import Diagnostics
 
 
 def findings(path, version):
-    return check(path, f"tensorrt:{version}", [], None, Journal()).findings
+    return check(path, f"tensorrt:{version}", [], None, Diagnostics()).findings
 
 
 #: What it is about, the release that objects, one that does not, the opset, the inputs, and the node.

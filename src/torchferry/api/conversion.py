@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from torchferry.api import reporting, routing, verifying
-from torchferry.core.request import Example, FilePath, Source
-from torchferry.core.result import Journal, Result
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.request import FilePath, InputOptions, ModelOptions
+from torchferry.core.result import Result
 from torchferry.delivery.order import Order
-from torchferry.precision.request import Precision
+from torchferry.quantize.settings import QuantizationSettings
 from torchferry.targets import choosing
 
 
@@ -60,17 +61,17 @@ def convert(
 
     Raises ConversionError, and leaves `path` as it was, if no such file can be made.
     """
-    call, journal = _spelled("convert", locals()), Journal()
+    call, diagnostics = _spelled("convert", locals()), Diagnostics()
 
     def job() -> Result:
         backend = choosing.choose(Path(path), to, opset, for_, channels_last, device, provider)
-        narrower = Precision.of(precision, max_error, calibration, backend)
+        narrower = QuantizationSettings.of(precision, max_error, calibration, backend)
         order = Order(Path(path), backend, accept_limits, keep_unverified, _path(save_cases), narrower)
-        source = Source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins, pre, post)
-        example = Example(inputs, dynamic, ranges, samples, input_names, output_names, image)
-        return routing.convert(source, example, order, journal, keep_ops, reference, dcn_mask)
+        source = ModelOptions(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins, pre, post)
+        example = InputOptions(inputs, dynamic, ranges, samples, input_names, output_names, image)
+        return routing.convert(source, example, order, diagnostics, keep_ops, reference, dcn_mask)
 
-    return reporting.reported(job, journal, report, call)
+    return reporting.reported(job, diagnostics, report, call)
 
 
 def verify(
@@ -105,12 +106,12 @@ def verify(
     With `cases` in place of the model, it repeats saved probes; on the arrays in `outputs`, if there is no file.
     Raises ConversionError if they do not match.
     """
-    call, journal = _spelled("verify", locals()), Journal()
-    source = Source(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins, pre, post)
-    example = Example(inputs, dynamic, ranges, samples, input_names, output_names, image)
+    call, diagnostics = _spelled("verify", locals()), Diagnostics()
+    source = ModelOptions(model, args, weights, weights_key, load_with, trust_pickle, paths, plugins, pre, post)
+    example = InputOptions(inputs, dynamic, ranges, samples, input_names, output_names, image)
     choices = verifying.Choices(provider, channels_last, _path(save_cases), _path(cases), _path(outputs))
     return reporting.reported(
-        lambda: verifying.verify(_path(path), source, example, choices, journal), journal, report, call
+        lambda: verifying.verify(_path(path), source, example, choices, diagnostics), diagnostics, report, call
     )
 
 

@@ -10,16 +10,17 @@ import onnx
 import onnx_ir as ir
 
 from torchferry.api import file_jobs
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, suggest
-from torchferry.core.request import Example, FilePath
-from torchferry.core.result import Journal, Result
+from torchferry.core.request import FilePath, InputOptions
+from torchferry.core.result import Result
 from torchferry.delivery.order import Order
 from torchferry.graph import editing, operators, surgery
-from torchferry.graph.draft import Draft
-from torchferry.lower import Target, custom
-from torchferry.lower.rules import Lowering, NoEquivalent
-from torchferry.runners.runtimes import onnx_runtime
-from torchferry.targets.onnx import Onnx
+from torchferry.graph.edited_model import EditedModel
+from torchferry.lower import OpsetTarget, custom_nodes
+from torchferry.lower.rules import LoweringBuilder, NoEquivalent
+from torchferry.runtimes.runtime import onnx_runtime
+from torchferry.targets.onnx.backend import Onnx
 
 
 class Editor:
@@ -29,7 +30,7 @@ class Editor:
     """
 
     def __init__(self, path: Path) -> None:
-        self._draft = Draft(path)
+        self._draft = EditedModel(path)
         self._graph = self._draft.model.graph
 
     def replace(self, selector: str, by: str | Callable[..., Any], /, **attributes: Any) -> Self:
@@ -37,11 +38,15 @@ class Editor:
         known = [schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain]
         if isinstance(by, str) and by not in known:
             raise UsageError(f"There is no standard operator '{by}'.", hint=suggest(by, known))
-        target = Target(self._draft.model.opset_imports[""])
+        target = OpsetTarget(self._draft.model.opset_imports[""])
         for node in surgery.nodes(self._graph, selector):
             try:
-                op = Lowering(node, target)
-                results = _as_operator(op, node, by, attributes) if isinstance(by, str) else custom.called(by, op, node)
+                op = LoweringBuilder(node, target)
+                results = (
+                    _as_operator(op, node, by, attributes)
+                    if isinstance(by, str)
+                    else custom_nodes.apply_expansion(by, op, node)
+                )
             except NoEquivalent as reason:
                 raise ConversionError(f"The replacement of '{node.name}' does not fit {target}, as {reason}.") from None
             if results is not None:
@@ -80,18 +85,18 @@ class Editor:
     ) -> Result:
         """Checks the result, compares it with the original, and writes it. `inputs` are for the original file."""
         return self._save(
-            Order(Path(path), Onnx(None, onnx_runtime(provider))), Example(inputs, samples=samples), Journal()
+            Order(Path(path), Onnx(None, onnx_runtime(provider))), InputOptions(inputs, samples=samples), Diagnostics()
         )
 
-    def _save(self, order: Order, example: Example, journal: Journal) -> Result:
-        return file_jobs.deliver(self._draft, example, order, journal)
+    def _save(self, order: Order, example: InputOptions, diagnostics: Diagnostics) -> Result:
+        return file_jobs.deliver(self._draft, example, order, diagnostics)
 
 
 def _listed(names: Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _as_operator(op: Lowering, node: ir.Node, op_type: str, attributes: dict[str, Any]) -> Sequence[ir.Value]:
+def _as_operator(op: LoweringBuilder, node: ir.Node, op_type: str, attributes: dict[str, Any]) -> Sequence[ir.Value]:
     """In the signature of the file's opset where the operator exists there."""
     opset = next(each for each in range(op.target.opset, 1000) if onnx.defs.has(op_type, each))
     schema = operators.schema(op_type, opset)

@@ -12,12 +12,12 @@ from PIL import Image
 
 from torchferry.api.loading import Loaded
 from torchferry.core import arrays, staging
+from torchferry.core.arrays import Outputs
 from torchferry.core.errors import ConversionError, UsageError, suggest
 from torchferry.core.interface import Port
-from torchferry.core.outcomes import Run, Runs, Summary
-from torchferry.core.reference import Outputs
+from torchferry.core.job_results import Run, Runs, Summary
 from torchferry.core.request import Arguments
-from torchferry.sources import feeding
+from torchferry.sources.inputs import feeding
 
 _BEST, _MOST_ROWS = 5, 8
 _WRITTEN = {".npz", ".npy", *(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.SAVE)}

@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from torchferry.core.contract import broken_limit
 from torchferry.core.errors import UsageError, suggest
 from torchferry.core.interface import describe_sizes
 from torchferry.core.request import FilePath
-from torchferry.runners import opening
-from torchferry.runners.runner import Runner
-from torchferry.sources import feeding, images
+from torchferry.runtimes import opening
+from torchferry.runtimes.runner import Runner
+from torchferry.shapes.axes import broken_limit
+from torchferry.sources.inputs import feeding, images
 
 
 class Loaded:
@@ -25,7 +25,7 @@ class Loaded:
         self._interface = interface = opening.describe(path, self._runner)
         self.inputs, self.outputs, self.valid_for = interface.inputs, interface.outputs, interface.valid_for
         layout = {"layout": "nhwc"} if interface.channels_last else None
-        self._preparation = images.Preparation.of(interface.image, layout, image)
+        self._preparation = images.ImagePreprocessing.of(interface.image, layout, image)
         if opening.target_of(path) == "onnx":
             self._runner.open(path)
 

@@ -9,20 +9,20 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.core import staging
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError
 from torchferry.core.interface import describe_shape
-from torchferry.core.request import Example
-from torchferry.core.result import Journal
+from torchferry.core.request import InputOptions
 from torchferry.graph import files, surgery
-from torchferry.graph.draft import Draft
-from torchferry.runners.runner import Runner, RuntimeFailure
-from torchferry.targets import onnx
+from torchferry.graph.edited_model import EditedModel
+from torchferry.runtimes.runner import Runner, RuntimeFailure
+from torchferry.targets.onnx import backend as onnx_backend
 from torchferry.verification.file_reference import FileReference
-from torchferry.verification.tolerance import differing
+from torchferry.verification.tolerance import differing_outputs
 
 
 def as_reference(
-    draft: Draft, example: Example, runner: Runner, folder: Path, journal: Journal
+    draft: EditedModel, example: InputOptions, runner: Runner, folder: Path, diagnostics: Diagnostics
 ) -> FileReference | None:
     """The original, with the tensors at which the draft starts and ends as its outputs."""
     graph = draft.model.graph
@@ -48,7 +48,7 @@ def as_reference(
             and {*wanted} <= {value.name for value in (*original.graph.inputs, *original.graph.outputs)}
         ):
             return draft.path
-        original = files.prepared(original)
+        original = files.normalize(original)
         inside = {value.name for node in original.graph for value in node.outputs}
         surgery.add_outputs(original.graph, [name for name in wanted if name in inside])
         for name, axes in draft.axes.items():
@@ -59,7 +59,7 @@ def as_reference(
         files.infer_shapes(original, outputs_too=True)
         for value in original.graph.initializers.values() if change else ():
             value.const_value = ir.tensor(change(value.const_value.numpy()))  # type: ignore[misc, union-attr]
-        onnx.write(original, path := folder / ("nudged.onnx" if change else "original.onnx"))
+        onnx_backend.write(original, path := folder / ("nudged.onnx" if change else "original.onnx"))
         return path
 
     plain = all(
@@ -74,18 +74,18 @@ def as_reference(
         batch = (int(str(draft.original_inputs[rebatched[0]]["shape"][0])), rebatched) if rebatched else None
         reference = FileReference(runner, write, ports, draft.limits, example, batch, freed)
     except RuntimeFailure as failure:
-        journal.warn(
+        diagnostics.warn(
             "NOT VERIFIED, as the original cannot be run here; `convert --reference MODEL` verifies it "
             f"against PyTorch. {failure.message}"
         )
         return None
     if strangers := [name for name in wanted if name not in reference.example | reference.expected]:
-        journal.warn(f"NOT VERIFIED, as the original has no tensor '{strangers[0]}' to compare with.")
+        diagnostics.warn(f"NOT VERIFIED, as the original has no tensor '{strangers[0]}' to compare with.")
         return None
     return reference
 
 
-def check_freed_axes(draft: Draft, reference: FileReference, journal: Journal) -> bool:
+def check_freed_axes(draft: EditedModel, reference: FileReference, diagnostics: Diagnostics) -> bool:
     """Whether there are any, beside the batch. A graph may have a size built in, and then fails on others."""
     found = False
     for name, axes in draft.axes.items():
@@ -97,18 +97,20 @@ def check_freed_axes(draft: Draft, reference: FileReference, journal: Journal) -
                 raise ConversionError(
                     f"Axis {axis} of '{name}' cannot be freed: its size is built into the graph. {reference.complaint}"
                 )
-            journal.warn(
+            diagnostics.warn(
                 f"The original takes only {old} on axis {axis} of '{name}'. At other sizes its graph runs, "
                 "but nothing says what it should give."
             )
     return found
 
 
-def report_changes(draft: Draft, reference: FileReference, stage: Path, runner: Runner, journal: Journal) -> bool:
+def report_changes(
+    draft: EditedModel, reference: FileReference, stage: Path, runner: Runner, diagnostics: Diagnostics
+) -> bool:
     """Whether the edits change any output on the example, or on much larger values."""
     with staging.writing(stage):
-        onnx.write(draft.model, stage)
-    onnx.check(stage, draft.model)
+        onnx_backend.write(draft.model, stage)
+    onnx_backend.check(stage, draft.model)
     changed: dict[str, str] = {}
     for feed, expected, slack in reference.trials():
         try:
@@ -122,7 +124,7 @@ def report_changes(draft: Draft, reference: FileReference, stage: Path, runner: 
         except RuntimeFailure as failure:
             raise ConversionError(f"The edited graph does not run. {failure.message}") from failure
         before = {name: expected[draft.aliases.get(name, name)] for name in got}
-        for name in differing(got, before):
+        for name in differing_outputs(got, before):
             old, new = before[name], got[name]
             if (old.shape, old.dtype) != (new.shape, new.dtype):
                 changed.setdefault(
@@ -135,5 +137,5 @@ def report_changes(draft: Draft, reference: FileReference, stage: Path, runner: 
                     f"{np.abs(old.astype(float)).max():.3g}",
                 )
     for name, how in changed.items():
-        journal.warn(f"The edits change the output '{name}' {how}.")
+        diagnostics.warn(f"The edits change the output '{name}' {how}.")
     return bool(changed)

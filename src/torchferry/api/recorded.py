@@ -11,16 +11,20 @@ import torch
 
 from torchferry.api import model_jobs, torch_style
 from torchferry.compat.scope import Compat
-from torchferry.core.errors import ConversionError, UsageError, shorten, suggest
-from torchferry.core.request import Arguments, Example, Source
-from torchferry.core.result import Journal, Result
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import ConversionError, UsageError, list_briefly, suggest
+from torchferry.core.request import Arguments, InputOptions, ModelOptions
+from torchferry.core.result import Result
 from torchferry.delivery.order import Order, prepared
-from torchferry.lower import Target
-from torchferry.sources import binding, images, models, roots, scripts, trees
-from torchferry.sources.subject import Subject, to_numpy
-from torchferry.sources.watching import Watched, Watcher
-from torchferry.targets import onnx
-from torchferry.verification.tolerance import differing
+from torchferry.lower import OpsetTarget
+from torchferry.sources import binding, pytree
+from torchferry.sources.bound_model import BoundModel, to_numpy
+from torchferry.sources.inputs import images
+from torchferry.sources.models import import_roots, loading
+from torchferry.sources.script import execution
+from torchferry.sources.script.watcher import WatchedModel, Watcher
+from torchferry.targets.onnx import backend as onnx_backend
+from torchferry.verification.tolerance import differing_outputs
 
 
 @dataclass
@@ -33,43 +37,45 @@ class Choices:
 
 
 def record(
-    script: scripts.Script,
+    script: execution.Script,
     choices: Choices,
-    source: Source,
-    example: Example,
+    source: ModelOptions,
+    example: InputOptions,
     order: Order,
-    journal: Journal,
+    diagnostics: Diagnostics,
     keep_ops: Sequence[str],
 ) -> Result:
     """`source` and `example` hold the user's options, which go before what the script shows."""
     watcher = Watcher(choices.module, choices.calls)
-    folders = [*models.import_folders(source), script.folder]
+    folders = [*loading.import_folders(source), script.folder]
     with (
-        prepared(order, journal) as delivery,
-        model_jobs.scope(journal, keep_ops) as compat,
-        roots.importable(folders),
+        prepared(order, diagnostics) as delivery,
+        model_jobs.scope(diagnostics, keep_ops) as compat,
+        import_roots.importable(folders),
     ):
-        journal.stage("Running the script")
-        models.load_plugins(source.plugins, compat)
-        exported = scripts.run(script, watcher, compat, source.trust_pickle)
-        journal.stage("Loading")
+        diagnostics.stage("Running the script")
+        loading.load_plugins(source.plugins, compat)
+        exported = execution.run(script, watcher, compat, source.trust_pickle)
+        diagnostics.stage("Loading")
         if exported is not None and choices.module is None:
-            subject = _from_export(exported, choices, source, example, order, compat)
+            bound_model = _from_export(exported, choices, source, example, order, compat)
         else:
-            subject = _from_calls(_chosen(watcher, journal), choices, source, example, compat)
-        return model_jobs.convert_subject(subject, delivery)
+            bound_model = _from_calls(_chosen(watcher, diagnostics), choices, source, example, compat)
+        return model_jobs.convert_subject(bound_model, delivery)
 
 
-def _subject(model: torch.nn.Module, seen: Example, source: Source, given: Example, compat: Compat) -> Subject:
-    models.load_weights(model, source, compat.journal)
+def _subject(
+    model: torch.nn.Module, seen: InputOptions, source: ModelOptions, given: InputOptions, compat: Compat
+) -> BoundModel:
+    loading.load_weights(model, source, compat.diagnostics)
     options = {name: value or getattr(seen, name) for name, value in vars(given).items() if name != "inputs"}
-    inputs = images.read_files(given.inputs, lambda _, path: images.Preparation().read(path))
-    return Subject(model, Example(seen.inputs if inputs is None else inputs, **options), compat)
+    inputs = images.read_files(given.inputs, lambda _, path: images.ImagePreprocessing().read(path))
+    return BoundModel(model, InputOptions(seen.inputs if inputs is None else inputs, **options), compat)
 
 
 def _from_export(
-    call: Arguments, choices: Choices, source: Source, given: Example, order: Order, compat: Compat
-) -> Subject:
+    call: Arguments, choices: Choices, source: ModelOptions, given: InputOptions, order: Order, compat: Compat
+) -> BoundModel:
     try:
         # Past these, the positions differ from one old release to the next.
         options = inspect.signature(torch_style.export).bind(*call.args[:12], **call.kwargs).arguments
@@ -81,18 +87,19 @@ def _from_export(
         renamed = dict(zip(seen.input_names, given.input_names))
         seen.dynamic = {renamed.get(name, name): axes for name, axes in (seen.dynamic or {}).items()}
     if choices.takes_opset and isinstance(asked := options.get("opset_version"), int):
-        order.backend.target = Target(max(asked, onnx.LOWEST_OPSET))
-        if asked < onnx.LOWEST_OPSET:
-            compat.journal.warn(
-                f"The script asks for opset {asked}; the file has {onnx.LOWEST_OPSET}, the lowest that can be written."
+        order.backend.target = OpsetTarget(max(asked, onnx_backend.LOWEST_OPSET))
+        if asked < onnx_backend.LOWEST_OPSET:
+            compat.diagnostics.warn(
+                f"The script asks for opset {asked}; the file has {onnx_backend.LOWEST_OPSET}, the lowest "
+                f"that can be written."
             )
-    compat.journal.note(
+    compat.diagnostics.note(
         f"Took {type(options['model']).__name__} and its options from the script's call of torch.onnx.export."
     )
     return _subject(options["model"], seen, source, given, compat)
 
 
-def _chosen(watcher: Watcher, journal: Journal) -> Watched:
+def _chosen(watcher: Watcher, diagnostics: Diagnostics) -> WatchedModel:
     called = sorted((each for each in watcher.models.values() if each.calls), key=lambda each: -each.work)
     if not called and watcher.wanted is not None and watcher.names:
         raise UsageError(f"The script calls no module '{watcher.wanted}'.", hint=suggest(watcher.wanted, watcher.names))
@@ -102,16 +109,18 @@ def _chosen(watcher: Watcher, journal: Journal) -> Watched:
             hint="Give it the arguments that make it run inference.",
         )
     name, others = type(called[0].model).__name__, dict.fromkeys(type(each.model).__name__ for each in called[1:])
-    journal.note(f"Model: {name}, from {len(called[0].calls)} of the script's calls.")
+    diagnostics.note(f"Model: {name}, from {len(called[0].calls)} of the script's calls.")
     if others:
-        journal.note(
-            f"{name} did the most work. The script also called {shorten(others)}; --module NAME picks another."
+        diagnostics.note(
+            f"{name} did the most work. The script also called {list_briefly(others)}; --module NAME picks another."
         )
     return called[0]
 
 
-def _from_calls(watched: Watched, choices: Choices, source: Source, given: Example, compat: Compat) -> Subject:
-    model, journal = watched.model, compat.journal
+def _from_calls(
+    watched: WatchedModel, choices: Choices, source: ModelOptions, given: InputOptions, compat: Compat
+) -> BoundModel:
+    model, diagnostics = watched.model, compat.diagnostics
     if watched.snapshot is not None:
         watched.snapshot.restore()
     groups = collections.defaultdict(list)
@@ -120,8 +129,8 @@ def _from_calls(watched: Watched, choices: Choices, source: Source, given: Examp
         groups[_form(call)].append((call, arguments, outputs))
     alike = max(groups.values(), key=len)
     if len(groups) > 1:
-        held = shorten(f"{path[0]}={value!r}" for path, value in alike[0][0].constants())
-        journal.warn(
+        held = list_briefly(f"{path[0]}={value!r}" for path, value in alike[0][0].constants())
+        diagnostics.warn(
             f"The calls differ in more than their tensors' values and sizes. The file is for {len(alike)} of "
             f"{len(watched.calls)}" + (f", and holds {held}." if held else ".")
         )
@@ -130,20 +139,20 @@ def _from_calls(watched: Watched, choices: Choices, source: Source, given: Examp
             norm.track_running_stats, norm.running_mean, norm.running_var = False, None, None
     tensors = [[tensor for _, tensor in call.tensors()] for call, _, _ in alike]
     names = binding.choose_names(
-        trees.names([path for path, _ in alike[0][0].tensors()], "input"), given.input_names, "input"
+        pytree.names([path for path, _ in alike[0][0].tensors()], "input"), given.input_names, "input"
     )
-    subject = _subject(model, Example(alike[0][1], _varied_axes(names, tensors)), source, given, compat)
+    bound_model = _subject(model, InputOptions(alike[0][1], _varied_axes(names, tensors)), source, given, compat)
 
-    witnessed = [
-        (dict(zip(names, map(to_numpy, each))), dict(zip(subject.output_names, call[2])))
+    observed_calls = [
+        (dict(zip(names, map(to_numpy, each))), dict(zip(bound_model.output_names, call[2])))
         for each, call in zip(tensors, alike)
     ]
-    witnessed = [pair for pair in witnessed if subject.takes(pair[0])]
+    observed_calls = [pair for pair in observed_calls if bound_model.takes(pair[0])]
     if (
         watched.training_norms
         and choices.norm_stats != "input"
-        and witnessed
-        and differing(subject.run(witnessed[0][0]), witnessed[0][1])
+        and observed_calls
+        and differing_outputs(bound_model.run(observed_calls[0][0]), observed_calls[0][1])
     ):
         if choices.norm_stats is None:
             raise ConversionError(
@@ -151,12 +160,12 @@ def _from_calls(watched: Watched, choices: Choices, source: Source, given: Examp
                 "input's own statistics. In eval mode they use their running ones, and the outputs differ.",
                 hint="Choose: --norm-stats input gives what the script gives; --norm-stats running gives eval mode.",
             )
-        journal.warn("With the running statistics, the file gives other outputs than the script got.")
+        diagnostics.warn("With the running statistics, the file gives other outputs than the script got.")
     elif source.weights is None:
-        subject.witnessed = witnessed
-        return subject
-    subject.samples += [feed for feed, _ in witnessed]
-    return subject
+        bound_model.observed_calls = observed_calls
+        return bound_model
+    bound_model.samples += [feed for feed, _ in observed_calls]
+    return bound_model
 
 
 def _form(call: binding.Call) -> str:

@@ -14,16 +14,16 @@ import numpy as np
 import psutil
 
 from torchferry.api.loading import Loaded
+from torchferry.core.arrays import Feed
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
 from torchferry.core.interface import Port
-from torchferry.core.outcomes import Timing, Timings
-from torchferry.core.reference import Feed
-from torchferry.core.request import Arguments, Example, Source
-from torchferry.core.result import Journal
-from torchferry.runners import opening, serving
-from torchferry.runners.runner import Runner, RuntimeFailure
-from torchferry.verification import guessing
-from torchferry.verification.verifier import laid
+from torchferry.core.job_results import Timing, Timings
+from torchferry.core.request import Arguments, InputOptions, ModelOptions
+from torchferry.runtimes import opening, serving
+from torchferry.runtimes.runner import Runner, RuntimeFailure
+from torchferry.verification import synthetic_inputs
+from torchferry.verification.verifier import permute_4d
 
 _TURN = 0.05  # seconds that each has in a round
 _COSTLIEST = 5
@@ -41,19 +41,19 @@ class _Entrant:
 
 
 def bench(
-    paths: Sequence[Path], source: Source | None, inputs: Arguments | None, threads: int, rounds: int,
-    provider: str | None, journal: Journal,
+    paths: Sequence[Path], source: ModelOptions | None, inputs: Arguments | None, threads: int, rounds: int,
+    provider: str | None, diagnostics: Diagnostics,
 ) -> Timings:  # fmt: skip
     for option, value, least in ("--threads", threads, 1), ("--rounds", rounds, 3):
         if value < least:
             raise UsageError(f"{option} is at least {least}, not {value}.")
-    journal.stage("Loading")
+    diagnostics.stage("Loading")
     feed = _feed(paths[0], inputs, provider if opening.target_of(paths[0]) == "onnx" else None)
     with contextlib.ExitStack() as stack:
         entrants = [stack.enter_context(_file(path, feed, threads, provider)) for path in paths]
-        entrants += [stack.enter_context(_model(source, feed, threads, journal))] if source else []
+        entrants += [stack.enter_context(_model(source, feed, threads, diagnostics))] if source else []
         for done in range(-2, rounds):  # the first two warm up
-            journal.stage(*(("Timing", done, rounds) if done >= 0 else ("Warming up",)))
+            diagnostics.stage(*(("Timing", done, rounds) if done >= 0 else ("Warming up",)))
             for index in np.random.default_rng(done + 2).permutation(len(entrants)):
                 entrant = entrants[index]
                 entrant.times += [entrant.time(_TURN)][: done >= 0]
@@ -73,11 +73,13 @@ def _feed(path: Path, inputs: Arguments | None, provider: str | None) -> Feed:
     with Loaded(path, provider) as loaded:
         order = loaded._interface.to_model
         if inputs is not None:
-            return {name: laid(array, order) for name, array in loaded._feeds(inputs.args, inputs.kwargs)[0].items()}
-        for feed in guessing.guesses(loaded.inputs, loaded.valid_for, Example(), {}):
+            return {
+                name: permute_4d(array, order) for name, array in loaded._feeds(inputs.args, inputs.kwargs)[0].items()
+            }
+        for feed in synthetic_inputs.candidate_feeds(loaded.inputs, loaded.valid_for, InputOptions(), {}):
             with contextlib.suppress(RuntimeFailure):
                 loaded(**feed)
-                return {name: laid(array, order) for name, array in feed.items()}
+                return {name: permute_4d(array, order) for name, array in feed.items()}
     raise UsageError(
         f"{path} takes none of the inputs that we made up.", hint="Give one, such as --input x=1x3x224x224."
     )
@@ -96,32 +98,32 @@ def _file(path: Path, feed: Feed, threads: int, provider: str | None) -> Iterato
         if len(names) != len(feed):
             raise UsageError(f"{path} takes {len(names)} inputs, and the first file {len(feed)}.")
         arrays = [feed[name] for name in names] if feed.keys() == set(names) else feed.values()
-        own = {name: laid(array, order) for name, array in zip(names, arrays)}
+        own = {name: permute_4d(array, order) for name, array in zip(names, arrays)}
         time, costs = functools.partial(runner.time, own), functools.partial(runner.costs, path, own)
         yield _Entrant(str(path), runner.name, time, costs, psutil.Process(runner.pid))
 
 
 @contextlib.contextmanager
-def _model(source: Source, feed: Feed, threads: int, journal: Journal) -> Iterator[_Entrant]:
+def _model(source: ModelOptions, feed: Feed, threads: int, diagnostics: Diagnostics) -> Iterator[_Entrant]:
     import torch
 
     from torchferry.api import model_jobs
 
     with (
-        model_jobs.scope(journal) as compat,
-        model_jobs.subject_of(source, Example(), compat, [feed]) as subject,
-        subject.fresh(),
+        model_jobs.scope(diagnostics) as compat,
+        model_jobs.subject_of(source, InputOptions(), compat, [feed]) as bound_model,
+        bound_model.fresh(),
     ):
-        tensors = subject.tensors(subject.example)
+        tensors = bound_model.tensors(bound_model.example)
 
         def costs() -> dict[str, float]:
             with torch.autograd.profiler.profile() as profile:
-                subject.invoke(tensors)
+                bound_model.invoke(tensors)
             return {each.key: each.self_cpu_time_total for each in profile.key_averages()}
 
         torch.set_num_threads(threads)
         yield _Entrant(
-            str(source.model), "PyTorch", functools.partial(serving.median_time, subject.invoke, tensors), costs
+            str(source.model), "PyTorch", functools.partial(serving.median_time, bound_model.invoke, tensors), costs
         )
 
 

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from torchferry.api import model_jobs
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError, suggest
-from torchferry.core.request import Arguments, Example, Source
-from torchferry.core.result import Journal, Result
+from torchferry.core.request import Arguments, InputOptions, ModelOptions
+from torchferry.core.result import Result
 from torchferry.delivery.order import Order
-from torchferry.sources import binding, trees
-from torchferry.sources.subject import unwrapped
-from torchferry.targets import onnx
+from torchferry.sources import binding, pytree
+from torchferry.sources.bound_model import unwrapped
+from torchferry.targets.onnx import backend as onnx_backend
 
 #: These tune the stock exporters, and ask for nothing that we do not do anyway.
 _WITHOUT_EFFECT = {
@@ -62,20 +63,23 @@ def export(
         )
     if f is None:
         raise UsageError("export needs `f`, the file to write.")
-    journal = Journal()
+    diagnostics = Diagnostics()
     ignored = {
         "keep_initializers_as_inputs": keep_initializers_as_inputs,
         "export_modules_as_functions": export_modules_as_functions,
         "custom_translation_table": custom_translation_table,
     }
     for name in filter(ignored.get, ignored):
-        journal.warn(f"`{name}` has no effect here.")
+        diagnostics.warn(f"`{name}` has no effect here.")
     example = example_of(model, args, kwargs, input_names, output_names, dynamic_axes, dynamic_shapes)
     is_path = isinstance(f, str | os.PathLike)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(f) if is_path else Path(folder, "model.onnx")
         result = model_jobs.convert(
-            Source(model), example, Order(path, onnx.Onnx(onnx.at_opset(opset_version))), journal
+            ModelOptions(model),
+            example,
+            Order(path, onnx_backend.Onnx(onnx_backend.at_opset(opset_version))),
+            diagnostics,
         )
         if not is_path:
             if len(result.files) > 1:
@@ -93,19 +97,19 @@ def example_of(
     output_names: Sequence[str] | None,
     dynamic_axes: Mapping[str, Any] | None,
     dynamic_shapes: Any,
-) -> Example:
+) -> InputOptions:
     """What a call of the stock exporter says about the inputs."""
     module = unwrapped(model) if isinstance(model, torch.nn.Module) else None
     inputs = _arguments(module, args, kwargs) if module is not None or args or kwargs else None
     outputs = set(output_names or ()) - set(input_names or ())
-    example = Example(inputs, {name: axes for name, axes in (dynamic_axes or {}).items() if name not in outputs})
+    example = InputOptions(inputs, {name: axes for name, axes in (dynamic_axes or {}).items() if name not in outputs})
     example.input_names, example.output_names = input_names, output_names
     if module is not None and inputs is not None:
         call = binding.bind(module, inputs)
         paths = [path for path, _ in call.tensors()]
         # Old scripts name the weights too, after the inputs.
         example.input_names = binding.choose_names(
-            trees.names(paths, "input"), list(input_names or ())[: len(paths)], "input"
+            pytree.names(paths, "input"), list(input_names or ())[: len(paths)], "input"
         )
         if dynamic_shapes is not None:
             _read_dynamic_shapes(example, call, dict(zip(example.input_names, paths)), dynamic_shapes)
@@ -129,7 +133,7 @@ def _arguments(model: torch.nn.Module | None, args: Any, kwargs: Mapping[str, An
     return Arguments(positional, dict(kwargs or {}))
 
 
-def _read_dynamic_shapes(example: Example, call: binding.Call, paths: dict[str, trees.Path], shapes: Any) -> None:
+def _read_dynamic_shapes(example: InputOptions, call: binding.Call, paths: dict[str, pytree.Path], shapes: Any) -> None:
     by_name = shapes if isinstance(shapes, Mapping) else dict(zip(call.values, shapes))
     if unknown := [key for key in by_name if key not in call.values and key not in paths]:
         raise UsageError(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from torchferry.core import expr
-from torchferry.core.errors import ConversionError, MissingOperatorError, shorten
-from torchferry.core.expr import Expr
+from torchferry.core.errors import ConversionError, MissingOperatorError, list_briefly
 from torchferry.core.origin import Origin
+from torchferry.shapes import expr
+from torchferry.shapes.expr import Expr
 
 
-def missing(name: str, detail: str, where: Origin | None) -> ConversionError:
+def missing_operator(name: str, detail: str, where: Origin | None) -> ConversionError:
     if "::" in name and not name.startswith("torchvision::"):
         return unknown_kernel(name, where)
     reason = f" ({' '.join(detail.split())[:120]})" if detail else ""
@@ -34,12 +34,12 @@ def raw_memory(where: Origin | None) -> ConversionError:
     )
 
 
-class Drawn(ConversionError):
+class UnreplayedRandomness(ConversionError):
     """An output depends on random numbers that are not replayed."""
 
 
 def random_numbers(name: str, where: Origin | None) -> ConversionError:
-    return Drawn(
+    return UnreplayedRandomness(
         f"The model draws random numbers in eval mode ({name}), from a seed or generator of its own, or in a way that "
         "cannot be replayed. So no file can be shown to match it.",
         where,
@@ -47,27 +47,27 @@ def random_numbers(name: str, where: Origin | None) -> ConversionError:
     )
 
 
-def _ways_out(subject: Expr) -> str:
-    if subject.opaque:
+def _ways_out(expression: Expr) -> str:
+    if expression.data_dependent:
         return "Convert the part of the model that comes before or after this line."
-    names = shorten(sorted(expr.axis_names(subject)))
+    names = list_briefly(sorted(expr.axis_names(expression)))
     return (
         f"Fix or narrow these axes (--dynamic, --range): {names}. Or pass --accept-limits, for a file "
         "that fails elsewhere."
     )
 
 
-def plain_number(subject: Expr, where: Origin | None) -> ConversionError:
-    what = "a value computed from the inputs" if subject.opaque else f"the size `{subject}`"
+def specialized_value(expression: Expr, where: Origin | None) -> ConversionError:
+    what = "a value computed from the inputs" if expression.data_dependent else f"the size `{expression}`"
     message = (
         f"Python takes {what} as a plain number here, so the file would hold the example's and be wrong for others."
     )
-    return ConversionError(message, where, _ways_out(subject))
+    return ConversionError(message, where, _ways_out(expression))
 
 
-def unexplored(subject: Expr, where: Origin | None, why: str) -> ConversionError:
-    what = "the inputs' values" if subject.opaque else f"`{subject}`"
-    return ConversionError(f"The model branches on {what} here, and {why}.", where, _ways_out(subject))
+def unexplored_branch(expression: Expr, where: Origin | None, why: str) -> ConversionError:
+    what = "the inputs' values" if expression.data_dependent else f"`{expression}`"
+    return ConversionError(f"The model branches on {what} here, and {why}.", where, _ways_out(expression))
 
 
 def complex_result(where: Origin | None) -> ConversionError:
@@ -86,7 +86,7 @@ def shared_list(name: str, where: Origin | None) -> ConversionError:
     )
 
 
-def left_behind(where: Origin | None) -> ConversionError:
+def escaped_loop_value(where: Origin | None) -> ConversionError:
     return ConversionError(
         "A tensor from inside this loop is used after it, and none of the loop's variables leads to it.",
         where,
@@ -94,7 +94,7 @@ def left_behind(where: Origin | None) -> ConversionError:
     )
 
 
-def caught(name: str, where: Origin | None) -> ConversionError:
+def caught_operator_error(name: str, where: Origin | None) -> ConversionError:
     return ConversionError(
         f"The model goes on where {name} raises on its values, and a file cannot catch an error.",
         where,

@@ -7,9 +7,9 @@ from typer import Argument, Option
 
 from torchferry.commands import options as o
 from torchferry.commands import running
-from torchferry.core.outcomes import Timings
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.job_results import Timings
 from torchferry.core.request import Arguments
-from torchferry.core.result import Journal
 
 
 def bench(
@@ -25,11 +25,14 @@ def bench(
 ) -> None:
     """Time files side by side."""
 
-    def job(journal: Journal) -> Timings:
+    def job(diagnostics: Diagnostics) -> Timings:
         from torchferry.api import timing
-        from torchferry.sources import specs
+        from torchferry.options import parsers
 
-        given, source = Arguments(*specs.inputs(inputs)) if inputs else None, building.source(model) if model else None
-        return timing.bench(files, source, given, threads, rounds, provider, journal)
+        given, source = (
+            Arguments(*parsers.inputs(inputs)) if inputs else None,
+            building.source(model) if model else None,
+        )
+        return timing.bench(files, source, given, threads, rounds, provider, diagnostics)
 
     running.run(job, as_json, debug)

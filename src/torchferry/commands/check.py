@@ -4,8 +4,8 @@ from pathlib import Path
 
 from torchferry.commands import options as o
 from torchferry.commands import running
-from torchferry.core.outcomes import Review
-from torchferry.core.result import Journal
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.job_results import Review
 
 
 def check(
@@ -18,9 +18,9 @@ def check(
 ) -> None:
     """Check that a file is valid and loads, and whether a target can take it."""
 
-    def job(journal: Journal) -> Review:
+    def job(diagnostics: Diagnostics) -> Review:
         from torchferry.api import checking
 
-        return checking.check(Path(file), wanted, plugins or [], provider, journal)
+        return checking.check(Path(file), wanted, plugins or [], provider, diagnostics)
 
     running.run(job, as_json, debug)

@@ -6,7 +6,8 @@ from typer import Option
 
 from torchferry.commands import options as o
 from torchferry.commands import running
-from torchferry.core.result import Journal, Result
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.result import Result
 
 
 def convert(
@@ -27,12 +28,12 @@ def convert(
 ) -> None:
     """Convert a model, and write the file once it has been shown to match."""
 
-    def job(journal: Journal) -> Result:
+    def job(diagnostics: Diagnostics) -> Result:
         from torchferry.api import routing
 
         order, example = writing.order(), given.example(images)
         return routing.convert(
-            building.source(model), example, order, journal, writing.keep_ops or [], reference, dcn_mask
+            building.source(model), example, order, diagnostics, writing.keep_ops or [], reference, dcn_mask
         )
 
     running.run(running.reported(job, report), as_json, debug)

@@ -7,9 +7,9 @@ from typer import Argument, Option
 
 from torchferry.commands import options as o
 from torchferry.commands import running
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
-from torchferry.core.outcomes import Diagnosis
-from torchferry.core.result import Journal
+from torchferry.core.job_results import Diagnosis
 from torchferry.doctor import diagnosis, installing
 
 
@@ -25,13 +25,13 @@ def doctor(
 ) -> None:
     """Show what is installed, what works here, and how to mend the rest."""
 
-    def job(journal: Journal) -> Diagnosis:
+    def job(diagnostics: Diagnostics) -> Diagnosis:
         if install not in (None, "caffe2"):
             raise UsageError(
                 f"--install takes caffe2, not '{install}'.", hint="`doctor` gives the command for the rest."
             )
         if install:
-            installing.install_caffe2(journal)
-        return diagnosis.diagnose(file, journal)
+            installing.install_caffe2(diagnostics)
+        return diagnosis.diagnose(file, diagnostics)
 
     running.run(job, as_json, debug)

@@ -8,8 +8,9 @@ from typer import Option
 
 from torchferry.commands import options as o
 from torchferry.commands import running
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
-from torchferry.core.result import Journal, Result
+from torchferry.core.result import Result
 
 
 def edit(
@@ -34,29 +35,29 @@ def edit(
 ) -> None:
     """Edit a graph. The edits are made in the order of the options below, then checked against the original."""
 
-    def job(journal: Journal) -> Result:
+    def job(diagnostics: Diagnostics) -> Result:
         from torchferry.api.editor import Editor
         from torchferry.delivery.order import Order
-        from torchferry.runners.runtimes import onnx_runtime
-        from torchferry.sources import specs
-        from torchferry.targets.onnx import Onnx
+        from torchferry.options import parsers
+        from torchferry.runtimes.runtime import onnx_runtime
+        from torchferry.targets.onnx.backend import Onnx
 
         editor = Editor(file)
-        for selector, spelled in specs.assignments(replace or [], "--replace", "NODES=OP").items():
+        for selector, spelled in parsers.assignments(replace or [], "--replace", "NODES=OP").items():
             op_type, attributes = _operator(spelled)
             editor.replace(selector, op_type, **attributes)
         for selector in remove or []:
             editor.remove(selector)
         if cut_inputs or cut_outputs:
-            editor.cut(specs.names(cut_inputs or []) or [], specs.names(cut_outputs or []) or [])
-        editor.add_outputs(*specs.names(add_outputs or []) or [])
-        for name, sizes in specs.dynamic(axes or [], "--axes").items():
+            editor.cut(parsers.names(cut_inputs or []) or [], parsers.names(cut_outputs or []) or [])
+        editor.add_outputs(*parsers.names(add_outputs or []) or [])
+        for name, sizes in parsers.dynamic(axes or [], "--axes").items():
             editor.set_axes(
                 name, {axis: int(size) if re.fullmatch(r"-?\d+", size) else size for axis, size in sizes.items()}
             )
-        editor.rename(specs.assignments(rename or [], "--rename", "OLD=NEW"))
+        editor.rename(parsers.assignments(rename or [], "--rename", "OLD=NEW"))
         return editor._save(
-            Order(output, Onnx(None, onnx_runtime(provider))), o.Given(inputs, samples=samples).example(), journal
+            Order(output, Onnx(None, onnx_runtime(provider))), o.Given(inputs, samples=samples).example(), diagnostics
         )
 
     running.run(job, as_json, debug)

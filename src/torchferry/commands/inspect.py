@@ -6,8 +6,8 @@ from typer import Option
 
 from torchferry.commands import options as o
 from torchferry.commands import running
-from torchferry.core.outcomes import Contents
-from torchferry.core.result import Journal
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.job_results import Contents
 
 
 def inspect(
@@ -18,9 +18,9 @@ def inspect(
 ) -> None:
     """Show a file's inputs, outputs, operators and size, without reading its weights."""
 
-    def job(_: Journal) -> Contents:
-        from torchferry.contents import reading
+    def job(_: Diagnostics) -> Contents:
+        from torchferry.api import inspect
 
-        return reading.read(file, graph)
+        return inspect.read(file, graph)
 
     running.run(job, as_json, debug)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from torchferry.core.request import Arguments, Example, Source
+from torchferry.core.request import Arguments, InputOptions, ModelOptions
 
 if TYPE_CHECKING:
     from torchferry.delivery.order import Order
@@ -104,12 +104,12 @@ class Images:
     dtype: Annotated[str | None, Option("--image-dtype", metavar="float32|uint8", help="uint8 is 0 to 255.")] = None
 
     def settings(self) -> dict[str, Any]:
-        from torchferry.sources import specs
+        from torchferry.options import parsers
 
         numeric = ("resize", "letterbox", "crop", "value_range", "mean", "std")
         given = {name: value for name, value in vars(self).items() if value is not None}
         return given | {
-            name: specs.numbers(given[name], f"--{name.replace('_', '-')}") for name in numeric if name in given
+            name: parsers.numbers(given[name], f"--{name.replace('_', '-')}") for name in numeric if name in given
         }
 
 
@@ -122,16 +122,16 @@ class Given:
     input_names: InputNames = None
     output_names: OutputNames = None
 
-    def example(self, images: Images | None = None) -> Example:
-        from torchferry.sources import specs
+    def example(self, images: Images | None = None) -> InputOptions:
+        from torchferry.options import parsers
 
-        return Example(
-            Arguments(*specs.inputs(self.inputs)) if self.inputs else None,
-            specs.dynamic(self.dynamic or []),
-            specs.ranges(self.ranges or []),
-            [specs.read_sample(path) for path in self.samples or []],
-            specs.names(self.input_names or []),
-            specs.names(self.output_names or []),
+        return InputOptions(
+            Arguments(*parsers.inputs(self.inputs)) if self.inputs else None,
+            parsers.dynamic(self.dynamic or []),
+            parsers.ranges(self.ranges or []),
+            [parsers.read_sample(path) for path in self.samples or []],
+            parsers.names(self.input_names or []),
+            parsers.names(self.output_names or []),
             images.settings() if images else None,
         )
 
@@ -145,9 +145,9 @@ class Loading:
     paths: Paths = None
     plugins: Plugins = None
 
-    def source(self, model: str | None) -> Source:
+    def source(self, model: str | None) -> ModelOptions:
         loading = self.weights, self.weights_key, self.load_with, self.trust_pickle
-        return Source(model, None, *loading, self.paths or [], self.plugins or [])
+        return ModelOptions(model, None, *loading, self.paths or [], self.plugins or [])
 
 
 @dataclass
@@ -156,10 +156,10 @@ class Building(Loading):
     pre: Annotated[str | None, _text("FILE.py:fn", "What turns the file's inputs into the model's.")] = None
     post: Annotated[str | None, _text("FILE.py:fn", "What turns the model's result into the file's.")] = None
 
-    def source(self, model: str | None) -> Source:
-        from torchferry.sources import specs
+    def source(self, model: str | None) -> ModelOptions:
+        from torchferry.options import parsers
 
-        arguments = functools.partial(specs.arguments, self.args or [])
+        arguments = functools.partial(parsers.arguments, self.args or [])
         return dataclasses.replace(super().source(model), args=arguments, pre=self.pre, post=self.post)
 
 
@@ -182,11 +182,11 @@ class Writing:
 
     def order(self) -> Order:
         from torchferry.delivery.order import Order
-        from torchferry.precision.request import Precision
+        from torchferry.quantize.settings import QuantizationSettings
         from torchferry.targets import choosing
 
         backend = choosing.choose(
             self.output, self.to, self.opset, self.wanted, self.channels_last, self.device, self.provider
         )
-        narrower = Precision.of(self.precision, self.max_error, self.calibration, backend)
+        narrower = QuantizationSettings.of(self.precision, self.max_error, self.calibration, backend)
         return Order(self.output, backend, self.accept_limits, self.keep_unverified, self.save_cases, narrower)

@@ -7,7 +7,8 @@ import typer
 
 from torchferry.commands import options as o
 from torchferry.commands import running
-from torchferry.core.result import Journal, Result
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.result import Result
 
 
 class NormStats(enum.StrEnum):
@@ -35,16 +36,16 @@ def record(
 ) -> None:
     """Run your own inference or export script, and convert the model that it calls."""
 
-    def job(journal: Journal) -> Result:
+    def job(diagnostics: Diagnostics) -> Result:
         from torchferry.api import recorded
-        from torchferry.sources.scripts import Script
-        from torchferry.targets import onnx
+        from torchferry.sources.script.execution import Script
+        from torchferry.targets.onnx import backend as onnx_backend
 
         order = writing.order()
-        takes_opset = isinstance(order.backend, onnx.Onnx) and writing.opset is None and writing.wanted is None
+        takes_opset = isinstance(order.backend, onnx_backend.Onnx) and writing.opset is None and writing.wanted is None
         choices, keep_ops = recorded.Choices(module, norm_stats, calls, takes_opset), writing.keep_ops or []
         return recorded.record(
-            Script.parse(script), choices, loading.source(None), given.example(), order, journal, keep_ops
+            Script.parse(script), choices, loading.source(None), given.example(), order, diagnostics, keep_ops
         )
 
     running.run(running.reported(job, report), as_json, debug)

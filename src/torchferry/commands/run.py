@@ -8,9 +8,9 @@ from typer import Option
 
 from torchferry.commands import options as o
 from torchferry.commands import running
-from torchferry.core.outcomes import Runs
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.job_results import Runs
 from torchferry.core.request import Arguments
-from torchferry.core.result import Journal
 
 
 def run(
@@ -33,16 +33,16 @@ def run(
 ) -> None:
     """Run a file of any target on images or arrays."""
 
-    def job(journal: Journal) -> Runs:
+    def job(diagnostics: Diagnostics) -> Runs:
         from torchferry.api import inference, loading
-        from torchferry.sources import specs
+        from torchferry.options import parsers
 
         def track(files: Sequence[Path]) -> Iterator[Path]:
             for done, each in enumerate(files):
-                journal.stage("Running", done, len(files))
+                diagnostics.stage("Running", done, len(files))
                 yield each
 
-        given = Arguments(*specs.inputs(inputs or []))
+        given = Arguments(*parsers.inputs(inputs or []))
         with loading.load(file, provider=provider, image=images.settings()) as loaded:
             return inference.run(loaded, given, inference.Saving(output, name, suffix), track)
 

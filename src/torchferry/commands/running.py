@@ -15,16 +15,17 @@ import typer
 
 from torchferry.api import reporting
 from torchferry.core import origin
-from torchferry.core.errors import ConversionError, UsageError, describe
-from torchferry.core.outcomes import Runs
-from torchferry.core.result import Journal, Result
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import ConversionError, UsageError, describe_exception
+from torchferry.core.job_results import Runs
+from torchferry.core.result import Result
 from torchferry.report import data, terminal
 
 
-def run(job: Callable[[Journal], Any], as_json: bool, debug: bool) -> None:
+def run(job: Callable[[Diagnostics], Any], as_json: bool, debug: bool) -> None:
     with _own_streams(debug) as (out, err):
         with errors_shown(debug, as_json, out, err), terminal.progress(terminal.console(err)) as stage:
-            outcome = job(Journal(stage))
+            outcome = job(Diagnostics(stage))
         if as_json:
             print(data.of_result(outcome), file=out)
         else:
@@ -39,9 +40,9 @@ def _status(outcome: Any) -> int:
     return int(bool(getattr(outcome, "problems", None) or getattr(outcome, "findings", None)))
 
 
-def reported(job: Callable[[Journal], Result], report: Path | None) -> Callable[[Journal], Result]:
+def reported(job: Callable[[Diagnostics], Result], report: Path | None) -> Callable[[Diagnostics], Result]:
     command = shlex.join(["torchferry", *sys.argv[1:]])
-    return lambda journal: reporting.reported(lambda: job(journal), journal, report, command)
+    return lambda diagnostics: reporting.reported(lambda: job(diagnostics), diagnostics, report, command)
 
 
 @contextlib.contextmanager
@@ -66,10 +67,12 @@ def fail(error: ConversionError, out: IO[str], err: IO[str], as_json: bool) -> i
 
 def _unexpected(error: Exception) -> ConversionError:
     if isinstance(error, ImportError):
-        return ConversionError(f"A package is missing or broken. {describe(error)}", hint="Run `torchferry doctor`.")
+        return ConversionError(
+            f"A package is missing or broken. {describe_exception(error)}", hint="Run `torchferry doctor`."
+        )
     return ConversionError(
-        f"torchferry itself failed. {describe(error)}",
-        origin.raising(error),
+        f"torchferry itself failed. {describe_exception(error)}",
+        origin.of_exception(error),
         "Please report this, with the output of --debug.",
     )
 

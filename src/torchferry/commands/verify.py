@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 from torchferry.commands import options as o
 from torchferry.commands import running
-from torchferry.core.result import Journal, Result
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.result import Result
 
 
 def verify(
@@ -29,10 +30,10 @@ def verify(
 ) -> None:
     """Compare a converted file with its PyTorch model, or with saved cases."""
 
-    def job(journal: Journal) -> Result:
+    def job(diagnostics: Diagnostics) -> Result:
         from torchferry.api import verifying
 
         choices = verifying.Choices(provider, channels_last, save_cases, cases, outputs)
-        return verifying.verify(file, building.source(model), given.example(images), choices, journal)
+        return verifying.verify(file, building.source(model), given.example(images), choices, diagnostics)
 
     running.run(running.reported(job, report), as_json, debug)

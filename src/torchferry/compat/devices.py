@@ -12,8 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torchferry.core import origin
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.patching import patched
-from torchferry.core.result import Journal
 
 TENSOR_TYPES = [f"{kind}Tensor" for kind in ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")]
 _REPAIR = "There is no GPU here, so what the code puts on one stays on the CPU."
@@ -39,35 +39,35 @@ def _is_gpu(value: Any) -> bool:
 
 
 class _Redirect(TorchFunctionMode):
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, diagnostics: Diagnostics) -> None:
         super().__init__()
-        self.journal = journal
+        self.diagnostics = diagnostics
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
         moves = name in ("to", "_parse_to")
         if name in ("cuda", "pin_memory"):
-            self.journal.repair(_REPAIR)
+            self.diagnostics.repair(_REPAIR)
             return args[0]
         if _is_gpu(kwargs.get("device")) or type(kwargs.get("device")) is int:
-            self.journal.repair(_REPAIR)
+            self.diagnostics.repair(_REPAIR)
             kwargs["device"] = "cpu"
         if moves and any(_is_gpu(arg) or type(arg) is int for arg in args):
-            self.journal.repair(_REPAIR)
+            self.diagnostics.repair(_REPAIR)
             args = ["cpu" if _is_gpu(arg) or type(arg) is int else arg for arg in args]
         if name == "type" and args[1:] and isinstance(args[1], str | type) and "torch.cuda." in str(args[1]):
-            self.journal.repair(_REPAIR)
+            self.diagnostics.repair(_REPAIR)
             args = [args[0], "torch." + re.findall(r"\w+Tensor", str(args[1]))[0], *args[2:]]
         return function(*args, **kwargs)
 
 
-def redirected(journal: Journal) -> contextlib.AbstractContextManager[Any]:
+def redirected(diagnostics: Diagnostics) -> contextlib.AbstractContextManager[Any]:
     """Inside the block, tensors that are sent to a GPU stay on the CPU."""
-    return contextlib.nullcontext() if torch.cuda.is_available() else _Redirect(journal)
+    return contextlib.nullcontext() if torch.cuda.is_available() else _Redirect(diagnostics)
 
 
 @contextlib.contextmanager
-def without_gpu(journal: Journal) -> Iterator[None]:
+def without_gpu(diagnostics: Diagnostics) -> Iterator[None]:
     """The parts of `torch.cuda` that old code uses without asking whether there is a GPU."""
     if torch.cuda.is_available():
         yield
@@ -78,7 +78,7 @@ def without_gpu(journal: Journal) -> Iterator[None]:
         def call(*args: Any, **kwargs: Any) -> Any:
             if not origin.called_by_user():
                 return original(*args, **kwargs)
-            journal.repair(_REPAIR)
+            diagnostics.repair(_REPAIR)
             return answer
 
         return call
@@ -88,7 +88,7 @@ def without_gpu(journal: Journal) -> Iterator[None]:
             raise AttributeError(f"module 'torch.cuda' has no attribute '{name}'")
         if not origin.called_by_user():
             return on_gpu[name]
-        journal.repair(_REPAIR)
+        diagnostics.repair(_REPAIR)
         return getattr(torch, name)
 
     def restore_location(storage: Any, location: str) -> Any:

@@ -17,13 +17,13 @@ from pathlib import Path
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
-from torchferry.compat import moved
+from torchferry.compat import moved_names
 from torchferry.compat.kernels import Kernels
-from torchferry.compat.standins import StandIn
+from torchferry.compat.stubs import StandIn
 from torchferry.core import origin
-from torchferry.core.errors import ConversionError, MismatchError, UsageError, shorten
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import ConversionError, MismatchError, UsageError, list_briefly
 from torchferry.core.patching import patched
-from torchferry.core.result import Journal
 
 _CATCH_ALL = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 
@@ -31,11 +31,11 @@ _CATCH_ALL = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"
 class Imports:
     """Nothing that it supplies enters `sys.modules`, so other libraries still find such a package absent."""
 
-    def __init__(self, journal: Journal, kernels: Kernels) -> None:
-        self.journal, self.kernels = journal, kernels
+    def __init__(self, diagnostics: Diagnostics, kernels: Kernels) -> None:
+        self.diagnostics, self.kernels = diagnostics, kernels
         #: Called with a module of that name as soon as it is loaded. Each may enter patches on the stack.
         self.on_load: dict[str, Callable[[ModuleType, contextlib.ExitStack], None]] = dict.fromkeys(
-            moved.NAMES, self._keep_old_names
+            moved_names.NAMES, self._keep_old_names
         )
         self.on_load["torch.utils.cpp_extension"] = self._survive_failed_builds
         self._stood_in: dict[str, None] = {}
@@ -61,7 +61,7 @@ class Imports:
             return
         yield from (f"A likely cause: {_submodule_advice(folder)}" for folder in self._empty)
         if self._stood_in:
-            yield f"These are not installed, which may be the cause: {shorten(self._stood_in)}."
+            yield f"These are not installed, which may be the cause: {list_briefly(self._stood_in)}."
 
     def notice_loaded(self) -> None:
         for name in [name for name in self.on_load if name in sys.modules]:
@@ -72,7 +72,7 @@ class Imports:
         current = vars(module).get("__getattr__")
 
         def old_name(name: str) -> Any:
-            if name in moved.NAMES[module.__name__] and origin.called_by_user():
+            if name in moved_names.NAMES[module.__name__] and origin.called_by_user():
                 return self._moved(module.__name__, name)
             if current is None:
                 raise AttributeError(f"module '{module.__name__}' has no attribute '{name}'")
@@ -88,7 +88,7 @@ class Imports:
                 except Exception:  # there is no compiler or no CUDA, which shows in many ways
                     if not _escapes(sys._getframe(1)):
                         raise
-                self.journal.repair(f"Stood in for the extension '{name}', which cannot be built here.")
+                self.diagnostics.repair(f"Stood in for the extension '{name}', which cannot be built here.")
                 return StandIn(name, name, self.kernels.supply)
 
             return load
@@ -97,8 +97,8 @@ class Imports:
             stack.enter_context(patched(module, name, tolerant(getattr(module, name))))
 
     def _moved(self, module: str, name: str) -> Any:
-        value = moved.lookup(module, name)
-        self.journal.repair(f"Supplied {module}.{name}, which its library has moved or removed.")
+        value = moved_names.lookup(module, name)
+        self.diagnostics.repair(f"Supplied {module}.{name}, which its library has moved or removed.")
         return value
 
     def _call(self, name: str, package: str | None = None) -> Any:
@@ -111,7 +111,7 @@ class Imports:
 
     def _statement(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         frame = sys._getframe(1)
-        if threading.get_ident() != self._thread or not origin.is_users(frame.f_code.co_filename):
+        if threading.get_ident() != self._thread or not origin.is_user_code(frame.f_code.co_filename):
             return self._import(name, globals, locals, fromlist, level)
         try:
             module = self._import(name, globals, locals, fromlist, level)
@@ -130,15 +130,15 @@ class Imports:
 
     def _missing_module(self, full: str, missing: str, fromlist: Sequence[str], frame: FrameType) -> Any:
         replacement: Any
-        if new := moved.new_name(full):
+        if new := moved_names.new_name(full):
             replacement = self._import_module(new)
-            self.journal.repair(f"Imported {new} for {full}, its old name.")
-        elif full in moved.NAMES and missing != full.partition(".")[0]:
-            replacement = SimpleNamespace(**{name: moved.lookup(full, name) for name in moved.NAMES[full]})
-            self.journal.repair(f"Supplied {full}, which its library has removed.")
+            self.diagnostics.repair(f"Imported {new} for {full}, its old name.")
+        elif full in moved_names.NAMES and missing != full.partition(".")[0]:
+            replacement = SimpleNamespace(**{name: moved_names.lookup(full, name) for name in moved_names.NAMES[full]})
+            self.diagnostics.repair(f"Supplied {full}, which its library has removed.")
         elif folder := _empty_folder(missing):
             if _escapes(frame):
-                raise UsageError(f"Cannot import {full}: {_submodule_advice(folder)}", origin.calling())
+                raise UsageError(f"Cannot import {full}: {_submodule_advice(folder)}", origin.of_caller())
             self._empty[folder] = None
             return None
         elif (replacement := self._stand_in(full, missing, frame)) is None:
@@ -160,7 +160,7 @@ class Imports:
         """For `from module import name`, where the name is a removed function or an extension that was never built."""
         if not fromlist or "*" in fromlist:
             return module
-        old = moved.NAMES.get(module.__name__, {})
+        old = moved_names.NAMES.get(module.__name__, {})
         supplied = {}
         may_lack = hasattr(module, "__path__") or origin.is_installed(getattr(module, "__file__", None) or "")
         for name in fromlist:
@@ -171,7 +171,7 @@ class Imports:
                 supplied[name] = self._moved(module.__name__, name)
             elif folder := _empty_folder(full):
                 if _escapes(frame):
-                    raise UsageError(f"Cannot import {full}: {_submodule_advice(folder)}", origin.calling())
+                    raise UsageError(f"Cannot import {full}: {_submodule_advice(folder)}", origin.of_caller())
                 self._empty[folder] = None
             elif may_lack and (stand_in := self._stand_in(full, full, frame)) is not None:
                 supplied[name] = self.kernels.supply(full) or stand_in
@@ -187,7 +187,9 @@ class Imports:
             if not _escapes(frame):
                 return None
             self._stood_in[missing] = None
-            self.journal.repair(f"Stood in for '{missing}', which is not installed and which inference does not use.")
+            self.diagnostics.repair(
+                f"Stood in for '{missing}', which is not installed and which inference does not use."
+            )
         return StandIn(full, missing, self.kernels.supply)
 
 
@@ -228,8 +230,10 @@ def _spans(statements: Sequence[ast.AST], line: int) -> bool:
 def _escapes(importer: FrameType) -> bool:
     """Whether an ImportError here would reach us, with no handler in the user's code to swallow it."""
     frame: FrameType | None = importer
-    while frame is not None and (frame.f_code.co_filename == __file__ or not origin.is_ours(frame.f_code.co_filename)):
-        if origin.is_users(frame.f_code.co_filename):
+    while frame is not None and (
+        frame.f_code.co_filename == __file__ or not origin.is_own_code(frame.f_code.co_filename)
+    ):
+        if origin.is_user_code(frame.f_code.co_filename):
             for node in ast.walk(_tree(frame)):
                 if isinstance(node, ast.Try | ast.With) and _spans(node.body, frame.f_lineno) and _swallows(node):
                     return False

@@ -14,9 +14,9 @@ from torch.utils import _pytree as pytree
 
 from torchferry.compat import deformable
 from torchferry.core import origin
-from torchferry.core.errors import ConversionError, UsageError, describe
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import ConversionError, UsageError, describe_exception
 from torchferry.core.patching import patched
-from torchferry.core.result import Journal
 
 Equivalent = TypeVar("Equivalent", bound=Callable[..., Any])
 
@@ -78,7 +78,9 @@ class Kernel:
             result = self.original(*args, **kwargs)
         except Exception as error:  # most often it was built for a GPU only, or not at all
             self.original = None
-            self.owner.journal.warn(f"{self.name} does not run here, so its equivalent is unchecked. {describe(error)}")
+            self.owner.diagnostics.warn(
+                f"{self.name} does not run here, so its equivalent is unchecked. {describe_exception(error)}"
+            )
             return self.run_equivalent(args, kwargs)
         self._checked = True
         self._compare((result, list(args), kwargs), (self.run_equivalent(*copies), *copies))
@@ -87,9 +89,9 @@ class Kernel:
     def run_equivalent(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         assert self.equivalent is not None
         if self.original is None:
-            self.owner.journal.repair(f"Supplied {self.name} in plain PyTorch, as no build of it runs here.")
+            self.owner.diagnostics.repair(f"Supplied {self.name} in plain PyTorch, as no build of it runs here.")
         else:
-            self.owner.journal.repair(f"Replaced {self.name} with its PyTorch equivalent.")
+            self.owner.diagnostics.repair(f"Replaced {self.name} with its PyTorch equivalent.")
         return self.equivalent(*self.operands(args), **kwargs)
 
     def _compare(self, truth: Any, ours: Any) -> None:
@@ -110,7 +112,7 @@ class Kernel:
                     fault = f"they differ by {error:.3g}"
         if fault:
             message = f"The equivalent of {self.name} does not match the original: {fault}."
-            raise ConversionError(message, origin.calling(), "Correct the function in the plugin.")
+            raise ConversionError(message, origin.of_caller(), "Correct the function in the plugin.")
 
 
 def _epsilon(tensor: torch.Tensor) -> float:
@@ -126,8 +128,8 @@ def _matches(name: str, wanted: str) -> bool:
 class Kernels:
     """The kernels of one job."""
 
-    def __init__(self, journal: Journal, keep_ops: Sequence[str]) -> None:
-        self.journal, self.keep_ops = journal, list(keep_ops)
+    def __init__(self, diagnostics: Diagnostics, keep_ops: Sequence[str]) -> None:
+        self.diagnostics, self.keep_ops = diagnostics, list(keep_ops)
         #: Set while a recording or a check wants to see each call.
         self.interceptor: Callable[[Kernel, Sequence[Any], dict[str, Any]], Any] | None = None
         self._plugins = dict(_registered)
@@ -167,7 +169,7 @@ class Kernels:
     def supply(self, path: str) -> Any:
         """What we have for a name in a module that is missing."""
         if found := _mmcv_op(path):
-            self.journal.repair(f"Supplied {path} in plain PyTorch, as mmcv is not installed.")
+            self.diagnostics.repair(f"Supplied {path} in plain PyTorch, as mmcv is not installed.")
             return found
         return self._kernel(path, None) if self.equivalent(path) else None
 

@@ -13,21 +13,21 @@ import torch
 from torchferry.compat import devices
 from torchferry.compat.imports import Imports
 from torchferry.compat.kernels import Kernels
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError
 from torchferry.core.patching import LOCK, patched
-from torchferry.core.result import Journal
 
 
 class Compat:
-    def __init__(self, journal: Journal, keep_ops: Sequence[str] = ()) -> None:
-        self.journal = journal
-        self.kernels = Kernels(journal, keep_ops)
-        self._imports = Imports(journal, self.kernels)
+    def __init__(self, diagnostics: Diagnostics, keep_ops: Sequence[str] = ()) -> None:
+        self.diagnostics = diagnostics
+        self.kernels = Kernels(diagnostics, keep_ops)
+        self._imports = Imports(diagnostics, self.kernels)
         self._redirect_runs = False
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Compat]:
-        with LOCK, self.kernels.active(), self._imports.active(), devices.without_gpu(self.journal):
+        with LOCK, self.kernels.active(), self._imports.active(), devices.without_gpu(self.diagnostics):
             try:
                 yield self
             except ConversionError as error:
@@ -42,7 +42,7 @@ class Compat:
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """For importing and building a model."""
-        with devices.redirected(self.journal):
+        with devices.redirected(self.diagnostics):
             yield
         self.kernels.install()
 
@@ -53,7 +53,7 @@ class Compat:
             stack.enter_context(devices.full_precision())
             stack.enter_context(patched(torch, "cond", _plain_cond))
             if self._redirect_runs:
-                stack.enter_context(devices.redirected(self.journal))
+                stack.enter_context(devices.redirected(self.diagnostics))
             if "torch._dynamo" in sys.modules:  # otherwise nothing can have been compiled
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield

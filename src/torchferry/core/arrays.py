@@ -8,7 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from torchferry.core.errors import UsageError, describe
+from torchferry.core.errors import UsageError, describe_exception
+
+#: The inputs of one call, by name.
+Feed = dict[str, np.ndarray]
+#: The outputs of one call, by name.
+Outputs = dict[str, np.ndarray]
 
 
 def read(path: Path, hint: str | None = None) -> dict[str, np.ndarray]:
@@ -16,7 +21,7 @@ def read(path: Path, hint: str | None = None) -> dict[str, np.ndarray]:
         with np.load(path, allow_pickle=False) as archive:
             return dict(archive)
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise UsageError(f"Cannot read {path} as a .npz. {describe(error)}", hint=hint) from error
+        raise UsageError(f"Cannot read {path} as a .npz. {describe_exception(error)}", hint=hint) from error
 
 
 def write(path: Path, arrays: Mapping[str, np.ndarray], compressed: bool = False) -> None:

@@ -40,21 +40,25 @@ class MismatchError(ConversionError):
     first_wrong: Mapping[str, Any] | None = None
 
 
+class InputRejected(Exception):
+    """The reference itself fails on an input. Its exception is the cause."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A hint for a name that is not among the known ones."""
     names = list(known)
     if near := difflib.get_close_matches(name, names, n=1, cutoff=0.5):
         return f"Did you mean '{near[0]}'?"
-    return f"Choose from: {shorten(names, 12)}." if names else "There are none to choose from."
+    return f"Choose from: {list_briefly(names, 12)}." if names else "There are none to choose from."
 
 
-def shorten(names: Iterable[str], most: int = 5) -> str:
+def list_briefly(names: Iterable[str], most: int = 5) -> str:
     listed = list(names)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
 
 
-def describe(error: BaseException) -> str:
+def describe_exception(error: BaseException) -> str:
     """Another library's exception, cut to a few lines."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__

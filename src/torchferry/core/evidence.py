@@ -22,7 +22,7 @@ class Check(TypedDict):
 
 
 @dataclass
-class Step:
+class Activation:
     """One tensor in a run. `parents` are the places, in the same list, of the steps that it was computed from."""
 
     array: np.ndarray
@@ -36,7 +36,7 @@ class Step:
 
 
 @dataclass
-class Layer:
+class LayerComparison:
     """A step of the reference beside its counterpart in the file. The error is a share of the step's scale."""
 
     module: str
@@ -46,7 +46,7 @@ class Layer:
     is_right: bool
 
 
-class Parting(TypedDict):
+class Divergence(TypedDict):
     """Where the values of a file and its reference first part. There are several modules where the file fuses them."""
 
     modules: list[str]
@@ -65,6 +65,6 @@ class Evidence:
     checks: list[Check] = field(default_factory=list)
     #: The probe that the rest is from: the one that failed, or else the example.
     probe: str | None = None
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[LayerComparison] = field(default_factory=list)
     #: For each output, the reference's array and the file's.
     outputs: dict[str, tuple[Any, Any]] = field(default_factory=dict)

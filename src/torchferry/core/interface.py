@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
-from torchferry.core.errors import UsageError, describe
+from torchferry.core.errors import UsageError, describe_exception
 
 METADATA_KEY = "torchferry"
 METADATA_VERSION = 1
@@ -32,7 +32,7 @@ class Limit(TypedDict):
     where: NotRequired[str]
 
 
-class Narrowing(TypedDict):
+class QuantizationError(TypedDict):
     """For a file in fp16 or int8: how far it is from the float one, and how far it was allowed to be."""
 
     kind: str
@@ -59,7 +59,7 @@ class Interface:
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     #: Why running it here proves less than it seems to.
     caveat: str | None = None
-    precision: Narrowing | None = None
+    precision: QuantizationError | None = None
 
     @property
     def to_file(self) -> Sequence[int]:
@@ -71,7 +71,7 @@ class Interface:
         return TO_NCHW if self.channels_last else range(4)
 
 
-def permuted(ports: Sequence[Port], order: Sequence[int]) -> list[Port]:
+def permute_ports(ports: Sequence[Port], order: Sequence[int]) -> list[Port]:
     """Those of four axes with their axes in this order."""
     return [
         port | {"shape": [port["shape"][axis] for axis in order]} if len(port["shape"]) == 4 else port for port in ports
@@ -114,7 +114,11 @@ def read_interface(inputs: list[Port], outputs: list[Port], metadata: str | None
         limits = [Limit(text=limit["text"], condition=limit["condition"]) for limit in stored["valid_for"]]
         hints = dict(stored.get("image", {})), list(map(str, stored.get("labels", ())))
         last, narrow = bool(stored.get("channels_last")), stored.get("precision")
-        facts = Narrowing(kind=narrow["kind"], error=narrow["error"], max_error=narrow["max_error"]) if narrow else None
+        facts = (
+            QuantizationError(kind=narrow["kind"], error=narrow["error"], max_error=narrow["max_error"])
+            if narrow
+            else None
+        )
         return Interface(next(ends), next(ends), limits, stored.get("verified"), last, *hints, precision=facts)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UsageError(f"The torchferry metadata in {file} is damaged: {describe(error)}") from error
+        raise UsageError(f"The torchferry metadata in {file} is damaged: {describe_exception(error)}") from error

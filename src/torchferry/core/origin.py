@@ -39,7 +39,7 @@ class Origin:
         return f"{self.place}:  {self.source}" if self.source else self.place
 
 
-def is_ours(file: str) -> bool:
+def is_own_code(file: str) -> bool:
     return file.startswith(_PACKAGE)
 
 
@@ -52,9 +52,9 @@ def is_installed(file: str) -> bool:
 
 
 @functools.cache
-def is_users(file: str) -> bool:
+def is_user_code(file: str) -> bool:
     """Whether the file is model code, and not part of Python, torch, NumPy or torchferry."""
-    if is_ours(file) or file.startswith(_frameworks()):
+    if is_own_code(file) or file.startswith(_frameworks()):
         return False
     return not file.startswith((_STANDARD, "<frozen")) or "site-packages" in file
 
@@ -68,7 +68,7 @@ def _frameworks() -> tuple[str, ...]:
     return tuple(os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin)
 
 
-def calling(stop: FrameType | None = None, module: str = "") -> Origin | None:
+def of_caller(stop: FrameType | None = None, module: str = "") -> Origin | None:
     """The innermost line of model code on the stack, looking no further out than `stop`.
 
     Within one module call, the user's own line goes before that of a library function which it calls.
@@ -76,7 +76,7 @@ def calling(stop: FrameType | None = None, module: str = "") -> Origin | None:
     frame: FrameType | None = sys._getframe(1)
     found: FrameType | None = None
     while frame is not None and frame is not stop and not (found and frame.f_code.co_name == "_call_impl"):
-        if is_users(file := frame.f_code.co_filename):
+        if is_user_code(file := frame.f_code.co_filename):
             found = found if found and is_installed(file) else frame
             if not is_installed(file):
                 break
@@ -84,14 +84,14 @@ def calling(stop: FrameType | None = None, module: str = "") -> Origin | None:
     return Origin(found.f_code.co_filename, found.f_lineno, found.f_code.co_qualname, module) if found else None
 
 
-def raising(error: BaseException) -> Origin | None:
+def of_exception(error: BaseException) -> Origin | None:
     """The innermost line of the user's code that the exception passed through."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if is_users(frame.f_code.co_filename):
+        if is_user_code(frame.f_code.co_filename):
             return Origin(frame.f_code.co_filename, line, frame.f_code.co_qualname)
     return None
 
 
 def called_by_user() -> bool:
     """Whether the function that asks was itself called directly by the user's code."""
-    return is_users(sys._getframe(2).f_code.co_filename)
+    return is_user_code(sys._getframe(2).f_code.co_filename)

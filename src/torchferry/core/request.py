@@ -11,7 +11,7 @@ FilePath = str | os.PathLike[str]
 
 
 @dataclass
-class Source:
+class ModelOptions:
     """A model, and all that is needed to build it."""
 
     model: Any
@@ -37,7 +37,7 @@ class Arguments:
 
 
 @dataclass
-class Example:
+class InputOptions:
     """The user's inputs, and what they say about them."""
 
     inputs: Any = None

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchferry.core import staging
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
-from torchferry.core.result import Journal
-from torchferry.precision.request import Precision
-from torchferry.runners.runner import Runner
+from torchferry.quantize.settings import QuantizationSettings
+from torchferry.runtimes.runner import Runner
 from torchferry.targets.backend import Backend
 from torchferry.verification import cases
 from torchferry.verification.verifier import Verifier
@@ -26,7 +26,7 @@ class Order:
     accept_limits: bool = False
     keep_unverified: bool = False
     cases: Path | None = None
-    precision: Precision | None = None
+    precision: QuantizationSettings | None = None
 
     def __post_init__(self) -> None:
         if self.precision and (self.cases or self.keep_unverified):
@@ -38,16 +38,16 @@ class Delivery:
     order: Order
     stage: Path
     runner: Runner
-    journal: Journal
+    diagnostics: Diagnostics
     keep_cases: Callable[[Verifier | None], None]
 
 
 @contextlib.contextmanager
-def prepared(order: Order, journal: Journal) -> Iterator[Delivery]:
+def prepared(order: Order, diagnostics: Diagnostics) -> Iterator[Delivery]:
     """The runtime starts now, and loads while the caller records."""
     with (
-        cases.keeping(order.cases, journal) as keep_cases,
+        cases.keeping(order.cases, diagnostics) as keep_cases,
         staging.staged(order.path, order.backend.is_folder) as stage,
         Runner(order.backend.runtime) as runner,
     ):
-        yield Delivery(order, stage, runner, journal, keep_cases)
+        yield Delivery(order, stage, runner, diagnostics, keep_cases)

@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
-from torchferry.core.outcomes import Diagnosis, Item
-from torchferry.core.result import Journal
+from torchferry.core.job_results import Diagnosis, Item
 from torchferry.doctor import packages
-from torchferry.runners import runtimes
+from torchferry.runtimes import runtime as runtimes
 
 _PATIENCE = 300  # seconds for one child
 #: The package that each target needs. Caffe2's is in an environment of its own.
@@ -42,10 +42,10 @@ def _child(*arguments: str) -> dict[str, Any]:
     return dict(json.loads(done.stdout.splitlines()[-1]))
 
 
-def diagnose(file: Path | None, journal: Journal) -> Diagnosis:
+def diagnose(file: Path | None, diagnostics: Diagnostics) -> Diagnosis:
     wanted, present, modules = file and _ir_version(file), packages.installed(), packages.NEEDED | packages.OPTIONAL
     builds = {name: packages.builds_of(name, present) for name in modules}
-    journal.stage("Trying packages and targets")
+    diagnostics.stage("Trying packages and targets")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         imports = {
             name: pool.submit(_child, "-c", f"import {modules[name]}; print('{{}}')")

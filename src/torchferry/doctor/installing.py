@@ -7,9 +7,9 @@ import shutil
 import subprocess
 
 from torchferry.core import staging
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError
-from torchferry.core.result import Journal
-from torchferry.runners import runtimes
+from torchferry.runtimes import runtime as runtimes
 
 _BESIDE = ["protobuf<3.21", "numpy<1.24", "future", "six"]
 
@@ -18,7 +18,7 @@ def _first(*programs: str | None) -> str | None:
     return next(filter(None, map(shutil.which, filter(None, programs))), None)
 
 
-def install_caffe2(journal: Journal) -> None:
+def install_caffe2(diagnostics: Diagnostics) -> None:
     """An environment cannot be moved, so it is built in its place, and marked as ready last of all."""
     home = runtimes.caffe2_home()
     if (
@@ -34,7 +34,7 @@ def install_caffe2(journal: Journal) -> None:
             "Caffe2 needs Python 3.8 or 3.9, and there is neither that nor a conda tool on the PATH.",
             hint="Install micromamba, mamba or conda, or else Python 3.9, and run this again.",
         )
-    journal.stage(f"Building {home}")
+    diagnostics.stage(f"Building {home}")
     complaints = []
     for build in [_with_conda] * bool(conda) + [_with_pip] * bool(old):
         with staging.writing(home):

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from torchferry.core.outcomes import Item
+from torchferry.core.job_results import Item
 
 #: Each package with its module.
 NEEDED = {

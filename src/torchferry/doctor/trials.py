@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 
 import torchferry
-from torchferry.runners import runtimes
-from torchferry.runners.runner import Runner
+from torchferry.runtimes import runtime as runtimes
+from torchferry.runtimes.runner import Runner
 
 
 def _tiny(folder: Path, opset: int = 13, ir_version: int = 4) -> Path:

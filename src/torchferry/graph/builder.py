@@ -18,7 +18,7 @@ Made = dict[Hashable, Sequence[Value]]
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
-def known(value: Value | None) -> np.ndarray | None:
+def constant_value(value: Value | None) -> np.ndarray | None:
     """The content of a constant."""
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
@@ -78,7 +78,7 @@ class Builder:
         operands = [
             x if x is None or (array := _small(x)) is None else (x.dtype, array.shape, array.tobytes()) for x in inputs
         ]
-        key = (self.anchor.graph, op_type, *operands, operators.frozen(attrs), count)
+        key = (self.anchor.graph, op_type, *operands, operators.hashable_attributes(attrs), count)
         if key in self._made and not op_type.startswith(_RANDOM):
             return self._made[key]
         self.anchor.prepend(node := self.like_anchor(op_type, inputs, attrs, count))
@@ -87,7 +87,7 @@ class Builder:
             for output, (dtype, shape) in zip(node.outputs, operators.infer(op_type, described, attrs, count, opset)):
                 output.type = None if dtype is None else ir.TensorType(dtype)
                 output.shape = None if shape is None else ir.Shape(shape)
-        if op_type in ("Reshape", "Expand", "ConstantOfShape") and inputs[-1] and known(inputs[-1]) is None:
+        if op_type in ("Reshape", "Expand", "ConstantOfShape") and inputs[-1] and constant_value(inputs[-1]) is None:
             _shape_from_sizes(node.outputs[0], op_type, inputs)
         self._made[key] = node.outputs
         return node.outputs
@@ -126,7 +126,7 @@ class Builder:
 
 def entries(vector: Value) -> list[Any] | None:
     """The numbers of a vector where they are known, a value of one element where there is one, and else None."""
-    if (array := known(vector)) is not None:
+    if (array := constant_value(vector)) is not None:
         return list(array.reshape(-1).tolist())
     producer = vector.producer()
     if producer is not None and producer.op_type == "Concat":
@@ -143,10 +143,10 @@ def elements(op: Builder, vector: Value) -> list[Any] | None:
     return found and [op.Gather(vector, [index]) if entry is None else entry for index, entry in enumerate(found)]
 
 
-def measured(size: Any) -> tuple[Value, int] | None:
+def shape_source(size: Any) -> tuple[Value, int] | None:
     """The tensor and the axis, if a vector of one element was read off a shape."""
     node = size.producer() if isinstance(size, Value) else None
-    index = known(node.inputs[1]) if node and node.op_type == "Gather" else None
+    index = constant_value(node.inputs[1]) if node and node.op_type == "Gather" else None
     if node and index is not None and node.inputs[0]:
         node = node.inputs[0].producer()
     if node is None or node.op_type != "Shape" or (x := node.inputs[0]) is None or x.shape is None:
@@ -180,7 +180,7 @@ def _shape_from_sizes(result: Value, op_type: str, inputs: Sequence[Any]) -> Non
         if isinstance(sizes[axis], int) and sizes[axis] == 1:
             dims[axis] = old
     if op_type != "Expand":
-        for axis, found in enumerate(map(measured, sizes)):
+        for axis, found in enumerate(map(shape_source, sizes)):
             dims[axis] = found[0].shape[found[1]] if found and found[0].shape else dims[axis]
     result.shape = ir.Shape(dims)
 
@@ -192,8 +192,8 @@ def _folded(op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any])
             return np.array(dims, np.int64) if op_type == "Shape" else np.array(np.array(dims, np.int64).prod())
     if not inputs or any(value is not None and value.const_value is None for value in inputs):
         return None
-    return folding.fold(op_type, [known(value) for value in inputs], attrs)
+    return folding.fold(op_type, [constant_value(value) for value in inputs], attrs)
 
 
 def _small(value: Value) -> np.ndarray | None:
-    return known(value) if value.const_value is not None and value.const_value.size <= 16 else None
+    return constant_value(value) if value.const_value is not None and value.const_value.size <= 16 else None

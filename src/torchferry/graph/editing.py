@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from torchferry.graph.builder import Value, known
+from torchferry.graph.builder import Value, constant_value
 
 
 def replace(node: ir.Node, results: Sequence[Value | None], keep_types: bool = True) -> None:
@@ -38,7 +38,7 @@ def _better(old: ir.Shape | None, new: ir.Shape | None) -> ir.Shape | None:
     return ir.Shape([b if isinstance(b, int) and not isinstance(a, int) else a for a, b in zip(old, new)])
 
 
-def tidy(model: ir.Model) -> None:
+def clean_up(model: ir.Model) -> None:
     """Drops what is unused, stores each constant once, and gives every node and value a name of its own."""
     common.RemoveUnusedNodesPass()(model)
     _gather_constants(model.graph)
@@ -54,7 +54,11 @@ def _gather_constants(graph: ir.Graph) -> None:
         for index, value in enumerate(node.inputs):
             if value is None or value.const_value is None or value.is_graph_input():
                 continue
-            if value.const_value.size <= 64 and value.graph in (None, graph) and (array := known(value)) is not None:
+            if (
+                value.const_value.size <= 64
+                and value.graph in (None, graph)
+                and (array := constant_value(value)) is not None
+            ):
                 value = small.setdefault((value.dtype, array.shape, array.tobytes()), value)
                 node.replace_input_with(index, value)
             if value.producer() is None and not value.is_initializer():

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
-from torchferry.core import ceilings
-from torchferry.core.errors import ConversionError, UsageError, describe
+from torchferry.core import resource_limits
+from torchferry.core.errors import ConversionError, UsageError, describe_exception
 from torchferry.core.interface import METADATA_KEY, Interface, Port, read_interface
 from torchferry.graph.builder import shape_of
 from torchferry.graph.operators import schema
@@ -44,7 +44,7 @@ def read(path: Path) -> ir.Model:
         raise UsageError(f"{path} is not an ONNX file, or it is truncated.") from error
     if not model.graph.outputs or not model.opset_imports:
         raise UsageError(f"{path} is not an ONNX file, or it is truncated: it holds no graph with outputs.")
-    ceilings.check_nodes(len(model.graph), path)
+    resource_limits.check_nodes(len(model.graph), path)
     for tensor in _tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
             _check_weights_file(tensor, path)
@@ -92,7 +92,7 @@ def _check_weights_file(tensor: ir.ExternalTensor, path: Path) -> None:
         raise UsageError(f"The weights file of {path}, {tensor.location}, is truncated.")
 
 
-def prepared(model: ir.Model) -> ir.Model:
+def normalize(model: ir.Model) -> ir.Model:
     """Ready for rewriting: no local functions, weights that are no inputs, and shapes that are fresh."""
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
@@ -103,7 +103,7 @@ def prepared(model: ir.Model) -> ir.Model:
         try:
             model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), _OLDEST))
         except RuntimeError as error:
-            raise ConversionError(f"This file's opset is too old to be read. {describe(error)}") from error
+            raise ConversionError(f"This file's opset is too old to be read. {describe_exception(error)}") from error
     if model.functions:
         common.InlinePass()(model)
     common.RemoveUnusedNodesPass()(model)

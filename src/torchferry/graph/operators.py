@@ -78,11 +78,11 @@ def attribute_values(node: ir.Node) -> dict[str, Any]:
     }
 
 
-def frozen(value: Any) -> Hashable:
+def hashable_attributes(value: Any) -> Hashable:
     if isinstance(value, dict):
-        return tuple((name, frozen(item)) for name, item in sorted(value.items()))
+        return tuple((name, hashable_attributes(item)) for name, item in sorted(value.items()))
     if isinstance(value, list | tuple):
-        return tuple(map(frozen, value))
+        return tuple(map(hashable_attributes, value))
     return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
 
 

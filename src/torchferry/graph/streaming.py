@@ -37,7 +37,7 @@ def _without(model: ir.Model, weights: list[ir.Value]) -> onnx.ModelProto:
     return proto
 
 
-def outline(model: ir.Model) -> onnx.ModelProto:
+def without_weights(model: ir.Model) -> onnx.ModelProto:
     """With its large weights as inputs, which is all that the checker needs."""
     proto, declared = _without(model, weights := _weights(model)), set(model.graph.inputs)
     for value in (value for value in weights if value not in declared):

@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from torchferry.core.errors import UsageError, shorten, suggest
+from torchferry.core.errors import UsageError, list_briefly, suggest
 from torchferry.graph import builder, editing
-from torchferry.graph.builder import Value, known
+from torchferry.graph.builder import Value, constant_value
 
 
 def nodes(graph: ir.Graph, selector: str) -> list[ir.Node]:
@@ -44,7 +44,7 @@ def tensor(graph: ir.Graph, name: str) -> Value:
 
 def bypass(node: ir.Node) -> None:
     """What read the node's first result reads its first input that is no constant."""
-    source = next((value for value in node.inputs if value and known(value) is None), None)
+    source = next((value for value in node.inputs if value and constant_value(value) is None), None)
     if source is None or any(output.uses() or output.is_graph_output() for output in node.outputs[1:]):
         raise UsageError(
             f"The node '{node.name}' cannot be removed: no single input can stand for its results.",
@@ -85,7 +85,7 @@ def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     graph.inputs.extend([*fed, *kept])
     common.RemoveUnusedNodesPass()(model)
     if idle := [value.name or "" for value in fed if not value.uses()]:
-        raise UsageError(f"No output depends on {shorten(idle)}.")
+        raise UsageError(f"No output depends on {list_briefly(idle)}.")
     for value in kept:
         if not value.uses() and not value.is_graph_output():
             graph.inputs.remove(value)
@@ -132,7 +132,12 @@ def free_reshapes(graph: ir.Graph, sources: Sequence[Value]) -> None:
             continue
         reached.update(node.outputs)
         shape = node.outputs[0].shape
-        if node.op_type != "Reshape" or (wanted := known(node.inputs[1])) is None or not shape or not shape.is_static():
+        if (
+            node.op_type != "Reshape"
+            or (wanted := constant_value(node.inputs[1])) is None
+            or not shape
+            or not shape.is_static()
+        ):
             continue
         source = node.inputs[0] and node.inputs[0].shape
         keeps_rows = isinstance(source, ir.Shape) and len(source) > 0 and source[0] == shape[0]

@@ -4,10 +4,9 @@ from torchferry.lower import (  # noqa: F401  Importing them registers their rul
     arithmetic,
     attention,
     convolution,
-    custom,
+    custom_nodes,
     einsum,
     elementary,
-    imported,
     indexing,
     layers,
     movement,
@@ -18,8 +17,9 @@ from torchferry.lower import (  # noqa: F401  Importing them registers their rul
     resize,
     sampling,
     signals,
+    upgrades,
 )
 from torchferry.lower.legaliser import legalise
-from torchferry.lower.target import Engine, Target
+from torchferry.lower.target import EngineTarget, OpsetTarget
 
-__all__ = ["Engine", "Target", "legalise"]
+__all__ = ["EngineTarget", "OpsetTarget", "legalise"]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.graph.builder import Value, known
-from torchferry.lower.rules import Lowering, T, decomposes, lowers
+from torchferry.graph.builder import Value, constant_value
+from torchferry.lower.rules import LoweringBuilder, T, decomposes, lowers
 
 
 def is_float(x: Value) -> bool:
@@ -16,36 +16,36 @@ def is_float(x: Value) -> bool:
 
 
 @lowers("Equal", before=11)
-def equal(op: Lowering, a: Value, b: Value) -> Value | None:
+def equal(op: LoweringBuilder, a: Value, b: Value) -> Value | None:
     if not is_float(a):
         return None
-    may_be_nan = [x for x in (a, b) if (fixed := known(x)) is None or np.isnan(fixed).any()]
+    may_be_nan = [x for x in (a, b) if (fixed := constant_value(x)) is None or np.isnan(fixed).any()]
     unequal = [op.Less(a, b), op.Greater(a, b), *(op.IsNaN(op.cast(x, T.FLOAT)) for x in may_be_nan)]
     return op.Not(functools.reduce(op.Or, unequal))
 
 
 @decomposes("LessOrEqual", "GreaterOrEqual", before=12)
-def or_equal(op: Lowering, a: Value, b: Value) -> Value:
+def or_equal(op: LoweringBuilder, a: Value, b: Value) -> Value:
     a, b = (a, b) if op.op_type == "LessOrEqual" else (b, a)
     return op.Or(op.Less(a, b), op.Equal(a, b)) if is_float(a) else op.Not(op.Greater(a, b))
 
 
 @lowers("Max", "Min", before=12)
-def whole_extreme(op: Lowering, *values: Value) -> Value | None:
+def whole_extreme(op: LoweringBuilder, *values: Value) -> Value | None:
     return None if is_float(values[0]) else extreme(op, *values)
 
 
 @decomposes("Max", "Min")
-def extreme(op: Lowering, *values: Value) -> Value:
+def extreme(op: LoweringBuilder, *values: Value) -> Value:
     beats = "Greater" if op.op_type == "Max" else "Less"
     return functools.reduce(lambda a, b: op.Where(op.call(beats, a, b), a, b), values)
 
 
 @lowers("Clip", before=12)
-def clip(op: Lowering, x: Value, low: Value | None = None, high: Value | None = None) -> Value | None:
+def clip(op: LoweringBuilder, x: Value, low: Value | None = None, high: Value | None = None) -> Value | None:
     if x.dtype in (T.FLOAT, T.FLOAT16) and op.target.opset == 11:
         return None
-    bounds = [None if bound is None else known(bound) for bound in (low, high)]
+    bounds = [None if bound is None else constant_value(bound) for bound in (low, high)]
     if x.dtype == T.FLOAT and all(array is not None or bound is None for array, bound in zip(bounds, (low, high))):
         lowest, highest = (
             default if array is None else float(array.item()) for array, default in zip(bounds, (-np.inf, np.inf))
@@ -56,18 +56,18 @@ def clip(op: Lowering, x: Value, low: Value | None = None, high: Value | None = 
 
 
 @decomposes("Clip")
-def clamped(op: Lowering, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+def clamped(op: LoweringBuilder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     x = x if low is None else op.Max(x, low)
     return op.Identity(x) if high is None else op.Min(x, high)
 
 
 @decomposes("Relu", before=14)
-def whole_relu(op: Lowering, x: Value) -> Value | None:
+def whole_relu(op: LoweringBuilder, x: Value) -> Value | None:
     return None if is_float(x) else op.Max(x, 0)
 
 
 @lowers("Pow", before=12)
-def power(op: Lowering, base: Value, exponent: Value) -> Value | None:
+def power(op: LoweringBuilder, base: Value, exponent: Value) -> Value | None:
     if is_float(base) and base.dtype == exponent.dtype:
         return None
     wide = base.dtype if is_float(base) else T.DOUBLE
@@ -75,7 +75,7 @@ def power(op: Lowering, base: Value, exponent: Value) -> Value | None:
 
 
 @decomposes("Mod", before=10)
-def mod(op: Lowering, a: Value, b: Value, *, fmod: int = 0) -> Value:
+def mod(op: LoweringBuilder, a: Value, b: Value, *, fmod: int = 0) -> Value:
     dtype = a.dtype
     if is_float(a):
         # In float64, the product below is exact for float32 operands of ordinary size.
@@ -94,7 +94,7 @@ def mod(op: Lowering, a: Value, b: Value, *, fmod: int = 0) -> Value:
 
 
 @decomposes("Round", before=11)
-def round_to_even(op: Lowering, x: Value) -> Value:
+def round_to_even(op: LoweringBuilder, x: Value) -> Value:
     below = op.Floor(x)
     excess, is_odd = op.Sub(x, below), op.Greater(op.Sub(below, op.Mul(op.Floor(op.Mul(below, 0.5)), 2.0)), 0.5)
     return op.Where(
@@ -103,7 +103,7 @@ def round_to_even(op: Lowering, x: Value) -> Value:
 
 
 @decomposes("IsInf", before=20)
-def is_inf(op: Lowering, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value | None:
+def is_inf(op: LoweringBuilder, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value | None:
     if op.target.has("IsInf") and x.dtype in (T.FLOAT, T.DOUBLE):
         return None
     x = x if x.dtype == T.DOUBLE else op.cast(x, T.FLOAT)
@@ -114,17 +114,17 @@ def is_inf(op: Lowering, x: Value, *, detect_negative: int = 1, detect_positive:
 
 
 @decomposes("HardSwish", before=14)
-def hard_swish(op: Lowering, x: Value) -> Value:
+def hard_swish(op: LoweringBuilder, x: Value) -> Value:
     return op.Mul(x, op.HardSigmoid(x, alpha=1 / 6, beta=0.5))
 
 
 @decomposes("BitwiseNot", before=18)
-def bitwise_not(op: Lowering, x: Value) -> Value:
+def bitwise_not(op: LoweringBuilder, x: Value) -> Value:
     return op.cast(op.Sub(-1, op.cast(x, T.INT64)), x.dtype)
 
 
 @decomposes("BitwiseAnd", "BitwiseOr", "BitwiseXor", before=18)
-def bitwise(op: Lowering, a: Value, b: Value) -> Value:
+def bitwise(op: LoweringBuilder, a: Value, b: Value) -> Value:
     """Each follows from the bits that both numbers have, and those are found one by one."""
     assert a.dtype is not None
     dtype, width = a.dtype, a.dtype.bitwidth
@@ -149,13 +149,13 @@ def bitwise(op: Lowering, a: Value, b: Value) -> Value:
     return op.cast(both if times is None else op.Sub(op.Add(a, b), op.Mul(both, times)), dtype)
 
 
-def _along(op: Lowering, x: Value, values: Value, axis: int) -> Value:
+def _along(op: LoweringBuilder, x: Value, values: Value, axis: int) -> Value:
     return values if op.rank(values) == 0 else op.along(values, axis, op.rank(x))
 
 
 @decomposes("QuantizeLinear", before=13)
 def quantize(
-    op: Lowering, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **newer: Any
+    op: LoweringBuilder, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **newer: Any
 ) -> Value | None:
     dtype = zero.dtype if zero else T.UINT8
     if dtype not in (T.UINT8, T.INT8) or newer.get("block_size") or newer.get("output_dtype"):
@@ -169,7 +169,7 @@ def quantize(
 
 @decomposes("DequantizeLinear", before=13)
 def dequantize(
-    op: Lowering, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **newer: Any
+    op: LoweringBuilder, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **newer: Any
 ) -> Value | None:
     if x.dtype not in (T.UINT8, T.INT8, T.INT32) or newer.get("block_size") or newer.get("output_dtype"):
         return None
@@ -182,7 +182,7 @@ def dequantize(
 
 
 @decomposes("Cast", before=19)
-def cast(op: Lowering, x: Value, *, to: int, **_: Any) -> Value:
+def cast(op: LoweringBuilder, x: Value, *, to: int, **_: Any) -> Value:
     """The further attributes matter only for types that are newer still."""
     if T(to) not in op.target.types("Cast", 0):
         op.refuse(f"it gives no {T(to).name.lower()}")

@@ -7,13 +7,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from torchferry.graph.builder import Value, known
-from torchferry.lower.rules import Lowering, lowers
+from torchferry.graph.builder import Value, constant_value
+from torchferry.lower.rules import LoweringBuilder, lowers
 
 
 @lowers("Attention", since=23)
 def native_attention(
-    op: Lowering, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float
+    op: LoweringBuilder, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float
 ) -> Value | None:
     """Runtimes differ on rows that a mask hides wholly, and the operator does not broadcast."""
     shapes = [list(x.shape or []) for x in (q, k, v)]
@@ -23,7 +23,7 @@ def native_attention(
 
 
 @lowers("Attention")
-def attention(op: Lowering, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float) -> Value:
+def attention(op: LoweringBuilder, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float) -> Value:
     assert k.shape is not None
     rank = len(k.shape)
     moved: Any = k.producer()
@@ -39,7 +39,7 @@ def attention(op: Lowering, q: Value, k: Value, v: Value, mask: Value | None = N
     if mask.dtype == ir.DataType.BOOL:
         mask = op.cast(op.Where(mask, 0.0, -math.inf), q.dtype)
     # A row that may see nothing is zero in PyTorch, where a plain softmax gives NaN.
-    if (fixed := known(mask)) is not None and (fixed > -math.inf).any(-1).all():
+    if (fixed := constant_value(mask)) is not None and (fixed > -math.inf).any(-1).all():
         return op.MatMul(op.Softmax(op.Add(scores, mask), axis=-1), v)
     blind = op.Equal(op.ReduceMax(mask, [-1]), -math.inf)
     return op.Where(blind, 0.0, op.MatMul(op.Softmax(op.Add(scores, mask), axis=-1), v))

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.graph.builder import Value, known
+from torchferry.graph.builder import Value, constant_value
 from torchferry.lower.reductions import END, flipped
-from torchferry.lower.rules import Lowering, decomposes
+from torchferry.lower.rules import LoweringBuilder, decomposes
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Window:
         return bool(self.before.any() or self.after.any())
 
 
-def spelled_out(op: Lowering, x: Value, *others: Value | None, **attrs: Any) -> Any:
+def spelled_out(op: LoweringBuilder, x: Value, *others: Value | None, **attrs: Any) -> Any:
     """With its kernel's shape and its padding as numbers, whatever attributes implied them."""
     if "kernel_shape" not in attrs and others[0]:
         attrs["kernel_shape"] = op.fixed(op.shape(*op.sizes(others[0])[2:]), "kernel's shape")
@@ -61,7 +61,7 @@ def spelled_out(op: Lowering, x: Value, *others: Value | None, **attrs: Any) -> 
     half = op.Div(op.Max(total, 0), 2)
     before = half if mode == "SAME_UPPER" else op.Sub(op.Max(total, 0), half)
     pads = op.Concat(before, op.Sub(total, before), axis=0)
-    if known(pads) is None and op.op_type in ("Conv", "MaxPool"):
+    if constant_value(pads) is None and op.op_type in ("Conv", "MaxPool"):
         x = op.Pad(x, pads, None if op.op_type == "Conv" else -np.inf, window.axes)
     else:
         attrs["pads"] = op.fixed(pads, "padding")
@@ -69,7 +69,9 @@ def spelled_out(op: Lowering, x: Value, *others: Value | None, **attrs: Any) -> 
     return op.call(op.op_type, x, *others, outputs=op.count, **attrs)
 
 
-def in_two_dimensions(op: Lowering, x: Value, w: Value | None = None, bias: Value | None = None, **attrs: Any) -> Value:
+def in_two_dimensions(
+    op: LoweringBuilder, x: Value, w: Value | None = None, bias: Value | None = None, **attrs: Any
+) -> Value:
     """A signal is an image of one row."""
     for name, first in ("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("output_padding", 0):
         attrs |= {name: [first, *attrs[name]]} if name in attrs else {}
@@ -78,7 +80,9 @@ def in_two_dimensions(op: Lowering, x: Value, w: Value | None = None, bias: Valu
     return op.Squeeze(op.call(op.op_type, *images, bias, pads=[0, before, 0, after], **attrs), [2])
 
 
-def group_by_group(op: Lowering, x: Value, w: Value, bias: Value | None = None, *, group: int, **attrs: Any) -> Value:
+def group_by_group(
+    op: LoweringBuilder, x: Value, w: Value, bias: Value | None = None, *, group: int, **attrs: Any
+) -> Value:
     width, count = op.size(w, 1), op.Div(op.size(w, 0), group)
 
     def part(whole: Value, size: Value, index: int, axis: int) -> Value:
@@ -91,14 +95,14 @@ def group_by_group(op: Lowering, x: Value, w: Value, bias: Value | None = None, 
     return op.Concat(*parts, axis=1)
 
 
-def undilated(op: Lowering, x: Value, w: Value, bias: Value | None = None, **attrs: Any) -> Value:
+def undilated(op: LoweringBuilder, x: Value, w: Value, bias: Value | None = None, **attrs: Any) -> Value:
     """With the zeros between its taps written into the kernel."""
     window, rest = Window.of(attrs), {name: value for name, value in attrs.items() if name != "dilations"}
     wide = op.Slice(_spread(op, w, window.dilations), 0 * window.span, window.span, window.axes)
     return op.call(op.op_type, x, wide, bias, **rest | {"kernel_shape": window.span.tolist()})
 
 
-def _spread(op: Lowering, x: Value, steps: Sequence[int] | np.ndarray) -> Value:
+def _spread(op: LoweringBuilder, x: Value, steps: Sequence[int] | np.ndarray) -> Value:
     """Each element along the spatial axes, followed by zeros up to the next step."""
     for axis, step in enumerate(map(int, steps), 2):
         if step > 1:
@@ -111,7 +115,7 @@ def _spread(op: Lowering, x: Value, steps: Sequence[int] | np.ndarray) -> Value:
 
 @decomposes("ConvTranspose")
 def transposed_as_plain(
-    op: Lowering, x: Value, w: Value, bias: Value | None = None, *, group: int = 1, **attrs: Any
+    op: LoweringBuilder, x: Value, w: Value, bias: Value | None = None, *, group: int = 1, **attrs: Any
 ) -> Value:
     """A plain convolution of the spread-out input, with the kernel turned round."""
     window, (inputs, outputs, *_) = Window.of(attrs), op.sizes(w)
@@ -127,12 +131,12 @@ def transposed_as_plain(
     return op.Conv(x, w, bias, group=group, kernel_shape=kernel, dilations=window.dilations.tolist(), pads=pads)
 
 
-def padded_first(op: Lowering, x: Value, *others: Value | None, **attrs: Any) -> Value:
+def padded_first(op: LoweringBuilder, x: Value, *others: Value | None, **attrs: Any) -> Value:
     axes = Window.of(attrs).axes
     return op.Conv(op.Pad(x, attrs.pop("pads"), None, axes), *others, **attrs)
 
 
-def cropped_afterwards(op: Lowering, x: Value, *others: Value | None, **attrs: Any) -> Value:
+def cropped_afterwards(op: LoweringBuilder, x: Value, *others: Value | None, **attrs: Any) -> Value:
     """The padding of a transposed convolution is what it cuts off its result."""
     window = Window.of(attrs)
     extra = np.array(attrs.pop("output_padding", 0 * window.span)) - window.after
@@ -140,7 +144,7 @@ def cropped_afterwards(op: Lowering, x: Value, *others: Value | None, **attrs: A
     return op.Slice(op.ConvTranspose(x, *others, **attrs), window.before, np.where(extra < 0, extra, END), window.axes)
 
 
-def strided_afterwards(op: Lowering, x: Value, *others: Value | None, **attrs: Any) -> Value:
+def strided_afterwards(op: LoweringBuilder, x: Value, *others: Value | None, **attrs: Any) -> Value:
     window = Window.of(attrs)
     dense = op.Conv(x, *others, **attrs | {"strides": None})
     return op.Slice(dense, 0 * window.span, [END] * len(window.span), window.axes, window.strides)

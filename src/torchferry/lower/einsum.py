@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torchferry.graph.builder import Value
 from torchferry.graph.operators import einsum_subscripts
-from torchferry.lower.rules import Lowering, decomposes
+from torchferry.lower.rules import LoweringBuilder, decomposes
 
 Operand = tuple[Value, str]
 
 
 @decomposes("Einsum", before=12)
-def einsum(op: Lowering, *inputs: Value, equation: str) -> Value:
+def einsum(op: LoweringBuilder, *inputs: Value, equation: str) -> Value:
     specs, result = einsum_subscripts(equation, [op.rank(x) for x in inputs])
     first, *rest = (_without_repeats(op, x, spec) for x, spec in zip(inputs, specs))
     for index, other in enumerate(rest):
@@ -18,7 +18,7 @@ def einsum(op: Lowering, *inputs: Value, equation: str) -> Value:
     return _arranged(op, _summed(op, first, result), result)
 
 
-def _without_repeats(op: Lowering, x: Value, spec: str) -> Operand:
+def _without_repeats(op: LoweringBuilder, x: Value, spec: str) -> Operand:
     """A repeated letter means the diagonal."""
     for first, letter in enumerate(spec):
         if (second := spec.rfind(letter)) != first:
@@ -29,18 +29,18 @@ def _without_repeats(op: Lowering, x: Value, spec: str) -> Operand:
     return x, spec
 
 
-def _summed(op: Lowering, operand: Operand, kept: str) -> Operand:
+def _summed(op: LoweringBuilder, operand: Operand, kept: str) -> Operand:
     x, spec = operand
     axes = [axis for axis, letter in enumerate(spec) if letter not in kept]
     return op.ReduceSum(x, axes, keepdims=0) if axes else x, "".join(letter for letter in spec if letter in kept)
 
 
-def _arranged(op: Lowering, operand: Operand, order: str) -> Value:
+def _arranged(op: LoweringBuilder, operand: Operand, order: str) -> Value:
     x, spec = operand
     return x if spec == order else op.Transpose(x, perm=[spec.index(letter) for letter in order])
 
 
-def _contract(op: Lowering, a: Operand, b: Operand, needed: str) -> Operand:
+def _contract(op: LoweringBuilder, a: Operand, b: Operand, needed: str) -> Operand:
     a, b = _summed(op, a, needed + b[1]), _summed(op, b, needed + a[1])
     batch, inner = ("".join(c for c in a[1] if c in b[1] and (c in needed) == kept) for kept in (True, False))
     rows, columns = ("".join(c for c in own[1] if c not in other[1]) for own, other in ((a, b), (b, a)))
@@ -60,7 +60,7 @@ def _contract(op: Lowering, a: Operand, b: Operand, needed: str) -> Operand:
 
 
 @decomposes("MatMul")
-def vectors_as_matrices(op: Lowering, a: Value, b: Value) -> Value | None:
+def vectors_as_matrices(op: LoweringBuilder, a: Value, b: Value) -> Value | None:
     if op.rank(b) == 1:
         return op.Squeeze(op.MatMul(a, op.Unsqueeze(b, [1])), [-1])
     return op.Squeeze(op.MatMul(op.Unsqueeze(a, [0]), b), [-2]) if op.rank(a) == 1 else None

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import math
 
-from torchferry.graph.builder import Value, known
+from torchferry.graph.builder import Value, constant_value
 from torchferry.lower.arithmetic import is_float
-from torchferry.lower.rules import Lowering, T, decomposes
+from torchferry.lower.rules import LoweringBuilder, T, decomposes
 
 #: Formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
 _ERF_SCALE, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
@@ -32,7 +32,7 @@ decomposes("PRelu")(lambda op, x, slope: op.Add(op.Relu(x), op.Mul(op.Min(x, 0),
 
 
 @decomposes("Erf")
-def erf(op: Lowering, x: Value) -> Value:
+def erf(op: LoweringBuilder, x: Value) -> Value:
     t = op.Div(1.0, op.Add(op.Mul(op.Abs(x), _ERF_SCALE), 1.0))
     series = functools.reduce(
         lambda sum_, term: op.Mul(op.Add(sum_, term), t), _ERF_TERMS[1:], op.Mul(t, _ERF_TERMS[0])
@@ -41,19 +41,19 @@ def erf(op: Lowering, x: Value) -> Value:
 
 
 @decomposes("HardSigmoid")
-def hard_sigmoid(op: Lowering, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+def hard_sigmoid(op: LoweringBuilder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     if math.isclose(alpha, 1 / 6, rel_tol=1e-6):  # engines have a clip at 6, and fuse it
         return op.Mul(op.Clip(op.Add(x, 6 * beta), 0.0, 6.0), 1 / 6)
     return op.Clip(op.Add(op.Mul(x, alpha), beta), 0.0, 1.0)
 
 
 @decomposes("Pow")
-def power(op: Lowering, base: Value, exponent: Value) -> Value | None:
+def power(op: LoweringBuilder, base: Value, exponent: Value) -> Value | None:
     """Of two types, or of integers."""
     if is_float(base) or is_float(exponent):
         wide = base.dtype if is_float(base) else exponent.dtype
         return op.cast(op.native("Pow", op.cast(base, wide), op.cast(exponent, wide)), base.dtype)
-    if (fixed := known(exponent)) is not None and fixed.ndim == 0 and 0 < fixed <= 64:
+    if (fixed := constant_value(exponent)) is not None and fixed.ndim == 0 and 0 < fixed <= 64:
         return op.product([base] * int(fixed))
     # By squaring. Any higher power of a base beyond 1 overflows.
     result, square, rest = op.cast(op.Equal(base, base), base.dtype), base, op.cast(exponent, base.dtype)
@@ -63,13 +63,13 @@ def power(op: Lowering, base: Value, exponent: Value) -> Value | None:
     return op.Where(op.And(op.Equal(base, 0), op.Greater(exponent, 0)), 0, result)
 
 
-def remainder(op: Lowering, a: Value, b: Value, **_: int) -> Value:
+def remainder(op: LoweringBuilder, a: Value, b: Value, **_: int) -> Value:
     """The one with the dividend's sign, from the one with the divisor's."""
     rest = op.native("Mod", op.Abs(a), op.Abs(b))
     return op.Where(op.Less(a, 0), op.Neg(rest), rest)
 
 
-def long_division(op: Lowering, a: Value, b: Value) -> Value:
+def long_division(op: LoweringBuilder, a: Value, b: Value) -> Value:
     """Of integers. Each step estimates what is left of the quotient in float32, which gives some 22 bits of it."""
     rest, divisor, quotient = op.Abs(a), op.Abs(b), op.Mul(a, 0)
     for _ in range(3):
@@ -80,7 +80,7 @@ def long_division(op: Lowering, a: Value, b: Value) -> Value:
 
 
 @decomposes("BitShift")
-def bit_shift(op: Lowering, x: Value, count: Value, *, direction: str) -> Value | None:
+def bit_shift(op: LoweringBuilder, x: Value, count: Value, *, direction: str) -> Value | None:
     if x.dtype == T.UINT64:
         return None
     factor = op.Gather([2**bits for bits in range(33)], op.Min(op.cast(count, T.INT64), 32))

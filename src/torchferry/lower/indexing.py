@@ -7,10 +7,10 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from torchferry.graph.builder import Value, known
+from torchferry.graph.builder import Value, constant_value
 from torchferry.lower.arithmetic import is_float
-from torchferry.lower.rules import Lowering, T, decomposes, lowers
-from torchferry.lower.target import Engine
+from torchferry.lower.rules import LoweringBuilder, T, decomposes, lowers
+from torchferry.lower.target import EngineTarget
 
 #: For each reduction: how two values combine, and how an axis is reduced.
 _REDUCTIONS = {
@@ -23,7 +23,7 @@ _REDUCTIONS = {
 
 def never_negative(value: Value) -> bool:
     """As far as the nodes that it comes from show."""
-    if (fixed := known(value)) is not None or (node := value.producer()) is None:
+    if (fixed := constant_value(value)) is not None or (node := value.producer()) is None:
         return fixed is not None and bool((fixed >= 0).all())
     if "never_negative" not in value.meta:
         value.meta["never_negative"] = (node.op_type, value.index()) == ("TopK", 1) or _never_negative(node)
@@ -48,19 +48,19 @@ def _never_negative(node: ir.Node) -> bool:
     return False
 
 
-def _from_the_front(op: Lowering, indices: Value, size: Value) -> Value:
+def _from_the_front(op: LoweringBuilder, indices: Value, size: Value) -> Value:
     indices = op.cast(indices, T.INT64)
     if never_negative(indices):
         return indices
     return op.Add(indices, op.Mul(op.cast(op.Less(indices, 0), T.INT64), op.Squeeze(size, [0])))
 
 
-def _along(op: Lowering, count: Value, axis: int, rank: int) -> Value:
+def _along(op: LoweringBuilder, count: Value, axis: int, rank: int) -> Value:
     """0, 1, 2 and so on, along one of `rank` axes."""
     return op.along(op.arange(count), axis, rank)
 
 
-def _flat(op: Lowering, x: Value, coordinates: list[Value]) -> Value:
+def _flat(op: LoweringBuilder, x: Value, coordinates: list[Value]) -> Value:
     """One index into the leading axes of x, taken as a single axis."""
     sizes = [op.Squeeze(op.size(x, axis), [0]) for axis in range(len(coordinates))]
     return functools.reduce(
@@ -68,18 +68,18 @@ def _flat(op: Lowering, x: Value, coordinates: list[Value]) -> Value:
     )
 
 
-def _coordinates(op: Lowering, x: Value, indices: Value, first: int) -> list[Value]:
+def _coordinates(op: LoweringBuilder, x: Value, indices: Value, first: int) -> list[Value]:
     last = op.rank(indices) - 1
     depth = op.fixed(op.size(indices, last), "number of coordinates")[0]
     return [_from_the_front(op, op.take(indices, column, last), op.size(x, first + column)) for column in range(depth)]
 
 
 @decomposes("Gather", before=11)
-def gather(op: Lowering, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(op: LoweringBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return op.native("Gather", x, _from_the_front(op, indices, op.size(x, axis)), axis=axis)
 
 
-def _elements(op: Lowering, x: Value, indices: Value, axis: int) -> Value:
+def _elements(op: LoweringBuilder, x: Value, indices: Value, axis: int) -> Value:
     """The places in the flattened x that indices along one axis mean."""
     rank = op.rank(x)
     coordinates = [_along(op, op.size(indices, each), each, rank) for each in range(rank)]
@@ -88,12 +88,12 @@ def _elements(op: Lowering, x: Value, indices: Value, axis: int) -> Value:
 
 
 @decomposes("GatherElements", before=11)
-def gather_elements(op: Lowering, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather_elements(op: LoweringBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return op.take(op.Reshape(x, [-1]), _elements(op, x, indices, axis))
 
 
 @decomposes("GatherND", before=12)
-def gather_nd(op: Lowering, x: Value, indices: Value, *, batch_dims: int = 0) -> Value | None:
+def gather_nd(op: LoweringBuilder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value | None:
     if op.target.has("GatherND") and not batch_dims:
         return None
     batch = [_along(op, op.size(x, axis), axis, op.rank(indices) - 1) for axis in range(batch_dims)]
@@ -102,13 +102,13 @@ def gather_nd(op: Lowering, x: Value, indices: Value, *, batch_dims: int = 0) ->
     return op.take(rows, _flat(op, x, coordinates))
 
 
-def _is_native(op: Lowering, reduction: str) -> bool:
+def _is_native(op: LoweringBuilder, reduction: str) -> bool:
     return op.target.opset >= {"none": 11, "add": 16, "mul": 16}.get(reduction, 18)
 
 
 @lowers("ScatterElements", before=18)
 def scatter_elements(
-    op: Lowering, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+    op: LoweringBuilder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value | None:
     if _is_native(op, reduction):
         return None
@@ -128,9 +128,11 @@ def scatter_elements(
 
 
 @lowers("ScatterND")
-def scatter_nd(op: Lowering, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value | None:
+def scatter_nd(
+    op: LoweringBuilder, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
+) -> Value | None:
     """Also where the opset has the reduction, as ONNX Runtime's threads then lose updates to one row."""
-    if _is_native(op, reduction) and (reduction == "none" or isinstance(op.target, Engine)):
+    if _is_native(op, reduction) and (reduction == "none" or isinstance(op.target, EngineTarget)):
         return None
     coordinates = _coordinates(op, x, indices, 0)
     width = op.product(op.sizes(x)[len(coordinates) :])
@@ -141,18 +143,20 @@ def scatter_nd(op: Lowering, x: Value, indices: Value, updates: Value, *, reduct
 
 @decomposes("ScatterElements")
 def scatter_elements_as_rows(
-    op: Lowering, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+    op: LoweringBuilder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     return _scattered_rows(op, x, _elements(op, x, indices, axis), updates, op.rank(x), reduction)
 
 
 @decomposes("ScatterND")
-def scatter_nd_as_rows(op: Lowering, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+def scatter_nd_as_rows(
+    op: LoweringBuilder, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
+) -> Value:
     coordinates = _coordinates(op, x, indices, 0)
     return _scattered_rows(op, x, _flat(op, x, coordinates), updates, len(coordinates), reduction)
 
 
-def _scattered_rows(op: Lowering, x: Value, places: Value, updates: Value, depth: int, reduction: str) -> Value:
+def _scattered_rows(op: LoweringBuilder, x: Value, places: Value, updates: Value, depth: int, reduction: str) -> Value:
     """The one scatter that engines are asked for: whole rows of a matrix, at places that are not negative."""
     sizes, places = op.sizes(x), op.Reshape(places, [-1, 1])
     rows, news = (
@@ -164,12 +168,12 @@ def _scattered_rows(op: Lowering, x: Value, places: Value, updates: Value, depth
 
 
 @decomposes("Compress")
-def compress(op: Lowering, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+def compress(op: LoweringBuilder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
     return op.take(op.Reshape(x, [-1]) if axis is None else x, op.Reshape(op.NonZero(condition), [-1]), axis or 0)
 
 
 @decomposes("OneHot", before=11)
-def one_hot(op: Lowering, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+def one_hot(op: LoweringBuilder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     rank, count = op.rank(indices) + 1, op.Reshape(op.cast(depth, T.INT64), [1])
     hot = op.Equal(
         op.Unsqueeze(_from_the_front(op, indices, count), [axis % rank]), _along(op, count, axis % rank, rank)
@@ -178,7 +182,9 @@ def one_hot(op: Lowering, indices: Value, depth: Value, values: Value, *, axis: 
 
 
 @decomposes("ReverseSequence", before=10)
-def reverse_sequence(op: Lowering, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+def reverse_sequence(
+    op: LoweringBuilder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+) -> Value:
     rank = op.rank(x)
     time, length = (
         _along(op, op.size(x, time_axis), time_axis, rank),
@@ -188,14 +194,14 @@ def reverse_sequence(op: Lowering, x: Value, lengths: Value, *, batch_axis: int 
     return op.GatherElements(x, op.Expand(source, op.Shape(x)), axis=time_axis)
 
 
-def without_broadcasting(op: Lowering, *inputs: Value) -> Value:
+def without_broadcasting(op: LoweringBuilder, *inputs: Value) -> Value:
     """For engines whose operator takes tensors of one shape."""
     widest = functools.reduce(lambda a, b: op.Expand(a, op.Shape(b)), sorted(inputs, key=lambda x: x.dtype == T.BOOL))
     return op.native(op.op_type, *(op.Expand(x, op.Shape(widest)) for x in inputs))
 
 
 @decomposes("Where")
-def where(op: Lowering, condition: Value, a: Value, b: Value) -> Value:
+def where(op: LoweringBuilder, condition: Value, a: Value, b: Value) -> Value:
     """A gather from both, since a product with the condition would let infinities through."""
     picks = op.Expand(op.Expand(op.cast(condition, T.INT64), op.Shape(a)), op.Shape(b))
     both = op.Concat(*(op.Reshape(op.Expand(x, op.Shape(picks)), [-1]) for x in (b, a)), axis=0)
@@ -204,7 +210,7 @@ def where(op: Lowering, condition: Value, a: Value, b: Value) -> Value:
 
 
 @decomposes("NonZero")
-def non_zero(op: Lowering, x: Value) -> Value | None:
+def non_zero(op: LoweringBuilder, x: Value) -> Value | None:
     """From that of a vector."""
     if not op.target.has("NonZero"):
         return None

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from torchferry.graph.builder import Value, known
+from torchferry.graph.builder import Value, constant_value
 from torchferry.lower.reductions import END
-from torchferry.lower.rules import Lowering, T, decomposes, lowers
+from torchferry.lower.rules import LoweringBuilder, T, decomposes, lowers
 
 
 @decomposes("Gelu", before=20)
-def gelu(op: Lowering, x: Value, *, approximate: str = "none") -> Value:
+def gelu(op: LoweringBuilder, x: Value, *, approximate: str = "none") -> Value:
     # Runtimes fuse exactly these arrangements.
     if approximate == "none":
         return op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, math.sqrt(2))), 1.0)), 0.5)
@@ -20,12 +20,12 @@ def gelu(op: Lowering, x: Value, *, approximate: str = "none") -> Value:
 
 
 @lowers("Gelu", since=20)
-def native_gelu(op: Lowering, x: Value, *, approximate: str = "none") -> Value:
+def native_gelu(op: LoweringBuilder, x: Value, *, approximate: str = "none") -> Value:
     return op.native("Gelu", x, approximate=approximate)
 
 
 @lowers("GroupNorm")
-def group_norm(op: Lowering, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float) -> Value:
+def group_norm(op: LoweringBuilder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float) -> Value:
     if op.target.opset >= 21:
         return op.native("GroupNormalization", x, scale, bias, num_groups=num_groups, epsilon=epsilon)
     grouped = op.Reshape(x, [0, num_groups, -1])
@@ -37,7 +37,9 @@ def group_norm(op: Lowering, x: Value, scale: Value, bias: Value, *, num_groups:
 
 
 @decomposes("GroupNorm")
-def group_norm_by_axes(op: Lowering, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float) -> Value:
+def group_norm_by_axes(
+    op: LoweringBuilder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float
+) -> Value:
     """Only the channels are split, so the other axes may lie anywhere in memory."""
     batch, channels, *space = op.sizes(x)
     grouped = op.Reshape(x, op.shape(batch, num_groups, op.Div(channels, num_groups), *space))
@@ -46,32 +48,32 @@ def group_norm_by_axes(op: Lowering, x: Value, scale: Value, bias: Value, *, num
 
 
 @decomposes("InstanceNormalization")
-def instance_norm(op: Lowering, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+def instance_norm(op: LoweringBuilder, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     return _scaled(op, _standardised(op, x, list(range(2, op.rank(x))), epsilon), scale, bias)
 
 
-def _standardised(op: Lowering, x: Value, axes: list[int], epsilon: float) -> Value:
+def _standardised(op: LoweringBuilder, x: Value, axes: list[int], epsilon: float) -> Value:
     centred = op.Sub(x, op.ReduceMean(x, axes))
     return op.Div(centred, op.Sqrt(op.Add(op.ReduceMean(op.Pow(centred, 2.0), axes), epsilon)))
 
 
-def _scaled(op: Lowering, x: Value, scale: Value, bias: Value) -> Value:
+def _scaled(op: LoweringBuilder, x: Value, scale: Value, bias: Value) -> Value:
     """Channel by channel."""
     for op_type, vector, neutral in ("Mul", scale, 1), ("Add", bias, 0):
-        if (fixed := known(vector)) is None or (fixed != neutral).any():
+        if (fixed := constant_value(vector)) is None or (fixed != neutral).any():
             x = op.call(op_type, x, op.along(op.cast(vector, x.dtype), 0, max(op.rank(x) - 1, 1)))
     return x
 
 
 @decomposes("LpNormalization")
-def lp_norm(op: Lowering, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+def lp_norm(op: LoweringBuilder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     norm = op.call(f"ReduceL{p}", x, [axis])
     return op.Div(x, op.Where(op.Greater(norm, 0.0), norm, 1.0))
 
 
 @decomposes("LRN")
 def local_response_norm(
-    op: Lowering, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    op: LoweringBuilder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     squares, channels = op.Pad(op.Mul(x, x), [(size - 1) // 2, size // 2], None, [1]), op.size(x, 1)
     total = op.Sum(*(op.Slice(squares, [first], op.Add(channels, first), [1]) for first in range(size)))
@@ -79,7 +81,7 @@ def local_response_norm(
 
 
 @lowers("RMSNorm")
-def rms_norm(op: Lowering, x: Value, scale: Value, *, axis: int, epsilon: float) -> Value:
+def rms_norm(op: LoweringBuilder, x: Value, scale: Value, *, axis: int, epsilon: float) -> Value:
     if op.target.opset >= 23:
         return op.native("RMSNormalization", x, scale, axis=axis, epsilon=epsilon)
     mean_square = op.ReduceMean(op.Pow(x, 2.0), list(range(axis, 0)))
@@ -87,9 +89,9 @@ def rms_norm(op: Lowering, x: Value, scale: Value, *, axis: int, epsilon: float)
 
 
 @lowers("Roll")
-def roll(op: Lowering, x: Value, shift: Value, *, axis: int) -> Value:
+def roll(op: LoweringBuilder, x: Value, shift: Value, *, axis: int) -> Value:
     """`shift` is a vector of one element, already taken modulo the size."""
-    if op.target.opset < 10 and known(shift) is None:
+    if op.target.opset < 10 and constant_value(shift) is None:
         source = op.Sub(op.arange(op.size(x, axis)), shift)
         return op.take(x, op.Where(op.Less(source, 0), op.Add(source, op.size(x, axis)), source), axis)
     cut = op.Neg(shift)  # at zero, the first piece is everything and the second nothing
@@ -98,7 +100,14 @@ def roll(op: Lowering, x: Value, shift: Value, *, axis: int) -> Value:
 
 @decomposes("LayerNormalization", before=17)
 def layer_norm(
-    op: Lowering, x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, **_: Any
+    op: LoweringBuilder,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    **_: Any,
 ) -> list[Value]:
     axes = list(range(axis, 0 if axis < 0 else op.rank(x)))
     wide = op.cast(x, T.FLOAT) if x.dtype == T.FLOAT16 else x
@@ -111,7 +120,7 @@ def layer_norm(
 
 @decomposes("BatchNormalization", before=14)
 def training_batch_norm(
-    op: Lowering, x: Value, *given: Value, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+    op: LoweringBuilder, x: Value, *given: Value, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
 ) -> list[Value] | None:
     if not training_mode:
         return None
@@ -124,7 +133,15 @@ def training_batch_norm(
 
 @decomposes("BatchNormalization")
 def batch_norm(
-    op: Lowering, x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, epsilon: float = 1e-5, **_: Any
+    op: LoweringBuilder,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    **_: Any,
 ) -> Value:
     factor = op.Div(scale, op.Sqrt(op.Add(variance, epsilon)))
     return _scaled(op, x, factor, op.Sub(bias, op.Mul(mean, factor)))
@@ -132,7 +149,14 @@ def batch_norm(
 
 @decomposes("Gemm")
 def gemm_as_product(
-    op: Lowering, a: Value, b: Value, c: Value | None = None, *, alpha: float = 1.0, beta: float = 1.0, **flags: int
+    op: LoweringBuilder,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    **flags: int,
 ) -> Value:
     a, b = (op.Transpose(x, perm=[1, 0]) if flags.get(flag) else x for x, flag in ((a, "transA"), (b, "transB")))
     product = op.MatMul(a, b) if alpha == 1 else op.Mul(op.MatMul(a, b), alpha)
@@ -140,12 +164,12 @@ def gemm_as_product(
 
 
 @lowers("Gemm", before=11)
-def gemm(op: Lowering, a: Value, b: Value, c: Value | None = None, **attrs: Any) -> Value | None:
+def gemm(op: LoweringBuilder, a: Value, b: Value, c: Value | None = None, **attrs: Any) -> Value | None:
     return None if c else op.native("Gemm", a, b, [0], **attrs)
 
 
 @decomposes("RNN", "GRU", "LSTM", before=14)
-def batch_first(op: Lowering, *inputs: Value | None, layout: int = 0, **attrs: Any) -> list[Value] | None:
+def batch_first(op: LoweringBuilder, *inputs: Value | None, layout: int = 0, **attrs: Any) -> list[Value] | None:
     if not layout:
         return None
     swapped = [op.Transpose(x, perm=[1, 0, 2]) if x and index in (0, 5, 6) else x for index, x in enumerate(inputs)]

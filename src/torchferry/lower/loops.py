@@ -7,18 +7,18 @@ import onnx_ir as ir
 
 from torchferry.graph import editing
 from torchferry.graph.builder import Value, constant
-from torchferry.lower.rules import Lowering, T
-from torchferry.lower.target import Target
+from torchferry.lower.rules import LoweringBuilder, T
+from torchferry.lower.target import OpsetTarget
 
 
-def as_whiles(model: ir.Model, target: Target) -> None:
+def as_whiles(model: ir.Model, target: OpsetTarget) -> None:
     for node in list(model.graph.all_nodes()):
         if node.op_type == "Loop":
             _as_while(node, target)
-    editing.tidy(model)
+    editing.clean_up(model)
 
 
-def _as_while(loop: ir.Node, target: Target) -> None:
+def _as_while(loop: ir.Node, target: OpsetTarget) -> None:
     """A While carries its condition first. What a Loop stacks is appended to a vector, beside its shape."""
     body, (limit, going, *starts) = (
         loop.attributes["body"].as_graph(),
@@ -27,10 +27,10 @@ def _as_while(loop: ir.Node, target: Target) -> None:
     (turn, was_going, *carried), (goes_on, *results) = body.inputs, body.outputs
     states, stacked = results[: len(starts)], results[len(starts) :]
     turn.type, turn.shape, was_going.type = ir.TensorType(T.INT64), ir.Shape([]), ir.TensorType(T.BOOL)
-    body.append(end := Lowering(loop, target).like_anchor("Identity", [goes_on]))
-    op, inner = Lowering(loop, target), Lowering(end, target)
+    body.append(end := LoweringBuilder(loop, target).like_anchor("Identity", [goes_on]))
+    op, inner = LoweringBuilder(loop, target), LoweringBuilder(end, target)
 
-    def condition(builder: Lowering, flag: Value | None, count: Value) -> Value:
+    def condition(builder: LoweringBuilder, flag: Value | None, count: Value) -> Value:
         tests = [builder.Reshape(flag, [])] if going and flag else []
         tests += [builder.Less(count, builder.Reshape(limit, []))] if limit else []
         return builder.And(*tests) if len(tests) > 1 else tests[0] if tests else constant(np.array(True))

@@ -7,31 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.graph.builder import Value, constant, elements, is_size, known, shape_of
+from torchferry.graph.builder import Value, constant, constant_value, elements, is_size, shape_of
 from torchferry.lower.arithmetic import is_float
-from torchferry.lower.rules import Lowering, T, decomposes, lowers
+from torchferry.lower.rules import LoweringBuilder, T, decomposes, lowers
 
 _FAR = 2**31 - 1  # stands for "to the end", in a form that runtimes with 32-bit indices read too
 
 
 @lowers("Squeeze", "Unsqueeze", before=13)
-def squeeze(op: Lowering, x: Value, axes: Value | None = None) -> Value:
+def squeeze(op: LoweringBuilder, x: Value, axes: Value | None = None) -> Value:
     return op.native(op.op_type, x, axes=axes and sorted(np.ravel(op.fixed(axes, "axes")).tolist()))
 
 
 @lowers("Shape", before=15)
-def shape(op: Lowering, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+def shape(op: LoweringBuilder, x: Value, *, start: int = 0, end: int | None = None) -> Value:
     whole = op.native("Shape", x)
     return whole if start == 0 and end is None else op.Slice(whole, [start], [_FAR if end is None else end], [0])
 
 
 @lowers("Reshape", before=14)
-def reshape(op: Lowering, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    if not allowzero or (known(shape) is not None and 0 not in op.fixed(shape, "shape")):
+def reshape(op: LoweringBuilder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    if not allowzero or (constant_value(shape) is not None and 0 not in op.fixed(shape, "shape")):
         return op.native("Reshape", x, shape)
     # A zero would copy the input's size. An empty tensor is expanded from nothing instead, by way of -1.
     sizes = elements(op, shape) or op.refuse("the length of its shape is not known")
-    if known(shape) is not None:
+    if constant_value(shape) is not None:
         return op.Expand(constant(np.zeros([1] * len(sizes), x.dtype.numpy() if x.dtype else None)), shape)
     empty = op.Equal(shape, 0)
     first = op.And(empty, op.Equal(op.CumSum(op.cast(empty, T.INT64), 0), 1))
@@ -40,39 +40,43 @@ def reshape(op: Lowering, x: Value, shape: Value, *, allowzero: int = 0) -> Valu
 
 
 @lowers("Split", before=18)
-def split(op: Lowering, x: Value, sizes: Value | None = None, *, axis: int = 0, num_outputs: int | None = None) -> Any:
+def split(
+    op: LoweringBuilder, x: Value, sizes: Value | None = None, *, axis: int = 0, num_outputs: int | None = None
+) -> Any:
     count, sizes = op.count, sizes or _equal_pieces(op, x, axis)
     if op.target.opset >= 13:
         return op.native("Split", x, sizes, axis=axis, outputs=count)
-    if known(sizes) is not None:
+    if constant_value(sizes) is not None:
         return op.native("Split", x, split=op.fixed(sizes, "split"), axis=axis, outputs=count)
     return split_as_slices(op, x, sizes, axis=axis)
 
 
-def _equal_pieces(op: Lowering, x: Value, axis: int) -> Value:
+def _equal_pieces(op: LoweringBuilder, x: Value, axis: int) -> Value:
     piece = op.Div(op.Add(op.size(x, axis), op.count - 1), op.count)
     return op.shape(*[piece] * (op.count - 1), op.Sub(op.size(x, axis), op.Mul(piece, op.count - 1)))
 
 
 @decomposes("Split")
-def split_as_slices(op: Lowering, x: Value, sizes: Value | None = None, *, axis: int = 0, **_: Any) -> list[Value]:
+def split_as_slices(
+    op: LoweringBuilder, x: Value, sizes: Value | None = None, *, axis: int = 0, **_: Any
+) -> list[Value]:
     sizes = sizes or _equal_pieces(op, x, axis)
     ends = list(itertools.accumulate((op.take(sizes, [index]) for index in range(op.count)), op.Add))
     return [op.Slice(x, start, end, [axis]) for start, end in zip([[0], *ends], ends)]
 
 
 @decomposes("Flatten")
-def flatten(op: Lowering, x: Value, *, axis: int = 1) -> Value:
+def flatten(op: LoweringBuilder, x: Value, *, axis: int = 1) -> Value:
     return op.Reshape(x, op.shape(op.product(op.sizes(x)[:axis]), op.product(op.sizes(x)[axis:])), allowzero=1)
 
 
 @decomposes("Size")
-def size(op: Lowering, x: Value) -> Value:
+def size(op: LoweringBuilder, x: Value) -> Value:
     return op.Squeeze(op.product(op.sizes(x)), [0])
 
 
 @decomposes("Reshape")
-def reshape_by_sizes(op: Lowering, x: Value, shape: Value, **_: int) -> Value:
+def reshape_by_sizes(op: LoweringBuilder, x: Value, shape: Value, **_: int) -> Value:
     """With the size itself for each zero that would copy one."""
     olds, sizes = op.sizes(x), elements(op, shape)
     if sizes is None:
@@ -86,7 +90,7 @@ def reshape_by_sizes(op: Lowering, x: Value, shape: Value, **_: int) -> Value:
 
 
 @decomposes("Expand")
-def expand_by_sizes(op: Lowering, x: Value, shape: Value) -> Value:
+def expand_by_sizes(op: LoweringBuilder, x: Value, shape: Value) -> Value:
     """With the whole shape of the result, where ONNX lets a 1 stand for the input's size."""
     sizes = elements(op, shape)
     if sizes is None:
@@ -105,17 +109,17 @@ def expand_by_sizes(op: Lowering, x: Value, shape: Value) -> Value:
 
 
 @decomposes("EyeLike")
-def eye_like(op: Lowering, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+def eye_like(op: LoweringBuilder, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     return op.cast(op.Equal(_above_diagonal(op, x), k), T(dtype) if dtype else x.dtype)
 
 
-def _above_diagonal(op: Lowering, x: Value) -> Value:
+def _above_diagonal(op: LoweringBuilder, x: Value) -> Value:
     return op.Sub(op.arange(op.size(x, -1)), op.Unsqueeze(op.arange(op.size(x, -2)), [1]))
 
 
 @decomposes("Slice", before=11)
 def slice_(
-    op: Lowering, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+    op: LoweringBuilder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
     firsts, lasts = (
         elements(op, op.cast(each, T.INT64)) or op.refuse("the length of its bounds is not known")
@@ -145,7 +149,7 @@ def slice_(
     return op.native("Slice", x, axes=along, starts=firsts, ends=lasts)
 
 
-def _sliced_indices(op: Lowering, size: Value, start: Any, end: Any, step: Any) -> Value:
+def _sliced_indices(op: LoweringBuilder, size: Value, start: Any, end: Any, step: Any) -> Value:
     """Each bound is a number, or a vector of one."""
     slack = op.cast(op.Less(op.shape(step), 0), T.INT64)  # going backwards, both bounds lie one further down
     top = size if isinstance(step, int) and step > 0 else op.Sub(size, slack)
@@ -163,10 +167,10 @@ def _sliced_indices(op: Lowering, size: Value, start: Any, end: Any, step: Any) 
 
 
 def _is(scalar: Value, number: int) -> bool:
-    return (fixed := known(scalar)) is not None and bool(fixed == number)
+    return (fixed := constant_value(scalar)) is not None and bool(fixed == number)
 
 
-def _count(op: Lowering, start: Value, limit: Value, delta: Value) -> Value:
+def _count(op: LoweringBuilder, start: Value, limit: Value, delta: Value) -> Value:
     """Of the elements in a range, or a negative number for none."""
     span = limit if _is(start, 0) else op.Sub(limit, start)
     if is_float(start):
@@ -175,7 +179,7 @@ def _count(op: Lowering, start: Value, limit: Value, delta: Value) -> Value:
 
 
 @lowers("Range", before=11)
-def range_(op: Lowering, start: Value, limit: Value, delta: Value) -> Value:
+def range_(op: LoweringBuilder, start: Value, limit: Value, delta: Value) -> Value:
     """The places of the ones in a vector of ones."""
     from_zero, by_one, count = _is(start, 0), _is(delta, 1), _count(op, start, limit, delta)
     ones = op.ConstantOfShape(op.Reshape(op.Max(count, 0), [1]), value=np.ones(1, np.float32))
@@ -185,12 +189,12 @@ def range_(op: Lowering, start: Value, limit: Value, delta: Value) -> Value:
 
 
 @decomposes("Trilu", before=14)
-def trilu(op: Lowering, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+def trilu(op: LoweringBuilder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return op.Where(op.call("Less" if upper else "Greater", _above_diagonal(op, x), k or 0), 0, x)
 
 
 @decomposes("DepthToSpace", before=11)
-def depth_to_space(op: Lowering, x: Value, *, blocksize: int, mode: str = "DCR") -> Value | None:
+def depth_to_space(op: LoweringBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value | None:
     """The old operator has the other order of channels."""
     if mode == "DCR":
         return None
@@ -199,7 +203,7 @@ def depth_to_space(op: Lowering, x: Value, *, blocksize: int, mode: str = "DCR")
 
 
 @decomposes("Col2Im", before=18)
-def col2im(op: Lowering, x: Value, image: Value, block: Value, **attrs: Any) -> Value:
+def col2im(op: LoweringBuilder, x: Value, image: Value, block: Value, **attrs: Any) -> Value:
     """A transposed convolution in which each channel feeds one place of the kernel."""
     kernel = op.fixed(block, "block_shape")
     rank, taps = len(kernel), int(np.prod(kernel))
@@ -217,14 +221,16 @@ def col2im(op: Lowering, x: Value, image: Value, block: Value, **attrs: Any) -> 
 
 
 @decomposes("Dropout", before=12)
-def dropout(op: Lowering, x: Value, ratio: Value | None = None, training: Value | None = None, **_: Any) -> list[Value]:
+def dropout(
+    op: LoweringBuilder, x: Value, ratio: Value | None = None, training: Value | None = None, **_: Any
+) -> list[Value]:
     if training and op.fixed(training, "training_mode") and (ratio is None or op.fixed(ratio, "ratio")):
         op.refuse("it is in training mode")
     return [op.Identity(x), op.Expand(np.array(True), op.Shape(x))]
 
 
 @decomposes("Tile")
-def tile(op: Lowering, x: Value, repeats: Value) -> Value:
+def tile(op: LoweringBuilder, x: Value, repeats: Value) -> Value:
     for axis, times in enumerate(elements(op, repeats) or op.refuse("the length of its repeats is not known")):
         if times != 1:
             sizes = op.sizes(x)
@@ -234,13 +240,13 @@ def tile(op: Lowering, x: Value, repeats: Value) -> Value:
 
 
 @decomposes("Range")
-def range_by_count(op: Lowering, start: Value, limit: Value, delta: Value) -> Value:
+def range_by_count(op: LoweringBuilder, start: Value, limit: Value, delta: Value) -> Value:
     steps = op.cast(op.Range(0, op.Max(_count(op, start, limit, delta), 0), 1), start.dtype)
     return op.Add(op.Mul(steps, delta), start)
 
 
 def slice_axis_by_axis(
-    op: Lowering, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+    op: LoweringBuilder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
     """For an engine whose Slice has one axis, no step, and fails on a bound outside that axis."""
     bounds = [
@@ -251,7 +257,12 @@ def slice_axis_by_axis(
     for axis, start, end, *rest in zip(op.fixed(axes, "axes") if axes else range(op.rank(x)), *bounds):
         size, step = op.size(x, axis), next(iter(rest), 1)
         start, end = (each if isinstance(each, Value) else max(-_FAR, min(each, _FAR)) for each in (start, end))
-        if step == 1 and known(size) is not None and not isinstance(start, Value) and not isinstance(end, Value):
+        if (
+            step == 1
+            and constant_value(size) is not None
+            and not isinstance(start, Value)
+            and not isinstance(end, Value)
+        ):
             start, end, _ = slice(start, end).indices(op.fixed(size, "size")[0])
             x = op.native("Slice", x, [start], [max(start, end)], [axis % op.rank(x)])
         elif (start, end, step) != (0, _FAR, 1):
@@ -260,12 +271,12 @@ def slice_axis_by_axis(
 
 
 @decomposes("ConstantOfShape")
-def constant_of_shape(op: Lowering, shape: Value, *, value: np.ndarray | None = None) -> Value:
+def constant_of_shape(op: LoweringBuilder, shape: Value, *, value: np.ndarray | None = None) -> Value:
     return op.Expand(np.zeros((), np.float32) if value is None else value.reshape(()), shape)
 
 
 @decomposes("DepthToSpace", "SpaceToDepth")
-def blocks(op: Lowering, x: Value, *, blocksize: int, **_: Any) -> Value:
+def blocks(op: LoweringBuilder, x: Value, *, blocksize: int, **_: Any) -> Value:
     n, c, h, w = op.sizes(x)
     apart: tuple[Any, ...]
     if op.op_type == "DepthToSpace":

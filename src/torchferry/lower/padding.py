@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.graph.builder import Value, constant, elements, known
+from torchferry.graph.builder import Value, constant, constant_value, elements
 from torchferry.lower.arithmetic import is_float
 from torchferry.lower.indexing import never_negative
-from torchferry.lower.rules import Lowering, decomposes, lowers
+from torchferry.lower.rules import LoweringBuilder, decomposes, lowers
 
 #: For each axis, the amounts before and after: numbers, or vectors of one.
 Sides = list[tuple[Any, Any]]
 
 
-def sides_of(op: Lowering, x: Value, pads: Value, axes: Value | None) -> Sides:
+def sides_of(op: LoweringBuilder, x: Value, pads: Value, axes: Value | None) -> Sides:
     amounts, rank = elements(op, pads) or op.refuse("the length of its pads is not known"), op.rank(x)
     along = [axis % rank for axis in op.fixed(axes, "axes")] if axes else list(range(rank))
     given = dict(zip(along, zip(amounts, amounts[len(along) :])))
@@ -28,7 +28,7 @@ def widths_of(sides: Sides) -> list[Any]:
 
 @lowers("Pad", before=19)
 def pad(
-    op: Lowering,
+    op: LoweringBuilder,
     x: Value,
     pads: Value,
     value: Value | None = None,
@@ -41,7 +41,7 @@ def pad(
     widths = widths_of(sides_of(op, x, pads, axes))
     if mode != "wrap" and op.target.opset >= 11:
         return op.Pad(x, op.shape(*widths), value, mode=mode)
-    filler = np.zeros(()) if value is None else known(value)
+    filler = np.zeros(()) if value is None else constant_value(value)
     if mode != "wrap" and filler is not None and is_float(x) and not any(isinstance(each, Value) for each in widths):
         return op.native("Pad", x, pads=widths, mode=mode, value=float(filler.item()) if mode == "constant" else None)
     return pad_as_gathers(op, x, pads, value, axes, mode=mode)
@@ -49,7 +49,7 @@ def pad(
 
 @decomposes("Pad")
 def pad_as_gathers(
-    op: Lowering,
+    op: LoweringBuilder,
     x: Value,
     pads: Value,
     value: Value | None = None,
@@ -64,7 +64,7 @@ def pad_as_gathers(
 
 
 def pad_then_crop(
-    op: Lowering, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, **attrs: Any
+    op: LoweringBuilder, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, **attrs: Any
 ) -> Value:
     """For engines that take no negative amount."""
     sides = [[op.shape(amount) for amount in pair] for pair in sides_of(op, x, pads, axes)]
@@ -77,7 +77,7 @@ def pad_then_crop(
 
 
 def _pad_by_gather(
-    op: Lowering, x: Value, axis: int, before: Value, after: Value, mode: str, value: Value | None
+    op: LoweringBuilder, x: Value, axis: int, before: Value, after: Value, mode: str, value: Value | None
 ) -> Value:
     if mode == "wrap":  # what a negative amount cuts off does not come round again
         x = op.Slice(x, op.Max(op.Neg(before), 0), op.Add(op.size(x, axis), op.Min(after, 0)), [axis])

@@ -12,19 +12,19 @@ from torchferry.graph.builder import Value
 from torchferry.lower.arithmetic import is_float
 from torchferry.lower.convolution import Window
 from torchferry.lower.reductions import END
-from torchferry.lower.rules import Lowering, T, decomposes, lowers
+from torchferry.lower.rules import LoweringBuilder, T, decomposes, lowers
 
 
 @lowers("AveragePool", before=19)
 @lowers("LpPool", before=18)
 @lowers("MaxPool", before=10)
-def undilated(op: Lowering, x: Value, *, dilations: Sequence[int] | None = None, **attrs: Any) -> Any:
+def undilated(op: LoweringBuilder, x: Value, *, dilations: Sequence[int] | None = None, **attrs: Any) -> Any:
     return op.call(op.op_type, x, outputs=op.count, **attrs) if dilations and set(dilations) == {1} else None
 
 
 @lowers("LpPool", before=18)
 @lowers("MaxPool", "AveragePool", before=10)
-def rounding_up(op: Lowering, x: Value, *, ceil_mode: int = 0, **attrs: Any) -> Any:
+def rounding_up(op: LoweringBuilder, x: Value, *, ceil_mode: int = 0, **attrs: Any) -> Any:
     """Rounding the number of windows up is the same as padding the end by one less than the stride."""
     if not ceil_mode or "dilations" in attrs:
         return None
@@ -47,13 +47,13 @@ def _overhang(window: Window, ceil_mode: int) -> np.ndarray:
     return np.clip(window.span - 1 - window.after, 0, window.strides - 1) * ceil_mode
 
 
-def _taps(op: Lowering, x: Value, window: Window, axis: int) -> list[Value]:
+def _taps(op: LoweringBuilder, x: Value, window: Window, axis: int) -> list[Value]:
     """For each place in the window along one axis, the elements that it meets."""
     span, stride, dilation = (int(each[axis - 2]) for each in (window.span, window.strides, window.dilations))
     return [op.Slice(x, [first], [first + 1 - span or END], [axis], [stride]) for first in range(0, span, dilation)]
 
 
-def _combined(op: Lowering, x: Value, window: Window, op_type: str) -> Value:
+def _combined(op: LoweringBuilder, x: Value, window: Window, op_type: str) -> Value:
     """A pool with no padding."""
     if op.rank(x) == 4 and window.dilations.max() == 1:
         return op.native(op_type, x, kernel_shape=window.kernel.tolist(), strides=window.strides.tolist())
@@ -62,13 +62,13 @@ def _combined(op: Lowering, x: Value, window: Window, op_type: str) -> Value:
     return x if op_type == "MaxPool" else op.Div(x, float(window.kernel.prod()))
 
 
-def _padded(op: Lowering, x: Value, window: Window, ceil_mode: int, filler: float) -> Value:
+def _padded(op: LoweringBuilder, x: Value, window: Window, ceil_mode: int, filler: float) -> Value:
     pads = [*window.before, *window.after + _overhang(window, ceil_mode)]
     return op.Pad(x, pads, filler or None, window.axes) if any(pads) else x
 
 
 @decomposes("MaxPool")
-def max_pool(op: Lowering, x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **attrs: Any) -> Any:
+def max_pool(op: LoweringBuilder, x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **attrs: Any) -> Any:
     window = Window.of(attrs)
     lowest: Any = -np.inf if is_float(x) or x.dtype is None else x.dtype.min
     if op.count == 1:
@@ -88,7 +88,9 @@ def max_pool(op: Lowering, x: Value, *, ceil_mode: int = 0, storage_order: int =
 
 
 @decomposes("AveragePool")
-def average_pool(op: Lowering, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **attrs: Any) -> Value:
+def average_pool(
+    op: LoweringBuilder, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **attrs: Any
+) -> Value:
     window = Window.of(attrs)
     means = _combined(op, _padded(op, x, window, ceil_mode, 0.0), window, "AveragePool")
     if not _overhang(window, ceil_mode).any() and (count_include_pad or not window.is_padded):
@@ -100,14 +102,14 @@ def average_pool(op: Lowering, x: Value, *, ceil_mode: int = 0, count_include_pa
 
 
 @decomposes("LpPool")
-def lp_pool(op: Lowering, x: Value, *, ceil_mode: int = 0, p: int = 2, **attrs: Any) -> Value:
+def lp_pool(op: LoweringBuilder, x: Value, *, ceil_mode: int = 0, p: int = 2, **attrs: Any) -> Value:
     window = Window.of(attrs)
     means = _combined(op, _padded(op, op.Pow(op.Abs(x), p), window, ceil_mode, 0.0), window, "AveragePool")
     return op.Pow(op.Mul(means, window.kernel.prod()), 1 / p)
 
 
 @decomposes("MaxUnpool")
-def max_unpool(op: Lowering, x: Value, places: Value, shape: Value | None = None, **attrs: Any) -> Value:
+def max_unpool(op: LoweringBuilder, x: Value, places: Value, shape: Value | None = None, **attrs: Any) -> Value:
     window = Window.of(attrs)
     grown = op.Mul(op.shape(*op.sizes(x)[2:]), window.strides)
     shape = shape or op.shape(

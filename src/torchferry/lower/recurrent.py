@@ -11,13 +11,13 @@ import numpy as np
 from torchferry.graph.builder import Value
 from torchferry.lower import layers  # noqa: F401  Its rule for the layout goes first.
 from torchferry.lower.reductions import flipped
-from torchferry.lower.rules import Lowering, T, decomposes
+from torchferry.lower.rules import LoweringBuilder, T, decomposes
 
 _ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 
 
 @decomposes("RNN", "GRU", "LSTM")
-def recurrent(op: Lowering, x: Value, *given: Value | None, direction: str = "forward", **attrs: Any) -> Any:
+def recurrent(op: LoweringBuilder, x: Value, *given: Value | None, direction: str = "forward", **attrs: Any) -> Any:
     if attrs.keys() & {"clip", "activation_alpha", "activation_beta"} or attrs.get("input_forget"):
         return None
     w, r, bias, lengths, h, c, peepholes = [*given, *[None] * 5][:7]
@@ -40,13 +40,19 @@ def recurrent(op: Lowering, x: Value, *given: Value | None, direction: str = "fo
     ]
 
 
-def _affine(op: Lowering, x: Value, weight: Value, bias: Value | None) -> Value:
+def _affine(op: LoweringBuilder, x: Value, weight: Value, bias: Value | None) -> Value:
     product = op.MatMul(x, op.Transpose(weight, perm=[1, 0]))
     return op.Add(product, bias) if bias else product
 
 
 def _step(
-    cell: _Cell, driven: Value, lengths: Value | None, is_backward: bool, op: Lowering, turn: Value, *states: Value
+    cell: _Cell,
+    driven: Value,
+    lengths: Value | None,
+    is_backward: bool,
+    op: LoweringBuilder,
+    turn: Value,
+    *states: Value,
 ) -> list[Value]:
     time = op.Sub(op.Squeeze(op.Sub(op.size(driven, 0), 1), [0]), turn) if is_backward else turn
     news = cell(op, op.take(driven, time), *states)
@@ -65,7 +71,7 @@ class _Cell:
         self.kind, self.r, self.bias, self.peepholes = kind, r, bias, peepholes
         self.names, self.reset_last = names, reset_last
 
-    def __call__(self, op: Lowering, driven: Value, h: Value, c: Value | None = None) -> list[Value]:
+    def __call__(self, op: LoweringBuilder, driven: Value, h: Value, c: Value | None = None) -> list[Value]:
         def parts(gates: Value, count: int) -> Sequence[Value]:
             return list(op.Split(gates, num_outputs=count, axis=-1, outputs=count))
 

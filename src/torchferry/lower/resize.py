@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.graph.builder import Value, constant, elements, known
-from torchferry.lower.rules import Lowering, T, decomposes, lowers
-from torchferry.lower.target import Call
+from torchferry.graph.builder import Value, constant, constant_value, elements
+from torchferry.lower.rules import LoweringBuilder, T, decomposes, lowers
+from torchferry.lower.target import PendingNode
 
 _NOTHING = np.zeros(0, np.float32)
 
@@ -30,7 +30,7 @@ class _Axis:
 
 @lowers("Resize", before=19)
 def resize(
-    op: Lowering,
+    op: LoweringBuilder,
     x: Value,
     roi: Value | None = None,
     scales: Value | None = None,
@@ -38,7 +38,7 @@ def resize(
     **attrs: Any,
 ) -> Value | None:
     opset, transform = op.target.opset, attrs.get("coordinate_transformation_mode", "half_pixel")
-    roi, scales, sizes = map(given, (roi, scales, sizes))
+    roi, scales, sizes = map(optional_input, (roi, scales, sizes))
     is_modern = (
         attrs.get("antialias") or "axes" in attrs or attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
     )
@@ -49,14 +49,14 @@ def resize(
     return resize_by_axes(op, x, roi, scales, sizes, **attrs)
 
 
-def given(x: Value | None) -> Value | None:
+def optional_input(x: Value | None) -> Value | None:
     """An empty vector stands for an input that is left out."""
     return None if x is None or x.shape == (0,) else x
 
 
 @decomposes("Resize")
 def resize_by_axes(
-    op: Lowering,
+    op: LoweringBuilder,
     x: Value,
     roi: Value | None = None,
     scales: Value | None = None,
@@ -64,7 +64,14 @@ def resize_by_axes(
     **attrs: Any,
 ) -> Value:
     transform = attrs.get("coordinate_transformation_mode", "half_pixel")
-    axes = _axes(op, x, given(roi) if transform == "tf_crop_and_resize" else None, given(scales), given(sizes), attrs)
+    axes = _axes(
+        op,
+        x,
+        optional_input(roi) if transform == "tf_crop_and_resize" else None,
+        optional_input(scales),
+        optional_input(sizes),
+        attrs,
+    )
     if (plain := _plain_node(op, x, axes, transform, attrs)) is not None:
         return plain
     dtype = x.dtype
@@ -84,7 +91,7 @@ def resize_by_axes(
 
 
 def _axes(
-    op: Lowering, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None, attrs: dict[str, Any]
+    op: LoweringBuilder, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None, attrs: dict[str, Any]
 ) -> list[_Axis]:
     """The axes that change."""
     indices = [axis % op.rank(x) for axis in attrs.get("axes", range(op.rank(x)))]
@@ -113,7 +120,7 @@ def _axes(
             if roi
             else None
         )
-        stays = (known(factor) is not None and op.fixed(factor, "") == [1]) or (
+        stays = (constant_value(factor) is not None and op.fixed(factor, "") == [1]) or (
             sizes is not None and _keeps_size(op, x, index)
         )
         if region or not stays:
@@ -121,7 +128,7 @@ def _axes(
     return result
 
 
-def _keeps_size(op: Lowering, x: Value, axis: int) -> bool:
+def _keeps_size(op: LoweringBuilder, x: Value, axis: int) -> bool:
     """The recorder names sizes, and so tells that the batch stays though it is dynamic."""
     result = op.anchor.outputs[0].shape if op.anchor.op_type == "Resize" else None
     return (
@@ -129,9 +136,11 @@ def _keeps_size(op: Lowering, x: Value, axis: int) -> bool:
     )
 
 
-def _plain_node(op: Lowering, x: Value, axes: list[_Axis], transform: str, attrs: dict[str, Any]) -> Value | None:
+def _plain_node(
+    op: LoweringBuilder, x: Value, axes: list[_Axis], transform: str, attrs: dict[str, Any]
+) -> Value | None:
     """What opsets 9 and 10 have: enlarging, with each new pixel placed from its corner."""
-    if any(known(axis.scale) is None or axis.region for axis in axes) or attrs.get("antialias"):
+    if any(constant_value(axis.scale) is None or axis.region for axis in axes) or attrs.get("antialias"):
         return None
     scales = dict.fromkeys(range(op.rank(x)), 1.0) | {axis.index: op.fixed(axis.scale, "")[0] for axis in axes}
     mode, rounding = attrs.get("mode", "nearest"), attrs.get("nearest_mode", "round_prefer_floor")
@@ -144,12 +153,12 @@ def _plain_node(op: Lowering, x: Value, axes: list[_Axis], transform: str, attrs
     factors = np.array(list(scales.values()), np.float32)
     if op.target.opset >= 11:
         plain = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        is_restricted = op.target.restriction(Call("Resize", [x, None, constant(factors)], plain, 1))
+        is_restricted = op.target.restriction(PendingNode("Resize", [x, None, constant(factors)], plain, 1))
         return None if is_restricted else op.Resize(x, None, factors, **plain)
     return op.native("Upsample" if op.target.opset == 9 else "Resize", x, factors, mode=mode)
 
 
-def _positions(op: Lowering, axis: _Axis, transform: str) -> Value:
+def _positions(op: LoweringBuilder, axis: _Axis, transform: str) -> Value:
     """Where each new pixel lies among the old ones."""
     place, old, new = op.arange(axis.new, T.FLOAT), op.cast(axis.old, T.FLOAT), op.cast(axis.new, T.FLOAT)
     last, gaps = op.Sub(old, 1.0), op.Max(op.Sub(new, 1.0), 1.0)
@@ -172,14 +181,16 @@ def _positions(op: Lowering, axis: _Axis, transform: str) -> Value:
     return centred
 
 
-def cubic(op: Lowering, distance: Value, a: float) -> Value:
+def cubic(op: LoweringBuilder, distance: Value, a: float) -> Value:
     """The weight of a pixel at this distance, which is not negative."""
     near = op.Add(op.Mul(op.Mul(op.Sub(op.Mul(distance, a + 2), a + 3), distance), distance), 1.0)
     far = op.Sub(op.Mul(op.Add(op.Mul(op.Sub(op.Mul(distance, a), 5 * a), distance), 8 * a), distance), 4 * a)
     return op.Where(op.Greater(distance, 1.0), op.Where(op.Less(distance, 2.0), far, 0.0), near)
 
 
-def _resampled(op: Lowering, x: Value, axis: _Axis, position: Value, layout: list[int], attrs: dict[str, Any]) -> Value:
+def _resampled(
+    op: LoweringBuilder, x: Value, axis: _Axis, position: Value, layout: list[int], attrs: dict[str, Any]
+) -> Value:
     mode, last = attrs.get("mode", "nearest"), op.cast(op.Sub(axis.old, 1), T.FLOAT)
 
     def read(place: Value) -> Value:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.graph.builder import Value, entries, is_size, known
-from torchferry.lower import convolution, padding, ranks
+from torchferry.graph.builder import Value, constant_value, entries, is_size
+from torchferry.lower import convolution, padding, rank_reduction
 from torchferry.lower.arithmetic import is_float
 from torchferry.lower.indexing import never_negative
-from torchferry.lower.rules import Lowering, Rule, T
-from torchferry.lower.target import Call, Restriction
+from torchferry.lower.rules import LoweringBuilder, Rule, T
+from torchferry.lower.target import PendingNode, Restriction
 
 WINDOWS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
 BASIC_REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
@@ -31,29 +31,31 @@ def highest_rank(op_types: Collection[str], rank: int, remedy: Rule) -> Restrict
     return Restriction(op_types, f"it takes at most {rank} axes", lambda call: _result_rank(call) > rank, remedy)
 
 
-def _result_rank(call: Call) -> int:
+def _result_rank(call: PendingNode) -> int:
     shape = call.input(1) if call.op_type == "Expand" else None
     return max(call.rank, len(entries(shape) or []) if shape else 0)
 
 
-def _is_implicit(call: Call) -> bool:
+def _is_implicit(call: PendingNode) -> bool:
     return "kernel_shape" not in call.attrs or bool(call.attrs.keys() & {"auto_pad", "output_shape"})
 
 
-def _copies_a_size(call: Call) -> bool:
+def _copies_a_size(call: PendingNode) -> bool:
     """A zero that was read off a shape is taken to mean an empty axis."""
     shape = call.inputs[1]
     return bool(shape and not call.attrs.get("allowzero") and (not is_size(shape) or 0 in (entries(shape) or [])))
 
 
-def _has_no_axes(call: Call) -> bool:
+def _has_no_axes(call: PendingNode) -> bool:
     return (axes := call.input(1)) is None or axes.shape == (0,)
 
 
-def _rounds_a_size(call: Call) -> bool:
+def _rounds_a_size(call: PendingNode) -> bool:
     """float32 could give another size than Python's floats do, at sizes that no probe tries."""
     gives_whole = call.op_type != "Cast" or not T(call.attrs["to"]).is_floating_point()
-    return gives_whole and any(x and x.dtype == T.DOUBLE and known(x) is None and is_size(x) for x in call.inputs)
+    return gives_whole and any(
+        x and x.dtype == T.DOUBLE and constant_value(x) is None and is_size(x) for x in call.inputs
+    )
 
 
 def _before_casts(x: Value) -> Value:
@@ -61,12 +63,12 @@ def _before_casts(x: Value) -> Value:
     return _before_casts(node.inputs[0]) if node and node.op_type == "Cast" and node.inputs[0] and is_float(x) else x
 
 
-def _whole_root(op: Lowering, x: Value, *_: Value, to: int = T.FLOAT, **__: Any) -> Value | None:
+def _whole_root(op: LoweringBuilder, x: Value, *_: Value, to: int = T.FLOAT, **__: Any) -> Value | None:
     """The side of a square, as `int(math.sqrt(n))` gives it. An engine's root may be a last bit short."""
     root = _before_casts(x).producer()
     if root is None or op.op_type not in ("Cast", "Floor") or not (area := root.inputs[0]):
         return None
-    is_root = root.op_type == "Sqrt" or (root.op_type == "Pow" and np.all(known(root.inputs[1]) == 0.5))
+    is_root = root.op_type == "Sqrt" or (root.op_type == "Pow" and np.all(constant_value(root.inputs[1]) == 0.5))
     if not is_root or is_float(area := _before_casts(area)):
         return None
     side = op.cast(op.Add(op.Sqrt(op.cast(area, T.FLOAT)), 0.5), area.dtype)
@@ -130,10 +132,10 @@ FIXED_AXES = [
 
 def highest_ranks(broadcast: int, slice_: int, pad: int, transpose: int) -> list[Restriction]:
     return [
-        highest_rank([*BROADCASTING, "MatMul"], broadcast, ranks.broadcasting),
-        highest_rank(["Expand"], broadcast, ranks.expand),
-        highest_rank(["Tile"], slice_, ranks.tile),
-        highest_rank(["Slice"], slice_, ranks.slice_),
-        highest_rank(["Pad"], pad, ranks.pad),
-        highest_rank(["Transpose"], transpose, ranks.transpose),
+        highest_rank([*BROADCASTING, "MatMul"], broadcast, rank_reduction.broadcasting),
+        highest_rank(["Expand"], broadcast, rank_reduction.expand),
+        highest_rank(["Tile"], slice_, rank_reduction.tile),
+        highest_rank(["Slice"], slice_, rank_reduction.slice_),
+        highest_rank(["Pad"], pad, rank_reduction.pad),
+        highest_rank(["Transpose"], transpose, rank_reduction.transpose),
     ]

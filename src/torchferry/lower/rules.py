@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph import operators
-from torchferry.graph.builder import Builder, Made, Value, known
-from torchferry.lower.target import Call, Engine, Inputs, Target
+from torchferry.graph.builder import Builder, Made, Value, constant_value
+from torchferry.lower.target import EngineTarget, Inputs, OpsetTarget, PendingNode
 
 Rule = Callable[..., Any]
 Table = dict[str, list[tuple[range, Rule]]]
@@ -49,7 +49,7 @@ def decomposes(*op_types: str, before: int = 0) -> Callable[[Rule], Rule]:
     return lambda rule: lowers(*op_types, before=before)(_registering(DECOMPOSITIONS, op_types, range(1000))(rule))
 
 
-def raises(*op_types: str, since: int = 0, before: int = 1000) -> Callable[[Rule], Rule]:
+def upgrades(*op_types: str, since: int = 0, before: int = 1000) -> Callable[[Rule], Rule]:
     """The same for nodes that come from these opsets, with the signature of their time. It writes canonical nodes."""
     return _registering(RAISINGS, op_types, range(since, before))
 
@@ -58,14 +58,14 @@ def _rules(table: Table, opset: int, op_type: str) -> list[Rule]:
     return [rule for opsets, rule in table.get(op_type, []) if opset in opsets]
 
 
-class Lowering(Builder):
+class LoweringBuilder(Builder):
     """Each canonical node that a rule makes is lowered in turn.
 
     What no rule takes is fitted by general means: default attributes are dropped, negative axes counted from the
     front, narrow types widened, and last of all the operator's own function body from ONNX is written out.
     """
 
-    def __init__(self, anchor: ir.Node, target: Target, made: Made | None = None) -> None:
+    def __init__(self, anchor: ir.Node, target: OpsetTarget, made: Made | None = None) -> None:
         super().__init__(anchor, made)
         self.target = target
         #: The operator and the number of outputs of the node whose rule is running.
@@ -79,7 +79,7 @@ class Lowering(Builder):
 
     def fixed(self, value: Value, name: str) -> Any:
         """A constant input as Python numbers."""
-        array = known(value)
+        array = constant_value(value)
         return self.refuse(f"its '{name}' must be a constant") if array is None else array.tolist()
 
     def arange(self, count: Value | int, dtype: ir.DataType | None = T.INT64) -> Value:
@@ -99,7 +99,7 @@ class Lowering(Builder):
 
     def take(self, x: Value, indices: Any, axis: int = 0) -> Value:
         """Gather, for indices that are never negative."""
-        if isinstance(indices, Value) and known(indices) is None:
+        if isinstance(indices, Value) and constant_value(indices) is None:
             return self.native("Gather", x, indices, axis=axis)
         return self.Gather(x, indices, axis=axis)
 
@@ -118,11 +118,11 @@ class Lowering(Builder):
         return [results] if isinstance(results, Value) else results
 
     def emit(self, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int) -> Sequence[Value]:
-        target, restriction = self.target, self.target.restriction(Call(op_type, inputs, attrs, count))
+        target, restriction = self.target, self.target.restriction(PendingNode(op_type, inputs, attrs, count))
         rules = _rules(LOWERINGS, target.opset, op_type)
         if restriction and restriction.remedy:
             rules = [restriction.remedy]
-        elif restriction or (isinstance(target, Engine) and op_type not in target.kernels):
+        elif restriction or (isinstance(target, EngineTarget) and op_type not in target.kernels):
             rules = _rules(DECOMPOSITIONS, target.opset, op_type) + ([] if restriction else rules)
         if results := self._apply(rules, op_type, inputs, attrs, count):
             return results
@@ -136,13 +136,15 @@ class Lowering(Builder):
         carried = [Value(type=state.type, shape=state.shape) for state in states]
         body = ir.Graph([turn, going, *carried], [], nodes=[end := self.like_anchor("Identity", [going])], name="body")
         end.outputs[0].type, end.outputs[0].shape = going.type, going.shape
-        inner = Lowering(end, self.target)
+        inner = LoweringBuilder(end, self.target)
         results = [inner.copy(x) for x in step(inner, turn, *carried)]
         body.outputs.extend([end.outputs[0], *results])
         node = self.like_anchor("Loop", [self.Squeeze(count, [0]), None, *states], {"body": body}, len(results))
         self.anchor.prepend(node)
         for index, (output, result) in enumerate(zip(node.outputs, results)):
-            stacked = [] if index < len(states) else [None if (fixed := known(count)) is None else fixed.item()]
+            stacked = (
+                [] if index < len(states) else [None if (fixed := constant_value(count)) is None else fixed.item()]
+            )
             output.type = result.type
             output.shape = None if result.shape is None else ir.Shape([*stacked, *result.shape])
         return node.outputs
@@ -192,11 +194,11 @@ class Lowering(Builder):
 
     def _fit(self, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int) -> Sequence[Value]:
         target = self.target
-        if target.objection(op_type, inputs, attrs, count) and target.has(op_type):
+        if target.why_illegal(op_type, inputs, attrs, count) and target.has(op_type):
             attrs = self._plain_attributes(op_type, inputs, attrs)
             if (widened := self._widened(op_type, inputs, attrs, count)) is not None:
                 return widened
-        if (reason := target.objection(op_type, inputs, attrs, count)) is None:
+        if (reason := target.why_illegal(op_type, inputs, attrs, count)) is None:
             return self.insert(op_type, inputs, attrs, count, target.opset)
         return self.expand(op_type, inputs, attrs, count) or self._decline(op_type, reason)
 
@@ -227,7 +229,7 @@ class Lowering(Builder):
             allowed = self.target.types(op_type, index)
             if x is None or not isinstance(x.type, ir.TensorType) or x.dtype in allowed:
                 continue
-            carrier = next((dtype for dtype in self.target.carriers(x.type.dtype) if dtype in allowed), None)
+            carrier = next((dtype for dtype in self.target.wider_types(x.type.dtype) if dtype in allowed), None)
             if carrier is None or op_type == "Cast":
                 return None
             variable = operators.input_type(op_type, index, opset)[0]

@@ -11,19 +11,19 @@ import numpy as np
 
 from torchferry.graph.builder import Value
 from torchferry.lower.resize import cubic
-from torchferry.lower.rules import Lowering, T, decomposes, lowers
+from torchferry.lower.rules import LoweringBuilder, T, decomposes, lowers
 
 #: For one axis: whole positions as floats, each with its weight.
 Taps = Sequence[tuple[Value, Value | None]]
 
 
-def _linear_taps(op: Lowering, position: Value) -> Taps:
+def _linear_taps(op: LoweringBuilder, position: Value) -> Taps:
     below = op.Floor(position)
     share = op.Sub(position, below)
     return [(below, op.Sub(1.0, share)), (op.Add(below, 1.0), share)]
 
 
-def weighted(op: Lowering, x: Value, image: Value, taps: Sequence[Taps]) -> Value:
+def weighted(op: LoweringBuilder, x: Value, image: Value, taps: Sequence[Taps]) -> Value:
     """Sums the pixels of x [n, c, ...] at every combination of the taps, as zero outside. The channels come last."""
     rank = len(taps)
     # With a border of zeros, a position outside only has to be clamped onto that border.
@@ -48,7 +48,7 @@ def weighted(op: Lowering, x: Value, image: Value, taps: Sequence[Taps]) -> Valu
 
 @lowers("DeformConv")
 def deform_conv(
-    op: Lowering,
+    op: LoweringBuilder,
     x: Value,
     weight: Value,
     offset: Value,
@@ -88,13 +88,19 @@ def deform_conv(
 
 
 @lowers("GridSample", since=20)
-def later_grid_sample(op: Lowering, x: Value, grid: Value, *, mode: str = "bilinear", **attrs: Any) -> Value:
+def later_grid_sample(op: LoweringBuilder, x: Value, grid: Value, *, mode: str = "bilinear", **attrs: Any) -> Value:
     return op.native("GridSample", x, grid, mode=mode.removeprefix("bi"), **attrs)
 
 
 @decomposes("GridSample", before=20)
 def grid_sample(
-    op: Lowering, x: Value, grid: Value, *, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: int = 0
+    op: LoweringBuilder,
+    x: Value,
+    grid: Value,
+    *,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
 ) -> Value | None:
     rank = op.rank(x) - 2
     if op.target.has("GridSample") and rank == 2:
@@ -130,7 +136,7 @@ def grid_sample(
 
 @decomposes("RoiAlign", before=16)
 def roi_align(
-    op: Lowering,
+    op: LoweringBuilder,
     x: Value,
     rois: Value,
     images: Value,

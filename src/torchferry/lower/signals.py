@@ -6,19 +6,19 @@ import math
 
 from torchferry.graph.builder import Value
 from torchferry.lower.reductions import on_last_axis
-from torchferry.lower.rules import Lowering, decomposes, lowers
+from torchferry.lower.rules import LoweringBuilder, decomposes, lowers
 
 
 @lowers("DFT", since=20)
 def later_dft(
-    op: Lowering, x: Value, length: Value | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+    op: LoweringBuilder, x: Value, length: Value | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
 ) -> Value:
     return op.native("DFT", x, length, axis, inverse=inverse, onesided=onesided)
 
 
 @decomposes("DFT", before=17)
 def dft(
-    op: Lowering, x: Value, length: Value | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+    op: LoweringBuilder, x: Value, length: Value | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
 ) -> Value:
     rank = op.rank(x)
     axis, have = axis % rank, op.size(x, axis)
@@ -48,7 +48,7 @@ def dft(
 
 @decomposes("STFT", before=17)
 def stft(
-    op: Lowering,
+    op: LoweringBuilder,
     signal: Value,
     step: Value,
     window: Value | None = None,

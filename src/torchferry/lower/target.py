@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from torchferry.graph import operators
-from torchferry.graph.builder import Value, known
+from torchferry.graph.builder import Value, constant_value
 
 Inputs = Sequence[Value | None]
 T = ir.DataType
@@ -51,7 +51,7 @@ _CARRIERS = {
 
 
 @dataclass
-class Call:
+class PendingNode:
     """A node that is about to be written."""
 
     op_type: str
@@ -86,14 +86,14 @@ class Restriction:
 
     op_types: Collection[str]
     reason: str
-    applies: Callable[[Call], Any]
+    applies: Callable[[PendingNode], Any]
     remedy: Callable[..., Any] | None = None
     #: False where such a node may well be fine: it is remedied to be safe, but `check` holds nothing against it.
     is_certain: bool = True
 
 
 @dataclass(frozen=True)
-class Target:
+class OpsetTarget:
     """All of one opset."""
 
     opset: int
@@ -123,19 +123,21 @@ class Target:
         }
         return [each.numpy().name for each in (T.DOUBLE, T.BFLOAT16) if each in lacking]
 
-    def carriers(self, dtype: ir.DataType) -> Sequence[ir.DataType]:
+    def wider_types(self, dtype: ir.DataType) -> Sequence[ir.DataType]:
         return _CARRIERS.get(dtype, ())
 
-    def restriction(self, call: Call) -> Restriction | None:
+    def restriction(self, call: PendingNode) -> Restriction | None:
         return None
 
-    def objection(self, op_type: str, inputs: Inputs, attrs: Mapping[str, Any], count: int) -> str | None:
+    def why_illegal(self, op_type: str, inputs: Inputs, attrs: Mapping[str, Any], count: int) -> str | None:
         """Why the target's signature of the operator does not fit a node; None if it does."""
         if not self.has(op_type):
-            if Target(self.opset).has(op_type):
+            if OpsetTarget(self.opset).has(op_type):
                 return "there is no such operator"
             later = [
-                opset for opset in range(self.opset, onnx.defs.onnx_opset_version() + 1) if Target(opset).has(op_type)
+                opset
+                for opset in range(self.opset, onnx.defs.onnx_opset_version() + 1)
+                if OpsetTarget(opset).has(op_type)
             ]
             return f"it arrives with opset {later[0]}" if later else "there is no such operator"
         schema = operators.schema(op_type, self.opset)
@@ -174,12 +176,12 @@ class Target:
             return None
         if any(axis < 0 for axis in [attrs.get("axis", 0), *attrs.get("axes", [])]):
             return "it takes no negative axis"
-        indices = known(inputs[1]) if op_type == "Gather" else None
+        indices = constant_value(inputs[1]) if op_type == "Gather" else None
         return "it takes no negative index" if indices is not None and (indices < 0).any() else None
 
 
 @dataclass(frozen=True)
-class Engine(Target):
+class EngineTarget(OpsetTarget):
     """A runtime that takes only a part of an opset."""
 
     name: str
@@ -207,7 +209,7 @@ class Engine(Target):
             each.numpy().name for each in (T.DOUBLE, T.FLOAT16, T.BFLOAT16) if each in given - {*self.kernels["MatMul"]}
         ]
 
-    def restriction(self, call: Call) -> Restriction | None:
+    def restriction(self, call: PendingNode) -> Restriction | None:
         for restriction in self.restrictions:
             if call.op_type in restriction.op_types and restriction.applies(call):
                 return restriction

@@ -7,7 +7,7 @@ from torchferry.optimize.affine import fold_affine
 from torchferry.optimize.norms import fuse_rms_norms
 from torchferry.optimize.splits import merge_slices
 
-PASSES = [fold_affine, fuse_rms_norms, merge_slices, editing.tidy]
+PASSES = [fold_affine, fuse_rms_norms, merge_slices, editing.clean_up]
 
 
 def optimize(model: ir.Model) -> None:

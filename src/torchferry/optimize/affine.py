@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph import editing
-from torchferry.graph.builder import Builder, constant, known
+from torchferry.graph.builder import Builder, constant, constant_value
 from torchferry.graph.operators import attribute_values
 from torchferry.optimize.patterns import is_private, made_by, nodes_of
 
@@ -16,7 +16,7 @@ from torchferry.optimize.patterns import is_private, made_by, nodes_of
 def fold_affine(model: ir.Model) -> None:
     for node in nodes_of(model, "BatchNormalization", "Mul", "Add"):
         x, *others = sorted(node.inputs, key=lambda value: value.const_value is not None)
-        layer, arrays = made_by(x, "Conv", "ConvTranspose", "Gemm"), list(map(known, others))
+        layer, arrays = made_by(x, "Conv", "ConvTranspose", "Gemm"), list(map(constant_value, others))
         if not layer or not is_private(x) or len(node.outputs) > 1 or any(array is None for array in arrays):
             continue
         # Weights in half precision would lose digits, and shared weights would be stored twice.

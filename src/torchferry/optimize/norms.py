@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph import editing
-from torchferry.graph.builder import Value, constant, known
+from torchferry.graph.builder import Value, constant, constant_value
 from torchferry.graph.operators import OWN_DOMAIN, attributes
 from torchferry.optimize.patterns import is_private, made_by, nodes_of, number
 
@@ -41,7 +41,7 @@ def _fuse(last: Any, x: Any, epsilon: float) -> None:
     scale, normal = constant(np.ones(x.shape[-1], np.float32)), last.outputs[0]
     if is_private(normal) and (scaling := normal.consumers()[-1]).op_type == "Mul":
         weight = next(each for each in scaling.inputs if each is not normal)
-        if (array := known(weight)) is not None and array.shape == (x.shape[-1],):
+        if (array := constant_value(weight)) is not None and array.shape == (x.shape[-1],):
             scale, last = weight, scaling
     norm = ir.Node(OWN_DOMAIN, "RMSNorm", [x, scale], attributes({"axis": -1, "epsilon": epsilon}), name=last.name)
     norm.doc_string, norm.meta["origin"] = last.doc_string, last.meta.get("origin")

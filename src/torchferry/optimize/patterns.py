@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from torchferry.graph.builder import Value, known
+from torchferry.graph.builder import Value, constant_value
 
 
 def is_private(value: Value) -> bool:
@@ -21,7 +21,7 @@ def made_by(value: Value | None, *op_types: str) -> Any:
 
 
 def number(value: Value | None) -> float | None:
-    array = known(value)
+    array = constant_value(value)
     return float(array.item()) if array is not None and array.size == 1 else None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from torchferry.graph import editing
-from torchferry.graph.builder import Builder, known
+from torchferry.graph.builder import Builder, constant_value
 from torchferry.optimize.patterns import nodes_of
 
 
@@ -17,7 +17,7 @@ def merge_slices(model: ir.Model) -> None:
     groups: dict[Any, list[tuple[range, ir.Node]]] = collections.defaultdict(list)
     for node in nodes_of(model, "Slice"):
         x, *bounds = node.inputs
-        arrays = [array for array in map(known, bounds) if array is not None and array.size == 1]
+        arrays = [array for array in map(constant_value, bounds) if array is not None and array.size == 1]
         if len(bounds) == len(arrays) == 3 and x.shape is not None:
             start, end, axis = (array.item() for array in arrays)
             if isinstance(size := x.shape[axis], int):

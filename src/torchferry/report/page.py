@@ -14,25 +14,26 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, MismatchError
-from torchferry.core.evidence import Evidence, Layer
+from torchferry.core.evidence import Evidence, LayerComparison
 from torchferry.core.interface import describe_sizes
-from torchferry.core.result import Journal, Result
+from torchferry.core.result import Result
 from torchferry.report.wording import port_text, validity
-from torchferry.sources.images import Preparation
+from torchferry.sources.inputs.images import ImagePreprocessing
 
 _PACKAGES = ("torchferry", "torch", "onnx", "onnxruntime", "numpy", "tensorflow", "ai-edge-litert")
 _LARGEST_PICTURE, _MOST_PICTURES = 640, 4
 _LOWEST, _HIGHEST = -8, 1  # powers of ten on the plot
 
 
-def render(outcome: Result | ConversionError, journal: Journal, command: str) -> str:
+def render(outcome: Result | ConversionError, diagnostics: Diagnostics, command: str) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"port": port_text, "sizes": describe_sizes, "short": lambda number: f"{number:.2g}"}
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    evidence, error = journal.evidence, outcome if isinstance(outcome, ConversionError) else None
+    evidence, error = diagnostics.evidence, outcome if isinstance(outcome, ConversionError) else None
     if isinstance(outcome, Result):
         verdict = ("Verified", "good") if outcome.verified else ("Not verified", "open")
     else:
@@ -43,7 +44,7 @@ def render(outcome: Result | ConversionError, journal: Journal, command: str) ->
         result=None if error else outcome,
         error=error,
         parting=getattr(error, "first_wrong", None),
-        journal=journal,
+        diagnostics=diagnostics,
         evidence=evidence,
         valid_for=evidence.interface and validity(evidence.interface.inputs, evidence.interface.valid_for),
         plot=_plot(evidence.layers),
@@ -54,7 +55,7 @@ def render(outcome: Result | ConversionError, journal: Journal, command: str) ->
     )
 
 
-def _plot(layers: Sequence[Layer]) -> dict[str, Any]:
+def _plot(layers: Sequence[LayerComparison]) -> dict[str, Any]:
     """Places from 0 to 1, with the origin at the top left."""
 
     def height(power: float) -> float:
@@ -75,7 +76,7 @@ def _plot(layers: Sequence[Layer]) -> dict[str, Any]:
 
 def _pictures(evidence: Evidence) -> Iterator[dict[str, Any]]:
     """Both are shown on one scale: as the preparation says where they fit it, and else over the model's own range."""
-    preparation = Preparation.of(evidence.interface.image if evidence.interface else None)
+    preparation = ImagePreprocessing.of(evidence.interface.image if evidence.interface else None)
     for name, (expected, got) in evidence.outputs.items():
         if expected.shape != got.shape or expected.ndim < 3 or (plain := preparation.picture(expected)) is None:
             continue
@@ -85,11 +86,11 @@ def _pictures(evidence: Evidence) -> Iterator[dict[str, Any]]:
         shown, extremes = preparation, np.isin(np.asarray(plain), (0, 255)).mean()
         if extremes > 0.3 or evidence.outputs[name][0].dtype.kind != "f":
             low, high = (0, 255) if evidence.outputs[name][0].dtype == np.uint8 else (expected.min(), expected.max())
-            shown = Preparation(
+            shown = ImagePreprocessing(
                 value_range=(low, max(high, low + 1e-30)), layout=preparation.layout, bgr=preparation.bgr
             )
         difference = np.abs(got - expected)
-        heat = Preparation(value_range=(0, difference.max() or 1), layout=preparation.layout).picture(difference)
+        heat = ImagePreprocessing(value_range=(0, difference.max() or 1), layout=preparation.layout).picture(difference)
         images = [shown.picture(expected), shown.picture(got), heat]
         yield {"name": name, "images": [_inline(each) for each in images if each], "largest": difference.max()}
 

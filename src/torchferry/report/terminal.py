@@ -13,9 +13,9 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 from rich.table import Table
 from rich.text import Text
 
-from torchferry.core.errors import ConversionError, shorten
+from torchferry.core.errors import ConversionError, list_briefly
 from torchferry.core.interface import Port, describe_shape
-from torchferry.core.outcomes import Contents, Diagnosis, Item, Review, Runs, Timings
+from torchferry.core.job_results import Contents, Diagnosis, Item, Review, Runs, Timings
 from torchferry.core.result import Result
 from torchferry.core.staging import size_of
 from torchferry.report.wording import port_text, size_text, validity
@@ -137,7 +137,7 @@ def _contents(contents: Contents, screen: Console) -> None:
         "precision": [f"{name}: {value}" for name, value in stored.get("precision", {}).items()],
         "valid for": [limit["text"] for limit in stored.get("valid_for", [])],
         "images": [f"{name}: {value}" for name, value in stored.get("image", {}).items()],
-        "classes": [shorten(stored["labels"], 3)] if "labels" in stored else [],
+        "classes": [list_briefly(stored["labels"], 3)] if "labels" in stored else [],
     }
     _table(screen, rows)
     for node in contents.nodes:

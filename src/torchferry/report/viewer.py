@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from torchferry.core.errors import UsageError
-from torchferry.runners import opening
+from torchferry.runtimes import opening
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self' data: blob: 'unsafe-inline'",

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from torchferry.core.contract import Axes
 from torchferry.core.errors import UsageError, suggest
 from torchferry.core.request import Arguments
-from torchferry.sources import trees
+from torchferry.shapes.axes import Axes
+from torchferry.sources import pytree
 
 Parameter = inspect.Parameter
 
@@ -24,18 +24,20 @@ class Call:
     values: dict[str, Any]
     positional: int
 
-    def tensors(self) -> list[tuple[trees.Path, torch.Tensor]]:
-        found = trees.arrays(self.values)
+    def tensors(self) -> list[tuple[pytree.Path, torch.Tensor]]:
+        found = pytree.arrays(self.values)
         return [
             (path, leaf.detach() if torch.is_tensor(leaf) else torch.from_numpy(leaf.copy())) for path, leaf in found
         ]
 
-    def constants(self) -> list[tuple[trees.Path, Any]]:
-        return [(path, leaf) for path, leaf in trees.leaves(self.values, trees.attributes) if not trees.is_array(leaf)]
+    def constants(self) -> list[tuple[pytree.Path, Any]]:
+        return [
+            (path, leaf) for path, leaf in pytree.leaves(self.values, pytree.attributes) if not pytree.is_array(leaf)
+        ]
 
     def with_tensors(self, tensors: Sequence[torch.Tensor]) -> Arguments:
         supply = iter(tensors)
-        items = list(trees.rebuilt(self.values, lambda _: next(supply)).items())
+        items = list(pytree.rebuilt(self.values, lambda _: next(supply)).items())
         return Arguments(tuple(value for _, value in items[: self.positional]), dict(items[self.positional :]))
 
 
@@ -108,7 +110,7 @@ def choose_names(defaults: list[str], given: Sequence[str] | None, kind: str, ta
 
 def bind_axes(
     tensors: Mapping[str, torch.Tensor],
-    paths: Sequence[trees.Path],
+    paths: Sequence[pytree.Path],
     dynamic: Mapping[str, Any] | None,
     ranges: Mapping[str, tuple[int, int]] | None,
 ) -> Axes:

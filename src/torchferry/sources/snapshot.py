@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry.sources import trees
-from torchferry.sources.copies import Copy
+from torchferry.sources import pytree
+from torchferry.sources.copy_on_write import Copy
 
 _DEPTH = 6  # of plain objects and containers below a module
 _ABSENT = object()
@@ -58,7 +58,7 @@ class Snapshot:
             if isinstance(value, dict | list | tuple | collections.deque):
                 for item in list(value.values() if isinstance(value, dict) else value):
                     self._keep(item, depth - 1)
-            elif trees.is_plain_object(value):
+            elif pytree.is_plain_object(value):
                 self._keep(vars(value), depth - 1)
 
     def changes(self) -> list[tuple[Any, ...]]:

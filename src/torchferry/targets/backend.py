@@ -7,18 +7,18 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.interface import Interface
-from torchferry.core.result import Journal
 from torchferry.graph import files
-from torchferry.lower import Target, legalise, loops
-from torchferry.runners.runner import Runner
-from torchferry.runners.runtimes import Runtime
+from torchferry.lower import OpsetTarget, legalise, loops
+from torchferry.runtimes.runner import Runner
+from torchferry.runtimes.runtime import Runtime
 
 
 class Backend(abc.ABC):
     #: What a graph is lowered to. Without one, it keeps its opset.
-    target: Target | None
+    target: OpsetTarget | None
     runtime: Runtime
     channels_last = False
     #: For a format that has one suffix, that.
@@ -29,11 +29,13 @@ class Backend(abc.ABC):
     twin: Backend | None = None
     caveat: str | None = None
 
-    def lower(self, model: ir.Model, imported: bool, journal: Journal) -> None:
+    def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         """It may rename inputs and outputs, but not reorder them."""
         assert self.target is not None
         if narrowed := self.target.floats_without_kernels(model):
-            journal.repair(f"Where {self.target} has no kernel for {' and '.join(narrowed)}, it computes in float32.")
+            diagnostics.repair(
+                f"Where {self.target} has no kernel for {' and '.join(narrowed)}, it computes in float32."
+            )
         legalise(model, self.target, imported)
 
     @abc.abstractmethod
@@ -61,10 +63,10 @@ class Backend(abc.ABC):
 class Translating(Backend):
     """For a format of its own, which is written from a copy of the lowered graph."""
 
-    target: Target
+    target: OpsetTarget
 
-    def lower(self, model: ir.Model, imported: bool, journal: Journal) -> None:
-        super().lower(model, imported, journal)
+    def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
+        super().lower(model, imported, diagnostics)
         loops.as_whiles(model, self.target)
         if files.weight_bytes(model) > files.LARGEST_FILE:
             raise ConversionError(

@@ -6,14 +6,14 @@ import re
 from pathlib import Path
 
 from torchferry.core.errors import UsageError, suggest
-from torchferry.lower import Engine, Target
-from torchferry.runners import runtimes
-from torchferry.targets import onnx
+from torchferry.lower import EngineTarget, OpsetTarget
+from torchferry.runtimes import runtime as runtimes
 from torchferry.targets.backend import Backend
 from torchferry.targets.caffe2.backend import Caffe2
-from torchferry.targets.onnxruntime import OnnxRuntime
-from torchferry.targets.tensorflow.backends import Frozen, Lite, SavedModel
-from torchferry.targets.tensorrt import accepted as tensorrt
+from torchferry.targets.onnx import backend as onnx_backend
+from torchferry.targets.onnxruntime.backend import OnnxRuntime
+from torchferry.targets.tensorflow.backend import Frozen, Lite, SavedModel
+from torchferry.targets.tensorrt import supported_ops as tensorrt
 from torchferry.targets.tensorrt.backend import TensorRt
 
 _TENSORFLOW = {"tf": SavedModel, "tf-frozen": Frozen, "tflite": Lite}
@@ -50,19 +50,21 @@ def choose(
         raise UsageError(f"--device is cpu or cuda, not '{device}'.")
     if name != "onnx":
         return Caffe2(device == "cuda") if name == "caffe2" else _TENSORFLOW[name](channels_last)
-    target = onnx.at_opset(opset) if wanted is None else named(wanted)
-    kind = TensorRt if isinstance(target, Engine) else OnnxRuntime if wanted == "onnxruntime" else onnx.Onnx
+    target = onnx_backend.at_opset(opset) if wanted is None else named(wanted)
+    kind = (
+        TensorRt if isinstance(target, EngineTarget) else OnnxRuntime if wanted == "onnxruntime" else onnx_backend.Onnx
+    )
     return kind(target, runtimes.onnx_runtime(provider))
 
 
-def named(text: str) -> Target:
+def named(text: str) -> OpsetTarget:
     """The target of `--for`."""
     if text in NAMES:
-        return choose(Path(), text).target or onnx.at_opset(None)
+        return choose(Path(), text).target or onnx_backend.at_opset(None)
     if text == "onnxruntime":
-        return onnx.at_opset(None)
+        return onnx_backend.at_opset(None)
     if match := re.fullmatch(r"opset:(\d{1,4})", text.strip()):
-        return onnx.at_opset(int(match[1]))
+        return onnx_backend.at_opset(int(match[1]))
     if text.startswith("tensorrt:"):
         return tensorrt.engine(text.removeprefix("tensorrt:"))
     raise UsageError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from torchferry.graph.builder import Value, is_size, known
+from torchferry.graph.builder import Value, constant_value, is_size
 
 _SOURCES = {"Shape", "ArgMax", "ArgMin", "NonZero"}
 #: These give no number that is much larger than those they take.
@@ -17,14 +17,16 @@ _LARGEST = 2**31 - 1
 def fits_int32(value: Value) -> bool:
     """A size, an index, or a constant that int32 holds. A product counts if it is itself a tensor's size."""
     if "fits_int32" not in value.meta:
-        node, fixed = value.producer(), known(value)
+        node, fixed = value.producer(), constant_value(value)
         if value.dtype != ir.DataType.INT64 or node is None:
             small = value.dtype == ir.DataType.BOOL or (fixed is not None and _fits(fixed, _LARGEST))
         elif node.op_type in _KEEPING or (
             node.op_type in ("Mul", "ReduceProd") and is_size(value) and _only_shapes(value)
         ):
             room = 2**24 if node.op_type in ("Add", "Sub", "Mul") else _LARGEST
-            small = all(fits_int32(x) and ((c := known(x)) is None or _fits(c, room)) for x in node.inputs if x)
+            small = all(
+                fits_int32(x) and ((c := constant_value(x)) is None or _fits(c, room)) for x in node.inputs if x
+            )
         else:
             small = node.op_type in _SOURCES or (node.op_type, value.index()) == ("TopK", 1)
         value.meta["fits_int32"] = small

@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph import editing, operators
-from torchferry.graph.builder import Builder, Value, constant, known
-from torchferry.lower import Target
+from torchferry.graph.builder import Builder, Value, constant, constant_value
+from torchferry.lower import OpsetTarget
 from torchferry.lower.legaliser import refusal
 from torchferry.lower.rules import NoEquivalent
 
@@ -42,7 +42,7 @@ class Rules(dict[str, Rule]):
 class Writer:
     """Writes the engine's nodes as calls. A result is like the first input, unless `dtype` or `shape` say otherwise."""
 
-    def __init__(self, anchor: ir.Node, target: Target) -> None:
+    def __init__(self, anchor: ir.Node, target: OpsetTarget) -> None:
         self.target = target
         self.anchor, self.op_type, self.result = anchor, anchor.op_type, anchor.outputs[0]
 
@@ -82,14 +82,14 @@ class Writer:
         source = x.producer()
         if source and source.op_type == "Cast" and source.inputs[0] and (source.inputs[0].dtype, x.dtype) in _EXACT:
             x = x if x.dtype == dtype else source.inputs[0]
-        if (fixed := known(x)) is not None:
+        if (fixed := constant_value(x)) is not None:
             return constant(fixed.astype(dtype.numpy()))
         return x if x.dtype == dtype else self.Cast(x, dtype=dtype)
 
 
 def listed(vector: Value) -> list[Any]:
     """The numbers of a constant."""
-    fixed = known(vector)
+    fixed = constant_value(vector)
     assert fixed is not None
     return list(fixed.ravel().tolist())
 
@@ -99,7 +99,7 @@ def int32(numbers: Any) -> np.ndarray:
 
 
 def translate(
-    model: ir.Model, target: Target, rule: Callable[[Writer, ir.Node], Sequence[Value] | Value | None]
+    model: ir.Model, target: OpsetTarget, rule: Callable[[Writer, ir.Node], Sequence[Value] | Value | None]
 ) -> None:
     """A rule that gives None keeps its node."""
     for node in list(model.graph.all_nodes()):
@@ -110,7 +110,7 @@ def translate(
         if results is not None:
             results = [results] if isinstance(results, Value) else results
             for old, new in zip(node.outputs, results):
-                if known(new) is None and new not in node.inputs and not new.uses():
+                if constant_value(new) is None and new not in node.inputs and not new.uses():
                     new.type, new.shape = old.type, old.shape
             editing.replace(node, results, keep_types=False)
-    editing.tidy(model)
+    editing.clean_up(model)

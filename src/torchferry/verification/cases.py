@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from torchferry.core import arrays, staging
-from torchferry.core.errors import MismatchError, UsageError, describe
+from torchferry.core.arrays import Feed, Outputs
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import MismatchError, UsageError, describe_exception
 from torchferry.core.evidence import Check
 from torchferry.core.interface import Interface, describe_shape, read_interface, write_metadata
-from torchferry.core.reference import Feed, Outputs
-from torchferry.core.result import Journal
 from torchferry.verification.tolerance import Tolerance, Verdict, distance
 from torchferry.verification.verifier import Verifier
 
@@ -25,7 +25,7 @@ _VARIANTS = 4  # of the model's other roundings: enough to include float64
 
 
 @contextlib.contextmanager
-def keeping(folder: Path | None, journal: Journal) -> Iterator[Callable[[Verifier | None], None]]:
+def keeping(folder: Path | None, diagnostics: Diagnostics) -> Iterator[Callable[[Verifier | None], None]]:
     """Gives a function that stages the cases. They are published if the block then ends well."""
     if folder is None:
         yield lambda _: None
@@ -34,10 +34,10 @@ def keeping(folder: Path | None, journal: Journal) -> Iterator[Callable[[Verifie
 
         def keep(verifier: Verifier | None) -> None:
             if verifier is None:
-                return journal.warn("No cases were saved, as the file itself was not held against its model.")
+                return diagnostics.warn("No cases were saved, as the file itself was not held against its model.")
             with staging.writing(folder):
                 _save(verifier, stage)
-            journal.note(f"Saved {len(verifier.trials)} cases in {folder}.")
+            diagnostics.note(f"Saved {len(verifier.trials)} cases in {folder}.")
 
         yield keep
         if stage.exists():
@@ -51,8 +51,8 @@ def _save(verifier: Verifier, stage: Path) -> None:
     for number, trial in enumerate(verifier.trials):
         feed, expected = trial.probe.feed, trial.probe.feed | trial.probe.expected
         variants = [
-            *itertools.islice(verifier.reference.nudged(feed), _VARIANTS),
-            *verifier.reference.tied(feed),
+            *itertools.islice(verifier.reference.ulp_perturbed(feed), _VARIANTS),
+            *verifier.reference.with_ties_broken(feed),
             *trial.variants,
         ]
         parts: dict[str, Outputs] = {"inputs": verifier.as_fed(trial.probe), "expected": {}, "limits": {}, "ties": {}}
@@ -76,7 +76,7 @@ def _save(verifier: Verifier, stage: Path) -> None:
     (stage / _INDEX).write_text(json.dumps(index, indent=1), encoding="utf-8")
 
 
-class Cases:
+class SavedCases:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
@@ -88,7 +88,7 @@ class Cases:
             self._cases = [(Path(c["name"]).name, str(c["probe"]), dict(c["sizes"]), c["ties"]) for c in index["cases"]]
         except (OSError, ValueError, KeyError, TypeError) as error:
             hint = "Cases are written by --save-cases."
-            raise UsageError(f"Cannot read {folder / _INDEX}. {describe(error)}", hint=hint) from error
+            raise UsageError(f"Cannot read {folder / _INDEX}. {describe_exception(error)}", hint=hint) from error
         if not self._cases:
             raise UsageError(f"{folder / _INDEX} lists no case.")
 

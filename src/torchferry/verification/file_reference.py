@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.core.contract import Axes, misfit
-from torchferry.core.errors import UsageError, suggest
-from torchferry.core.evidence import Step
+from torchferry.core.arrays import Feed, Outputs
+from torchferry.core.errors import InputRejected, UsageError, suggest
+from torchferry.core.evidence import Activation
 from torchferry.core.interface import Limit, Port, describe_shape
-from torchferry.core.reference import Feed, Outputs, Rejected
-from torchferry.core.request import Arguments, Example
-from torchferry.runners import tracing
-from torchferry.runners.runner import Runner, RuntimeFailure
-from torchferry.verification import values
-from torchferry.verification.guessing import guesses, labels_of
+from torchferry.core.request import Arguments, InputOptions
+from torchferry.runtimes import tracing
+from torchferry.runtimes.runner import Runner, RuntimeFailure
+from torchferry.shapes.axes import Axes, contradicts_port
+from torchferry.verification import probe_values
+from torchferry.verification.synthetic_inputs import candidate_feeds, labels_of
 
 
 class FileReference:
@@ -28,7 +28,7 @@ class FileReference:
         write: Callable[[Callable[[np.ndarray], np.ndarray] | None], Path],
         ports: Sequence[Port],
         limits: Sequence[Limit],
-        given: Example,
+        given: InputOptions,
         batch: tuple[int, list[str]] | None,
         known_sizes: Mapping[str, int],
     ) -> None:
@@ -38,14 +38,16 @@ class FileReference:
         """
         self._runner, self._write, self._batch = runner, write, batch
         self._path, self._random = write(None), np.random.default_rng(5)
-        self.witnessed: list[tuple[Feed, Outputs]] = []
+        self.observed_calls: list[tuple[Feed, Outputs]] = []
         #: Why it last rejected an input.
         self.complaint = ""
         runner.open(self._path)
         for feed in (
-            [_feed(ports, given.inputs)] if given.inputs is not None else guesses(ports, limits, given, known_sizes)
+            [_feed(ports, given.inputs)]
+            if given.inputs is not None
+            else candidate_feeds(ports, limits, given, known_sizes)
         ):
-            with contextlib.suppress(Rejected):
+            with contextlib.suppress(InputRejected):
                 self.example, self.expected = feed, self.run(feed)
                 break
         else:
@@ -63,7 +65,7 @@ class FileReference:
             self.complaint = failure.message
             if not self._runner.is_alive:
                 self._runner.open(self._path)
-            raise Rejected(failure.message) from failure
+            raise InputRejected(failure.message) from failure
 
     def _in_parts(self, feed: Feed, rows: int, names: list[str]) -> Outputs:
         count = len(feed[names[0]])
@@ -78,13 +80,13 @@ class FileReference:
             for name, first in parts[0].items()
         }
 
-    def nudged(self, feed: Feed) -> Iterator[Outputs]:
+    def ulp_perturbed(self, feed: Feed) -> Iterator[Outputs]:
         def nudge(array: np.ndarray) -> np.ndarray:
-            return values.nudged(array, self._random)
+            return probe_values.ulp_perturbed(array, self._random)
 
         def runs(count: int) -> Iterator[Outputs]:
             for _ in range(count):
-                with contextlib.suppress(Rejected):
+                with contextlib.suppress(InputRejected):
                     yield self.run({name: nudge(array) for name, array in feed.items()})
 
         yield from runs(4 * any(array.dtype.kind == "f" for array in feed.values()))
@@ -94,22 +96,22 @@ class FileReference:
             self._runner.open(self._path)
             yield from outputs
 
-    def steps(self, feed: Feed) -> list[Step]:
-        return tracing.steps(self._path, self._runner, feed)
+    def activations(self, feed: Feed) -> list[Activation]:
+        return tracing.activations(self._path, self._runner, feed)
 
     def trials(self) -> Iterator[tuple[Feed, Outputs, float]]:
         """Inputs with their outputs, and the share of the scale that a difference needs to be more than rounding."""
         huge = {name: array * 100 if array.dtype.kind == "f" else array for name, array in self.example.items()}
         for feed, slack in [*((feed, 1e-4) for feed in (self.example, *self.samples)), (huge, 1e-2)]:
-            with contextlib.suppress(Rejected):
+            with contextlib.suppress(InputRejected):
                 yield feed, self.run(feed), slack
 
     def takes_another(self, label: str, size: int) -> bool:
         for other in (2 * size, size + 32, size + 1, size // 2):
-            with contextlib.suppress(Rejected):
+            with contextlib.suppress(InputRejected):
                 self.run(
                     next(
-                        values.resized(
+                        probe_values.resized(
                             self.example, self.axes, self.axes.example | {label: max(other, 1)}, self._random
                         )
                     )
@@ -117,7 +119,7 @@ class FileReference:
                 return True
         return False
 
-    def tied(self, feed: Feed) -> Iterator[Outputs]:
+    def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
         """ONNX says how ties are broken."""
         return iter(())
 
@@ -137,12 +139,12 @@ def _feed(ports: Sequence[Port], inputs: Any) -> Feed:
     }
     for port in ports:
         shape, real = port["shape"], feed[port["name"]].shape
-        if misfit(port, real):
+        if contradicts_port(port, real):
             raise UsageError(f"The input '{port['name']}' must be {describe_shape(shape)}, not {describe_shape(real)}.")
     return {port["name"]: feed[port["name"]].astype(port["dtype"]) for port in ports}
 
 
-def _axes(ports: Sequence[Port], example: Feed, given: Example) -> Axes:
+def _axes(ports: Sequence[Port], example: Feed, given: InputOptions) -> Axes:
     axes, seen = Axes(), dict[str, int]()
     for port in ports:
         for index, label in labels_of(port).items():

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchferry.core.evidence import Step
-from torchferry.core.reference import Feed, Outputs, Rejected
-from torchferry.sources.subject import Subject
-from torchferry.verification import stepping, twin, values
+from torchferry.core.arrays import Feed, Outputs
+from torchferry.core.errors import InputRejected
+from torchferry.core.evidence import Activation
+from torchferry.sources.bound_model import BoundModel
+from torchferry.verification import activations, kept_ops, probe_values
 from torchferry.verification.tolerance import ABSOLUTE, RELATIVE
 
 _LARGE_MODEL = 2**29  # bytes of weights, of which a second copy would weigh
@@ -25,60 +26,62 @@ _RANKINGS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min", "kthva
 class ModelReference:
     """With `kept`, its outputs include what goes into and comes out of the kept custom operators."""
 
-    def __init__(self, subject: Subject, kept: bool = False) -> None:
-        self.subject, self._kept = subject, kept
-        self.example, self.axes, self.samples = subject.example, subject.axes, subject.samples
-        self.witnessed = [] if kept else subject.witnessed
-        self.expected = self.run(self.example) if kept else subject.expected
+    def __init__(self, bound_model: BoundModel, kept: bool = False) -> None:
+        self.bound_model, self._kept = bound_model, kept
+        self.example, self.axes, self.samples = bound_model.example, bound_model.axes, bound_model.samples
+        self.observed_calls = [] if kept else bound_model.observed_calls
+        self.expected = self.run(self.example) if kept else bound_model.expected
         self._generator, self._random = torch.Generator().manual_seed(3), np.random.default_rng(3)
 
     def evaluate(self, feed: Feed) -> Outputs:
         if not self._kept:
-            return self.subject.evaluate(feed)
-        with twin.watching(self.subject.compat.kernels) as seen:
-            return self.subject.evaluate(feed) | seen
+            return self.bound_model.evaluate(feed)
+        with kept_ops.watching(self.bound_model.compat.kernels) as seen:
+            return self.bound_model.evaluate(feed) | seen
 
     def run(self, feed: Feed) -> Outputs:
-        with self.subject.fresh():
+        with self.bound_model.fresh():
             return self.evaluate(feed)
 
-    def nudged(self, feed: Feed) -> Iterator[Outputs]:
+    def ulp_perturbed(self, feed: Feed) -> Iterator[Outputs]:
         """The cheapest first, as most comparisons are settled by one or two."""
         cheap = [self._inputs_nudged] * 2 if any(array.dtype.kind == "f" for array in feed.values()) else []
-        cheap += [self._outputs_nudged] if self.subject.bfloats else []
+        cheap += [self._outputs_nudged] if self.bound_model.bfloats else []
         for run in (*cheap, self._all_nudged, self._in_double, *[self._all_nudged] * 6):
             try:
-                with self.subject.fresh():
+                with self.bound_model.fresh():
                     outputs = run(feed)
-            except Rejected:  # many models cannot run in float64
+            except InputRejected:  # many models cannot run in float64
                 continue
             yield outputs
 
-    def tied(self, feed: Feed) -> Iterator[Outputs]:
+    def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
         """None at all for a model that ranks nothing."""
         for slope in (1, -1, *[0] * 8):
-            with self.subject.fresh(), _Shaken(slope, self._generator) as mode:
+            with self.bound_model.fresh(), _Shaken(slope, self._generator) as mode:
                 outputs = self.evaluate(feed)
             if not mode.used:
                 return
             yield outputs
 
-    def steps(self, feed: Feed) -> list[Step]:
-        return stepping.steps(self.subject, feed)
+    def activations(self, feed: Feed) -> list[Activation]:
+        return activations.record_activations(self.bound_model, feed)
 
     def _nudge(self, x: Tensor) -> Tensor:
         return (
             x
             if x.dtype == torch.bfloat16
-            else torch.from_numpy(values.nudged(x.clone().numpy(force=True), self._random)).to(x.device)
+            else torch.from_numpy(probe_values.ulp_perturbed(x.clone().numpy(force=True), self._random)).to(x.device)
         )
 
     def _inputs_nudged(self, feed: Feed) -> Outputs:
-        return self.evaluate({name: values.nudged(array, self._random) for name, array in feed.items()})
+        return self.evaluate({name: probe_values.ulp_perturbed(array, self._random) for name, array in feed.items()})
 
     def _outputs_nudged(self, feed: Feed) -> Outputs:
         """By the rounding to bfloat16, which the float32 that holds them does not show."""
-        return {name: x * (1 + 2**-9) if name in self.subject.bfloats else x for name, x in self.evaluate(feed).items()}
+        return {
+            name: x * (1 + 2**-9) if name in self.bound_model.bfloats else x for name, x in self.evaluate(feed).items()
+        }
 
     def _all_nudged(self, feed: Feed) -> Outputs:
         with self._weights_changed(self._nudge):
@@ -98,7 +101,7 @@ class ModelReference:
     @contextlib.contextmanager
     def _weights_changed(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
         """For use inside `fresh`. In a large model, a layer's large weights are changed only while that layer runs."""
-        weights = self.subject.snapshot.weights()
+        weights = self.bound_model.snapshot.weights()
         is_large, waiting = sum(x.nbytes for x in weights) > _LARGE_MODEL, dict[int, Tensor]()
 
         def swap(tensor: Tensor, data: Tensor, new: Callable[[Tensor], Tensor]) -> None:
@@ -113,7 +116,7 @@ class ModelReference:
             return hook
 
         with contextlib.ExitStack() as hooks:
-            for layer in self.subject.model.modules() if is_large else ():
+            for layer in self.bound_model.model.modules() if is_large else ():
                 if type(layer) in _LAYERS and layer.weight.nbytes > _LARGE_MODEL // 1024:
                     waiting[id(layer.weight)] = layer.weight.detach()
                     hooks.enter_context(layer.register_forward_pre_hook(swapping(change)))

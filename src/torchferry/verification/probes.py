@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchferry.core import expr, origin
-from torchferry.core.contract import broken_limit
-from torchferry.core.domain import Domain, Mask
-from torchferry.core.errors import MismatchError, UsageError
+from torchferry.core import origin
+from torchferry.core.arrays import Feed, Outputs
+from torchferry.core.errors import InputRejected, MismatchError, UsageError
 from torchferry.core.interface import Limit, Sizes, describe_sizes
-from torchferry.core.reference import Feed, Outputs, Reference, Rejected
-from torchferry.verification import values
+from torchferry.shapes import expr
+from torchferry.shapes.axes import broken_limit
+from torchferry.shapes.domain import Domain, Mask
+from torchferry.verification import probe_values
+from torchferry.verification.reference import Reference
 
 _ALONE = 8  # inputs that are changed one at a time; any further ones change together with all the rest
 
@@ -36,7 +38,7 @@ class ProbePlan:
     domain: Domain
     limits: list[Limit]
     #: Inputs on the other sides of the guards.
-    crossings: list[Probe]
+    guard_probes: list[Probe]
     #: Whether the limits that probes teach are kept. For an existing file they only guide the next probes.
     learns: bool = True
 
@@ -82,32 +84,36 @@ class Prober:
         reference, example = self.reference, self.reference.example
         yield Probe("the example", example, reference.expected)
         for name in list(example)[:_ALONE]:
-            if probe := self._first(f"other values of {name}", values.changed(example, name, self._random)):
+            if probe := self._first(f"other values of {name}", probe_values.changed(example, name, self._random)):
                 probe.changed = name
                 yield probe
         for number, feed in enumerate(reference.samples, 1):
             yield self._sample(number, feed)
-        for number, (feed, got) in enumerate(reference.witnessed, 1):
+        for number, (feed, got) in enumerate(reference.observed_calls, 1):
             yield Probe(f"call {number} of the script", feed, got, is_given=True)
         yield from (
-            probe for probe in self.plan.crossings if not broken_limit(self.plan.limits, self.axes.sizes(probe.feed))
+            probe for probe in self.plan.guard_probes if not broken_limit(self.plan.limits, self.axes.sizes(probe.feed))
         )
         if len(example) > 1 and (probe := self._at("other values of all inputs", self.axes.example)):
             yield probe
         yield from self._other_sizes()
         modest = self.plan.domain.modest()
         sizes = min(self._accepted, key=lambda sizes: sum(abs(np.log((sizes[x] + 1) / (modest[x] + 1))) for x in sizes))
-        feed = example if sizes == self.axes.example else next(values.resized(example, self.axes, sizes, self._random))
-        wider = (values.wider(each, self._random) for each in (feed, example))
+        feed = (
+            example
+            if sizes == self.axes.example
+            else next(probe_values.resized(example, self.axes, sizes, self._random))
+        )
+        wider = (probe_values.wider(each, self._random) for each in (feed, example))
         if probe := self._first("wider values", filter(None, wider), overflows=True):
             yield probe
 
     def _sample(self, number: int, feed: Feed) -> Probe:
         try:
             expected = self.reference.run(feed)
-        except Rejected as rejection:
+        except InputRejected as rejection:
             raise UsageError(
-                f"The model rejects sample {number}. {rejection}", origin.raising(rejection.__cause__ or rejection)
+                f"The model rejects sample {number}. {rejection}", origin.of_exception(rejection.__cause__ or rejection)
             ) from None
         if limit := broken_limit(self.plan.limits, self.axes.sizes(feed)):
             raise UsageError(f"Sample {number} is outside what the file is valid for: {limit['text']}.")
@@ -189,7 +195,7 @@ class Prober:
             ]
 
     def _at(self, label: str, sizes: Sizes) -> Probe | None:
-        return self._first(label, values.resized(self.reference.example, self.axes, sizes, self._random))
+        return self._first(label, probe_values.resized(self.reference.example, self.axes, sizes, self._random))
 
     def _first(self, label: str, feeds: Iterable[Feed], overflows: bool = False) -> Probe | None:
         """The first that the model accepts. One that turns its outputs to NaN, or overflows them, is not valid."""
@@ -197,7 +203,7 @@ class Prober:
         for feed in feeds:
             try:
                 outputs = self.reference.run(feed)
-            except Rejected:
+            except InputRejected:
                 continue
             if all(
                 broken(self.reference.expected[name]).any() or not broken(array).any()

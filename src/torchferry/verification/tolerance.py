@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchferry.core.reference import Outputs
+from torchferry.core.arrays import Outputs
 
 ROUNDINGS = 8  # times the model's own rounding error
 RELATIVE = 1e-5  # of the scale
@@ -63,7 +63,8 @@ class Tolerance:
     def judge(
         self, got: np.ndarray, expected: np.ndarray, nudged: Sequence[np.ndarray], tied: Sequence[np.ndarray]
     ) -> Verdict:
-        """`nudged` and `tied` are the model's outputs under other roundings, and with its ties broken otherwise."""
+        """`ulp_perturbed` and `with_ties_broken` are the model's outputs under other roundings, and with its
+        ties broken otherwise."""
         if not expected.size:
             return Verdict.of(got, expected, got, got)
         nudged, tied = ([each for each in variants if each.shape == expected.shape] for variants in (nudged, tied))
@@ -122,7 +123,7 @@ class Tolerance:
         return np.asarray(np.maximum(limit, ABSOLUTE))
 
 
-def differing(outputs: Outputs, expected: Outputs) -> list[str]:
+def differing_outputs(outputs: Outputs, expected: Outputs) -> list[str]:
     return [
         name
         for name, array in outputs.items()

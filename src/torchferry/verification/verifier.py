@@ -11,20 +11,20 @@ from pathlib import Path
 
 import numpy as np
 
+from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.evidence import Check
 from torchferry.core.interface import Interface, Sizes, describe_shape
-from torchferry.core.reference import Feed, Outputs
-from torchferry.runners.runner import Runner, RuntimeFailure
-from torchferry.verification.candidate import Baseline
+from torchferry.runtimes.runner import Runner, RuntimeFailure
+from torchferry.verification.captured_graph import Baseline
 from torchferry.verification.probes import Probe, Prober
-from torchferry.verification.tolerance import LOOSE, Tolerance, Verdict, differing
+from torchferry.verification.tolerance import LOOSE, Tolerance, Verdict, differing_outputs
 
 _AHEAD = 6  # probes that may wait for the runtime
 
 
 @dataclass
-class Trial:
+class ProbeResult:
     """A probe and what came of it, under the reference's names."""
 
     probe: Probe
@@ -39,7 +39,7 @@ class Trial:
 class Verifier:
     def __init__(self, baseline: Baseline, interface: Interface, runner: Runner, keeps_trials: bool = False) -> None:
         assert baseline.reference is not None
-        self.reference, self.plan, self.journal = baseline.reference, baseline.plan, baseline.journal
+        self.reference, self.plan, self.diagnostics = baseline.reference, baseline.plan, baseline.diagnostics
         self.runner, self.interface = runner, interface
         #: The reference's name for each of the file's inputs and outputs.
         self.inputs, self.outputs = (
@@ -47,7 +47,7 @@ class Verifier:
             for ports in (interface.inputs, interface.outputs)
         )
         #: Unless all are kept, the first and the latest.
-        self.trials: list[Trial] = []
+        self.trials: list[ProbeResult] = []
         self.checks: list[Check] = []
         self._keeps_trials = keeps_trials
         self._tolerances: dict[str, Tolerance] = collections.defaultdict(Tolerance)
@@ -59,7 +59,7 @@ class Verifier:
         plan, prober = self.plan, Prober(self.reference, self.plan)
         for probe, results in self._results(path, prober):
             sizes = plan.domain.axes.sizes(probe.feed)
-            self.trials[len(self.trials) if self._keeps_trials else 1 :] = [trial := Trial(probe, sizes)]
+            self.trials[len(self.trials) if self._keeps_trials else 1 :] = [trial := ProbeResult(probe, sizes)]
             try:
                 self._check(trial, results)
             except MismatchError as error:
@@ -69,17 +69,17 @@ class Verifier:
             self._notice(probe)
         if prober.dropped:
             texts = "; ".join(limit["text"] for limit in prober.dropped)
-            self.journal.warn(f"The original rejects some sizes, so the probes kept to these: {texts}.")
+            self.diagnostics.warn(f"The original rejects some sizes, so the probes kept to these: {texts}.")
         for name in prober.unvaried():
-            self.journal.warn(
+            self.diagnostics.warn(
                 f"No probe could vary the axis '{name}', so it is not verified. Give a sample of another size."
             )
         for name in self.outputs.values():
             array = self.reference.expected.get(name, self.reference.example.get(name, np.zeros(0)))
             if array.size and (array != array).all():
-                self.journal.warn(f"The output '{name}' is all NaN, so matching it proves little.")
+                self.diagnostics.warn(f"The output '{name}' is all NaN, so matching it proves little.")
             elif name not in self._moving:
-                self.journal.warn(f"The output '{name}' is constant over all probes, so matching it proves little.")
+                self.diagnostics.warn(f"The output '{name}' is constant over all probes, so matching it proves little.")
         return self.checks
 
     def _results(self, path: Path, probes: Iterable[Probe]) -> Iterator[tuple[Probe, Future[Outputs]]]:
@@ -96,7 +96,7 @@ class Verifier:
                     except RuntimeFailure as failure:
                         raise MismatchError(f"The file does not load. {failure.message}") from failure
                     for note in self.runner.notes:
-                        self.journal.note(note)
+                        self.diagnostics.note(note)
                     yield pending.popleft()
         finally:
             for _, future in pending:
@@ -111,12 +111,12 @@ class Verifier:
             raise MismatchError(f"The file fails on the example. {failure.message}") from failure
 
     def as_in_file(self, array: np.ndarray) -> np.ndarray:
-        return laid(array, self.interface.to_file)
+        return permute_4d(array, self.interface.to_file)
 
     def as_fed(self, probe: Probe) -> Feed:
         return {theirs: self.as_in_file((probe.feed | probe.expected)[ours]) for theirs, ours in self.inputs.items()}
 
-    def _check(self, trial: Trial, future: Future[Outputs]) -> None:
+    def _check(self, trial: ProbeResult, future: Future[Outputs]) -> None:
         probe, expected = trial.probe, trial.probe.feed | trial.probe.expected
         try:
             results = future.result()
@@ -125,7 +125,7 @@ class Verifier:
                 f"The file fails on {probe.label}, where the model runs. {failure.message}"
             ) from failure
         order = self.interface.to_model
-        got = trial.got = {ours: laid(results[theirs], order) for theirs, ours in self.outputs.items()}
+        got = trial.got = {ours: permute_4d(results[theirs], order) for theirs, ours in self.outputs.items()}
         for name, array in got.items():
             if array.dtype != expected[name].dtype:
                 raise MismatchError(
@@ -142,15 +142,15 @@ class Verifier:
             raise _about(name, f"The file does not match the model on {probe.label}: '{name}' {worst}")
         for each, verdict in verdicts.items():
             if verdict.loose:
-                self.journal.warn(
+                self.diagnostics.warn(
                     f"The model's own rounding in '{each}' is large, so its limit is above {LOOSE:g} of its scale."
                 )
             if verdict.excused:
-                self.journal.warn(
+                self.diagnostics.warn(
                     f"Some of '{each}' differs where the model's scores tie, or lie on a threshold, within the limit."
                 )
 
-    def _judge(self, trial: Trial, expected: Outputs) -> dict[str, Verdict]:
+    def _judge(self, trial: ProbeResult, expected: Outputs) -> dict[str, Verdict]:
         """The limits start at their floors. The model's rounding is measured only as far as that is needed."""
         probe, got, nudged = trial.probe, trial.got, trial.variants
         tied: list[Outputs] = []
@@ -170,7 +170,7 @@ class Verifier:
 
         if not passes(found := verdicts(expected)):
             self._require_repeatable(probe, expected)
-            for runs, source in (nudged, self.reference.nudged), (tied, self.reference.tied):
+            for runs, source in (nudged, self.reference.ulp_perturbed), (tied, self.reference.with_ties_broken):
                 for outputs in (probe.feed | each for each in source(probe.feed)):
                     runs.append(outputs)
                     # A score on a threshold can change how many results there are.
@@ -189,7 +189,7 @@ class Verifier:
     def _require_repeatable(self, probe: Probe, expected: Outputs) -> None:
         """Otherwise the model's randomness would pass for its rounding."""
         if self._repeats is None:
-            self._repeats = not differing(self.reference.run(probe.feed), expected)
+            self._repeats = not differing_outputs(self.reference.run(probe.feed), expected)
         if not self._repeats:
             raise ConversionError(
                 "The model gives different outputs for the same input, so no file can be shown to match it.",
@@ -209,10 +209,10 @@ class Verifier:
             if probe.expected[name].shape == example[name].shape or len(np.unique(probe.expected[name])) > 1
         }
         if probe.changed and not moved:
-            self.journal.warn(f"No output changed with the values of the input '{probe.changed}'.")
+            self.diagnostics.warn(f"No output changed with the values of the input '{probe.changed}'.")
 
 
-def laid(array: np.ndarray, order: Sequence[int]) -> np.ndarray:
+def permute_4d(array: np.ndarray, order: Sequence[int]) -> np.ndarray:
     """A tensor of four axes with its axes in this order."""
     return np.ascontiguousarray(array.transpose(order)) if array.ndim == 4 else array
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchferry.capture.loops.places import Path, Places, spelled
 from torchferry.capture.loops.plans import CannotRoll, Growth, Plan, Replan, Slot
+from torchferry.capture.loops.reachable_state import Path, ReachableState, spelled
 from torchferry.capture.loops.sequences import NUMBERS, as_tensor, parts_of
-from torchferry.capture.memory import Cell, Memory
-from torchferry.capture.scalars import expression, is_symbolic
-from torchferry.core import expr
+from torchferry.capture.symbolic.sym_node import expression, is_symbolic
+from torchferry.capture.tracer.aliasing import AliasTracker, TensorState
+from torchferry.shapes import expr
 
 _MISSING = object()
 
@@ -34,8 +34,8 @@ def _no_item(path: Path) -> CannotRoll:
 
 
 class Changes:
-    def __init__(self, memory: Memory, plan: Plan, before: Places, after: Places) -> None:
-        self.memory, self.plan, self.before, self.after = memory, plan, before, after
+    def __init__(self, aliases: AliasTracker, plan: Plan, before: ReachableState, after: ReachableState) -> None:
+        self.aliases, self.plan, self.before, self.after = aliases, plan, before, after
         self._is_widened = False
 
     def appended(self, path: Path) -> list[Any]:
@@ -45,7 +45,7 @@ class Changes:
             raise CannotRoll(f"it changes the list `{spelled(path)}` in other ways than by appending")
         return new[len(old) :]
 
-    def check(self, start: int, written: Sequence[Cell], roots: Sequence[Any]) -> None:
+    def check(self, start: int, written: Sequence[TensorState], roots: Sequence[Any]) -> None:
         """Raises Replan if the plan was too narrow."""
         self._require_no_hidden_state()
         before, after = self.before.lists, self.after.lists
@@ -60,7 +60,7 @@ class Changes:
                 self._write(root, start)
         if self._is_widened:
             raise Replan
-        cells = [self.memory.cell(root) for root in roots]
+        cells = [self.aliases.cell(root) for root in roots]
         kept = [
             (path, x)
             for places in (self.before, self.after)
@@ -68,7 +68,7 @@ class Changes:
             if path in self.plan.slots
         ]
         for path, x in [*kept, *((each, item) for each in growing for item in self.appended(each))]:
-            if isinstance(x, Tensor) and self.memory.cell(x).root in cells:
+            if isinstance(x, Tensor) and self.aliases.cell(x).root in cells:
                 raise CannotRoll(f"`{spelled(path)}` shares its memory with a tensor that later turns write to")
 
     def _require_no_hidden_state(self) -> None:
@@ -133,7 +133,7 @@ class Changes:
         was = self.plan.slots.get(path)
         slot = Slot(set(was.varying), was.kind) if was else Slot()
         if isinstance(new, Tensor):
-            slot.varying |= {axis for axis, (a, b) in enumerate(zip(*map(self.memory.dims, (old, new)))) if a != b}
+            slot.varying |= {axis for axis, (a, b) in enumerate(zip(*map(self.aliases.dims, (old, new)))) if a != b}
         else:
             slot.kind = max(slot.kind, new.__class__, key=list(NUMBERS).index)
         self.plan.slots[path], self._is_widened = slot, self._is_widened or slot != was
@@ -147,7 +147,7 @@ class Changes:
         forms = [(was.dtype, was.dims, was.is_of_numbers)] if was and not was.is_guess else []
         for item in items:
             is_number = not isinstance(item, Tensor)
-            dims = [] if is_number else [size if self._is_steady(size) else None for size in self.memory.dims(item)]
+            dims = [] if is_number else [size if self._is_steady(size) else None for size in self.aliases.dims(item)]
             forms.append((NUMBERS[item.__class__] if is_number else item.dtype, dims, is_number))
         if len({(dtype, len(dims), is_number) for dtype, dims, is_number in forms}) > 1:
             raise CannotRoll(f"the items of `{spelled(path)}` differ in dtype or rank")
@@ -160,19 +160,19 @@ class Changes:
 
     def _is_steady(self, size: Any) -> bool:
         """A size that follows the data is the same in every turn if a tensor that is not carried has it too."""
-        if not expr.is_opaque(size):
+        if not expr.is_data_dependent(size):
             return True
         for path, x in self.before.leaves.items():
-            if isinstance(x, Tensor) and self.memory.is_live(x):
-                dims, slot = self.memory.dims(x), self.plan.slots.get(path)
+            if isinstance(x, Tensor) and self.aliases.depends_on_inputs(x):
+                dims, slot = self.aliases.dims(x), self.plan.slots.get(path)
                 if any(each is size and not (slot and axis in slot.varying) for axis, each in enumerate(dims)):
                     return True
         return False
 
-    def _write(self, root: Cell, start: int) -> None:
-        def holders(places: Places, cell: Cell) -> list[Path]:
+    def _write(self, root: TensorState, start: int) -> None:
+        def holders(places: ReachableState, cell: TensorState) -> list[Path]:
             tensors = {path: x for path, x in places.leaves.items() if isinstance(x, Tensor)}
-            return [path for path, x in tensors.items() if self.memory.cell(x).root is cell]
+            return [path for path, x in tensors.items() if self.aliases.cell(x).root is cell]
 
         paths = holders(self.before, root)
         if not paths:
@@ -191,10 +191,10 @@ class Changes:
         elif not self.plan.peeled:  # the first turn writes to a tensor that others may hold
             raise self.plan.peel("")
         elif (
-            (cell := self.memory.cell(new).root).born < start
+            (cell := self.aliases.cell(new).root).born < start
             or len(holders(self.after, cell)) > 1
             or any(
-                isinstance(x, Tensor) and self.memory.cell(x).root is cell
+                isinstance(x, Tensor) and self.aliases.cell(x).root is cell
                 for each in self.plan.lists
                 for x in self.appended(each)
             )

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchferry.capture.loops.places import Path
+from torchferry.capture.loops.reachable_state import Path
 
 _PEELS = 2  # turns that may run ahead of the Loop, until the state has settled
 

@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchferry.capture import idioms
-from torchferry.capture.scalars import compute, is_symbolic
+from torchferry.capture.symbolic import python_builtins
+from torchferry.capture.symbolic.sym_node import compute, is_symbolic
 
 
-class Rows(idioms.Lazy):
+class Rows(python_builtins.LazyList):
     """`[item(0), item(1), ...]`. A `size` of None has no end."""
 
     def __init__(self, size: Any, item: Callable[[Any], Any]) -> None:
         self.size, self.item = size, item
 
-    def listed(self) -> list[Any]:
+    def as_list(self) -> list[Any]:
         return [self.item(index) for index in range(self.size)]
 
     def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
-        return idioms.tensor(self.data, dtype, device)
+        return python_builtins.tensor(self.data, dtype, device)
 
     def length(self) -> Any:
         return self.size if self.is_lazy else len(self.data)
@@ -46,7 +46,7 @@ class Pile(NamedTuple):
     is_of_numbers: bool
 
 
-class Collected(idioms.Lazy):
+class Collected(python_builtins.LazyList):
     """A list of single items and piles. `on_read` is called for every use but appending."""
 
     def __init__(self, parts: Iterable[Any], on_read: Callable[[], None] = lambda: None) -> None:
@@ -83,7 +83,7 @@ class Collected(idioms.Lazy):
         whole = whole.flip(0) if index == slice(None, None, -1) else whole[index]
         return Collected([Pile(whole, None, whole.shape[0], real_items(self)[index], is_of_numbers)])
 
-    def listed(self) -> list[Any]:
+    def as_list(self) -> list[Any]:
         return [self[index] for index in range(self.length())]
 
     def length(self) -> Any:
@@ -92,7 +92,7 @@ class Collected(idioms.Lazy):
 
     def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
         whole = self.stacked(0)
-        return whole.to(device, dtype or idioms.tensor(real_items(self)[:1]).dtype)
+        return whole.to(device, dtype or python_builtins.tensor(real_items(self)[:1]).dtype)
 
     def stacked(self, dim: int) -> Tensor:
         self.on_read()
@@ -144,11 +144,11 @@ def rows_of(items: Any) -> Rows | None:
         return Rows(None, lambda index: first + index * (second - first))
     if isinstance(items, Tensor) and items.dim():
         return _unbind(items)
-    if isinstance(items, idioms.Range) and items.is_lazy:
+    if isinstance(items, python_builtins.LazyRange) and items.is_lazy:
         return Rows(items.length(), lambda index: items.bounds[0] + index * items.bounds[2])
     return (
         Rows(items.length(), items.__getitem__)
-        if isinstance(items, Rows | Collected | idioms.Values) and items.is_lazy
+        if isinstance(items, Rows | Collected | python_builtins.Values) and items.is_lazy
         else None
     )
 
@@ -171,8 +171,8 @@ def _split(x: Tensor, size: Any, dim: int = 0) -> Rows | None:
     return Rows((x.shape[dim] + size - 1) // size, piece) if isinstance(size, int) else None
 
 
-def _to_list(x: Tensor) -> idioms.Values | None:
-    return idioms.Values(x.clone()) if x.dim() else None
+def _to_list(x: Tensor) -> python_builtins.Values | None:
+    return python_builtins.Values(x.clone()) if x.dim() else None
 
 
 def _zip(*sequences: Any, **_: Any) -> Rows | None:
@@ -184,7 +184,7 @@ def _zip(*sequences: Any, **_: Any) -> Rows | None:
 
 
 def _reversed(items: Any) -> Rows | None:
-    rows = rows_of(items) if is_dynamic(items) and not isinstance(items, idioms.Range) else None
+    rows = rows_of(items) if is_dynamic(items) and not isinstance(items, python_builtins.LazyRange) else None
     return None if rows is None else Rows(rows.size, lambda index: rows.item(rows.size - 1 - index))
 
 
@@ -225,5 +225,5 @@ def _unless_collected(plain: Callable[..., Any]) -> Callable[..., Any]:
 #: These go before those of `idioms`, as a list from a loop may be handed to any function.
 SUBSTITUTES: dict[Any, Any] = {
     sum: total,
-    **{kind: _unless_collected(idioms.SUBSTITUTES.get(kind, kind)) for kind in (list, tuple)},
+    **{kind: _unless_collected(python_builtins.SUBSTITUTES.get(kind, kind)) for kind in (list, tuple)},
 }

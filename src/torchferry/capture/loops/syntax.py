@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 
+from torchferry.capture.loops.loop_driver import PREFIX
 from torchferry.capture.loops.plans import Site
-from torchferry.capture.loops.turns import PREFIX
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -15,7 +15,7 @@ LOOPS = (ast.For, ast.While, ast.ListComp, ast.GeneratorExp)
 # The inner `for` takes one item, so the body's own `break` and `continue` mean what they did.
 _LOOP = """
 {way} = 0
-with {hooks!r}.loop({site}, ITEMS) as {turns}:
+with {interceptors!r}.loop({site}, ITEMS) as {turns}:
     for {turns}_items in {turns}:
 {inner}
         for TARGET in {turns}_items:
@@ -90,10 +90,11 @@ class _Filler(ast.NodeTransformer):
 
 
 class Roller(ast.NodeTransformer):
-    """`hooks` is the constant that stands for the hooks. Each loop is added to `sites`, and passes its index there."""
+    """`interceptors` is the constant that stands for the hooks. Each loop is added to `sites`, and passes
+    its index there."""
 
-    def __init__(self, file: str, hooks: str, sites: list[Site]) -> None:
-        self.file, self.hooks, self.sites = file, hooks, sites
+    def __init__(self, file: str, interceptors: str, sites: list[Site]) -> None:
+        self.file, self.interceptors, self.sites = file, interceptors, sites
         self._function: list[ast.AST] = []
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
@@ -129,7 +130,7 @@ class Roller(ast.NodeTransformer):
             Site(self.file, node.lineno, node.col_offset, frozenset(assigned), frozenset(lasting & assigned), can_exit)
         )
         source = _LOOP.format(
-            hooks=self.hooks, site=len(self.sites) - 1, turns=turns, way=way, outer=lines,
+            interceptors=self.interceptors, site=len(self.sites) - 1, turns=turns, way=way, outer=lines,
             inner=lines.replace("\n", "\n" + " " * 8),
         )  # fmt: skip
         nothing = _parsed(f"{turns}_item = None, True", node)[0]
@@ -165,8 +166,10 @@ class Roller(ast.NodeTransformer):
         if loop.is_async or any(isinstance(each, ast.NamedExpr) for each in ast.walk(node)):
             return node
         self.sites.append(Site(self.file, node.lineno, node.col_offset))
-        source = f"({turns}, TARGET) = {self.hooks!r}.comprehension({len(self.sites) - 1}, ITEMS), {turns}.keep(ITEM)"
-        made, whole = _parsed(f"{source}; {self.hooks!r}.made(ALL)", node)
+        source = (
+            f"({turns}, TARGET) = {self.interceptors!r}.comprehension({len(self.sites) - 1}, ITEMS), {turns}.keep(ITEM)"
+        )
+        made, whole = _parsed(f"{source}; {self.interceptors!r}.made(ALL)", node)
         made = _Filler(TARGET=loop.target, ITEMS=loop.iter, ITEM=node.elt).visit(made)
         loop.target, (loop.iter, node.elt) = made.targets[0], made.value.elts
         return _Filler(ALL=node).visit(whole.value)  # type: ignore[attr-defined]

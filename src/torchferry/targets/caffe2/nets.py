@@ -12,7 +12,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from torchferry.core.interface import METADATA_KEY
 from torchferry.graph import operators
-from torchferry.graph.builder import Value, known
+from torchferry.graph.builder import Value, constant_value
 
 T = ir.DataType
 
@@ -88,7 +88,7 @@ def _operator(net: Any, op_type: str, inputs: Sequence[str], outputs: Sequence[s
 
 
 def _fill(net: Any, weight: Value) -> None:
-    array, dtype, name = known(weight), weight.dtype or T.FLOAT, str(weight.name)
+    array, dtype, name = constant_value(weight), weight.dtype or T.FLOAT, str(weight.name)
     assert array is not None
     is_cast = dtype not in (*_FILLS, T.INT32)
     filled = f"{name}/wide" if is_cast else name

@@ -9,11 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph import operators
-from torchferry.graph.builder import Value, known
+from torchferry.graph.builder import Value, constant_value
 from torchferry.lower.convolution import Window
 from torchferry.lower.rules import NoEquivalent
-from torchferry.lower.target import Call, Target
-from torchferry.targets.caffe2.accepted import CUDA, has_scalar
+from torchferry.lower.target import OpsetTarget, PendingNode
+from torchferry.targets.caffe2.supported_ops import CUDA, has_scalar
 from torchferry.targets.translation import Rules, T, Writer, listed, translate
 
 rules = Rules()
@@ -33,7 +33,7 @@ rules("InstanceNormalization")(lambda net, *inputs, epsilon=1e-5: net.InstanceNo
 rules("BatchNormalization")(lambda net, *inputs, epsilon=1e-5, **_: net.SpatialBN(*inputs, epsilon=epsilon, is_test=1))
 
 
-def to_engine(model: ir.Model, target: Target) -> None:
+def to_engine(model: ir.Model, target: OpsetTarget) -> None:
     def rule(net: Writer, node: ir.Node) -> Any:
         if node.op_type in ("Identity", "If", "While"):
             return None
@@ -53,14 +53,14 @@ def clip(net: Writer, x: Value, low: Value | None = None, high: Value | None = N
 
 @rules("Max", "Min")
 def extreme(net: Writer, *inputs: Value) -> Value:
-    if not has_scalar(Call(net.op_type, inputs, {}, 1)):
+    if not has_scalar(PendingNode(net.op_type, inputs, {}, 1)):
         return net.call(net.op_type, *inputs)
     return clip(net, inputs[0], *((inputs[1], None) if net.op_type == "Max" else (None, inputs[1])))
 
 
 @rules("Pow")
 def power(net: Writer, x: Value, exponent: Value) -> Value:
-    if not has_scalar(Call("Pow", [x, exponent], {}, 1)):
+    if not has_scalar(PendingNode("Pow", [x, exponent], {}, 1)):
         return net.Pow(x, net.cast(exponent, T.FLOAT))
     return net.Sqr(x) if listed(exponent) == [2] else net.Pow(x, exponent=_number(exponent, 1))
 
@@ -74,7 +74,7 @@ def shape(net: Writer, x: Value, *, start: int = 0, end: int | None = None) -> V
 
 @rules("Reshape")
 def reshape(net: Writer, x: Value, shape: Value, **_: Any) -> Value:
-    if (fixed := known(shape)) is not None and fixed.size:
+    if (fixed := constant_value(shape)) is not None and fixed.size:
         return net.call("Reshape", x, outputs=2, sizes=listed(shape))[0]
     if fixed is not None:
         return net.Squeeze(net.Reshape(x, outputs=2, sizes=[1])[0], dims=[0])
@@ -90,7 +90,7 @@ def cast(net: Writer, x: Value, *, to: int, **_: Any) -> Value:
 @rules("Expand")
 def expand(net: Writer, x: Value, shape: Value) -> Value:
     """Its own Expand takes the larger of two sizes, even of 1 and 0. On CUDA, no other way takes a shape."""
-    if net.target is CUDA or ((fixed := known(shape)) is not None and fixed.all()):
+    if net.target is CUDA or ((fixed := constant_value(shape)) is not None and fixed.all()):
         return net.Expand(x, shape)
     return net.Mul(x, net.cast(net.ConstantFill(shape, input_as_shape=1, value=1.0, dtype=T.FLOAT), x.dtype or T.FLOAT))
 
@@ -138,7 +138,7 @@ def place_of_extreme(net: Writer, x: Value, *, axis: int = 0, keepdims: int = 1,
 
 @rules("TopK")
 def top_k(net: Writer, x: Value, k: Value, *, axis: int = -1, **_: Any) -> Any:
-    if known(k) is None:
+    if constant_value(k) is None:
         return net.TopK(x, k, axis=net.axis(x, axis), outputs=2)
     return net.TopK(x, k=listed(k)[0], axis=net.axis(x, axis), outputs=2)
 
@@ -160,7 +160,7 @@ def scatter(net: Writer, x: Value, places: Value, updates: Value, *, reduction: 
 
 @rules("MatMul")
 def matmul(net: Writer, a: Value, b: Value) -> Value:
-    if (weights := known(b)) is not None and weights.ndim == 2:
+    if (weights := constant_value(b)) is not None and weights.ndim == 2:
         return net.FC(a, weights.T, np.zeros(weights.shape[1], np.float32), axis=net.rank(a) - 1)
     return net.BatchMatMul(a, b, broadcast=1)
 
@@ -168,9 +168,9 @@ def matmul(net: Writer, a: Value, b: Value) -> Value:
 @rules("Add")
 def add(net: Writer, a: Value, b: Value) -> Value:
     """A linear layer takes in its bias."""
-    layer, bias = a.producer(), known(b)
+    layer, bias = a.producer(), constant_value(b)
     if layer and layer.op_type == "FC" and bias is not None and len(a.uses()) == 1 and not a.is_graph_output():
-        old = known(layer.inputs[2])
+        old = constant_value(layer.inputs[2])
         if old is not None and old.shape == bias.shape:
             return net.FC(*layer.inputs[:2], old + bias, **operators.attribute_values(layer))
     return net.Add(a, b)

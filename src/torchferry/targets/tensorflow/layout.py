@@ -12,10 +12,10 @@ from typing import Any
 import onnx_ir as ir
 
 from torchferry.graph import operators
-from torchferry.graph.builder import Made, Value, known, shape_of
-from torchferry.lower import Target
+from torchferry.graph.builder import Made, Value, constant_value, shape_of
+from torchferry.lower import OpsetTarget
 from torchferry.lower.legaliser import refusal
-from torchferry.lower.rules import Lowering, NoEquivalent
+from torchferry.lower.rules import LoweringBuilder, NoEquivalent
 
 Perm = tuple[int, ...]
 Rules = dict[str, Callable[..., None]]
@@ -43,13 +43,13 @@ def weight(sizes: Iterable[Any]) -> int:
 class Layout:
     """For one graph. New nodes go in front of each old one, and the old ones end up unused."""
 
-    def __init__(self, target: Target, rules: Rules, outer: Layout | None = None) -> None:
+    def __init__(self, target: OpsetTarget, rules: Rules, outer: Layout | None = None) -> None:
         self.target, self.rules = target, rules
         self._held: dict[Value, tuple[Value, Perm]] = outer._held if outer else {}
         self._moved: dict[tuple[Value, Perm], Value] = dict(outer._moved) if outer else {}
         self._sizes: dict[str | None, Value] = dict(outer._sizes) if outer else {}
         self._made = Made()
-        self.op: Lowering
+        self.op: LoweringBuilder
 
     def arrange(self, graph: ir.Graph, images_last: bool = False) -> None:
         """With `images_last`, the inputs and outputs of four axes become NHWC."""
@@ -61,13 +61,13 @@ class Layout:
         for old, new in fed.items():
             self.hold(old, new, channels_last(4))
         for node in list(graph):
-            self.op = Lowering(node, self.target, self._made)
+            self.op = LoweringBuilder(node, self.target, self._made)
             try:
                 self._follow(node)
             except NoEquivalent as reason:
                 raise refusal(node, self.target, str(reason)) from None
         graph.append(end := ir.Node("", "Identity", [None]))
-        self.op = Lowering(end, self.target, self._made)
+        self.op = LoweringBuilder(end, self.target, self._made)
         for index, old in enumerate(list(graph.outputs)):
             graph.outputs[index] = new = self.op.copy(self.need(old, wanted(old)))
             new.name = old.name
@@ -97,7 +97,7 @@ class Layout:
     def hold(self, x: Value, tensor: Value, perm: Perm | None) -> None:
         perm = tuple(range(len(dims(x)))) if perm is None else perm
         self._held[x] = tensor, perm
-        if x.shape is not None and known(tensor) is None and not tensor.uses():
+        if x.shape is not None and constant_value(tensor) is None and not tensor.uses():
             tensor.shape = ir.Shape([x.shape[axis] for axis in perm])
 
     def put(self, perm: Perm | None, /, *inputs: Any, **attrs: Any) -> None:
@@ -126,7 +126,7 @@ class Layout:
         if order == tuple(sorted(order)):
             return tensor
         if (tensor, order) not in self._moved:
-            if known(tensor) is None and self._stays(tensor, order):
+            if constant_value(tensor) is None and self._stays(tensor, order):
                 moved = self.reshaped(tensor, [self.op.size(tensor, axis) for axis in order])
             else:
                 moved = self.op.Transpose(tensor, perm=order)
@@ -137,13 +137,13 @@ class Layout:
     def cost(self, x: Value, perm: Perm) -> int:
         """How many elements `need` would have to move."""
         tensor, order = self._order(x, perm)
-        is_free = known(tensor) is not None or (tensor, order) in self._moved or self._stays(tensor, order)
+        is_free = constant_value(tensor) is not None or (tensor, order) in self._moved or self._stays(tensor, order)
         return 0 if is_free else weight(dims(x))
 
     def reshaped(self, tensor: Value, sizes: Sequence[Any]) -> Value:
         """The shape is a constant wherever -1 can stand for the rest."""
         sizes = [
-            size if (fixed := known(size) if isinstance(size, Value) else None) is None else fixed.item()
+            size if (fixed := constant_value(size) if isinstance(size, Value) else None) is None else fixed.item()
             for size in sizes
         ]
         open_ = [size for size in sizes if isinstance(size, Value) or size < 1]

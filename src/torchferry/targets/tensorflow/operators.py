@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph import operators
-from torchferry.graph.builder import Value, constant, known
-from torchferry.lower import Target
+from torchferry.graph.builder import Value, constant, constant_value
+from torchferry.lower import OpsetTarget
 from torchferry.targets.int32 import fits_int32
-from torchferry.targets.tensorflow.following import FAR
 from torchferry.targets.tensorflow.layout import dims
+from torchferry.targets.tensorflow.layout_rules import FAR
 from torchferry.targets.translation import Rules, T, Writer, int32, listed, translate
 
 rules = Rules()
@@ -44,7 +44,7 @@ _NARROW = "narrow"
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
-def to_engine(model: ir.Model, target: Target, table: Rules) -> None:
+def to_engine(model: ir.Model, target: OpsetTarget, table: Rules) -> None:
     """Arithmetic on sizes and indices is done in int32. Any other node gets those values as int64 again."""
 
     def is_narrow(node: ir.Node) -> bool:
@@ -74,7 +74,7 @@ def to_engine(model: ir.Model, target: Target, table: Rules) -> None:
 
 
 def _is(x: Value | None, number: float) -> bool:
-    return (fixed := known(x)) is not None and fixed.shape in ((), (1,)) and bool(fixed == number)
+    return (fixed := constant_value(x)) is not None and fixed.shape in ((), (1,)) and bool(fixed == number)
 
 
 @rules("Div")
@@ -83,7 +83,7 @@ def divide(tf: Writer, a: Value, b: Value) -> Value:
     if root is not None and root.op_type == "Sqrt":
         inverse = tf.Rsqrt(root.inputs[0])
         return inverse if _is(a, 1) and len(dims(a)) <= len(dims(b)) else tf.Mul(a, inverse)
-    if a.dtype == T.DOUBLE and (fixed := known(b)) is not None and fixed.all():
+    if a.dtype == T.DOUBLE and (fixed := constant_value(b)) is not None and fixed.all():
         return tf.DivNoNan(a, b)  # TensorFlow turns any other into a product, which rounds a size differently
     return tf.Div(a, b) if a.dtype and a.dtype.is_integer() else tf.RealDiv(a, b)
 
@@ -130,7 +130,7 @@ def fill(tf: Writer, shape: Value, *, value: np.ndarray | None = None) -> Value:
 def slice_(tf: Writer, x: Value, starts: Value, ends: Value, _: Value | None, steps: Value) -> Value:
     """Constant bounds are spelled as delegates take them: inside a fixed axis, and by a mask on any other."""
     bounds, masks = [tf.cast(each, T.INT32) for each in (starts, ends, steps)], {}
-    if all(known(each) is not None for each in bounds):
+    if all(constant_value(each) is not None for each in bounds):
         rows = [
             slice(*row).indices(size) if isinstance(size, int) and row[2] > 0 else row
             for size, *row in zip(dims(x), *map(listed, bounds))
@@ -144,7 +144,7 @@ def slice_(tf: Writer, x: Value, starts: Value, ends: Value, _: Value | None, st
 
 @rules("Gather")
 def gather(tf: Writer, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    if (fixed := known(indices)) is not None and fixed.shape == (1,) and len(dims(x)) == 1:
+    if (fixed := constant_value(indices)) is not None and fixed.shape == (1,) and len(dims(x)) == 1:
         return tf.StridedSlice(x, int32(fixed), int32(fixed + 1), int32([1]))
     source = indices.producer()
     is_narrow = fixed is not None or (
@@ -166,7 +166,9 @@ def pad(tf: Writer, x: Value, amounts: Value, value: Value | None = None, *, mod
 
 @rules("TopK")
 def top_k(tf: Writer, x: Value, k: Value) -> list[Value]:
-    count = int32(listed(k)[0]) if known(k) is not None else tf.Reshape(tf.cast(k, T.INT32), int32([]), shape=[])
+    count = (
+        int32(listed(k)[0]) if constant_value(k) is not None else tf.Reshape(tf.cast(k, T.INT32), int32([]), shape=[])
+    )
     values, places = tf.TopKV2(x, count, outputs=2, shape=tf.result.shape)
     places.dtype = T.INT32
     return [values, tf.cast(places, T.INT64)]
@@ -207,7 +209,7 @@ def conv(
         # TensorFlow fuses a BiasAdd into a kernel that has no groups.
         return (tf.BiasAdd if dims(x)[-1] == dims(w)[-2] else tf.Add)(y, bias) if bias else y
     shape = int32([*kernel, depthwise, -1])
-    w = tf.Reshape(w, shape) if (fixed := known(w)) is None else constant(fixed.reshape(shape))
+    w = tf.Reshape(w, shape) if (fixed := constant_value(w)) is None else constant(fixed.reshape(shape))
     if max(window["dilations"]) == 1:
         y = tf.DepthwiseConv2dNative(x, w, **steps)
     else:  # which the CPU's kernel ignores or rejects, so each phase becomes an image of its own

@@ -7,22 +7,22 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from torchferry.core.contract import broken_limit
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.interface import Interface, Sizes
-from torchferry.core.result import Journal
-from torchferry.lower import Engine, objections
+from torchferry.lower import EngineTarget, legality
 from torchferry.lower.legaliser import refusal
-from torchferry.targets.onnx import Onnx
+from torchferry.shapes.axes import broken_limit
+from torchferry.targets.onnx.backend import Onnx
 
 
 class TensorRt(Onnx):
-    target: Engine
+    target: EngineTarget
 
-    def lower(self, model: ir.Model, imported: bool, journal: Journal) -> None:
+    def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         """Rules for old opsets write nodes past the restrictions, so the result is looked at once more."""
-        super().lower(model, imported, journal)
+        super().lower(model, imported, diagnostics)
         for node in model.graph.all_nodes():
-            if reason := objections.reason(node, self.target.opset, self.target):
+            if reason := legality.why_illegal(node, self.target.opset, self.target):
                 raise refusal(node, self.target, reason)
 
     def advice(self, path: Path, interface: Interface) -> list[str]:

@@ -1,0 +1,1 @@
+"""The values and nodes that a trace records."""

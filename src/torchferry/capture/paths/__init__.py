@@ -1,0 +1,1 @@
+"""Explores the model's branches, and merges them."""

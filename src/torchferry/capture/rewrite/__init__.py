@@ -1,0 +1,1 @@
+"""Recompiles the model's functions."""

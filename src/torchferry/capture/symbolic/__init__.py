@@ -1,0 +1,1 @@
+"""Symbolic numbers, and the guards on them."""

@@ -1,0 +1,1 @@
+"""Watches one run of the model."""

@@ -1,1 +1,0 @@
-"""What is in a file of any target, found without reading its weights."""

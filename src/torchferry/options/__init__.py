@@ -1,0 +1,1 @@
+"""Every option of a conversion, declared once."""

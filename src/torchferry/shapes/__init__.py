@@ -1,0 +1,1 @@
+"""Size expressions, and the domain of valid sizes."""

@@ -1,0 +1,1 @@
+"""ONNX with ONNX Runtime's own operators."""

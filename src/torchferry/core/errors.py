@@ -6,9 +6,15 @@ import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+#: Other libraries put whole graphs and stack traces into their messages.
+_LONGEST_FOREIGN_MESSAGE = 400
+
 
 class ConversionError(Exception):
-    """A refusal: no file can be written that is shown to match the model."""
+    """A refusal: no file can be written that is shown to match the model.
+
+    `message` says what is in the way, `where` is the line of the user's code, and `hint` is the way out.
+    """
 
     def __init__(self, message: str, where: object = None, hint: str | None = None) -> None:
         super().__init__(message)
@@ -17,15 +23,32 @@ class ConversionError(Exception):
         self.hint = hint
 
     def __str__(self) -> str:
-        return "\n".join(filter(None, [self.message, self.where and f"  {self.where}", self.hint]))
+        lines = [self.message]
+        if self.where:
+            lines.append(f"  {self.where}")
+        if self.hint:
+            lines.append(self.hint)
+        return "\n".join(lines)
 
 
 class UsageError(ConversionError):
-    """A wrong call or an unreadable input."""
+    """A wrong call or an unreadable input. The command line exits with status 2."""
+
+
+class MissingArgumentsError(UsageError):
+    """The model's constructor or its `forward` needs arguments that the user did not give.
+
+    `flags` are the words that the command lacks, such as `["--arg", "depth=VALUE"]`. The command line shows them
+    after the user's own command.
+    """
+
+    def __init__(self, message: str, hint: str | None = None, flags: Sequence[str] = ()) -> None:
+        super().__init__(message, hint=hint)
+        self.flags = list(flags)
 
 
 class MissingOperatorError(ConversionError):
-    """The recorder has no translation for an operator that an output depends on."""
+    """Capture has no translation for an operator that an output depends on."""
 
 
 class MismatchError(ConversionError):
@@ -33,32 +56,42 @@ class MismatchError(ConversionError):
 
     #: The sizes of the dynamic axes in the probe that failed.
     sizes: dict[str, int] | None = None
-    #: Those in which it differs from the example.
+    #: The axes on which that probe differs from the example.
     changed_axes: Sequence[str] = ()
-    #: The output that differs, and the `Parting` that shows where that begins.
+    #: The name of the output that differs.
     output: str | None = None
+    #: The `Divergence` that says at which layer the difference begins.
     first_wrong: Mapping[str, Any] | None = None
 
 
 class InputRejected(Exception):
-    """The reference itself fails on an input. Its exception is the cause."""
+    """The reference itself fails on an input. The reference's own exception is the `__cause__`."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A hint for a name that is not among the known ones."""
+    """Returns a hint for a name that is not among the known ones."""
     names = list(known)
-    if near := difflib.get_close_matches(name, names, n=1, cutoff=0.5):
-        return f"Did you mean '{near[0]}'?"
-    return f"Choose from: {list_briefly(names, 12)}." if names else "There are none to choose from."
+    if not names:
+        return "There are none to choose from."
+    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.5)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {list_briefly(names, 12)}."
 
 
 def list_briefly(names: Iterable[str], most: int = 5) -> str:
+    """Joins the first few names with commas, and counts the rest: `a, b and 3 more`."""
     listed = list(names)
-    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + rest
+    text = ", ".join(listed[:most])
+    if len(listed) > most:
+        text += f" and {len(listed) - most} more"
+    return text
 
 
 def describe_exception(error: BaseException) -> str:
-    """Another library's exception, cut to a few lines."""
+    """Puts another library's exception on one line, to be quoted in a message of ours."""
+    kind = type(error).__name__
     text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
+    if not text:
+        return kind
+    return f"{kind}: {text[:_LONGEST_FOREIGN_MESSAGE]}"

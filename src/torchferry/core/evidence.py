@@ -1,4 +1,4 @@
-"""What verification has seen, beyond its verdict."""
+"""What verification has seen, beyond its verdict. The summary and the HTML report are made from it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Check(TypedDict):
-    """One probe, and the error in it that came closest to its limit."""
+    """One probe, with the error in it that came closest to its tolerance. `limit` is that tolerance."""
 
     probe: str
     sizes: dict[str, int]
@@ -21,23 +21,36 @@ class Check(TypedDict):
     limit: float
 
 
+@dataclass(frozen=True)
+class LargestError:
+    """How far a file's float outputs were from the reference's, at worst."""
+
+    absolute: float = 0.0
+    #: An output's largest error, divided by the largest magnitude in that output.
+    relative: float = 0.0
+
+    def combined(self, other: LargestError) -> LargestError:
+        return LargestError(max(self.absolute, other.absolute), max(self.relative, other.relative))
+
+
 @dataclass
 class Activation:
-    """One tensor in a run. `parents` are the places, in the same list, of the steps that it was computed from."""
+    """One intermediate tensor in a run of a model or of a file."""
 
     array: np.ndarray
-    #: The path of its module, or the name of its node.
+    #: The path of the module that computed it, or the name of its node.
     name: str
     operation: str = ""
     where: str | None = None
+    #: The activations that it was computed from, as indices into the list that holds it.
     parents: list[int] = field(default_factory=list)
-    #: The outputs that it is.
+    #: The names of the outputs that are this very tensor.
     outputs: list[str] = field(default_factory=list)
 
 
 @dataclass
 class LayerComparison:
-    """A step of the reference beside its counterpart in the file. The error is a share of the step's scale."""
+    """An activation of the reference beside its counterpart in the file. The error is relative to its scale."""
 
     module: str
     operation: str
@@ -47,7 +60,7 @@ class LayerComparison:
 
 
 class Divergence(TypedDict):
-    """Where the values of a file and its reference first part. There are several modules where the file fuses them."""
+    """The first layer at which a file differs from its reference. `modules` has several where the file fuses them."""
 
     modules: list[str]
     where: str | None
@@ -58,12 +71,15 @@ class Divergence(TypedDict):
 
 @dataclass
 class Evidence:
-    #: Whether to gather it when all goes well too, which takes time.
+    """Filled in by verification. The job's `Diagnostics` owns it."""
+
+    #: Whether to compare the layers when all goes well too. That takes time, so only a report asks for it.
     is_wanted: bool = False
     interface: Interface | None = None
     runtime: str | None = None
     checks: list[Check] = field(default_factory=list)
-    #: The probe that the rest is from: the one that failed, or else the example.
+    largest_error: LargestError | None = None
+    #: The probe that `layers` and `outputs` are from: the one that failed, or else the example.
     probe: str | None = None
     layers: list[LayerComparison] = field(default_factory=list)
     #: For each output, the reference's array and the file's.

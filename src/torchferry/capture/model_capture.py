@@ -1,19 +1,26 @@
-"""The whole of capture: from a model to its canonical graph, and what that is valid for."""
+"""The entry points of capture: from a model to its canonical graph, and the plan by which that graph is verified.
+
+`capture` explores the paths through the model, merges their traces, and writes the result as ONNX. `plan_probes` only
+explores, for a file that was written elsewhere.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from torchferry.capture import fallback, refusals
-from torchferry.capture.ir.builder import INT64
+from torchferry.capture.ir.builder import INT64, GraphBuilder
 from torchferry.capture.ir.values import CARRIED, RANDOM, Node, Value, resolved, topological_order
 from torchferry.capture.ops import random_ops
-from torchferry.capture.paths.equivalence import Region
+from torchferry.capture.paths.coverage import Coverage
 from torchferry.capture.paths.explorer import Explorer
 from torchferry.capture.paths.merge import Merger
-from torchferry.capture.paths.path_tree import Coverage
-from torchferry.capture.symbolic.guards import Guard
+from torchferry.capture.paths.path_tree import Branch
+from torchferry.capture.paths.region import Region
 from torchferry.capture.to_onnx import to_onnx
+from torchferry.capture.trace import Trace
 from torchferry.capture.trace_session import TraceOptions
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, MissingOperatorError, list_briefly
@@ -27,133 +34,198 @@ from torchferry.verification.probes import ProbePlan
 
 
 def capture(bound_model: BoundModel, trace_options: TraceOptions, accept_limits: bool) -> CapturedGraph:
+    """Captures the model as one graph for all its valid inputs, or raises a `ConversionError` that says why not.
+
+    The exploration starts over if the model turns out to need replayed noise, or to accept only one size on an axis.
+    With `accept_limits`, sizes whose path cannot be explored make the graph fail at run time, and cause no refusal.
+    """
     bound_model.diagnostics.stage("Recording")
-    axes, diagnostics = bound_model.axes, Diagnostics()
+    axes = bound_model.axes
+    diagnostics = Diagnostics()
     while True:
         explorer = Explorer(bound_model, axes, trace_options, accept_limits)
         try:
             coverage = explorer.explore()
         except MissingOperatorError as error:
-            return _last_resort(bound_model, explorer, error)
+            return _capture_with_fallback(explorer, error)
         except refusals.UnreplayedRandomness:
             if bound_model.replay or not random_ops.follows_global_seed(bound_model.run, bound_model.example):
                 raise
             bound_model.replay = random_ops.Replay
             bound_model.expected = bound_model.run(bound_model.example)
             continue
-        domain = explorer.domain
-        valid = np.any([coverage.covered, *(gap.mask for gap in coverage.gaps)], 0)
-        stuck = [name for name in domain.names if len(np.unique(domain.column(name)[valid])) == 1]
-        if not stuck:
-            return _merged(bound_model, explorer, coverage, diagnostics)
-        for name in stuck:
+        fixed_axes = _axes_with_one_valid_size(coverage)
+        if not fixed_axes:
+            return _build_graph(explorer, coverage, diagnostics)
+        for name in fixed_axes:
             diagnostics.warn(f"The model takes {name}={axes.example[name]} only, so that axis is fixed.")
-        axes = axes.without(stuck)
+        axes = axes.without(fixed_axes)
 
 
 def plan_probes(bound_model: BoundModel) -> ProbePlan:
-    """What can be learnt about valid inputs and guards, for verifying a file that we did not record."""
+    """Finds the model's valid sizes and inputs for each side of its branches, to verify a file made elsewhere."""
     bound_model.diagnostics.stage("Recording")
     explorer = Explorer(bound_model, bound_model.axes, TraceOptions(exporting=False), accept_limits=False)
     try:
         explorer.explore()
-    except ConversionError:  # the probes then find by trial what the recordings could not tell
-        return _plan(explorer, Coverage(explorer.root, explorer.domain) if explorer.traces else None)
-    if any(
-        choice.expression.data_dependent
-        for each in explorer.traces
-        for choice in each.root.flat()
-        if isinstance(choice, Guard)
-    ):
-        explorer.reach()
-    return _plan(explorer, Coverage(explorer.root, explorer.domain))
+    except ConversionError:  # the probes then find by trial what the traces could not tell
+        return _probe_plan(explorer, explorer.coverage() if explorer.traces else None)
+    if any(guard.expression.data_dependent for trace in explorer.traces for guard in trace.guards()):
+        explorer.probe_data_branches()
+    return _probe_plan(explorer, explorer.coverage())
 
 
-def _plan(explorer: Explorer, coverage: Coverage | None) -> ProbePlan:
-    conditions = (coverage.conditions() if coverage else {}) | dict.fromkeys(explorer.accepted)
+def _axes_with_one_valid_size(coverage: Coverage) -> list[str]:
+    domain = coverage.domain
+    valid = coverage.possibly_valid()
+    return [name for name in domain.names if len(np.unique(domain.column(name)[valid])) == 1]
+
+
+def _probe_plan(explorer: Explorer, coverage: Coverage | None) -> ProbePlan:
+    conditions = coverage.conditions() if coverage else {}
+    conditions |= dict.fromkeys(explorer.accepted_limits)
     return ProbePlan(explorer.domain, valid_for.summarise(explorer.domain, conditions), explorer.probes)
 
 
-def _last_resort(bound_model: BoundModel, explorer: Explorer, error: MissingOperatorError) -> CapturedGraph:
-    """The stock exporter bakes guards in silently, so it is tried only for a model that has none."""
-    coverage = None if explorer.root.end is None else Coverage(explorer.root, explorer.domain)
-    if (
-        coverage is None
-        or coverage.gaps
-        or explorer.traces
-        or (model := fallback.export(bound_model, explorer.domain.axes)) is None
-    ):
+def _capture_with_fallback(explorer: Explorer, error: MissingOperatorError) -> CapturedGraph:
+    """Tries `torch.onnx.export` after our tracer met an operator without a translation, or else raises `error`.
+
+    That exporter silently bakes in the outcomes of guards. So it is tried only if the error came from the first trace,
+    and that trace shows the model to have no other path.
+    """
+    bound_model = explorer.bound_model
+    if explorer.root.end is None or explorer.traces:
+        raise error
+    coverage = explorer.coverage()
+    if coverage.unexplored:
+        raise error
+    model = fallback.export(bound_model, explorer.domain.axes)
+    if model is None:
         raise error
     diagnostics = Diagnostics()
     diagnostics.repair(f"Used torch.onnx.export for the whole model. {error.message}")
-    return CapturedGraph(
-        _plan(explorer, coverage), ModelReference(bound_model), diagnostics, model=model, imported=True
-    )
+    plan = _probe_plan(explorer, coverage)
+    return CapturedGraph(plan, ModelReference(bound_model), diagnostics, model=model, imported=True)
 
 
-def _merged(bound_model: BoundModel, explorer: Explorer, coverage: Coverage, diagnostics: Diagnostics) -> CapturedGraph:
-    merger = Merger(explorer.session.builder, coverage)
-    outputs = merger.outputs()
-    if any(fork.choice.expression.data_dependent for fork in merger.kept):
-        explorer.reach()
-    for node in topological_order(outputs):
-        if node.op == CARRIED and node.origin:
-            diagnostics.repair(f"The loop at {node.origin.place} became a Loop.")
-    for fork in merger.kept:
-        place = fork.choice.origin.place if fork.choice.origin else "the start"
-        diagnostics.repair(f"The branch at {place} became an If.")
-        if not all(way.reached for way in fork.ways.values()):
-            diagnostics.warn(
-                f"No probe reached one side of the branch at {place}. Give a sample that does, to verify it."
-            )
-    for where in filter(None, coverage.closed_on_data):
-        diagnostics.warn(f"The model rejects some values at {where.place}. The file does not check for them.")
-    for error in explorer.accepted.values():
-        diagnostics.warn(f"Accepted a limit, outside which the file fails: {error.where}")
-    if explorer.accepted:
-        outputs = [_checked(explorer, output, sym.all_of(*explorer.accepted)) for output in outputs]
+def _build_graph(explorer: Explorer, coverage: Coverage, diagnostics: Diagnostics) -> CapturedGraph:
+    """Merges the traces of a finished exploration, and writes them as ONNX."""
+    bound_model = explorer.bound_model
+    session = explorer.session
+    merger = Merger(session.builder, coverage)
+    outputs = merger.merge()
+    if any(branch.guard.expression.data_dependent for branch in merger.kept_branches):
+        explorer.probe_data_branches()
+    _report_control_flow(outputs, merger.kept_branches, coverage, diagnostics)
+
+    if explorer.accepted_limits:
+        for refusal in explorer.accepted_limits.values():
+            diagnostics.warn(f"Accepted a limit, outside which the file fails: {refusal.where}")
+        within_limits = sym.all_of(*explorer.accepted_limits)
+        outputs = [_fail_unless(session.builder, within_limits, output) for output in outputs]
+
     valid = Region(explorer.domain, coverage.covered)
-    inputs, named = explorer.session.inputs, dict(zip(bound_model.output_names, outputs))
+    named_outputs = dict(zip(bound_model.output_names, outputs))
     captured = CapturedGraph(
-        _plan(explorer, coverage), ModelReference(bound_model), diagnostics, model=to_onnx(inputs, named, valid)
+        _probe_plan(explorer, coverage),
+        ModelReference(bound_model),
+        diagnostics,
+        model=to_onnx(session.inputs, named_outputs, valid),
     )
-    if noisy := dict.fromkeys(
-        node.origin.place for node in topological_order(outputs) if node.op == RANDOM and node.origin
-    ):
-        diagnostics.warn(
-            f"The model draws random numbers in eval mode, at {list_briefly(list(noisy))}. The file draws its "
-            f"own. It was "
-            "verified with the same draws on both sides."
-        )
-        captured.stand_in, captured.stand_in_is_complete = to_onnx(inputs, named, valid, replayed=True), True
-    kept = explorer.traces[0].kept
-    bound_model.compat.kernels.check_kept([call.name for call in kept])
-    if kept:
-        if any([call.joins for call in other.kept] != [call.joins for call in kept] for other in explorer.traces):
-            hint = "Fix the axes on which the model branches, or give an equivalent with --plugin instead."
-            raise ConversionError(
-                f"{kept[0].name} is kept, but it is reached on more than one way through the model.", hint=hint
-            )
-        for call in kept:
-            diagnostics.repair(f"Kept {call.name} as a custom node.")
-            named |= call.arguments
-            for join, fed in zip(call.joins, call.inputs):
-                join.target = fed
-        diagnostics.warn(
-            "No runtime here has the custom nodes, so only the rest was checked, with PyTorch's results in their place."
-        )
-        captured.reference, captured.plan.guard_probes = ModelReference(bound_model, kept=True), []
-        captured.stand_in = to_onnx([*inputs, *(fed for call in kept for fed in call.inputs)], named, valid, True)
-        captured.stand_in_is_complete = False
+    _add_stand_in_for_noise(captured, session.inputs, named_outputs, valid)
+    _add_stand_in_for_custom_nodes(captured, explorer, named_outputs, valid)
     return captured
 
 
-def _checked(explorer: Explorer, output: Value, condition: Expr) -> Value:
-    """The same values, behind a Gather that is out of bounds where the condition does not hold."""
-    op, output = explorer.session.builder, resolved(output)
-    trap = Node("Gather", (op.literal([[0]]), op.literal(sym.where(condition, 0, 1), INT64)))
-    [zero] = op.intern_node(("limit", condition), trap, [(INT64, [1])])
-    shape = op.Add(op.intern_node(("shape", output), Node("Shape", (output,)), [(INT64, [output.rank])])[0], zero)
-    return op.intern_node(
-        ("checked", output), Node("Reshape", (output, shape), {"allowzero": 1}), [(output.dtype, output.dims)]
-    )[0]
+def _report_control_flow(
+    outputs: Sequence[Value], branches: Sequence[Branch], coverage: Coverage, diagnostics: Diagnostics
+) -> None:
+    """Tells the user of each Loop and If, and of what the file or its verification leaves unchecked."""
+    for node in topological_order(outputs):
+        if node.op == CARRIED and node.origin:
+            diagnostics.repair(f"The loop at {node.origin.place} became a Loop.")
+    for branch in branches:
+        place = branch.guard.origin.place if branch.guard.origin else "the start"
+        diagnostics.repair(f"The branch at {place} became an If.")
+        if not all(side.reached_by_real_input for side in branch.sides.values()):
+            diagnostics.warn(
+                f"No probe reached one side of the branch at {place}. Give a sample that does, to verify it."
+            )
+    for where in coverage.data_rejections:
+        if where is not None:
+            diagnostics.warn(f"The model rejects some values at {where.place}. The file does not check for them.")
+
+
+def _fail_unless(op: GraphBuilder, condition: Expr, output: Value) -> Value:
+    """The same output, but the graph fails at run time where the condition does not hold.
+
+    ONNX has no assertion. So a Gather reads a zero, with an index that is out of bounds unless the condition holds, and
+    the output is reshaped to its own shape plus that zero.
+    """
+    output = resolved(output)
+    zeros = op.literal([[0]])
+    index = op.literal(sym.where(condition, 0, 1), INT64)
+    # These nodes are interned as they are, because the builder would fold them away.
+    [zero] = op.intern_node(("limit", condition), Node("Gather", (zeros, index)), [(INT64, [1])])
+    [shape] = op.intern_node(("shape", output), Node("Shape", (output,)), [(INT64, [output.rank])])
+    reshape = Node("Reshape", (output, op.Add(shape, zero)), {"allowzero": 1})
+    [checked] = op.intern_node(("checked", output), reshape, [(output.dtype, output.dims)])
+    return checked
+
+
+def _add_stand_in_for_noise(
+    captured: CapturedGraph, inputs: Sequence[Value], outputs: Mapping[str, Value], valid: Region
+) -> None:
+    """If the graph has random ops, adds a stand-in graph for verification that reads the same noise as the model."""
+    places = [node.origin.place for node in topological_order(outputs.values()) if node.op == RANDOM and node.origin]
+    if not places:
+        return
+    distinct_places = list(dict.fromkeys(places))
+    captured.diagnostics.warn(
+        f"The model draws random numbers in eval mode, at {list_briefly(distinct_places)}. The file draws its own. "
+        "It was verified with the same draws on both sides."
+    )
+    captured.stand_in = to_onnx(inputs, outputs, valid, replay_noise=True)
+    captured.stand_in_is_complete = True
+
+
+def _add_stand_in_for_custom_nodes(
+    captured: CapturedGraph, explorer: Explorer, outputs: Mapping[str, Value], valid: Region
+) -> None:
+    """If the graph has custom nodes, which no runtime here can run, adds a stand-in graph for verification.
+
+    The arguments of the custom nodes are extra outputs of that graph, and their results are extra inputs. This points
+    the joins of the kept calls at those inputs, so the real graph must have been written before.
+    """
+    bound_model = explorer.bound_model
+    calls = explorer.traces[0].kept_calls
+    bound_model.compat.kernels.check_kept([call.name for call in calls])
+    if not calls:
+        return
+    _check_same_kept_calls(explorer.traces)
+    stand_in_inputs = list(explorer.session.inputs)
+    stand_in_outputs = dict(outputs)
+    for call in calls:
+        captured.diagnostics.repair(f"Kept {call.name} as a custom node.")
+        stand_in_inputs += call.inputs
+        stand_in_outputs |= call.arguments
+        for join, extra_input in zip(call.joins, call.inputs):
+            join.target = extra_input
+    captured.diagnostics.warn(
+        "No runtime here has the custom nodes, so only the rest was checked, with PyTorch's results in their place."
+    )
+    captured.reference = ModelReference(bound_model, kept=True)
+    captured.plan.guard_probes = []
+    captured.stand_in = to_onnx(stand_in_inputs, stand_in_outputs, valid, replay_noise=True)
+    captured.stand_in_is_complete = False
+
+
+def _check_same_kept_calls(traces: Sequence[Trace]) -> None:
+    """One stand-in graph serves all paths, so every trace must call the custom nodes on the same values."""
+    calls = traces[0].kept_calls
+    joins = [call.joins for call in calls]
+    for trace in traces:
+        if [call.joins for call in trace.kept_calls] != joins:
+            message = f"{calls[0].name} is kept, but it is reached on more than one path through the model."
+            hint = "Fix the axes on which the model branches, or give an equivalent with --plugin instead."
+            raise ConversionError(message, hint=hint)

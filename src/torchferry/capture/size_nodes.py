@@ -1,12 +1,21 @@
-"""Computes size expressions in the graph: from a tensor that has the size, or else by arithmetic."""
+"""Writes the ONNX nodes that compute size expressions.
+
+During capture a size is an expression such as `h // 2`, and costs no node. Nodes are needed only where a size is an
+operand, as in a Reshape to `[batch, h // 2, 8]`. Each size is then read with Shape from a tensor that already has it,
+or else computed from its parts:
+
+    Concat(Shape(x, start=0, end=1), Div(Shape(x, start=2, end=3), [2]), [8])
+
+Every expression becomes a vector of one element, since shapes are concatenated from those. The nodes follow Python's
+arithmetic where ONNX's differs: floats are doubles, and division and remainder round down.
+"""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -17,105 +26,155 @@ from torchferry.graph import builder
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym, kind_of
 
-_TYPES = {int: INT64, float: DOUBLE, bool: BOOL}
-_DIRECT = {
-    name: name.title()
-    for name in ("add", "mul", "div", "pow", "min", "max", "mod", "sqrt", "exp", "log", "not", "and", "or")
-} | {"eq": "Equal", "lt": "Less", "le": "LessOrEqual"}
+_DTYPE_OF_KIND = {int: INT64, float: DOUBLE, bool: BOOL}
+#: The operations of expressions that are a single ONNX operator.
+_ONNX_OPERATORS = {
+    "add": "Add", "mul": "Mul", "div": "Div", "pow": "Pow", "min": "Min", "max": "Max", "mod": "Mod",
+    "sqrt": "Sqrt", "exp": "Exp", "log": "Log",
+    "not": "Not", "and": "And", "or": "Or", "eq": "Equal", "lt": "Less", "le": "LessOrEqual",
+}  # fmt: skip
+# Adding this to a double below it and subtracting it again rounds away the last few bits.
+_ROUNDING_OFFSET = 4096.0
+
+
+class _TensorAxis(NamedTuple):
+    """An axis of a tensor in the graph, from which Shape can read a size."""
+
+    tensor: ir.Value
+    axis: int
 
 
 class SizeEmitter:
-    """Each expression is a vector of one element, as that is what shapes are concatenated from."""
+    """Computes sizes in one ONNX graph, each at most once. The writer of that graph owns it.
 
-    def __init__(
-        self, add: Callable[..., Any], value_of: Callable[[Value], ir.Value], outer: SizeEmitter | None
-    ) -> None:
-        self._add, self._value_of = add, value_of
-        self._holders: dict[Expr, tuple[ir.Value, int]] = dict(outer._holders) if outer else {}
-        self._made: dict[Any, ir.Value] = dict(outer._made) if outer else {}
+    `add_node(op_type, *inputs, **attrs)` appends a node to the graph, and `onnx_value` looks up a captured value there.
+    """
 
-    def offer(self, value: ir.Value, dims: Sequence[Sym]) -> None:
+    def __init__(self, add_node: Callable[..., ir.Value], onnx_value: Callable[[Value], ir.Value]) -> None:
+        self._add_node = add_node
+        self._onnx_value = onnx_value
+        self._sources: dict[Expr, _TensorAxis] = {}
+        self._vectors: dict[Expr, ir.Value] = {}
+        self._tensors: dict[Hashable, ir.Value] = {}
+
+    def inherit(self, outer: SizeEmitter) -> None:
+        """Lets a subgraph use what the graph around it has so far."""
+        self._sources.update(outer._sources)
+        self._vectors.update(outer._vectors)
+        self._tensors.update(outer._tensors)
+
+    def register(self, tensor: ir.Value, dims: Sequence[Sym]) -> None:
+        """Notes that these sizes can be read from this tensor. The first tensor to have a size stays its source."""
         for axis, size in enumerate(dims):
             if isinstance(size, Expr):
-                self._holders.setdefault(size, (value, axis))
+                self._sources.setdefault(size, _TensorAxis(tensor, axis))
 
-    def has(self, size: Sym) -> bool:
-        return size in self._made or size in self._holders
+    def is_available(self, size: Sym) -> bool:
+        """Whether the size has been computed already, or can be read from a tensor."""
+        return size in self._vectors or size in self._sources
 
     def tensor(self, content: np.ndarray, dtype: ir.DataType) -> ir.Value:
+        """The tensor for an array of numbers and expressions."""
         elements = content.reshape(-1).tolist()
         if not any(isinstance(element, Expr) for element in elements):
             return builder.constant(content.astype(dtype.numpy()))
         key = (content.shape, dtype, tuple(elements))
-        if key not in self._made:
-            parts = [
-                part
-                for is_open, run in itertools.groupby(elements, lambda e: isinstance(e, Expr))
-                for part in self._parts(list(run), is_open, dtype)
-            ]
-            flat = parts[0] if len(parts) == 1 else self._node(dtype, "Concat", *parts, axis=0, length=len(elements))
-            if content.ndim != 1:
-                flat = (
-                    self._add("Reshape", flat, np.array(content.shape, np.int64))
-                    if content.ndim
-                    else self._add("Squeeze", flat, [0])
-                )
-            self._made[key] = flat
-        return self._made[key]
+        if key not in self._tensors:
+            tensor = self._concatenate(elements, dtype)
+            if content.ndim == 0:
+                tensor = self._add_node("Squeeze", tensor, [0])
+            elif content.ndim > 1:
+                tensor = self._add_node("Reshape", tensor, np.array(content.shape, np.int64))
+            self._tensors[key] = tensor
+        return self._tensors[key]
 
-    def _parts(self, run: list[Sym], is_open: bool, dtype: ir.DataType) -> list[ir.Value]:
-        return (
-            [self._vector(each, dtype) for each in run] if is_open else [builder.constant(np.array(run, dtype.numpy()))]
-        )
-
-    def _node(self, dtype: ir.DataType, op_type: str, *inputs: Any, length: int = 1, **attrs: Any) -> ir.Value:
-        value: ir.Value = self._add(op_type, *inputs, **attrs)
-        value.type, value.shape = ir.TensorType(dtype), ir.Shape([length])
-        return value
-
-    def _cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        return value if value.dtype == dtype else self._node(dtype, "Cast", value, to=int(dtype))
+    def _concatenate(self, elements: Sequence[Sym], dtype: ir.DataType) -> ir.Value:
+        """The vector of these elements. Each run of plain numbers becomes one constant."""
+        parts = []
+        for is_symbolic, run in itertools.groupby(elements, lambda element: isinstance(element, Expr)):
+            if is_symbolic:
+                parts += [self._vector(size, dtype) for size in run]
+            else:
+                parts.append(builder.constant(np.array(list(run), dtype.numpy())))
+        if len(parts) == 1:
+            return parts[0]
+        return self._node(dtype, "Concat", *parts, axis=0, length=len(elements))
 
     def _vector(self, size: Sym, dtype: ir.DataType | None = None) -> ir.Value:
-        dtype = dtype or _TYPES[kind_of(size)]
+        """The size as a vector of one element, by default in the type of its Python value."""
+        dtype = dtype or _DTYPE_OF_KIND[kind_of(size)]
         if not isinstance(size, Expr):
             return builder.constant(np.array([size], dtype.numpy()))
-        if size not in self._made:
-            self._made[size] = self._compute(size)
-        return self._cast(self._made[size], dtype)
+        if size not in self._vectors:
+            self._vectors[size] = self._compute(size)
+        return self._cast(self._vectors[size], dtype)
 
     def _compute(self, size: Expr) -> ir.Value:
-        dtype = _TYPES[size.kind]
-        if size in self._holders or size.op == "dim":
-            holder, axis = self._holders.get(size) or (self._value_of(size.args[0]), size.args[1])
-            return self._node(INT64, "Shape", holder, start=axis, end=axis + 1)
-        if size.op == "item":
-            return self._node(dtype, "Unsqueeze", self._value_of(size.args[0]), [0])
-        if size.op == "where":
-            return self._node(
-                dtype, "Where", self._vector(size.args[0]), *(self._vector(arg, dtype) for arg in size.args[1:])
-            )
-        first, *rest = operands = [self._vector(arg) for arg in size.args]
+        dtype = _DTYPE_OF_KIND[size.kind]
+        if size in self._sources:
+            return self._read_size(*self._sources[size])
         match size.op:
-            case "mod" | "floordiv" if size.kind is float:
-                node = functools.partial(self._node, DOUBLE)
-                left = node("Mod", *operands, fmod=1)
-                opposed = self._node(BOOL, "Less", node("Mul", left, *rest), [0.0])
-                left = node("Where", opposed, node("Add", left, *rest), left)
-                return left if size.op == "mod" else node("Round", node("Div", node("Sub", first, left), *rest))
-            case "float" | "trunc":
-                return self._cast(first, dtype)
-            case "floor" | "ceil" | "round":
-                return self._cast(self._node(DOUBLE, size.op.title(), first), INT64)
+            case "dim":
+                value, axis = size.args
+                return self._read_size(self._onnx_value(value), axis)
+            case "item":
+                return self._node(dtype, "Unsqueeze", self._onnx_value(size.args[0]), [0])
+            case "where":
+                test, x, y = size.args
+                return self._node(dtype, "Where", self._vector(test), self._vector(x, dtype), self._vector(y, dtype))
+        return self._arithmetic(size, dtype)
+
+    def _arithmetic(self, size: Expr, dtype: ir.DataType) -> ir.Value:
+        x, *others = [self._vector(arg) for arg in size.args]
+        match size.op:
+            case "mod" if size.kind is float:
+                return self._float_mod(x, others[0])
+            case "floordiv" if size.kind is float:
+                multiple = self._node(DOUBLE, "Sub", x, self._float_mod(x, others[0]))
+                return self._node(DOUBLE, "Round", self._node(DOUBLE, "Div", multiple, others[0]))
             case "floordiv":
-                if min(sym.bounds(arg)[0] for arg in size.args) < 0:  # ONNX's Div rounds towards zero
-                    first = self._node(INT64, "Sub", first, self._node(INT64, "Mod", *operands))
-                return self._node(INT64, "Div", first, *rest)
+                may_be_negative = min(sym.bounds(arg)[0] for arg in size.args) < 0
+                if may_be_negative:  # ONNX's Div rounds towards zero, so the division is made exact first
+                    x = self._node(INT64, "Sub", x, self._node(INT64, "Mod", x, others[0]))
+                return self._node(INT64, "Div", x, others[0])
+            case "float" | "trunc":
+                return self._cast(x, dtype)
+            case "floor" | "ceil" | "round":
+                return self._cast(self._node(DOUBLE, size.op.title(), x), INT64)
             case "log2":
-                # A quotient of logarithms can be a last bit off at a power of two, where it must be whole.
-                inexact = self._node(DOUBLE, "Div", self._node(DOUBLE, "Log", first), [math.log(2)])
-                return self._node(DOUBLE, "Sub", self._node(DOUBLE, "Add", inexact, [4096.0]), [4096.0])
+                return self._log2(x)
             case "sin" | "cos":
-                return self._cast(self._node(FLOAT, size.op.title(), self._cast(first, FLOAT)), DOUBLE)
-        apply = functools.partial(self._node, dtype, _DIRECT[size.op])
-        return functools.reduce(apply, rest, first) if rest else apply(first)
+                return self._cast(self._node(FLOAT, size.op.title(), self._cast(x, FLOAT)), DOUBLE)
+        op_type = _ONNX_OPERATORS[size.op]
+        if not others:
+            return self._node(dtype, op_type, x)
+        for y in others:
+            x = self._node(dtype, op_type, x, y)
+        return x
+
+    def _float_mod(self, x: ir.Value, y: ir.Value) -> ir.Value:
+        """Python's `x % y`, which has the sign of y. ONNX's Mod on floats gives the sign of x."""
+        remainder = self._node(DOUBLE, "Mod", x, y, fmod=1)
+        signs_differ = self._node(BOOL, "Less", self._node(DOUBLE, "Mul", remainder, y), [0.0])
+        return self._node(DOUBLE, "Where", signs_differ, self._node(DOUBLE, "Add", remainder, y), remainder)
+
+    def _log2(self, x: ir.Value) -> ir.Value:
+        """Rounds log(x) / log(2), which can be a last bit off at a power of two, where it must be whole."""
+        inexact = self._node(DOUBLE, "Div", self._node(DOUBLE, "Log", x), [math.log(2)])
+        shifted = self._node(DOUBLE, "Add", inexact, [_ROUNDING_OFFSET])
+        return self._node(DOUBLE, "Sub", shifted, [_ROUNDING_OFFSET])
+
+    def _read_size(self, tensor: ir.Value, axis: int) -> ir.Value:
+        return self._node(INT64, "Shape", tensor, start=axis, end=axis + 1)
+
+    def _cast(self, vector: ir.Value, dtype: ir.DataType) -> ir.Value:
+        if vector.dtype == dtype:
+            return vector
+        return self._node(dtype, "Cast", vector, to=int(dtype))
+
+    def _node(self, dtype: ir.DataType, op_type: str, *inputs: Any, length: int = 1, **attrs: Any) -> ir.Value:
+        """Appends a node whose result is a vector of this type and length."""
+        vector = self._add_node(op_type, *inputs, **attrs)
+        vector.type = ir.TensorType(dtype)
+        vector.shape = ir.Shape([length])
+        return vector

@@ -1,11 +1,21 @@
-"""Writes terms as an ONNX graph.
+"""Writes the merged graph as an ONNX model.
 
-What only one side of an If needs goes inside that side. What every turn of a Loop computes alike goes before the Loop.
+The captured graph is flat. An If or a Loop only lists the values that its sides or its body return, whereas ONNX wants
+each node inside one particular graph. So the main job here is to place the nodes:
+
+    a = conv(x)                                 main graph:   a = conv(x)
+    y = If(test, then=pool(a), else=relu(a))    then branch:  pool(a)
+                                                else branch:  relu(a)
+
+Each graph, from the outermost in, gets the nodes that it needs whichever way its Ifs go, unless an outer graph has them
+already. What only one side of an If needs therefore goes inside that side, and what every iteration of a Loop computes
+alike goes before the Loop. Sizes are still expressions at this point; `size_nodes` makes nodes for those that are used.
+
+Invariant: a node that only one side of an If needs never runs on the other side, where its shapes may be invalid.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,218 +38,312 @@ from torchferry.capture.ir.values import (
     topological_order,
 )
 from torchferry.capture.ops import random_ops
-from torchferry.capture.paths.equivalence import Region
+from torchferry.capture.paths.region import Region
 from torchferry.capture.size_nodes import SizeEmitter
+from torchferry.core.origin import Origin
 from torchferry.graph import builder, editing, operators
 from torchferry.shapes import expr
 from torchferry.shapes.expr import Expr, Sym
 
+_IR_VERSION = 8  # the one that goes with the canonical opset
+_DIM_NAME_LIMIT = 60  # characters; an expression of this length or more is no help to a reader of the file
+_SEED_LIMIT = 2**24  # a seed is a float32 attribute, which holds the integers up to this exactly
 
-def to_onnx(inputs: Sequence[Value], outputs: Mapping[str, Value], valid: Region, replayed: bool = False) -> ir.Model:
-    """If `replayed`, noise is read from the table that the model's verification uses."""
-    shared = _Shared(valid, replayed)
-    scope = _Scope(shared, None)
-    for term in inputs:
-        scope.declare(term, ir.Value(name=term.name))
-    results = scope.finish(list(outputs.values()))
-    for name, value, term in zip(outputs, results, outputs.values()):
-        value.name = name
-        value.shape = shared.shape(
-            [valid.simplest(size) if resolved(term).node.has_static_rank else None for size in term.dims]
-        )
-    graph = ir.Graph([scope.values[term] for term in inputs], results, nodes=scope.nodes, name="main")
+
+def to_onnx(
+    inputs: Sequence[Value], outputs: Mapping[str, Value], valid: Region, replay_noise: bool = False
+) -> ir.Model:
+    """The ONNX model that computes the named outputs. It may rely on its input sizes being in the `valid` region.
+
+    With `replay_noise`, random ops read the fixed noise table that the model reads during verification.
+    """
+    context = _ModelContext(valid, replay_noise)
+    writer = _GraphWriter(context, outer=None)
+    graph_inputs = [writer.declare(value, ir.Value(name=value.name)) for value in inputs]
+    graph_outputs = writer.write(list(outputs.values()))
+    for graph_output, (name, value) in zip(graph_outputs, outputs.items()):
+        graph_output.name = name
+        graph_output.shape = context.output_shape(value)
+    graph = ir.Graph(graph_inputs, graph_outputs, nodes=writer.nodes, name="main")
     domains = {node.domain for node in graph.all_nodes()}
     graph.opset_imports.update(dict.fromkeys(domains, 1) | {"": operators.CANONICAL_OPSET})
-    model = ir.Model(graph, ir_version=8)
+    model = ir.Model(graph, ir_version=_IR_VERSION)
     editing.clean_up(model)
     return model
 
 
-class _Shared:
-    def __init__(self, valid: Region, replayed: bool) -> None:
-        self.valid, self.replayed = valid, replayed
-        self.seeds = np.random.default_rng(0)
-        self.constants: dict[Value, ir.Value] = {}
-        self._names: dict[Expr, str] = {}
-        self._certain: dict[Node, set[Node]] = {}
-        self._turns: dict[Node, frozenset[Node]] = {}
+def _is_standard(node: Node, op_type: str) -> bool:
+    """Whether the node is this ONNX operator, and not a custom one of the same name."""
+    return node.op == op_type and not node.domain
 
-    def shape(self, dims: Sequence[Sym]) -> ir.Shape:
-        """Runtimes take equal names for equal sizes, so each expression has a name of its own."""
-        for size in dims:
-            if isinstance(size, Expr) and size not in self._names:
-                text = expr.to_text(size)
-                is_plain = size.op == "axis" or (not size.data_dependent and len(text) < 60 and "..." not in text)
-                self._names[size] = text if is_plain else f"size_{len(self._names)}"
-        return ir.Shape([self._names.get(size, size) for size in dims])
 
-    def certain(self, roots: Sequence[Value]) -> set[Node]:
-        """The nodes that are computed whichever way the Ifs go."""
+class _Placement:
+    """Decides which nodes belong in a graph, as opposed to the subgraphs of its Ifs and Loops."""
+
+    def __init__(self) -> None:
+        self._needed_by_both_sides: dict[Node, set[Node]] = {}
+        self._loop_states: dict[Node, frozenset[Node]] = {}
+
+    def always_needed(self, results: Sequence[Value]) -> set[Node]:
+        """The nodes that the results need whichever way the Ifs go, and the loop-invariant nodes of Loop bodies."""
         found: set[Node] = set()
-        pending = [resolved(term).node for term in roots]
+        pending = [resolved(value).node for value in results]
         while pending:
-            if (node := pending.pop()) not in found:
-                found.add(node)
-                pending += [resolved(term).node for term in operands(node)]
-                if node.op == "If" and not node.domain:
-                    if node not in self._certain:
-                        self._certain[node] = self.certain(node.attrs["then"]) & self.certain(node.attrs["else"])
-                    found |= self._certain[node]
-                elif subgraph_results(node):
-                    own = node.attrs["carried"][0].node
-                    found |= {inner for inner in self.certain(subgraph_results(node)) if own not in self.turns(inner)}
+            node = pending.pop()
+            if node in found:
+                continue
+            found.add(node)
+            pending += [resolved(value).node for value in operands(node)]
+            if _is_standard(node, "If"):
+                found |= self._common_to_both_sides(node)
+            elif subgraph_results(node):
+                found |= self._loop_invariant(node)
         return found
 
-    def turns(self, node: Node) -> frozenset[Node]:
-        """The states of the Loops around a node that it depends on."""
-        for each in [] if node in self._turns else topological_order(node.outputs[:1]):
-            if each not in self._turns:
-                read = [self._turns[resolved(term).node] for term in (*operands(each), *subgraph_results(each))]
-                own = {term.node for term in each.attrs.get("carried", ())}
-                self._turns[each] = frozenset([each] if each.op == CARRIED else ()).union(*read) - own
-        return self._turns[node]
+    def _common_to_both_sides(self, if_node: Node) -> set[Node]:
+        if if_node not in self._needed_by_both_sides:
+            then_nodes = self.always_needed(if_node.attrs["then"])
+            else_nodes = self.always_needed(if_node.attrs["else"])
+            self._needed_by_both_sides[if_node] = then_nodes & else_nodes
+        return self._needed_by_both_sides[if_node]
+
+    def _loop_invariant(self, loop: Node) -> set[Node]:
+        state = loop.attrs["carried"][0].node
+        body = self.always_needed(subgraph_results(loop))
+        return {node for node in body if state not in self._loop_states_read_by(node)}
+
+    def _loop_states_read_by(self, node: Node) -> frozenset[Node]:
+        """The `CARRIED` nodes of enclosing Loops on which a node depends, directly or not."""
+        if node in self._loop_states:
+            return self._loop_states[node]
+        for ancestor in topological_order(node.outputs[:1]):
+            if ancestor in self._loop_states:
+                continue
+            states = {ancestor} if ancestor.op == CARRIED else set()
+            for value in (*operands(ancestor), *subgraph_results(ancestor)):
+                states |= self._loop_states[resolved(value).node]
+            # A Loop's own state is not visible from outside it.
+            states -= {value.node for value in ancestor.attrs.get("carried", ())}
+            self._loop_states[ancestor] = frozenset(states)
+        return self._loop_states[node]
 
 
-class _Scope:
-    """The main graph, one side of an If, or the body of a Loop."""
+class _ModelContext:
+    """What the main graph and all the subgraphs of one model share."""
 
-    def __init__(self, shared: _Shared, outer: _Scope | None) -> None:
-        self.shared, self._is_nested = shared, outer is not None
+    def __init__(self, valid: Region, replay_noise: bool) -> None:
+        self.valid = valid
+        self.replay_noise = replay_noise
+        self.placement = _Placement()
+        self._seeds = np.random.default_rng(0)
+        self._constants: dict[Value, ir.Value] = {}
+        self._dim_names: dict[Expr, str] = {}
+
+    def next_seed(self) -> float:
+        return float(self._seeds.integers(_SEED_LIMIT))
+
+    def constant(self, value: Value) -> ir.Value:
+        if value not in self._constants:
+            assert value.content is not None
+            self._constants[value] = builder.constant(value.content)
+            self._constants[value].name = value.name
+        return self._constants[value]
+
+    def shape(self, dims: Sequence[Sym]) -> ir.Shape:
+        return ir.Shape([self._dim_name(size) if isinstance(size, Expr) else size for size in dims])
+
+    def output_shape(self, output: Value) -> ir.Shape:
+        """The shape of a model output. Users read these, so each size is put as simply as the valid sizes allow."""
+        if not resolved(output).node.has_static_rank:
+            return self.shape([None] * output.rank)
+        return self.shape([self.valid.simplify(size) for size in output.dims])
+
+    def _dim_name(self, size: Expr) -> str:
+        """Runtimes take equal names for equal sizes, so an expression whose text is ambiguous gets a number instead."""
+        if size not in self._dim_names:
+            text = expr.to_text(size)
+            is_readable = not size.data_dependent and len(text) < _DIM_NAME_LIMIT and "..." not in text
+            if size.op == "axis" or is_readable:
+                self._dim_names[size] = text
+            else:
+                self._dim_names[size] = f"size_{len(self._dim_names)}"
+        return self._dim_names[size]
+
+
+class _GraphWriter:
+    """Writes the nodes of one ONNX graph: the main graph, one side of an If, or the body of a Loop."""
+
+    def __init__(self, context: _ModelContext, outer: _GraphWriter | None) -> None:
+        self.context = context
         self.nodes: list[ir.Node] = []
-        self.values: dict[Value, ir.Value] = dict(outer.values) if outer else {}
-        self.sizer: SizeEmitter = SizeEmitter(self.add, self.value, outer.sizer if outer else None)
-        self._current: Node | None = None
+        self._is_subgraph = outer is not None
+        #: The ONNX value for each captured value that is in scope, which includes those of the outer graphs.
+        self._in_scope: dict[Value, ir.Value] = {}
+        #: The line of the model to which new nodes are attributed.
+        self._origin: Origin | None = None
+        self._sizes: SizeEmitter = SizeEmitter(self._add, self._onnx_value)
+        if outer is not None:
+            self._in_scope.update(outer._in_scope)
+            self._origin = outer._origin
+            self._sizes.inherit(outer._sizes)
 
-    def finish(self, results: Sequence[Value]) -> list[ir.Value]:
-        needed = self.shared.certain(results)
+    def declare(self, value: Value, onnx_value: ir.Value) -> ir.Value:
+        """Brings a value into scope as `onnx_value`, which gets its type and shape, and is returned."""
+        self._annotate(onnx_value, value)
+        self._in_scope[value] = onnx_value
+        if value.node.has_static_rank:
+            self._sizes.register(onnx_value, value.dims)
+        return onnx_value
+
+    def write(self, results: Sequence[Value]) -> list[ir.Value]:
+        """Writes the nodes that belong in this graph, and returns its outputs."""
+        needed = self.context.placement.always_needed(results)
         for node in topological_order(results):
-            if node in needed and node.op not in (CONSTANT, SIZES) and node.outputs[0] not in self.values:
-                self._emit(node)
+            is_made_on_use = node.op in (CONSTANT, SIZES)
+            if node in needed and not is_made_on_use and node.outputs[0] not in self._in_scope:
+                self._write_node(node)
+        own_nodes = set(self.nodes)
         outputs: list[ir.Value] = []
-        own = set(self.nodes)
-        for term in results:
-            value = self.value(term)
-            if value.producer() not in own or value in outputs:
-                value = self.add("Identity", value)
-                self._describe(value, resolved(term))
-            outputs.append(value)
+        for result in results:
+            output = self._onnx_value(result)
+            # Each output of a graph must be a distinct value that one of the graph's own nodes produces.
+            if output.producer() not in own_nodes or output in outputs:
+                output = self._add("Identity", output)
+                self._annotate(output, resolved(result))
+            outputs.append(output)
         return outputs
 
-    def declare(self, term: Value, value: ir.Value) -> None:
-        self._describe(value, term)
-        self.values[term] = value
-        if term.node.has_static_rank:
-            self.sizer.offer(value, term.dims)
+    def _onnx_value(self, value: Value) -> ir.Value:
+        """The ONNX value for an operand. Constants and tensors of sizes are made when they are first used."""
+        value = resolved(value)
+        if value.node.op == CONSTANT:
+            return self.context.constant(value)
+        if value not in self._in_scope:
+            assert value.content is not None, value
+            self._in_scope[value] = self._sizes.tensor(value.content, value.dtype)
+            self._annotate(self._in_scope[value], value)
+        return self._in_scope[value]
 
-    def value(self, term: Value) -> ir.Value:
-        term = resolved(term)
-        if term.node.op == CONSTANT:
-            if term not in self.shared.constants:
-                assert term.content is not None
-                self.shared.constants[term] = builder.constant(term.content)
-                self.shared.constants[term].name = term.name
-            return self.shared.constants[term]
-        if term not in self.values:
-            assert term.content is not None, term
-            self.values[term] = self.sizer.tensor(term.content, term.dtype)
-            self._describe(self.values[term], term)
-        return self.values[term]
+    def _annotate(self, onnx_value: ir.Value, value: Value) -> None:
+        if value.dtype != ir.DataType.UNDEFINED:
+            onnx_value.type = ir.TensorType(value.dtype)
+        if value.node.has_static_rank:
+            onnx_value.shape = self.context.shape(value.dims)
 
-    def add(self, op_type: str, *inputs: Any, domain: str = "", count: int = 1, **attrs: Any) -> Any:
-        values = [
-            each if each is None or isinstance(each, ir.Value) else builder.constant(np.asarray(each))
-            for each in inputs
-        ]
-        where = self._current.origin if self._current else None
-        name = f"{where.module}/{op_type}" if where and where.module else op_type
-        node = ir.Node(domain, op_type, values, operators.attributes(attrs), num_outputs=count, name=name)
-        node.doc_string = where.place if where else None
-        node.meta["origin"] = where
+    def _add(self, op_type: str, *inputs: Any, **attrs: Any) -> ir.Value:
+        """Appends a standard node that has one output. An input that is a number or an array becomes a constant."""
+        onnx_inputs = [x if isinstance(x, ir.Value) else builder.constant(np.asarray(x)) for x in inputs]
+        return self._append(op_type, onnx_inputs, attrs).outputs[0]
+
+    def _append(
+        self, op_type: str, inputs: Sequence[ir.Value | None], attrs: dict[str, Any], domain: str = "", outputs: int = 1
+    ) -> ir.Node:
+        node = ir.Node(domain, op_type, inputs, operators.attributes(attrs), num_outputs=outputs, name=op_type)
+        node.meta["origin"] = self._origin
+        if self._origin is not None:
+            node.doc_string = self._origin.place
+            if self._origin.module:
+                node.name = f"{self._origin.module}/{op_type}"
         self.nodes.append(node)
-        return node.outputs[0] if count == 1 else node.outputs
+        return node
 
-    def _describe(self, value: ir.Value, term: Value) -> None:
-        if term.dtype != ir.DataType.UNDEFINED:
-            value.type = ir.TensorType(term.dtype)
-        if term.node.has_static_rank:
-            value.shape = self.shared.shape(term.dims)
-
-    def _emit(self, node: Node) -> None:
+    def _write_node(self, node: Node) -> None:
         if node.op == REFUSED:
             raise node.attrs["error"]
-        if node.op == CARRIED:
+        if node.op == CARRIED:  # the body of a Loop declares its state, so this use is outside the Loop
             raise refusals.escaped_loop_value(node.origin)
         assert node.op != INPUT
-        self._current = node
-        if node.op == "Identity" and not node.domain:  # which only gives its sizes other names
-            self.values[node.outputs[0]] = self.value(node.outputs[0].first_input)
-            self.sizer.offer(self.values[node.outputs[0]], node.outputs[0].dims)
-            return
-        if node.op == RANDOM:
-            self.declare(node.outputs[0], self._noise(node.outputs[0], **node.attrs))
-            return
-        attrs: dict[str, Any] = node.attrs
-        inputs: list[ir.Value | None]
-        if node.op == "Reshape" and not node.domain and (plain := self._plain_shape(node.outputs[0])) is not None:
-            inputs, attrs = (
-                [
-                    self.value(node.outputs[0].first_input),
-                    self.sizer.tensor(np.array(plain, object), ir.DataType.INT64),
-                ],
-                {},
-            )
+        self._origin = node.origin
+        result = node.outputs[0]
+        if _is_standard(node, "Identity"):  # it only gives the sizes of its operand other expressions
+            self._in_scope[result] = self._onnx_value(result.first_input)
+            self._sizes.register(self._in_scope[result], result.dims)
+        elif node.op == RANDOM:
+            self.declare(result, self._noise(result, **node.attrs))
+        elif _is_standard(node, "Reshape"):
+            self._write_reshape(node)
         else:
-            inputs = [self.value(term) if term else None for term in node.inputs]
-        if node.op == "If" and not node.domain:
-            attrs = {f"{side}_branch": self._branch(side, attrs[side]) for side in ("then", "else")}
+            self._write_operator(node)
+
+    def _write_operator(self, node: Node) -> None:
+        inputs = [self._onnx_value(value) if value else None for value in node.inputs]
+        attrs = node.attrs
+        if _is_standard(node, "If"):
+            attrs = {f"{side}_branch": self._if_side(side, node.attrs[side]) for side in ("then", "else")}
         elif subgraph_results(node):
-            attrs = {"body": self._body(attrs["carried"], attrs["body"])}
-        made = functools.partial(self.add, domain=node.domain, count=len(node.outputs))(node.op, *inputs, **attrs)
-        for term, value in zip(node.outputs, [made] if len(node.outputs) == 1 else made):
-            self.declare(term, value)
+            attrs = {"body": self._loop_body(node.attrs["carried"], node.attrs["body"])}
+        onnx_node = self._append(node.op, inputs, attrs, node.domain, len(node.outputs))
+        for value, onnx_value in zip(node.outputs, onnx_node.outputs):
+            self.declare(value, onnx_value)
 
-    def _noise(self, term: Value, kind: str, offset: int) -> Any:
-        shape, table = self.value(term.first_input), random_ops.noise_table(kind)
-        if self.shared.replayed:
-            end = self.add("Add", self.add("ReduceProd", shape, keepdims=0) if term.rank else np.int64(1), offset)
-            places = self.add("Mod", self.add("Range", offset, end, 1), len(table))
-            return self.add("Reshape", self.add("Gather", table, places), shape, allowzero=1)
-        # ONNX Runtime seeds a node by its place in its own graph, so one in a subgraph might repeat another's numbers.
-        seed: dict[str, Any] = {"seed": float(self.shared.seeds.integers(2**24))} if self._is_nested else {}
-        if term.rank and term.first_input.const_value is not None:
-            return self.add(f"Random{kind}", shape=list(term.dims), **seed)
-        return self.add(f"Random{kind}Like", self.add("ConstantOfShape", shape), **seed)
+    def _if_side(self, name: str, results: Sequence[Value]) -> ir.Graph:
+        writer = _GraphWriter(self.context, outer=self)
+        outputs = writer.write(results)
+        return ir.Graph([], outputs, nodes=writer.nodes, name=name)
 
-    def _branch(self, name: str, results: Sequence[Value]) -> ir.Graph:
-        inner = _Scope(self.shared, self)
-        inner._current = self._current
-        return ir.Graph([], inner.finish(results), nodes=inner.nodes, name=name)
+    def _loop_body(self, carried: Sequence[Value], results: Sequence[Value]) -> ir.Graph:
+        writer = _GraphWriter(self.context, outer=self)
+        iteration, *state = [writer.declare(value, ir.Value()) for value in carried]
+        keep_going = ir.Value(type=ir.TensorType(ir.DataType.BOOL), shape=ir.Shape([]))
+        outputs = writer.write(results)
+        return ir.Graph([iteration, keep_going, *state], outputs, nodes=writer.nodes, name="body")
 
-    def _body(self, carried: Sequence[Value], results: Sequence[Value]) -> ir.Graph:
-        inner = _Scope(self.shared, self)
-        inner._current = self._current
-        for term in carried:
-            inner.declare(term, ir.Value())
-        turn, *state = (inner.values[term] for term in carried)
-        going = ir.Value(type=ir.TensorType(ir.DataType.BOOL), shape=ir.Shape([]))
-        return ir.Graph([turn, going, *state], inner.finish(results), nodes=inner.nodes, name="body")
+    def _noise(self, result: Value, kind: str, offset: int) -> ir.Value:
+        """Writes a random op. `kind` is "Uniform" or "Normal", and `offset` is where it reads the noise table."""
+        shape = self._onnx_value(result.first_input)
+        if self.context.replay_noise:
+            table = random_ops.noise_table(kind)
+            count = self._add("ReduceProd", shape, keepdims=0) if result.rank else np.int64(1)
+            end = self._add("Add", count, offset)
+            indices = self._add("Mod", self._add("Range", offset, end, 1), len(table))
+            return self._add("Reshape", self._add("Gather", table, indices), shape, allowzero=1)
+        attrs = {}
+        if self._is_subgraph:
+            # ONNX Runtime seeds a node by its place in its own graph, so this one might repeat another's numbers.
+            attrs["seed"] = self.context.next_seed()
+        if result.rank and result.first_input.const_value is not None:
+            return self._add(f"Random{kind}", shape=list(result.dims), **attrs)
+        return self._add(f"Random{kind}Like", self._add("ConstantOfShape", shape), **attrs)
 
-    def _plain_shape(self, result: Value) -> list[Sym] | None:
-        """A shape that uses 0 and -1 where it can, as a constant needs no nodes. None where a size may be zero."""
-        wanted, source = result.node.inputs[1], resolved(result.first_input)
-        if wanted is None or wanted.content is None or not source.node.has_static_rank:
+    def _write_reshape(self, node: Node) -> None:
+        result = node.outputs[0]
+        shape = self._shape_with_wildcards(result)
+        if shape is None:
+            self._write_operator(node)
+            return
+        data = self._onnx_value(result.first_input)
+        onnx_shape = self._sizes.tensor(np.array(shape, object), ir.DataType.INT64)
+        self.declare(result, self._add("Reshape", data, onnx_shape))
+
+    def _shape_with_wildcards(self, result: Value) -> list[Sym] | None:
+        """The shape for a Reshape, with 0 (copy the size) and -1 (infer it) in place of expressions where possible.
+
+        For example, [batch, 512, h * w] becomes [0, 512, -1], a constant that needs no nodes. The result is None if the
+        shape is not known, or if a size that may be zero would make the wildcards ambiguous.
+        """
+        target = result.node.inputs[1]
+        source = resolved(result.first_input)
+        if target is None or target.content is None or not source.node.has_static_rank:
             return None
-        unsure = [axis for axis, size in enumerate(result.dims) if not self.shared.valid.is_positive(size)]
-        if unsure and (
-            len(unsure) > 1
-            or any(isinstance(size, Expr) for axis, size in enumerate(result.dims) if axis not in unsure)
-        ):
-            return None
-        shape = [
-            0 if isinstance(size, Expr) and source.dims[axis : axis + 1] == (size,) else size
-            for axis, size in enumerate(result.dims)
-        ]
-        open_axes = unsure or [axis for axis, size in enumerate(shape) if isinstance(size, Expr)]
-        if open_axes:
-            shape[max(open_axes, key=lambda axis: not self.sizer.has(shape[axis]))] = -1
+        symbolic_axes = [axis for axis, size in enumerate(result.dims) if isinstance(size, Expr)]
+        maybe_empty = [axis for axis, size in enumerate(result.dims) if not self.context.valid.is_positive(size)]
+        shape = list(result.dims)
+        if maybe_empty:
+            # A size that may be zero can be inferred, but only from sizes that are all positive constants.
+            if len(maybe_empty) > 1 or any(axis not in maybe_empty for axis in symbolic_axes):
+                return None
+            shape[maybe_empty[0]] = -1
+            return shape
+
+        computed_axes = []
+        for axis in symbolic_axes:
+            if axis < source.rank and source.dims[axis] == shape[axis]:
+                shape[axis] = 0
+            else:
+                computed_axes.append(axis)
+        if computed_axes:
+            # Only one size can be inferred. It saves most on one that the graph does not have at hand.
+            costly_axes = [axis for axis in computed_axes if not self._sizes.is_available(shape[axis])]
+            inferred_axis = (costly_axes or computed_axes)[0]
+            shape[inferred_axis] = -1
         return shape

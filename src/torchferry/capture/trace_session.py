@@ -1,15 +1,18 @@
-"""Records one run of the model."""
+"""Runs the model once under the tracer, and returns what it did as a `Trace`.
+
+A `TraceSession` holds what all the traces of a model share. Above all that is the graph builder, which makes equal
+computations the same `Value` in every trace, so that traces are cheap to compare and to merge. A `_TraceRun` holds the
+state of a single run, and patches torch for as long as that lasts.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import dis
-import re
 import sys
 import threading
 import traceback
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
@@ -22,7 +25,8 @@ from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import INPUT, Node, Value
 from torchferry.capture.rewrite.function_rewriter import Rewriter
 from torchferry.capture.symbolic import numpy_arrays, python_builtins
-from torchferry.capture.symbolic.guards import CallExit, CallFrame, EndlessLoop, Guard, GuardRecorder, ShapeConstraint
+from torchferry.capture.symbolic.guards import CallExit, CallFrame, GuardRecorder, ShapeConstraint
+from torchferry.capture.trace import Trace
 from torchferry.capture.tracer import custom_ops, join_points, torchscript
 from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.dispatch_mode import Recorder
@@ -30,9 +34,8 @@ from torchferry.capture.tracer.function_mode import SizeFunctionMode
 from torchferry.compat import torch_private
 from torchferry.compat.kernels import Kernel
 from torchferry.core import origin
-from torchferry.core.arrays import Feed, Outputs
+from torchferry.core.arrays import Feed
 from torchferry.core.errors import InputRejected, MismatchError
-from torchferry.core.interface import Sizes
 from torchferry.core.patching import patched
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.axes import Axes
@@ -40,146 +43,121 @@ from torchferry.shapes.expr import Expr
 from torchferry.sources import pytree
 from torchferry.sources.bound_model import BoundModel, to_numpy
 
-_EMPTY = re.compile(r"non-empty (TensorList|list of Tensors)|numel\(\) == 0|non-zero size|with size 0|of 0 elements")
-_REWRITES = 8  # rounds of rewriting before a recording is taken as it is
+_MAX_REWRITE_ROUNDS = 8  # runs that each find more functions to rewrite, before a trace is taken as it is
 
 
 @dataclass(frozen=True)
 class TraceOptions:
-    """How to record. The defaults suit nearly every model; the pipeline tries others when a file does not match."""
+    """How to trace. The defaults suit nearly every model; the pipeline tries others when a file does not match."""
 
     #: Whether torch tells the model that it is being exported.
     exporting: bool = True
-    #: Axes for which size 1 is recorded on its own: whether a view shares memory can depend on that.
-    ones: tuple[str, ...] = ()
+    #: Axes for which size 1 is a path of its own, since whether a view shares memory can depend on that.
+    branch_on_size_one: tuple[str, ...] = ()
 
     @classmethod
     def after(cls, error: MismatchError, axes: Axes) -> list[TraceOptions]:
-        """The manners to try after a mismatch."""
-        ones = tuple(name for name, size in (error.sizes or {}).items() if (size == 1) != (axes.example[name] == 1))
-        return [cls(exporting=False), *([cls(exporting=False, ones=ones)] if ones else [])]
-
-
-@dataclass
-class Trace:
-    sizes: Sizes
-    feed: Feed
-    root: CallFrame
-    was_forced: bool
-    values: Outputs = field(default_factory=dict)
-    kept: list[custom_ops.KeptCall] = field(default_factory=list)
-    error: BaseException | None = None
-    #: The values of the sizes and numbers that follow the data, and those of them that were pretended.
-    known: Mapping[Expr, object] = field(default_factory=dict)
-    forced_sizes: Mapping[Expr, int] = field(default_factory=dict)
-
-    @property
-    def outputs(self) -> list[Value]:
-        return self.root.call_exit.results
-
-    @property
-    def failed_in_python(self) -> bool:
-        """Then the guards alone decided it. An operator may fail for reasons of its own."""
-        return not origin.is_own_code(self._traceback()[-1].tb_frame.f_code.co_filename) and not any(
-            entry.tb_frame.f_code is Recorder._run.__code__ for entry in self._traceback()
-        )
-
-    @property
-    def failed_on_purpose(self) -> bool:
-        """Or as PyTorch does wherever there is nothing to stack or to take the greatest of."""
-        is_in_recipe = any(entry.tb_frame.f_code is Recorder.record_as.__code__ for entry in self._traceback())
-        if 0 in self.forced_sizes.values() and not is_in_recipe and _EMPTY.search(str(self.error)):
-            return True
-        if isinstance(self.error, EndlessLoop):
-            return True
-        if not self.forced_sizes and self.failed_in_python and type(self.error) is ZeroDivisionError:
-            return True  # by a plain number, such as the count of a loop that made no turn
-        last = self._traceback()[-1]
-        return self.failed_in_python and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-
-    def _traceback(self) -> list[Any]:
-        entries, entry = [], self.error.__traceback__ if self.error else None
-        while entry is not None:
-            entries.append(entry)
-            entry = entry.tb_next
-        return entries
+        """The options to try, in order, after a file traced with the defaults did not match the model."""
+        options = [cls(exporting=False)]
+        failing_sizes = error.sizes or {}
+        suspects = tuple(name for name, size in failing_sizes.items() if (size == 1) != (axes.example[name] == 1))
+        if suspects:
+            options.append(cls(exporting=False, branch_on_size_one=suspects))
+        return options
 
 
 class TraceSession:
-    """What all the recordings of one model share."""
+    """What all the traces of one model share. The explorer owns it."""
 
     def __init__(self, bound_model: BoundModel, axes: Axes, trace_options: TraceOptions) -> None:
-        self.bound_model, self.axes, self.trace_options = bound_model, axes, trace_options
-        self.builder, self.rewriter = GraphBuilder(), Rewriter()
+        self.bound_model = bound_model
+        self.axes = axes
+        self.trace_options = trace_options
+        self.builder = GraphBuilder()
+        self.rewriter = Rewriter()
+        #: Numbers the histories of calls and guard outcomes, so that equal ones are recognized across traces.
         self.histories: dict[Hashable, int] = {}
         model = bound_model.model
-        self.modules = {id(module): name for name, module in model.named_modules()}
-        self.weights = {
+        self.module_names = {id(module): name for name, module in model.named_modules()}
+        self.weight_names = {
             torch_private.tensor_identity(tensor): name
             for name, tensor in (*model.named_parameters(), *model.named_buffers())
         }
-        symbols = {name: axes.symbol(name) for name in axes.example}
-        self.inputs = []
-        for name, tensor in bound_model.example.items():
-            [term] = self.builder.intern_node(
-                (INPUT, name),
-                Node(INPUT),
-                [(ir.DataType.from_numpy(tensor.dtype), axes.shape(name, tensor.shape, symbols))],
-            )
-            term.name = name
-            self.inputs.append(term)
+        #: The inputs of the graph, with symbolic sizes on their dynamic axes.
+        self.inputs = self._make_inputs()
 
-    def record(
-        self, feed: Feed, forced: Mapping[Expr, bool], accepted: bool, counts: Mapping[Expr, int] | None = None
+    def _make_inputs(self) -> list[Value]:
+        symbols = {name: self.axes.symbol(name) for name in self.axes.example}
+        inputs = []
+        for name, array in self.bound_model.example.items():
+            dtype = ir.DataType.from_numpy(array.dtype)
+            dims = self.axes.shape(name, array.shape, symbols)
+            [value] = self.builder.intern_node((INPUT, name), Node(INPUT), [(dtype, dims)])
+            value.name = name
+            inputs.append(value)
+        return inputs
+
+    def trace(
+        self,
+        feed: Feed,
+        forced_outcomes: Mapping[Expr, bool] | None = None,
+        forced_sizes: Mapping[Expr, int] | None = None,
+        *,
+        runs_untraced: bool,
     ) -> Trace:
-        """`accepted` says that a plain run succeeds, so that a failure is ours, and a rewrite may mend it."""
-        for _ in range(_REWRITES):
-            take = _TraceRun(self, feed, forced)
-            take.guards.forced_sizes, take.guards.was_forced = counts or {}, bool(counts)
-            take.guards.hints.known |= take.guards.forced_sizes
-            self.rewriter.interceptors.plans.deleted.clear()
-            trace = take.run()
-            self.rewriter.interceptors.plans.learn_from(trace.error)
-            suspects = take.guards.specializing_functions | (_passed_through(trace.error) if accepted else set())
+        """Traces the model on one input. An error of the model is returned in the trace, and not raised.
+
+        A function that specialized a size is rewritten to use interceptors, and the model is then run again.
+        `runs_untraced` says that plain PyTorch accepts the input. An error is then the tracer's fault, so the functions
+        that it passed through are rewritten too.
+        """
+        loop_plans = self.rewriter.interceptors.plans
+        for _ in range(_MAX_REWRITE_ROUNDS):
+            run = _TraceRun(self, feed, forced_outcomes or {}, forced_sizes or {})
+            loop_plans.deleted.clear()
+            trace = run.run()
+            loop_plans.learn_from(trace.error)
+            suspects = run.guards.specializing_functions
+            if runs_untraced and trace.error is not None:
+                suspects = suspects | _user_functions_in_traceback(trace.error)
             if not self.rewriter.add(suspects):
                 break
         return trace
 
 
-def _passed_through(error: BaseException | None) -> set[CodeType]:
-    frames = traceback.walk_tb(error.__traceback__) if error else ()
-    return {frame.f_code for frame, _ in frames if origin.is_user_code(frame.f_code.co_filename)}
-
-
 class _TraceRun:
-    def __init__(self, session: TraceSession, feed: Feed, forced: Mapping[Expr, bool]) -> None:
-        self.session, self.bound_model, self.feed = session, session.bound_model, feed
+    """The state of one run of the model under the tracer."""
+
+    def __init__(
+        self, session: TraceSession, feed: Feed, forced_outcomes: Mapping[Expr, bool], forced_sizes: Mapping[Expr, int]
+    ) -> None:
+        self.session = session
+        self.bound_model = session.bound_model
+        self.feed = feed
         self.sizes = session.axes.sizes(feed)
-        self.guards = GuardRecorder(self.sizes, session.histories, forced)
-        self.aliases = AliasTracker(session.builder, self.bound_model.snapshot, session.weights, self.guards.test)
+        self.guards = GuardRecorder(self.sizes, session.histories, forced_outcomes)
+        self.aliases = AliasTracker(session.builder, self.bound_model.snapshot, session.weight_names, self.guards.test)
         self.recorder = Recorder(session.builder, self.guards, self.aliases, self.bound_model.compat.kernels)
         self.recorder.function_mode = SizeFunctionMode(self.recorder)
         self.recorder.replays = self.bound_model.replay is not None
-        self.kept: list[custom_ops.KeptCall] = []
+        self.guards.forced_sizes = forced_sizes
+        self.guards.was_forced = bool(forced_sizes)
+        self.guards.hints.known |= forced_sizes
+        self.kept_calls: list[custom_ops.KeptCall] = []
+        #: The patches are global, so they must let the calls of other threads through.
+        self._thread = threading.get_ident()
 
     def run(self) -> Trace:
-        root, values, error = self.guards.frames[0], {}, None
-        self.guards.base = sys._getframe()
+        root = self.guards.frames[0]
+        error = None
+        self.guards.base = sys._getframe()  # searches of the stack for the model's lines stop at this frame
         try:
             with self.bound_model.fresh(), torch.inference_mode():
-                tensors = self.bound_model.tensors(self.feed)
-                for tensor, term in zip(tensors, self.session.inputs):
-                    self.aliases.bind(tensor, self.session.builder.cast(term, DTYPES[tensor.dtype]))
-                for name in set(self.session.trace_options.ones) & self.sizes.keys():
-                    self.guards.branch_on(sym.eq(self.session.axes.symbol(name), 1), self.sizes[name] == 1)
-                with self._watching():
+                tensors = self._bind_inputs()
+                with self._tracing():
                     result = self.bound_model.invoke(tensors)
-                outputs = [torch.as_tensor(leaf) for _, leaf in pytree.results(_without_arrays(result))]
-                terms = [self.aliases.value_of(output) for output in outputs]
-                widened = [self.session.builder.cast(x, FLOAT) if x.dtype == ir.DataType.BFLOAT16 else x for x in terms]
-                root.call_exit = CallExit((), widened)
-                values = dict(zip(self.bound_model.output_names, map(to_numpy, outputs)))
-                _drop_broken_requirements(root, self.guards)
+                root.call_exit = CallExit((), self._output_values(result))
+                _drop_broken_constraints(root, self.guards)
         except InputRejected as rejection:
             error = rejection.__cause__
         except Untranslatable as reason:
@@ -189,68 +167,49 @@ class _TraceRun:
             self.session.builder.require = lambda condition: None
         if isinstance(error, Untranslatable):
             raise refusals.missing_operator("this step", str(error), origin.of_exception(error)) from error
-        if not error and len(root.call_exit.results) != len(self.bound_model.output_names):
-            last = [step for step in root.flat() if isinstance(step, Guard)][-1:]
-            if not last:
-                raise MismatchError("The model returns another number of tensors while it is recorded.")
-            raise refusals.unexplored_branch(
-                last[0].expression, last[0].origin, "its sides return different numbers of tensors"
-            )
-        guards = self.guards
-        return Trace(
-            self.sizes,
-            self.feed,
-            root,
-            guards.was_forced,
-            values,
-            self.kept,
-            error,
-            guards.hints.known,
-            guards.forced_sizes,
+        trace = Trace(
+            sizes=self.sizes,
+            feed=self.feed,
+            root=root,
+            was_forced=self.guards.was_forced,
+            kept_calls=self.kept_calls,
+            error=error,
+            hints=self.guards.hints.known,
+            forced_sizes=self.guards.forced_sizes,
         )
+        if error is None:
+            _check_output_count(trace, len(self.bound_model.output_names))
+        return trace
+
+    def _bind_inputs(self) -> list[torch.Tensor]:
+        """Makes the input tensors, binds them to the graph's inputs, and adds the guards that the options ask for."""
+        session = self.session
+        tensors = self.bound_model.tensors(self.feed)
+        for tensor, value in zip(tensors, session.inputs):
+            self.aliases.bind(tensor, session.builder.cast(value, DTYPES[tensor.dtype]))
+        for name in set(session.trace_options.branch_on_size_one) & self.sizes.keys():
+            self.guards.branch_on(sym.eq(session.axes.symbol(name), 1), self.sizes[name] == 1)
+        return tensors
+
+    def _output_values(self, result: Any) -> list[Value]:
+        """The graph's values for what the model returned. NumPy has no bfloat16, so that becomes float32."""
+        tensors = [torch.as_tensor(leaf) for _, leaf in pytree.results(_arrays_as_tensors(result))]
+        values = [self.aliases.value_of(tensor) for tensor in tensors]
+        for index, value in enumerate(values):
+            if value.dtype == ir.DataType.BFLOAT16:
+                values[index] = self.session.builder.cast(value, FLOAT)
+        for tensor in tensors:
+            to_numpy(tensor)  # refuses what no runtime can return, such as a sparse tensor on a forced path
+        return values
 
     @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        thread, plain_call, plain_repr = threading.get_ident(), torch.nn.Module.__call__, torch.Tensor.__repr__
-        plain_parameter, plain_deepcopy = torch.nn.Parameter.__new__, torch.Tensor.__deepcopy__
-
-        def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread or self.recorder.is_paused:
-                return plain_call(module, *args, **kwargs)
-            frame = self.guards.enter(self.session.modules.get(id(module), self.guards.frames[-1].module))
-            start, writes = next(self.aliases.clock), len(self.aliases.written)
-            try:
-                result = plain_call(module, *args, **kwargs)
-                if frame.branches:
-                    with self.recorder.untraced():
-                        frame.call_exit = join_points.join_at_return(
-                            self.recorder, frame, result, [args, kwargs], start, writes
-                        )
-                return result
-            finally:
-                self.guards.leave(frame)
-                with self.recorder.untraced():
-                    self.aliases.sweep()
-
-        def parameter(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
-            """`nn.Parameter(x)` needs a tensor that nothing else holds, and we hold all that we see."""
-            with self.recorder.untraced():
-                result = plain_parameter(cls, data, *args, **kwargs)
-                if threading.get_ident() == thread and data is not None:
-                    self.aliases.rebind(result, data)
-            return result
-
-        def deepcopy(tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
-            with self.recorder.untraced():
-                if threading.get_ident() != thread or not self.aliases.depends_on_inputs(tensor):
-                    return plain_deepcopy(tensor, memo)
-            return tensor.clone()
-
-        def shown(tensor: torch.Tensor, **options: Any) -> Any:
-            with self.recorder.untraced():
-                return plain_repr(tensor, **options)
-
-        kernels, rewriter = self.bound_model.compat.kernels, self.session.rewriter
+    def _tracing(self) -> Iterator[None]:
+        """Installs the tracer's two modes, and the patches for what those modes cannot see."""
+        module_call = self._traced_module_call(torch.nn.Module.__call__)
+        new_parameter = self._traced_new_parameter(torch.nn.Parameter.__new__)
+        deepcopy = self._traced_deepcopy(torch.Tensor.__deepcopy__)
+        tensor_repr = self._untraced_repr(torch.Tensor.__repr__)
+        rewriter = self.session.rewriter
         with (
             torch_private.exporting() if self.session.trace_options.exporting else contextlib.nullcontext(),
             torch_private.python_functions_entered(),
@@ -258,41 +217,111 @@ class _TraceRun:
             torchscript.interpreted(),
             rewriter.applied(),
             patched(rewriter.interceptors, "recorder", self.recorder),
-            patched(kernels, "interceptor", self._kernel),
-            patched(torch.nn.Module, "__call__", call),
-            patched(torch.nn.Parameter, "__new__", staticmethod(parameter)),
+            patched(self.bound_model.compat.kernels, "interceptor", self._call_kernel),
+            patched(torch.nn.Module, "__call__", module_call),
+            patched(torch.nn.Parameter, "__new__", staticmethod(new_parameter)),
             patched(torch.Tensor, "__deepcopy__", deepcopy),
-            patched(torch.Tensor, "__repr__", shown),
+            patched(torch.Tensor, "__repr__", tensor_repr),
             torch.backends.opt_einsum.flags(enabled=False),  # it would order the products by the example's sizes
             self.recorder.function_mode,
             self.recorder,
         ):
             yield
 
-    def _kernel(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _traced_module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Gives each module call a frame for its guards, and joins the paths through it at its return."""
+
+        def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != self._thread or self.recorder.is_paused:
+                return original(module, *args, **kwargs)
+            caller_name = self.guards.frames[-1].module
+            frame = self.guards.enter(self.session.module_names.get(id(module), caller_name))
+            start_time = next(self.aliases.clock)
+            earlier_writes = len(self.aliases.written)
+            try:
+                result = original(module, *args, **kwargs)
+                if frame.branches:
+                    with self.recorder.untraced():
+                        frame.call_exit = join_points.join_at_return(
+                            self.recorder, frame, result, [args, kwargs], start_time, earlier_writes
+                        )
+                return result
+            finally:
+                self.guards.leave(frame)
+                with self.recorder.untraced():
+                    self.aliases.sweep()
+
+        return call
+
+    def _traced_new_parameter(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """`nn.Parameter(x)` needs a tensor that nothing else holds, and the tracer holds all that it sees."""
+
+        def new_parameter(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+            with self.recorder.untraced():
+                parameter = original(cls, data, *args, **kwargs)
+                if threading.get_ident() == self._thread and data is not None:
+                    self.aliases.rebind(parameter, data)
+            return parameter
+
+        return new_parameter
+
+    def _traced_deepcopy(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """A deep copy of a tensor that depends on the inputs is traced as a clone."""
+
+        def deepcopy(tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
+            with self.recorder.untraced():
+                if threading.get_ident() != self._thread or not self.aliases.depends_on_inputs(tensor):
+                    return original(tensor, memo)
+            return tensor.clone()
+
+        return deepcopy
+
+    def _untraced_repr(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Printing a tensor reads its sizes and values, which must not leave guards behind."""
+
+        def tensor_repr(tensor: torch.Tensor, **options: Any) -> Any:
+            with self.recorder.untraced():
+                return original(tensor, **options)
+
+        return tensor_repr
+
+    def _call_kernel(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Traces a custom kernel through its PyTorch equivalent, or as a custom node if the user keeps it."""
         if not kernel.keep or self.recorder.is_paused:
             return kernel.run_equivalent(args, kwargs)
         with patched(kernel.owner, "interceptor", None), patched(self.session.rewriter.interceptors, "recorder", None):
-            result, kept = custom_ops.record_kept_call(self.recorder, kernel, args, kwargs, len(self.kept))
-        self.kept.append(kept)
+            result, call = custom_ops.record_kept_call(self.recorder, kernel, args, kwargs, len(self.kept_calls))
+        self.kept_calls.append(call)
         return result
 
 
-def _without_arrays(result: Any) -> Any:
-    """As the plain run saw it: with no tensor beside them, the arrays are the outputs."""
+def _user_functions_in_traceback(error: BaseException) -> set[CodeType]:
+    frames = traceback.walk_tb(error.__traceback__)
+    return {frame.f_code for frame, _ in frames if origin.is_user_code(frame.f_code.co_filename)}
+
+
+def _check_output_count(trace: Trace, expected: int) -> None:
+    if len(trace.outputs) == expected:
+        return
+    guards = trace.guards()
+    if not guards:
+        raise MismatchError("The model returns another number of tensors while it is traced.")
+    last = guards[-1]
+    raise refusals.unexplored_branch(last.expression, last.origin, "its sides return different numbers of tensors")
+
+
+def _arrays_as_tensors(result: Any) -> Any:
+    """Finds the outputs as an untraced run does: in a result that holds no tensor, they are the NumPy arrays."""
     leaves = [leaf for _, leaf in pytree.leaves(result)]
     if any(isinstance(leaf, torch.Tensor) for leaf in leaves) or not any(map(python_builtins.is_traced_array, leaves)):
         return result
-    return [
-        torch.as_tensor(python_builtins.unwrap(leaf))
-        for leaf in leaves
-        if python_builtins.is_traced_array(leaf) or pytree.is_array(leaf)
-    ]
+    arrays = [leaf for leaf in leaves if python_builtins.is_traced_array(leaf) or pytree.is_array(leaf)]
+    return [torch.as_tensor(python_builtins.unwrap(array)) for array in arrays]
 
 
-def _drop_broken_requirements(frame: CallFrame, guards: GuardRecorder) -> None:
-    """The run succeeded, so one that it broke belongs to an error that the model caught."""
+def _drop_broken_constraints(frame: CallFrame, guards: GuardRecorder) -> None:
+    """Removes the shape constraints that a successful run broke. Each belongs to an error that the model caught."""
     frame.steps = [step for step in frame.steps if not isinstance(step, ShapeConstraint) or guards.hints(step.test)]
     for step in frame.steps:
         if isinstance(step, CallFrame):
-            _drop_broken_requirements(step, guards)
+            _drop_broken_constraints(step, guards)

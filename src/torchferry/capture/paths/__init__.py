@@ -1,1 +1,25 @@
-"""Explores the model's branches, and merges them."""
+"""Explores the branches of a model, and merges their traces into one graph.
+
+This is how `if x.shape[2] > 64:` becomes an If. The files are best read in this order.
+
+1. `path_tree`: The trace of the example, at h=32, has a guard that says that `h > 64` is False. In the tree of all
+   traces that is a branch with one known side.
+2. `coverage`: The guard is evaluated at each point of the *domain*, a sample of thousands of sizes for the dynamic
+   axes. The points with h > 64 leave the tree, so they are an unexplored path.
+3. `explorer`: The model is traced again on an input of such a size, and so on until no path is unexplored.
+4. `merge`: Each branch is then removed from the tree, from the leaves up, in one of the next two ways.
+5. `equivalence`: If the graph of one side is right at the other side's sizes too, that graph is used, with no If.
+6. `tail_merge`: Otherwise the nodes that differ go into an If on `h > 64`, and the nodes after them are shared.
+
+A branch on data, such as `if x.sum() > 0:`, is handled alike, except that no choice of sizes leads to its other side.
+The explorer forces the outcome of the test instead.
+
+The other files serve these steps.
+
+- `size_choice` picks the sizes for the next trace.
+- `generalization` ends an exploration early when one trace's graph is right for all the others.
+- `unbacked` reasons about tests on sizes that depend on the data, such as the number of detections.
+- `region` answers questions about size expressions on a part of the domain.
+
+Whatever this package says of "every size" is checked at the points of the domain. It is not proved.
+"""

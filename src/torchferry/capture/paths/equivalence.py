@@ -1,8 +1,25 @@
-"""Tells when two sides of a branch are one: the general graph, folded at the special sizes, is the special graph."""
+"""Tells whether the graph of one side of a branch is right on the other side too, so that no If is needed.
+
+Many branches only skip work that would change nothing:
+
+    if h % 8 != 0:
+        x = pad(x, -h % 8)
+    return conv(x)
+
+The *general* side is `conv(pad(x, -h % 8))`, and the *special* side is `conv(x)`. At the special side's sizes the pad
+amount is 0, so the general graph computes the same there. We say that it *covers* the special graph in that region.
+
+`covers` walks up both graphs together from their outputs. On each side it skips the nodes that change nothing in the
+region, such as that Pad. The nodes that it then arrives at must match, and so must their operands in turn.
+
+Invariant: matched values have the same dtype, and the same elements in the same order, at every point of the region.
+(A constant that is matched with its computation need only agree to rounding.) The check is conservative: graphs that
+are equal for a reason that it does not know get an If, which is larger but still right.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,203 +30,218 @@ from torchferry.capture.ir.values import (
     RANDOM,
     RESHAPES,
     SIZES,
+    Node,
     Value,
     resolved,
     subgraph_results,
     topological_order,
 )
+from torchferry.capture.paths.region import Region
+from torchferry.capture.trace import Resolver
 from torchferry.graph import operators
 from torchferry.shapes import algebra as sym
-from torchferry.shapes.domain import Domain, Mask
-from torchferry.shapes.expr import Expr, Sym, axis_names, is_data_dependent
+from torchferry.shapes.expr import Expr, Sym
 
-Follow = Callable[[Value], Value]
-
-
-class Region:
-    """Some of the valid sizes, such as those on the special side of a branch."""
-
-    def __init__(self, domain: Domain, mask: Mask) -> None:
-        self.domain, self.mask = domain, mask
-        self._equal: dict[tuple[Sym, Sym], bool] = {}
-        self._positive: dict[Sym, bool] = {}
-
-    def equal(self, first: Sequence[Sym], second: Sequence[Sym]) -> bool:
-        return len(first) == len(second) and all(a == b or self._agree(a, b) for a, b in zip(first, second))
-
-    def _agree(self, a: Sym, b: Sym) -> bool:
-        if (a, b) not in self._equal:
-            known = not is_data_dependent(a) and not is_data_dependent(b)
-            self._equal[a, b] = known and bool((self.domain.values(a) == self.domain.values(b))[self.mask].all())
-        return self._equal[a, b]
-
-    def constant(self, value: Sym) -> Sym | None:
-        if is_data_dependent(value):
-            return None
-        first = self.domain.values(value)[self.mask][0].item()
-        return first if self.equal([value], [first]) else None
-
-    def is_positive(self, size: Sym) -> bool:
-        if size not in self._positive:
-            self._positive[size] = not is_data_dependent(size) and bool((self.domain.values(size)[self.mask] > 0).all())
-        return self._positive[size]
-
-    def simplest(self, size: Sym) -> Sym:
-        """The size as a multiple or a fraction of one axis, if it is that throughout."""
-        for name in sorted(axis_names(size)) if not is_data_dependent(size) else ():
-            axis, first = self.domain.axes.symbol(name), int(self.mask.argmax())
-            have, length = int(self.domain.values(size)[first]), int(self.domain.column(name)[first])
-            guess = (
-                sym.mul(axis, have // length)
-                if have >= length > 0
-                else sym.floordiv(axis, max(length // max(have, 1), 1))
-            )
-            if self.equal([size], [guess]):
-                return guess
-        return size
-
-    def all_are(self, term: Value | None, number: Sym) -> bool:
-        while term is not None and term.node.op == "Cast":
-            term = term.first_input
-        listed = term and term.content is not None and term.content.size <= 16 and term.as_list()
-        return bool(listed) and self.equal(listed, [number] * len(listed))  # type: ignore[arg-type]
+_MAX_SETTING_SIZE = 16  # elements; pads, steps and scales are this small, and weights are not worth a look
+_ROUNDING_TOLERANCE = 1e-6  # between a constant that PyTorch computed and ONNX's reference for the same computation
 
 
 def covers(
     general: Sequence[Value],
     special: Sequence[Value],
     region: Region,
-    follow: tuple[Follow, Follow] = (resolved, resolved),
+    resolve_general: Resolver = resolved,
+    resolve_special: Resolver = resolved,
 ) -> bool:
-    pending, seen = list(zip(general, special)), set()
+    """Whether each value of `general` equals its counterpart in `special` throughout the region.
+
+    The resolvers say what placeholders stand for on each side. If they differ, even a value that both graphs share has
+    to be compared with itself, since a placeholder among its operands may stand for two different things.
+    """
+    same_resolver = resolve_general is resolve_special
+    pending = list(zip(general, special))
+    seen = set()
     while pending:
-        a, b = pending.pop()
-        if (a is b and follow[0] is follow[1]) or (a, b) in seen:
+        x, y = pending.pop()
+        if (x is y and same_resolver) or (x, y) in seen:
             continue
-        seen.add((a, b))
-        if a.dtype != b.dtype or not region.equal(a.dims, b.dims):
+        seen.add((x, y))
+        if x.dtype != y.dtype or not region.all_equal(x.dims, y.dims):
             return False
-        a, b = _essence(a, region, follow[0]), _essence(b, region, follow[1])
-        if a is b and (follow[0] is follow[1] or not a.node.inputs):
+
+        x = _skip_no_ops(x, region, resolve_general)
+        y = _skip_no_ops(y, region, resolve_special)
+        if x is y and (same_resolver or not x.node.inputs):
             continue
-        if not region.equal(a.node.conditions, [True] * len(a.node.conditions)):
+        if not region.all_hold(x.node.conditions):  # the general graph would fail at some of the special sizes
             return False
-        if a.content is not None and b.content is not None and SIZES in (a.node.op, b.node.op):
-            if not region.equal(a.as_list() or [], b.as_list() or []):
+
+        if x.content is not None and y.content is not None and SIZES in (x.node.op, y.node.op):
+            if not region.all_equal(x.as_list() or [], y.as_list() or []):
                 return False
-        elif (pairs := _operand_pairs(a, b, region)) is not None:
-            pending += pairs
-        elif not _same_numbers(a, b, region, follow):
+        elif _is_same_operation(x, y, region):
+            pending += _operand_pairs(x, y)
+        elif not _is_precomputed(x, y, region, resolve_general, resolve_special):
             return False
     return True
 
 
-def _operand_pairs(a: Value, b: Value, region: Region) -> list[tuple[Value, Value]] | None:
-    x, y = a.node, b.node
-    alike = (x.op, x.domain, x.outputs.index(a), len(x.inputs)) == (y.op, y.domain, y.outputs.index(b), len(y.inputs))
-    if (
-        not alike
-        or not x.inputs
-        or subgraph_results(x)
-        or x.op == RANDOM
-        or repr(x.attrs) != repr(y.attrs)
-        or not region.equal(a.dims, b.dims)
-    ):
-        return None
-    if any((first is None) != (second is None) for first, second in zip(x.inputs, y.inputs)):
-        return None
-    if x.op in ("Expand", "Tile"):  # what they do shows in their sizes
-        return [(a.first_input, b.first_input)]
-    return [(first, second) for first, second in zip(x.inputs, y.inputs) if first and second]
+def _is_same_operation(x: Value, y: Value, region: Region) -> bool:
+    """Whether two values would be equal if their operands were."""
+    if (x.node.op, x.node.domain) != (y.node.op, y.node.domain):
+        return False
+    if not x.node.inputs or subgraph_results(x.node) or x.node.op == RANDOM:
+        return False  # the operands of these do not determine their results
+    return (
+        x.node.outputs.index(x) == y.node.outputs.index(y)
+        and _given_inputs(x.node) == _given_inputs(y.node)
+        and repr(x.node.attrs) == repr(y.node.attrs)
+        and region.all_equal(x.dims, y.dims)
+    )
 
 
-def _essence(term: Value, region: Region, follow: Follow) -> Value:
-    """Goes up past reshapes, and past what changes nothing in the region."""
-    while (source := _passed_on(term := follow(term), region)) is not None:
-        term = source
-    return term
+def _given_inputs(node: Node) -> list[bool]:
+    """For each input of the node, whether it is given. An optional one may be left out."""
+    return [operand is not None for operand in node.inputs]
 
 
-def _passed_on(term: Value, region: Region) -> Value | None:
-    node = term.node
+def _operand_pairs(x: Value, y: Value) -> list[tuple[Value, Value]]:
+    if x.node.op in ("Expand", "Tile"):  # their second operand shows in the sizes of the result, which are equal
+        return [(x.first_input, y.first_input)]
+    return [(left, right) for left, right in zip(x.node.inputs, y.node.inputs) if left and right]
+
+
+# Nodes that change nothing in the region.
+
+
+def _skip_no_ops(value: Value, region: Region, resolve: Resolver) -> Value:
+    """The earliest value that has the same elements in the same order. Its shape may differ."""
+    while True:
+        value = resolve(value)
+        source = _unchanged_source(value, region)
+        if source is None:
+            return value
+        value = source
+
+
+def _unchanged_source(value: Value, region: Region) -> Value | None:
+    """The operand whose elements the value's node passes on unchanged throughout the region, if there is one."""
+    node = value.node
     if node.domain or not node.inputs or subgraph_results(node):
         return None
-    if node.op == "If":
-        outcome = region.constant(term.first_input.content.item()) if term.first_input.content is not None else None
-        return None if outcome is None else node.attrs["then" if outcome else "else"][node.outputs.index(term)]
     if node.op in RESHAPES or node.op == "Identity":
-        return term.first_input if region.equal(node.conditions, [True] * len(node.conditions)) else None
-    if not region.equal(term.dims, term.first_input.dims):
-        return None
-    other = node.inputs[1] if len(node.inputs) > 1 else None
+        is_no_op = region.all_hold(node.conditions)
+    else:
+        is_no_op = region.all_equal(value.dims, value.first_input.dims) and _is_no_op_at_same_shape(node, region)
+    return value.first_input if is_no_op else None
+
+
+def _is_no_op_at_same_shape(node: Node, region: Region) -> bool:
+    """Whether a node whose result has the shape of its first operand also has that operand's elements."""
+    second = _second_input(node)
     match node.op:
         case "Expand" | "Tile" | "Concat":
-            unchanged = True
+            return True
         case "Slice":
-            unchanged = len(node.inputs) < 5 or region.all_are(node.inputs[4], 1)
+            has_steps = len(node.inputs) > 4
+            return not has_steps or _is_filled_with(node.inputs[4], 1, region)
         case "Resize":
-            unchanged = len(node.inputs) > 3 or region.all_are(node.inputs[2], 1)
+            has_sizes = len(node.inputs) > 3  # and otherwise it has scales
+            return has_sizes or _is_filled_with(node.inputs[2], 1, region)
         case "Pad" | "Add" | "Sub":
-            unchanged = region.all_are(other, 0)
+            return _is_filled_with(second, 0, region)
         case "Mul" | "Div":
-            unchanged = region.all_are(other, 1)
+            return _is_filled_with(second, 1, region)
         case "Gather":
-            unchanged = other is not None and _counts_up(other, region)
-        case _:
-            unchanged = False
-    return term.first_input if unchanged else None
+            return second is not None and _is_arange(second, region)
+    return False
 
 
-def _counts_up(indices: Value, region: Region) -> bool:
-    """Whether they are 0, 1, 2 and so on, as those of a nearest resize to the same size are."""
-    last = sym.sub(sym.product(indices.dims), 1)
+def _second_input(node: Node) -> Value | None:
+    return node.inputs[1] if len(node.inputs) > 1 else None
+
+
+def _is_filled_with(value: Value | None, number: Sym, region: Region) -> bool:
+    """Whether the value is a small constant or tensor of sizes, all of whose elements equal `number`."""
+    while value is not None and value.node.op == "Cast":
+        value = value.first_input
+    if value is None or value.content is None or not 0 < value.content.size <= _MAX_SETTING_SIZE:
+        return False
+    return all(region.equal(element, number) for element in value.as_list() or [])
+
+
+def _is_arange(indices: Value, region: Region) -> bool:
+    """Whether the indices are 0, 1, 2 and so on, as those of a nearest-neighbor resize to the same size are."""
+    last_index = sym.sub(sym.product(indices.dims), 1)
     while indices.node.op != "Range":
-        other = indices.node.inputs[1] if len(indices.node.inputs) > 1 else None
-        harmless = {"Cast": True, "Mul": region.all_are(other, 1), "Min": region.all_are(other, last)}
-        if not harmless.get(indices.node.op):
+        match indices.node.op:
+            case "Cast":
+                keeps_indices = True
+            case "Mul":
+                keeps_indices = _is_filled_with(_second_input(indices.node), 1, region)
+            case "Min":
+                keeps_indices = _is_filled_with(_second_input(indices.node), last_index, region)
+            case _:
+                keeps_indices = False
+        if not keeps_indices:
             return False
         indices = indices.first_input
-    return region.all_are(indices.first_input, 0) and region.all_are(indices.node.inputs[2], 1)
+    start, _, step = indices.node.inputs
+    return _is_filled_with(start, 0, region) and _is_filled_with(step, 1, region)
 
 
-def _same_numbers(a: Value, b: Value, region: Region, follow: tuple[Follow, Follow]) -> bool:
-    """A cached constant, against the graph that computes it from the sizes."""
-    if CONSTANT not in (a.node.op, b.node.op) or a.node.op == b.node.op:
+# A cached constant on one side, and its computation on the other.
+
+
+def _is_precomputed(x: Value, y: Value, region: Region, resolve_x: Resolver, resolve_y: Resolver) -> bool:
+    """Whether one value is a constant, and the other computes the same numbers from constants and sizes.
+
+    An example is a position embedding that is stored for one size and interpolated for all others.
+    """
+    if (x.node.op == CONSTANT) == (y.node.op == CONSTANT):
         return False
-    first, second = _value(a, region, follow[0]), _value(b, region, follow[1])
-    if first is None or second is None or first.size != second.size:
+    x_array = _evaluate(x, region, resolve_x)
+    y_array = _evaluate(y, region, resolve_y)
+    if x_array is None or y_array is None or x_array.size != y_array.size:
         return False
-    return bool(np.allclose(first.ravel(), second.ravel(), rtol=1e-6, atol=1e-6 * (first.dtype.kind == "f")))
+    absolute_tolerance = _ROUNDING_TOLERANCE if x_array.dtype.kind == "f" else 0.0
+    return bool(np.allclose(x_array.ravel(), y_array.ravel(), rtol=_ROUNDING_TOLERANCE, atol=absolute_tolerance))
 
 
-def _value(term: Value, region: Region, follow: Follow) -> np.ndarray | None:
-    from onnx.reference import ReferenceEvaluator
+def _evaluate(value: Value, region: Region, resolve: Resolver) -> np.ndarray | None:
+    """Computes a value that depends only on constants, and on sizes that are constant in the region. Else None."""
+    from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
-    nodes = topological_order([term], follow)
-    if any(
-        node.domain
-        or node.op in (INPUT, RANDOM, "If", "Loop")
-        or not (node.inputs or node.outputs[0].content is not None)
-        for node in nodes
-    ):
+    nodes = topological_order([value], resolve)
+    if not all(map(_can_evaluate, nodes)):
         return None
-    values: dict[Value, np.ndarray] = {}
+    arrays: dict[Value, np.ndarray] = {}
     for node in nodes:
-        first = node.outputs[0]
-        if first.content is not None:
-            numbers = (
-                [region.constant(each) if isinstance(each, Expr) else each for each in first.as_list() or []]
-                if node.op == SIZES
-                else []
-            )
-            if None in numbers:
+        if node.outputs[0].content is not None:
+            array = _content_in_region(node.outputs[0], region)
+            if array is None:
                 return None
-            values[first] = (
-                np.array(numbers, first.dtype.numpy()).reshape(first.content.shape) if numbers else first.content
-            )
+            arrays[node.outputs[0]] = array
         else:
-            feeds = {f"in{index}": values[follow(x)] for index, x in enumerate(node.inputs) if x}
-            proto = operators.node_proto(node.op, [x is not None for x in node.inputs], node.attrs, len(node.outputs))
+            feeds = {f"in{index}": arrays[resolve(operand)] for index, operand in enumerate(node.inputs) if operand}
+            proto = operators.node_proto(node.op, _given_inputs(node), node.attrs, len(node.outputs))
             results: Any = ReferenceEvaluator(proto, opsets={"": operators.CANONICAL_OPSET}).run(None, feeds)
-            values.update(zip(node.outputs, results))
-    return np.asarray(values[follow(term)])
+            arrays.update(zip(node.outputs, results))
+    return np.asarray(arrays[resolve(value)])
+
+
+def _can_evaluate(node: Node) -> bool:
+    if node.domain or node.op in (INPUT, RANDOM, "If", "Loop"):
+        return False
+    return bool(node.inputs) or node.outputs[0].content is not None
+
+
+def _content_in_region(value: Value, region: Region) -> np.ndarray | None:
+    """The numbers of a constant or of a tensor of sizes. None if one of the sizes varies within the region."""
+    assert value.content is not None
+    if value.node.op != SIZES:
+        return value.content
+    numbers = [region.constant(size) if isinstance(size, Expr) else size for size in value.as_list() or []]
+    if None in numbers:
+        return None
+    return np.array(numbers, value.dtype.numpy()).reshape(value.content.shape)

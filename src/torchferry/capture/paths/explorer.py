@@ -1,23 +1,37 @@
-"""Records again and again, until every valid size takes a way that some recording took."""
+"""Traces the model again and again, until every valid input takes a path that some trace took.
+
+One trace holds only for the inputs that pass its guards. So the explorer repeats three steps: add the latest trace to
+the path tree, ask `Coverage` for the paths that are still unexplored, and trace one of them.
+
+- For `if h > 64:`, traced at h=32, it resizes the example to a height above 64 and traces that. The input is kept as a
+  probe, with PyTorch's outputs, so that the written file is later verified on this side too.
+- For `if x.sum() > 0:`, it cannot make an input that takes the other side. It traces the same input again and forces
+  the test to have the other outcome.
+- For a `while` that keeps branching, or a `range(h)` that specializes h, it asks the rewriter to turn the loop into a
+  Loop, and starts over.
+
+Invariant: when `explore` returns, each point of the domain is covered by a trace, or is a size at which PyTorch failed,
+or lies outside a limit that the user accepted. Otherwise the model is refused, with the line of the branch. The one
+shortcut is `generalization`, which lets a single trace stand for paths that were never run.
+"""
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import itertools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from torchferry.capture import refusals
-from torchferry.capture.ir.values import REFUSED, Value, topological_order
+from torchferry.capture.ir.values import REFUSED
 from torchferry.capture.loops.plans import Replan
-from torchferry.capture.paths import path_tree, unbacked
-from torchferry.capture.paths.equivalence import Follow, Region, covers
-from torchferry.capture.paths.path_tree import Coverage, PathSegment, RaisesHere, UnexploredPath
-from torchferry.capture.symbolic.guards import CallFrame, Guard, ShapeConstraint
-from torchferry.capture.trace_session import Trace, TraceOptions, TraceSession
+from torchferry.capture.paths import generalization, path_tree, size_choice, unbacked
+from torchferry.capture.paths.coverage import Coverage, UnexploredPath
+from torchferry.capture.paths.path_tree import Branch, PathSegment, RaisesHere
+from torchferry.capture.symbolic.guards import ShapeConstraint
+from torchferry.capture.trace import Trace
+from torchferry.capture.trace_session import TraceOptions, TraceSession
 from torchferry.core import origin
 from torchferry.core.arrays import Feed
 from torchferry.core.errors import ConversionError, InputRejected, MismatchError, describe_exception
@@ -31,160 +45,231 @@ from torchferry.sources.call_log import CallLog
 from torchferry.verification import probe_values
 from torchferry.verification.probes import Probe
 
-RECORDINGS = 64  # that get through the model
-_PATIENCE = 6  # recordings after which we look for one that covers all the others
-_VALUES = 8  # of a plain number, for which each gets its own recording
-_TURNS = 8  # tests on data at one line, beyond which it is taken for a loop
-_REPLANS = 256
-# `type(size)` and a compiled call leave no guard behind, so they have to be found beforehand. For the rest,
-# this only saves a recording: `min` and `max` would be branches, and the others would pin their argument.
-_TELLTALES = frozenset({"type", "min", "max", "int", "float", "np", "numpy", "from_numpy"})
-_ATTEMPTS = 8  # runs that fail before they reach a fork
+# Each trace costs a run of the model, so every kind of search has a budget.
+_MAX_TRACES = 64  # successful traces of one model
+_MAX_SPECIALIZED_VALUES = 8  # values of a specialized size, each of which needs a trace of its own
+_MAX_FAILED_ATTEMPTS = 8  # traces aimed at one branch that find no new side of it
+_MAX_REPLANS = 256  # restarts, each after learning something about a loop
+_MAX_REPEATED_GUARDS = 8  # guards at one line in one trace; a line with more is taken to be in a loop
+_TRACES_BEFORE_GENERALIZING = 6  # successful traces, after which we look for one that covers all the others
+_FAILURES_TO_CLOSE_PATH = 3  # operator errors that no shape constraint explains, after which a path counts as raising
+
+# A function that mentions one of these names is rewritten before it is traced. `type(size)`, like a call of a compiled
+# kernel, leaves no guard behind, so it has to be found beforehand. For the other names this only saves a trace: `min`
+# and `max` would be branches, and the rest would specialize their argument.
+_NAMES_TO_INTERCEPT = frozenset({"type", "min", "max", "int", "float", "np", "numpy", "from_numpy"})
 
 
 class Explorer:
+    """Owns the trace session, the domain and the path tree of one attempt to capture a model.
+
+    With `accept_limits`, a branch on sizes that cannot be explored becomes a limit on the sizes, and not a refusal.
+    """
+
     def __init__(self, bound_model: BoundModel, axes: Axes, trace_options: TraceOptions, accept_limits: bool) -> None:
-        self.bound_model, self.accept_limits = bound_model, accept_limits
+        self.bound_model = bound_model
+        self.accept_limits = accept_limits
         self.session = TraceSession(bound_model, axes, trace_options)
         self.domain = Domain(axes, {name: tensor.shape for name, tensor in bound_model.example.items()})
-        self._forget()
         self._random = np.random.default_rng(1)
-        # One more or less than a power of two stays odd however often it is halved, so it takes every "pad if odd".
-        self._oddest = [
-            {
-                name: 2 ** round(math.log2(size)) + step if size > 7 else size
-                for name, size in self.domain.modest().items()
-            }
-            for step in (1, -1)
-        ]
-        for sizes in self._oddest:
+        self._odd_sizes = size_choice.odd_sizes(self.domain)
+        for sizes in self._odd_sizes:
             self.domain.visit(sizes, neighbours=False)
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
+        """Forgets all traces. The domain, and what the session has learnt about functions and loops, are kept."""
         self.root = PathSegment()
+        #: The traces that ran to the end of the model.
         self.traces: list[Trace] = []
-        #: The inputs that were made to cross a guard, with PyTorch's outputs.
+        #: The inputs that were made to take the other side of a branch, with PyTorch's outputs.
         self.probes: list[Probe] = []
-        #: Guards that stay as limits because the user accepts them, with the refusal that each would have been.
-        self.accepted: dict[Sym, ConversionError] = {}
-        self._failed: list[Sizes] = []
+        #: The conditions that the user accepts as limits, with the refusal that each would have been.
+        self.accepted_limits: dict[Sym, ConversionError] = {}
+        #: Sizes at which the model failed for no known reason. They are not tried again.
+        self._failed_sizes: list[Sizes] = []
+
+    def coverage(self) -> Coverage:
+        """The coverage of the traces so far."""
+        return Coverage(self.root, self.domain)
 
     def explore(self) -> Coverage:
-        for _ in range(_REPLANS):
+        """Traces until no path is left to try. It starts over whenever the plan for a loop changes."""
+        for _ in range(_MAX_REPLANS):
             with contextlib.suppress(Replan):
-                return self._explore()
-            self._forget()
-        raise ConversionError(f"The state of the model's loops is still not known after {_REPLANS} recordings.")
+                return self._explore_once()
+            self._reset()
+        raise ConversionError(f"The state of the model's loops is still not known after {_MAX_REPLANS} traces.")
 
-    def _explore(self) -> Coverage:
-        self._rewrite(self.bound_model.called)
-        first = self.session.record(self.bound_model.example, {}, True)
+    def probe_data_branches(self) -> None:
+        """Looks for real inputs that take the sides of branches on data, which so far may only have been forced.
+
+        It traces the user's samples and some extreme values. An extreme input that takes a new path becomes a probe.
+        """
+        samples = self.bound_model.samples
+        candidates = [(f"sample {number}", feed) for number, feed in enumerate(samples, 1)]
+        candidates += probe_values.extremes(self.bound_model.example, self._random)
+        for label, feed in candidates:
+            probe = self._run_untraced(feed, label)
+            if probe is None:
+                continue
+            try:
+                trace = self.session.trace(feed, runs_untraced=True)
+            except Replan:  # these values do to a loop what its graph has no place for; verification will tell
+                self.probes.append(probe)
+                continue
+            if trace.error is not None:
+                continue
+            real_paths = [_outcomes(other) for other in self.traces if not other.was_forced]
+            self._add(trace)
+            is_sample = any(feed is sample for sample in samples)
+            if not is_sample and _outcomes(trace) not in real_paths:
+                self.probes.append(probe)
+
+    # The main loop.
+
+    def _explore_once(self) -> Coverage:
+        self._rewrite_called_functions(self.bound_model.called)
+        first = self.session.trace(self.bound_model.example, runs_untraced=True)
         if first.error is not None:
-            self._check_failure(first)
+            _refuse_unless_deliberate(first)
         self._add(first)
         while True:
-            coverage = Coverage(self.root, self.domain)
-            gaps = [gap for gap in coverage.gaps if self._open(gap).any()]
-            if not gaps or (len(self.traces) >= _PATIENCE and self._settle(gaps)):
-                return Coverage(self.root, self.domain)
-            self._cross(gaps)
+            open_paths = self._open_paths()
+            if not open_paths or self._finish_by_generalizing(open_paths):
+                return self.coverage()
+            if not self._give_up_on_one(open_paths):
+                self._trace_one(open_paths)
 
-    def reach(self) -> None:
-        """Tries the samples, and other kinds of values, for the branches on data that were only forced so far."""
-        samples = [(f"sample {number}", feed) for number, feed in enumerate(self.bound_model.samples, 1)]
-        for label, feed in [*samples, *probe_values.extremes(self.bound_model.example, self._random)]:
-            if (probe := self._plain_run(feed, label)) is not None:
-                try:
-                    trace = self.session.record(feed, {}, True)
-                except Replan:  # these values do to a loop what its graph has no place for; verification will tell
-                    self.probes.append(probe)
-                    continue
-                if (
-                    trace.error is None
-                    and self._add(trace)
-                    and not any(feed is each for each in self.bound_model.samples)
-                ):
-                    self.probes.append(probe)
+    def _open_paths(self) -> dict[UnexploredPath, Mask]:
+        """The unexplored paths that are still worth a trace, each with its points that have not been tried."""
+        failed = ~self.domain.everywhere()
+        for sizes in self._failed_sizes:
+            failed |= self.domain.at(sizes)
+        open_paths = {}
+        for path in self.coverage().unexplored:
+            untried = path.mask & ~failed
+            if sym.negate(path.condition) not in self.accepted_limits and untried.any():
+                open_paths[path] = untried
+        return open_paths
 
-    def _open(self, gap: UnexploredPath) -> Mask:
-        if sym.negate(gap.condition) in self.accepted:
-            return ~self.domain.everywhere()
-        return gap.mask & ~np.any([~self.domain.everywhere(), *map(self.domain.at, self._failed)], 0)
+    def _finish_by_generalizing(self, open_paths: Iterable[UnexploredPath]) -> bool:
+        """Replaces all traces with one that covers them, if there is one. Returns whether that leaves no path open."""
+        if len(self.traces) < _TRACES_BEFORE_GENERALIZING:
+            return False
+        general = generalization.generalize(self.root, self.traces, open_paths, self.domain)
+        if general is None:
+            return False
+        self.root = general.root
+        self.traces = [general.trace]
+        return not self._open_paths()
 
-    def _cross(self, gaps: list[UnexploredPath]) -> None:
-        for gap in gaps:
-            choice, error, rewriter = gap.fork.choice, self._hopeless(gap), self.session.rewriter
-            if (error or self._recurs(gap)) and rewriter.roll(choice.callers, choice.expression.kind is bool):
+    # Paths that more traces would not finish.
+
+    def _give_up_on_one(self, open_paths: Mapping[UnexploredPath, Mask]) -> bool:
+        """Deals with the first path that more traces would not finish, and returns whether there was one.
+
+        The remedies, in order: turn a loop around the branch into a Loop (raises `Replan`), accept a limit, or refuse.
+        """
+        rewriter = self.session.rewriter
+        for path, untried in open_paths.items():
+            guard = path.branch.guard
+            refusal = self._refusal_for(path, untried)
+            may_need_loop = refusal is not None or _repeats_like_a_loop(path.branch)
+            if may_need_loop and rewriter.roll(guard.callers, guard.expression.kind is bool):
                 raise Replan
-            if error is not None:
-                for site, reason in rewriter.interceptors.plans.given_up.items():
-                    error.message += f" The loop at line {site.line} cannot become a Loop, as {reason}."
-                if not self.accept_limits or gap.fork.choice.expression.data_dependent:
-                    raise error
-                self.accepted[sym.negate(gap.condition)] = error
-                return
-        gap = next((gap for gap in gaps if not gap.fork.choice.expression.data_dependent), gaps[0])
-        mask = self._open(gap) & self.domain.affordable()
-        for other, sizes in itertools.product(gaps, self._oddest) if len(self.traces) > 2 else ():
-            if not other.fork.choice.expression.data_dependent and (self._open(other) & self.domain.at(sizes)).any():
-                gap, mask = other, self.domain.at(sizes)
-        gap.fork.attempts += 1
-        first = gap.fork.trace
-        if gap.fork.choice.expression.data_dependent and (self.domain.at(first.sizes) & mask).any():
-            tested = gap.fork.choice.expression
-            wanted = gap.route.get(tested, gap.fork.choice.value)
-            turning = unbacked.turning(tested, wanted, first.sizes, first.known) if gap.fork.attempts == 1 else {}
-            route = {
-                test: value for test, value in gap.route.items() if turning.keys().isdisjoint(unbacked.atoms(test))
-            }
-            self._record([first.feed], route, "", {**first.forced_sizes, **turning}, tested if turning else None)
+            if refusal is None:
+                continue
+            for site, reason in rewriter.interceptors.plans.given_up.items():
+                refusal.message += f" The loop at line {site.line} cannot become a Loop, as {reason}."
+            if not self.accept_limits or guard.expression.data_dependent:
+                raise refusal
+            self.accepted_limits[sym.negate(path.condition)] = refusal
+            return True
+        return False
+
+    def _refusal_for(self, path: UnexploredPath, untried: Mask) -> ConversionError | None:
+        """The error that says why the path cannot be explored, or None if it is worth another trace."""
+        branch = path.branch
+        expression = branch.guard.expression
+        where = branch.guard.origin
+        if expression.kind is not bool and self._has_too_many_values(expression, path.mask):
+            return refusals.specialized_value(expression, where)
+        if expression.data_dependent and _repeats_like_a_loop(branch):
+            reason = "does so again and again, as a loop does"
+        elif not (untried & self.domain.affordable()).any():
+            reason = "only inputs too large to try take the other side"
+        elif branch.attempts >= _MAX_FAILED_ATTEMPTS + len(branch.sides):
+            reason = "no input that we tried gets through the other side"
+        elif len(self.traces) >= _MAX_TRACES:
+            reason = f"there are more than {_MAX_TRACES} paths through the model"
+        else:
+            return None
+        return refusals.unexplored_branch(expression, where, reason)
+
+    def _has_too_many_values(self, specialized: Expr, mask: Mask) -> bool:
+        if specialized.data_dependent:
+            return True
+        return len(np.unique(self.domain.values(specialized)[mask])) > _MAX_SPECIALIZED_VALUES
+
+    # Tracing a path.
+
+    def _trace_one(self, open_paths: Mapping[UnexploredPath, Mask]) -> None:
+        """Makes one attempt at one of the open paths."""
+        path, candidates = size_choice.choose_path(self.domain, open_paths, self._odd_sizes, len(self.traces))
+        branch = path.branch
+        branch.attempts += 1
+        can_reuse_input = (self.domain.at(branch.first_trace.sizes) & candidates).any()
+        if branch.guard.expression.data_dependent and can_reuse_input:
+            self._force_other_side(path)
             return
-        # A run that crosses many guards at once saves others, and the most general graph is likely among those.
-        crossed = np.sum([np.zeros(len(mask)), *(self._open(other) for other in gaps), *self._news()], 0) * mask
-        plausible = mask & (self.domain.elements <= 4 * self.domain.elements[0])
-        best = (
-            mask if gap.fork.attempts > 2 or not plausible.any() else plausible & (crossed == crossed[plausible].max())
-        )
-        sizes = self.domain.nearest(best, self.domain.modest())
-        assert sizes is not None
-        place = gap.fork.choice.origin.place if gap.fork.choice.origin else "a branch"
-        feeds = probe_values.resized(self.bound_model.example, self.domain.axes, sizes, self._random)
-        self._record(list(feeds), gap.route, f"the other side of {place}")
+        sizes = size_choice.choose_sizes(self.domain, candidates, open_paths, self.traces, branch.attempts)
+        feeds = list(probe_values.resized(self.bound_model.example, self.domain.axes, sizes, self._random))
+        place = branch.guard.origin.place if branch.guard.origin else "a branch"
+        trace, probe = self._trace_first_accepted(feeds, f"the other side of {place}", path.forced_outcomes, {})
+        self._learn_from(trace, probe)
 
-    def _news(self) -> Iterator[Mask]:
-        """For each test on sizes that has only had one outcome so far, where it has the other."""
-        seen = collections.defaultdict(set)
-        for choice in (step for trace in self.traces for step in _choices(trace)):
-            seen[choice.expression].add(choice.value)
-        for tested, outcomes in seen.items():
-            if not tested.data_dependent and len(outcomes) == 1:
-                yield self.domain.values(tested) != next(iter(outcomes))
+    def _force_other_side(self, path: UnexploredPath) -> None:
+        """Traces the input that first reached a branch on data again, and makes it take `path`.
 
-    def _recurs(self, gap: UnexploredPath) -> bool:
-        """Of tests on sizes only a `while` counts, as each layer of a model may well make one at the same line."""
-        choice = gap.fork.choice
-        if choice.expression.data_dependent:
-            return sum(other.origin == choice.origin for other in _choices(gap.fork.trace)) > _TURNS
-        is_while = choice.origin is not None and choice.origin.source.startswith("while ")
-        return is_while and sum(other.origin == choice.origin for other in _choices(gap.fork.trace)) > _TURNS
+        For a test such as `len(boxes) == 0`, the first attempt forces the unbacked size and not the outcome, so that
+        the other side sees tensors of the sizes that it expects.
+        """
+        guard = path.branch.guard
+        first = path.branch.first_trace
+        flipping_sizes: dict[Expr, int] = {}
+        if path.branch.attempts == 1:
+            wanted = path.forced_outcomes.get(guard.expression, guard.value)
+            flipping_sizes = unbacked.sizes_for_outcome(guard.expression, wanted, first.sizes, first.hints)
+        # A test on a forced size gets its outcome from that size.
+        forced_outcomes = {
+            test: outcome
+            for test, outcome in path.forced_outcomes.items()
+            if flipping_sizes.keys().isdisjoint(unbacked.atoms(test))
+        }
+        forced_sizes = {**first.forced_sizes, **flipping_sizes}
+        trace, probe = self._trace_first_accepted([first.feed], "", forced_outcomes, forced_sizes)
+        if flipping_sizes and trace.error is not None:
+            reached_branch = any(other.expression is guard.expression for other in trace.guards())
+            if not (reached_branch and trace.failed_deliberately):
+                return  # the made-up elements may be to blame, so the next attempt forces the outcome instead
+        self._learn_from(trace, probe)
 
-    def _hopeless(self, gap: UnexploredPath) -> ConversionError | None:
-        tested, where = gap.fork.choice.expression, gap.fork.choice.origin
-        if tested.kind is not bool and (
-            tested.data_dependent or len(np.unique(self.domain.values(tested)[gap.mask])) > _VALUES
-        ):
-            return refusals.specialized_value(tested, where)
-        if tested.data_dependent and self._recurs(gap):
-            return refusals.unexplored_branch(tested, where, "does so again and again, as a loop does")
-        if not (self._open(gap) & self.domain.affordable()).any():
-            return refusals.unexplored_branch(tested, where, "only inputs too large to try take the other side")
-        if gap.fork.attempts >= _ATTEMPTS + len(gap.fork.ways):
-            return refusals.unexplored_branch(tested, where, "no input that we tried gets through the other side")
-        if len(self.traces) >= RECORDINGS:
-            return refusals.unexplored_branch(tested, where, f"there are more than {RECORDINGS} ways through the model")
-        return None
+    def _trace_first_accepted(
+        self, feeds: Sequence[Feed], label: str, forced_outcomes: Mapping[Expr, bool], forced_sizes: Mapping[Expr, int]
+    ) -> tuple[Trace, Probe | None]:
+        """Traces the first of the inputs that the model accepts untraced, and returns that input as a probe too.
 
-    def _plain_run(self, feed: Feed, label: str) -> Probe | None:
+        If it accepts none, there is no probe. The first input is traced all the same, since the trace shows why.
+        """
+        for feed in feeds:
+            probe = self._run_untraced(feed, label)
+            if probe is not None:
+                return self.session.trace(probe.feed, forced_outcomes, forced_sizes, runs_untraced=True), probe
+        return self.session.trace(feeds[0], forced_outcomes, forced_sizes, runs_untraced=False), None
+
+    def _run_untraced(self, feed: Feed, label: str) -> Probe | None:
+        """Runs the model in plain PyTorch. Returns the input with its outputs, or None if the model rejects it."""
         called = CallLog()
         try:
             with self.bound_model.fresh(), called.watched():
@@ -192,167 +277,88 @@ class Explorer:
         except InputRejected:
             return None
         finally:
-            self._rewrite(called)
+            self._rewrite_called_functions(called)
 
-    def _rewrite(self, called: CallLog) -> None:
-        suspects = {code for code in called.python if self.domain.names and not _TELLTALES.isdisjoint(code.co_names)}
-        self.session.rewriter.add(x for x in suspects | called.compiled if origin.is_user_code(x.co_filename))
+    def _rewrite_called_functions(self, called: CallLog) -> None:
+        """Rewrites those functions of an untraced run that will need interceptors, before they are traced."""
+        suspects = set()
+        if self.domain.names:
+            suspects = {code for code in called.python if not _NAMES_TO_INTERCEPT.isdisjoint(code.co_names)}
+        self.session.rewriter.add(code for code in suspects | called.compiled if origin.is_user_code(code.co_filename))
 
-    def _record(
-        self,
-        feeds: list[Feed],
-        forced: Mapping[Expr, bool],
-        label: str,
-        pretended: Mapping[Expr, int] | None = None,
-        turned: Expr | None = None,
-    ) -> None:
-        """Takes the first of the inputs that a plain run accepts. If there is none, the recording shows why."""
-        probe = next(filter(None, (self._plain_run(feed, label) for feed in feeds)), None)
-        trace = self.session.record(probe.feed if probe else feeds[0], forced, probe is not None, pretended)
-        is_there = any(choice.expression is turned for choice in _choices(trace))
-        if turned is not None and trace.error is not None and not (is_there and trace.failed_on_purpose):
-            return  # the made-up elements may be to blame, so the next attempt forces the answer instead
+    # Adding a trace to what is known.
+
+    def _learn_from(self, trace: Trace, probe: Probe | None) -> None:
+        """Adds a trace of a path. `probe` is None if the model rejected the same input untraced."""
         if trace.error is None and probe is None and not trace.was_forced:
-            self._failed.append(trace.sizes)
+            self._failed_sizes.append(trace.sizes)  # it ran only while traced, and plain PyTorch is the reference
             return
         if trace.error is not None and (trace.was_forced or probe is not None):
-            self._check_failure(trace)
+            _refuse_unless_deliberate(trace)
         self._add(trace)
-        if probe is not None and self.traces[1:] and not trace.was_forced:
+        if probe is not None and len(self.traces) > 1 and not trace.was_forced:
             self.probes.append(probe)
 
-    def _check_failure(self, trace: Trace) -> None:
-        """A plain run would have got through. That is in order only where a forced side raises on purpose."""
-        assert trace.error is not None
-        where, cause = origin.of_exception(trace.error), describe_exception(trace.error)
-        if not trace.was_forced:
-            error = MismatchError(f"The model runs, but not while it is recorded. {cause}", where)
-            error.sizes = trace.sizes
-            raise error from trace.error
-        if not trace.failed_on_purpose:
-            choice = [each for each in _choices(trace) if each.expression.data_dependent][-1]
-            raise refusals.unexplored_branch(
-                choice.expression, choice.origin, f"the other side cannot be recorded ({cause})"
-            )
-
-    def _add(self, trace: Trace) -> bool:
-        """Whether it took a way that no real input took before."""
-        steps = trace.root.flat()
+    def _add(self, trace: Trace) -> None:
+        """Adds a trace to the tree, and adds points to the domain around its sizes and wherever its tests flip."""
         self.domain.visit(trace.sizes)
-        tests = [
-            step.test if isinstance(step, ShapeConstraint) else step.expression
-            for step in steps
-            if not isinstance(step, CallFrame)
-        ]
-        self.domain.study(tests, trace.sizes)
-        way = path_tree.insert(self.root, trace.root, trace)
-        if trace.error is None:
-            for node in topological_order(trace.outputs, _own_results(trace)):
-                if node.op == REFUSED:
-                    raise node.attrs["error"]
-            outcomes = [(choice.expression, choice.value) for choice in _choices(trace)]
-            known = [
-                [(c.expression, c.value) for c in _choices(other)] for other in self.traces if not other.was_forced
-            ]
-            self.traces.append(trace)
-            return outcomes not in known
-        explained = not all(self.domain.values(test)[self.domain.at(trace.sizes)].all() for test in way.requirements)
-        way.failures += not explained
-        if (
-            way.end is None
-            and not explained
-            and (trace.failed_in_python or trace.was_forced or way.failures >= path_tree.FAILURES)
-        ):
-            way.end = RaisesHere(origin.of_exception(trace.error))
-        elif not explained:
-            self._failed.append(trace.sizes)
+        self.domain.study(_tested_expressions(trace), trace.sizes)
+        last_segment = path_tree.insert(self.root, trace)
+        if trace.error is not None:
+            self._note_failure(trace, last_segment)
+            return
+        for node in trace.nodes():
+            if node.op == REFUSED:
+                raise node.attrs["error"]
+        self.traces.append(trace)
+
+    def _note_failure(self, trace: Trace, segment: PathSegment) -> None:
+        """Decides whether an error rules out the whole path on which it happened, or only the sizes of this trace."""
+        assert trace.error is not None
+        point = self.domain.at(trace.sizes)
+        if not all(self.domain.values(test)[point].all() for test in segment.constraints):
+            return  # a shape constraint explains the error, and already rules out all such sizes
+        segment.unexplained_failures += 1
+        path_raises = (
+            trace.failed_in_python or trace.was_forced or segment.unexplained_failures >= _FAILURES_TO_CLOSE_PATH
+        )
+        if segment.end is None and path_raises:
+            segment.end = RaisesHere(origin.of_exception(trace.error))
+        else:
+            self._failed_sizes.append(trace.sizes)
+
+
+def _outcomes(trace: Trace) -> list[tuple[Expr, Any]]:
+    """The guards of a trace with their outcomes, which identify its path."""
+    return [(guard.expression, guard.value) for guard in trace.guards()]
+
+
+def _tested_expressions(trace: Trace) -> list[Expr]:
+    return [step.test if isinstance(step, ShapeConstraint) else step.expression for step in trace.checks()]
+
+
+def _repeats_like_a_loop(branch: Branch) -> bool:
+    """Whether one trace met many guards at the line of this branch.
+
+    A test on sizes counts only in a `while`, since each layer of a model may well make one at the same line.
+    """
+    guard = branch.guard
+    is_while = guard.origin is not None and guard.origin.source.startswith("while ")
+    if not guard.expression.data_dependent and not is_while:
         return False
-
-    def _settle(self, gaps: list[UnexploredPath]) -> bool:
-        """Branches in a row multiply the ways. If one graph covers all that were tried, it stands for the rest.
-
-        That needs each open fork to have been seen from both of its sides already, on some other way.
-        """
-        seen = collections.defaultdict(set)
-        for trace in self.traces:
-            for site, choice in _sites(trace):
-                seen[site].add(choice.value)
-        both = {site for site, outcomes in seen.items() if len(outcomes) > 1}
-        for gap in gaps:
-            site = next(site for site, choice in _sites(gap.fork.trace) if choice is gap.fork.choice)
-            if (
-                site not in both
-                or gap.fork.choice.expression.kind is not bool
-                or gap.fork.choice.expression.data_dependent
-            ):
-                return False
-        general = max(self.traces, key=lambda trace: len(topological_order(trace.outputs, _own_results(trace))))
-        if not all(self._covers(general, other) for other in self.traces if other is not general):
-            return False
-        follow, waived = _own_results(general), {id(choice) for site, choice in _sites(general) if site in both}
-        steps = [step for step in general.root.flat() if not isinstance(step, CallFrame) and id(step) not in waived]
-        for frame in (step for step in general.root.flat() if isinstance(step, CallFrame)):
-            for join in frame.call_exit.joins:
-                join.target = follow(join)
-        general.root = CallFrame("", 0, [*steps], general.root.call_exit)
-        closed = self._closed_sides(self.root)
-        self.root, self.traces = PathSegment(), [general]
-        path_tree.insert(self.root, general.root, general)
-        for gap in Coverage(self.root, self.domain).gaps:
-            tested, value = gap.fork.choice.expression, not gap.fork.choice.value
-            if (tested, value) in closed:
-                gap.fork.ways[value] = closed[tested, value]
-        return not any(self._open(gap).any() for gap in Coverage(self.root, self.domain).gaps)
-
-    def _closed_sides(self, root: PathSegment) -> dict[tuple[Expr, object], PathSegment]:
-        closed, pending = dict[tuple[Expr, object], PathSegment](), [root]
-        while pending:
-            end = pending.pop().end
-            if isinstance(end, path_tree.Branch):
-                closed |= {
-                    (end.choice.expression, value): way
-                    for value, way in end.ways.items()
-                    if isinstance(way.end, RaisesHere)
-                }
-                pending += end.ways.values()
-            elif isinstance(end, path_tree.ModuleCall):
-                pending += [end.inside, *end.after.values()]
-        return closed
-
-    def _covers(self, general: Trace, special: Trace) -> bool:
-        steps = [step for step in special.root.flat() if not isinstance(step, CallFrame)]
-        if any(isinstance(step, Guard) and step.expression.data_dependent for step in steps):
-            return False
-        holds = [
-            self.domain.values(s.test)
-            if isinstance(s, ShapeConstraint)
-            else self.domain.values(s.expression) == s.value
-            for s in steps
-        ]
-        region = Region(self.domain, np.all([self.domain.everywhere(), *holds], 0))
-        return covers(general.outputs, special.outputs, region, (_own_results(general), _own_results(special)))
+    repeats = sum(other.origin == guard.origin for other in branch.first_trace.guards())
+    return repeats > _MAX_REPEATED_GUARDS
 
 
-def _choices(trace: Trace) -> list[Guard]:
-    return [step for step in trace.root.flat() if isinstance(step, Guard)]
-
-
-def _sites(trace: Trace) -> Iterator[tuple[object, Guard]]:
-    """Each choice, under a name for its place that does not depend on the way taken so far."""
-    counts: collections.Counter[object] = collections.Counter()
-    for choice in _choices(trace):
-        counts[choice.origin] += 1
-        yield (choice.origin, counts[choice.origin]), choice
-
-
-def _own_results(trace: Trace) -> Follow:
-    """Resolves joins to what this one recording computed."""
-    frames = [step for step in trace.root.flat() if isinstance(step, CallFrame)]
-    targets = {join: result for frame in frames for join, result in zip(frame.call_exit.joins, frame.call_exit.results)}
-
-    def follow(term: Value) -> Value:
-        while (target := targets.get(term) or term.target) is not None:
-            term = target
-        return term
-
-    return follow
+def _refuse_unless_deliberate(trace: Trace) -> None:
+    """Raises for a failed trace that the input does not account for, unless a forced side raised on purpose."""
+    assert trace.error is not None
+    where = origin.of_exception(trace.error)
+    cause = describe_exception(trace.error)
+    if not trace.was_forced:
+        error = MismatchError(f"The model runs, but not while it is traced. {cause}", where)
+        error.sizes = trace.sizes
+        raise error from trace.error
+    if not trace.failed_deliberately:
+        last = [guard for guard in trace.guards() if guard.expression.data_dependent][-1]
+        raise refusals.unexplored_branch(last.expression, last.origin, f"the other side cannot be traced ({cause})")

@@ -1,0 +1,312 @@
+"""Finds which sizes the traces cover, without running the model.
+
+All the points of the domain are sent down the path tree together, as a mask. A shape constraint removes the points that
+break it, and a branch on a size splits the rest by the guard's value at each point. With one trace, at h=32, of
+
+    y = conv(x)        # requires h >= 3
+    if h > 64: ...
+
+the points with h < 3 are invalid, those with 3 <= h <= 64 are covered, and those with h > 64 are an `UnexploredPath`.
+
+Invariant: where all branches are on sizes, each point ends up in exactly one of these three classes. A branch on data
+cannot be decided from sizes, so all the points that reach it go down each of its sides.
+
+The walk also reduces the path tree to a `DecisionTree` for the merger. That keeps only the branches at which more than
+one side is taken by valid inputs and returns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from torchferry.capture.paths import unbacked
+from torchferry.capture.paths.path_tree import Branch, ModuleCall, PathSegment, RaisesHere
+from torchferry.capture.symbolic.guards import CallExit
+from torchferry.core.origin import Origin
+from torchferry.shapes import algebra as sym
+from torchferry.shapes.domain import Domain, Mask
+from torchferry.shapes.expr import Expr, Sym
+
+
+@dataclass
+class Decision:
+    """A test that has valid inputs on both sides. A branch with n outcomes becomes a chain of n - 1 decisions."""
+
+    test: Expr
+    branch: Branch
+    #: The points at which the test is true, and those at which it is false.
+    masks: tuple[Mask, Mask]
+    #: What follows if it is true, and if it is false.
+    subtrees: tuple[DecisionTree, DecisionTree]
+
+
+#: A leaf is the return of a call. None means that no valid input is known to get through.
+DecisionTree = Decision | CallExit | None
+
+
+@dataclass(eq=False)
+class UnexploredPath:
+    """A path that some input takes, but no trace has followed to its end.
+
+    It is either a side of `branch` that has no trace yet, or a side on which every trace so far has failed.
+    """
+
+    #: The last branch on the path.
+    branch: Branch
+    #: The points that take the path.
+    mask: Mask
+    #: The outcomes that tests on data must be forced to have, for a trace to get there.
+    forced_outcomes: dict[Expr, bool]
+    #: The condition on sizes under which the path is taken.
+    condition: Sym
+
+
+@dataclass
+class _Flow:
+    """The inputs that arrive at some place in the tree."""
+
+    mask: Mask
+    #: The conjunction of the tests on sizes that split them from other inputs.
+    condition: Sym
+    last_branch: Branch | None = None
+    #: What a trace must force to get here. That includes the tests on data inside calls that have returned.
+    forced_outcomes: dict[Expr, bool] = field(default_factory=dict)
+    #: The outcomes of tests on data that all these inputs are known to share.
+    known_outcomes: unbacked.Outcomes = ()
+
+
+#: The inputs that reach the end of a call, by the signature with which it returns.
+_Exits = dict[Hashable, _Flow]
+
+
+class _Side(NamedTuple):
+    """A side of a branch, with the test that selects it and the inputs that take it."""
+
+    test: Sym
+    segment: PathSegment
+    flow: _Flow
+
+
+class _Requirement(NamedTuple):
+    """Sizes that meet `path_condition` must pass `test`, or PyTorch raises at `origin`."""
+
+    path_condition: Sym
+    test: Sym
+    origin: Origin | None
+
+
+class Coverage:
+    """The result of sending every point of the domain down a path tree.
+
+    It is a snapshot. Its masks index the points that the domain had when it was made, and each new trace may add some.
+    """
+
+    def __init__(self, root: PathSegment, domain: Domain) -> None:
+        self.domain = domain
+        self.unexplored: list[UnexploredPath] = []
+        #: The decisions inside each module call that has branches, inner and earlier calls first.
+        self.call_trees: list[DecisionTree] = []
+        #: The branches on data that have a side on which the model raises.
+        self.data_rejections: list[Origin | None] = []
+        self._requirements: list[_Requirement] = []
+
+        exits: _Exits = {}
+        #: The decisions of the model's outermost call.
+        self.tree = self._walk(root, _Flow(domain.everywhere(), condition=True), exits)
+        #: The points for which some traced path runs to the end of the model.
+        self.covered: Mask = ~domain.everywhere()
+        for flow in exits.values():
+            self.covered |= flow.mask
+
+    def possibly_valid(self) -> Mask:
+        """The points at which the model is not known to raise: the covered ones and the unexplored ones."""
+        possible = self.covered.copy()
+        for path in self.unexplored:
+            possible |= path.mask
+        return possible
+
+    def conditions(self) -> dict[Sym, Origin | None]:
+        """What sizes must meet for PyTorch to run, each with the line that requires it.
+
+        A test that all valid sizes pass is stated alone. Any other is stated as "not on its path, or the test".
+        """
+        possible = self.possibly_valid()
+        found: dict[Sym, Origin | None] = {}
+        for requirement in self._requirements:
+            condition = requirement.test
+            if not self.domain.values(condition)[possible].all():
+                condition = sym.any_of(sym.negate(requirement.path_condition), requirement.test)
+            if isinstance(condition, Expr) and self.domain.values(condition)[possible].all():
+                found.setdefault(condition, requirement.origin)
+        return found
+
+    def _walk(self, segment: PathSegment, flow: _Flow, exits: _Exits) -> DecisionTree:
+        """Sends a flow from `segment` to the end of the current call, and adds what arrives there to `exits`.
+
+        It recurses only where the flow splits, so that a long row of calls or one-sided branches needs no deep stack.
+        """
+        while True:
+            flow = self._apply_constraints(segment, flow)
+            if not flow.mask.any():
+                return None
+            end = segment.end
+            if isinstance(end, Branch):
+                sides = self._split(end, flow)
+                if len(sides) != 1:
+                    subtrees = [self._walk(side.segment, side.flow, exits) for side in sides]
+                    return _chain_decisions(end, sides, subtrees)
+                segment = sides[0].segment
+                flow = sides[0].flow
+            elif isinstance(end, ModuleCall):
+                returns: _Exits = {}
+                inside = self._walk(end.inside, flow, returns)
+                self.call_trees.append(inside)
+                if len(returns) != 1:
+                    return _graft(inside, self._walk_after_call(end, flow, returns, exits))
+                [(signature, returned)] = returns.items()
+                segment = end.after[signature]
+                flow = replace(flow, mask=returned.mask, last_branch=returned.last_branch)
+            elif isinstance(end, CallExit):
+                _add_exit(exits, end.signature, flow)
+                return end
+            else:
+                self._note_dead_end(end, flow)
+                return None
+
+    def _walk_after_call(
+        self, call: ModuleCall, entering: _Flow, returns: _Exits, exits: _Exits
+    ) -> dict[Hashable, DecisionTree]:
+        """Walks the rest of the caller once for each signature with which the call returns."""
+        continuations = {}
+        for signature, returned in returns.items():
+            flow = replace(returned, forced_outcomes=entering.forced_outcomes)
+            continuations[signature] = self._walk(call.after[signature], flow, exits)
+        return continuations
+
+    def _apply_constraints(self, segment: PathSegment, flow: _Flow) -> _Flow:
+        """Removes the points that break a shape constraint of the segment, and notes each such constraint."""
+        for test, where in segment.constraints.items():
+            holds = self.domain.values(test)
+            if not holds[flow.mask].all():
+                self._requirements.append(_Requirement(flow.condition, test, where))
+                flow = replace(flow, mask=flow.mask & holds)
+        return flow
+
+    def _split(self, branch: Branch, flow: _Flow) -> list[_Side]:
+        """The traced sides of a branch that the flow takes. What takes none of them is noted as unexplored."""
+        tests = {outcome: _test_for(branch.guard.expression, outcome) for outcome in branch.sides}
+        flow = replace(flow, last_branch=branch)
+        if branch.guard.expression.data_dependent:
+            return self._split_on_data(branch, tests, flow)
+        return self._split_on_sizes(branch, tests, flow)
+
+    def _split_on_sizes(self, branch: Branch, tests: Mapping[Any, Sym], flow: _Flow) -> list[_Side]:
+        outcome_at_point = self.domain.values(branch.guard.expression)
+        remaining = flow.mask
+        sides = []
+        for outcome, segment in branch.sides.items():
+            mask = flow.mask & (outcome_at_point == outcome)
+            if not mask.any():
+                continue
+            condition = flow.condition
+            if mask.sum() != flow.mask.sum():  # a test that turns no point away would only clutter the condition
+                condition = sym.all_of(condition, tests[outcome])
+            sides.append(_Side(tests[outcome], segment, replace(flow, mask=mask, condition=condition)))
+            remaining = remaining & ~mask
+        if remaining.any():
+            forced_outcomes = flow.forced_outcomes | branch.guard.route
+            condition = sym.all_of(flow.condition, *map(sym.negate, tests.values()))
+            self.unexplored.append(UnexploredPath(branch, remaining, forced_outcomes, condition))
+        return sides
+
+    def _split_on_data(self, branch: Branch, tests: Mapping[Any, Sym], flow: _Flow) -> list[_Side]:
+        expression = branch.guard.expression
+        forced_outcomes = flow.forced_outcomes | branch.guard.route
+        if _has_untraced_outcome(branch, flow.known_outcomes):
+            to_other_side = forced_outcomes | {expression: not branch.guard.value}
+            self.unexplored.append(UnexploredPath(branch, flow.mask, to_other_side, flow.condition))
+        sides = []
+        for outcome, segment in branch.sides.items():
+            onward = replace(
+                flow,
+                forced_outcomes=forced_outcomes | {expression: outcome},
+                known_outcomes=(*flow.known_outcomes, (expression, outcome)),
+            )
+            sides.append(_Side(tests[outcome], segment, onward))
+        return sides
+
+    def _note_dead_end(self, end: RaisesHere | None, flow: _Flow) -> None:
+        """Accounts for a flow that arrives in a segment which no trace has got through."""
+        branch = flow.last_branch
+        assert branch is not None, "the example itself gets through"
+        if end is None:
+            self.unexplored.append(UnexploredPath(branch, flow.mask, flow.forced_outcomes, flow.condition))
+        elif branch.guard.expression.data_dependent:
+            self.data_rejections.append(branch.guard.origin)
+        else:
+            # "a and b raises" is the same as "where a holds, b must not".
+            *earlier, last = _conjuncts(flow.condition)
+            self._requirements.append(_Requirement(sym.all_of(*earlier), sym.negate(last), end.origin))
+
+
+def _test_for(expression: Expr, outcome: Any) -> Sym:
+    """The test that the expression has this outcome."""
+    if expression.kind is not bool:
+        return sym.eq(expression, outcome)
+    return expression if outcome else sym.negate(expression)
+
+
+def _conjuncts(condition: Sym) -> Sequence[Sym]:
+    if isinstance(condition, Expr) and condition.op == "and":
+        return condition.args
+    return [condition]
+
+
+def _has_untraced_outcome(branch: Branch, known_outcomes: unbacked.Outcomes) -> bool:
+    """Whether some data might give a branch on data an outcome that no trace has had."""
+    guard = branch.guard
+    if guard.expression.kind is not bool:
+        return True  # a specialized number can always have yet another value
+    if len(branch.sides) != 1:
+        return False
+    return unbacked.are_possible((*known_outcomes, (guard.expression, not guard.value)))
+
+
+def _add_exit(exits: _Exits, signature: Hashable, flow: _Flow) -> None:
+    """Joins a flow with those that have already left the call with the same signature."""
+    joined = _Flow(flow.mask, flow.condition, flow.last_branch)
+    earlier = exits.get(signature)
+    if earlier is not None:
+        joined.mask = flow.mask | earlier.mask
+        joined.condition = sym.any_of(flow.condition, earlier.condition)
+    exits[signature] = joined
+
+
+def _chain_decisions(branch: Branch, sides: Sequence[_Side], subtrees: Sequence[DecisionTree]) -> DecisionTree:
+    """Chains the sides that return as if, elif, ..., else. With only one such side there is nothing to decide."""
+    returning = [(side, subtree) for side, subtree in zip(sides, subtrees) if subtree is not None]
+    if not returning:
+        return None
+    last_side, tree = returning.pop()
+    else_mask = last_side.flow.mask
+    for side, subtree in reversed(returning):
+        tree = Decision(side.test, branch, (side.flow.mask, else_mask), (subtree, tree))
+        else_mask = else_mask | side.flow.mask
+    return tree
+
+
+def _graft(inside: DecisionTree, continuations: Mapping[Hashable, DecisionTree]) -> DecisionTree:
+    """Replaces each return in a call's tree with the rest of its caller, for paths that do not join at the return."""
+    if inside is None:
+        return None
+    if not isinstance(inside, Decision):
+        return continuations[inside.signature]
+    if_true = _graft(inside.subtrees[0], continuations)
+    if_false = _graft(inside.subtrees[1], continuations)
+    if if_true is None:
+        return if_false
+    if if_false is None or if_false is if_true:
+        return if_true
+    return Decision(inside.test, inside.branch, inside.masks, (if_true, if_false))

@@ -1,6 +1,16 @@
-"""Complex numbers, as pairs of real terms. No target has a complex type, so ONNX's operators are applied to the parts.
+"""Complex tensors, as a real and an imaginary part.
 
-A complex term is a node that is never written. It holds the real part, and the imaginary one unless that is zero.
+No target has a complex type, but models use one between an FFT and its inverse, or in rotary embeddings. So a complex
+value is only a holder of two real values, and the builder expands each operator on it to operators on the parts:
+
+    op.Transpose(a + bi)     Transpose(a) + Transpose(b) i
+    op.Mul(a + bi, c + di)   (ac - bd) + (ad + bc) i
+    op.Mul(a + bi, c)        ac + bc i
+
+An imaginary part that is known to be zero is None, which is what saves two products in the last line.
+
+No complex value is ever written. Its node is a refusal, and taking a part goes around that node. So the refusal is
+raised only if an output of the model is complex itself, or depends on the whole value in some other way.
 """
 
 from __future__ import annotations
@@ -8,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import onnx_ir as ir
+from onnx_ir import DataType
 
 from torchferry.capture import refusals
 from torchferry.capture.ir.values import REFUSED, Node, Value
@@ -16,90 +26,129 @@ from torchferry.capture.ir.values import REFUSED, Node, Value
 if TYPE_CHECKING:
     from torchferry.capture.ir.builder import GraphBuilder
 
-T = ir.DataType
-_PARTS = {T.COMPLEX64: T.FLOAT, T.COMPLEX128: T.DOUBLE}
-#: Linear in all their complex inputs together.
+_PART_DTYPES = {DataType.COMPLEX64: DataType.FLOAT, DataType.COMPLEX128: DataType.DOUBLE}
+#: The operators that are linear in all their complex inputs together, and so apply to each part separately.
 _LINEAR = frozenset(
     """Add Sub Neg Identity Reshape Squeeze Unsqueeze Flatten Transpose Expand Tile Slice Concat Gather GatherElements
     GatherND ScatterElements ScatterND Pad Roll Where Trilu ReduceSum ReduceMean CumSum""".split()  # noqa: SIM905
 )
-#: Linear in each of two inputs.
+#: The operators that are linear in each of two inputs, and so expand like a product.
 _BILINEAR = frozenset({"Mul", "MatMul", "Einsum"})
 
 
 def is_complex(dtype: Any) -> bool:
-    return dtype in _PARTS
+    return dtype in _PART_DTYPES
 
 
 def are_involved(inputs: Sequence[Value | None], attrs: dict[str, Any]) -> bool:
+    """Whether a call has a complex input, or casts to a complex dtype."""
     return is_complex(attrs.get("to")) or any(x is not None and is_complex(x.dtype) for x in inputs)
 
 
 def pair(op: GraphBuilder, real: Value, imaginary: Value | None) -> Value:
+    """The complex value with these parts. None is an imaginary part of zero."""
     node = Node(REFUSED, (real, imaginary), {"error": refusals.complex_result(op.origin())})
-    dtype = T.COMPLEX128 if real.dtype == T.DOUBLE else T.COMPLEX64
+    dtype = DataType.COMPLEX128 if real.dtype == DataType.DOUBLE else DataType.COMPLEX64
     return op.intern_node(("complex", real, imaginary), node, [(dtype, real.dims)])[0]
 
 
 def held(z: Value) -> tuple[Value, Value | None]:
-    """The parts of any term, with None for an imaginary part of zero."""
+    """The real and the imaginary part of any value, with None for an imaginary part of zero."""
     if not is_complex(z.dtype):
         return z, None
-    if not z.node.inputs:  # the result of what was refused, and so are its parts
-        real = Value(z.node, _PARTS[z.dtype], z.dims)
-        return real, real
+    if not z.node.inputs:  # `z` is the result of an operator that was refused, so its parts are refused too
+        refused_part = Value(z.node, _PART_DTYPES[z.dtype], z.dims)
+        return refused_part, refused_part
     return z.first_input, z.node.inputs[1]
 
 
 def parts(op: GraphBuilder, z: Value) -> tuple[Value, Value]:
+    """The real and the imaginary part of any value, with a tensor of zeros for an imaginary part of zero."""
     real, imaginary = held(z)
-    return real, imaginary or op.full(real.dims, 0, real.dtype)
+    if imaginary is None:
+        imaginary = op.full(real.dims, 0, real.dtype)
+    return real, imaginary
 
 
 def mapped(op: GraphBuilder, z: Value, function: Callable[[Value], Value]) -> Value:
+    """Applies a function to each part. It must map zero to zero."""
     real, imaginary = held(z)
-    return pair(op, function(real), imaginary and function(imaginary))
+    if imaginary is None:
+        return pair(op, function(real), None)
+    return pair(op, function(real), function(imaginary))
 
 
 def conjugate(op: GraphBuilder, z: Value) -> Value:
     real, imaginary = held(z)
-    return pair(op, real, op.Neg(imaginary)) if imaginary else z
+    if imaginary is None:
+        return z
+    return pair(op, real, op.Neg(imaginary))
 
 
 def squared_length(op: GraphBuilder, z: Value) -> Value:
-    return op.Add(*(op.Mul(part, part) for part in parts(op, z)))
+    real, imaginary = parts(op, z)
+    return op.Add(op.Mul(real, real), op.Mul(imaginary, imaginary))
+
+
+def product(op: GraphBuilder, times: Callable[[Value, Value], Value], left: Value, right: Value) -> Value:
+    """(a + bi)(c + di), where `times` is any bilinear function of real values."""
+    a, b = held(left)
+    c, d = held(right)
+    if b is not None and d is not None:
+        return pair(op, op.Sub(times(a, c), times(b, d)), op.Add(times(a, d), times(b, c)))
+    if b is not None:
+        return pair(op, times(a, c), times(b, c))
+    if d is not None:
+        return pair(op, times(a, c), times(a, d))
+    return pair(op, times(a, c), None)
 
 
 def call(op: GraphBuilder, op_type: str, inputs: Sequence[Any], attrs: dict[str, Any]) -> Value | None:
-    """None for an operator that has no form on pairs here."""
+    """Expands an ONNX operator on complex values. Returns None for an operator that has no expansion here."""
     z = inputs[0]
     if op_type in _LINEAR and attrs.get("reduction") in (None, "add"):
-        sides = zip(*(parts(op, x) if x and is_complex(x.dtype) else (x, x) for x in inputs))
-        real, imaginary = (op.call(op_type, *side, **attrs) for side in sides)
-        return pair(op, real, imaginary if real.dims == imaginary.dims else op.with_dims(imaginary, real.dims))
+        return _call_linear(op, op_type, inputs, attrs)
     if op_type in _BILINEAR and len(inputs) == 2:
         return product(op, lambda a, b: op.call(op_type, a, b, **attrs), *inputs)
     match op_type:
         case "Cast" if is_complex(attrs["to"]):
-            return mapped(op, z, lambda part: op.cast(part, _PARTS[attrs["to"]]))
-        case "Cast" if attrs["to"] == T.BOOL:
-            return op.Or(*(op.cast(part, T.BOOL) for part in parts(op, z)))
+            return mapped(op, z, lambda part: op.cast(part, _PART_DTYPES[attrs["to"]]))
+        case "Cast" if attrs["to"] == DataType.BOOL:
+            real, imaginary = parts(op, z)
+            return op.Or(op.cast(real, DataType.BOOL), op.cast(imaginary, DataType.BOOL))
         case "Equal":
-            return op.And(*map(op.Equal, parts(op, z), parts(op, inputs[1])))
+            a, b = parts(op, z)
+            c, d = parts(op, inputs[1])
+            return op.And(op.Equal(a, c), op.Equal(b, d))
         case "Reciprocal":
             return op.Div(1, z)
         case "Div":
-            real, imaginary = held(inputs[1])
-            above = op.Mul(z, conjugate(op, inputs[1])) if imaginary else z
-            return mapped(op, above, lambda part: op.Div(part, squared_length(op, inputs[1]) if imaginary else real))
+            return _divide(op, z, inputs[1])
         case "Exp":
             real, angle = parts(op, z)
-            return pair(op, op.Mul(op.Exp(real), op.Cos(angle)), op.Mul(op.Exp(real), op.Sin(angle)))
+            magnitude = op.Exp(real)
+            return pair(op, op.Mul(magnitude, op.Cos(angle)), op.Mul(magnitude, op.Sin(angle)))
     return None
 
 
-def product(op: GraphBuilder, times: Callable[[Value, Value], Value], left: Value, right: Value) -> Value:
-    (a, b), (c, d) = held(left), held(right)
-    if b and d:
-        return pair(op, op.Sub(times(a, c), times(b, d)), op.Add(times(a, d), times(b, c)))
-    return pair(op, times(a, c), times(b, c) if b else d and times(a, d))
+def _call_linear(op: GraphBuilder, op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Value:
+    """Calls the operator once for each part. An input that is not complex, such as an index, goes to both calls."""
+    real_inputs = list(inputs)
+    imaginary_inputs = list(inputs)
+    for index, x in enumerate(inputs):
+        if x is not None and is_complex(x.dtype):
+            real_inputs[index], imaginary_inputs[index] = parts(op, x)
+    real = op.call(op_type, *real_inputs, **attrs)
+    imaginary = op.call(op_type, *imaginary_inputs, **attrs)
+    if imaginary.dims != real.dims:  # each call has made its own symbols for the unbacked sizes
+        imaginary = op.with_dims(imaginary, real.dims)
+    return pair(op, real, imaginary)
+
+
+def _divide(op: GraphBuilder, dividend: Value, divisor: Value) -> Value:
+    """z / w is z * conj(w) / |w|^2, unless w is real."""
+    real_divisor, imaginary = held(divisor)
+    if imaginary is not None:
+        dividend = op.Mul(dividend, conjugate(op, divisor))
+        real_divisor = squared_length(op, divisor)
+    return mapped(op, dividend, lambda part: op.Div(part, real_divisor))

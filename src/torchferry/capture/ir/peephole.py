@@ -1,156 +1,247 @@
-"""Identities that keep a recording small. Each gives a simpler term for a new one, or None."""
+"""Algebraic identities that the builder applies to each new node.
+
+Translating one torch operator at a time leaves many nodes that do nothing, or that undo each other:
+
+    Mul(x, 1)                                      x
+    Transpose(Transpose(x, [1, 0]), [1, 0])        x
+    Reshape(Unsqueeze(x, [0]), shape)              Reshape(x, shape)
+    Slice(Concat(a, b), exactly the rows of b)     b
+
+Removing them at once keeps a trace small. It also gives equal computations one spelling, so that the builder shares
+them and traces agree more often.
+
+A rule gets the result `y` of the new node, with its sizes inferred. It returns a simpler value, or None. That value
+equals `y` for all sizes that meet the node's shape constraints, which the builder goes on reporting. Sizes are compared
+as expressions and never by their values in one trace, so no rule adds a guard.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchferry.capture.ir.values import RESHAPES, Value
+from torchferry.shapes.expr import Sym
 
-GraphBuilder = Any  # the tape imports this module
+if TYPE_CHECKING:
+    from torchferry.capture.ir.builder import GraphBuilder
+
+Rule = Callable[["GraphBuilder", Value], Value | None]
+
+
+def simplify(op: GraphBuilder, y: Value) -> Value | None:
+    """A simpler value that equals the result `y` of a new node, or None."""
+    rule = _RULES.get(y.node.op)
+    return rule(op, y) if rule else None
+
+
+def as_arange(x: Value) -> tuple[int, Sym] | None:
+    """The axis and its length, if `x` counts 0, 1, 2, ... along one axis and all its other axes have size 1."""
+    source = x.first_input if x.node.op in RESHAPES else x
+    if source.node.op != "Range":
+        return None
+    start, _, delta = source.node.inputs
+    if _elements(start) != [0] or _elements(delta) != [1]:
+        return None
+    long_axes = [axis for axis, size in enumerate(x.dims) if size != 1]
+    if len(long_axes) != 1:
+        return None
+    return long_axes[0], x.dims[long_axes[0]]
+
+
+def _elements(x: Value | None) -> list[Sym] | None:
+    return None if x is None else x.as_list()
 
 
 def _reshape(op: GraphBuilder, y: Value) -> Value | None:
+    """Simplifies a Reshape, a Squeeze, an Unsqueeze or a Flatten."""
     x = y.first_input
     if x.dims == y.dims:
         return x
-    wanted = y.node.inputs[1] if y.node.op == "Reshape" else None
-    if wanted is not None and wanted.content is None:
+    shape = y.node.inputs[1] if y.node.op == "Reshape" else None
+    if shape is not None and shape.content is None:  # only the graph knows the shape
         return None
-    if (direct := _over_rows(op, y)) is not None:
-        return direct
+    linear = _linear_between_reshapes(op, y)
+    if linear is not None:
+        return linear
     if x.node.op in RESHAPES:
         return op.reshape(x.first_input, y.dims)
-    # One spelling for each reshape, so that equal ones are shared.
-    return op.reshape(x, y.dims) if wanted and (wanted.as_list() != list(y.dims) or not y.node.attrs) else None
+    # Each Reshape gets one spelling, with its sizes written out and `allowzero` set, so that equal ones are shared.
+    if shape is not None and (shape.as_list() != list(y.dims) or not y.node.attrs):
+        return op.reshape(x, y.dims)
+    return None
+
+
+def _linear_between_reshapes(op: GraphBuilder, y: Value) -> Value | None:
+    """Drops the reshapes around a linear layer, if they only merge its leading axes and split them again.
+
+    `Reshape(Reshape(x) @ weight + bias)` is then `x @ weight + bias`, with or without the bias.
+    """
+    product = y.first_input
+    bias = None
+    if product.node.op == "Add":
+        bias = product.node.inputs[1]
+        product = product.first_input
+    if product.node.op != "MatMul" or product.first_input.node.op != "Reshape":
+        return None
+    x = product.first_input.first_input
+    weight = product.node.inputs[1]
+    if weight is None or weight.rank != 2 or (bias is not None and bias.rank > 1):
+        return None
+    in_features, out_features = weight.dims
+    leading_dims = y.dims[:-1]
+    if x.dims != (*leading_dims, in_features) or y.dims != (*leading_dims, out_features):
+        return None
+    result = op.MatMul(x, weight)
+    return result if bias is None else op.Add(result, bias)
 
 
 def _transpose(op: GraphBuilder, y: Value) -> Value | None:
-    x, perm = y.first_input, y.node.attrs.get("perm")
+    x = y.first_input
+    perm = y.node.attrs.get("perm")
     if perm == list(range(x.rank)):
         return x
-    if perm and x.node.op == "Transpose" and (inner := x.node.attrs.get("perm")):
-        return op.Transpose(x.first_input, perm=[inner[axis] for axis in perm])
+    inner_perm = x.node.attrs.get("perm") if x.node.op == "Transpose" else None
+    if perm and inner_perm:
+        return op.Transpose(x.first_input, perm=[inner_perm[axis] for axis in perm])
     return None
 
 
 def _slice(op: GraphBuilder, y: Value) -> Value | None:
-    x, bounds = y.first_input, [each and each.as_list() for each in y.node.inputs[1:]]
-    if len(bounds) != 3 or None in bounds or len(bounds[0] or ()) != 1:
+    """Simplifies a Slice on one axis, with known bounds and no step."""
+    if len(y.node.inputs) != 4:
         return None
+    starts, ends, axes = (_elements(bound) for bound in y.node.inputs[1:])
+    if starts is None or ends is None or axes is None or len(starts) != 1:
+        return None
+    x = y.first_input
     if x.dims == y.dims:
         return x
-    [start], _, [axis] = bounds  # type: ignore[misc]
-    if x.node.op != "Concat" or x.node.attrs["axis"] % x.rank != axis % x.rank or type(start) is not int:
+    [start] = starts
+    [axis] = axes
+    if x.node.op == "Concat" and x.node.attrs["axis"] % x.rank == axis % x.rank:
+        return _slice_of_concat(op, x, axis, start, y.dims[axis])
+    return None
+
+
+def _slice_of_concat(op: GraphBuilder, x: Value, axis: int, start: Sym, length: Sym) -> Value | None:
+    """Takes a slice from the one part of the Concat `x` that holds it, if there is one and the sizes are static.
+
+    An assignment to a slice is translated to a Concat, so this is what drops a buffer that is filled piece by piece.
+    """
+    parts = [part for part in x.node.inputs if part is not None]
+    if any(type(size) is not int for size in (start, length, *(part.dims[axis] for part in parts))):
         return None
-    lengths = [part.dims[axis] for part in x.node.inputs if part]
-    if any(type(length) is not int for length in (*lengths, y.dims[axis])):
+    if start < 0:
+        start = max(start + x.dims[axis], 0)
+    pieces = []
+    for part in parts:  # `start` is counted from the beginning of this part
+        part_length = part.dims[axis]
+        end = start + length
+        if start < part_length and end > 0:
+            pieces.append(op.slice(part, axis, max(start, 0), min(end, part_length)))
+        start -= part_length
+    if len(pieces) != 1:
         return None
-    # Slice assignment is written as Concat, so this is what drops a buffer that is filled piece by piece.
-    first = start if start >= 0 else max(start + x.dims[axis], 0)
-    last, pieces = first + y.dims[axis], []
-    for part, length in zip(x.node.inputs, lengths):
-        if first < length and last > 0:
-            pieces.append(op.slice(part, axis, max(first, 0), min(last, length)))
-        first, last = first - length, last - length
-    return op.Concat(*pieces, axis=axis) if len(pieces) == 1 else None
+    return op.Concat(*pieces, axis=axis)
 
 
 def _concat(op: GraphBuilder, y: Value) -> Value | None:
+    """Drops the empty parts of a Concat, and a Concat of one part."""
     axis = y.node.attrs["axis"]
-    parts = [part for part in y.node.inputs if part and part.dims[axis] != 0]
+    parts = [part for part in y.node.inputs if part is not None and part.dims[axis] != 0]
     if len(parts) == 1:
         return parts[0]
-    return op.Concat(*parts, axis=axis) if 0 < len(parts) < len(y.node.inputs) else None
+    if 0 < len(parts) < len(y.node.inputs):
+        return op.Concat(*parts, axis=axis)
+    return None
 
 
 def _gather(op: GraphBuilder, y: Value) -> Value | None:
-    """A size that was put at the head of a vector is still known when it is taken out."""
-    x, index = y.first_input, y.node.inputs[1]
-    if x.node.op != "Concat" or x.rank != 1 or index is None or index.rank or index.const_value is None:
+    """A known element at the head of a concatenated vector, such as a size, is still known when it is taken out."""
+    x = y.first_input
+    index = y.node.inputs[1]
+    if x.node.op != "Concat" or x.rank != 1:
         return None
-    return op.Gather(x.first_input, index) if 0 <= index.const_value < len(x.first_input.as_list() or ()) else None
-
-
-def as_arange(x: Value) -> tuple[int, Any] | None:
-    """The axis and the length, if it is 0, 1, 2, ... along one axis and has no other."""
-    source = x.first_input if x.node.op in RESHAPES else x
-    if source.node.op != "Range" or [each and each.as_list() for each in source.node.inputs[::2]] != [[0], [1]]:
+    if index is None or index.rank != 0 or index.const_value is None:
         return None
-    long = [axis for axis, size in enumerate(x.dims) if size != 1]
-    return (long[0], x.dims[long[0]]) if len(long) == 1 else None
+    head = x.first_input
+    if 0 <= index.const_value < len(head.as_list() or ()):
+        return op.Gather(head, index)
+    return None
 
 
-def _at_least(op: GraphBuilder, y: Value) -> Value | None:
-    bound = y.node.inputs[1]
-    return op.full(y.dims, True, y.dtype) if as_arange(y.first_input) and bound and bound.as_list() == [0] else None
+def _greater_or_equal(op: GraphBuilder, y: Value) -> Value | None:
+    """`arange(n) >= 0` is true everywhere."""
+    if as_arange(y.first_input) is not None and _elements(y.node.inputs[1]) == [0]:
+        return op.full(y.dims, True, y.dtype)
+    return None
 
 
 def _and(op: GraphBuilder, y: Value) -> Value | None:
-    for x, other in (y.node.inputs, y.node.inputs[::-1]):
-        truths = (other.first_input if other.node.op == "Expand" else other).const_value if other else None
-        if truths is not None and truths.all():
+    """`x & True` is `x`, broadcast to the shape of the result."""
+    for x, other in _operand_orders(y, commutes=True):
+        mask = other.first_input if other.node.op == "Expand" else other
+        if mask.const_value is not None and mask.const_value.all():
             return op.expand(x, y.dims)
     return None
 
 
-def _over_rows(op: GraphBuilder, y: Value) -> Value | None:
-    """A linear layer between two reshapes that only put its leading axes together, and part them again."""
-    added = y.first_input
-    product = added.first_input if added.node.op == "Add" else added
-    bias = added.node.inputs[1] if added is not product else None
-    if product.node.op != "MatMul" or product.first_input.node.op != "Reshape" or (bias and bias.rank > 1):
-        return None
-    rows, weight = product.first_input.first_input, product.node.inputs[1]
-    if not weight or weight.rank != 2 or (*rows.dims, y.dims[-1:]) != (*y.dims[:-1], weight.dims[0], weight.dims[1:]):
-        return None
-    return op.Add(op.MatMul(rows, weight), bias) if bias else op.MatMul(rows, weight)
+def _identity_element(number: int, commutes: bool) -> Rule:
+    """The rule that drops a binary operator if an operand is `number` everywhere, and does not broadcast the other."""
 
-
-def _unless_same_shape(op: GraphBuilder, y: Value) -> Value | None:
-    return y.first_input if y.first_input.dims == y.dims else None
-
-
-def _is_all(array: Any, number: int) -> bool:
-    return bool(array.size and array.flat[0] == number and (array == number).all())
-
-
-def _neutral(number: int, commutes: bool) -> Callable[[GraphBuilder, Value], Value | None]:
-    def shorten(op: GraphBuilder, y: Value) -> Value | None:
-        a, b = y.node.inputs
-        for x, other in [(a, b), (b, a)][: 1 + commutes]:
-            if x and other and other.const_value is not None and _is_all(other.const_value, number):
+    def rule(op: GraphBuilder, y: Value) -> Value | None:
+        for x, other in _operand_orders(y, commutes):
+            if _is_filled_with(other, number):
                 return x if x.dims == y.dims else None
         return None
 
-    return shorten
+    return rule
+
+
+def _operand_orders(y: Value, commutes: bool) -> list[tuple[Any, Any]]:
+    a, b = y.node.inputs
+    return [(a, b), (b, a)] if commutes else [(a, b)]
+
+
+def _is_filled_with(x: Value, number: int) -> bool:
+    array = x.const_value
+    if array is None or array.size == 0:
+        return False
+    return bool(array.flat[0] == number and (array == number).all())  # the first test spares a pass over a weight
 
 
 def _pad(op: GraphBuilder, y: Value) -> Value | None:
-    amounts = y.node.inputs[1] and y.node.inputs[1].as_list()
-    return y.first_input if amounts and not any(amounts) else None
+    amounts = _elements(y.node.inputs[1])
+    if amounts and not any(amounts):
+        return y.first_input
+    return None
 
 
-_SHORTCUTS: dict[str, Callable[[GraphBuilder, Value], Value | None]] = dict.fromkeys(RESHAPES, _reshape) | {
-    "Add": _neutral(0, commutes=True),
+def _drop_if_same_shape(op: GraphBuilder, y: Value) -> Value | None:
+    return y.first_input if y.first_input.dims == y.dims else None
+
+
+def _drop_if_same_dtype(op: GraphBuilder, y: Value) -> Value | None:
+    return y.first_input if y.first_input.dtype == y.dtype else None
+
+
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(RESHAPES, _reshape),
+    "Add": _identity_element(0, commutes=True),
     "And": _and,
-    "Cast": lambda op, y: y.first_input if y.first_input.dtype == y.dtype else None,
+    "Cast": _drop_if_same_dtype,
     "Concat": _concat,
-    "Div": _neutral(1, commutes=False),
-    "Expand": _unless_same_shape,
+    "Div": _identity_element(1, commutes=False),
+    "Expand": _drop_if_same_shape,
     "Gather": _gather,
-    "GreaterOrEqual": _at_least,
+    "GreaterOrEqual": _greater_or_equal,
     "Identity": lambda op, y: y.first_input,
-    "Mul": _neutral(1, commutes=True),
+    "Mul": _identity_element(1, commutes=True),
     "Pad": _pad,
-    "Pow": _neutral(1, commutes=False),
+    "Pow": _identity_element(1, commutes=False),
     "Slice": _slice,
-    "Sub": _neutral(0, commutes=False),
-    "Tile": _unless_same_shape,
+    "Sub": _identity_element(0, commutes=False),
+    "Tile": _drop_if_same_shape,
     "Transpose": _transpose,
 }
-
-
-def simplify(op: GraphBuilder, term: Value) -> Value | None:
-    rule = _SHORTCUTS.get(term.node.op)
-    return rule(op, term) if rule else None

@@ -1,8 +1,28 @@
-"""The one recorded turn of a loop: stand-ins for its state going in, and a Loop for what comes out."""
+"""Traces one iteration of a loop on placeholders, and builds the Loop node from it.
+
+The model keeps its state in variables, attributes and lists, whereas a Loop takes a flat sequence of tensors. This
+module converts between the two. The flat state is, in this order:
+
+1. each loop-carried variable, with a Python number as a 0-d tensor;
+2. each tensor that the iterations write to in place;
+3. for each list that is carried, its items so far as one tensor, and then their number.
+
+Scan outputs follow the state, as in ONNX. For this loop, the state is `[h, steps, buffer]` and the scan output is `h`:
+
+    for t in range(n):
+        h = cell(x[t], h)
+        steps += 1
+        buffer[t] = h
+        outputs.append(h)
+
+The state is replaced twice: by placeholders before the traced iteration, and by the Loop's results after the last
+iteration. Each replacement has the real value of what it replaces, so the model computes what it would in a plain run.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,176 +32,275 @@ from torch import Tensor
 from torchferry.capture import refusals
 from torchferry.capture.ir.builder import BOOL, INT64
 from torchferry.capture.ir.dtypes import DTYPES
-from torchferry.capture.ir.values import JOIN, Node, Value, unbacked_size
-from torchferry.capture.loops.changes import Changes, is_carryable
-from torchferry.capture.loops.plans import CannotRoll, Growth, Plan, Replan, Site, Slot
-from torchferry.capture.loops.reachable_state import Path, ReachableState, spelled
-from torchferry.capture.loops.sequences import Collected, Pile, as_tensor, parts_of, real_items
+from torchferry.capture.ir.values import JOIN, Node, Value, ValueType, declared_dims
+from torchferry.capture.loops.changes import TracedChanges, UntracedChanges, is_carryable
+from torchferry.capture.loops.lists import LoopList, PackedItems, as_tensor, real_items_of, segments_of, widened_type
+from torchferry.capture.loops.plans import AppendedList, CannotCaptureLoop, CarriedVariable, LoopPlan, LoopSite, Replan
+from torchferry.capture.loops.reachable_state import AccessPath, ReachableState, as_source, is_within
 from torchferry.capture.symbolic.guards import CallExit
 from torchferry.capture.symbolic.sym_node import expression
 from torchferry.capture.tracer.dispatch_mode import Recorder
-from torchferry.shapes.expr import Expr
+
+#: Values that the loop's function has to assign to its own variables, by name.
+Assignments = dict[str, Any]
+#: The items that were appended to each list.
+AppendedItems = dict[AccessPath, list[Any]]
+
+#: The signature of an iteration's `CallExit`. It is the same on every path, so all paths join at the end of the body.
+_END_OF_ITERATION = "iteration"
 
 
-class Body:
-    """The state is, in order: the slots, the tensors that are written to, and each carried list with its length."""
+class LoopBody:
+    """Builds the Loop for one run of a loop.
 
-    def __init__(self, recorder: Recorder, site: Site, plan: Plan, before: ReachableState, count: Any) -> None:
-        self.recorder, self.site, self.plan, self.before, self.count = recorder, site, plan, before, count
-        self.given: dict[str, Any] = {}
-        for path, value in before.leaves.items():
-            if path[0] in plan.lasting and is_carryable(value) and not _within(path, [*plan.lists, *plan.written]):
-                plan.slots.setdefault(path, Slot())
-        with recorder.untraced():
-            tensors = {path: x for path in (*plan.slots, *plan.written) if isinstance(x := before.get(path), Tensor)}
-            roots = {path: recorder.aliases.cell(x).root for path, x in tensors.items()}
-        for path in plan.slots:
-            if path in roots and any(roots[path] is roots[each] for each in plan.written):
-                raise plan.peel(f"`{spelled(path)}` shares its memory with a tensor that the turns write to")
-        self._originals = {path: before.get(path) for path in plan.lists}
-        self._prefixes = {path: parts_of(items) for path, items in self._originals.items()}
-        self._piles = {path: growth for path, growth in plan.lists.items() if growth.is_carried}
-        with recorder.untraced():
-            self._roots = [recorder.aliases.cell(before.get(path)).root.tensor for path in plan.written]
-        if any(root is None for root in self._roots):
-            raise CannotRoll("it writes to a view of a tensor that is gone")
+    The `LoopDriver` owns it, and calls `traced_iteration`, `end_iteration`, `restore_plain_lists` and `finish`, in that
+    order. `entry` is the state after the peeled iterations. `trip_count` is None if the items have no end.
+    """
+
+    def __init__(
+        self, recorder: Recorder, site: LoopSite, plan: LoopPlan, entry: ReachableState, trip_count: Any
+    ) -> None:
+        self.recorder = recorder
+        self.site = site
+        self.plan = plan
+        self.entry = entry
+        self.trip_count = trip_count
+        self._carry_live_out_variables()
+        self._require_no_variable_aliases_mutated()
+        self._original_lists = {path: entry.get(path) for path in plan.lists}
+        #: What each list held on entry. Only what the loop appends goes through the Loop.
+        self._prefixes = {path: segments_of(items) for path, items in self._original_lists.items()}
+        self._carried_lists = {path: planned for path, planned in plan.lists.items() if planned.is_carried}
+        self._scan_lists = [path for path in plan.lists if path not in self._carried_lists]
+        self._mutated_roots = self._find_mutated_roots()
+        #: The packed items of each list, as they were last put into the model's state.
+        self._packed: dict[AccessPath, PackedItems] = {}
+
+    def _carry_live_out_variables(self) -> None:
+        """Plans to carry each tensor and number that a live-out variable leads to, whether or not it changes."""
+        plan = self.plan
+        for path, leaf in self.entry.leaves.items():
+            if path[0] in plan.live_out and is_carryable(leaf) and not is_within(path, [*plan.lists, *plan.mutated]):
+                plan.variables.setdefault(path, CarriedVariable())
+
+    def _require_no_variable_aliases_mutated(self) -> None:
+        """Peels an iteration if a loop-carried variable starts as an alias of a tensor that is written to."""
+        plan = self.plan
+        roots = {}
+        with self.recorder.untraced():
+            for path in (*plan.variables, *plan.mutated):
+                value = self.entry.get(path)
+                if isinstance(value, Tensor):
+                    roots[path] = self.recorder.aliases.cell(value).root
+        for path in plan.variables:
+            if path in roots and any(roots[path] is roots[mutated] for mutated in plan.mutated):
+                raise plan.peel_another(
+                    f"`{as_source(path)}` shares its memory with a tensor that the iterations write to"
+                )
+
+    def _find_mutated_roots(self) -> list[Tensor]:
+        """The tensors that own the memory which is written to. They are carried whole, so that all views follow."""
+        with self.recorder.untraced():
+            roots = [self.recorder.aliases.cell(self.entry.get(path)).root.tensor for path in self.plan.mutated]
+        if any(root is None for root in roots):
+            raise CannotCaptureLoop("it writes to a view of a tensor that is gone")
+        return roots
 
     @contextlib.contextmanager
-    def trace(self) -> Iterator[Any]:
-        """Gives the number of the turn."""
-        recorder, plan, guards = self.recorder, self.plan, self.recorder.guards
-        state = self._state(self.before, dict.fromkeys(self._piles, ()), None)
-        varying = [slot.varying for slot in plan.slots.values()] + [set()] * len(self._roots)
-        varying += [axes for growth in self._piles.values() for axes in ({growth.axis or 0}, set())]
-        with recorder.untraced():
-            self._first = [recorder.aliases.value_of(x) for x in state]
-            types = [
-                (x.dtype, tuple(None if axis in axes else size for axis, size in enumerate(x.dims)))
-                for x, axes in zip(self._first, varying)
-            ]
-            key = (self.site, guards.frames[-1].history, guards.frames[-1].calls, *self._first)
-            self._carried = recorder.builder.carried(key, types)
-            self._start, self._writes = next(recorder.aliases.clock), len(recorder.aliases.written)
-        turn, *stand_ins = self._bound([torch.tensor(0), *state], self._carried)
-        self._frame = guards.enter(guards.frames[-1].module, self._carried[0])
+    def traced_iteration(self) -> Iterator[tuple[Any, Assignments]]:
+        """Puts placeholders into the model's state, and gives the symbolic index of the iteration.
+
+        The block runs in a call frame of its own, so a branch inside it becomes an If inside the body.
+        """
+        guards = self.recorder.guards
+        aliases = self.recorder.aliases
+        nothing_appended: AppendedItems = {path: [] for path in self._carried_lists}
+        state = self._flatten(self.entry, nothing_appended, earlier={})
+        with self.recorder.untraced():
+            self._initial_values = [aliases.value_of(tensor) for tensor in state]
+            key = (self.site, guards.frames[-1].history, guards.frames[-1].calls, *self._initial_values)
+            self._body_inputs = self.recorder.builder.carried(key, self._state_types())
+            self._start_time = next(aliases.clock)
+        index, *placeholders = self._bound_copies([torch.tensor(0), *state], self._body_inputs)
+        self._frame = guards.enter(guards.frames[-1].module, self._body_inputs[0])
         try:
-            self._install(self.before, stand_ins, {})
-            self._writes = len(recorder.aliases.written)
-            self._inside = ReachableState(self.before.get(()))
-            yield turn.item()
+            assignments = self._unflatten(self.entry, placeholders, appended={})
+            self._earlier_writes = len(aliases.written)
+            self._before_iteration = ReachableState(self.entry.variables)
+            yield index.item(), assignments
         finally:
             guards.leave(self._frame)
 
-    def end(self, after: ReachableState, goes_on: bool) -> None:
-        op, aliases = self.recorder.builder, self.recorder.aliases
+    def end_iteration(self, after: ReachableState, continues: bool) -> None:
+        """Checks the traced iteration against the plan, and takes the outputs of the body from the state `after` it."""
+        aliases = self.recorder.aliases
+        changes = TracedChanges(self.plan, self._before_iteration, after, aliases, self._start_time)
         with self.recorder.untraced():
-            changes = Changes(aliases, self.plan, self._inside, after)
-            changes.check(self._start, aliases.written[self._writes :], self._roots)
-        appended = {path: changes.appended(path) for path in self.plan.lists}
-        state = self._state(after, appended, self._stand_in_piles)
-        single = [as_tensor(items[0]) for path, items in appended.items() if path not in self._piles]
+            changes.check(aliases.written[self._earlier_writes :], self._mutated_roots)
+        self._after_iteration = after
+        self._appended = {path: changes.appended(path) for path in self.plan.lists}
+        state = self._flatten(after, self._appended, earlier=self._packed)
+        scan_items = [as_tensor(self._appended[path][0]) for path in self._scan_lists]
         with self.recorder.untraced():
-            self._body = [op.literal(goes_on), *map(aliases.value_of, [*state, *single])]
+            condition = self.recorder.builder.literal(continues)
+            outputs = [condition, *(aliases.value_of(tensor) for tensor in [*state, *scan_items])]
         if self._frame.branches:
-            types = [(BOOL, ()), *((x.dtype, _open(x)) for x in self._carried[1:])]
-            types += [(x.dtype, x.dims) for x in self._body[len(types) :]]
-            joins = op.intern_node((JOIN, self._carried[0], *types), Node(JOIN), types)
-            self._frame.call_exit, self._body = CallExit("turn", self._body, joins), joins
+            self._body_outputs = self._join_placeholders(outputs)
+            self._frame.call_exit = CallExit(_END_OF_ITERATION, outputs, self._body_outputs)
         else:
-            self._frame.call_exit = CallExit("turn")
-        self._appended, self._after = appended, after
+            self._body_outputs = outputs
+            self._frame.call_exit = CallExit(_END_OF_ITERATION)
 
-    def real_lists(self, after: ReachableState) -> dict[str, Any]:
-        """Plain lists for the later turns."""
-        given: dict[str, Any] = {}
+    def restore_plain_lists(self, after: ReachableState) -> Assignments:
+        """Replaces each `LoopList` by a plain list of its real items, for the untraced iterations."""
+        assignments: Assignments = {}
         for path, prefix in self._prefixes.items():
-            given |= after.put(path, real_items(prefix) + self._appended[path])
-        return given
+            assignments |= after.put(path, real_items_of(prefix) + self._appended[path])
+        return assignments
 
-    def finish(self, last: ReachableState, taken: int) -> dict[str, Any]:
-        op, lists = self.recorder.builder, self.plan.lists
-        new = {path: last.get(path)[len(real_items(prefix)) :] for path, prefix in self._prefixes.items()}
+    def finish(self, final: ReachableState, iterations: int) -> Assignments:
+        """Builds the Loop, and puts its results into the `final` state. `iterations` includes the traced one."""
+        appended = {path: final.get(path)[len(real_items_of(prefix)) :] for path, prefix in self._prefixes.items()}
         with self.recorder.paused():
-            Changes(self.recorder.aliases, self.plan, self._after, last).check_later_turns(new, taken)
-            state = self._state(last, new, None)
-            state += [torch.stack([as_tensor(x) for x in new[path]]) for path in lists if path not in self._piles]
-        count = expression(self.count)
+            UntracedChanges(self.plan, self._after_iteration, final).check(appended, iterations)
+            real_results = self._flatten(final, appended, earlier={})
+            for path in self._scan_lists:
+                real_results.append(torch.stack([as_tensor(item) for item in appended[path]]))
+        results = self._bound_copies(real_results, self._build_loop())
+        assignments = self._unflatten(final, results, appended)
+        self._poison_original_lists()
+        return assignments
+
+    def _build_loop(self) -> list[Value]:
+        op = self.recorder.builder
+        trip_count = expression(self.trip_count)
+        scan_length = None if self.site.can_exit_early else trip_count
         with self.recorder.untraced():
-            limit = None if count is None else op.literal(count, INT64)
-            terms = op.loop(limit, self._carried, self._first, self._body, None if self.site.exits else count)
-        self.given = {}
-        self._install(last, self._bound(state, terms), new)
-        for path, original in self._originals.items():
-            with self.recorder.untraced():  # whoever else holds the list has not seen it grow
-                error = refusals.shared_list(spelled(path), self.recorder.guards.here())
+            max_trip_count = None if trip_count is None else op.literal(trip_count, INT64)
+            return op.loop(max_trip_count, self._body_inputs, self._initial_values, self._body_outputs, scan_length)
+
+    def _poison_original_lists(self) -> None:
+        """Appends a refused value to each list that a `LoopList` replaced.
+
+        Whoever else holds such a list has not seen it grow. If an output depends on it, the conversion has to fail.
+        """
+        for path, original in self._original_lists.items():
+            with self.recorder.untraced():
+                error = refusals.shared_list(as_source(path), self.recorder.guards.here())
                 original.append(self.recorder.refused(torch.zeros(()), (), error))
-        return self.given
 
-    def _state(self, places: ReachableState, new: dict[Path, Any], piles: dict[Path, Pile] | None) -> list[Tensor]:
-        state = []
-        for path, slot in self.plan.slots.items():
-            value = places.get(path)
-            if not isinstance(value, Tensor):
-                slot.kind = max(slot.kind, value.__class__, key=[bool, int, float].index)
-            state.append(as_tensor(value, slot.kind))
-        state += self._roots
-        for path, growth in self._piles.items():
-            items = [as_tensor(x)[None] if growth.axis is None else x for x in new[path]]
-            old, size = (piles[path].tensor, piles[path].size) if piles else (self._no_items(growth), 0)
-            state += [torch.cat([old, *items], growth.axis or 0), as_tensor(size + len(items))]
-        return state
+    def _state_types(self) -> list[ValueType]:
+        """The types of the flat state inside the body, with None for each size that changes between iterations."""
+        varying_axes = [variable.varying_axes for variable in self.plan.variables.values()]
+        varying_axes += [set() for _ in self._mutated_roots]
+        for planned in self._carried_lists.values():
+            varying_axes.append({planned.ragged_axis or 0})
+            varying_axes.append(set())  # the number of items
+        types: list[ValueType] = []
+        for value, axes in zip(self._initial_values, varying_axes):
+            dims = tuple(None if axis in axes else size for axis, size in enumerate(value.dims))
+            types.append((value.dtype, dims))
+        return types
 
-    def _no_items(self, growth: Growth) -> Tensor:
-        sizes = [0 if size is None else self.recorder.number(size) for size in growth.dims]
-        return torch.zeros([0, *sizes] if growth.axis is None else sizes, dtype=growth.dtype)
+    def _join_placeholders(self, outputs: Sequence[Value]) -> list[Value]:
+        """Placeholders for the outputs of a body that has branches. Merging the paths later resolves them."""
+        index, *state = self._body_inputs
+        scan_items = outputs[1 + len(state) :]
+        types: list[ValueType] = [(BOOL, ())]
+        types += [(value.dtype, declared_dims(value)) for value in state]
+        types += [(value.dtype, value.dims) for value in scan_items]
+        return self.recorder.builder.intern_node((JOIN, index, *types), Node(JOIN), types)
 
-    def _bound(self, values: Sequence[Tensor], terms: Sequence[Value]) -> list[Tensor]:
+    def _bound_copies(self, tensors: Sequence[Tensor], values: Sequence[Value]) -> list[Tensor]:
+        """Copies of the real tensors, which the tracer takes to be the given graph values."""
         with self.recorder.untraced():
-            copies = [value.clone() for value in values]
-            for copy, term in zip(copies, terms):
-                assert DTYPES[copy.dtype] == term.dtype
-                hints = self.recorder.guards.hints
-                hints.known |= {
-                    size: real for size, real, own in zip(term.dims, copy.shape, _open(term)) if own is None
-                }
-                self.recorder.aliases.bind(copy, term)
+            copies = [tensor.clone() for tensor in tensors]
+            for copy, value in zip(copies, values):
+                assert DTYPES[copy.dtype] == value.dtype
+                for size, real_size, declared in zip(value.dims, copy.shape, declared_dims(value)):
+                    if declared is None:
+                        self.recorder.guards.hints.known[size] = real_size
+                self.recorder.aliases.bind(copy, value)
         return copies
 
-    def _install(self, places: ReachableState, state: Sequence[Tensor], new: dict[Path, list[Any]]) -> None:
-        """Puts the state where the model's code finds it. Without `new` items, a turn starts with it."""
-        values, aliases = iter(state), self.recorder.aliases
-        for path, value in zip(self.plan.slots, values):
-            self.given |= places.put(path, value if isinstance(places.get(path), Tensor) else value.item())
-        for root, value in zip(self._roots, values):
+    def _flatten(
+        self, state: ReachableState, appended: AppendedItems, earlier: dict[AccessPath, PackedItems]
+    ) -> list[Tensor]:
+        """The flat state. A carried list is its `earlier` items, if it has any, followed by the `appended` ones."""
+        tensors = []
+        for path, variable in self.plan.variables.items():
+            value = state.get(path)
+            if not isinstance(value, Tensor):
+                variable.number_type = widened_type(variable.number_type, value)
+            tensors.append(as_tensor(value, variable.number_type))
+        tensors += self._mutated_roots
+        for path, planned in self._carried_lists.items():
+            tensors += self._flatten_list(planned, earlier.get(path), appended[path])
+        return tensors
+
+    def _flatten_list(self, planned: AppendedList, earlier: PackedItems | None, items: list[Any]) -> list[Tensor]:
+        """The two entries that a carried list has in the flat state: its items as one tensor, and their number."""
+        if planned.ragged_axis is None:
+            items = [as_tensor(item)[None] for item in items]
+        if earlier is None:
+            earlier_tensor = self._empty_list_tensor(planned)
+            earlier_length = 0
+        else:
+            earlier_tensor = earlier.tensor
+            earlier_length = earlier.length
+        tensor = torch.cat([earlier_tensor, *items], planned.ragged_axis or 0)
+        return [tensor, as_tensor(earlier_length + len(items))]
+
+    def _empty_list_tensor(self, planned: AppendedList) -> Tensor:
+        sizes = [0 if size is None else self.recorder.number(size) for size in planned.item_dims]
+        if planned.ragged_axis is None:
+            sizes.insert(0, 0)
+        return torch.zeros(sizes, dtype=planned.dtype)
+
+    def _unflatten(self, state: ReachableState, tensors: Sequence[Tensor], appended: AppendedItems) -> Assignments:
+        """Puts a flat state where the model's code finds it. This is the inverse of `_flatten`.
+
+        After the loop, `tensors` ends with the scan outputs, and `appended` has the real items of every list. Before
+        the traced iteration there are neither.
+        """
+        aliases = self.recorder.aliases
+        remaining = iter(tensors)
+        assignments: Assignments = {}
+        for path in self.plan.variables:
+            tensor = next(remaining)
+            is_tensor = isinstance(state.get(path), Tensor)
+            assignments |= state.put(path, tensor if is_tensor else tensor.item())
+        for root in self._mutated_roots:
             with self.recorder.untraced():
-                aliases.write(root, aliases.value_of(value))
-        piles = {}
-        for path, growth in self._piles.items():
-            whole, size = next(values), next(values).item()
-            size = whole.shape[0] if growth.axis is None else size
-            piles[path] = Pile(whole, growth.axis, size, new.get(path, []), growth.is_of_numbers)
-        self._stand_in_piles = piles
-        for path, growth in self.plan.lists.items():
-            if path not in piles:
-                whole = next(values, torch.zeros(0))
-                piles[path] = Pile(whole, None, whole.shape[0], new.get(path, []), growth.is_of_numbers)
-            items = Collected([*self._prefixes[path], piles[path]])
-            if not new and not growth.is_carried:
-                items.on_read = lambda growth=growth: _carry(growth)  # type: ignore[misc]
-            self.given |= places.put(path, items)
+                aliases.write(root, aliases.value_of(next(remaining)))
+        return assignments | self._unflatten_lists(state, remaining, appended)
+
+    def _unflatten_lists(
+        self, state: ReachableState, remaining: Iterator[Tensor], appended: AppendedItems
+    ) -> Assignments:
+        self._packed = {}
+        for path, planned in self._carried_lists.items():
+            tensor = next(remaining)
+            length = next(remaining).item()
+            if planned.ragged_axis is None:
+                length = tensor.shape[0]
+            real_items = appended.get(path, [])
+            self._packed[path] = PackedItems(tensor, planned.ragged_axis, length, real_items, planned.holds_numbers)
+        assignments: Assignments = {}
+        for path, planned in self.plan.lists.items():
+            if path not in self._carried_lists:
+                tensor = next(remaining, torch.zeros(0))  # inside the body, a scan output has no value
+                real_items = appended.get(path, [])
+                self._packed[path] = PackedItems(tensor, None, tensor.shape[0], real_items, planned.holds_numbers)
+            loop_list = LoopList([*self._prefixes[path], self._packed[path]])
+            is_inside_body = not appended
+            if is_inside_body and not planned.is_carried:
+                loop_list.on_read = functools.partial(_replan_as_carried, planned)
+            assignments |= state.put(path, loop_list)
+        return assignments
 
 
-def _carry(growth: Growth) -> None:
-    growth.is_carried = True
+def _replan_as_carried(planned: AppendedList) -> None:
+    """A body cannot read a scan output, so a list that it reads has to be carried."""
+    planned.is_carried = True
     raise Replan
-
-
-def _within(path: Path, lists: Any) -> bool:
-    return any(path[: len(each)] == each for each in lists)
-
-
-def _open(term: Value) -> tuple[Any, ...]:
-    """Its sizes, with None for those that are its own."""
-    return tuple(
-        None if isinstance(x, Expr) and x is unbacked_size(term, axis) else x for axis, x in enumerate(term.dims)
-    )

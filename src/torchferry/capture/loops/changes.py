@@ -1,202 +1,325 @@
-"""Holds what a turn did against the loop's plan, and widens the plan where the turn did more."""
+"""Compares what a loop's iterations did with its plan, and widens the plan where they did more.
+
+Each difference between two snapshots of the reachable state has one remedy:
+
+    h = h + x                    a leaf differs                  `h` becomes a loop-carried variable
+    cache = cat([cache, x])      so does one of its sizes        that axis becomes a varying one
+    h = x if h is None else ...  so does its type or rank        an iteration is peeled
+    outputs.append(h)            a list is longer                it becomes a scan output, or is carried
+    buffer[t] = h                an older tensor was written to  the whole tensor is carried
+    next(schedule)               hidden state may differ         the loop cannot be captured
+
+A check returns only if the plan covers every difference. Otherwise it raises `Replan` or `CannotCaptureLoop`.
+
+A Loop carries values, not memory. So no tensor that the iterations write to may also be held as a loop-carried
+variable or as an item of a list, where Python would see the later writes and the graph would not.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchferry.capture.loops.plans import CannotRoll, Growth, Plan, Replan, Slot
-from torchferry.capture.loops.reachable_state import Path, ReachableState, spelled
-from torchferry.capture.loops.sequences import NUMBERS, as_tensor, parts_of
+from torchferry.capture.loops.lists import NUMBER_DTYPES, as_tensor, segments_of, widened_type
+from torchferry.capture.loops.plans import AppendedList, CannotCaptureLoop, CarriedVariable, LoopPlan, Replan
+from torchferry.capture.loops.reachable_state import AccessPath, ReachableState, as_source, is_within
 from torchferry.capture.symbolic.sym_node import expression, is_symbolic
 from torchferry.capture.tracer.aliasing import AliasTracker, TensorState
 from torchferry.shapes import expr
 
+#: Stands for the leaf at an access path that only the other snapshot has.
 _MISSING = object()
 
 
+class _ItemType(NamedTuple):
+    """The type of one item of a list. A size is None if it may differ between iterations."""
+
+    dtype: torch.dtype
+    dims: list[Any]
+    is_number: bool
+
+
 def is_carryable(value: Any) -> bool:
-    return not value.is_complex() if isinstance(value, Tensor) else value.__class__ in NUMBERS
+    """Whether a Loop can carry it. That is so for a Python number, and for a tensor that is not complex."""
+    if isinstance(value, Tensor):
+        return not value.is_complex()
+    return value.__class__ in NUMBER_DTYPES
 
 
-def _is_same(old: Any, new: Any) -> bool:
-    if is_symbolic(old) or is_symbolic(new):
-        return expression(old) is expression(new)
-    return old is new or (type(old) is type(new) and isinstance(old, int | float | str) and old == new)
+class _StateChanges:
+    """The differences between two snapshots of one loop's state."""
 
+    def __init__(self, plan: LoopPlan, before: ReachableState, after: ReachableState) -> None:
+        self.plan = plan
+        self.before = before
+        self.after = after
 
-def _no_item(path: Path) -> CannotRoll:
-    return CannotRoll(f"it appends to `{spelled(path)}` what is neither a real tensor nor a number")
-
-
-class Changes:
-    def __init__(self, aliases: AliasTracker, plan: Plan, before: ReachableState, after: ReachableState) -> None:
-        self.aliases, self.plan, self.before, self.after = aliases, plan, before, after
-        self._is_widened = False
-
-    def appended(self, path: Path) -> list[Any]:
-        old = self.before.lists[path]
-        new = parts_of(self.after.get(path))
-        if len(new) < len(old) or any(a is not b for a, b in zip(old, new)):
-            raise CannotRoll(f"it changes the list `{spelled(path)}` in other ways than by appending")
-        return new[len(old) :]
-
-    def check(self, start: int, written: Sequence[TensorState], roots: Sequence[Any]) -> None:
-        """Raises Replan if the plan was too narrow."""
-        self._require_no_hidden_state()
-        before, after = self.before.lists, self.after.lists
-        growing = [path for path in before if path in self.plan.lists or len(after.get(path, ())) > len(before[path])]
-        for path in growing:
-            self._list(path)
+    def _changed_leaves(self, ignored_lists: Sequence[AccessPath]) -> Iterator[tuple[AccessPath, Any, Any]]:
+        """The path, the old value and the new value of each leaf that differs."""
         for path in self.before.leaves | self.after.leaves:
-            if not any(path[: len(each)] == each for each in growing):
-                self._leaf(path, self.before.leaves.get(path, _MISSING), self.after.leaves.get(path, _MISSING))
-        for root in dict.fromkeys(written):
-            if not any(root.tensor is each for each in roots):
-                self._write(root, start)
-        if self._is_widened:
-            raise Replan
-        cells = [self.aliases.cell(root) for root in roots]
-        kept = [
-            (path, x)
-            for places in (self.before, self.after)
-            for path, x in places.leaves.items()
-            if path in self.plan.slots
-        ]
-        for path, x in [*kept, *((each, item) for each in growing for item in self.appended(each))]:
-            if isinstance(x, Tensor) and self.aliases.cell(x).root in cells:
-                raise CannotRoll(f"`{spelled(path)}` shares its memory with a tensor that later turns write to")
+            old = self.before.leaves.get(path, _MISSING)
+            new = self.after.leaves.get(path, _MISSING)
+            if not is_within(path, ignored_lists) and not _is_same(old, new):
+                yield path, old, new
+
+    def _has_grown(self, path: AccessPath) -> bool:
+        return len(self.after.lists.get(path, ())) > len(self.before.lists[path])
 
     def _require_no_hidden_state(self) -> None:
-        for path, content in self.before.contents.items():
-            if content != self.after.contents.get(path, content):
-                kind = type(self.before.leaves[path]).__name__
-                raise CannotRoll(f"`{spelled(path)}`, a {kind}, may change from turn to turn")
+        for path, fingerprint in self.before.fingerprints.items():
+            if fingerprint != self.after.fingerprints.get(path, fingerprint):
+                type_name = type(self.before.leaves[path]).__name__
+                raise CannotCaptureLoop(f"`{as_source(path)}`, a {type_name}, may change between iterations")
 
-    def check_later_turns(self, appended: dict[Path, list[Any]], taken: int) -> None:
-        """They may have gone another way than the recorded one, and changed what the plan does not carry yet."""
-        self._require_no_hidden_state()
-        for path, items in appended.items():
-            was, shapes = self.plan.lists[path], [as_tensor(item).shape for item in items if is_carryable(item)]
-            dims = [
-                size if len({shape[axis : axis + 1] for shape in shapes}) < 2 else None
-                for axis, size in enumerate(was.dims)
-            ]
-            if len(shapes) < len(items) or dims.count(None) > 1:
-                raise CannotRoll(f"the items of `{spelled(path)}` differ in kind, or in more than one size")
-            if (
-                wider := replace(was, dims=dims, is_carried=was.is_carried or len(items) != taken or None in dims)
-            ) != was:
-                self.plan.lists[path] = wider
-                raise Replan
-        for path, old in self.before.lists.items():
-            if path not in self.plan.lists and len(self.after.lists.get(path, ())) > len(old):
-                if not is_carryable(item := self.after.lists[path][-1]):
-                    raise _no_item(path)
-                self.plan.lists[path] = Growth(
-                    as_tensor(item).dtype, [*as_tensor(item).shape], not torch.is_tensor(item), True, True
-                )
-                self.plan.slots = {each: slot for each, slot in self.plan.slots.items() if each[: len(path)] != path}
-                raise Replan
-        for path in self.before.leaves | self.after.leaves:
-            old, new = (places.leaves.get(path, _MISSING) for places in (self.before, self.after))
-            if not (_is_same(old, new) or any(path[: len(each)] == each for each in self.plan.lists)):
-                self._require_one_form(path, old, new)
-                if path not in self.plan.slots:
-                    self.plan.slots[path] = Slot()
-                    raise Replan
-                self._widen_later(path, old, new)
-
-    def _widen_later(self, path: Path, old: Any, new: Any) -> None:
-        slot = self.plan.slots[path]
-        varying = {axis for axis, (a, b) in enumerate(zip(as_tensor(old).shape, as_tensor(new).shape)) if a != b}
-        kind = slot.kind if isinstance(new, Tensor) else max(slot.kind, new.__class__, key=list(NUMBERS).index)
-        if (wider := Slot(slot.varying | varying, kind)) != slot:
-            self.plan.slots[path] = wider
-            raise Replan
-
-    def _require_one_form(self, path: Path, old: Any, new: Any) -> None:
-        forms = [(x.dtype, x.dim()) if isinstance(x, Tensor) else None for x in (old, new)]
-        if not (is_carryable(old) and is_carryable(new)) or forms[0] != forms[1]:
-            raise self.plan.peel(
-                f"`{spelled(path)}` is not a real tensor of one dtype and rank, or a number, in every turn"
+    def _require_stable_type(self, path: AccessPath, old: Any, new: Any) -> None:
+        """Peels an iteration, unless one loop-carried variable can hold both values."""
+        if not is_carryable(old) or not is_carryable(new) or _dtype_and_rank(old) != _dtype_and_rank(new):
+            raise self.plan.peel_another(
+                f"`{as_source(path)}` is not a real tensor of one dtype and rank, or a number, in every iteration"
             )
 
-    def _leaf(self, path: Path, old: Any, new: Any) -> None:
-        if _is_same(old, new):
-            return
-        self._require_one_form(path, old, new)
-        was = self.plan.slots.get(path)
-        slot = Slot(set(was.varying), was.kind) if was else Slot()
+
+class TracedChanges(_StateChanges):
+    """What the traced iteration changed. Its sizes are symbolic, and its in-place writes are known.
+
+    `start_time` is the alias tracker's clock at the start of the iteration.
+    """
+
+    def __init__(
+        self, plan: LoopPlan, before: ReachableState, after: ReachableState, aliases: AliasTracker, start_time: int
+    ) -> None:
+        super().__init__(plan, before, after)
+        self.aliases = aliases
+        self.start_time = start_time
+        self._is_widened = False
+
+    def check(self, written: Sequence[TensorState], mutated_roots: Sequence[Tensor]) -> None:
+        """Widens the plan by all that it lacks, and raises `Replan` if that was anything.
+
+        `written` are the roots that the iteration wrote to, and `mutated_roots` are those that the plan expects.
+        """
+        self._require_no_hidden_state()
+        lists = [path for path in self.before.lists if path in self.plan.lists or self._has_grown(path)]
+        for path in lists:
+            self._plan_list(path)
+        for path, old, new in self._changed_leaves(lists):
+            self._plan_variable(path, old, new)
+        for root in dict.fromkeys(written):
+            if not any(root.tensor is expected for expected in mutated_roots):
+                self._plan_write(root)
+        if self._is_widened:
+            raise Replan
+        self._require_no_aliases(mutated_roots, lists)
+
+    def appended(self, path: AccessPath) -> list[Any]:
+        """The items that the iteration appended to a list."""
+        old = self.before.lists[path]
+        new = segments_of(self.after.get(path))
+        if len(new) < len(old) or any(old_item is not new_item for old_item, new_item in zip(old, new)):
+            raise CannotCaptureLoop(f"it changes the list `{as_source(path)}` in other ways than by appending")
+        return new[len(old) :]
+
+    def _plan_variable(self, path: AccessPath, old: Any, new: Any) -> None:
+        self._require_stable_type(path, old, new)
+        planned = self.plan.variables.get(path)
+        variable = planned or CarriedVariable()
         if isinstance(new, Tensor):
-            slot.varying |= {axis for axis, (a, b) in enumerate(zip(*map(self.aliases.dims, (old, new)))) if a != b}
+            changed_axes = _differing_axes(self.aliases.dims(old), self.aliases.dims(new))
+            variable = replace(variable, varying_axes=variable.varying_axes | changed_axes)
         else:
-            slot.kind = max(slot.kind, new.__class__, key=list(NUMBERS).index)
-        self.plan.slots[path], self._is_widened = slot, self._is_widened or slot != was
+            variable = replace(variable, number_type=widened_type(variable.number_type, new))
+        self.plan.variables[path] = variable
+        self._is_widened |= variable != planned
 
-    def _list(self, path: Path) -> None:
-        items, was = self.appended(path), self.plan.lists.get(path)
-        if not all(map(is_carryable, items)):
-            raise _no_item(path)
-        if not items and was and was.is_guess:
+    def _plan_list(self, path: AccessPath) -> None:
+        items = self.appended(path)
+        if not all(is_carryable(item) for item in items):
+            raise _uncarryable_item(path)
+        planned = self.plan.lists.get(path)
+        item_types = [self._item_type(item) for item in items]
+        if planned is not None and not planned.is_provisional:
+            item_types.insert(0, _ItemType(planned.dtype, planned.item_dims, planned.holds_numbers))
+        if not item_types:  # only untraced iterations have appended, so their sizes are all that is known
             return
-        forms = [(was.dtype, was.dims, was.is_of_numbers)] if was and not was.is_guess else []
-        for item in items:
-            is_number = not isinstance(item, Tensor)
-            dims = [] if is_number else [size if self._is_steady(size) else None for size in self.aliases.dims(item)]
-            forms.append((NUMBERS[item.__class__] if is_number else item.dtype, dims, is_number))
-        if len({(dtype, len(dims), is_number) for dtype, dims, is_number in forms}) > 1:
-            raise CannotRoll(f"the items of `{spelled(path)}` differ in dtype or rank")
-        dims = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(form[1] for form in forms))]
-        if dims.count(None) > 1:
-            raise CannotRoll(f"the items of `{spelled(path)}` differ in more than one size")
-        growth = Growth(forms[0][0], dims, forms[0][2], bool(was and was.is_carried) or len(items) != 1 or None in dims)
-        self.plan.slots = {each: slot for each, slot in self.plan.slots.items() if each[: len(path)] != path}
-        self.plan.lists[path], self._is_widened = growth, self._is_widened or growth != was
+        common = _common_type(path, item_types)
+        was_carried = planned is not None and planned.is_carried
+        is_carried = was_carried or len(items) != 1 or None in common.dims
+        appended_list = AppendedList(common.dtype, common.dims, common.is_number, is_carried)
+        self.plan.set_list(path, appended_list)
+        self._is_widened |= appended_list != planned
 
-    def _is_steady(self, size: Any) -> bool:
-        """A size that follows the data is the same in every turn if a tensor that is not carried has it too."""
+    def _item_type(self, item: Any) -> _ItemType:
+        if not isinstance(item, Tensor):
+            return _ItemType(NUMBER_DTYPES[item.__class__], [], is_number=True)
+        dims = [size if self._is_loop_invariant(size) else None for size in self.aliases.dims(item)]
+        return _ItemType(item.dtype, dims, is_number=False)
+
+    def _is_loop_invariant(self, size: Any) -> bool:
+        """A data-dependent size is invariant if a tensor had it before the iteration, on an axis that does not vary."""
         if not expr.is_data_dependent(size):
             return True
-        for path, x in self.before.leaves.items():
-            if isinstance(x, Tensor) and self.aliases.depends_on_inputs(x):
-                dims, slot = self.aliases.dims(x), self.plan.slots.get(path)
-                if any(each is size and not (slot and axis in slot.varying) for axis, each in enumerate(dims)):
+        for path, leaf in self.before.leaves.items():
+            if not isinstance(leaf, Tensor) or not self.aliases.depends_on_inputs(leaf):
+                continue
+            varying_axes = self.plan.variables.get(path, CarriedVariable()).varying_axes
+            for axis, leaf_size in enumerate(self.aliases.dims(leaf)):
+                if leaf_size is size and axis not in varying_axes:
                     return True
         return False
 
-    def _write(self, root: TensorState, start: int) -> None:
-        def holders(places: ReachableState, cell: TensorState) -> list[Path]:
-            tensors = {path: x for path, x in places.leaves.items() if isinstance(x, Tensor)}
-            return [path for path, x in tensors.items() if self.aliases.cell(x).root is cell]
-
-        paths = holders(self.before, root)
+    def _plan_write(self, root: TensorState) -> None:
+        """Accounts for an in-place write to a tensor that is not among the plan's mutated ones."""
+        paths = self._paths_to(root, self.before)
         if not paths:
-            if root.born < start:
-                raise CannotRoll("it writes to a tensor that none of its variables leads to")
-            return
-        path, new = paths[0], self.after.leaves.get(paths[0])
-        if new is self.before.leaves[path] and not any(
-            new is x for each in self.plan.lists for x in self.appended(each)
-        ):
-            self.plan.slots.pop(path, None)
-            self.plan.written.append(path)
+            if root.born < self.start_time:
+                raise CannotCaptureLoop("it writes to a tensor that none of its variables leads to")
+            return  # the iteration made this tensor itself
+        path = paths[0]
+        old = self.before.leaves[path]
+        new = self.after.leaves.get(path)
+        if new is old and not any(item is new for item in self._all_appended()):
+            self.plan.variables.pop(path, None)
+            self.plan.mutated.append(path)
             self._is_widened = True
-        elif path not in self.plan.slots or not isinstance(new, Tensor) or new is self.before.leaves[path]:
-            raise CannotRoll(f"it writes to `{spelled(path)}`, which it also keeps elsewhere")
-        elif not self.plan.peeled:  # the first turn writes to a tensor that others may hold
-            raise self.plan.peel("")
-        elif (
-            (cell := self.aliases.cell(new).root).born < start
-            or len(holders(self.after, cell)) > 1
-            or any(
-                isinstance(x, Tensor) and self.aliases.cell(x).root is cell
-                for each in self.plan.lists
-                for x in self.appended(each)
-            )
-        ):
-            raise CannotRoll(f"it writes to `{spelled(path)}`, which it also keeps elsewhere")
+            return
+        # What is left to accept is a variable that is written to and then rebound, as in `h += x; h = h.tanh()`.
+        # The write is harmless if nothing else holds the tensor that one iteration hands to the next.
+        if path not in self.plan.variables or not isinstance(new, Tensor) or new is old:
+            raise _written_and_kept(path)
+        if not self.plan.peeled:  # the first iteration writes to a tensor from before the loop, which others may hold
+            raise self.plan.peel_another("")
+        if not self._is_new_and_unshared(new):
+            raise _written_and_kept(path)
+
+    def _is_new_and_unshared(self, tensor: Tensor) -> bool:
+        """Whether the iteration allocated the tensor, and only one access path leads to its memory."""
+        root = self.aliases.cell(tensor).root
+        if root.born < self.start_time or len(self._paths_to(root, self.after)) > 1:
+            return False
+        return not any(self._is_alias_of(item, root) for item in self._all_appended())
+
+    def _require_no_aliases(self, mutated_roots: Sequence[Tensor], lists: Sequence[AccessPath]) -> None:
+        """Refuses a loop-carried variable or an appended item that shares the memory of a mutated tensor."""
+        roots = [self.aliases.cell(tensor) for tensor in mutated_roots]
+        kept = []
+        for state in (self.before, self.after):
+            kept += [(path, leaf) for path, leaf in state.leaves.items() if path in self.plan.variables]
+        for path in lists:
+            kept += [(path, item) for item in self.appended(path)]
+        for path, value in kept:
+            if isinstance(value, Tensor) and self.aliases.cell(value).root in roots:
+                raise CannotCaptureLoop(
+                    f"`{as_source(path)}` shares its memory with a tensor that later iterations write to"
+                )
+
+    def _all_appended(self) -> Iterator[Any]:
+        for path in self.plan.lists:
+            yield from self.appended(path)
+
+    def _paths_to(self, root: TensorState, state: ReachableState) -> list[AccessPath]:
+        return [path for path, leaf in state.leaves.items() if self._is_alias_of(leaf, root)]
+
+    def _is_alias_of(self, value: Any, root: TensorState) -> bool:
+        return isinstance(value, Tensor) and self.aliases.cell(value).root is root
+
+
+class UntracedChanges(_StateChanges):
+    """What the iterations after the traced one changed, as far as their real values show.
+
+    They may have taken another branch than the traced iteration, and changed something that it left alone.
+    """
+
+    def check(self, appended: dict[AccessPath, list[Any]], iterations: int) -> None:
+        """Widens the plan by the first thing that it lacks, and raises `Replan`.
+
+        `appended` has the items of each planned list, from `iterations` iterations. Both include the traced one.
+        """
+        self._require_no_hidden_state()
+        for path, items in appended.items():
+            self._check_planned_list(path, items, iterations)
+        for path in self.before.lists:
+            if path not in self.plan.lists and self._has_grown(path):
+                self._plan_provisional_list(path)
+                raise Replan
+        for path, old, new in self._changed_leaves(list(self.plan.lists)):
+            self._check_variable(path, old, new)
+
+    def _check_planned_list(self, path: AccessPath, items: list[Any], iterations: int) -> None:
+        planned = self.plan.lists[path]
+        shapes = [as_tensor(item).shape for item in items if is_carryable(item)]
+        dims = list(planned.item_dims)
+        for axis in range(len(dims)):
+            sizes = {shape[axis : axis + 1] for shape in shapes}  # a slice, since an item may lack the axis
+            if len(sizes) > 1:
+                dims[axis] = None
+        if len(shapes) < len(items) or dims.count(None) > 1:
+            raise CannotCaptureLoop(f"the items of `{as_source(path)}` differ in kind, or in more than one size")
+        is_carried = planned.is_carried or len(items) != iterations or None in dims
+        widened = replace(planned, item_dims=dims, is_carried=is_carried)
+        if widened != planned:
+            self.plan.lists[path] = widened
+            raise Replan
+
+    def _plan_provisional_list(self, path: AccessPath) -> None:
+        item = self.after.lists[path][-1]
+        if not is_carryable(item):
+            raise _uncarryable_item(path)
+        tensor = as_tensor(item)
+        is_number = not isinstance(item, Tensor)
+        appended_list = AppendedList(tensor.dtype, list(tensor.shape), is_number, is_carried=True, is_provisional=True)
+        self.plan.set_list(path, appended_list)
+
+    def _check_variable(self, path: AccessPath, old: Any, new: Any) -> None:
+        self._require_stable_type(path, old, new)
+        planned = self.plan.variables.get(path)
+        if planned is None:
+            widened = CarriedVariable()
+        elif isinstance(new, Tensor):
+            widened = replace(planned, varying_axes=planned.varying_axes | _differing_axes(old.shape, new.shape))
+        else:
+            widened = replace(planned, number_type=widened_type(planned.number_type, new))
+        if widened != planned:
+            self.plan.variables[path] = widened
+            raise Replan
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """Whether a leaf is unchanged. Numbers and strings are compared by value, and other objects by identity."""
+    if is_symbolic(old) or is_symbolic(new):
+        return expression(old) is expression(new)
+    if old is new:
+        return True
+    return type(old) is type(new) and isinstance(old, int | float | str) and old == new
+
+
+def _dtype_and_rank(value: Any) -> tuple[torch.dtype, int] | None:
+    if not isinstance(value, Tensor):
+        return None
+    return value.dtype, value.dim()
+
+
+def _differing_axes(old_dims: Sequence[Any], new_dims: Sequence[Any]) -> set[int]:
+    return {axis for axis, (old, new) in enumerate(zip(old_dims, new_dims)) if old != new}
+
+
+def _common_type(path: AccessPath, item_types: Sequence[_ItemType]) -> _ItemType:
+    """The one type that fits all the items of a list, with None for the size in which they differ."""
+    if len({(item.dtype, len(item.dims), item.is_number) for item in item_types}) > 1:
+        raise CannotCaptureLoop(f"the items of `{as_source(path)}` differ in dtype or rank")
+    sizes_by_axis = zip(*(item.dims for item in item_types))
+    dims = [sizes[0] if len(set(sizes)) == 1 else None for sizes in sizes_by_axis]
+    if dims.count(None) > 1:
+        raise CannotCaptureLoop(f"the items of `{as_source(path)}` differ in more than one size")
+    return item_types[0]._replace(dims=dims)
+
+
+def _uncarryable_item(path: AccessPath) -> CannotCaptureLoop:
+    return CannotCaptureLoop(f"it appends to `{as_source(path)}` what is neither a real tensor nor a number")
+
+
+def _written_and_kept(path: AccessPath) -> CannotCaptureLoop:
+    return CannotCaptureLoop(f"it writes to `{as_source(path)}`, which it also keeps elsewhere")

@@ -1,9 +1,19 @@
-"""Sequences of unknown length: those that a loop goes through, and the lists that it fills."""
+"""The lists that a captured loop fills, whose length is dynamic.
+
+A graph has no list of tensors, so all that a Loop appended is held as one tensor. After
+
+    outputs = [first]
+    for row in x:
+        outputs.append(f(row))
+    outputs.append(last)
+
+`outputs` is a `LoopList` of three segments: `first`, the `PackedItems` of the Loop, and `last`. Stacking,
+concatenating, indexing, `len` and `sum` work on the segments, and keep the length dynamic. Any other use turns it into
+a plain list, which specializes the length.
+"""
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -11,63 +21,67 @@ import torch
 from torch import Tensor
 
 from torchferry.capture.symbolic import python_builtins
-from torchferry.capture.symbolic.sym_node import compute, is_symbolic
+
+#: The dtype that keeps all the digits of each type of Python number, from the narrowest type to the widest.
+NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+_RAGGED_ITEMS = "A list that a loop fills with tensors of different sizes can only be concatenated on that axis."
 
 
-class Rows(python_builtins.LazyList):
-    """`[item(0), item(1), ...]`. A `size` of None has no end."""
+class PackedItems(NamedTuple):
+    """All the items that one Loop appended to a list, as one tensor."""
 
-    def __init__(self, size: Any, item: Callable[[Any], Any]) -> None:
-        self.size, self.item = size, item
-
-    def as_list(self) -> list[Any]:
-        return [self.item(index) for index in range(self.size)]
-
-    def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
-        return python_builtins.tensor(self.data, dtype, device)
-
-    def length(self) -> Any:
-        return self.size if self.is_lazy else len(self.data)
-
-    def __getitem__(self, index: Any) -> Any:
-        if not self.is_lazy or isinstance(index, slice):
-            return self.data[index]
-        return self.item(index + self.size if type(index) is int and index < 0 else index)
-
-
-class Pile(NamedTuple):
-    """What a Loop appended: stacked on a new first axis, or joined on `axis` if that differs between items."""
-
+    #: The items, stacked on a new first axis, or concatenated on `ragged_axis` if there is one.
     tensor: Tensor
-    axis: int | None
-    size: Any
-    #: As they were in this run.
-    items: list[Any]
-    is_of_numbers: bool
+    #: The axis on which the items differ in size.
+    ragged_axis: int | None
+    #: The number of items, which is symbolic.
+    length: Any
+    #: The items as they were in this run.
+    real_items: list[Any]
+    #: Whether the items are Python numbers, and not tensors.
+    holds_numbers: bool
+
+    def concatenated(self, dim: int) -> Tensor:
+        """`torch.cat` of the items."""
+        if self.ragged_axis is None:
+            axis = dim % (self.tensor.dim() - 1)
+            return self.tensor.movedim(0, axis).flatten(axis, axis + 1)
+        if self.ragged_axis != dim % self.tensor.dim():
+            raise TypeError(_RAGGED_ITEMS)
+        return self.tensor
 
 
-class Collected(python_builtins.LazyList):
-    """A list of single items and piles. `on_read` is called for every use but appending."""
+class LoopList(python_builtins.LazyList):
+    """What the model holds in place of a list that a captured loop appends to.
 
-    def __init__(self, parts: Iterable[Any], on_read: Callable[[], None] = lambda: None) -> None:
-        self.parts, self.on_read = list(parts), on_read
+    Each of its `segments` is a single item or `PackedItems`. `on_read` is called before the packed items or their
+    number are read. Inside a loop's body, that is how a list is found to be no scan output.
+    """
+
+    def __init__(self, segments: Iterable[Any], on_read: Callable[[], None] = lambda: None) -> None:
+        self.segments = list(segments)
+        self.on_read = on_read
 
     def append(self, item: Any) -> None:
-        (self.parts if self.is_lazy else self.data).append(item)
+        if self.is_lazy:
+            self.segments.append(item)
+        else:
+            self.data.append(item)
 
     def extend(self, other: Iterable[Any]) -> None:
-        for item in parts_of(other):
-            self.append(item)
+        for segment in segments_of(other):
+            self.append(segment)
 
-    def __iadd__(self, other: Iterable[Any]) -> Collected:
+    def __iadd__(self, other: Iterable[Any]) -> LoopList:
         self.extend(other)
         return self
 
-    def __add__(self, other: Iterable[Any]) -> Collected:
-        return Collected([*parts_of(self), *parts_of(other)], self.on_read)
+    def __add__(self, other: Iterable[Any]) -> LoopList:
+        return LoopList([*segments_of(self), *segments_of(other)], self.on_read)
 
-    def __radd__(self, other: Iterable[Any]) -> Collected:
-        return Collected([*other, *parts_of(self)], self.on_read)
+    def __radd__(self, other: Iterable[Any]) -> LoopList:
+        return LoopList([*other, *segments_of(self)], self.on_read)
 
     def __bool__(self) -> bool:
         return bool(self.length() > 0)
@@ -75,155 +89,109 @@ class Collected(python_builtins.LazyList):
     def __getitem__(self, index: Any) -> Any:
         if not self.is_lazy:
             return self.data[index]
-        if type(index) is int and index in (0, -1) and not isinstance(self.parts[index], Pile):
-            return self.parts[index]
-        whole, is_of_numbers = self.stacked(0), any(isinstance(x, Pile) and x.is_of_numbers for x in self.parts)
+        is_first_or_last = type(index) is int and index in (0, -1)
+        if is_first_or_last and not isinstance(self.segments[index], PackedItems):
+            return self.segments[index]
+        stacked = self.stacked(0)
+        holds_numbers = any(isinstance(segment, PackedItems) and segment.holds_numbers for segment in self.segments)
         if not isinstance(index, slice):
-            return whole[index].item() if is_of_numbers else whole[index]
-        whole = whole.flip(0) if index == slice(None, None, -1) else whole[index]
-        return Collected([Pile(whole, None, whole.shape[0], real_items(self)[index], is_of_numbers)])
+            item = stacked[index]
+            return item.item() if holds_numbers else item
+        is_reversal = index == slice(None, None, -1)  # torch has no slices with a negative step
+        sliced = stacked.flip(0) if is_reversal else stacked[index]
+        return LoopList([PackedItems(sliced, None, sliced.shape[0], real_items_of(self)[index], holds_numbers)])
 
     def as_list(self) -> list[Any]:
         return [self[index] for index in range(self.length())]
 
     def length(self) -> Any:
         self.on_read()
-        return sum(part.size if isinstance(part, Pile) else 1 for part in parts_of(self))
+        return sum(segment.length if isinstance(segment, PackedItems) else 1 for segment in segments_of(self))
 
     def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
-        whole = self.stacked(0)
-        return whole.to(device, dtype or python_builtins.tensor(real_items(self)[:1]).dtype)
+        stacked = self.stacked(0)
+        if dtype is None:
+            dtype = python_builtins.tensor(real_items_of(self)[:1]).dtype
+        return stacked.to(device, dtype)
 
     def stacked(self, dim: int) -> Tensor:
+        """`torch.stack` of the items."""
         self.on_read()
-        if any(isinstance(part, Pile) and part.axis is not None for part in self.parts):
-            raise _unequal()
-        return torch.cat([x.tensor if isinstance(x, Pile) else as_tensor(x)[None] for x in self.parts]).movedim(0, dim)
+        if any(isinstance(segment, PackedItems) and segment.ragged_axis is not None for segment in self.segments):
+            raise TypeError(_RAGGED_ITEMS)
+        blocks = []
+        for segment in self.segments:
+            if isinstance(segment, PackedItems):
+                blocks.append(segment.tensor)
+            else:
+                blocks.append(as_tensor(segment)[None])
+        return torch.cat(blocks).movedim(0, dim)
 
     def joined(self, join: Callable[..., Tensor], dim: int) -> Tensor:
-        def whole(pile: Pile) -> Tensor:
-            axis = dim % (pile.tensor.dim() - (pile.axis is None))
-            if pile.axis not in (None, axis):
-                raise _unequal()
-            return pile.tensor.movedim(0, axis).flatten(axis, axis + 1) if pile.axis is None else pile.tensor
-
         if join is torch.stack:
             return self.stacked(dim)
         self.on_read()
-        return join([whole(part) if isinstance(part, Pile) else part for part in self.parts], dim)
+        blocks = []
+        for segment in self.segments:
+            if isinstance(segment, PackedItems):
+                blocks.append(segment.concatenated(dim))
+            else:
+                blocks.append(segment)
+        return join(blocks, dim)
 
 
-def _unequal() -> Exception:
-    return TypeError("A list that a loop fills with tensors of different sizes can only be concatenated on that axis.")
+def segments_of(items: Iterable[Any]) -> list[Any]:
+    """The segments of a `LoopList`, or the items of any other iterable, as a new list."""
+    if isinstance(items, LoopList) and items.is_lazy:
+        return list(items.segments)
+    return list(items)
 
 
-def parts_of(items: Any) -> list[Any]:
-    return list(items.parts if isinstance(items, Collected) and items.is_lazy else items)
+def real_items_of(items: Iterable[Any]) -> list[Any]:
+    """The items as they were in this run, with all `PackedItems` unpacked."""
+    real_items = []
+    for segment in segments_of(items):
+        if isinstance(segment, PackedItems):
+            real_items += segment.real_items
+        else:
+            real_items.append(segment)
+    return real_items
 
 
-def real_items(items: Any) -> list[Any]:
-    return [item for part in parts_of(items) for item in (part.items if isinstance(part, Pile) else [part])]
-
-
-def as_tensor(item: Any, kind: type | None = None) -> Tensor:
-    """A Python number keeps all its digits."""
+def as_tensor(item: Any, number_type: type | None = None) -> Tensor:
+    """A tensor as it is, or a Python number as a 0-d tensor that keeps all its digits."""
     if isinstance(item, Tensor):
         return item
-    return torch.scalar_tensor(item, dtype=NUMBERS[kind or item.__class__])
+    # For a symbolic number, `__class__` is int or float, whereas `type()` is not.
+    return torch.scalar_tensor(item, dtype=NUMBER_DTYPES[number_type or item.__class__])
 
 
-NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+def widened_type(number_type: type, number: Any) -> type:
+    """The wider of `number_type` and the type of `number`."""
+    return max(number_type, number.__class__, key=list(NUMBER_DTYPES).index)
 
 
-def rows_of(items: Any) -> Rows | None:
-    """None unless an item can be had for a symbolic index."""
-    if isinstance(items, range):
-        return Rows(len(items), lambda index: items.start + index * items.step)
-    if isinstance(items, itertools.count):
-        first, second = next(items), next(items)
-        return Rows(None, lambda index: first + index * (second - first))
-    if isinstance(items, Tensor) and items.dim():
-        return _unbind(items)
-    if isinstance(items, python_builtins.LazyRange) and items.is_lazy:
-        return Rows(items.length(), lambda index: items.bounds[0] + index * items.bounds[2])
-    return (
-        Rows(items.length(), items.__getitem__)
-        if isinstance(items, Rows | Collected | python_builtins.Values) and items.is_lazy
-        else None
-    )
-
-
-def is_dynamic(items: Any) -> bool:
-    return not isinstance(items, itertools.count) and (rows := rows_of(items)) is not None and is_symbolic(rows.size)
-
-
-def _unbind(x: Tensor, dim: int = 0) -> Rows:
-    return Rows(x.shape[dim], lambda index: x.select(dim, index))
-
-
-def _split(x: Tensor, size: Any, dim: int = 0) -> Rows | None:
-    def piece(index: Any) -> Tensor:
-        return x.select(dim, index).unsqueeze(dim) if type(size) is int and size == 1 else chunk(index * size)
-
-    def chunk(start: Any) -> Tensor:
-        return x.narrow(dim, start, compute("sym_min", size, x.shape[dim] - start))
-
-    return Rows((x.shape[dim] + size - 1) // size, piece) if isinstance(size, int) else None
-
-
-def _to_list(x: Tensor) -> python_builtins.Values | None:
-    return python_builtins.Values(x.clone()) if x.dim() else None
-
-
-def _zip(*sequences: Any, **_: Any) -> Rows | None:
-    every = [rows_of(each) for each in sequences] if any(map(is_dynamic, sequences)) else [None]
-    if not (rows := [each for each in every if each is not None]) or len(rows) < len(every):
-        return None
-    size = functools.reduce(functools.partial(compute, "sym_min"), [x.size for x in rows if x.size is not None])
-    return Rows(size, lambda index: tuple(each.item(index) for each in rows))
-
-
-def _reversed(items: Any) -> Rows | None:
-    rows = rows_of(items) if is_dynamic(items) and not isinstance(items, python_builtins.LazyRange) else None
-    return None if rows is None else Rows(rows.size, lambda index: rows.item(rows.size - 1 - index))
-
-
-_LAZY: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys([torch.unbind, "unbind"], _unbind),
-    **dict.fromkeys([torch.split, "split"], _split),
-    "tolist": _to_list,
-    zip: _zip,
-    enumerate: lambda items, start=0: _zip(itertools.count(start), items),
-    reversed: _reversed,
-}
-
-
-def lazily(function: Any, plain: Callable[..., Any]) -> Callable[..., Any]:
-    """In a function whose loops may be rolled, what would list a dynamic number of items gives `Rows`."""
-    owner = getattr(function, "__self__", None)
-    key = function.__name__ if isinstance(owner, Tensor) else function
-    lazy = next((each for known, each in _LAZY.items() if known is key or (type(key) is str and known == key)), None)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        rows = lazy(*[owner] * isinstance(owner, Tensor), *args, **kwargs) if lazy else None
-        return rows if rows is not None and is_symbolic(rows.length()) else plain(*args, **kwargs)
-
-    return call if lazy else plain
-
-
-def total(items: Any, start: Any = 0) -> Any:
-    if not isinstance(items, Collected) or not items.is_lazy:
+def _sum(items: Any, start: Any = 0) -> Any:
+    if not isinstance(items, LoopList) or not items.is_lazy:
         return sum(items, start)
-    whole = items.stacked(0).sum(0)
-    return start + (whole if isinstance(real_items(items)[0], Tensor) else whole.item())
+    total = items.stacked(0).sum(0)
+    if isinstance(real_items_of(items)[0], Tensor):
+        return start + total
+    return start + total.item()
 
 
-def _unless_collected(plain: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: Collected(parts_of(args[0])) if args and isinstance(args[0], Collected) else plain(*args)
+def _copying_substitute(container_type: type) -> Callable[..., Any]:
+    """A substitute for `list` or `tuple` that copies a `LoopList` without iterating over it."""
+    fallback = python_builtins.SUBSTITUTES.get(container_type, container_type)
+
+    def copy(*args: Any) -> Any:
+        if args and isinstance(args[0], LoopList):
+            return LoopList(segments_of(args[0]))
+        return fallback(*args)
+
+    return copy
 
 
-#: These go before those of `idioms`, as a list from a loop may be handed to any function.
-SUBSTITUTES: dict[Any, Any] = {
-    sum: total,
-    **{kind: _unless_collected(python_builtins.SUBSTITUTES.get(kind, kind)) for kind in (list, tuple)},
-}
+#: What a rewritten function calls in place of these builtins. They override `python_builtins.SUBSTITUTES` in every
+#: rewritten function, with a loop or without, since a `LoopList` may be handed to any of them.
+SUBSTITUTES: dict[Any, Any] = {sum: _sum, list: _copying_substitute(list), tuple: _copying_substitute(tuple)}

@@ -1,141 +1,237 @@
-"""Drives one run of a rewritten loop. One turn is recorded for all; the later ones only give the real values."""
+"""Runs a rewritten loop, either as Python would or so that it is captured as a Loop.
+
+The loop's body stays in the model's function, and only that function can assign its own variables. So the driver is a
+coroutine. It yields once for each iteration, and leaves the assignments that it wants for the function to carry out.
+`syntax` shows the other half of this protocol.
+
+A captured loop runs in three phases. With five items and one peeled iteration:
+
+    item 0          is peeled: it is traced as straight-line code
+    item 1          is traced on placeholders, at a symbolic index, and becomes the body of the Loop
+    items 2, 3, 4   run untraced, to get the real values that the code after the loop goes on with
+
+The body runs once for each item, as in a plain run. A loop that has no item left after peeling gives no Loop. That
+test is a guard, so the explorer traces the other side too.
+"""
 
 from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable, Iterator
 from types import FrameType
 from typing import Any
 
-from torchferry.capture.loops import sequences
-from torchferry.capture.loops.body import Body
-from torchferry.capture.loops.plans import CannotRoll, Plans, Replan, Site
+from torchferry.capture.loops import iterables
+from torchferry.capture.loops.body import Assignments, LoopBody
+from torchferry.capture.loops.iterables import IndexedSequence
+from torchferry.capture.loops.plans import CannotCaptureLoop, LoopPlan, LoopPlans, LoopSite, Replan
 from torchferry.capture.loops.reachable_state import ReachableState
 from torchferry.capture.symbolic.python_builtins import LazyRange
 from torchferry.capture.symbolic.sym_node import expression, hint, is_symbolic
 from torchferry.capture.tracer.dispatch_mode import Recorder
 
-PREFIX = "_torchferry_"  # of the variables that the rewriting adds
-_DIVERTED_TURNS = 256  # a loop that was forced past its end may never find another
+#: The names of the variables that the rewriting adds begin with this.
+GENERATED_PREFIX = "_torchferry_"
+#: The name of a generated variable that says how its loop was left ends with this. It is part of the loop's state.
+EXIT_CODE_SUFFIX = "_exit"
+#: The variable under which a comprehension's results appear in the state, though the function has no such variable.
+_RESULTS_VARIABLE = GENERATED_PREFIX
+#: Where an endless sequence is cut off after a forced outcome. A loop that was forced past its end may never find one.
+_MAX_FORCED_ITERATIONS = 256
+
+#: For each iteration, a list that holds its item. The list is empty where the body is to be skipped.
+Iterations = Iterator[list[Any]]
 
 
 class LoopDriver:
-    """Iterating gives each turn's item. Before each, and at the end, the caller assigns `given` and deletes `gone`."""
+    """Drives one run of a loop. The rewritten function gets it from the `Interceptors`, and iterates over it.
 
-    def __init__(self, site: Site, items: Any, frame: FrameType, recorder: Recorder | None, plans: Plans) -> None:
-        self.site, self.items, self.frame, self.recorder, self.plans = site, items, frame, recorder, plans
-        self.given: dict[str, Any] = {}
-        self.gone: set[str] = set()
-        #: What a comprehension has made so far.
-        self.made: Any = []
-        self._goes_on: Any = False
-        self._steps = self._all()
+    Before each iteration and after the last, the function carries out `to_assign` and `to_delete`. `iterable` is None
+    for a `while` loop. `recorder` is None when nothing is being traced, and the loop then runs as Python would run it.
+    """
+
+    def __init__(
+        self, site: LoopSite, iterable: Any, frame: FrameType, recorder: Recorder | None, plans: LoopPlans
+    ) -> None:
+        self.site = site
+        self.iterable = iterable
+        self.frame = frame
+        self.recorder = recorder
+        self.plans = plans
+        self.to_assign: Assignments = {}
+        self.to_delete: set[str] = set()
+        #: For a comprehension, its results so far. A `LoopList` replaces the list if the loop is captured.
+        self.results: Any = []
+        self._continues = False
+        self._iterations = self._run()
 
     def __enter__(self) -> LoopDriver:
         return self
 
-    def close(self, *_: Any) -> None:
-        self._steps.close()
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-    __exit__ = close
+    def __iter__(self) -> Iterations:
+        return self._iterations
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        """A `while` begins with a turn without an item, which only evaluates the condition."""
-        return self._steps
+    def close(self) -> None:
+        """Undoes what an unfinished iteration has set up in the recorder, as after an exception in the body."""
+        self._iterations.close()
 
-    def go_on(self, test: Any = True) -> None:
-        """A turn that ends without this has met a `break`."""
-        self._goes_on = bool(test)
+    def continue_if(self, condition: Any = True) -> None:
+        """Ends an iteration. An iteration that ends without this call has met a `break`."""
+        self._continues = bool(condition)
 
-    def keep(self, item: Any) -> None:
-        self.made.append(item)
+    def add_result(self, item: Any) -> None:
+        self.results.append(item)
 
-    def _turn(self, items: list[Any]) -> Iterator[list[Any]]:
-        self._goes_on = False
-        yield items
-        self.given, self.gone = {}, set()
-
-    def _all(self) -> Generator[list[Any], None, None]:
-        site, items = self.site, self.items
-        if items is None:
-            yield from self._turn([])
-            items = itertools.count() if self._goes_on else ()
-        is_wanted = self.recorder and site not in self.plans.given_up
-        is_wanted = is_wanted and (site in self.plans.chosen or sequences.is_dynamic(items))
-        if is_wanted and (rows := sequences.rows_of(items)) is not None:
-            try:
-                yield from self._rolled(rows)
-            except CannotRoll as reason:
-                self.plans.given_up[site] = str(reason)
-                raise Replan from None
+    def _run(self) -> Generator[list[Any], None, None]:
+        iterable = self.iterable
+        if iterable is None:  # a `while` loop first evaluates its condition, without running the body
+            yield from self._iterate([])
+            iterable = itertools.count() if self._continues else ()
+        sequence = self._sequence_to_capture(iterable)
+        if sequence is None:
+            yield from self._run_unrolled(iterable)
             return
-        for item in items:
-            yield from self._turn([item])
-            if not self._goes_on:
-                return
-
-    def _rolled(self, rows: sequences.Rows) -> Iterator[list[Any]]:
         assert self.recorder is not None
-        guards = self.recorder.guards
-        plan = self.plans.of(self.site, (guards.frames[-1].history, guards.frames[-1].calls))
-        for index in range(plan.peeled + 1):
-            if rows.size is not None and not rows.size > index:
+        try:
+            yield from self._run_captured(self.recorder, sequence)
+        except CannotCaptureLoop as reason:
+            self.plans.given_up[self.site] = str(reason)
+            raise Replan from None
+
+    def _sequence_to_capture(self, iterable: Any) -> IndexedSequence | None:
+        """The loop's items by index, or None if the loop is to be unrolled."""
+        if self.recorder is None or self.site in self.plans.given_up:
+            return None
+        if self.site in self.plans.requested or iterables.has_dynamic_length(iterable):
+            return iterables.as_indexed(iterable)
+        return None
+
+    def _iterate(self, items: list[Any]) -> Iterations:
+        """Lets the function run one iteration."""
+        self._continues = False
+        yield items
+        self.to_assign = {}
+        self.to_delete = set()
+
+    def _run_unrolled(self, iterable: Any) -> Iterations:
+        for item in iterable:
+            yield from self._iterate([item])
+            if not self._continues:
                 return
-            if index < plan.peeled:
-                yield from self._turn([rows.item(index)])
-                if not self._goes_on:
-                    return
-        plan = plan.after((guards.frames[-1].history, guards.frames[-1].calls))
-        fleeting = self.site.assigned - plan.lasting
-        self.plans.deleted |= dict.fromkeys(fleeting, plan)
-        count = None if rows.size is None else rows.size - plan.peeled
-        numbers = self._global_numbers()
-        body = Body(self.recorder, self.site, plan, self._places(fleeting), count)
-        with body.trace() as turn:
-            self._prepare(body.given, fleeting)
-            self._note_bounds(turn + plan.peeled, rows)
-            yield from self._turn([rows.item(turn + plan.peeled)])
-            body.end(self._places(fleeting), self._goes_on)
-        with self.recorder.paused():
-            self._prepare(body.real_lists(self._places(fleeting)), frozenset())
-            limit = hint(rows.size) or (_DIVERTED_TURNS if guards.was_forced else sys.maxsize)
-            taken = 1
-            while self._goes_on and plan.peeled + taken < limit:
-                yield from self._turn([rows.item(plan.peeled + taken)])
-                taken += 1
-        if changed := sorted(name for name, _ in numbers - self._global_numbers()):
-            raise CannotRoll(f"the global `{changed[0]}` changes from turn to turn")
-        self._prepare(self.given | body.finish(self._places(fleeting), taken), fleeting)
 
-    def _note_bounds(self, index: Any, rows: sequences.Rows) -> None:
-        items = (
-            LazyRange(self.items.start, self.items.stop, self.items.step) if type(self.items) is range else self.items
-        )
-        if self.recorder and isinstance(items, LazyRange) and not is_symbolic(step := items.bounds[2]) and step > 0:
-            self.recorder.builder.spans[expression(rows.item(index))] = tuple(map(expression, items.bounds[:2]))
+    def _run_captured(self, recorder: Recorder, sequence: IndexedSequence) -> Iterations:
+        plan = self.plans.plan_for(self.site, _calling_context(recorder))
+        for index in range(plan.peeled):
+            if not _has_item(sequence, index):
+                return
+            yield from self._iterate([sequence.item(index)])
+            if not self._continues:
+                return
+        if _has_item(sequence, plan.peeled):
+            yield from self._run_as_loop_node(recorder, sequence, plan.after_peeling(_calling_context(recorder)))
 
-    def _global_numbers(self) -> set[tuple[str, Any]]:
-        """And the lengths of global lists."""
-        items = self.frame.f_globals.items()
-        return {(name, len(x) if type(x) is list else x) for name, x in items if type(x) in (int, float, list)}
+    def _run_as_loop_node(self, recorder: Recorder, sequence: IndexedSequence, plan: LoopPlan) -> Iterations:
+        """Runs the iterations after the peeled ones, of which there is at least one."""
+        temporaries = self.site.assigned - plan.live_out
+        self.plans.deleted |= dict.fromkeys(temporaries, plan)
+        trip_count = None if sequence.size is None else sequence.size - plan.peeled
+        globals_on_entry = self._global_counters()
+        body = LoopBody(recorder, self.site, plan, self._snapshot(temporaries), trip_count)
+
+        with body.traced_iteration() as (iteration, assignments):
+            self._request(assignments, temporaries)
+            index = iteration + plan.peeled
+            self._note_range_bounds(recorder, sequence, index)
+            yield from self._iterate([sequence.item(index)])
+            body.end_iteration(self._snapshot(temporaries), self._continues)
+
+        with recorder.paused():
+            self._request(body.restore_plain_lists(self._snapshot(temporaries)), frozenset())
+            end = _real_length(recorder, sequence)
+            iterations = 1
+            while self._continues and plan.peeled + iterations < end:
+                yield from self._iterate([sequence.item(plan.peeled + iterations)])
+                iterations += 1
+
+        self._require_unchanged_globals(globals_on_entry)
+        assignments = body.finish(self._snapshot(temporaries), iterations)
+        # If no untraced iteration ran, the function has not yet carried out the previous request.
+        self._request(self.to_assign | assignments, temporaries)
+
+    def _note_range_bounds(self, recorder: Recorder, sequence: IndexedSequence, index: Any) -> None:
+        """Tells the graph builder the bounds of an ascending range's item, so that slices by it keep a static width."""
+        if type(self.iterable) is range:
+            start = self.iterable.start
+            stop = self.iterable.stop
+            step = self.iterable.step
+        elif isinstance(self.iterable, LazyRange):
+            start, stop, step = self.iterable.bounds
+        else:
+            return
+        if not is_symbolic(step) and step > 0:
+            recorder.builder.spans[expression(sequence.item(index))] = (expression(start), expression(stop))
+
+    def _global_counters(self) -> set[tuple[str, Any]]:
+        """The global numbers of the function's module, and the lengths of its global lists, each with its name."""
+        counters: set[tuple[str, Any]] = set()
+        for name, value in self.frame.f_globals.items():
+            if type(value) in (int, float):
+                counters.add((name, value))
+            elif type(value) is list:
+                counters.add((name, len(value)))
+        return counters
+
+    def _require_unchanged_globals(self, on_entry: set[tuple[str, Any]]) -> None:
+        changed = [name for name, _ in on_entry - self._global_counters()]
+        if changed:
+            raise CannotCaptureLoop(f"the global `{min(changed)}` changes between iterations")
 
     def _variables(self) -> dict[str, Any]:
-        variables = self.frame.f_locals
-        own = {name: variables[name] for name in variables if not name.startswith(PREFIX) or name.endswith("_way")}
-        return own | self.given | {PREFIX: self.made}
+        """The function's variables, as they will be once it has carried out `to_assign`."""
+        variables = {name: value for name, value in self.frame.f_locals.items() if _holds_state(name)}
+        return variables | self.to_assign | {_RESULTS_VARIABLE: self.results}
 
-    def _places(self, fleeting: frozenset[str]) -> ReachableState:
-        return ReachableState({name: value for name, value in self._variables().items() if name not in fleeting})
+    def _snapshot(self, temporaries: frozenset[str]) -> ReachableState:
+        return ReachableState({name: value for name, value in self._variables().items() if name not in temporaries})
 
-    def _prepare(self, given: dict[str, Any], fleeting: frozenset[str]) -> None:
-        self.given, self.gone = given, self._variables().keys() & fleeting
-        self.made = given.pop(PREFIX, self.made)
+    def _request(self, assignments: Assignments, temporaries: frozenset[str]) -> None:
+        """Asks the function to assign some variables, and to delete those of the temporaries that are bound."""
+        self.to_delete = self._variables().keys() & temporaries
+        self.results = assignments.pop(_RESULTS_VARIABLE, self.results)
+        self.to_assign = assignments
 
 
-def comprehension(turns: LoopDriver, finished: list[Any]) -> Iterator[tuple[LoopDriver, Any]]:
-    with turns:
-        for [item] in turns:
-            yield turns, item
-            turns.go_on()
-    finished.append(turns.made)
+def drive_comprehension(driver: LoopDriver, finished: list[Any]) -> Iterator[tuple[LoopDriver, Any]]:
+    """What a rewritten comprehension iterates over. At its end, its results are pushed onto the stack `finished`."""
+    with driver:
+        for [item] in driver:
+            yield driver, item
+            driver.continue_if(True)
+    finished.append(driver.results)
+
+
+def _holds_state(variable: str) -> bool:
+    return not variable.startswith(GENERATED_PREFIX) or variable.endswith(EXIT_CODE_SUFFIX)
+
+
+def _calling_context(recorder: Recorder) -> Hashable:
+    """Identifies the point that the run has reached, by the branches taken and the calls made so far."""
+    frame = recorder.guards.frames[-1]
+    return frame.history, frame.calls
+
+
+def _has_item(sequence: IndexedSequence, index: int) -> bool:
+    """Whether the sequence is long enough. For a dynamic size, asking this adds a guard."""
+    return sequence.size is None or bool(sequence.size > index)
+
+
+def _real_length(recorder: Recorder, sequence: IndexedSequence) -> int:
+    """The index at which the untraced iterations stop, if the loop has not ended by itself."""
+    length = hint(sequence.size)
+    if length:
+        return length
+    return _MAX_FORCED_ITERATIONS if recorder.guards.was_forced else sys.maxsize

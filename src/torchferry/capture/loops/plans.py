@@ -1,4 +1,20 @@
-"""What is known about each loop so far. A recording that learns more ends, and the exploration starts again."""
+"""What is known so far about the state of each loop.
+
+The state of a Python loop cannot be read from its source: the body may assign an attribute, write into a tensor or
+append to a list, in any function that it calls. So it is found by iterating to a fixed point. A plan starts with what
+the source shows. A trace that sees an iteration do more widens the plan and raises `Replan`, and the exploration
+starts again.
+
+In this loop, the first trace finds that `state` changes from None to a tensor, and peels one iteration. The second
+finds that `outputs` grows, and adds a scan output. The third finds nothing new.
+
+    state, outputs = None, []
+    for row in x:
+        state = row if state is None else state + row
+        outputs.append(state)
+
+A trace is kept only if its loops did nothing outside their plans.
+"""
 
 from __future__ import annotations
 
@@ -8,100 +24,136 @@ from typing import Any
 
 import torch
 
-from torchferry.capture.loops.reachable_state import Path
+from torchferry.capture.loops.reachable_state import AccessPath, is_within
 
-_PEELS = 2  # turns that may run ahead of the Loop, until the state has settled
+#: How many iterations may be peeled. Each one is another copy of the body in the graph.
+_MAX_PEELED = 2
 
 
 class Replan(BaseException):
-    """No `except Exception` of the model's may stop it."""
+    """Ends a trace that is out of date because a plan has changed. The explorer catches it and starts again.
+
+    It is not an `Exception`, so that no `except Exception` in the model can stop it.
+    """
 
 
-class CannotRoll(Exception):
-    """Its message completes "It cannot become a Loop, as ..."."""
+class CannotCaptureLoop(Exception):
+    """The loop has to be unrolled. The message completes the sentence "The loop cannot become a Loop, as ..."."""
 
 
 @dataclass(frozen=True)
-class Site:
-    """A loop in the source."""
+class LoopSite:
+    """A loop or comprehension in the source. Two sites are equal if they are at the same place."""
 
     file: str
     line: int
     column: int
-    #: The variables that it assigns, and those of them that the source shows to outlive a turn.
+    #: The variables that the loop assigns.
     assigned: frozenset[str] = field(default=frozenset(), compare=False)
-    lasting: frozenset[str] = field(default=frozenset(), compare=False)
-    #: Whether it can end before its items do.
-    exits: bool = field(default=False, compare=False)
+    #: Those of them that the source shows to be read by the next iteration, or after the loop.
+    live_out: frozenset[str] = field(default=frozenset(), compare=False)
+    #: Whether it is a `while` loop or has a `break` or a `return`, so that its items do not give its trip count.
+    can_exit_early: bool = field(default=False, compare=False)
 
 
 @dataclass
-class Slot:
-    """A tensor or a Python number that one turn hands to the next."""
+class CarriedVariable:
+    """A loop-carried variable: a tensor or a Python number that one iteration hands to the next."""
 
-    #: The axes whose size changes.
-    varying: set[int] = field(default_factory=set)
-    #: For a number, the widest type that it takes.
-    kind: type = bool
+    #: The axes whose size changes between iterations.
+    varying_axes: set[int] = field(default_factory=set)
+    #: For a number, the widest type that it takes, out of bool, int and float.
+    number_type: type = bool
 
 
 @dataclass
-class Growth:
-    """A list that the turns append to."""
+class AppendedList:
+    """A list that the iterations append to.
+
+    It is a scan output if each iteration appends exactly one item, all of one shape, and never reads the list.
+    Otherwise the items so far are loop-carried, as one tensor that each iteration concatenates to.
+    """
 
     dtype: torch.dtype
-    #: An item's sizes, with None for one that differs between items.
-    dims: list[Any]
-    is_of_numbers: bool
-    #: False while each turn appends one item and reads none. Else the items so far are carried as one tensor.
+    #: The sizes of an item. At most one is None, for an axis on which the items differ.
+    item_dims: list[Any]
+    #: Whether the items are Python numbers, and not tensors.
+    holds_numbers: bool
+    #: False for a scan output.
     is_carried: bool
-    #: Whether only a turn that was not recorded has appended so far, so that the sizes are those of one run.
-    is_guess: bool = False
+    #: Whether only untraced iterations have appended so far, so that `item_dims` are the plain sizes of one run.
+    is_provisional: bool = False
 
     @property
-    def axis(self) -> int | None:
-        return self.dims.index(None) if None in self.dims else None
+    def ragged_axis(self) -> int | None:
+        """The axis on which the items differ in size, if there is one."""
+        if None not in self.item_dims:
+            return None
+        return self.item_dims.index(None)
 
 
 @dataclass
-class Plan:
-    lasting: set[str]
+class LoopPlan:
+    """The state of one loop, in one calling context. `LoopPlans` owns it.
+
+    The peeled iterations may branch, and leave a different state on each path. So the plan of the whole loop only says
+    how many iterations to peel, and has a child plan for the Loop at the end of each path through them.
+    """
+
+    #: The variables that outlive an iteration. A plan shares this set with its children.
+    live_out: set[str]
+    #: How many iterations are traced as straight-line code ahead of the Loop.
     peeled: int = 0
-    slots: dict[Path, Slot] = field(default_factory=dict)
-    #: Older tensors that the turns write into.
-    written: list[Path] = field(default_factory=list)
-    lists: dict[Path, Growth] = field(default_factory=dict)
-    #: For the plan of one way through the turns that ran ahead, that of the whole loop; and the reverse.
-    whole: Plan | None = None
-    ways: dict[Hashable, Plan] = field(default_factory=dict)
+    variables: dict[AccessPath, CarriedVariable] = field(default_factory=dict)
+    #: The tensors from before the loop that the iterations write to in place.
+    mutated: list[AccessPath] = field(default_factory=list)
+    lists: dict[AccessPath, AppendedList] = field(default_factory=dict)
+    parent: LoopPlan | None = None
+    children: dict[Hashable, LoopPlan] = field(default_factory=dict)
 
-    def after(self, way: Hashable) -> Plan:
-        return self.ways.setdefault(way, Plan(self.lasting, self.peeled, whole=self))
+    def after_peeling(self, context: Hashable) -> LoopPlan:
+        """The child plan for the path through the peeled iterations that `context` identifies."""
+        return self.children.setdefault(context, LoopPlan(self.live_out, self.peeled, parent=self))
 
-    def peel(self, reason: str) -> Replan:
-        """For a state that may settle after a turn, as `None` or `0` becomes a tensor."""
-        if self.peeled == _PEELS:
-            raise CannotRoll(reason)
-        whole = self.whole or self
-        whole.peeled, whole.ways = self.peeled + 1, {}
+    def peel_another(self, reason: str) -> Replan:
+        """Peels one more iteration, for a state that may settle by then, as when `None` or `0` becomes a tensor.
+
+        Returns the exception for the caller to raise. If no more may be peeled, it gives up for `reason`.
+        """
+        if self.peeled == _MAX_PEELED:
+            raise CannotCaptureLoop(reason)
+        whole_loop = self.parent or self
+        whole_loop.peeled = self.peeled + 1
+        whole_loop.children = {}
         return Replan()
 
+    def set_list(self, path: AccessPath, appended_list: AppendedList) -> None:
+        """Plans a list as a whole. Its items are then no loop-carried variables of their own."""
+        self.lists[path] = appended_list
+        self.variables = {other: variable for other, variable in self.variables.items() if not is_within(other, [path])}
 
-class Plans:
+
+class LoopPlans:
+    """The plans for all the loops of a model. The `Interceptors` own it, so it lasts from one trace to the next."""
+
     def __init__(self) -> None:
-        #: Loops that are rolled even though no size gives their length.
-        self.chosen: set[Site] = set()
-        #: Loops that stay as Python runs them, with the reason.
-        self.given_up: dict[Site, str] = {}
-        #: In the latest recording, the variables that were deleted as no later line seemed to read them.
-        self.deleted: dict[str, Plan] = {}
-        self._plans: dict[Hashable, Plan] = {}
+        #: The loops that the explorer wants captured, even though no dynamic size gives their trip count.
+        self.requested: set[LoopSite] = set()
+        #: The loops that stay unrolled, each with the reason.
+        self.given_up: dict[LoopSite, str] = {}
+        #: The variables that the latest trace deleted as temporaries, each with the plan of its loop.
+        self.deleted: dict[str, LoopPlan] = {}
+        self._plans: dict[Hashable, LoopPlan] = {}
 
-    def of(self, site: Site, occasion: Hashable) -> Plan:
-        return self._plans.setdefault((site, occasion), Plan(set(site.lasting)))
+    def plan_for(self, site: LoopSite, context: Hashable) -> LoopPlan:
+        """The plan of a loop. `context` tells apart the times that one run of the model reaches the same site."""
+        return self._plans.setdefault((site, context), LoopPlan(set(site.live_out)))
 
     def learn_from(self, error: BaseException | None) -> None:
-        for name, plan in self.deleted.items() if isinstance(error, NameError) else ():
+        """Marks a variable as live-out and raises `Replan`, if the trace failed because that variable was deleted."""
+        if not isinstance(error, NameError):
+            return
+        for name, plan in self.deleted.items():
             if f"'{name}'" in str(error):
-                plan.lasting.add(name)
+                plan.live_out.add(name)
                 raise Replan

@@ -1,8 +1,16 @@
-"""Sends a function's calls and subscripts through hooks, for as long as a recording lasts.
+"""Recompiles a function so that its calls and subscripts go through the `Interceptors`, while a trace runs.
 
-Rebinding `int` or `len` in the function's globals would break `dtype=int` and `type(k) == int`. So the function is
-compiled again from its source, with `f(x)` as `hooks.call(f)(x)`. The hooks are a constant of the new code, and
-nothing else about the function changes: not its globals, its closure or its line numbers.
+Rebinding `int` or `len` in the function's globals would break `dtype=int` and `type(k) == int`. So only the places
+where something is called or subscripted are changed:
+
+    int(h * scale)           interceptors.callee(int)(h * scale)
+    cache[h]                 interceptors.container(cache)[h]
+    h in cache               h in interceptors.container(cache)
+    [0] * h                  interceptors.repeat_list([0], h)
+    [i / 2 for i in items]   interceptors.arithmetic_result([i / 2 for i in interceptors.arithmetic_items(items)])
+
+The interceptors are a constant of the new code object, and nothing else about the function changes: not its identity,
+its globals, its closure or its line numbers. Its `__code__` is swapped for the length of a trace, and then restored.
 """
 
 from __future__ import annotations
@@ -18,188 +26,270 @@ import types
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
+from typing import Any, NamedTuple
 
 from torchferry.capture.loops import syntax
-from torchferry.capture.loops.plans import Site
+from torchferry.capture.loops.plans import LoopSite
 from torchferry.capture.rewrite.interceptors import Interceptors
 
-_PLACEHOLDER = "<torchferry's hooks>"
-_FUTURES = __future__.annotations.compiler_flag
-
+#: A syntax tree can only hold literals, so this string stands for the interceptors until the code is compiled.
+_PLACEHOLDER = "<torchferry's interceptors>"
+#: The `from __future__` import that new code takes over from the original.
+_FUTURE_FLAGS = __future__.annotations.compiler_flag
+#: An expression of only these nodes makes no call, and works on a tensor as it does on a number.
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Constant, ast.Name, ast.Attribute, ast.operator, ast.USub, ast.Load)
 
-Place = tuple[str, str, int]
+
+class _CodeLocation(NamedTuple):
+    """Identifies a function across compilations of its source."""
+
+    file: str
+    name: str
+    first_line: int
+
+    @classmethod
+    def of(cls, code: CodeType) -> _CodeLocation:
+        return cls(code.co_filename, code.co_name, code.co_firstlineno)
 
 
-class _Transformer(ast.NodeTransformer):
-    def __init__(self, rolls: bool) -> None:
-        self.rolls = rolls
-
-    def _through(self, hook: str, value: ast.expr, *others: ast.expr) -> ast.expr:
-        method = ast.Attribute(ast.Constant(_PLACEHOLDER), hook, ast.Load())
-        for node in (method.value, method):
-            ast.copy_location(node, value)
-        return ast.copy_location(ast.Call(method, [value, *others], []), value)
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        if not (isinstance(node.func, ast.Attribute) and getattr(node.func.value, "value", None) == _PLACEHOLDER):
-            node.func = self._through("call_lazily" if self.rolls else "call", node.func)
-        return node
-
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        self.generic_visit(node)
-        if not isinstance(node.slice, ast.Constant):
-            node.value = self._through("at", node.value)
-        return node
-
-    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        self.generic_visit(node)
-        if isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List):
-            return self._through("times", node.left, node.right)
-        return node
-
-    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
-        loop, parts = node.generators[0], list(ast.walk(node.elt))
-        uses_index = any(isinstance(part, ast.Name) and part.id == ast.unparse(loop.target) for part in parts)
-        is_arithmetic = uses_index and all(isinstance(part, _ARITHMETIC) for part in parts)
-        self.generic_visit(node)
-        if self.rolls or len(node.generators) > 1 or loop.ifs or loop.is_async or not is_arithmetic:
-            return node
-        loop.iter = self._through("each", loop.iter)
-        return self._through("collected", node)
-
-    def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        self.generic_visit(node)
-        if isinstance(node.ops[-1], ast.In | ast.NotIn):
-            node.comparators[-1] = self._through("at", node.comparators[-1])
-        return node
+class _CodeVersions(NamedTuple):
+    original: CodeType
+    rewritten: CodeType
 
 
 class Rewriter:
+    """Keeps the rewritten code of a model's functions. The `TraceSession` owns it, and applies it to each trace."""
+
     def __init__(self) -> None:
         self.interceptors = Interceptors()
-        self._tried: set[Place] = set()
-        self._trees: dict[str, ast.Module] = {}
-        #: The lines in functions whose loops may be rolled.
-        self._rolling: set[tuple[str, int]] = set()
-        self._swaps: dict[types.FunctionType, tuple[CodeType, CodeType]] = {}
+        self._attempted: set[_CodeLocation] = set()
+        self._syntax_trees: dict[str, ast.Module] = {}
+        #: The file and line of each loop that is to be run by a `LoopDriver`.
+        self._driven_loops: set[tuple[str, int]] = set()
+        self._versions: dict[types.FunctionType, _CodeVersions] = {}
 
     def add(self, codes: Iterable[CodeType]) -> bool:
-        """Whether any of these functions was not rewritten before, and is now."""
-        found: dict[Place, tuple[CodeType, CodeType]] = {}
+        """Rewrites the functions that have these code objects. Returns whether that changed any function."""
+        compiled: dict[_CodeLocation, _CodeVersions] = {}
         for code in codes:
-            if _place(code) not in self._tried:
-                found |= {_place(plain): (plain, hooked) for plain, hooked in self._rewrite(code)}
-                self._tried.update(found, [_place(code)])
-        before = dict(self._swaps)
-        for function in _functions({name for _, name, _ in found}) if found else ():
-            pair = found.get(_place(function.__code__))
-            if pair and _outline(pair[0]) == _outline(function.__code__):  # or the file has changed since its import
-                self._swaps[function] = (function.__code__, pair[1])
-        return self._swaps != before
+            location = _CodeLocation.of(code)
+            if location in self._attempted:
+                continue
+            for versions in self._compile_versions(code):
+                compiled[_CodeLocation.of(versions.original)] = versions
+            self._attempted.update(compiled, [location])
+        if not compiled:
+            return False
+        before = dict(self._versions)
+        for function in _functions_named({location.name for location in compiled}):
+            match = compiled.get(_CodeLocation.of(function.__code__))
+            # The outlines differ if the file has changed since it was imported.
+            if match is not None and _outline(match.original) == _outline(function.__code__):
+                self._versions[function] = _CodeVersions(function.__code__, match.rewritten)
+        return self._versions != before
 
     def roll(self, callers: Sequence[tuple[CodeType, int]], is_test: bool) -> bool:
-        """Lets the next loop around a line become a Loop. False if none is left to try.
+        """Lets one more loop be captured, in order to get rid of a guard. Returns False if none is left to try.
 
-        A size that became a plain number needs only its function rewritten, as a loop over it then rolls by itself.
+        `callers` are the functions that were running at the guard, from the innermost, each with its line.
+        If the guard is a branch (`is_test`), the next loop around it is requested. If it specialized a size, it is
+        enough to give the function's loops a driver, since a driver captures a loop of dynamic length unasked.
         """
+        requested = self.interceptors.plans.requested
         for code, line in callers:
-            loops = [x for holder in self._holders(code) for x in ast.walk(holder) if isinstance(x, syntax.LOOPS)]
-            around = [x for x in reversed(loops) if x.lineno <= line <= (x.end_lineno or 0)] if is_test else []
-            sites = [
-                Site(code.co_filename, x.lineno, x.col_offset) for x in sorted(around, key=syntax.exits, reverse=True)
-            ]
-            new = next((site for site in sites if site not in self.interceptors.plans.chosen), None)
-            is_rewritten = all((code.co_filename, x.lineno) in self._rolling for x in loops)
-            if new or not (is_rewritten or is_test):
-                self.interceptors.plans.chosen.update([new] if new else [])
-                if not is_rewritten:
-                    self._rolling |= {(code.co_filename, x.lineno) for x in loops}
-                    self._tried.discard(_place(code))
-                    self.add([code])
+            loops = [loop for definition in self._definitions_around(code) for loop in _loops_in(definition)]
+            if is_test:
+                untried = [site for site in _sites_around(loops, code.co_filename, line) if site not in requested]
+                if untried:
+                    requested.add(untried[0])
+                    self._drive_loops(code, loops)
+                    return True
+            elif self._drive_loops(code, loops):
                 return True
         return False
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
+        """Inside the block, the functions run their rewritten code."""
         try:
-            for function, (_, hooked) in self._swaps.items():
-                function.__code__ = hooked
+            for function, versions in self._versions.items():
+                function.__code__ = versions.rewritten
             yield
         finally:
-            for function, (original, _) in self._swaps.items():
-                function.__code__ = original
-            self.interceptors.forget()
+            for function, versions in self._versions.items():
+                function.__code__ = versions.original
+            self.interceptors.clean_up()
 
-    def _holders(self, code: CodeType) -> list[ast.stmt]:
-        """The whole function or method around the code, as a comprehension is made anew at each call of that."""
+    def _drive_loops(self, code: CodeType, loops: Sequence[Any]) -> bool:
+        """Rewrites the function again, with a driver for its loops. Returns False if they all had one already."""
+        lines = {(code.co_filename, loop.lineno) for loop in loops}
+        if lines <= self._driven_loops:
+            return False
+        self._driven_loops |= lines
+        self._attempted.discard(_CodeLocation.of(code))
+        self.add([code])
+        return True
 
-        def around(statements: list[ast.stmt]) -> list[ast.stmt]:
-            return [each for each in statements if _first_line(each) <= code.co_firstlineno <= (each.end_lineno or 0)]
+    def _definitions_around(self, code: CodeType) -> list[ast.stmt]:
+        """The top-level statement that holds the code. Of a class, only the method that holds it is kept.
 
-        tree = self._tree(code.co_filename)
-        holders = [copy.copy(each) for each in around(tree.body)]
-        for holder in holders:
-            if isinstance(holder, ast.ClassDef):
-                holder.body = around(holder.body) or holder.body
-        return holders
+        A comprehension or a nested function cannot be rewritten alone, as each call of its parent makes it anew.
+        """
+        tree = self._syntax_tree(code.co_filename)
+        definitions = [copy.copy(statement) for statement in _statements_around(tree.body, code.co_firstlineno)]
+        for definition in definitions:
+            if isinstance(definition, ast.ClassDef):
+                definition.body = _statements_around(definition.body, code.co_firstlineno) or definition.body
+        return definitions
 
-    def _rewrite(self, code: CodeType) -> list[tuple[CodeType, CodeType]]:
-        holders, file = self._holders(code), code.co_filename
+    def _compile_versions(self, code: CodeType) -> list[_CodeVersions]:
+        """Compiles the definitions around the code, as they are and rewritten, and pairs up the functions in them."""
+        definitions = self._definitions_around(code)
+        original = _compile(definitions, like=code)
+        rewritten_definitions = [self._rewritten(definition, code.co_filename) for definition in definitions]
+        rewritten = self._insert_interceptors(_compile(rewritten_definitions, like=code))
+        pairs = zip(
+            sorted(_nested_code(original), key=_CodeLocation.of), sorted(_nested_code(rewritten), key=_CodeLocation.of)
+        )
+        versions = [_CodeVersions(*pair) for pair in pairs]
+        # The flag tells a function from the body of a module or a class.
+        return [version for version in versions if version.original.co_flags & inspect.CO_OPTIMIZED]
 
-        def hooked(holder: ast.stmt) -> ast.stmt:
-            rolls = any((file, x.lineno) in self._rolling for x in ast.walk(holder) if isinstance(x, syntax.LOOPS))
-            holder = copy.deepcopy(holder)
-            holder = syntax.Roller(file, _PLACEHOLDER, self.interceptors.sites).visit(holder) if rolls else holder
-            return _Transformer(rolls).visit(holder)
+    def _rewritten(self, definition: ast.stmt, file: str) -> ast.stmt:
+        drives_loops = any((file, loop.lineno) in self._driven_loops for loop in _loops_in(definition))
+        definition = copy.deepcopy(definition)
+        if drives_loops:
+            definition = syntax.LoopTransformer(file, _PLACEHOLDER, self.interceptors.sites).visit(definition)
+        return _InterceptorTransformer(drives_loops).visit(definition)
 
-        def compiled(statements: list[ast.stmt]) -> CodeType:
-            with warnings.catch_warnings(action="ignore"):
-                return compile(ast.Module(statements, []), code.co_filename, "exec", code.co_flags & _FUTURES, True)
-
-        versions = compiled(holders), self._with_hooks(compiled(list(map(hooked, holders))))
-        pairs = zip(*(sorted(_nested(version), key=_place) for version in versions))
-        return [pair for pair in pairs if pair[0].co_flags & inspect.CO_OPTIMIZED]
-
-    def _tree(self, file: str) -> ast.Module:
-        if file not in self._trees:
+    def _syntax_tree(self, file: str) -> ast.Module:
+        """The parsed file. It is empty if the source is missing or invalid, and nothing is rewritten then."""
+        if file not in self._syntax_trees:
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    self._trees[file] = ast.parse("".join(linecache.getlines(file)))
+                    self._syntax_trees[file] = ast.parse("".join(linecache.getlines(file)))
             except SyntaxError:
-                self._trees[file] = ast.Module([], [])
-        return self._trees[file]
+                self._syntax_trees[file] = ast.Module([], [])
+        return self._syntax_trees[file]
 
-    def _with_hooks(self, code: CodeType) -> CodeType:
-        def constant(value: object) -> object:
-            if isinstance(value, CodeType):
-                return self._with_hooks(value)
-            return self.interceptors if isinstance(value, str) and value == _PLACEHOLDER else value
-
-        return code.replace(co_consts=tuple(map(constant, code.co_consts)))
-
-
-def _functions(names: set[str]) -> list[types.FunctionType]:
-    kind = types.FunctionType
-    return [each for each in gc.get_objects() if type(each) is kind and each.__code__.co_name in names]
+    def _insert_interceptors(self, code: CodeType) -> CodeType:
+        """Replaces the placeholder among the constants of the code, and of all the code nested in it."""
+        constants = []
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                constant = self._insert_interceptors(constant)
+            elif isinstance(constant, str) and constant == _PLACEHOLDER:
+                constant = self.interceptors
+            constants.append(constant)
+        return code.replace(co_consts=tuple(constants))
 
 
-def _place(code: CodeType) -> Place:
-    return code.co_filename, code.co_name, code.co_firstlineno
+class _InterceptorTransformer(ast.NodeTransformer):
+    """Makes the changes that the module's docstring lists. `drives_loops` says that the loops have drivers."""
+
+    def __init__(self, drives_loops: bool) -> None:
+        self.drives_loops = drives_loops
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if not _is_interceptor(node.func):
+            node.func = _intercepted("lazy_callee" if self.drives_loops else "callee", node.func)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.slice, ast.Constant):
+            node.value = _intercepted("container", node.value)
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.ops[-1], ast.In | ast.NotIn):
+            node.comparators[-1] = _intercepted("container", node.comparators[-1])
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List):
+            return _intercepted("repeat_list", node.left, node.right)
+        return node
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        is_arithmetic = _is_arithmetic_comprehension(node)
+        self.generic_visit(node)
+        if self.drives_loops or not is_arithmetic:
+            return node
+        clause = node.generators[0]
+        clause.iter = _intercepted("arithmetic_items", clause.iter)
+        return _intercepted("arithmetic_result", node)
+
+
+def _intercepted(method_name: str, first: ast.expr, *others: ast.expr) -> ast.expr:
+    """A call of a method of the interceptors, at the source position of its first argument."""
+    interceptors = ast.copy_location(ast.Constant(_PLACEHOLDER), first)
+    method = ast.copy_location(ast.Attribute(interceptors, method_name, ast.Load()), first)
+    return ast.copy_location(ast.Call(method, [first, *others], []), first)
+
+
+def _is_interceptor(callee: ast.expr) -> bool:
+    if not isinstance(callee, ast.Attribute):
+        return False
+    return isinstance(callee.value, ast.Constant) and callee.value.value == _PLACEHOLDER
+
+
+def _is_arithmetic_comprehension(node: ast.ListComp) -> bool:
+    """Whether it has one plain `for`, and its element is arithmetic on the variable of that."""
+    clause = node.generators[0]
+    if len(node.generators) > 1 or clause.ifs or clause.is_async:
+        return False
+    parts = list(ast.walk(node.elt))
+    uses_variable = any(isinstance(part, ast.Name) and part.id == ast.unparse(clause.target) for part in parts)
+    return uses_variable and all(isinstance(part, _ARITHMETIC) for part in parts)
+
+
+def _loops_in(definition: ast.stmt) -> list[Any]:
+    """The loops and comprehensions under a node, with the outer ones first."""
+    return [node for node in ast.walk(definition) if isinstance(node, syntax.LOOPS)]
+
+
+def _sites_around(loops: Sequence[Any], file: str, line: int) -> list[LoopSite]:
+    """The loops that hold the line, in the order to try them: those that can exit early first, and inner ones first."""
+    around = [loop for loop in reversed(loops) if loop.lineno <= line <= (loop.end_lineno or 0)]
+    around.sort(key=syntax.can_exit_early, reverse=True)
+    return [LoopSite(file, loop.lineno, loop.col_offset) for loop in around]
+
+
+def _statements_around(statements: Sequence[ast.stmt], line: int) -> list[ast.stmt]:
+    return [statement for statement in statements if _first_line(statement) <= line <= (statement.end_lineno or 0)]
 
 
 def _first_line(statement: ast.stmt) -> int:
-    return min(each.lineno for each in [statement, *getattr(statement, "decorator_list", [])])
+    """The line on which a statement begins, counting its decorators, as `co_firstlineno` does."""
+    decorators = getattr(statement, "decorator_list", [])
+    return min(node.lineno for node in [statement, *decorators])
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _compile(statements: list[ast.stmt], like: CodeType) -> CodeType:
+    """Compiles the statements as a module, with the file name and the `__future__` flags of the code `like`."""
+    module = ast.Module(statements, [])
+    with warnings.catch_warnings(action="ignore"):
+        return compile(module, like.co_filename, "exec", like.co_flags & _FUTURE_FLAGS, dont_inherit=True)
+
+
+def _functions_named(names: set[str]) -> list[types.FunctionType]:
+    """All the functions whose code has one of these names. A code object does not know its functions."""
+    function_type = types.FunctionType  # looked up once, as the heap may have millions of objects
+    return [item for item in gc.get_objects() if type(item) is function_type and item.__code__.co_name in names]
+
+
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from _nested_code(constant)
 
 
 def _outline(code: CodeType) -> tuple[object, ...]:
-    constants = [each for each in code.co_consts if not isinstance(each, CodeType)]
+    """The names and constants of the code, by which two compilations are taken to be of the same source."""
+    constants = [constant for constant in code.co_consts if not isinstance(constant, CodeType)]
     return code.co_names, code.co_varnames, code.co_freevars, constants

@@ -1,28 +1,48 @@
-"""Arithmetic on size expressions, with Python's semantics and in a canonical form.
+"""Arithmetic on size expressions that simplifies as it goes. Most modules import it as `sym`.
 
-Integers are kept as polynomials, so that `(h + 2 - 3) // 1 + 1` is `h` and a reshape's -1 cancels.
+A model computes the same size in many ways, and the tracer has to see that two sizes are equal, or it would emit
+needless guards and nodes. So each function here returns its result in a canonical form:
+
+    add(floordiv(sub(add(h, 2), 3), 1), 1)       # h: a padded 3x3 convolution keeps the height
+    ceildiv(ceildiv(h, 2), 2)                    # (h + 3) // 4, the same object as ceildiv(h, 4)
+    floordiv(product([6, h, w]), mul(2, h))      # 3 * w: the -1 of a reshape cancels
+    floor(mul(h, 0.5))                           # h // 2
+    gt(h, 0)                                     # True, if the axis is at least 1
+
+Every function accepts plain numbers as well as expressions, and keeps these things true:
+
+- The result has the value that Python gives, for all sizes within the bounds of the axes at which Python gives one.
+- Constants give a constant.
+- Integer sums and products are polynomials in canonical form (see `polynomial`).
+- Float arithmetic is not reordered, since that would change how it rounds. It is turned into integer arithmetic
+  only where no step but the last can round (see `_as_ratio`).
+
+The form is not complete: two expressions can be equal at every size and still be different objects.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
+from typing import NamedTuple
 
+from torchferry.shapes import polynomial
 from torchferry.shapes.expr import OPERATIONS, Expr, Sym, kind_of, make
+from torchferry.shapes.intervals import bounds
 
-Monomial = tuple[Expr, ...]
-Polynomial = dict[Monomial, int]
-UNBOUNDED = (-math.inf, math.inf)
+#: Integer powers up to this are multiplied out. The polynomials of higher ones grow too large.
+_MAX_EXPANDED_POWER = 4
+#: A float constant counts as a fraction up to this denominator. So 0.75 is 3/4, but 0.1, which is rounded, is not 1/10.
+_MAX_DENOMINATOR = 1024
 
 
-def _known(*values: Sym) -> bool:
+def _constant(*values: Sym) -> bool:
     return not any(isinstance(value, Expr) for value in values)
 
 
-def _is(value: Sym, op: str) -> bool:
+def _has_op(value: Sym, op: str) -> bool:
     return isinstance(value, Expr) and value.op == op
 
 
@@ -30,64 +50,47 @@ def _any_float(*values: Sym) -> bool:
     return float in map(kind_of, values)
 
 
-def _polynomial(value: Sym) -> Polynomial:
-    if not isinstance(value, Expr):
-        return {(): int(value)} if value else {}
-    if value.op == "add":
-        return {monomial: c for term in value.args for monomial, c in _polynomial(term).items()}
-    if value.op == "mul":
-        scaled = not isinstance(value.args[0], Expr)
-        return {value.args[scaled:]: value.args[0] if scaled else 1}
-    return {(where(value, 1, 0) if value.kind is bool else value,): 1}
+def _to_int(x: Sym) -> Sym:
+    """Turns a bool into 1 or 0, and leaves an integer as it is."""
+    return add(x, 0)
 
 
-def _order(monomial: Monomial) -> tuple[int, list[int]]:
-    return -len(monomial), [atom.serial for atom in monomial]
+def _canonical_order(x: Sym, y: Sym) -> list[Sym]:
+    """Sorts the operands of a commutative operation: the older expression first, and a constant last."""
+    return sorted([x, y], key=lambda value: value.serial if isinstance(value, Expr) else math.inf)
 
 
-def _monomial(atoms: Iterable[Expr]) -> Monomial:
-    return tuple(sorted(atoms, key=lambda atom: atom.serial))
+# Sums and products
 
 
-def _expression(polynomial: Polynomial) -> Sym:
-    terms = []
-    for monomial in sorted(polynomial, key=_order):
-        if c := polynomial[monomial]:
-            factors = monomial if c == 1 and monomial else (c, *monomial)
-            terms.append(factors[0] if len(factors) == 1 else make("mul", int, *factors))
-    return make("add", int, *terms) if len(terms) > 1 else terms[0] if terms else 0
+def add(x: Sym, y: Sym) -> Sym:
+    if _constant(x, y):
+        return x + y
+    if _any_float(x, y):
+        return make("add", float, to_float(x), to_float(y))
+    terms = polynomial.add(polynomial.from_expression(x), polynomial.from_expression(y))
+    return polynomial.to_expression(terms)
 
 
-def add(a: Sym, b: Sym) -> Sym:
-    if _known(a, b):
-        return a + b
-    if _any_float(a, b):
-        return make("add", float, to_float(a), to_float(b))
-    result = _polynomial(a)
-    for monomial, c in _polynomial(b).items():
-        result[monomial] = result.get(monomial, 0) + c
-    return _expression(result)
+def mul(x: Sym, y: Sym) -> Sym:
+    if _constant(x, y):
+        return x * y
+    if _any_float(x, y):
+        if y == 1:
+            return to_float(x)
+        if x == 1:
+            return to_float(y)
+        return make("mul", float, to_float(x), to_float(y))
+    terms = polynomial.multiply(polynomial.from_expression(x), polynomial.from_expression(y))
+    return polynomial.to_expression(terms)
 
 
-def mul(a: Sym, b: Sym) -> Sym:
-    if _known(a, b):
-        return a * b
-    if _any_float(a, b):
-        return to_float(a if b == 1 else b) if 1 in (a, b) else make("mul", float, to_float(a), to_float(b))
-    result: Polynomial = {}
-    for left, c in _polynomial(a).items():
-        for right, d in _polynomial(b).items():
-            monomial = _monomial(left + right)
-            result[monomial] = result.get(monomial, 0) + c * d
-    return _expression(result)
+def neg(x: Sym) -> Sym:
+    return mul(-1, x)
 
 
-def neg(a: Sym) -> Sym:
-    return mul(-1, a)
-
-
-def sub(a: Sym, b: Sym) -> Sym:
-    return add(a, neg(b))
+def sub(x: Sym, y: Sym) -> Sym:
+    return add(x, neg(y))
 
 
 def total(*values: Sym) -> Sym:
@@ -98,251 +101,360 @@ def product(values: Iterable[Sym]) -> Sym:
     return functools.reduce(mul, values, 1)
 
 
-def _exact_quotient(a: Sym, b: Sym) -> Sym | None:
-    """Polynomial long division; None where it leaves a remainder."""
-    divisor, quotient = _polynomial(b), 0
-    lead = min(divisor, key=_order)
-    while rest := _polynomial(a):
-        top = min(rest, key=_order)
-        if rest[top] % divisor[lead] or Counter(lead) - Counter(top):
+# Integer division
+
+
+def floordiv(x: Sym, y: Sym) -> Sym:
+    if _constant(x, y):
+        return x // y
+    if _any_float(x, y):
+        ratio = _as_ratio(div(x, y))
+        if ratio is None:
+            return make("floordiv", float, to_float(x), to_float(y))
+        return to_float(floordiv(ratio.numerator, ratio.denominator))
+    if isinstance(y, Expr):
+        quotient = _exact_quotient(x, y)
+        return make("floordiv", int, x, y) if quotient is None else quotient
+    if y < 0:
+        return floordiv(neg(x), -y)
+    return _floordiv_by_constant(x, y)
+
+
+def _floordiv_by_constant(x: Expr, divisor: int) -> Sym:
+    """Rewrites `x // divisor` as `quotient + (remainder + offset) // divisor`, in lowest terms.
+
+    For example, `(8 * w + 2 * h + 7) // 4` becomes `2 * w + 1 + (h + 1) // 2`.
+    """
+    terms = polynomial.from_expression(x)
+    whole_part, offset = divmod(terms.pop(polynomial.CONSTANT, 0), divisor)
+    quotient_terms = {polynomial.CONSTANT: whole_part}
+    remainder_terms = {}
+    for monomial, coefficient in terms.items():
+        if coefficient % divisor == 0:
+            quotient_terms[monomial] = coefficient // divisor
+        else:
+            remainder_terms[monomial] = coefficient
+    if not remainder_terms:
+        return polynomial.to_expression(quotient_terms)
+
+    # The common factor need not divide the offset: what is lost of it is too small to reach the next multiple.
+    common = math.gcd(divisor, *remainder_terms.values())
+    divisor //= common
+    offset //= common
+    remainder = polynomial.to_expression(
+        {monomial: coefficient // common for monomial, coefficient in remainder_terms.items()}
+    )
+
+    quotient = polynomial.to_expression(quotient_terms)
+    if _has_op(remainder, "floordiv") and _constant(remainder.args[1]):
+        # (inner // step + offset) // divisor is (inner + offset * step) // (divisor * step).
+        inner, step = remainder.args
+        return add(quotient, floordiv(add(inner, offset * step), divisor * step))
+    return add(quotient, make("floordiv", int, add(remainder, offset), divisor))
+
+
+def ceildiv(x: Sym, y: Sym) -> Sym:
+    """Divides integers and rounds up. `y` must be positive."""
+    return floordiv(total(x, y, -1), y)
+
+
+def mod(x: Sym, y: Sym) -> Sym:
+    if _constant(x, y):
+        return x % y
+    if _any_float(x, y):
+        return make("mod", float, to_float(x), to_float(y))
+    if _exact_quotient(x, y) is not None:
+        return 0
+    if _constant(y):
+        x = _without_multiples_of(y, x)
+        if _constant(x):
+            return x % y
+    return make("mod", int, x, y)
+
+
+def _without_multiples_of(divisor: int, x: Sym) -> Sym:
+    terms = polynomial.from_expression(x)
+    return polynomial.to_expression(
+        {monomial: coefficient for monomial, coefficient in terms.items() if coefficient % divisor}
+    )
+
+
+def _exact_quotient(dividend: Sym, divisor: Sym) -> Sym | None:
+    """Does polynomial long division. Returns None if that leaves a remainder."""
+    divisor_terms = polynomial.from_expression(divisor)
+    quotient = 0
+    while remainder_terms := polynomial.from_expression(dividend):
+        leading = polynomial.divide_leading_terms(remainder_terms, divisor_terms)
+        if leading is None:
             return None
-        step = _expression({_monomial((Counter(top) - Counter(lead)).elements()): rest[top] // divisor[lead]})
-        quotient, a = add(quotient, step), sub(a, mul(step, b))
+        term = polynomial.to_expression(leading)
+        quotient = add(quotient, term)
+        dividend = sub(dividend, mul(term, divisor))
     return quotient
 
 
-def floordiv(a: Sym, b: Sym) -> Sym:
-    if _known(a, b):
-        return a // b
-    if _any_float(a, b):
-        exact = _ratio(div(a, b))
-        return to_float(floordiv(*exact)) if exact else make("floordiv", float, to_float(a), to_float(b))
-    if isinstance(b, Expr):
-        exact = _exact_quotient(a, b)
-        return make("floordiv", int, a, b) if exact is None else exact
-    if b < 0:
-        return floordiv(neg(a), -b)
-    terms = _polynomial(a)
-    whole = {monomial: c // b for monomial, c in terms.items() if c % b == 0 or not monomial}
-    rest = {monomial: c - b * whole.get(monomial, 0) for monomial, c in terms.items()}
-    offset = rest.pop((), 0)
-    common = math.gcd(b, *rest.values())
-    inner, offset, b = _expression({m: c // common for m, c in rest.items()}), offset // common, b // common
-    if inner == 0:
-        return _expression(whole)
-    if _is(inner, "floordiv") and _known(step := inner.args[1]):
-        return add(_expression(whole), floordiv(add(inner.args[0], offset * step), b * step))
-    return add(_expression(whole), make("floordiv", int, add(inner, offset), b))
+# Floats, and the way back to integers
 
 
-def ceildiv(a: Sym, b: Sym) -> Sym:
-    """For a positive divisor."""
-    return floordiv(total(a, b, -1), b)
+def to_float(x: Sym) -> Sym:
+    if _constant(x):
+        return float(x)
+    if x.kind is float:
+        return x
+    return make("float", float, _to_int(x))
 
 
-def mod(a: Sym, b: Sym) -> Sym:
-    if _known(a, b):
-        return a % b
-    if _any_float(a, b):
-        return make("mod", float, to_float(a), to_float(b))
-    if _exact_quotient(a, b) is not None:
-        return 0
-    if _known(b) and _known(a := _expression({m: c for m, c in _polynomial(a).items() if c % b})):
-        return a % b
-    return make("mod", int, a, b)
+def div(x: Sym, y: Sym) -> Sym:
+    """Python's `/`, which always gives a float."""
+    if _constant(x, y):
+        return x / y
+    if y == 1:
+        return to_float(x)
+    return make("div", float, to_float(x), to_float(y))
 
 
-def to_float(a: Sym) -> Sym:
-    if _known(a):
-        return float(a)
-    return a if a.kind is float else make("float", float, add(a, 0))
+def power(x: Sym, y: Sym) -> Sym:
+    if _constant(x, y):
+        return x**y
+    if kind_of(x) is int and type(y) is int and 0 <= y <= _MAX_EXPANDED_POWER:
+        return product([x] * y)
+    if y == 0.5:
+        return function("sqrt", x)
+
+    result = make("pow", float, to_float(x), to_float(y))
+    # In Python, a power of integers is an integer unless the exponent is negative.
+    lowest_exponent, _ = bounds(y)
+    if _any_float(x, y) or lowest_exponent < 0:
+        return result
+    return rounded(result)
 
 
-def div(a: Sym, b: Sym) -> Sym:
-    return a / b if _known(a, b) else to_float(a) if b == 1 else make("div", float, to_float(a), to_float(b))
+def function(name: str, x: Sym) -> Sym:
+    """Applies one of the float functions in `OPERATIONS`, such as "sqrt" or "log"."""
+    if _constant(x):
+        return float(OPERATIONS[name](x))
+    return make(name, float, to_float(x))
 
 
-def power(a: Sym, b: Sym) -> Sym:
-    if _known(a, b):
-        return a**b
-    if kind_of(a) is int and type(b) is int and 0 <= b <= 4:
-        return product([a] * b)
-    result = function("sqrt", a) if b == 0.5 else make("pow", float, to_float(a), to_float(b))
-    return result if _any_float(a, b) or bounds(b)[0] < 0 else rounded(result)
+class _Ratio(NamedTuple):
+    """A float as the quotient of two integers. The denominator is positive."""
+
+    numerator: Sym
+    denominator: Sym
 
 
-def function(name: str, a: Sym) -> Sym:
-    """One of the float functions in `OPERATIONS`."""
-    return float(OPERATIONS[name](a)) if _known(a) else make(name, float, to_float(a))
+def _as_ratio(x: Sym, is_last_step: bool = True) -> _Ratio | None:
+    """Returns integers whose quotient is the float `x`, or None if a step before the last one can round.
 
-
-def _ratio(a: Sym, last: bool = True) -> tuple[Sym, Sym] | None:
-    """Integers whose quotient is the float `a`, if no step before the last one can round."""
-    if _known(a):
-        exact = Fraction(a) if math.isfinite(a) else None
-        return (exact.numerator, exact.denominator) if exact is not None and exact.denominator <= 1024 else None
-    if a.op == "float":
-        return a.args[0], 1
-    if a.op not in ("add", "mul", "div"):
+    `h * 0.75` is `3 * h / 4`, and `h / 3` qualifies too. `h / 3 * 3` does not, since the division rounds first.
+    """
+    if _constant(x):
+        return _constant_as_ratio(x)
+    if x.op == "float":
+        return _Ratio(x.args[0], 1)
+    if x.op not in ("add", "mul", "div"):
         return None
-    left, right = (_ratio(arg, last=False) for arg in a.args)
+    left = _as_ratio(x.args[0], is_last_step=False)
+    right = _as_ratio(x.args[1], is_last_step=False)
     if left is None or right is None:
         return None
-    if a.op == "add":
-        return add(mul(left[0], right[1]), mul(right[0], left[1])), mul(left[1], right[1])
-    if a.op == "mul":
-        return mul(left[0], right[0]), mul(left[1], right[1])
-    below = mul(left[1], right[0])
-    power_of_two = _known(below) and below > 0 and below.bit_count() == 1
-    return (mul(left[0], right[1]), below) if power_of_two or (last and bounds(below)[0] > 0) else None
+
+    if x.op == "add":
+        numerator = add(mul(left.numerator, right.denominator), mul(right.numerator, left.denominator))
+        return _Ratio(numerator, mul(left.denominator, right.denominator))
+    if x.op == "mul":
+        return _Ratio(mul(left.numerator, right.numerator), mul(left.denominator, right.denominator))
+
+    denominator = mul(left.denominator, right.numerator)
+    is_power_of_two = _constant(denominator) and denominator > 0 and denominator.bit_count() == 1
+    if is_power_of_two or (is_last_step and bounds(denominator)[0] > 0):
+        return _Ratio(mul(left.numerator, right.denominator), denominator)
+    return None
 
 
-def floor(a: Sym) -> Sym:
-    if _known(a) or a.kind is not float:
-        return math.floor(a) if _known(a) else add(a, 0)
-    return floordiv(*ratio) if (ratio := _ratio(a)) else make("floor", int, a)
+def _constant_as_ratio(x: float) -> _Ratio | None:
+    if not math.isfinite(x):
+        return None
+    fraction = Fraction(x)
+    if fraction.denominator > _MAX_DENOMINATOR:
+        return None
+    return _Ratio(fraction.numerator, fraction.denominator)
 
 
-def ceil(a: Sym) -> Sym:
-    if _known(a) or a.kind is not float:
-        return math.ceil(a) if _known(a) else add(a, 0)
-    return ceildiv(*ratio) if (ratio := _ratio(a)) else make("ceil", int, a)
+def _round_with(op: str, divide: Callable[[Sym, Sym], Sym], x: Expr) -> Sym:
+    """Rounds an expression by the integer division `divide` where it is a ratio, and by `op` otherwise."""
+    if x.kind is not float:
+        return _to_int(x)
+    ratio = _as_ratio(x)
+    if ratio is None:
+        return make(op, int, x)
+    return divide(ratio.numerator, ratio.denominator)
 
 
-def trunc(a: Sym) -> Sym:
-    if _known(a) or a.kind is not float:
-        return math.trunc(a) if _known(a) else add(a, 0)
-    if ratio := _ratio(a):
-        exact = _exact_quotient(*ratio)
-        if exact is not None or bounds(ratio[0])[0] >= 0:
-            return floordiv(*ratio)
-    return make("trunc", int, a)
+def floor(x: Sym) -> Sym:
+    if _constant(x):
+        return math.floor(x)
+    return _round_with("floor", floordiv, x)
 
 
-def rounded(a: Sym) -> Sym:
-    if _known(a):
-        return round(a)
-    return floor(a) if a.kind is not float or a.op == "float" else make("round", int, a)
+def ceil(x: Sym) -> Sym:
+    if _constant(x):
+        return math.ceil(x)
+    return _round_with("ceil", ceildiv, x)
 
 
-def _extreme(op: str, a: Sym, b: Sym) -> Sym:
-    if _any_float(a, b):
-        a, b = to_float(a), to_float(b)
-    if a == b or le(a, b) is True:
-        return a if op == "min" else b
-    if le(b, a) is True:
-        return b if op == "min" else a
-    for outer, other in (a, b), (b, a):
-        if _is(outer, op) and other in outer.args:
-            return outer
-    return make(op, kind_of(a), *_sorted(a, b))
+def trunc(x: Sym) -> Sym:
+    """Python's `int(x)`. It equals `floor` where `x` is whole or cannot be negative."""
+    if _constant(x):
+        return math.trunc(x)
+    if x.kind is not float:
+        return _to_int(x)
+    ratio = _as_ratio(x)
+    if ratio is not None:
+        quotient = _exact_quotient(ratio.numerator, ratio.denominator)
+        if quotient is not None or bounds(ratio.numerator)[0] >= 0:
+            return floordiv(ratio.numerator, ratio.denominator)
+    return make("trunc", int, x)
 
 
-minimum = functools.partial(_extreme, "min")
-maximum = functools.partial(_extreme, "max")
+def rounded(x: Sym) -> Sym:
+    """Python's `round(x)`, which takes a half to the even neighbor."""
+    if _constant(x):
+        return round(x)
+    is_whole = x.kind is not float or x.op == "float"
+    if is_whole:
+        return floor(x)
+    return make("round", int, x)
 
 
-def absolute(a: Sym) -> Sym:
-    return maximum(a, neg(a))
+# Minimum and maximum
 
 
-def _sorted(a: Sym, b: Sym) -> list[Sym]:
-    return sorted([a, b], key=lambda value: value.serial if isinstance(value, Expr) else math.inf)
+def minimum(x: Sym, y: Sym) -> Sym:
+    return _min_or_max("min", x, y)
 
 
-def _compare(op: str, a: Sym, b: Sym) -> Sym:
-    if _known(a, b):
-        return bool(OPERATIONS[op](a, b))
-    if _any_float(a, b):
-        return make(op, bool, to_float(a), to_float(b))
-    low, high = bounds(sub(a, b))
-    always, never = {"eq": (low == high == 0, low > 0 or high < 0), "lt": (high < 0, low >= 0)}[op]
-    return always if always or never else make(op, bool, add(a, 0), add(b, 0))
+def maximum(x: Sym, y: Sym) -> Sym:
+    return _min_or_max("max", x, y)
 
 
-def eq(a: Sym, b: Sym) -> Sym:
-    return _compare("eq", *_sorted(a, b))
+def absolute(x: Sym) -> Sym:
+    return maximum(x, neg(x))
 
 
-def lt(a: Sym, b: Sym) -> Sym:
-    return _compare("lt", a, b)
+def _min_or_max(op: str, x: Sym, y: Sym) -> Sym:
+    if _any_float(x, y):
+        x = to_float(x)
+        y = to_float(y)
+    if x == y or le(x, y) is True:
+        return x if op == "min" else y
+    if le(y, x) is True:
+        return y if op == "min" else x
+    # min(min(h, w), w) is min(h, w).
+    if _has_op(x, op) and y in x.args:
+        return x
+    if _has_op(y, op) and x in y.args:
+        return y
+    return make(op, kind_of(x), *_canonical_order(x, y))
 
 
-def le(a: Sym, b: Sym) -> Sym:
-    return _compare("le", a, b) if _any_float(a, b) else negate(lt(b, a))
+# Comparisons. Integers use only "eq" and "lt". Floats need "le" too, since `not y < x` holds for NaN.
 
 
-def ge(a: Sym, b: Sym) -> Sym:
-    return le(b, a) if _any_float(a, b) else negate(lt(a, b))
+def eq(x: Sym, y: Sym) -> Sym:
+    return _compare("eq", *_canonical_order(x, y))
 
 
-def gt(a: Sym, b: Sym) -> Sym:
-    return lt(b, a)
+def ne(x: Sym, y: Sym) -> Sym:
+    return negate(eq(x, y))
 
 
-def ne(a: Sym, b: Sym) -> Sym:
-    return negate(eq(a, b))
+def lt(x: Sym, y: Sym) -> Sym:
+    return _compare("lt", x, y)
 
 
-def negate(a: Sym) -> Sym:
-    return not a if _known(a) else a.args[0] if a.op == "not" else make("not", bool, a)
+def gt(x: Sym, y: Sym) -> Sym:
+    return lt(y, x)
 
 
-def _connect(op: str, neutral: bool, *values: Sym) -> Sym:
-    flat = [part for value in values for part in (value.args if _is(value, op) else [value])]
-    open_ = list(dict.fromkeys(part for part in flat if isinstance(part, Expr)))
-    if any(_known(part) and bool(part) != neutral for part in flat) or not set(open_).isdisjoint(map(negate, open_)):
+def le(x: Sym, y: Sym) -> Sym:
+    if _any_float(x, y):
+        return _compare("le", x, y)
+    return negate(lt(y, x))
+
+
+def ge(x: Sym, y: Sym) -> Sym:
+    return le(y, x)
+
+
+def _compare(op: str, x: Sym, y: Sym) -> Sym:
+    """Returns a plain bool for constants, and for integers where the bounds of `x - y` decide the outcome."""
+    if _constant(x, y):
+        return bool(OPERATIONS[op](x, y))
+    if _any_float(x, y):
+        return make(op, bool, to_float(x), to_float(y))
+
+    low, high = bounds(sub(x, y))
+    if op == "eq":
+        always = low == high == 0
+        never = low > 0 or high < 0
+    else:
+        always = high < 0
+        never = low >= 0
+    if always or never:
+        return always
+    return make(op, bool, _to_int(x), _to_int(y))
+
+
+# Logic
+
+
+def negate(condition: Sym) -> Sym:
+    if _constant(condition):
+        return not condition
+    if condition.op == "not":
+        return condition.args[0]
+    return make("not", bool, condition)
+
+
+def all_of(*conditions: Sym) -> Sym:
+    return _and_or("and", conditions, neutral=True)
+
+
+def any_of(*conditions: Sym) -> Sym:
+    return _and_or("or", conditions, neutral=False)
+
+
+def _and_or(op: str, conditions: Iterable[Sym], neutral: bool) -> Sym:
+    """Builds a flat "and" or "or" with no repeats. `neutral` is the constant that has no effect on it."""
+    operands = []
+    for condition in conditions:
+        if _has_op(condition, op):
+            operands.extend(condition.args)
+        else:
+            operands.append(condition)
+    if any(_constant(operand) and bool(operand) != neutral for operand in operands):
         return not neutral
-    return make(op, bool, *open_) if len(open_) > 1 else open_[0] if open_ else neutral
+
+    undecided = list(dict.fromkeys(operand for operand in operands if isinstance(operand, Expr)))
+    has_opposites = not set(undecided).isdisjoint(map(negate, undecided))
+    if has_opposites:
+        return not neutral
+    if not undecided:
+        return neutral
+    if len(undecided) == 1:
+        return undecided[0]
+    return make(op, bool, *undecided)
 
 
-all_of = functools.partial(_connect, "and", True)
-any_of = functools.partial(_connect, "or", False)
-
-
-def where(test: Sym, a: Sym, b: Sym) -> Sym:
-    if _known(test) or a == b:
-        return a if test else b
-    if kind_of(a) is kind_of(b) is bool:
-        return any_of(all_of(test, a), all_of(negate(test), b))
-    return make("where", float, test, to_float(a), to_float(b)) if _any_float(a, b) else make("where", int, test, a, b)
-
-
-def bounds(value: Sym) -> tuple[float, float]:
-    """An interval that holds the integer for every input. It need not be tight."""
-    if not isinstance(value, Expr):
-        return value, value
-    if value.bounds is None:
-        value.bounds = _bounds(value) if value.kind is int else UNBOUNDED
-    return value.bounds
-
-
-def _bounds(value: Expr) -> tuple[float, float]:
-    if value.op == "axis":
-        return value.args[1], value.args[2]
-    if value.op in ("dim", "item"):
-        return (0, math.inf) if value.op == "dim" else UNBOUNDED
-    lows, highs = zip(*map(bounds, value.args))
-    match value.op:
-        case "add":
-            return sum(lows), sum(highs)
-        case "mul":
-            ends = [1.0]
-            for low, high in zip(lows, highs):
-                corners = [a * b if a and b else 0 for a in ends for b in (low, high)]
-                ends = [min(corners), max(corners)]
-            return ends[0], ends[1]
-        case "floordiv" if lows[1] == highs[1] > 0:
-            low, high = (end // lows[1] if math.isfinite(end) else end for end in (lows[0], highs[0]))
-            return low, high
-        case "floordiv" if min(lows) >= 0:
-            return 0, highs[0]
-        case "mod" if lows[1] >= 0:
-            return 0, highs[1] - 1
-        case "min":
-            return min(lows), min(highs)
-        case "max":
-            return max(lows), max(highs)
-        case "where":
-            return min(lows[1:]), max(highs[1:])
-    return UNBOUNDED
+def where(condition: Sym, x: Sym, y: Sym) -> Sym:
+    """Python's `x if condition else y`."""
+    if _constant(condition):
+        return x if condition else y
+    if x == y:
+        return x
+    if kind_of(x) is bool and kind_of(y) is bool:
+        return any_of(all_of(condition, x), all_of(negate(condition), y))
+    if _any_float(x, y):
+        return make("where", float, condition, to_float(x), to_float(y))
+    return make("where", int, condition, x, y)

@@ -1,7 +1,19 @@
-"""Expressions on the sizes of dynamic axes, and their evaluation on many sizes at once.
+"""Expressions on the sizes of dynamic axes, and how to evaluate, store and print them.
 
-Equal expressions are one object, so `==` on them is a cheap test for "the same for every input".
-A value that is known is always a plain Python number, never an `Expr`.
+A trace runs at one size, but the file must work at all of them. So every size in a trace is kept as a formula on
+the input axes. After a convolution of stride 2, the height is:
+
+    height = algebra.ceildiv(axis("h"), 2)
+    to_text(height)                                  # "(h + 1) // 2"
+    to_json(height)                                  # ["floordiv", ["add", "h", 1], 2]
+    Evaluator({"h": 7})(height)                      # 4
+    Evaluator({"h": np.array([7, 8, 9])})(height)    # array([4, 4, 5])
+
+This module keeps two things true:
+
+- Expressions are interned: those of the same structure are one object. So `==` is a cheap test, and where it holds,
+  the two are equal for every input. The reverse does not hold, although `algebra` makes it hold often.
+- A constant is always a plain Python number, never an `Expr`.
 """
 
 from __future__ import annotations
@@ -10,25 +22,33 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 
 class Expr:
-    """An operation on numbers and other expressions, or an atom.
+    """An atom, or an operation on numbers and other expressions. Only `make` creates one.
 
-    The atoms are `axis` (name, lowest, highest), `dim` (tensor, axis) for a size that follows no known
-    formula, and `item` (tensor). The last two make an expression *opaque*: only a run gives its value.
+    There are three atoms, with these `args`:
+
+    - `axis` (name, lowest, highest) is the size of a dynamic input axis.
+    - `dim` (tensor, axis) is an unbacked size: one that follows no known formula.
+    - `item` (tensor) is the value of a tensor with one element.
     """
 
     __slots__ = ("__weakref__", "args", "bounds", "data_dependent", "kind", "op", "serial")
 
+    #: One of `ATOMS`, or a key of `OPERATIONS`.
     op: str
     args: tuple[Any, ...]
+    #: The Python type of its value: int, float or bool.
     kind: type
+    #: Whether it contains a `dim` or an `item`, so that only a run of the model gives its value.
     data_dependent: bool
+    #: Counts up in the order of creation. `algebra` sorts the operands of commutative operations by it.
     serial: int
+    #: The cache of `intervals.bounds`.
     bounds: tuple[float, float] | None
 
     def __repr__(self) -> str:
@@ -44,16 +64,26 @@ _serials = itertools.count()
 
 
 def make(op: str, kind: type, *args: Any) -> Expr:
-    """The expression as given. `algebra` has the constructors that simplify."""
+    """Returns the interned expression exactly as given. `algebra` has the constructors that simplify."""
+    # The types are part of the key, because 1, 1.0 and True are equal in Python.
     key = (op, kind, args, tuple(map(type, args)))
-    if (found := _interned.get(key)) is None:
-        found = _interned[key] = Expr()
-        found.op, found.kind, found.args, found.serial, found.bounds = op, kind, args, next(_serials), None
-        found.data_dependent = op in ("dim", "item") or any(map(is_data_dependent, args))
-    return found
+    existing = _interned.get(key)
+    if existing is not None:
+        return existing
+
+    created = Expr()
+    created.op = op
+    created.kind = kind
+    created.args = args
+    created.serial = next(_serials)
+    created.bounds = None
+    created.data_dependent = op in ("dim", "item") or any(map(is_data_dependent, args))
+    _interned[key] = created
+    return created
 
 
 def axis(name: str, lowest: int = 1, highest: float = float("inf")) -> Expr:
+    """Returns the atom for a dynamic input axis. Both bounds are inclusive."""
     return make("axis", int, name, lowest, highest)
 
 
@@ -62,35 +92,41 @@ def is_data_dependent(value: Sym) -> bool:
 
 
 def kind_of(value: Sym) -> type:
+    """Returns the Python type of a constant, or of an expression's value."""
     return value.kind if isinstance(value, Expr) else type(value)
 
 
 def subexpressions(*roots: Sym) -> Iterator[Sym]:
-    """Every distinct subexpression and number."""
-    seen, pending = set(), list(roots)
+    """Yields each distinct expression and number within the roots, the roots included. Atoms are not entered."""
+    seen = set()
+    pending = list(roots)
     while pending:
-        if (part := pending.pop()) not in seen:
-            seen.add(part)
-            yield part
-            if isinstance(part, Expr) and part.op not in ATOMS:
-                pending += part.args
+        part = pending.pop()
+        if part in seen:
+            continue
+        seen.add(part)
+        yield part
+        if isinstance(part, Expr) and part.op not in ATOMS:
+            pending += part.args
 
 
 def axis_names(*roots: Sym) -> set[str]:
+    """Returns the names of the input axes that occur in the roots."""
     return {part.args[0] for part in subexpressions(*roots) if isinstance(part, Expr) and part.op == "axis"}
 
 
-def _all_of(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda *args: functools.reduce(function, args)
+def _variadic(binary: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *args: functools.reduce(binary, args)
 
 
-def _whole(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda x: np.asarray(function(np.asarray(x, np.float64))).astype(np.int64)
+def _returning_int(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda x: np.asarray(rounding(np.asarray(x, np.float64))).astype(np.int64)
 
 
+#: What each operation computes, on numbers or on arrays of them. Files store these names in their metadata.
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    "add": _all_of(np.add),
-    "mul": _all_of(np.multiply),
+    "add": _variadic(np.add),
+    "mul": _variadic(np.multiply),
     "floordiv": np.floor_divide,
     "mod": np.mod,
     "div": np.true_divide,
@@ -98,10 +134,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "min": np.minimum,
     "max": np.maximum,
     "float": lambda x: np.asarray(x, np.float64),
-    "floor": _whole(np.floor),
-    "ceil": _whole(np.ceil),
-    "trunc": _whole(np.trunc),
-    "round": _whole(np.rint),
+    "floor": _returning_int(np.floor),
+    "ceil": _returning_int(np.ceil),
+    "trunc": _returning_int(np.trunc),
+    "round": _returning_int(np.rint),
     "sqrt": np.sqrt,
     "exp": np.exp,
     "log": np.log,
@@ -112,21 +148,22 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "lt": np.less,
     "le": np.less_equal,
     "not": np.logical_not,
-    "and": _all_of(np.logical_and),
-    "or": _all_of(np.logical_or),
+    "and": _variadic(np.logical_and),
+    "or": _variadic(np.logical_or),
     "where": np.where,
 }
 
 
 class Evaluator:
-    """Gives expressions their values, for one size of each axis or for an array of sizes."""
+    """Evaluates expressions, given one size for each axis, or an array of sizes for each."""
 
     def __init__(self, sizes: Mapping[str, Any]) -> None:
         self.sizes = sizes
+        #: Every value computed so far. The owner may add the values of data-dependent atoms.
         self.known: dict[Expr, Any] = {}
 
     def __call__(self, value: Sym) -> Any:
-        """Raises KeyError for an opaque atom that is not in `known`."""
+        """Raises KeyError for a data-dependent atom that is not in `known`."""
         if not isinstance(value, Expr):
             return value
         if value not in self.known:
@@ -145,39 +182,69 @@ class Evaluator:
 
 
 def to_json(value: Sym) -> Any:
-    """A number, the name of an axis, or `[operation, operand, ...]`."""
+    """Returns the form that files store: a number, the name of an axis, or `[operation, operand, ...]`."""
     if not isinstance(value, Expr):
         return value
-    return value.args[0] if value.op == "axis" else [value.op, *map(to_json, value.args)]
+    if value.op == "axis":
+        return value.args[0]
+    return [value.op, *map(to_json, value.args)]
 
 
 def evaluate_json(value: Any, sizes: Mapping[str, Any]) -> Any:
+    """Evaluates what `to_json` returned. Raises KeyError for an axis that is not in `sizes`."""
+    if isinstance(value, str):
+        return sizes[value]
     if not isinstance(value, list):
-        return sizes[value] if isinstance(value, str) else value
+        return value
+    operation = OPERATIONS[value[0]]
     with np.errstate(all="ignore"):
-        return OPERATIONS[value[0]](*(evaluate_json(operand, sizes) for operand in value[1:]))
+        return operation(*(evaluate_json(operand, sizes) for operand in value[1:]))
+
+
+class _Infix(NamedTuple):
+    symbol: str
+    precedence: int
 
 
 _INFIX = {
-    "or": ("or", 1), "and": ("and", 2), "eq": ("==", 3), "lt": ("<", 3), "le": ("<=", 3), "add": ("+", 4),
-    "mul": ("*", 5), "div": ("/", 5), "floordiv": ("//", 5), "mod": ("%", 5), "pow": ("**", 6),
-}  # fmt: skip
-_NEGATED = {"eq": "!=", "lt": ">=", "le": ">"}
+    "or": _Infix("or", 1),
+    "and": _Infix("and", 2),
+    "eq": _Infix("==", 3),
+    "lt": _Infix("<", 3),
+    "le": _Infix("<=", 3),
+    "add": _Infix("+", 4),
+    "mul": _Infix("*", 5),
+    "div": _Infix("/", 5),
+    "floordiv": _Infix("//", 5),
+    "mod": _Infix("%", 5),
+    "pow": _Infix("**", 6),
+}
+_NEGATED_SYMBOLS = {"eq": "!=", "lt": ">=", "le": ">"}
+_DATA_DEPENDENT_TEXT = {"dim": "<size>", "item": "<value>"}
 
 
-def to_text(value: Sym, outer: int = 0, depth: int = 9) -> str:
-    """The expression in Python's notation. What lies deeper than `depth` is left out."""
+def to_text(value: Sym, outer_precedence: int = 0, depth: int = 9) -> str:
+    """Writes the expression in Python's notation. What is nested deeper than `depth` becomes "..."."""
     if not isinstance(value, Expr):
         return str(value)
+    if value.op == "axis":
+        return value.args[0]
     if value.op in ATOMS:
-        return value.args[0] if value.op == "axis" else {"dim": "<size>", "item": "<value>"}[value.op]
+        return _DATA_DEPENDENT_TEXT[value.op]
     if depth == 0:
         return "..."
-    negated = value.op == "not" and value.args[0].op in _NEGATED
-    inner = value.args[0] if negated else value
-    if inner.op not in _INFIX:
-        return f"{value.op}({', '.join(to_text(arg, 0, depth - 1) for arg in value.args)})"
-    sign, level = _INFIX[inner.op]
-    written = f" {_NEGATED[inner.op] if negated else sign} ".join(to_text(arg, level, depth - 1) for arg in inner.args)
-    written = written.replace("+ -1 * ", "- ").replace("+ -", "- ")
-    return f"({written})" if level <= outer else written
+
+    if value.op == "not" and value.args[0].op in _NEGATED_SYMBOLS:
+        comparison = value.args[0]
+        infix = _Infix(_NEGATED_SYMBOLS[comparison.op], _INFIX[comparison.op].precedence)
+        operands = comparison.args
+    elif value.op in _INFIX:
+        infix = _INFIX[value.op]
+        operands = value.args
+    else:
+        arguments = ", ".join(to_text(arg, 0, depth - 1) for arg in value.args)
+        return f"{value.op}({arguments})"
+
+    text = f" {infix.symbol} ".join(to_text(operand, infix.precedence, depth - 1) for operand in operands)
+    text = text.replace("+ -1 * ", "- ").replace("+ -", "- ")  # there is no operation for subtraction
+    return f"({text})" if infix.precedence <= outer_precedence else text

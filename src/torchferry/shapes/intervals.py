@@ -1,0 +1,74 @@
+"""Interval arithmetic on size expressions, with which `algebra` decides comparisons.
+
+If `h` is at least 1, then `(h + 1) // 2` lies in [1, inf], so `(h + 1) // 2 > 0` is simply True. An interval holds
+the value for every input, but it need not be tight.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from torchferry.shapes.expr import Expr, Sym
+
+#: The lowest and the highest value, both inclusive. Either may be infinite.
+Interval = tuple[float, float]
+
+_UNBOUNDED: Interval = (-math.inf, math.inf)
+
+
+def bounds(value: Sym) -> Interval:
+    """Returns an interval that holds the value for every input. Float and bool expressions are unbounded."""
+    if not isinstance(value, Expr):
+        return value, value
+    if value.bounds is None:
+        value.bounds = _integer_bounds(value) if value.kind is int else _UNBOUNDED
+    return value.bounds
+
+
+def _integer_bounds(value: Expr) -> Interval:
+    if value.op == "axis":
+        _, lowest, highest = value.args
+        return lowest, highest
+    if value.op == "dim":
+        return 0, math.inf
+    if value.op == "item":
+        return _UNBOUNDED
+
+    lows, highs = zip(*map(bounds, value.args))
+    match value.op:
+        case "add":
+            return sum(lows), sum(highs)
+        case "mul":
+            return _product_bounds(lows, highs)
+        case "floordiv" if lows[1] == highs[1] > 0:  # by a positive constant
+            return _floordiv_end(lows[0], lows[1]), _floordiv_end(highs[0], lows[1])
+        case "floordiv" if min(lows) >= 0:
+            return 0, highs[0]
+        case "mod" if lows[1] >= 0:
+            return 0, highs[1] - 1
+        case "min":
+            return min(lows), min(highs)
+        case "max":
+            return max(lows), max(highs)
+        case "where":  # the first operand is the condition
+            return min(lows[1:]), max(highs[1:])
+    return _UNBOUNDED
+
+
+def _product_bounds(lows: Sequence[float], highs: Sequence[float]) -> Interval:
+    result = (1.0, 1.0)
+    for factor in zip(lows, highs):
+        corners = [_multiply_ends(x, y) for x in result for y in factor]
+        result = (min(corners), max(corners))
+    return result
+
+
+def _multiply_ends(x: float, y: float) -> float:
+    """Zero times infinity is zero here, where Python gives NaN."""
+    return x * y if x and y else 0
+
+
+def _floordiv_end(end: float, divisor: float) -> float:
+    """An infinite end stays infinite, where Python gives NaN."""
+    return end // divisor if math.isfinite(end) else end

@@ -1,1 +1,14 @@
-"""Shows that a written file computes what its reference does."""
+"""Checks that a written file computes what its reference does, by running both on many inputs.
+
+The reference is the PyTorch model, or the file that was converted or edited. Each input is called a probe.
+Start with `verifier`, which drives the rest:
+
+- `reference`, `model_reference`, `file_reference`: what the file is compared with.
+- `probes`, `probe_values`, `learned_limits`: the sizes and values of the probes.
+- `tolerance`: how large an error may be.
+- `diagnosis`, `divergence`, `activations`: the layer at which a wrong file begins to differ.
+- `cases`: probes saved to disk, to verify a file where there is no model.
+
+`captured_graph` is what the earlier stages hand to this one. Only `model_reference`, `model_state`, `activations` and
+`kept_ops` import torch. The others must work without it, since an existing file can be converted without torch.
+"""

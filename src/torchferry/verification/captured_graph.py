@@ -1,4 +1,4 @@
-"""A graph on its way to a file, with what it is to be verified against."""
+"""What the earlier stages hand to verification: a graph, and what its file is to be compared with."""
 
 from __future__ import annotations
 
@@ -15,27 +15,30 @@ from torchferry.verification.reference import Reference
 
 @dataclass
 class Baseline:
-    """What a file is held to."""
+    """What a file is verified against, and on which inputs. It is all that verifying an existing file needs."""
 
     plan: ProbePlan
-    #: None where there is nothing that it could be held against.
+    #: None if there is nothing to compare with, as when the original file cannot be run here.
     reference: Reference | None
-    #: What to tell the user if this graph is the one that is published.
+    #: Warnings and notes for the user. They are shown only if this graph is the one that is published.
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
-    #: The reference's name for each input and output that it calls something else.
+    #: Maps the file's name for an input or output to the reference's, where the two may differ.
     aliases: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
 class CapturedGraph(Baseline):
+    """A graph with its baseline. The pipeline optimizes, lowers, writes and verifies it."""
+
     model: ir.Model
-    #: For a graph with custom nodes: the same graph, in which their results are inputs and their arguments outputs.
-    #: For one that draws random numbers: the same graph, with the reference's draws.
+    #: The graph that is verified in place of `model`, if that cannot be compared with the reference directly.
+    #: With custom nodes, their results are inputs and their arguments are outputs (see `kept_ops`).
+    #: With random ops, it uses the reference's noise.
     stand_in: ir.Model | None = None
-    #: Whether the twin leaves nothing unchecked but the runtime's generator.
+    #: Whether the stand-in graph leaves nothing unchecked but the runtime's random number generator.
     stand_in_is_complete: bool = False
-    #: Whether it comes from a file, and so is not in canonical form.
+    #: Whether the graph comes from an ONNX file or from torch's exporter, and so is not in canonical form.
     imported: bool = False
-    #: For the metadata: how an image is prepared, and the names of the classes.
+    #: For the file's metadata: how an image is preprocessed, and the names of the classes.
     image: Mapping[str, Any] = field(default_factory=dict)
     labels: Sequence[str] = ()

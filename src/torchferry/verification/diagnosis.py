@@ -1,8 +1,7 @@
-"""Verifies a file, and looks further: into a mismatch, and for a report."""
+"""Verifies a file, and then compares it layer by layer: to explain a mismatch, or to fill a report."""
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -15,36 +14,55 @@ from torchferry.verification.verifier import ProbeResult, Verifier
 
 
 def verify_and_diagnose(verifier: Verifier, path: Path, evidence: Evidence) -> None:
-    """Raises MismatchError, which then says where the values first part."""
-    evidence.interface, evidence.runtime, evidence.checks = verifier.interface, verifier.runner.name, verifier.checks
+    """Verifies the file and fills `evidence`. A MismatchError then also says where the values first diverge."""
+    evidence.interface = verifier.interface
+    evidence.runtime = verifier.runner.name
+    evidence.checks = verifier.checks  # the same list, which grows with each probe
     try:
         verifier.verify(path)
     except MismatchError as error:
-        verifier.runner.later(lambda: None).result()  # a later probe may still be running
-        if verifier.interface.precision and error.output is not None:
-            error.hint = "It was narrowed with --precision, and `verify` holds every file to the limits of float32."
-        elif error.output is not None:
-            error.first_wrong = found = _look_inside(verifier, verifier.trials[-1], path, error.output, evidence)
-            error.message = f"{error.message} {divergence.describe(found, evidence.layers)}".strip()
-            error.where = found and found["where"]
+        _explain(error, verifier, path, evidence)
         raise
+    finally:
+        evidence.largest_error = verifier.largest_error
+
     if evidence.is_wanted:
-        _look_inside(verifier, verifier.trials[0], path, None, evidence)
+        example_result = verifier.trials[0]
+        _compare_layers(verifier, example_result, path, None, evidence)
 
 
-def _look_inside(
-    verifier: Verifier, trial: ProbeResult, path: Path, output: str | None, evidence: Evidence
+def _explain(error: MismatchError, verifier: Verifier, path: Path, evidence: Evidence) -> None:
+    """Adds what can be found out about the cause to the error."""
+    verifier.runner.later(lambda: None).result()  # waits for a later probe, which may still be running
+    if error.output is None:  # the file failed in another way than by a wrong output
+        return
+    if verifier.interface.precision:
+        error.hint = "It was quantized with --precision, and `verify` checks every file with the tolerances of float32."
+        return
+
+    failed_result = verifier.trials[-1]
+    found = _compare_layers(verifier, failed_result, path, error.output, evidence)
+    error.first_wrong = found
+    error.message = f"{error.message} {divergence.describe(found, evidence.layers)}".strip()
+    error.where = found["where"] if found else None
+
+
+def _compare_layers(
+    verifier: Verifier, result: ProbeResult, path: Path, output: str | None, evidence: Evidence
 ) -> Divergence | None:
-    probe, reference, found = trial.probe, verifier.reference, None
-    evidence.probe, evidence.layers = probe.label, []
-    evidence.outputs = {name: ((probe.feed | probe.expected)[name], got) for name, got in trial.got.items()}
-    with contextlib.suppress(ConversionError, InputRejected):  # the verdict stands without it
-        random = np.random.default_rng(7)
-        nudged = reference.activations(
-            {name: probe_values.ulp_perturbed(array, random) for name, array in probe.feed.items()}
-        )
-        theirs = tracing.activations(path, verifier.runner, verifier.as_fed(probe))
-        evidence.layers, found = divergence.compare(
-            reference.activations(probe.feed), nudged, theirs, trial.got, output
-        )
+    """Compares the activations of one probe that lead to `output`, or to any output, and stores them as evidence."""
+    probe = result.probe
+    expected = probe.tensors()
+    evidence.probe = probe.label
+    evidence.layers = []
+    evidence.outputs = {name: (expected[name], got) for name, got in result.got.items()}
+
+    perturbed_feed = probe_values.ulp_perturbed_feed(probe.feed, np.random.default_rng(7))
+    try:
+        perturbed = verifier.reference.activations(perturbed_feed)
+        in_file = tracing.activations(path, verifier.runner, verifier.as_fed(probe))
+        activations = verifier.reference.activations(probe.feed)
+    except (ConversionError, InputRejected):  # the verdict stands without a diagnosis
+        return None
+    evidence.layers, found = divergence.compare(activations, perturbed, in_file, result.got, output)
     return found

@@ -1,9 +1,8 @@
-"""An existing file as the reference for what is made from it."""
+"""An existing ONNX file as the reference for a file that is converted or edited from it. This needs no torch."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,16 @@ from torchferry.shapes.axes import Axes, contradicts_port
 from torchferry.verification import probe_values
 from torchferry.verification.synthetic_inputs import candidate_feeds, labels_of
 
+#: There are this many runs with ULP-perturbed inputs, and then as many with perturbed weights too.
+_PERTURBED_RUNS = 4
+#: The share of an output's scale up to which a difference may be rounding, for ordinary inputs and for huge ones.
+_ORDINARY_TOLERANCE = 1e-4
+_HUGE_INPUT_TOLERANCE = 1e-2
+
 
 class FileReference:
+    """A `Reference` that runs the original file. It uses a runner that its caller owns and closes."""
+
     def __init__(
         self,
         runner: Runner,
@@ -32,125 +39,174 @@ class FileReference:
         batch: tuple[int, list[str]] | None,
         known_sizes: Mapping[str, int],
     ) -> None:
-        """`write` gives the file, with its weights changed if asked. Raises RuntimeFailure if it does not load.
+        """Opens the file and runs the example. Raises RuntimeFailure if the file does not load.
 
-        With `batch`, the file takes only that many rows of those inputs, and is run on each such part in turn.
+        Args:
+            runner: The runtime for the original file.
+            write: Returns the path of the file. Given a function, it writes a copy with that applied to each weight.
+            ports: The inputs of the file.
+            limits: The sizes for which the file says that it is valid.
+            given: The user's example, samples and ranges. Without an example, one is made up.
+            batch: For a file with a fixed batch size: that size, and the inputs that have it. Other batches are
+                then run in chunks of that size.
+            known_sizes: The sizes that some axes must have in a made-up example.
         """
-        self._runner, self._write, self._batch = runner, write, batch
-        self._path, self._random = write(None), np.random.default_rng(5)
+        self._runner = runner
+        self._write = write
+        self._batch = batch
+        self._path = write(None)
+        self._random = np.random.default_rng(5)
         self.observed_calls: list[tuple[Feed, Outputs]] = []
-        #: Why it last rejected an input.
+        #: The runtime's message for the last input that the file rejected.
         self.complaint = ""
+
         runner.open(self._path)
-        for feed in (
-            [_feed(ports, given.inputs)]
-            if given.inputs is not None
-            else candidate_feeds(ports, limits, given, known_sizes)
-        ):
-            with contextlib.suppress(InputRejected):
-                self.example, self.expected = feed, self.run(feed)
-                break
+        if given.inputs is not None:
+            self.example, self.expected = self._first_accepted([_to_feed(ports, given.inputs)], "the example")
         else:
-            whose = "the example" if given.inputs is not None else "every input that we made up"
-            raise UsageError(
-                f"The original file rejects {whose}. {self.complaint}", hint="Give inputs that it takes, with --input."
-            )
-        self.axes = _axes(ports, self.example, given)
-        self.samples = [_feed(ports, sample) for sample in given.samples or []]
+            feeds = candidate_feeds(ports, limits, given, known_sizes)
+            self.example, self.expected = self._first_accepted(feeds, "every input that we made up")
+        self.axes = _dynamic_axes(ports, self.example, given)
+        self.samples = [_to_feed(ports, sample) for sample in given.samples or []]
 
     def run(self, feed: Feed) -> Outputs:
         try:
-            return self._in_parts(feed, *self._batch) if self._batch else self._runner.run(feed)
+            if self._batch is not None:
+                return self._run_in_chunks(feed, *self._batch)
+            return self._runner.run(feed)
         except RuntimeFailure as failure:
             self.complaint = failure.message
-            if not self._runner.is_alive:
+            if not self._runner.is_alive:  # the input crashed the runtime
                 self._runner.open(self._path)
             raise InputRejected(failure.message) from failure
 
-    def _in_parts(self, feed: Feed, rows: int, names: list[str]) -> Outputs:
-        count = len(feed[names[0]])
-        parts = [
-            self._runner.run(
-                feed | {name: np.take(feed[name], np.arange(start, start + rows), 0, mode="wrap") for name in names}
-            )
-            for start in range(0, count, rows)
-        ]
-        return {
-            name: np.concatenate([part[name] for part in parts])[: count * len(first) // rows] if first.ndim else first
-            for name, first in parts[0].items()
-        }
-
     def ulp_perturbed(self, feed: Feed) -> Iterator[Outputs]:
-        def nudge(array: np.ndarray) -> np.ndarray:
-            return probe_values.ulp_perturbed(array, self._random)
+        """Perturbs the inputs first, and then the weights too, which takes a new file for each run."""
+        if probe_values.has_floats(feed):
+            for _ in range(_PERTURBED_RUNS):
+                outputs = self._try_run(probe_values.ulp_perturbed_feed(feed, self._random))
+                if outputs is not None:
+                    yield outputs
 
-        def runs(count: int) -> Iterator[Outputs]:
-            for _ in range(count):
-                with contextlib.suppress(InputRejected):
-                    yield self.run({name: nudge(array) for name, array in feed.items()})
+        for _ in range(_PERTURBED_RUNS):
+            perturbed_file = self._write(lambda weight: probe_values.ulp_perturbed(weight, self._random))
+            self._runner.open(perturbed_file)
+            outputs = self._try_run(probe_values.ulp_perturbed_feed(feed, self._random))
+            self._runner.open(self._path)  # before the yield, as the caller may stop there
+            if outputs is not None:
+                yield outputs
 
-        yield from runs(4 * any(array.dtype.kind == "f" for array in feed.values()))
-        for _ in range(4):
-            self._runner.open(self._write(nudge))
-            outputs = list(runs(1))
-            self._runner.open(self._path)
-            yield from outputs
+    def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
+        """Yields nothing, since ONNX specifies how ties are broken."""
+        return iter(())
 
     def activations(self, feed: Feed) -> list[Activation]:
         return tracing.activations(self._path, self._runner, feed)
 
     def trials(self) -> Iterator[tuple[Feed, Outputs, float]]:
-        """Inputs with their outputs, and the share of the scale that a difference needs to be more than rounding."""
+        """Yields runs that show whether an edit changes the outputs: the example, the samples, and huge values.
+
+        Each is an input, its outputs, and the share of their scale up to which a difference may be rounding.
+        """
         huge = {name: array * 100 if array.dtype.kind == "f" else array for name, array in self.example.items()}
-        for feed, slack in [*((feed, 1e-4) for feed in (self.example, *self.samples)), (huge, 1e-2)]:
-            with contextlib.suppress(InputRejected):
-                yield feed, self.run(feed), slack
+        runs = [(feed, _ORDINARY_TOLERANCE) for feed in (self.example, *self.samples)]
+        runs.append((huge, _HUGE_INPUT_TOLERANCE))
+        for feed, tolerance in runs:
+            outputs = self._try_run(feed)
+            if outputs is not None:
+                yield feed, outputs, tolerance
 
     def takes_another(self, label: str, size: int) -> bool:
-        for other in (2 * size, size + 32, size + 1, size // 2):
-            with contextlib.suppress(InputRejected):
-                self.run(
-                    next(
-                        probe_values.resized(
-                            self.example, self.axes, self.axes.example | {label: max(other, 1)}, self._random
-                        )
-                    )
-                )
+        """Whether the file runs with the axis `label` at any of a few sizes around `size`."""
+        for other_size in (2 * size, size + 32, size + 1, size // 2):
+            sizes = self.axes.example | {label: max(other_size, 1)}
+            feed = next(probe_values.resized(self.example, self.axes, sizes, self._random))
+            if self._try_run(feed) is not None:
                 return True
         return False
 
-    def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
-        """ONNX says how ties are broken."""
-        return iter(())
+    def _try_run(self, feed: Feed) -> Outputs | None:
+        try:
+            return self.run(feed)
+        except InputRejected:
+            return None
+
+    def _first_accepted(self, feeds: Iterable[Feed], description: str) -> tuple[Feed, Outputs]:
+        for feed in feeds:
+            outputs = self._try_run(feed)
+            if outputs is not None:
+                return feed, outputs
+        raise UsageError(
+            f"The original file rejects {description}. {self.complaint}",
+            hint="Give inputs that it takes, with --input.",
+        )
+
+    def _run_in_chunks(self, feed: Feed, chunk_size: int, batched_inputs: list[str]) -> Outputs:
+        """Runs a batch of any size. The last chunk is padded with rows from the start, whose results are dropped."""
+        batch_size = len(feed[batched_inputs[0]])
+        results = []
+        for start in range(0, batch_size, chunk_size):
+            rows = np.arange(start, start + chunk_size)
+            chunk = {name: np.take(feed[name], rows, axis=0, mode="wrap") for name in batched_inputs}
+            results.append(self._runner.run(feed | chunk))
+
+        outputs = {}
+        for name, first in results[0].items():
+            if first.ndim == 0:
+                outputs[name] = first
+                continue
+            length = batch_size * len(first) // chunk_size  # an output may have several rows for each input row
+            outputs[name] = np.concatenate([result[name] for result in results])[:length]
+        return outputs
 
 
-def _feed(ports: Sequence[Port], inputs: Any) -> Feed:
+def _to_feed(ports: Sequence[Port], inputs: Any) -> Feed:
+    """Checks the user's inputs against the file's ports, and returns them as arrays of the file's dtypes."""
     names = [port["name"] for port in ports]
+    named = _by_name(inputs, names)
+    for name in named:
+        if name not in names:
+            raise UsageError(f"The file has no input '{name}'.", hint=suggest(name, names))
+    for name in names:
+        if name not in named:
+            raise UsageError(f"The file needs the input '{name}' too.")
+
+    arrays = {name: _to_array(named[name]) for name in names}
+    for port in ports:
+        shape = arrays[port["name"]].shape
+        if contradicts_port(port, shape):
+            declared = describe_shape(port["shape"])
+            raise UsageError(f"The input '{port['name']}' must be {declared}, not {describe_shape(shape)}.")
+    return {port["name"]: arrays[port["name"]].astype(port["dtype"]) for port in ports}
+
+
+def _by_name(inputs: Any, names: Sequence[str]) -> Mapping[str, Any]:
     if isinstance(inputs, Arguments):
-        inputs = dict(zip(names, inputs.args)) | inputs.kwargs
-    elif not isinstance(inputs, Mapping):
-        inputs = dict(zip(names, inputs if isinstance(inputs, tuple | list) else [inputs]))
-    if unknown := [name for name in inputs if name not in names]:
-        raise UsageError(f"The file has no input '{unknown[0]}'.", hint=suggest(unknown[0], names))
-    if missing := [name for name in names if name not in inputs]:
-        raise UsageError(f"The file needs the input '{missing[0]}' too.")
-    feed = {
-        name: np.asarray(inputs[name].detach() if hasattr(inputs[name], "detach") else inputs[name]) for name in names
-    }
-    for port in ports:
-        shape, real = port["shape"], feed[port["name"]].shape
-        if contradicts_port(port, real):
-            raise UsageError(f"The input '{port['name']}' must be {describe_shape(shape)}, not {describe_shape(real)}.")
-    return {port["name"]: feed[port["name"]].astype(port["dtype"]) for port in ports}
+        return dict(zip(names, inputs.args)) | inputs.kwargs
+    if isinstance(inputs, Mapping):
+        return inputs
+    if isinstance(inputs, tuple | list):
+        return dict(zip(names, inputs))
+    return dict(zip(names, [inputs]))
 
 
-def _axes(ports: Sequence[Port], example: Feed, given: InputOptions) -> Axes:
-    axes, seen = Axes(), dict[str, int]()
+def _to_array(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):  # a torch tensor, recognized without importing torch
+        value = value.detach()
+    return np.asarray(value)
+
+
+def _dynamic_axes(ports: Sequence[Port], example: Feed, given: InputOptions) -> Axes:
+    """Returns the axes that the file declares as dynamic, with the user's ranges."""
+    axes = Axes()
+    first_sizes: dict[str, int] = {}
     for port in ports:
+        name = port["name"]
         for index, label in labels_of(port).items():
-            size = example[port["name"]].shape[index]
-            label = label if seen.setdefault(label, size) == size else f"{port['name']}_axis_{index}"
-            axes.labels.setdefault(port["name"], {})[index] = label
+            size = example[name].shape[index]
+            if first_sizes.setdefault(label, size) != size:  # the example shows that it is another axis
+                label = f"{name}_axis_{index}"
+            axes.labels.setdefault(name, {})[index] = label
     axes.example = axes.sizes(example)
     axes.restrict(given.ranges)
     return axes

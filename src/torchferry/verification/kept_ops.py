@@ -1,4 +1,9 @@
-"""A file with custom nodes cannot run here. In its twin, their results are inputs and their arguments outputs."""
+"""The reference's side of verifying a graph that keeps custom operators as custom nodes.
+
+Our runtimes cannot run such nodes, so a stand-in graph is verified in which each is cut out: its arguments become
+outputs, and its results become inputs. This module collects those tensors from a run of the model, under the names
+that the stand-in graph gives them. Everything around the custom nodes is then checked, but not the nodes themselves.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +14,8 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from torchferry.compat import torch_private
 from torchferry.compat.kernels import Kernel, Kernels
 from torchferry.core.arrays import Outputs
 from torchferry.core.patching import patched
@@ -18,42 +23,51 @@ from torchferry.sources.bound_model import to_numpy
 
 
 def argument_name(call: int, index: int) -> str:
+    """Names an output of the stand-in graph. `call` counts the calls of kept operators in one run."""
     return f"argument {index} of custom node {call}"
 
 
 def result_name(call: int, index: int) -> str:
+    """Names an input of the stand-in graph."""
     return f"result {index} of custom node {call}"
-
-
-class _Operators(TorchFunctionMode):
-    """Registered operators are called through torch, so there is no Python name to replace."""
-
-    def __init__(self, kernels: Kernels) -> None:
-        super().__init__()
-        self.kernels = kernels
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(getattr(function, "overloadpacket", function), "_qualified_op_name", None)
-        return ((name and self.kernels.for_operator(name, function)) or function)(*args, **kwargs or {})
 
 
 @contextlib.contextmanager
 def watching(kernels: Kernels) -> Iterator[Outputs]:
-    """Collects what goes into and comes out of each kept kernel during a plain run."""
-    seen: Outputs = {}
-    calls = itertools.count()
+    """Yields a dict that fills with the arguments and results of each kept kernel, as the model runs in the block."""
+    collected: Outputs = {}
+    call_numbers = itertools.count()
 
     def intercept(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not kernel.keep:
             return kernel.run(args, kwargs)
-        call = next(calls)
-        tensors = filter(torch.is_tensor, tree_leaves((list(kernel.operands(args)), kwargs)))
-        seen.update({argument_name(call, index): to_numpy(tensor) for index, tensor in enumerate(tensors)})
-        with patched(kernels, "interceptor", None):
+        call = next(call_numbers)
+        for index, tensor in enumerate(_tensors_in((list(kernel.operands(args)), kwargs))):
+            collected[argument_name(call, index)] = to_numpy(tensor)
+        with patched(kernels, "interceptor", None):  # kernels that it calls are a part of the same node
             result = kernel.run(args, kwargs)
-        results = filter(torch.is_tensor, tree_leaves(result))
-        seen.update({result_name(call, index): to_numpy(tensor) for index, tensor in enumerate(results)})
+        for index, tensor in enumerate(_tensors_in(result)):
+            collected[result_name(call, index)] = to_numpy(tensor)
         return result
 
-    with patched(kernels, "interceptor", intercept), _Operators(kernels):
-        yield seen
+    with patched(kernels, "interceptor", intercept), _RegisteredOperatorMode(kernels):
+        yield collected
+
+
+def _tensors_in(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in torch_private.tree_leaves(tree) if torch.is_tensor(leaf)]
+
+
+class _RegisteredOperatorMode(TorchFunctionMode):
+    """Sends calls of registered operators to their kernels. They go through torch, so no Python name can be patched."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self._kernels = kernels
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        packet = getattr(function, "overloadpacket", function)
+        name = getattr(packet, "_qualified_op_name", None)
+        if name:
+            function = self._kernels.for_operator(name, function) or function
+        return function(*args, **(kwargs or {}))

@@ -1,9 +1,13 @@
-"""A PyTorch model as the reference, with the runs that are as right as its plain one."""
+"""A PyTorch model as the reference, with the variations of a run that are as right as the plain one.
+
+A file cannot match the model bit for bit, as its runtime rounds differently and may break ties differently. To learn
+how much that can matter, we make the model itself do both. `tolerance` turns the results into a tolerance.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,36 +22,56 @@ from torchferry.sources.bound_model import BoundModel
 from torchferry.verification import activations, kept_ops, probe_values
 from torchferry.verification.tolerance import ABSOLUTE, RELATIVE
 
-_LARGE_MODEL = 2**29  # bytes of weights, of which a second copy would weigh
-_LAYERS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
-_RANKINGS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nms"}
+#: With more bytes of weights than this, a changed copy of them all would take too much memory.
+_LARGE_MODEL_BYTES = 2**29
+_LARGE_WEIGHT_BYTES = _LARGE_MODEL_BYTES // 1024
+#: Layers that read their weight in their own `forward`, so that hooks can change it just for that call.
+_PLAIN_LAYERS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+#: Functions whose result depends on how ties between scores are broken.
+_RANKING_FUNCTIONS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nms"}
+#: How ties are broken in each run: 1 raises later scores, -1 raises earlier ones, and 0 moves them at random.
+_TIE_SLOPES = (1, -1, 0, 0, 0, 0, 0, 0, 0, 0)
+#: About the relative error of rounding to bfloat16, which has 8 significant bits.
+_BFLOAT16_ROUNDING = 2**-9
+
+_WeightChange = Callable[[Tensor], Tensor]
 
 
 class ModelReference:
-    """With `kept`, its outputs include what goes into and comes out of the kept custom operators."""
+    """A `Reference` that runs the user's model.
+
+    With `kept`, its outputs include the arguments and results of the kept custom operators (see `kept_ops`).
+    """
 
     def __init__(self, bound_model: BoundModel, kept: bool = False) -> None:
-        self.bound_model, self._kept = bound_model, kept
-        self.example, self.axes, self.samples = bound_model.example, bound_model.axes, bound_model.samples
-        self.observed_calls = [] if kept else bound_model.observed_calls
-        self.expected = self.run(self.example) if kept else bound_model.expected
-        self._generator, self._random = torch.Generator().manual_seed(3), np.random.default_rng(3)
-
-    def evaluate(self, feed: Feed) -> Outputs:
-        if not self._kept:
-            return self.bound_model.evaluate(feed)
-        with kept_ops.watching(self.bound_model.compat.kernels) as seen:
-            return self.bound_model.evaluate(feed) | seen
+        self.bound_model = bound_model
+        self.example = bound_model.example
+        self.axes = bound_model.axes
+        self.samples = bound_model.samples
+        self._watches_kept_ops = kept
+        self._torch_random = torch.Generator().manual_seed(3)
+        self._random = np.random.default_rng(3)
+        self.observed_calls = bound_model.observed_calls
+        self.expected = bound_model.expected
+        if kept:  # the earlier runs lack the tensors of the kept operators
+            self.observed_calls = []
+            self.expected = self.run(self.example)
 
     def run(self, feed: Feed) -> Outputs:
         with self.bound_model.fresh():
-            return self.evaluate(feed)
+            return self._evaluate(feed)
 
     def ulp_perturbed(self, feed: Feed) -> Iterator[Outputs]:
-        """The cheapest first, as most comparisons are settled by one or two."""
-        cheap = [self._inputs_nudged] * 2 if any(array.dtype.kind == "f" for array in feed.values()) else []
-        cheap += [self._outputs_nudged] if self.bound_model.bfloats else []
-        for run in (*cheap, self._all_nudged, self._in_double, *[self._all_nudged] * 6):
+        """The cheapest runs come first, as one or two settle most comparisons."""
+        runs: list[Callable[[Feed], Outputs]] = []
+        if probe_values.has_floats(feed):
+            runs += [self._with_perturbed_inputs] * 2
+        if self.bound_model.bfloats:
+            runs.append(self._with_bfloat16_rounding)
+        runs += [self._with_perturbed_weights, self._in_float64]
+        runs += [self._with_perturbed_weights] * 6
+
+        for run in runs:
             try:
                 with self.bound_model.fresh():
                     outputs = run(feed)
@@ -56,114 +80,163 @@ class ModelReference:
             yield outputs
 
     def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
-        """None at all for a model that ranks nothing."""
-        for slope in (1, -1, *[0] * 8):
-            with self.bound_model.fresh(), _Shaken(slope, self._generator) as mode:
-                outputs = self.evaluate(feed)
-            if not mode.used:
+        """Yields nothing for a model that ranks nothing."""
+        for slope in _TIE_SLOPES:
+            with self.bound_model.fresh(), _TieBreakingMode(slope, self._torch_random) as mode:
+                outputs = self._evaluate(feed)
+            if not mode.saw_ranking:
                 return
             yield outputs
 
     def activations(self, feed: Feed) -> list[Activation]:
         return activations.record_activations(self.bound_model, feed)
 
-    def _nudge(self, x: Tensor) -> Tensor:
-        return (
-            x
-            if x.dtype == torch.bfloat16
-            else torch.from_numpy(probe_values.ulp_perturbed(x.clone().numpy(force=True), self._random)).to(x.device)
-        )
+    # The methods below must be called inside `BoundModel.fresh`, which also restores the weights that they change.
 
-    def _inputs_nudged(self, feed: Feed) -> Outputs:
-        return self.evaluate({name: probe_values.ulp_perturbed(array, self._random) for name, array in feed.items()})
+    def _evaluate(self, feed: Feed) -> Outputs:
+        if not self._watches_kept_ops:
+            return self.bound_model.evaluate(feed)
+        with kept_ops.watching(self.bound_model.compat.kernels) as kept_tensors:
+            return self.bound_model.evaluate(feed) | kept_tensors
 
-    def _outputs_nudged(self, feed: Feed) -> Outputs:
-        """By the rounding to bfloat16, which the float32 that holds them does not show."""
-        return {
-            name: x * (1 + 2**-9) if name in self.bound_model.bfloats else x for name, x in self.evaluate(feed).items()
-        }
+    def _with_perturbed_inputs(self, feed: Feed) -> Outputs:
+        return self._evaluate(probe_values.ulp_perturbed_feed(feed, self._random))
 
-    def _all_nudged(self, feed: Feed) -> Outputs:
-        with self._weights_changed(self._nudge):
-            return self._inputs_nudged(feed)
+    def _with_bfloat16_rounding(self, feed: Feed) -> Outputs:
+        """Moves each bfloat16 output by its rounding error, which the float32 array that holds it does not show."""
+        outputs = self._evaluate(feed)
+        for name, array in outputs.items():
+            if name in self.bound_model.bfloats:
+                outputs[name] = array * (1 + _BFLOAT16_ROUNDING)
+        return outputs
 
-    def _in_double(self, feed: Feed) -> Outputs:
-        before = torch.get_default_dtype()
+    def _with_perturbed_weights(self, feed: Feed) -> Outputs:
+        """Perturbs the inputs as well."""
+        with _changed_weights(self.bound_model, self._perturb_weight):
+            return self._with_perturbed_inputs(feed)
+
+    def _perturb_weight(self, weight: Tensor) -> Tensor:
+        if weight.dtype == torch.bfloat16:  # NumPy has no such type
+            return weight
+        perturbed = probe_values.ulp_perturbed(weight.clone().numpy(force=True), self._random)
+        return torch.from_numpy(perturbed).to(weight.device)
+
+    def _in_float64(self, feed: Feed) -> Outputs:
+        doubled = {name: array.astype(np.float64) if array.dtype.kind == "f" else array for name, array in feed.items()}
+        default_dtype = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
-            with self._weights_changed(Tensor.double), _Doubled():
-                return self.evaluate(
-                    {name: x.astype(np.float64) if x.dtype.kind == "f" else x for name, x in feed.items()}
-                )
+            with _changed_weights(self.bound_model, Tensor.double), _Float64Mode():
+                return self._evaluate(doubled)
         finally:
-            torch.set_default_dtype(before)
-
-    @contextlib.contextmanager
-    def _weights_changed(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        """For use inside `fresh`. In a large model, a layer's large weights are changed only while that layer runs."""
-        weights = self.bound_model.snapshot.weights()
-        is_large, waiting = sum(x.nbytes for x in weights) > _LARGE_MODEL, dict[int, Tensor]()
-
-        def swap(tensor: Tensor, data: Tensor, new: Callable[[Tensor], Tensor]) -> None:
-            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                tensor.data = new(data)
-
-        def swapping(new: Callable[[Tensor], Tensor]) -> Callable[..., None]:
-            def hook(module: torch.nn.Module, *_: Any) -> None:
-                for tensor in (x for x in module.parameters(recurse=False) if id(x) in waiting):
-                    swap(tensor, waiting[id(tensor)], new)
-
-            return hook
-
-        with contextlib.ExitStack() as hooks:
-            for layer in self.bound_model.model.modules() if is_large else ():
-                if type(layer) in _LAYERS and layer.weight.nbytes > _LARGE_MODEL // 1024:
-                    waiting[id(layer.weight)] = layer.weight.detach()
-                    hooks.enter_context(layer.register_forward_pre_hook(swapping(change)))
-                    hooks.enter_context(layer.register_forward_hook(swapping(Tensor.detach)))
-            for tensor in (x for x in weights if id(x) not in waiting):
-                swap(tensor, tensor.detach(), change)
-            yield
+            torch.set_default_dtype(default_dtype)
 
 
-class _Doubled(TorchFunctionMode):
-    """Where the model asks for float32 by name, it gets float64."""
+@contextlib.contextmanager
+def _changed_weights(bound_model: BoundModel, change: _WeightChange) -> Iterator[None]:
+    """Applies `change` to every weight. The enclosing `BoundModel.fresh` restores them.
+
+    To save memory in a large model, each large weight is changed only while its layer runs.
+    """
+    weights = bound_model.snapshot.weights()
+    is_large_model = sum(weight.nbytes for weight in weights) > _LARGE_MODEL_BYTES
+    deferred: dict[int, Tensor] = {}  # the original data of each weight that hooks will change, by the weight's id
+
+    with contextlib.ExitStack() as hooks:
+        if is_large_model:
+            for layer in bound_model.model.modules():
+                if type(layer) in _PLAIN_LAYERS and layer.weight.nbytes > _LARGE_WEIGHT_BYTES:
+                    deferred[id(layer.weight)] = layer.weight.detach()
+                    hooks.enter_context(layer.register_forward_pre_hook(_weight_hook(deferred, change)))
+                    hooks.enter_context(layer.register_forward_hook(_weight_hook(deferred, Tensor.detach)))
+        for weight in weights:
+            if id(weight) not in deferred:
+                _set_weight(weight, weight.detach(), change)
+        yield
+
+
+def _weight_hook(originals: Mapping[int, Tensor], change: _WeightChange) -> Callable[..., None]:
+    """Returns a module hook that sets each of the module's weights in `originals` to `change` of its original."""
+
+    def hook(module: torch.nn.Module, *_: object) -> None:
+        for weight in module.parameters(recurse=False):
+            if id(weight) in originals:
+                _set_weight(weight, originals[id(weight)], change)
+
+    return hook
+
+
+def _set_weight(weight: Tensor, original: Tensor, change: _WeightChange) -> None:
+    with torch.inference_mode(weight.is_inference()), torch.no_grad():
+        weight.data = change(original)
+
+
+class _Float64Mode(TorchFunctionMode):
+    """Gives the model float64 wherever it asks for float32 explicitly."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def doubled(value: Any) -> Any:
-            return torch.float64 if value is torch.float32 else value
+        def widen(argument: Any) -> Any:
+            return torch.float64 if argument is torch.float32 else argument
 
-        function = Tensor.double if function is Tensor.float else function
-        return function(*map(doubled, args), **{name: doubled(value) for name, value in (kwargs or {}).items()})
+        if function is Tensor.float:
+            function = Tensor.double
+        widened_kwargs = {name: widen(value) for name, value in (kwargs or {}).items()}
+        return function(*map(widen, args), **widened_kwargs)
 
 
-class _Shaken(TorchFunctionMode):
-    """Moves the scores of each ranking by no more than the limit: along a slope, or at random."""
+class _TieBreakingMode(TorchFunctionMode):
+    """Moves the scores that go into each ranking function, so little that only ties and near ties change order."""
 
     def __init__(self, slope: int, generator: torch.Generator) -> None:
+        """`slope` is one of `_TIE_SLOPES`."""
         super().__init__()
-        self.slope, self.generator, self.used = slope, generator, False
+        self._slope = slope
+        self._generator = generator
+        self.saw_ranking = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
-        place = int(name == "nms")
-        pairwise = (
-            name in ("max", "min", "median") and "dim" not in kwargs and not (args[1:] and isinstance(args[1], int))
-        )
-        if name not in _RANKINGS or pairwise or len(args) <= place or not torch.is_tensor(scores := args[place]):
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "").partition(".")[0]  # without an overload, such as ".default"
+        position = _position_of_scores(name, args, kwargs)
+        if position is None:
             return function(*args, **kwargs)
-        self.used = True
-        steps = (
-            torch.linspace(-1, 1, scores.numel()) * self.slope
-            if self.slope
-            else torch.rand(scores.numel(), generator=self.generator) * 2 - 1
-        )
-        wide = scores if name == "nms" else scores.double()
-        reach = (wide.abs().nan_to_num(posinf=0) * RELATIVE).clamp(min=ABSOLUTE) if scores.is_floating_point() else 0.25
-        result = function(
-            *args[:place], wide + reach / 2 * steps.view(scores.shape).to(wide), *args[place + 1 :], **kwargs
-        )
+
+        self.saw_ranking = True
+        scores = args[position]
+        # In float64 the small moves are not rounded away. But nms needs scores of the same dtype as its boxes.
+        moved = self._move(scores, scores if name == "nms" else scores.double())
+        result = function(*args[:position], moved, *args[position + 1 :], **kwargs)
         if not isinstance(result, tuple):
             return result
-        top = result[0] if scores.is_floating_point() else result[0].round()
-        return type(result)((top.to(scores.dtype), result[1]))
+
+        values = result[0]
+        indices = result[1]
+        if not scores.is_floating_point():
+            values = values.round()
+        return type(result)((values.to(scores.dtype), indices))
+
+    def _move(self, scores: Tensor, widened: Tensor) -> Tensor:
+        """Returns `widened`, with each score moved by up to half of its reach, up or down."""
+        if self._slope:
+            directions = torch.linspace(-1, 1, scores.numel()) * self._slope
+        else:
+            directions = torch.rand(scores.numel(), generator=self._generator) * 2 - 1
+
+        reach = 0.25  # integers that differ keep their order, and round back to what they were
+        if scores.is_floating_point():  # the smallest tolerance that an output gets
+            reach = (widened.abs().nan_to_num(posinf=0) * RELATIVE).clamp(min=ABSOLUTE)
+        return widened + reach / 2 * directions.view(scores.shape).to(widened)
+
+
+def _position_of_scores(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
+    """Returns which positional argument holds the scores, or None if the call ranks nothing."""
+    if name not in _RANKING_FUNCTIONS:
+        return None
+    # Without a dimension, these return no indices, so ties do not matter.
+    has_dim = "dim" in kwargs or (len(args) > 1 and isinstance(args[1], int))
+    if name in ("max", "min", "median") and not has_dim:
+        return None
+    position = 1 if name == "nms" else 0
+    if position < len(args) and torch.is_tensor(args[position]):
+        return position
+    return None

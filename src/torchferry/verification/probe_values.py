@@ -1,8 +1,24 @@
-"""Other inputs that are as valid as the example: ids stay in range, masks stay masks, lengths stay lengths."""
+"""Makes other inputs from the example that are as valid as the example is.
+
+Plain random numbers would not do. A token id past the vocabulary makes the model fail, and a mask of floats tests
+something that never happens. Nothing declares what an input means, so we guess that from its values in the example:
+
+    example                          taken to be        other values are
+    ids     [[101, 7592, 102]]       integers           between 101 and 7592
+    mask    [[1, 1, 0]]              a mask             zeros and ones, and each row still starts with 1
+    lengths [3]                      lengths of an axis scaled with that axis
+    boxes   [[0., 1.5, 2.5], ...]    a table            within the range of their own column
+    image   [[0.3, -1.2, ...]]       floats             within the example's range
+
+A guess can be wrong, and then the model rejects the input. So most functions yield several inputs, the boldest first,
+and the caller takes the first that the model accepts. Every input has the names and dtypes of the example, which is
+never modified. All randomness comes from the caller's generator, so that probes can be reproduced.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,86 +28,123 @@ from torchferry.shapes.axes import Axes
 
 Random = np.random.Generator
 
+#: A matrix with up to this many columns is taken to be a table, such as one of boxes, whose columns differ in meaning.
+_MAX_TABLE_COLUMNS = 8
+#: Large arrays repeat a random pattern, which is cheap. These lengths are prime, so that it lines up with no axis.
+_PERTURBATION_PERIOD = 4099
+_SAMPLE_PERIOD = 8191
+
+
+class _Extreme(NamedTuple):
+    """A kind of input in which each float `x` of the example becomes `abs(x) * factor + shift`."""
+
+    name: str
+    factor: float
+    shift: float
+
+
+_EXTREMES = (
+    _Extreme("large", 255, 0),
+    _Extreme("negative", -1, -0.5),
+    _Extreme("positive", 1, 0.5),
+    _Extreme("small", 1e-3, 0),
+    _Extreme("zero", 0, 0),
+)
+
 
 def repeated(example: Feed, axes: Axes, sizes: Sizes) -> Feed:
-    """The example's own values, repeated or cut to these sizes."""
-    return {name: _tiled(array, axes.shape(name, array.shape, sizes)) for name, array in example.items()}
+    """Returns the example's own values, repeated or cut to these sizes."""
+    return {name: _tile(array, axes.shape(name, array.shape, sizes)) for name, array in example.items()}
 
 
 def resized(example: Feed, axes: Axes, sizes: Sizes, random: Random) -> Iterator[Feed]:
-    """Inputs of these sizes, the boldest first. Each is for a model that rejects the one before."""
+    """Yields three inputs of these sizes. Each is more cautious, for a model that rejects the one before."""
     tiled = repeated(example, axes, sizes)
-    fresh = {name: _like(example[name], array, random) for name, array in tiled.items()}
-    yield _feed(
-        {name: _within(example[name], array, axes, sizes, lengths_only=True) for name, array in fresh.items()}, example
-    )
-    careful = {
-        name: fresh[name] if array.dtype.kind == "f" and not _is_whole(array) else array
-        for name, array in tiled.items()
-    }
-    yield _feed(
-        {name: _within(example[name], array, axes, sizes, lengths_only=False) for name, array in careful.items()},
-        example,
-    )
-    yield _feed(tiled, example)
+    randomized = {name: _random_like(example[name], array, random) for name, array in tiled.items()}
+
+    # New values in every input.
+    bold = {name: _fit(example[name], array, axes, sizes, clip_indices=False) for name, array in randomized.items()}
+    yield _cast_like(example, bold)
+
+    # New values only in continuous inputs, and integers are clipped in case they index an axis that has shrunk.
+    cautious = {}
+    for name, array in tiled.items():
+        if _is_continuous(array):
+            array = randomized[name]
+        cautious[name] = _fit(example[name], array, axes, sizes, clip_indices=True)
+    yield _cast_like(example, cautious)
+
+    # No new values at all.
+    yield _cast_like(example, tiled)
 
 
 def changed(example: Feed, name: str, random: Random) -> Iterator[Feed]:
-    """The example with other values in one input."""
+    """Yields the example with other values in the input `name`: random ones first, and then ones close to its own."""
     array = example[name]
-    options = [_like(array, array, random) for _ in range(4)]
+    candidates = [_random_like(array, array, random) for _ in range(4)]
     if array.dtype.kind in "iu" and array.size:
-        options += [np.maximum(array - 1, 0), array + 1]
-    for option in (*options, np.flip(array), array * 0.9):
-        if not np.array_equal(option := np.asarray(option).astype(array.dtype), array):
-            yield example | _feed({name: option}, example)
+        candidates += [np.maximum(array - 1, 0), array + 1]
+    candidates += [np.flip(array), array * 0.9]
+
+    for candidate in candidates:
+        values = np.asarray(candidate).astype(array.dtype)
+        if not np.array_equal(values, array):
+            yield example | _cast_like(example, {name: values})
 
 
 def wider(example: Feed, random: Random) -> Feed | None:
-    """Larger numbers of both signs, which reach the clamps and the far ends of the activations."""
-    changed = {}
+    """Returns an input with larger floats of both signs, which reach clamps and the tails of activation functions.
+
+    Returns None if the example has no continuous input.
+    """
+    widened = {}
     for name, array in example.items():
-        if array.dtype.kind == "f" and np.isfinite(array).any() and not _is_whole(array):
-            spread = 3 * np.sqrt(np.mean(np.square(array[np.isfinite(array)], dtype=np.float64)))
-            labels = (
-                (array == np.round(array)).all(0) & (array.min() < array.max()) if _is_table(array, array) else False
-            )
-            changed[name] = np.where(labels, array, random.normal(0, spread, array.shape))
-    return example | _feed(changed, example) if changed else None
+        if not _is_continuous(array) or not np.isfinite(array).any():
+            continue
+        root_mean_square = np.sqrt(np.mean(np.square(array[np.isfinite(array)], dtype=np.float64)))
+        values = random.normal(0, 3 * root_mean_square, array.shape)
+        if _is_table(array, array) and array.min() < array.max():
+            values = np.where(_whole_columns(array), array, values)
+        widened[name] = values
+    if not widened:
+        return None
+    return example | _cast_like(example, widened)
 
 
 def extremes(example: Feed, random: Random) -> Iterator[tuple[str, Feed]]:
-    """Inputs of quite different kinds, for branches on data."""
-    for label, factor, shift in (
-        ("large", 255, 0),
-        ("negative", -1, -0.5),
-        ("positive", 1, 0.5),
-        ("small", 1e-3, 0),
-        ("zero", 0, 0),
-    ):
-        floats = {name: np.abs(array) * factor + shift for name, array in example.items() if array.dtype.kind == "f"}
-        whole = {name: _like(array, array, random) for name, array in example.items() if name not in floats}
-        if label in ("large", "zero"):
-            whole = {
-                name: np.full_like(array, example[name].max(initial=0) * bool(factor)) for name, array in whole.items()
-            }
-        yield f"{label} values", _feed(example | floats | whole, example)
+    """Yields inputs of quite different kinds, each with a label, to reach both sides of data-dependent branches."""
+    for extreme in _EXTREMES:
+        feed = {name: _extreme_values(array, extreme, random) for name, array in example.items()}
+        yield f"{extreme.name} values", _cast_like(example, feed)
 
 
 def ulp_perturbed(array: np.ndarray, random: Random) -> np.ndarray:
-    """By about its last bit. Whole numbers stay, as they may be labels or masks."""
+    """Moves each float up or down by about one unit in the last place (ULP), or leaves it, at random.
+
+    Whole numbers stay as they are, since they may be labels or masks. So do types that are not NumPy's own floats.
+    """
     if array.dtype.kind != "f" or array.dtype.isbuiltin != 1:
         return array
-    steps = np.resize(random.integers(-1, 2, 4099).astype(array.dtype) * np.finfo(array.dtype).eps, array.shape)
+    directions = random.integers(-1, 2, _PERTURBATION_PERIOD).astype(array.dtype)
+    relative_change = np.resize(directions * np.finfo(array.dtype).eps, array.shape)
     with np.errstate(all="ignore"):
-        return np.where(array == np.round(array), array, array + array * steps)
+        return np.where(array == np.round(array), array, array + array * relative_change)
 
 
-def _feed(arrays: dict[str, np.ndarray], example: Feed) -> Feed:
+def ulp_perturbed_feed(feed: Feed, random: Random) -> Feed:
+    return {name: ulp_perturbed(array, random) for name, array in feed.items()}
+
+
+def has_floats(feed: Feed) -> bool:
+    return any(array.dtype.kind == "f" for array in feed.values())
+
+
+def _cast_like(example: Feed, arrays: Feed) -> Feed:
+    """Returns contiguous copies of the arrays, with the example's dtypes."""
     return {name: np.array(array, example[name].dtype, order="C") for name, array in arrays.items()}
 
 
-def _tiled(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+def _tile(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     if not array.size:
         return np.zeros(shape, array.dtype)
     for axis, size in enumerate(shape):
@@ -99,67 +152,148 @@ def _tiled(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     return array
 
 
-def _is_whole(array: np.ndarray) -> bool:
-    """Whether a float array looks like a mask or labels. One of a single value is more likely a placeholder."""
-    return bool(array.size and (array == np.round(array)).all() and array.min() != array.max())
+def _is_continuous(array: np.ndarray) -> bool:
+    """Whether the array holds floats that do not look like a mask or labels.
+
+    Whole numbers do look like those, unless all are equal: an example of `torch.zeros` is more likely a placeholder.
+    """
+    if array.dtype.kind != "f":
+        return False
+    looks_discrete = array.size and (array == np.round(array)).all() and array.min() != array.max()
+    return not looks_discrete
 
 
-def _is_table(example: np.ndarray, other: np.ndarray) -> bool:
-    return bool(example.size and example.ndim == 2 and example.shape[1] == other.shape[1] <= 8)
+def _is_table(example: np.ndarray, resized_array: np.ndarray) -> bool:
+    """Whether the example is a matrix with a few columns, of which the resized array has as many."""
+    if not example.size or example.ndim != 2:
+        return False
+    return example.shape[1] == resized_array.shape[1] <= _MAX_TABLE_COLUMNS
 
 
-def _like(example: np.ndarray, tiled: np.ndarray, random: Random) -> np.ndarray:
+def _whole_columns(table: np.ndarray) -> np.ndarray:
+    """Returns whether each column holds only whole numbers, which may be labels or indices."""
+    return (table == np.round(table)).all(axis=0)
+
+
+def _extreme_values(array: np.ndarray, extreme: _Extreme, random: Random) -> np.ndarray:
+    if array.dtype.kind == "f":
+        return np.abs(array) * extreme.factor + extreme.shift
+    values = _random_like(array, array, random)
+    if extreme.name == "large":
+        return np.full_like(values, array.max(initial=0))
+    if extreme.name == "zero":
+        return np.zeros_like(values)
+    return values
+
+
+def _random_like(example: np.ndarray, tiled: np.ndarray, random: Random) -> np.ndarray:
+    """Returns random values of the example's kind. `tiled` is the example, repeated or cut to the wanted shape."""
     if not tiled.size:
         return tiled
     if not example.size:
         return random.random(tiled.shape).astype(tiled.dtype)
-    low, high = example.min(), example.max()
-    if example.dtype.kind != "f" or _is_whole(example):
-        if low >= 0 and high == 1:
-            return _mask(tiled, random)
-        if example.dtype.kind == "f":
-            return random.choice(example.ravel(), tiled.shape)
-        lowest, highest = (min(int(low), 1), max(int(high), 1)) if low == high else (int(low), int(high))
-        return random.integers(lowest, highest, tiled.shape, endpoint=True).astype(tiled.dtype)
-    if low == high:
-        return (random.uniform(0.5, 1.5, tiled.shape) * low if low else random.random(tiled.shape)).astype(tiled.dtype)
-    # Each column keeps its own range, as the columns of a table often mean different things.
+    if _is_continuous(example):
+        return _random_continuous(example, tiled, random)
+    return _random_discrete(example, tiled, random)
+
+
+def _random_discrete(example: np.ndarray, tiled: np.ndarray, random: Random) -> np.ndarray:
+    if example.min() >= 0 and example.max() == 1:
+        return _random_mask(tiled, random)
+    if example.dtype.kind == "f":  # labels, of which only those in the example are known to be valid
+        return random.choice(example.ravel(), tiled.shape)
+
+    low = int(example.min())
+    high = int(example.max())
+    if low == high:  # one value gives no range, so the range is extended to 1
+        low = min(low, 1)
+        high = max(high, 1)
+    return random.integers(low, high, tiled.shape, endpoint=True).astype(tiled.dtype)
+
+
+def _random_continuous(example: np.ndarray, tiled: np.ndarray, random: Random) -> np.ndarray:
+    if example.min() == example.max():
+        constant = example.min()
+        if constant == 0:
+            return random.random(tiled.shape).astype(tiled.dtype)
+        return (random.uniform(0.5, 1.5, tiled.shape) * constant).astype(tiled.dtype)
+
     finite = np.where(np.isfinite(example), example, 0)
-    by_column = _is_table(example, tiled) and len(example) > 1
-    low, high = (extreme(finite, 0 if by_column else None) for extreme in (np.min, np.max))
-    others = low + (high - low) * random.random(tiled.shape, np.float32)
-    if by_column:
-        return np.where((finite == np.round(finite)).all(0), tiled, (tiled + others) / 2).astype(tiled.dtype)
-    drawn = np.resize(random.choice(finite.ravel(), 8191), tiled.shape)
-    return np.asarray(tiled / 2 + others / 4 + drawn / 4, tiled.dtype)
+    if _is_table(example, tiled) and len(example) > 1:
+        # Each column keeps its own range, as the columns of a table often mean different things.
+        uniform = _random_between(finite.min(axis=0), finite.max(axis=0), tiled.shape, random)
+        return np.where(_whole_columns(finite), tiled, (tiled + uniform) / 2).astype(tiled.dtype)
+
+    # The blend keeps some of the example's structure and distribution, and stays within its range.
+    uniform = _random_between(finite.min(), finite.max(), tiled.shape, random)
+    sampled = np.resize(random.choice(finite.ravel(), _SAMPLE_PERIOD), tiled.shape)
+    return np.asarray(tiled / 2 + uniform / 4 + sampled / 4, tiled.dtype)
 
 
-def _mask(tiled: np.ndarray, random: Random) -> np.ndarray:
-    """Some of each row is hidden, but never the part that the example's row starts with."""
+def _random_between(low: np.ndarray, high: np.ndarray, shape: tuple[int, ...], random: Random) -> np.ndarray:
+    return low + (high - low) * random.random(shape, np.float32)
+
+
+def _random_mask(tiled: np.ndarray, random: Random) -> np.ndarray:
+    """Returns a mask that hides the end of each row, or scattered elements of it.
+
+    We do not know whether 1 means "keep" or "hide". So the first element of each row is taken to mean "keep", and
+    stays as it is in the example. That way no row is hidden entirely.
+    """
     if not tiled.ndim:
         return np.asarray(random.integers(0, 2), tiled.dtype)
-    length = tiled.shape[-1]
-    start = np.arange(length) < random.integers(1, length, (*tiled.shape[:-1], 1), endpoint=True)
+    row_length = tiled.shape[-1]
+    prefix_lengths = random.integers(1, row_length, (*tiled.shape[:-1], 1), endpoint=True)
+    prefixes = np.arange(row_length) < prefix_lengths
     scattered = random.random(tiled.shape) < 0.7
     scattered[..., 0] = True
-    kept = start if random.random() < 0.5 else scattered
-    return (kept == (tiled[..., :1] != 0)).astype(tiled.dtype)
+
+    is_kept = prefixes if random.random() < 0.5 else scattered
+    one_means_keep = tiled[..., :1] != 0
+    return (is_kept == one_means_keep).astype(tiled.dtype)
 
 
-def _within(example: np.ndarray, array: np.ndarray, axes: Axes, sizes: Sizes, lengths_only: bool) -> np.ndarray:
-    """Integers that fitted an axis of the example, as its lengths or its indices, are made to fit its new size."""
+def _fit(example: np.ndarray, array: np.ndarray, axes: Axes, sizes: Sizes, clip_indices: bool) -> np.ndarray:
+    """Adapts values that may be lengths of a dynamic axis, or indices into one, to the new size of that axis."""
     if example.dtype.kind == "f" and _is_table(example, array):
-        # Such as the image's index in front of a box. Compiled operators do not check it, and would read out of bounds.
-        whole = (example == np.round(example)).all(0)
-        tops = [
-            min([np.inf, *(sizes[n] - 1 for n, size in axes.example.items() if top < size)]) for top in example.max(0)
-        ]
-        return np.where(whole & ~whole.all(), np.minimum(array, tops), array)
+        return _clip_index_columns(example, array, axes, sizes)
     if array.dtype.kind not in "iu" or not example.size or example.min() < 0 or example.max() <= 1:
         return array
-    for name, size in axes.example.items():
-        if example.max() == size and example.ndim <= 1 and sizes[name] != size:
-            lengths = np.clip(array.astype(np.int64) * sizes[name] // size, 1, sizes[name])
-            return np.where(array == array.max(initial=0), sizes[name], lengths)
-    shrunk = [sizes[name] for name, size in axes.example.items() if example.max() <= size and sizes[name] < size]
-    return array if lengths_only or not shrunk else np.minimum(array, max(min(shrunk) - 1, int(example.min() > 0)))
+
+    # A vector whose largest value is the size of an axis is taken to hold the lengths of padded sequences.
+    for name, old_size in axes.example.items():
+        if example.max() == old_size and example.ndim <= 1 and sizes[name] != old_size:
+            return _rescale_lengths(array, old_size, sizes[name])
+    if not clip_indices:
+        return array
+
+    shrunk_sizes = [
+        sizes[name] for name, old_size in axes.example.items() if example.max() <= old_size and sizes[name] < old_size
+    ]
+    if not shrunk_sizes:
+        return array
+    highest = max(min(shrunk_sizes) - 1, 0)
+    if example.min() > 0:  # then 0 may not be valid
+        highest = max(highest, 1)
+    return np.minimum(array, highest)
+
+
+def _rescale_lengths(lengths: np.ndarray, old_size: int, new_size: int) -> np.ndarray:
+    """The longest sequence fills the axis, as in any padded batch."""
+    scaled = np.clip(lengths.astype(np.int64) * new_size // old_size, 1, new_size)
+    return np.where(lengths == lengths.max(initial=0), new_size, scaled)
+
+
+def _clip_index_columns(example: np.ndarray, table: np.ndarray, axes: Axes, sizes: Sizes) -> np.ndarray:
+    """Clips the whole-numbered columns of a float table to each axis that they could index in the example.
+
+    One such column is the index of the image in front of each box for `roi_align`. Compiled operators do not check
+    it, and would read out of bounds. If all columns are whole, nothing marks any of them as an index.
+    """
+    highest_per_column = []
+    for column_maximum in example.max(axis=0):
+        last_indices = [sizes[name] - 1 for name, old_size in axes.example.items() if column_maximum < old_size]
+        highest_per_column.append(min(last_indices, default=np.inf))
+    is_whole = _whole_columns(example)
+    is_index = is_whole & ~is_whole.all()
+    return np.where(is_index, np.minimum(table, highest_per_column), table)

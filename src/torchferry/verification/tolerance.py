@@ -1,48 +1,92 @@
-"""How far a file may be from its model: as far as the model's own rounding, judged slice by slice."""
+"""Decides how far a file's output may be from the reference's.
+
+No fixed tolerance fits all models. One that passes a deep network in which rounding errors add up would also pass a
+wrong epsilon in a shallow one. So the tolerance is measured: we run the reference again with ULP-perturbed inputs
+and weights, and allow the file a multiple of how far the reference moved. For a float32 output that is
+
+    max(ROUNDING_FACTOR * rounding error, RELATIVE * scale, ABSOLUTE)
+
+where the scale is the largest finite magnitude. Large values must not hide errors in small ones, so rounding error
+and scale are taken per *slice*: the elements that share an index on one axis, such as a row or a column. An element
+gets the smallest tolerance of the slices that it is in. With a detector's rows of (x, y, score), and before any
+rounding error is measured:
+
+    expected   [[600, 400, 0.9],        tolerance   [[6e-3, 4e-3, 9e-6],
+                [200, 100, 0.5]]                     [2e-3, 2e-3, 9e-6]]
+
+Some outputs are not continuous: a score on a threshold, or a tie in `topk`, makes them *jump* under the smallest
+perturbation. This module keeps these things true:
+
+- A few jumps do not widen the tolerance. Instead an element is *excused* if the reference itself gives the file's
+  value in some run, or if ties leave it open.
+- Integers and bools have no tolerance. They must be equal or excused.
+- NaN matches only NaN, and an infinity only the same infinity.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from torchferry.core.arrays import Outputs
+from torchferry.core.evidence import LargestError
 
-ROUNDINGS = 8  # times the model's own rounding error
-RELATIVE = 1e-5  # of the scale
+#: The file may be off by this many times the reference's own rounding error, of which a few runs see only a sample.
+ROUNDING_FACTOR = 8
+#: The smallest tolerance as a share of the scale, and the smallest tolerance of all.
+RELATIVE = 1e-5
 ABSOLUTE = 1e-6
-LOOSE = 1e-4  # of max(1, scale); a limit beyond this gets a warning
-_JUMP = 1e-3  # of the scale; a larger change under a nudge is a threshold that was crossed, and no rounding
-_WIDESPREAD = 0.01  # of the elements; more jumps than that are rounding after all, in a very sensitive model
-_FEW = 8  # elements, below which one slice tells too little about its rounding
+#: A tolerance above this share of max(1, scale) could hide a real fault, so the user gets a warning.
+LOOSE = 1e-4
+#: A perturbation that moves an element by more than this share of the scale made it jump. That is not rounding.
+_JUMP = 1e-3
+#: If more than this share of the elements jump, and more than a few, it is rounding after all in a sensitive model.
+_WIDESPREAD_JUMPS = 0.01
+#: Fewer elements than this tell too little about the rounding error.
+_FEW_ELEMENTS = 8
 
 
 @dataclass
 class Verdict:
-    """The element that is worst against its limit."""
+    """The result of comparing one output in one probe. Most fields describe the worst element, by error/tolerance."""
 
     error: float
+    #: The tolerance of that element.
     limit: float
     index: tuple[int, ...]
     got: float
     expected: float
+    #: Whether any element's tolerance is above `LOOSE`.
     loose: bool = False
+    #: Whether any element is beyond its tolerance, but excused.
     excused: bool = False
+    #: The largest error of any element that is not excused. It is 0 for integers and bools.
+    largest: LargestError = field(default_factory=LargestError)
 
     @classmethod
-    def of(cls, got: np.ndarray, expected: np.ndarray, error: np.ndarray, limit: np.ndarray) -> Verdict:
+    def of(cls, got: np.ndarray, expected: np.ndarray, error: np.ndarray, tolerance: np.ndarray) -> Verdict:
+        """Finds the worst element. All four arrays have one shape, and `error` is 0 for excused elements."""
         if not expected.size:
-            return cls(0.0, 0.0, (), 0.0, 0.0)
+            return cls(error=0.0, limit=0.0, index=(), got=0.0, expected=0.0)
         with np.errstate(all="ignore"):
-            share = np.where(error == 0, 0.0, error / limit)
-        index = tuple(map(int, np.unravel_index(share.argmax(), share.shape)))
-        return cls(float(error[index]), float(limit[index]), index, got[index].item(), expected[index].item())
+            shares = np.where(error == 0, 0.0, error / tolerance)
+        index = tuple(map(int, np.unravel_index(shares.argmax(), shares.shape)))
+        return cls(
+            error=float(error[index]),
+            limit=float(tolerance[index]),
+            index=index,
+            got=got[index].item(),
+            expected=expected[index].item(),
+            largest=_largest_error(expected, error),
+        )
 
     def __str__(self) -> str:
+        """Continues a sentence that begins with the name of the output."""
         return (
             f"is {self.got:.6g} at {list(self.index)}, where the model gives {self.expected:.6g}. "
-            f"The error is {self.error:.3g}, and its limit {self.limit:.3g}."
+            f"The error is {self.error:.3g}, and its tolerance {self.limit:.3g}."
         )
 
     @property
@@ -51,106 +95,185 @@ class Verdict:
 
     @property
     def share(self) -> float:
-        return self.error / self.limit if self.limit else np.inf if self.error else 0.0
+        """The error as a share of the tolerance. Above 1, the output fails."""
+        if self.limit:
+            return self.error / self.limit
+        return np.inf if self.error else 0.0
 
 
 class Tolerance:
-    """For one output. Slices of very few elements also draw on what earlier probes showed of their rounding."""
+    """Judges one output over all probes. The `Verifier` owns one for each output.
+
+    It has a memory, because a slice with very few elements shows little of its rounding error in a single probe.
+    Such slices also use the largest error that they showed in earlier probes.
+    """
 
     def __init__(self) -> None:
-        self._earlier: dict[tuple[int, int], np.ndarray] = {}
+        #: The rounding error of each small slice, keyed by its axis (counted from the last) and that axis's size.
+        self._earlier_rounding: dict[tuple[int, int], np.ndarray] = {}
 
     def judge(
-        self, got: np.ndarray, expected: np.ndarray, nudged: Sequence[np.ndarray], tied: Sequence[np.ndarray]
+        self, got: np.ndarray, expected: np.ndarray, perturbed: Sequence[np.ndarray], tie_broken: Sequence[np.ndarray]
     ) -> Verdict:
-        """`ulp_perturbed` and `with_ties_broken` are the model's outputs under other roundings, and with its
-        ties broken otherwise."""
+        """Compares the file's output with the reference's, which has the same shape.
+
+        `perturbed` and `tie_broken` hold this output from the runs of `Reference.ulp_perturbed` and
+        `Reference.with_ties_broken`. Both may be empty, and then the tolerance is at its smallest.
+        """
         if not expected.size:
             return Verdict.of(got, expected, got, got)
-        nudged, tied = ([each for each in variants if each.shape == expected.shape] for variants in (nudged, tied))
+        perturbed = _with_shape_of(expected, perturbed)
+        tie_broken = _with_shape_of(expected, tie_broken)
         error = distance(got, expected)
-        limit = self._limit(expected, nudged) if expected.dtype.kind in "fc" else np.zeros(expected.shape)
-        failing = error > limit
+        tolerance = self._tolerance(expected, perturbed)
+
+        failing = error > tolerance
         if failing.any():
-            # An element is excused where the model itself gives that value, or where its ties leave it quite open.
-            excused = np.any(
-                [
-                    np.zeros_like(failing),
-                    *(
-                        distance(got, each) <= limit
-                        for each in (*nudged, *tied)
-                        if (distance(each, expected) > _jump(expected)).any()
-                    ),
-                ],
-                0,
-            )
-            if tied:
-                differ = [
-                    distance(a, b) > np.maximum(limit, _jump(expected)) for a, b in zip(tied, [*tied[1:], expected])
-                ]
-                spread = np.sort(np.stack([each.real.astype(np.float64) for each in (expected, *tied)]), 0)
-                excused |= np.any(differ, 0) & ((np.diff(spread, axis=0) > _jump(expected)).sum(0) >= 2)
+            excused = _open_by_ties(expected, tie_broken, tolerance)
+            for variant in _that_jump(expected, [*perturbed, *tie_broken]):
+                excused = excused | (distance(got, variant) <= tolerance)
             error = np.where(failing & excused, 0.0, error)
-        verdict = Verdict.of(got, expected, error, limit)
-        verdict.loose = bool(limit.max() > max(LOOSE, 4 * _epsilon(expected)) * max(1.0, _magnitude(expected).max()))
+
+        verdict = Verdict.of(got, expected, error, tolerance)
+        loose_share = max(LOOSE, 4 * _epsilon(expected))  # the smallest tolerance of float16 is above LOOSE
+        verdict.loose = bool(tolerance.max() > loose_share * max(1.0, _magnitude(expected).max()))
         verdict.excused = bool((failing & (error == 0)).any())
         return verdict
 
     def allowance(self, expected: np.ndarray, variants: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Each element's limit, and those of the model's other outputs that jump, and so are as right."""
-        variants = [each for each in variants if each.shape == expected.shape]
-        is_real = expected.dtype.kind in "fc" and expected.size
-        others = [each for each in variants if expected.size and (distance(each, expected) > _jump(expected)).any()]
-        return self._limit(expected, variants) if is_real else np.zeros(expected.shape), others
+        """Returns what is needed to judge this output later, without the reference.
 
-    def _limit(self, expected: np.ndarray, nudged: Sequence[np.ndarray]) -> np.ndarray:
+        That is the tolerance of each element, and those of the reference's other outputs that jump, whose values are
+        as right as the expected ones.
+        """
+        if not expected.size:
+            return np.zeros(expected.shape), []
+        variants = _with_shape_of(expected, variants)
+        return self._tolerance(expected, variants), _that_jump(expected, variants)
+
+    def _tolerance(self, expected: np.ndarray, perturbed: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the tolerance of each element: the smallest over the slices that it is in."""
+        if not _is_inexact(expected):
+            return np.zeros(expected.shape)
         magnitude = _magnitude(expected)
-        rounding = np.zeros(expected.shape)
-        for each in nudged:
-            change = distance(each, expected)
-            jumps = change > _jump(expected)
-            is_sensitive = jumps.sum() > max(_FEW, _WIDESPREAD * jumps.size)
-            rounding = np.maximum(rounding, np.where(~jumps | (is_sensitive & np.isfinite(change)), change, 0.0))
-        relative, limit = max(RELATIVE, 2 * _epsilon(expected)), np.full(expected.shape, np.inf)
-        for axis in range(max(expected.ndim, 1)):
-            others = tuple(other for other in range(expected.ndim) if other != axis)
-            noise = rounding.max(others, keepdims=True)
-            if expected.size < _FEW * noise.size:
-                key = (axis - expected.ndim, noise.size)
-                noise = np.maximum(noise, self._earlier.get(key, np.zeros(noise.size)).reshape(noise.shape))
-                self._earlier[key] = noise.reshape(-1)
-            limit = np.minimum(limit, np.maximum(ROUNDINGS * noise, relative * magnitude.max(others, keepdims=True)))
-        return np.asarray(np.maximum(limit, ABSOLUTE))
+        rounding = _rounding_error(expected, perturbed)
+        relative = max(RELATIVE, 2 * _epsilon(expected))
+
+        tolerance = np.full(expected.shape, np.inf)
+        for axis in range(max(expected.ndim, 1)):  # a scalar is one slice
+            other_axes = tuple(other for other in range(expected.ndim) if other != axis)
+            slice_rounding = rounding.max(other_axes, keepdims=True)
+            slice_scale = magnitude.max(other_axes, keepdims=True)
+            elements_per_slice = expected.size // slice_rounding.size
+            if elements_per_slice < _FEW_ELEMENTS:
+                slice_rounding = self._pool_with_earlier(axis - expected.ndim, slice_rounding)
+            slice_tolerance = np.maximum(ROUNDING_FACTOR * slice_rounding, relative * slice_scale)
+            tolerance = np.minimum(tolerance, slice_tolerance)
+        return np.asarray(np.maximum(tolerance, ABSOLUTE))
+
+    def _pool_with_earlier(self, axis: int, slice_rounding: np.ndarray) -> np.ndarray:
+        """Returns the largest rounding error that each slice has shown so far, and remembers it."""
+        key = (axis, slice_rounding.size)
+        earlier = self._earlier_rounding.get(key, np.zeros(slice_rounding.size))
+        pooled = np.maximum(slice_rounding, earlier.reshape(slice_rounding.shape))
+        self._earlier_rounding[key] = pooled.reshape(-1)
+        return pooled
 
 
 def differing_outputs(outputs: Outputs, expected: Outputs) -> list[str]:
-    return [
-        name
-        for name, array in outputs.items()
-        if (array.shape, array.dtype) != (expected[name].shape, expected[name].dtype)
-        or not Tolerance().judge(array, expected[name], [], []).passed
-    ]
+    """Returns the names of the outputs that differ in shape, in dtype, or by more than the smallest tolerance."""
+    differing = []
+    for name, array in outputs.items():
+        has_same_type = array.shape == expected[name].shape and array.dtype == expected[name].dtype
+        if not has_same_type or not Tolerance().judge(array, expected[name], [], []).passed:
+            differing.append(name)
+    return differing
+
+
+def distance(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Returns `abs(x - y)`. It is 0 between equal infinities and between NaNs, and infinite from those to all else."""
+    with np.errstate(all="ignore"):
+        difference = np.abs(_widened(x) - y)
+    if y.dtype.kind in "iu":  # large integers that differ can be equal in float64
+        difference = np.maximum(difference, 1.0)
+    are_both_nan = (x != x) & (y != y)
+    return np.where((x == y) | are_both_nan, 0.0, np.where(np.isnan(difference), np.inf, difference))
+
+
+def _rounding_error(expected: np.ndarray, perturbed: Sequence[np.ndarray]) -> np.ndarray:
+    """Returns how far each element moved at most in the perturbed runs, leaving out jumps unless they are common."""
+    rounding = np.zeros(expected.shape)
+    for variant in perturbed:
+        change = distance(variant, expected)
+        jumps = change > _jump_threshold(expected)
+        is_rounding = ~jumps
+        if jumps.sum() > max(_FEW_ELEMENTS, _WIDESPREAD_JUMPS * jumps.size):
+            is_rounding = np.isfinite(change)
+        rounding = np.maximum(rounding, np.where(is_rounding, change, 0.0))
+    return rounding
+
+
+def _that_jump(expected: np.ndarray, variants: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Returns the variants in which any element jumps."""
+    return [variant for variant in variants if (distance(variant, expected) > _jump_threshold(expected)).any()]
+
+
+def _open_by_ties(expected: np.ndarray, tie_broken: Sequence[np.ndarray], tolerance: np.ndarray) -> np.ndarray:
+    """Returns the elements that take at least three clearly different values, depending on how ties are broken.
+
+    Where so many scores tie, a few runs cannot show every right answer, so any value is accepted.
+    """
+    changes = np.zeros(expected.shape, bool)
+    if not tie_broken:
+        return changes
+    threshold = _jump_threshold(expected)
+    for variant, following in zip(tie_broken, [*tie_broken[1:], expected]):
+        changes |= distance(variant, following) > np.maximum(tolerance, threshold)
+
+    values = np.stack([variant.real.astype(np.float64) for variant in (expected, *tie_broken)])
+    gaps = np.diff(np.sort(values, axis=0), axis=0)
+    distinct_values = 1 + (gaps > threshold).sum(axis=0)
+    return changes & (distinct_values >= 3)
+
+
+def _jump_threshold(expected: np.ndarray) -> float:
+    """Returns the change above which an element has jumped. For integers and bools, any change is a jump."""
+    if not _is_inexact(expected):
+        return 0.0
+    return max(_JUMP, 16 * _epsilon(expected)) * float(_magnitude(expected).max())
+
+
+def _largest_error(expected: np.ndarray, error: np.ndarray) -> LargestError:
+    """Returns the largest error of a float output, also relative to its scale. An all-zero output has no scale."""
+    if not _is_inexact(expected):
+        return LargestError()
+    absolute = float(error.max())
+    scale = float(np.abs(expected).max())
+    if not np.isfinite(scale):  # rare, so the slower way is taken only then
+        scale = float(_magnitude(expected).max())
+    relative = absolute / scale if scale else 0.0
+    return LargestError(absolute, relative)
+
+
+def _with_shape_of(expected: np.ndarray, variants: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Drops the variants of another shape, which occur where the number of results depends on the data."""
+    return [variant for variant in variants if variant.shape == expected.shape]
+
+
+def _is_inexact(array: np.ndarray) -> bool:
+    """Whether the array holds real or complex floats."""
+    return array.dtype.kind in "fc"
 
 
 def _epsilon(array: np.ndarray) -> float:
-    return float(np.finfo(array.dtype).eps) if array.dtype.kind in "fc" else 0.0
+    return float(np.finfo(array.dtype).eps) if _is_inexact(array) else 0.0
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    """Converts to float64, or to complex128."""
+    return array.astype(np.result_type(array.dtype, np.float64))
 
 
 def _magnitude(array: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(array), np.abs(array.astype(np.result_type(array.dtype, np.float64))), 0.0)
-
-
-def _jump(expected: np.ndarray) -> float:
-    return (
-        max(_JUMP, 16 * _epsilon(expected)) * float(_magnitude(expected).max()) if expected.dtype.kind in "fc" else 0.0
-    )
-
-
-def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Zero between equal infinities and between NaNs; infinite between one of those and a number."""
-    with np.errstate(all="ignore"):
-        apart = np.abs(a.astype(np.result_type(a.dtype, np.float64)) - b)
-    same = (a == b) | ((a != a) & (b != b))
-    return np.where(
-        same, 0.0, np.where(np.isnan(apart), np.inf, np.maximum(apart, 1.0 if b.dtype.kind in "iu" else 0.0))
-    )
+    """Returns the absolute values, with 0 for infinities and NaNs."""
+    return np.where(np.isfinite(array), np.abs(_widened(array)), 0.0)

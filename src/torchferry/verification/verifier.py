@@ -1,223 +1,327 @@
-"""Runs the written bytes on every probe, and holds each output against the model's."""
+"""Runs a written file on every probe, and compares each of its outputs with the reference's.
+
+Every stage before this one can have bugs, and so can the runtime. So no file is trusted until its own bytes have run
+in the real runtime and given the reference's outputs:
+
+    verifier = Verifier(baseline, interface, runner)
+    verifier.verify(path)       # raises MismatchError at the first probe that fails
+    verifier.checks             # for each probe, the error that came closest to its tolerance
+    verifier.largest_error      # the largest error over all probes
+
+`probes` chooses the inputs, and `tolerance` judges each output. This module keeps these things true:
+
+- A probe passes only if every output has the right dtype, the right shape, and values within the tolerance.
+- The tolerance starts at its smallest. The reference's rounding error costs more runs to measure, so that is done
+  only for a probe that would fail otherwise, and only until it passes.
+- Randomness in the reference is never taken for rounding error.
+- Where a pass proves little, as for a constant output or an axis that never varied, the user gets a warning.
+"""
 
 from __future__ import annotations
 
 import collections
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.errors import ConversionError, MismatchError
-from torchferry.core.evidence import Check
-from torchferry.core.interface import Interface, Sizes, describe_shape
+from torchferry.core.evidence import Check, LargestError
+from torchferry.core.interface import Interface, Port, Sizes, describe_shape
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.verification.captured_graph import Baseline
 from torchferry.verification.probes import Probe, Prober
 from torchferry.verification.tolerance import LOOSE, Tolerance, Verdict, differing_outputs
 
-_AHEAD = 6  # probes that may wait for the runtime
+#: The reference may run this many probes ahead of the runtime. Each holds its inputs and outputs in memory.
+_MAX_PENDING = 6
 
 
 @dataclass
 class ProbeResult:
-    """A probe and what came of it, under the reference's names."""
+    """A probe and what came of it. All outputs have the reference's names and layout."""
 
     probe: Probe
+    #: The sizes of the dynamic axes in the probe.
     sizes: Sizes
+    #: The file's outputs.
     got: Outputs = field(default_factory=dict)
-    #: The reference's other outputs that the verdict needed, the limit of each output's worst element, and ties.
+    #: The reference's outputs from as many ULP-perturbed runs as the verdict needed.
     variants: list[Outputs] = field(default_factory=list)
+    #: For each output, the tolerance of its worst element.
     limits: dict[str, float] = field(default_factory=dict)
+    #: The outputs in which an element was excused by a tie or a threshold.
     excused: set[str] = field(default_factory=set)
 
 
+class _PendingRun(NamedTuple):
+    """A probe that has been sent to the runtime, with the file's outputs to come."""
+
+    probe: Probe
+    outputs: Future[Outputs]
+
+
 class Verifier:
+    """Verifies one file once, and then holds the results for reports, saved cases and quantization.
+
+    Its caller owns the runner. With `keeps_trials`, the result of every probe is kept, which takes memory.
+    """
+
     def __init__(self, baseline: Baseline, interface: Interface, runner: Runner, keeps_trials: bool = False) -> None:
         assert baseline.reference is not None
-        self.reference, self.plan, self.diagnostics = baseline.reference, baseline.plan, baseline.diagnostics
-        self.runner, self.interface = runner, interface
-        #: The reference's name for each of the file's inputs and outputs.
-        self.inputs, self.outputs = (
-            {port["name"]: baseline.aliases.get(port["name"], port["name"]) for port in ports}
-            for ports in (interface.inputs, interface.outputs)
-        )
-        #: Unless all are kept, the first and the latest.
+        self.reference = baseline.reference
+        self.plan = baseline.plan
+        self.diagnostics = baseline.diagnostics
+        self.runner = runner
+        self.interface = interface
+        #: These map the file's name for each input and output to the reference's.
+        self.inputs = _reference_names(interface.inputs, baseline.aliases)
+        self.outputs = _reference_names(interface.outputs, baseline.aliases)
+        #: The results of all probes, or only those of the first and the latest.
         self.trials: list[ProbeResult] = []
+        #: One summary for each probe that was compared.
         self.checks: list[Check] = []
-        self._keeps_trials = keeps_trials
+        #: Over the float outputs of all those probes, leaving out excused elements.
+        self.largest_error = LargestError()
+        self._keeps_all_results = keeps_trials
         self._tolerances: dict[str, Tolerance] = collections.defaultdict(Tolerance)
-        self._moving: set[str] = set()
-        self._repeats: bool | None = None
+        #: The outputs whose expected values have differed from the example's in some probe.
+        self._varying_outputs: set[str] = set()
+        #: Whether the reference gives the same outputs twice. None until that has mattered.
+        self._is_deterministic: bool | None = None
 
     def verify(self, path: Path) -> list[Check]:
-        """Raises MismatchError at the first probe that fails."""
-        plan, prober = self.plan, Prober(self.reference, self.plan)
-        for probe, results in self._results(path, prober):
-            sizes = plan.domain.axes.sizes(probe.feed)
-            self.trials[len(self.trials) if self._keeps_trials else 1 :] = [trial := ProbeResult(probe, sizes)]
+        """Runs all probes. Raises MismatchError at the first that fails."""
+        axes = self.plan.domain.axes
+        prober = Prober(self.reference, self.plan)
+        for run in self._run_file(path, prober):
+            result = ProbeResult(run.probe, axes.sizes(run.probe.feed))
+            if not self._keeps_all_results:
+                del self.trials[1:]
+            self.trials.append(result)
             try:
-                self._check(trial, results)
+                result.got = self._await_outputs(run)
+                self._check(result)
             except MismatchError as error:
-                error.sizes = sizes
-                error.changed_axes = [name for name, size in sizes.items() if size != plan.domain.axes.example[name]]
+                error.sizes = result.sizes
+                error.changed_axes = [name for name, size in result.sizes.items() if size != axes.example[name]]
                 raise
-            self._notice(probe)
-        if prober.dropped:
-            texts = "; ".join(limit["text"] for limit in prober.dropped)
-            self.diagnostics.warn(f"The original rejects some sizes, so the probes kept to these: {texts}.")
-        for name in prober.unvaried():
-            self.diagnostics.warn(
-                f"No probe could vary the axis '{name}', so it is not verified. Give a sample of another size."
-            )
-        for name in self.outputs.values():
-            array = self.reference.expected.get(name, self.reference.example.get(name, np.zeros(0)))
-            if array.size and (array != array).all():
-                self.diagnostics.warn(f"The output '{name}' is all NaN, so matching it proves little.")
-            elif name not in self._moving:
-                self.diagnostics.warn(f"The output '{name}' is constant over all probes, so matching it proves little.")
+            self._note_variation(run.probe)
+        self._warn_of_unverified_sizes(prober)
+        self._warn_of_trivial_outputs()
         return self.checks
 
-    def _results(self, path: Path, probes: Iterable[Probe]) -> Iterator[tuple[Probe, Future[Outputs]]]:
-        """The runtime loads the file and runs each probe while the reference runs the next."""
-        pending: collections.deque[tuple[Probe, Future[Outputs]]] = collections.deque()
-        opening = self.runner.later(self.runner.open, path)
-        try:
-            for probe in itertools.chain(probes, [None]):
-                if probe is not None:
-                    pending.append((probe, self.runner.later(self.runner.run, self.as_fed(probe))))
-                while pending and (probe is None or len(pending) > _AHEAD or pending[0][1].done()):
-                    try:
-                        opening.result()
-                    except RuntimeFailure as failure:
-                        raise MismatchError(f"The file does not load. {failure.message}") from failure
-                    for note in self.runner.notes:
-                        self.diagnostics.note(note)
-                    yield pending.popleft()
-        finally:
-            for _, future in pending:
-                future.cancel()
-
     def try_once(self, path: Path) -> None:
-        """For a file whose values cannot be foretold."""
+        """Checks only that a file runs on the example. This is for a file whose stand-in graph has been verified."""
+        example = self.trials[0].probe
         try:
             self.runner.open(path)
-            self.runner.run(self.as_fed(self.trials[0].probe))
+            self.runner.run(self.as_fed(example))
         except RuntimeFailure as failure:
             raise MismatchError(f"The file fails on the example. {failure.message}") from failure
 
     def as_in_file(self, array: np.ndarray) -> np.ndarray:
+        """Converts an array from the reference's layout to the file's, which may be channels-last."""
         return permute_4d(array, self.interface.to_file)
 
     def as_fed(self, probe: Probe) -> Feed:
-        return {theirs: self.as_in_file((probe.feed | probe.expected)[ours]) for theirs, ours in self.inputs.items()}
+        """Returns the probe's inputs with the file's names and layout."""
+        tensors = probe.tensors()
+        return {file_name: self.as_in_file(tensors[name]) for file_name, name in self.inputs.items()}
 
-    def _check(self, trial: ProbeResult, future: Future[Outputs]) -> None:
-        probe, expected = trial.probe, trial.probe.feed | trial.probe.expected
+    # Running the file
+
+    def _run_file(self, path: Path, probes: Iterable[Probe]) -> Iterator[_PendingRun]:
+        """Sends the probes to the runtime, and yields them in the same order.
+
+        The runtime is another process. It loads the file and runs each probe while the reference runs the next.
+        """
+        pending: collections.deque[_PendingRun] = collections.deque()
+        loading = self.runner.later(self.runner.open, path)
         try:
-            results = future.result()
+            for probe in probes:
+                pending.append(_PendingRun(probe, self.runner.later(self.runner.run, self.as_fed(probe))))
+                while pending and (len(pending) > _MAX_PENDING or pending[0].outputs.done()):
+                    self._await_loading(loading)
+                    yield pending.popleft()
+            while pending:
+                self._await_loading(loading)
+                yield pending.popleft()
+        finally:
+            for run in pending:
+                run.outputs.cancel()
+
+    def _await_loading(self, loading: Future[Any]) -> None:
+        try:
+            loading.result()
         except RuntimeFailure as failure:
-            raise MismatchError(
-                f"The file fails on {probe.label}, where the model runs. {failure.message}"
-            ) from failure
+            raise MismatchError(f"The file does not load. {failure.message}") from failure
+        for note in self.runner.notes:
+            self.diagnostics.note(note)
+
+    def _await_outputs(self, run: _PendingRun) -> Outputs:
+        """Returns the file's outputs with the reference's names and layout."""
+        try:
+            outputs = run.outputs.result()
+        except RuntimeFailure as failure:
+            message = f"The file fails on {run.probe.label}, where the model runs. {failure.message}"
+            raise MismatchError(message) from failure
         order = self.interface.to_model
-        got = trial.got = {ours: permute_4d(results[theirs], order) for theirs, ours in self.outputs.items()}
-        for name, array in got.items():
+        return {name: permute_4d(outputs[file_name], order) for file_name, name in self.outputs.items()}
+
+    # Comparing the outputs
+
+    def _check(self, result: ProbeResult) -> None:
+        """Compares the outputs of one probe, and records how close they were. Raises MismatchError if one is wrong."""
+        probe = result.probe
+        expected = probe.tensors()
+        for name, array in result.got.items():
             if array.dtype != expected[name].dtype:
-                raise MismatchError(
-                    f"The file gives '{name}' as {array.dtype}, and the model as {expected[name].dtype}."
-                )
-        verdicts = self._judge(trial, expected)
-        name, worst = max(verdicts.items(), key=lambda item: item[1].share)
-        self.checks.append(
-            Check(probe=probe.label, sizes=trial.sizes, output=name, error=worst.error, limit=worst.limit)
-        )
-        trial.limits = {each: verdict.limit for each, verdict in verdicts.items()}
-        trial.excused = {each for each, verdict in verdicts.items() if verdict.excused}
-        if not worst.passed:
-            raise _about(name, f"The file does not match the model on {probe.label}: '{name}' {worst}")
-        for each, verdict in verdicts.items():
-            if verdict.loose:
-                self.diagnostics.warn(
-                    f"The model's own rounding in '{each}' is large, so its limit is above {LOOSE:g} of its scale."
-                )
+                message = f"The file gives '{name}' as {array.dtype}, and the model as {expected[name].dtype}."
+                raise MismatchError(message)
+
+        verdicts = self._judge(result, expected)
+        if verdicts is None:
+            raise _wrong_shape(result, expected)
+        for name, verdict in verdicts.items():
+            result.limits[name] = verdict.limit
             if verdict.excused:
-                self.diagnostics.warn(
-                    f"Some of '{each}' differs where the model's scores tie, or lie on a threshold, within the limit."
-                )
+                result.excused.add(name)
+            self.largest_error = self.largest_error.combined(verdict.largest)
 
-    def _judge(self, trial: ProbeResult, expected: Outputs) -> dict[str, Verdict]:
-        """The limits start at their floors. The model's rounding is measured only as far as that is needed."""
-        probe, got, nudged = trial.probe, trial.got, trial.variants
-        tied: list[Outputs] = []
+        worst_output = max(verdicts, key=lambda name: verdicts[name].share)
+        worst = verdicts[worst_output]
+        self.checks.append(
+            Check(probe=probe.label, sizes=result.sizes, output=worst_output, error=worst.error, limit=worst.limit)
+        )
+        if not worst.passed:
+            raise _wrong_output(probe, worst_output, str(worst))
+        self._warn_of_lenient_verdicts(verdicts)
 
-        def verdicts(truth: Outputs) -> dict[str, Verdict] | None:
-            if any(got[name].shape != truth[name].shape for name in got):
-                return None
-            return {
-                name: self._tolerances[name].judge(
-                    array, truth[name], *([run[name] for run in runs] for runs in (nudged, tied))
-                )
-                for name, array in got.items()
-            }
+    def _judge(self, result: ProbeResult, expected: Outputs) -> dict[str, Verdict] | None:
+        """Returns the verdict for each output, or None if a shape is wrong.
 
-        def passes(found: dict[str, Verdict] | None) -> bool:
-            return found is not None and all(verdict.passed for verdict in found.values())
+        While the probe fails, it runs more variants of the reference: first perturbed ones, then other tie breaks.
+        """
+        tie_broken: list[Outputs] = []
+        verdicts = self._compare(result, expected, tie_broken)
+        if _all_passed(verdicts):
+            return verdicts
 
-        if not passes(found := verdicts(expected)):
-            self._require_repeatable(probe, expected)
-            for runs, source in (nudged, self.reference.ulp_perturbed), (tied, self.reference.with_ties_broken):
-                for outputs in (probe.feed | each for each in source(probe.feed)):
-                    runs.append(outputs)
-                    # A score on a threshold can change how many results there are.
-                    if passes(found := verdicts(expected) or verdicts(outputs)):
-                        return found or {}
-        if found is None:
-            name = next(name for name in got if got[name].shape != expected[name].shape)
-            shapes = describe_shape(got[name].shape), describe_shape(expected[name].shape)
-            raise _about(
-                name,
-                f"The file does not match the model on {probe.label}: '{name}' has the shape {shapes[0]}, "
-                f"not {shapes[1]}.",
+        self._require_deterministic(result.probe, expected)
+        feed = result.probe.feed
+        sources = [(self.reference.ulp_perturbed, result.variants), (self.reference.with_ties_broken, tie_broken)]
+        for run_variants, collected in sources:
+            for outputs in run_variants(feed):
+                variant = feed | outputs
+                collected.append(variant)
+                verdicts = self._compare(result, expected, tie_broken)
+                if verdicts is None:  # a score on a threshold can change how many results there are
+                    verdicts = self._compare(result, variant, tie_broken)
+                if _all_passed(verdicts):
+                    return verdicts
+        return verdicts
+
+    def _compare(
+        self, result: ProbeResult, expected: Outputs, tie_broken: Sequence[Outputs]
+    ) -> dict[str, Verdict] | None:
+        """Judges each output with the variants that have been run so far. Returns None if a shape differs."""
+        if any(array.shape != expected[name].shape for name, array in result.got.items()):
+            return None
+        verdicts = {}
+        for name, array in result.got.items():
+            verdicts[name] = self._tolerances[name].judge(
+                array,
+                expected[name],
+                perturbed=[outputs[name] for outputs in result.variants],
+                tie_broken=[outputs[name] for outputs in tie_broken],
             )
-        return found
+        return verdicts
 
-    def _require_repeatable(self, probe: Probe, expected: Outputs) -> None:
-        """Otherwise the model's randomness would pass for its rounding."""
-        if self._repeats is None:
-            self._repeats = not differing_outputs(self.reference.run(probe.feed), expected)
-        if not self._repeats:
+    def _require_deterministic(self, probe: Probe, expected: Outputs) -> None:
+        """Raises if the reference is random, since that would pass for its rounding error."""
+        if self._is_deterministic is None:
+            self._is_deterministic = not differing_outputs(self.reference.run(probe.feed), expected)
+        if not self._is_deterministic:
             raise ConversionError(
                 "The model gives different outputs for the same input, so no file can be shown to match it.",
                 hint="It may draw random numbers, read memory that it never set, or keep state outside its modules.",
             )
 
-    def _notice(self, probe: Probe) -> None:
-        example = self.reference.expected
-        moved = {
-            name
-            for name, array in probe.expected.items()
-            if not np.array_equal(array, example[name], equal_nan=array.dtype.kind == "f")
-        }
-        self._moving |= {
-            name
-            for name in moved
-            if probe.expected[name].shape == example[name].shape or len(np.unique(probe.expected[name])) > 1
-        }
-        if probe.changed and not moved:
+    # Warning where a pass proves little
+
+    def _note_variation(self, probe: Probe) -> None:
+        """Notes which outputs this probe changed, and warns if an input seems to have no effect."""
+        any_changed = False
+        for name, array in probe.expected.items():
+            in_example = self.reference.expected[name]
+            if np.array_equal(array, in_example, equal_nan=array.dtype.kind == "f"):
+                continue
+            any_changed = True
+            # An output that is filled with one value does not count as varying just because its shape changed.
+            if array.shape == in_example.shape or len(np.unique(array)) > 1:
+                self._varying_outputs.add(name)
+        if probe.changed and not any_changed:
             self.diagnostics.warn(f"No output changed with the values of the input '{probe.changed}'.")
+
+    def _warn_of_lenient_verdicts(self, verdicts: Mapping[str, Verdict]) -> None:
+        for name, verdict in verdicts.items():
+            if verdict.loose:
+                self.diagnostics.warn(
+                    f"The model's own rounding in '{name}' is large, so its tolerance is above {LOOSE:g} of its scale."
+                )
+            if verdict.excused:
+                self.diagnostics.warn(
+                    f"Some of '{name}' differs where the model's scores tie, or lie on a threshold, "
+                    "within the tolerance."
+                )
+
+    def _warn_of_unverified_sizes(self, prober: Prober) -> None:
+        if prober.dropped_limits:
+            texts = "; ".join(limit["text"] for limit in prober.dropped_limits)
+            self.diagnostics.warn(f"The original rejects some sizes, so the probes kept to these: {texts}.")
+        for name in prober.unvaried_axes():
+            self.diagnostics.warn(
+                f"No probe could vary the axis '{name}', so it is not verified. Give a sample of another size."
+            )
+
+    def _warn_of_trivial_outputs(self) -> None:
+        in_example = self.reference.example | self.reference.expected
+        for name in self.outputs.values():
+            array = in_example.get(name, np.zeros(0))
+            is_nan = array != array
+            if array.size and is_nan.all():
+                self.diagnostics.warn(f"The output '{name}' is all NaN, so matching it proves little.")
+            elif name not in self._varying_outputs:
+                self.diagnostics.warn(f"The output '{name}' is constant over all probes, so matching it proves little.")
 
 
 def permute_4d(array: np.ndarray, order: Sequence[int]) -> np.ndarray:
-    """A tensor of four axes with its axes in this order."""
-    return np.ascontiguousarray(array.transpose(order)) if array.ndim == 4 else array
+    """Puts the axes of a 4-D array in this order. Arrays of other ranks have only one layout, and stay as they are."""
+    if array.ndim != 4:
+        return array
+    return np.ascontiguousarray(array.transpose(order))
 
 
-def _about(output: str, message: str) -> MismatchError:
-    error = MismatchError(message)
-    error.output = output
+def _reference_names(ports: Sequence[Port], aliases: Mapping[str, str]) -> dict[str, str]:
+    return {port["name"]: aliases.get(port["name"], port["name"]) for port in ports}
+
+
+def _all_passed(verdicts: Mapping[str, Verdict] | None) -> bool:
+    return verdicts is not None and all(verdict.passed for verdict in verdicts.values())
+
+
+def _wrong_shape(result: ProbeResult, expected: Outputs) -> MismatchError:
+    name = next(name for name, array in result.got.items() if array.shape != expected[name].shape)
+    problem = f"has the shape {describe_shape(result.got[name].shape)}, not {describe_shape(expected[name].shape)}."
+    return _wrong_output(result.probe, name, problem)
+
+
+def _wrong_output(probe: Probe, name: str, problem: str) -> MismatchError:
+    error = MismatchError(f"The file does not match the model on {probe.label}: '{name}' {problem}")
+    error.output = name
     return error

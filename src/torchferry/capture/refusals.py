@@ -1,4 +1,8 @@
-"""The words of the recorder's refusals: what, where, and the way out."""
+"""The errors with which capture refuses a model. Each says what is wrong, where in the model, and what to do.
+
+The functions return the error and do not raise it. Some errors are stored in the graph, and are raised only if an
+output turns out to depend on the value that could not be traced.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +11,29 @@ from torchferry.core.origin import Origin
 from torchferry.shapes import expr
 from torchferry.shapes.expr import Expr
 
+#: How many characters of a failed translation's reason are shown. One that comes from a library can run to pages.
+_MAX_DETAIL_LENGTH = 120
+
+
+class UnreplayedRandomness(ConversionError):
+    """An output depends on random numbers that are not replayed, so the file could not be verified."""
+
 
 def missing_operator(name: str, detail: str, where: Origin | None) -> ConversionError:
-    if "::" in name and not name.startswith("torchvision::"):
+    """Refuses an operator that has no translation. `detail` says why an attempt failed, and may be empty."""
+    is_custom_operator = "::" in name and not name.startswith("torchvision::")
+    if is_custom_operator:
         return unknown_kernel(name, where)
-    reason = f" ({' '.join(detail.split())[:120]})" if detail else ""
+    reason = ""
+    if detail:
+        one_line = " ".join(detail.split())
+        reason = f" ({one_line[:_MAX_DETAIL_LENGTH]})"
     hint = "Convert the model without this step, or give an equivalent for the function that holds it with --plugin."
     return MissingOperatorError(f"There is no translation for {name}{reason}.", where, hint)
 
 
 def unknown_kernel(name: str, where: Origin | None) -> ConversionError:
+    """Refuses a custom operator or an extension's function that has no PyTorch equivalent."""
     return ConversionError(
         f"{name} is a compiled kernel, and what it computes cannot be seen.",
         where,
@@ -26,6 +43,7 @@ def unknown_kernel(name: str, where: Origin | None) -> ConversionError:
 
 
 def raw_memory(where: Origin | None) -> ConversionError:
+    """Refuses `data_ptr()` on a tensor that depends on the inputs."""
     return ConversionError(
         "A tensor's memory is handed to compiled code, and what that computes cannot be seen.",
         where,
@@ -34,11 +52,8 @@ def raw_memory(where: Origin | None) -> ConversionError:
     )
 
 
-class UnreplayedRandomness(ConversionError):
-    """An output depends on random numbers that are not replayed."""
-
-
 def random_numbers(name: str, where: Origin | None) -> ConversionError:
+    """Refuses a random op whose noise cannot be made the same in the model and in the file."""
     return UnreplayedRandomness(
         f"The model draws random numbers in eval mode ({name}), from a seed or generator of its own, or in a way that "
         "cannot be replayed. So no file can be shown to match it.",
@@ -47,7 +62,22 @@ def random_numbers(name: str, where: Origin | None) -> ConversionError:
     )
 
 
-def _ways_out(expression: Expr) -> str:
+def specialized_value(expression: Expr, where: Origin | None) -> ConversionError:
+    """Refuses a guard that specializes a dynamic size, or a number that was read from a tensor."""
+    what = "a value computed from the inputs" if expression.data_dependent else f"the size `{expression}`"
+    message = (
+        f"Python takes {what} as a plain number here, so the file would hold the example's and be wrong for others."
+    )
+    return ConversionError(message, where, _remedy_for_guard(expression))
+
+
+def unexplored_branch(expression: Expr, where: Origin | None, why: str) -> ConversionError:
+    """Refuses a branch whose sides cannot both be put in the file. `why` is a clause that ends the sentence."""
+    what = "the inputs' values" if expression.data_dependent else f"`{expression}`"
+    return ConversionError(f"The model branches on {what} here, and {why}.", where, _remedy_for_guard(expression))
+
+
+def _remedy_for_guard(expression: Expr) -> str:
     if expression.data_dependent:
         return "Convert the part of the model that comes before or after this line."
     names = list_briefly(sorted(expr.axis_names(expression)))
@@ -57,20 +87,8 @@ def _ways_out(expression: Expr) -> str:
     )
 
 
-def specialized_value(expression: Expr, where: Origin | None) -> ConversionError:
-    what = "a value computed from the inputs" if expression.data_dependent else f"the size `{expression}`"
-    message = (
-        f"Python takes {what} as a plain number here, so the file would hold the example's and be wrong for others."
-    )
-    return ConversionError(message, where, _ways_out(expression))
-
-
-def unexplored_branch(expression: Expr, where: Origin | None, why: str) -> ConversionError:
-    what = "the inputs' values" if expression.data_dependent else f"`{expression}`"
-    return ConversionError(f"The model branches on {what} here, and {why}.", where, _ways_out(expression))
-
-
 def complex_result(where: Origin | None) -> ConversionError:
+    """Refuses a complex value in a place where it cannot be split into its real and imaginary parts."""
     return ConversionError(
         "This complex tensor is an output, or is chosen by a branch, and no target has a complex type.",
         where,
@@ -79,6 +97,7 @@ def complex_result(where: Origin | None) -> ConversionError:
 
 
 def shared_list(name: str, where: Origin | None) -> ConversionError:
+    """Refuses a list that a Loop fills, when it is read through a reference that has not seen it grow."""
     return ConversionError(
         f"This loop appends to `{name}` a number of times that varies, and the list is read under another name.",
         where,
@@ -87,6 +106,7 @@ def shared_list(name: str, where: Origin | None) -> ConversionError:
 
 
 def escaped_loop_value(where: Origin | None) -> ConversionError:
+    """Refuses a value of a Loop's body that is used outside it without being one of the Loop's results."""
     return ConversionError(
         "A tensor from inside this loop is used after it, and none of the loop's variables leads to it.",
         where,
@@ -95,6 +115,7 @@ def escaped_loop_value(where: Origin | None) -> ConversionError:
 
 
 def caught_operator_error(name: str, where: Origin | None) -> ConversionError:
+    """Refuses an operator that raises for some values, such as `linalg.cholesky`, inside a `try`."""
     return ConversionError(
         f"The model goes on where {name} raises on its values, and a file cannot catch an error.",
         where,

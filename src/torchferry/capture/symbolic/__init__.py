@@ -1,1 +1,12 @@
-"""Symbolic numbers, and the guards on them."""
+"""Symbolic numbers, which the model gets in place of its sizes, and the guards that a trace puts on them.
+
+Read `sym_node.py` first, for the numbers, and then `guards.py`, for what happens when Python needs a plain one.
+
+The other files keep a number symbolic through code that would otherwise specialize it:
+
+- `python_data.py` builds tensors from numbers and nested lists.
+- `lazy_lists.py` has lists of a symbolic length, such as `range(size)`.
+- `python_builtins.py` has substitutes for `int`, `len`, `max`, `math.ceil` and the like.
+- `numpy_arrays.py` runs NumPy code on tensors.
+- `dict_keys.py` and `source_analysis.py` deal with sizes that go into cache keys and messages.
+"""

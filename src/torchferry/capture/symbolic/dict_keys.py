@@ -1,4 +1,4 @@
-"""Keys of the model's caches that hold sizes."""
+"""Dictionary keys that contain symbolic sizes, as in a model's `self.cache[height, width]`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ from typing import Any
 
 
 class SymbolicKey:
-    """A key that holds sizes. Its hash would fix them, so it is found by comparing instead."""
+    """Wraps a key that contains symbolic sizes, because hashing the key itself would specialize them.
+
+    The wrapper is hashed by identity. The interceptors find an entry by comparing `value` with the key that is wanted.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value

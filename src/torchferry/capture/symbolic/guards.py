@@ -1,4 +1,25 @@
-"""The guards of one recording, in the order and the nesting of the module calls in which they arose."""
+"""Records the conditions under which one trace is valid.
+
+A trace follows one path through the model's Python code, at one set of sizes. To know which other inputs it is right
+for, we note every point at which the run depended on a size or on a tensor's value:
+
+    def forward(self, x):           # traced with x of shape [n, h] = [2, 32]
+        if x.shape[1] > 64:         # Guard(h > 64, False)
+            x = self.pool(x)
+        scale = float(x.shape[0])   # Guard(n, 2): the size is specialized
+        return x[:, 3] * scale      # ShapeConstraint(3 < h)
+
+An input that breaks a *guard* takes another path, which needs a trace of its own. An input that breaks a *shape
+constraint* makes the model itself fail, so it needs none.
+
+The recorder keeps these things true:
+
+- Guards and constraints are stored in the order in which they arose, nested by module call. A call that contains no
+  guard leaves no frame behind, and its constraints move up to the caller.
+- An expression is guarded at most once along the stack of open calls.
+- Two traces of one session have the same `CallFrame.history` where the same guards led there. Of a call that has
+  returned, only its signature counts, and not the guards inside it.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +37,28 @@ from torchferry.core import origin
 from torchferry.core.origin import Origin
 from torchferry.shapes.expr import Evaluator, Expr, Sym
 
+#: The signature that a call has until it returns, and so the one that it keeps if it raises.
 RAISED = "raised"
-_LIES = 256  # forced answers to one test in one call
+
+#: How often one call may force the outcome of one test. A `while` loop that tests the same expression in every
+#: iteration would otherwise never end.
+_MAX_FORCED_OUTCOMES = 256
 
 
 class SimulatedFailure(RuntimeError, IndexError, ZeroDivisionError):
-    """Stands for whichever of these other data would raise."""
+    """Raised where a forced outcome says that an operator fails, although it succeeds on the real data.
+
+    It derives from each error that such an operator might raise, so that the model's `except` clause catches it.
+    """
 
 
 class EndlessLoop(RuntimeError):
-    """A loop whose turns change nothing was forced to go on."""
+    """A forced outcome keeps a loop going whose iterations do not change its test."""
 
 
 @dataclass
 class ShapeConstraint:
-    """An operator runs only where this holds."""
+    """A condition on sizes that an operator needs. Where it does not hold, the model raises."""
 
     test: Expr
     origin: Origin | None
@@ -38,167 +66,238 @@ class ShapeConstraint:
 
 @dataclass
 class Guard:
-    """Python took an expression as a plain bool or number. What follows holds where it has this value."""
+    """Python used `expression` as a plain bool or number, so the rest of the trace is valid where it equals `value`."""
 
     expression: Expr
     value: Any
     origin: Origin | None
-    #: The outcomes of the tests on data that led here.
+    #: The outcomes of the data-dependent tests that came before this guard.
     route: dict[Expr, bool]
-    #: The functions of the model that were running, from the innermost, each with its line.
+    #: The model's functions that were running, innermost first, each with its current line.
     callers: list[tuple[CodeType, int]]
 
 
 @dataclass
 class CallExit:
-    """How a call ended. Two ways through it with one signature look the same to the caller."""
+    """How a call ended. The caller cannot tell apart two paths through the call that have the same `signature`."""
 
     signature: Hashable
+    #: What this path computed.
     results: list[Value] = field(default_factory=list)
+    #: The placeholders that the caller got for `results`. All paths with this signature share them.
     joins: list[Value] = field(default_factory=list)
 
 
 @dataclass
 class CallFrame:
-    """One module call, or a loop's turn. `history` identifies all that decided the state of the program so far."""
+    """The guards and constraints of one module call, or of the traced iteration of a loop."""
 
+    #: The path of the module within the model, such as "encoder.layers.0".
     module: str
+    #: A number that identifies all the guards and calls that have decided the state of the program so far.
     history: int
     steps: list[ShapeConstraint | Guard | CallFrame] = field(default_factory=list)
     call_exit: CallExit = field(default_factory=lambda: CallExit(RAISED))
-    decided: set[Expr] = field(default_factory=set)
+    #: The expressions of the guards in `steps`.
+    guarded: set[Expr] = field(default_factory=set)
+    #: The tests of the shape constraints in `steps`.
     required: set[Expr] = field(default_factory=set)
+    #: How many calls this one has made so far. Together with `history`, it identifies a call across traces.
     calls: int = 0
-    draws: int = 0
+    #: How many tensors of noise this call has made so far, which identifies each of them in the same way.
+    noise_count: int = 0
+    #: How often each test was given an outcome other than its true one.
     forced_outcomes: collections.Counter[Expr] = field(default_factory=collections.Counter)
-    #: For a loop's turn, the term of its number.
+    #: For a loop's iteration, the value that holds the iteration number.
     iteration: Value | None = None
 
     @property
     def branches(self) -> bool:
+        """Whether there is a guard in this call, or in a call below it."""
         return not all(isinstance(step, ShapeConstraint) for step in self.steps)
 
     def flat(self) -> list[ShapeConstraint | Guard | CallFrame]:
-        return [
-            part for step in self.steps for part in ([step, *step.flat()] if isinstance(step, CallFrame) else [step])
-        ]
+        """Returns the steps at all depths, in order. Each nested frame comes just before its own steps."""
+        steps: list[ShapeConstraint | Guard | CallFrame] = []
+        for step in self.steps:
+            steps.append(step)
+            if isinstance(step, CallFrame):
+                steps += step.flat()
+        return steps
 
 
 class GuardRecorder:
+    """Collects the guards and shape constraints of one trace. The trace session makes a new one for each trace.
+
+    `sizes` gives each dynamic axis its size in this run. `histories` is the table that numbers histories, which all
+    traces of the session share. `forced` gives the outcomes that some tests are to have whatever the data says, so
+    that a path can be traced without an input that takes it.
+    """
+
     def __init__(self, sizes: Mapping[str, int], histories: dict[Hashable, int], forced: Mapping[Expr, bool]) -> None:
-        self.active, self.hints = True, Evaluator(sizes)
+        #: False while recording is paused and after the trace has ended. Symbolic numbers then act as plain ones.
+        self.active = True
+        #: Evaluates an expression to the value that it has in this run.
+        self.hints = Evaluator(sizes)
+        #: The stack of open calls, outermost first.
         self.frames = [CallFrame("", 0)]
-        #: Whether a test on data was given another answer than the true one.
+        #: Whether this run departs from the real data, through a forced outcome or a forced size.
         self.was_forced = False
-        #: Sizes that follow the data, and are to have these values whatever the data says.
+        #: Unbacked sizes that are to have these values whatever the data says.
         self.forced_sizes: Mapping[Expr, int] = {}
-        #: The functions in which a size or a value became a plain number.
+        #: The functions in which a symbolic number was specialized. Rewriting them may avoid that.
         self.specializing_functions: set[CodeType] = set()
+        #: The Python frame that started the trace. Searches of the stack stop there.
         self.base: FrameType | None = None
-        self._histories, self._forced = histories, forced
-        self._route: dict[Expr, bool] = {}
+        self._histories = histories
+        self._forced_outcomes = forced
+        self._data_dependent_outcomes: dict[Expr, bool] = {}
 
     def here(self) -> Origin | None:
+        """Returns the line of the model that is running."""
         return origin.of_caller(self.base, self.frames[-1].module)
 
-    def enter(self, module: str, turn: Value | None = None) -> CallFrame:
+    def enter(self, module: str, iteration: Value | None = None) -> CallFrame:
+        """Opens the frame of a module call or, given an iteration number, of a loop's iteration."""
         caller = self.frames[-1]
         caller.calls += 1
-        self.frames.append(CallFrame(module, self._after(caller.history, (caller.calls, turn, None)), iteration=turn))
-        return self.frames[-1]
+        history = self._extend_history(caller.history, (caller.calls, iteration, None))
+        frame = CallFrame(module, history, iteration=iteration)
+        self.frames.append(frame)
+        return frame
 
     def leave(self, frame: CallFrame) -> None:
-        """An exception in a comprehension may have left its turn open, and that is ended too."""
-        while any(each is frame for each in self.frames):
+        """Closes the frame, and any that is still open inside it, as after an exception in a comprehension."""
+        while any(open_frame is frame for open_frame in self.frames):
             self._leave_innermost()
 
     def _leave_innermost(self) -> None:
-        frame, caller = self.frames.pop(), self.frames[-1]
+        frame = self.frames.pop()
+        caller = self.frames[-1]
         if frame.branches:
             caller.steps.append(frame)
-            caller.history = self._after(caller.history, (caller.calls, frame.call_exit.signature))
+            # Only the signature enters the caller's history, so paths that end alike join again here.
+            caller.history = self._extend_history(caller.history, (caller.calls, frame.call_exit.signature))
         else:
             caller.steps += frame.steps
             caller.required |= frame.required
 
     def require(self, condition: Sym) -> None:
+        """Notes that the running operator fails unless the condition holds.
+
+        That is a shape constraint, unless the model catches the failure and goes on, which makes it a branch.
+        A data-dependent condition whose failure is not caught is not recorded.
+        """
         if not self.active or not isinstance(condition, Expr):
             return
-        for test in condition.args if condition.op == "and" else [condition]:
+        tests = condition.args if condition.op == "and" else [condition]
+        for test in tests:
             if any(test in frame.required for frame in self.frames):
                 continue
-            if self.is_caught():  # the model goes on where this fails, so it is a branch
-                self.test(test)
-                if test.data_dependent and self.was_forced and not self._holds(test):
-                    raise SimulatedFailure("This would fail on the side that is being recorded.")
+            if self.is_caught():
+                self._branch_on_failure(test)
             elif not test.data_dependent:
                 self.frames[-1].required.add(test)
                 self.frames[-1].steps.append(ShapeConstraint(test, self.here()))
 
     def is_caught(self) -> bool:
-        """Whether the model would handle an error that is raised here."""
-        return any(source_analysis.catches(frame) for frame in self._callers(all_of_them=True))
+        """Whether the model would catch an error that is raised here, and go on."""
+        return any(source_analysis.catches_errors(frame) for frame in self._foreign_frames())
 
-    def _holds(self, test: Expr) -> bool:
-        return not self._holds(test.args[0]) if test.op == "not" else self._route.get(test, True)
+    def _branch_on_failure(self, test: Expr) -> None:
+        """Guards on an operator's condition, and raises in the operator's place if that is forced to be false."""
+        self.test(test)
+        if test.data_dependent and self.was_forced and not self._holds_on_this_path(test):
+            raise SimulatedFailure("This would fail on the path that is being traced.")
 
-    def test(self, test: Sym) -> None:
-        with contextlib.suppress(KeyError):  # on a size that only a translation knows of
-            self.branch_on(test, bool(self.hints(test)))
+    def _holds_on_this_path(self, test: Expr) -> bool:
+        if test.op == "not":
+            return not self._holds_on_this_path(test.args[0])
+        return self._data_dependent_outcomes.get(test, True)
+
+    def test(self, condition: Sym) -> None:
+        """Guards on a condition whose outcome the caller does not know, by evaluating it for this run."""
+        # An unbacked size that exists only inside an operator's translation has no hint, and cannot be guarded on.
+        with contextlib.suppress(KeyError):
+            self.branch_on(condition, bool(self.hints(condition)))
+
+    def branch_on(self, test: Sym, hint: bool) -> bool:
+        """Guards on a test and returns its outcome: the forced one if there is one, else `hint`, the true one."""
+        if not isinstance(test, Expr):
+            return bool(test)
+        if test.op == "not":  # A test and its negation are the same branch.
+            return not self.branch_on(test.args[0], not hint)
+
+        frame = self.frames[-1]
+        outcome = self._forced_outcomes.get(test, hint)
+        if outcome != hint:
+            self.was_forced = True
+            frame.forced_outcomes[test] += 1
+        if frame.forced_outcomes[test] > _MAX_FORCED_OUTCOMES:
+            raise EndlessLoop("With this outcome forced, the loop would never end.")
+
+        self._add_guard(test, outcome)
+        if test.data_dependent:
+            self._data_dependent_outcomes[test] = outcome
+        return outcome
+
+    def specialize(self, value: Sym, hint: Any, as_text: bool = False) -> Any:
+        """Returns `hint`, the plain number, and guards on the value being equal to it.
+
+        `as_text` says that the number is being formatted. One that only goes into a message needs no guard.
+        """
+        if not isinstance(value, Expr) or not self.active:
+            return hint
+        frames = self._foreign_frames(stop_at_checkout=True)
+        if source_analysis.only_feeds_a_message(frames, as_text):
+            return hint
+        for frame in frames:
+            self.specializing_functions.add(frame.f_code)
+            if origin.is_user_code(frame.f_code.co_filename):
+                break
+        self._add_guard(value, hint)
+        return hint
 
     def format_size(self, value: Sym, hint: Any, spec: str) -> str:
-        """The number as text. In the key of a cache it is a mark that no entry has yet: a miss is right at any size."""
-        frames = self._callers()
+        """Formats a symbolic number, which specializes it unless the text is a message or a cache key.
+
+        In a cache key such as f"{h}x{w}", the number becomes a marked name for its expression. No entry from before
+        the trace has such a key, so the lookup misses, and a miss is right at every size.
+        """
+        frames = self._foreign_frames(stop_at_checkout=True)
         if isinstance(value, Expr) and self.active and frames and source_analysis.makes_cache_key(frames[0]):
             return f"{source_analysis.MARK}{value.serial};"
         return format(self.specialize(value, hint, as_text=True), spec)
 
-    def branch_on(self, test: Sym, hint: bool) -> bool:
-        if not isinstance(test, Expr):
-            return bool(test)
-        if test.op == "not":
-            return not self.branch_on(test.args[0], not hint)
-        outcome = self._forced.get(test, hint)
-        self.was_forced |= outcome != hint
-        self.frames[-1].forced_outcomes[test] += outcome != hint
-        if self.frames[-1].forced_outcomes[test] > _LIES:
-            raise EndlessLoop("With this answer, the loop would never end.")
-        self._choose(test, outcome)
-        if test.data_dependent:
-            self._route[test] = outcome
-        return outcome
+    def _add_guard(self, expression: Expr, value: Any) -> None:
+        if any(expression in frame.guarded for frame in self.frames):
+            return
+        callers = [
+            (caller.f_code, caller.f_lineno)
+            for caller in self._foreign_frames()
+            if origin.is_user_code(caller.f_code.co_filename)
+        ]
+        frame = self.frames[-1]
+        frame.guarded.add(expression)
+        frame.steps.append(Guard(expression, value, self.here(), dict(self._data_dependent_outcomes), callers))
+        frame.history = self._extend_history(frame.history, (expression, value))
 
-    def specialize(self, value: Sym, hint: Any, as_text: bool = False) -> Any:
-        if not isinstance(value, Expr) or not self.active:
-            return hint
-        frames = self._callers()
-        if not source_analysis.only_feeds_a_message(frames, as_text):
-            for frame in frames:
-                self.specializing_functions.add(frame.f_code)
-                if origin.is_user_code(frame.f_code.co_filename):
-                    break
-            self._choose(value, hint)
-        return hint
-
-    def _choose(self, expression: Expr, value: Any) -> None:
-        if not any(expression in frame.decided for frame in self.frames):
-            frame = self.frames[-1]
-            frame.decided.add(expression)
-            callers = [(x.f_code, x.f_lineno) for x in self._callers(True) if origin.is_user_code(x.f_code.co_filename)]
-            frame.steps.append(Guard(expression, value, self.here(), dict(self._route), callers))
-            frame.history = self._after(frame.history, (expression, value))
-
-    def _after(self, history: int, event: Hashable) -> int:
+    def _extend_history(self, history: int, event: Hashable) -> int:
+        """Returns the number of the history that is `history` followed by `event`. The empty history is 0."""
         return self._histories.setdefault((history, event), len(self._histories) + 1)
 
-    def _callers(self, all_of_them: bool = False) -> list[FrameType]:
-        """The frames from the innermost foreign one out to the first of the user's own."""
+    def _foreign_frames(self, stop_at_checkout: bool = False) -> list[FrameType]:
+        """Returns the Python frames of this trace that are not torchferry's own, innermost first.
+
+        With `stop_at_checkout`, the list ends at the first frame whose file is not part of an installed package.
+        """
         frames: list[FrameType] = []
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame is not self.base:
-            if not origin.is_own_code(frame.f_code.co_filename):
+            file = frame.f_code.co_filename
+            if not origin.is_own_code(file):
                 frames.append(frame)
-                if not all_of_them and not origin.is_installed(frame.f_code.co_filename):
+                if stop_at_checkout and not origin.is_installed(file):
                     break
             frame = frame.f_back
         return frames

@@ -1,4 +1,14 @@
-"""NumPy on values that depend on the inputs. `torch._numpy` stands behind the arrays, so the recorder sees it all."""
+"""Traces NumPy code that works on symbolic numbers, or on tensors that depend on the inputs.
+
+The tracer cannot see into NumPy. But `torch._numpy` implements NumPy's API on tensors, so the model gets one of its
+arrays, a *traced array*, wherever a real one would depend on the inputs:
+
+    steps = np.arange(x.shape[1])       # a traced array, around torch.arange(w)
+    wave = np.sin(steps / 10)           # NumPy hands this call to `call`, which runs torch.sin
+    x + torch.from_numpy(wave)          # the tensor behind the array
+
+A call whose arguments have nothing symbolic in them goes to the real NumPy.
+"""
 
 from __future__ import annotations
 
@@ -10,144 +20,213 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry.capture.symbolic import python_builtins
-from torchferry.capture.symbolic.sym_node import SymbolicFloat, SymbolicInt, compute, is_symbolic
+from torchferry.capture.symbolic import python_data
+from torchferry.capture.symbolic.python_data import holds_symbols, is_traced_array
+from torchferry.capture.symbolic.sym_node import SymbolicFloat, SymbolicInt, compute, hint, is_symbolic
 from torchferry.compat import torch_private
 from torchferry.core.patching import patched
 
-_ON_NUMBERS = {
+#: The operation of `compute` that each of these NumPy functions is, when all its arguments are numbers.
+_SCALAR_OPERATIONS = {
     "add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "floor_divide": "floordiv",
     "remainder": "mod", "power": "pow", "absolute": "abs", "minimum": "sym_min", "maximum": "sym_max", "equal": "eq",
     "not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge",
-    **{name: name for name in ("sqrt", "exp", "log", "log2", "sin", "cos")},
+    "sqrt": "sqrt", "exp": "exp", "log": "log", "log2": "log2", "sin": "sin", "cos": "cos",
 }  # fmt: skip
+
+#: The same for rounding. These differ from Python's functions in that they return a float for a float.
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "rint": "round", "round": "round", "around": "round"}
-#: These take sizes, which torch accepts in symbolic form.
+
+#: These functions take sizes, which torch accepts as symbolic numbers, so their arguments do not become arrays.
 _TAKE_SIZES = {"zeros", "ones", "empty", "full", "eye", "reshape", "tile", "repeat", "broadcast_to", "roll"}
 
 
 def wrap(tensor: torch.Tensor) -> Any:
+    """Returns a traced array that is backed by the tensor."""
     return torch_private.numpy_on_torch().ndarray(tensor)
 
 
-def _double(value: Any) -> Any:
-    """As an array, in NumPy's default types."""
-    if not python_builtins.holds_symbols(value) or python_builtins.is_traced_array(value):
-        return value
-    if isinstance(value, list | tuple) and any(python_builtins.is_traced_array(item) and item.ndim for item in value):
-        return value
-    natural = python_builtins.tensor(value)
-    return wrap(python_builtins.tensor(value, torch.float64) if natural.is_floating_point() else natural)
-
-
 def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """One of NumPy's functions, on arguments of which any may be symbolic."""
-    if not any(python_builtins.holds_symbols(arg) for arg in (*args, *kwargs.values())):
+    """Calls one of NumPy's functions on arguments of which any may be symbolic."""
+    if not any(holds_symbols(arg) for arg in (*args, *kwargs.values())):
         return function(*args, **kwargs)
-    name, numpy = function.__name__, torch_private.numpy_on_torch()
-    if (result := _on_numbers(name, args, kwargs)) is not NotImplemented:
+
+    name = function.__name__
+    result = _call_on_numbers(name, args, kwargs)
+    if result is not NotImplemented:
         return result
     if name in ("arange", "linspace") and kwargs.keys() <= {"dtype", "num"}:
-        bounds = [python_builtins.number(arg) for arg in (*args, *([kwargs["num"]] if "num" in kwargs else []))]
-        whole = name == "arange" and all(isinstance(bound, int) for bound in bounds)
-        line = wrap(
-            torch.arange(*bounds, dtype=torch.int64 if whole else torch.float64)
-            if name == "arange"
-            else _linspace(*bounds)
-        )
-        return line.astype(kwargs["dtype"]) if kwargs.get("dtype") else line
-    home = getattr(numpy, (getattr(function, "__module__", "") or "").rpartition(".")[2], numpy)
-    ours = getattr(home, name, None) or getattr(numpy, name, None)
-    if ours is None:
+        return _evenly_spaced(name, args, kwargs)
+
+    counterpart = _torch_counterpart(function)
+    if counterpart is None:
+        # `_implementation` is NumPy's own code without the dispatch, which would hand the call back to us.
         return getattr(function, "_implementation", function)(*args, **kwargs)
-    result = ours(*(args if name in _TAKE_SIZES else map(_double, args)), **kwargs)
-    from_numbers = not any(map(python_builtins.is_traced_array, torch_private.tree_leaves(args)))
-    return (
-        result.tensor.item()
-        if from_numbers and python_builtins.is_traced_array(result) and result.ndim == 0
-        else result
-    )
+
+    operands = args if name in _TAKE_SIZES else [_as_traced_array(arg) for arg in args]
+    result = counterpart(*operands, **kwargs)
+    has_array_argument = any(map(is_traced_array, torch_private.tree_leaves(args)))
+    if not has_array_argument and is_traced_array(result) and result.ndim == 0:
+        return result.tensor.item()  # A number, unlike an array, can serve as a size.
+    return result
 
 
-class Grid:
-    """`np.mgrid` and `np.ogrid`."""
+def _torch_counterpart(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Finds the function of the same name in `torch._numpy`, looking first in a submodule such as `linalg`."""
+    numpy_on_torch = torch_private.numpy_on_torch()
+    module_name = getattr(function, "__module__", "") or ""
+    submodule = getattr(numpy_on_torch, module_name.rpartition(".")[2], numpy_on_torch)
+    return getattr(submodule, function.__name__, None) or getattr(numpy_on_torch, function.__name__, None)
 
-    def __init__(self, grid: Any) -> None:
-        self.grid = grid
 
-    def __getitem__(self, index: Any) -> Any:
-        slices = index if isinstance(index, tuple) else (index,)
-        bounds = [
-            (0 if each.start is None else each.start, each.stop, 1 if each.step is None else each.step)
-            for each in slices
-        ]
-        if not python_builtins.holds_symbols(bounds):
-            return self.grid[index]
-        lines = [wrap(torch.as_tensor(python_builtins.unwrap(call(np.arange, *each)))) for each in bounds]
-        planes = torch_private.numpy_on_torch().meshgrid(*lines, indexing="ij", sparse=self.grid is np.ogrid)
-        return lines[0] if len(lines) == 1 else planes if self.grid is np.ogrid else call(np.stack, list(planes))
+def _as_traced_array(value: Any) -> Any:
+    """Turns a symbolic number, or a list with symbolic parts, into a traced array of NumPy's default dtype.
+
+    A list of traced arrays, such as the argument of `np.concatenate`, stays a list.
+    """
+    if not holds_symbols(value) or is_traced_array(value):
+        return value
+    if isinstance(value, list | tuple) and any(is_traced_array(item) and item.ndim for item in value):
+        return value
+    tensor = python_data.tensor(value)
+    if tensor.is_floating_point():
+        tensor = python_data.tensor(value, torch.float64)
+    return wrap(tensor)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number)
+
+
+def _call_on_numbers(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Computes a call such as `np.ceil(h / 8)` as a symbolic number. Returns NotImplemented if it needs arrays."""
+    if kwargs:
+        return NotImplemented
+    if name == "prod" and len(args) == 1 and isinstance(args[0], list | tuple) and all(map(_is_number, args[0])):
+        return math.prod(args[0])
+    if not all(map(_is_number, args)):
+        return NotImplemented
+    if name in _ROUNDINGS and len(args) == 1:
+        [x] = args
+        if isinstance(x, float):
+            return compute("sym_float", compute(_ROUNDINGS[name], x))
+        return x
+    if name in _SCALAR_OPERATIONS:
+        return compute(_SCALAR_OPERATIONS[name], *args)
+    return NotImplemented
+
+
+def _evenly_spaced(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Computes `np.arange` or `np.linspace`."""
+    numbers = [python_data.number(arg) for arg in args]
+    if "num" in kwargs:
+        numbers.append(python_data.number(kwargs["num"]))
+
+    if name == "linspace":
+        array = wrap(_linspace(*numbers))
+    elif all(isinstance(number, int) for number in numbers):
+        array = wrap(torch.arange(*numbers, dtype=torch.int64))
+    else:
+        array = wrap(torch.arange(*numbers, dtype=torch.float64))
+
+    if kwargs.get("dtype"):
+        return array.astype(kwargs["dtype"])
+    return array
 
 
 def _linspace(start: Any, stop: Any, num: Any = 50) -> torch.Tensor:
-    """NumPy's very steps, as the result is often cut to whole numbers."""
-    turn, gaps = torch.arange(num, dtype=torch.float64), compute("sym_max", num - 1, 1)
-    return torch.where(turn == gaps, stop, turn * ((stop - start) / gaps) + start)
+    """Follows NumPy's arithmetic step by step. Models often truncate the result to integers, so the last bit counts."""
+    index = torch.arange(num, dtype=torch.float64)
+    intervals = compute("sym_max", num - 1, 1)
+    return torch.where(index == intervals, stop, index * ((stop - start) / intervals) + start)
 
 
-def _on_numbers(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    def is_number(value: Any) -> bool:
-        return isinstance(value, int | float | np.number)
+class Grid:
+    """Takes the place of `np.mgrid` or `np.ogrid` in a rewritten function, and accepts symbolic bounds."""
 
-    if kwargs:
-        return NotImplemented
-    if name == "prod" and len(args) == 1 and isinstance(args[0], list | tuple) and all(map(is_number, args[0])):
-        return math.prod(args[0])
-    if not all(map(is_number, args)):
-        return NotImplemented
-    if name in _ROUNDINGS and len(args) == 1:
-        return compute("sym_float", compute(_ROUNDINGS[name], *args)) if isinstance(args[0], float) else args[0]
-    return compute(_ON_NUMBERS[name], *args) if name in _ON_NUMBERS else NotImplemented
+    def __init__(self, grid: Any) -> None:
+        self._grid = grid
+
+    def __getitem__(self, index: Any) -> Any:
+        slices = index if isinstance(index, tuple) else (index,)
+        bounds = [_arange_arguments(axis_slice) for axis_slice in slices]
+        if not holds_symbols(bounds):
+            return self._grid[index]
+
+        coordinates = []
+        for axis_bounds in bounds:
+            steps = call(np.arange, *axis_bounds)  # This is a real array if these bounds are plain numbers.
+            coordinates.append(wrap(torch.as_tensor(python_data.unwrap(steps))))
+        is_sparse = self._grid is np.ogrid
+        grids = torch_private.numpy_on_torch().meshgrid(*coordinates, indexing="ij", sparse=is_sparse)
+        if len(coordinates) == 1:
+            return coordinates[0]
+        if is_sparse:
+            return grids
+        return call(np.stack, list(grids))
 
 
-def _ufunc(_: Any, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+def _arange_arguments(axis_slice: slice) -> list[Any]:
+    start = 0 if axis_slice.start is None else axis_slice.start
+    step = 1 if axis_slice.step is None else axis_slice.step
+    return [start, axis_slice.stop, step]
+
+
+def _array_ufunc(_: Any, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    """The `__array_ufunc__` of symbolic numbers and traced arrays, through which NumPy hands a ufunc call to us."""
     if method != "__call__" or "out" in kwargs:
         return NotImplemented
-    if not any(python_builtins.is_traced_array(arg) or (is_symbolic(arg) and arg.node.is_symbolic()) for arg in args):
-        return ufunc(*(arg.node.hint if is_symbolic(arg) else arg for arg in args), **kwargs)
-    return call(ufunc, *args, **kwargs)
+    if any(is_traced_array(arg) or (is_symbolic(arg) and arg.node.is_symbolic()) for arg in args):
+        return call(ufunc, *args, **kwargs)
+    # The trace that these numbers belong to is paused or over.
+    return ufunc(*map(hint, args), **kwargs)
 
 
-SymbolicInt.__array_ufunc__ = SymbolicFloat.__array_ufunc__ = _ufunc
+SymbolicInt.__array_ufunc__ = _array_ufunc
+SymbolicFloat.__array_ufunc__ = _array_ufunc
+
+
+def _array_function(_: Any, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+    """The `__array_function__` of traced arrays, which does the same for NumPy's other functions."""
+    return call(function, *args, **kwargs)
+
+
+def _to_real_array(array: Any, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    """The `__array__` of traced arrays. It goes through `tolist`, so that every element is guarded on."""
+    return np.array(array.tensor.tolist(), dtype or array.dtype.name)
 
 
 @contextlib.contextmanager
 def numpy_interop() -> Iterator[None]:
-    """Makes NumPy hand our arrays back to us, and `torch._numpy` take NumPy's dtypes."""
-    ndarray, dtype_class = torch_private.numpy_on_torch().ndarray, torch_private.numpy_dtypes_on_torch().DType
-    initialise, subscript = dtype_class.__init__, ndarray.__getitem__
+    """Inside the block, NumPy hands calls on traced arrays to `call`, and `torch._numpy` accepts NumPy's dtypes."""
+    array_class = torch_private.numpy_on_torch().ndarray
+    dtype_class = torch_private.numpy_dtypes_on_torch().DType
+    original_dtype_init = dtype_class.__init__
+    original_getitem = array_class.__getitem__
 
-    def by_name(self: Any, dtype: Any) -> None:
-        is_numpys = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
-        initialise(self, np.dtype(dtype).name if is_numpys else dtype)
+    def dtype_init(self: Any, dtype: Any) -> None:
+        is_scalar_type = isinstance(dtype, type) and issubclass(dtype, np.generic)
+        if is_scalar_type or isinstance(dtype, np.dtype):
+            dtype = np.dtype(dtype).name
+        original_dtype_init(self, dtype)
 
-    def element(self: Any, index: Any) -> Any:
-        """NumPy's integer scalars serve as sizes, which an array does not."""
-        picked = subscript(self, index)
-        return picked.tensor.item() if picked.ndim == 0 and picked.tensor.dtype == torch.int64 else picked
+    def getitem(self: Any, index: Any) -> Any:
+        """Returns a single int64 as a number. NumPy's integer scalars can serve as sizes, and a 0-d array cannot."""
+        selected = original_getitem(self, index)
+        if selected.ndim == 0 and selected.tensor.dtype == torch.int64:
+            return selected.tensor.item()
+        return selected
+
+    def iterate(self: Any) -> Iterator[Any]:
+        return (getitem(self, index) for index in range(len(self)))
 
     with (
-        patched(ndarray, "__getitem__", element),
-        patched(ndarray, "__iter__", lambda self: (element(self, index) for index in range(len(self)))),
-        patched(ndarray, "__array_ufunc__", _ufunc),
-        patched(
-            ndarray, "__array_function__", lambda _, function, types, args, kwargs: call(function, *args, **kwargs)
-        ),
-        patched(
-            ndarray,
-            "__array__",
-            lambda self, dtype=None, copy=None: np.array(self.tensor.tolist(), dtype or self.dtype.name),
-        ),
-        patched(dtype_class, "__init__", by_name),
+        patched(array_class, "__getitem__", getitem),
+        patched(array_class, "__iter__", iterate),
+        patched(array_class, "__array_ufunc__", _array_ufunc),
+        patched(array_class, "__array_function__", _array_function),
+        patched(array_class, "__array__", _to_real_array),
+        patched(dtype_class, "__init__", dtype_init),
         torch_private.numpy_defaults(),
     ):
         yield

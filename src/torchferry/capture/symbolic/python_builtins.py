@@ -1,311 +1,249 @@
-"""Symbolic versions of what plain Python does with sizes: `int`, `len`, `range`, `math`, and building tensors."""
+"""Substitutes for the built-in functions that would specialize a symbolic number: `int`, `len`, `range`, `math.sqrt`.
+
+Python requires `int(h / 2)` to be a plain int, whatever the argument's class does. So a function in which that happens
+is rewritten to look up each callee in `SUBSTITUTES`, and the substitute for `int` returns a symbolic number. On plain
+arguments, a substitute gives what the original gives.
+
+To support another idiom on sizes, add an entry to `SUBSTITUTES`.
+"""
 
 from __future__ import annotations
 
-import collections
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry.capture.symbolic.sym_node import compute, expression, hint, is_symbolic
+from torchferry.capture.symbolic.lazy_lists import Computed, LazyRange, Repeated, Values
+from torchferry.capture.symbolic.python_data import (
+    LazyList,
+    holds_symbols,
+    is_traced_array,
+    legacy_tensor,
+    number,
+    tensor,
+    unwrap,
+)
+from torchferry.capture.symbolic.sym_node import compute, expression, is_symbolic
 from torchferry.shapes.expr import is_data_dependent
 
+__all__ = ["SUBSTITUTES", "Computed", "Repeated", "Values"]
 
-class LazyList(collections.UserList[Any]):
-    """A list whose length follows a size. It can become a tensor as it is; only going through it fixes that size."""
-
-    _items: list[Any] | None = None
-
-    def as_list(self) -> list[Any]:
-        raise NotImplementedError
-
-    def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
-        raise NotImplementedError
-
-    def length(self) -> Any:
-        return len(self.data)
-
-    def joined(self, join: Callable[..., Tensor], dim: int) -> Tensor:
-        """`torch.cat` or `torch.stack` of it."""
-        return join(self.data, dim)
-
-    @property
-    def data(self) -> list[Any]:  # type: ignore[override]
-        if self._items is None:
-            self._items = self.as_list()
-        return self._items
-
-    @property
-    def is_lazy(self) -> bool:
-        return self._items is None
-
-    def __iter__(self) -> Any:
-        return iter(self.data)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.data[index]
-
-    def __add__(self, other: Iterable[Any]) -> Any:
-        return [*self.data, *other]
-
-    def __radd__(self, other: Iterable[Any]) -> Any:
-        return [*other, *self.data]
-
-    def __mul__(self, count: Any) -> Any:
-        return self.data * count
-
-    __rmul__ = __mul__
+#: Adding this to a logarithm and subtracting it again rounds away the last bits, in which its error lies.
+_ROUNDING_OFFSET = 4096
 
 
-class Repeated(LazyList):
-    """`items * size`."""
+def _numeric(operation: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes the substitute for a function that is one operation of `compute`."""
 
-    def __init__(self, items: list[Any], times: Any) -> None:
-        self.items, self.times = list(items), times
+    def substitute(*args: Any, **kwargs: Any) -> Any:
+        numbers = [number(arg) for arg in args]
+        if any(map(is_symbolic, numbers)):
+            return compute(operation, *numbers)
+        return original(*args, **kwargs)
 
-    def as_list(self) -> list[Any]:
-        return self.items * int(self.times)
-
-    def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
-        return self.along(tensor(self.items, dtype, device), 0)
-
-    def joined(self, join: Callable[..., Tensor], dim: int) -> Tensor:
-        return self.along(join(self.items, dim), dim)
-
-    def along(self, once: Tensor, dim: int) -> Tensor:
-        return once.repeat([self.times if axis == dim % once.dim() else 1 for axis in range(once.dim())])
+    return substitute
 
 
-class Computed(LazyList):
-    """`[arithmetic for i in range(size)]`, from its first element and all of them in float64."""
-
-    def __init__(self, first: Any, whole: Any) -> None:
-        if not isinstance(first, int | float) or not isinstance(whole, Tensor):
-            raise TypeError("Only a list of numbers that follow from the index can have a dynamic length.")
-        self.is_whole, self.whole = isinstance(first, int), whole
-
-    def as_list(self) -> list[Any]:
-        return list(to_list(self.whole.long() if self.is_whole else self.whole))
-
-    def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
-        return self.whole.to(device, dtype or (torch.int64 if self.is_whole else torch.get_default_dtype()))
-
-
-class LazyRange(LazyList):
-    """`range(size)`, or a list of it."""
-
-    def __init__(self, *bounds: Any) -> None:
-        self.bounds = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-
-    def as_list(self) -> list[Any]:
-        return list(range(*self.bounds))
-
-    def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
-        return torch.arange(*self.bounds, device=device).to(dtype or torch.int64)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.reversed() if self.is_lazy and index == slice(None, None, -1) else self.data[index]
-
-    def length(self) -> Any:
-        start, stop, step = self.bounds
-        return compute("sym_max", -((start - stop) // step), 0) if self.is_lazy else len(self.data)
-
-    def reversed(self) -> LazyRange:
-        start, _, step = self.bounds
-        return LazyRange(start + (self.length() - 1) * step, start - step, -step)
-
-
-def is_traced_array(value: Any) -> bool:
-    """Whether it is what we give the model in place of a NumPy array."""
-    return type(value).__module__ == "torch._numpy._ndarray"
-
-
-def unwrap(value: Any) -> Any:
-    return value.tensor if is_traced_array(value) else value
-
-
-def holds_symbols(value: Any) -> bool:
-    """Whether a number or nested list has parts that torch and NumPy would read as plain numbers."""
-    if isinstance(value, list | tuple):
-        return any(holds_symbols(item) or isinstance(item, Tensor) for item in value)
-    return is_symbolic(value) or isinstance(value, LazyList) or is_traced_array(value)
-
-
-def tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Tensor:
-    """`torch.tensor`, for data that may hold symbolic numbers and tensors."""
-    if isinstance(data := unwrap(data), Tensor):
-        return data.to(dtype or data.dtype)
-    if not holds_symbols(data):
-        return torch.tensor(data, dtype=dtype, device=device)
-    if isinstance(data, LazyList):
-        return data.tensor(dtype, device) if data.is_lazy else tensor(data.data, dtype, device)
-    dtype = dtype or functools.reduce(torch.promote_types, _dtypes(data))
-    if is_symbolic(data):
-        return torch.scalar_tensor(data, dtype=dtype, device=device)
-    parts = [tensor(item, dtype, device) for item in data]
-    return torch.stack([part.reshape([]) if isinstance(item, Tensor) else part for item, part in zip(data, parts)])
-
-
-def _dtypes(data: Any) -> list[torch.dtype]:
-    if isinstance(data, list | tuple):
-        return [dtype for item in data for dtype in _dtypes(item)]
-    if isinstance(data := unwrap(data), Tensor):
-        return [data.dtype]
-    return [tensor(data if isinstance(data, LazyList) else hint(data)).dtype]
-
-
-def legacy_tensor(dtype: torch.dtype, *args: Any) -> Tensor:
-    """`torch.FloatTensor(...)` takes either sizes or data."""
-    if isinstance(args[0], torch.Size) or is_symbolic(args[0]) or isinstance(args[0], int):
-        return torch.empty(*args, dtype=dtype)
-    return tensor(args[0], dtype)
-
-
-class Values(LazyList):
-    """`tolist()` of a tensor whose length follows the data."""
-
-    def __init__(self, whole: Tensor) -> None:
-        self.whole = whole
-
-    def as_list(self) -> list[Any]:
-        return [to_list(row) for row in self.whole.unbind()]
-
-    def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
-        return self.whole.to(device, dtype or torch.tensor(torch.zeros((), dtype=self.whole.dtype).item()).dtype)
-
-    def length(self) -> Any:
-        return self.whole.shape[0] if self.is_lazy else len(self.data)
-
-    def __bool__(self) -> bool:
-        return bool(self.length() > 0)
-
-    def __getitem__(self, index: Any) -> Any:
-        return to_list(self.whole[index]) if self.is_lazy else self.data[index]
-
-
-def to_list(x: Tensor) -> Any:
-    if x.dim() and is_data_dependent(expression(x.shape[0])):
-        return Values(x.clone())
-    return [to_list(row) for row in x.unbind()] if x.dim() else x.item()
-
-
-def number(value: Any) -> Any:
-    """A tensor of one element, as Python's numeric functions take it."""
-    value = unwrap(value)
-    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-
-
-def _numeric(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        values = [number(arg) for arg in args]
-        return compute(name, *values) if any(map(is_symbolic, values)) else plain(*args, **kwargs)
-
-    return call
+_float = _numeric("sym_float", float)
+_natural_log = _numeric("log", math.log)
 
 
 def _log(x: Any, *base: Any) -> Any:
-    log = _numeric("log", math.log)
-    return log(x) / log(base[0]) if base else log(x)
+    if base:
+        return _natural_log(x) / _natural_log(base[0])
+    return _natural_log(x)
 
 
-def _length(value: Any) -> Any:
-    if isinstance(value := unwrap(value), Tensor) and value.dim():
+def _log10(x: Any) -> Any:
+    if not is_symbolic(x):
+        return math.log10(x)
+    # log(1000) / log(10) is just under 3, but `math.log10` gives a whole number at each power of ten.
+    return _log(x, 10) + _ROUNDING_OFFSET - _ROUNDING_OFFSET
+
+
+def _pow(x: Any, y: Any) -> Any:
+    if holds_symbols([x, y]):
+        return _float(x) ** y
+    return math.pow(x, y)
+
+
+def _fabs(x: Any) -> Any:
+    return abs(_float(x))
+
+
+def _isqrt(x: Any) -> Any:
+    if is_symbolic(x):
+        return math.floor(compute("sqrt", x))
+    return math.isqrt(x)
+
+
+def _min_or_max(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes the substitute for `min` or `max`, whose comparisons would otherwise each be a branch."""
+    is_max = original is max
+
+    def substitute(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or not args:
+            return original(*args, **kwargs)
+        if len(args) == 1 and isinstance(args[0], Tensor) and args[0].dim() == 1:
+            return args[0].max() if is_max else args[0].min()
+
+        values = list(args[0]) if len(args) == 1 else args
+        if any(map(is_symbolic, values)) and all(isinstance(value, int | float) for value in values):
+            return _select_number(is_max, values)
+        if _fit_one_dtype(values):
+            like = next(value for value in values if isinstance(value, Tensor))
+            return _select_tensor(is_max, [tensor(value, like.dtype, like.device) for value in values])
+        return original(values)
+
+    return substitute
+
+
+def _select_number(is_max: bool, values: Sequence[Any]) -> Any:
+    may_be_nan = any(isinstance(value, float) and is_data_dependent(expression(value)) for value in values)
+    if may_be_nan:
+        return _select_tensor(is_max, [tensor(value, torch.float64) for value in values]).item()
+    operation = "sym_max" if is_max else "sym_min"
+    return functools.reduce(functools.partial(compute, operation), values)
+
+
+def _select_tensor(is_max: bool, values: list[Tensor]) -> Tensor:
+    """Follows Python's rule, which matters for NaN: a later value wins only if it is strictly better."""
+    best = values[0]
+    for value in values[1:]:
+        is_better = value > best if is_max else value < best
+        best = torch.where(is_better, value, best)
+    return best
+
+
+def _fit_one_dtype(values: Sequence[Any]) -> bool:
+    """Whether the values are 0-d tensors of one dtype, beside any numbers that can be converted to that dtype."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    others = [value for value in values if not isinstance(value, Tensor)]
+    if not tensors or not all(isinstance(value, int | float) for value in others):
+        return False
+    if any(x.dim() != 0 or x.dtype != tensors[0].dtype for x in tensors):
+        return False
+    return tensors[0].is_floating_point() or not any(isinstance(value, float) for value in others)
+
+
+def _len(value: Any) -> Any:
+    value = unwrap(value)
+    if isinstance(value, Tensor) and value.dim():
         return value.shape[0]
-    return value.length() if isinstance(value, LazyList) else len(value)
+    if isinstance(value, LazyList):
+        return value.length()
+    return len(value)
 
 
 def _range(*bounds: Any) -> Any:
-    values = [number(bound) for bound in bounds]
-    return LazyRange(*values) if any(map(is_symbolic, values)) else range(*bounds)
+    numbers = [number(bound) for bound in bounds]
+    if any(map(is_symbolic, numbers)):
+        return LazyRange(*numbers)
+    return range(*bounds)
 
 
-def _extreme(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or not args:
-            return plain(*args, **kwargs)
-        if len(args) == 1 and isinstance(args[0], Tensor) and args[0].dim() == 1:
-            return getattr(args[0], plain.__name__)()
-        values = list(args[0]) if len(args) == 1 else args
-        if any(map(is_symbolic, values)) and all(isinstance(value, int | float) for value in values):
-            if any(isinstance(x, float) and is_data_dependent(expression(x)) for x in values):  # which may be NaN
-                return _unbranched(plain is max, [tensor(x, torch.float64) for x in values]).item()
-            return functools.reduce(functools.partial(compute, name), values)
-        tensors = [value for value in values if isinstance(value, Tensor)]
-        if tensors and all(isinstance(x, int | float) or (isinstance(x, Tensor) and not x.dim()) for x in values):
-            kinds = {x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float) for x in values}
-            if len({x.dtype for x in tensors}) == 1 and (len(kinds) == 1 or tensors[0].is_floating_point()):
-                return _unbranched(plain is max, [tensor(x, tensors[0].dtype, tensors[0].device) for x in values])
-        return plain(values)
-
-    return call
+def _is_lazy_range(value: Any) -> bool:
+    return type(value) is LazyRange and value.is_lazy
 
 
-def _unbranched(is_max: bool, values: list[Tensor]) -> Tensor:
-    """Python's own rule, by which a later value must be strictly better."""
-    return functools.reduce(lambda best, x: torch.where(x > best if is_max else x < best, x, best), values)
+def _list(*args: Any) -> Any:
+    if args and _is_lazy_range(args[0]):
+        return LazyRange(*args[0].bounds)
+    return list(*args)
 
 
-def _lazy(plain: Callable[..., Any], change: Callable[[LazyRange], LazyRange]) -> Callable[..., Any]:
-    return lambda *args: change(args[0]) if args and type(args[0]) is LazyRange and args[0].is_lazy else plain(*args)
+def _reversed(*args: Any) -> Any:
+    if args and _is_lazy_range(args[0]):
+        return args[0].reversed()
+    return reversed(*args)
 
 
-def _joining(join: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def call(tensors: Any, dim: int = 0, **options: Any) -> Tensor:
+def _type(*args: Any, **kwargs: Any) -> Any:
+    """Makes `type(size) is int` true, as it is in a plain run."""
+    if len(args) == 1 and is_symbolic(args[0]):
+        return args[0].__class__
+    return type(*args, **kwargs)
+
+
+def _map(function: Any, *iterables: Any) -> Any:
+    """In `map(int, sizes)` the call to `int` is not in the source, so no interceptor sees it."""
+    return map(SUBSTITUTES.get(function, function), *iterables)
+
+
+def _cat_or_stack(join: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Makes the substitute for `torch.cat` or `torch.stack`, whose argument parser rejects a lazy list."""
+
+    def substitute(tensors: Any, dim: int = 0, **options: Any) -> Tensor:
         dim = options.pop("axis", dim)
-        if isinstance(tensors, LazyList) and tensors.is_lazy:
+        if not isinstance(tensors, LazyList):
+            return join(tensors, dim, **options)
+        if tensors.is_lazy:
             return tensors.joined(join, dim)
-        return join(tensors.data if isinstance(tensors, LazyList) else tensors, dim, **options)
+        return join(tensors.data, dim, **options)
 
-    return call
-
-
-def _legacy(kind: Any, dtype: torch.dtype | None) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        is_symbolic_data = (len(args) == 1 and holds_symbols(args[0])) or any(map(is_symbolic, args))
-        return legacy_tensor(dtype or torch.get_default_dtype(), *args) if is_symbolic_data else kind(*args, **kwargs)
-
-    return call
+    return substitute
 
 
-_LEGACY_TYPES = [
-    getattr(torch, f"{kind}Tensor")
-    for kind in ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
+def _from_numpy(array: Any) -> Tensor:
+    if is_traced_array(array):
+        return array.tensor
+    return torch.from_numpy(array)
+
+
+def _legacy_constructor(tensor_type: Any, dtype: torch.dtype | None) -> Callable[..., Any]:
+    """Makes the substitute for a constructor such as `torch.FloatTensor`. A `dtype` of None is the default dtype."""
+
+    def substitute(*args: Any, **kwargs: Any) -> Any:
+        has_symbolic_data = len(args) == 1 and holds_symbols(args[0])
+        if has_symbolic_data or any(map(is_symbolic, args)):
+            return legacy_tensor(dtype or torch.get_default_dtype(), *args)
+        return tensor_type(*args, **kwargs)
+
+    return substitute
+
+
+_LEGACY_TENSOR_TYPES = [
+    getattr(torch, f"{name}Tensor")
+    for name in ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
 ]
 
-#: What a rewritten function calls in place of each of these.
+#: A rewritten function calls each value in place of its key.
 SUBSTITUTES: dict[Any, Any] = {
     int: _numeric("trunc", int),
-    float: _numeric("sym_float", float),
-    len: _length,
+    float: _float,
+    len: _len,
     range: _range,
-    min: _extreme("sym_min", min),
-    max: _extreme("sym_max", max),
-    type: lambda *args, **kwargs: (
-        args[0].__class__ if len(args) == 1 and is_symbolic(args[0]) else type(*args, **kwargs)
-    ),
-    list: _lazy(list, lambda lazy: LazyRange(*lazy.bounds)),
-    reversed: _lazy(reversed, LazyRange.reversed),
-    map: lambda function, *iterables: map(SUBSTITUTES.get(function) or function, *iterables),
+    min: _min_or_max(min),
+    max: _min_or_max(max),
+    type: _type,
+    list: _list,
+    reversed: _reversed,
+    map: _map,
     math.log: _log,
-    math.log10: lambda x: _log(x, 10) + 4096 - 4096 if is_symbolic(x) else math.log10(x),  # whole at powers of ten
-    math.pow: lambda a, b: _numeric("sym_float", float)(a) ** b if holds_symbols([a, b]) else math.pow(a, b),
-    math.fabs: lambda x: abs(_numeric("sym_float", float)(x)),
-    math.isqrt: lambda x: math.floor(compute("sqrt", x)) if is_symbolic(x) else math.isqrt(x),
-    **{
-        getattr(math, name): _numeric(name, getattr(math, name))
-        for name in ("sqrt", "exp", "log2", "sin", "cos", "floor", "ceil")
-    },
+    math.log10: _log10,
+    math.pow: _pow,
+    math.fabs: _fabs,
+    math.isqrt: _isqrt,
+    math.sqrt: _numeric("sqrt", math.sqrt),
+    math.exp: _numeric("exp", math.exp),
+    math.log2: _numeric("log2", math.log2),
+    math.sin: _numeric("sin", math.sin),
+    math.cos: _numeric("cos", math.cos),
+    math.floor: _numeric("floor", math.floor),
+    math.ceil: _numeric("ceil", math.ceil),
     np.int64: _numeric("trunc", np.int64),
     np.int32: _numeric("trunc", np.int32),
     np.float64: _numeric("sym_float", np.float64),
     np.float32: _numeric("sym_float", np.float32),
-    **{join: _joining(join) for join in (torch.cat, torch.concat, torch.stack)},
-    torch.from_numpy: lambda array: array.tensor if is_traced_array(array) else torch.from_numpy(array),
-    torch.Tensor: _legacy(torch.Tensor, None),
-    **{kind: _legacy(kind, kind.dtype) for kind in _LEGACY_TYPES},
+    torch.cat: _cat_or_stack(torch.cat),
+    torch.concat: _cat_or_stack(torch.concat),
+    torch.stack: _cat_or_stack(torch.stack),
+    torch.from_numpy: _from_numpy,
+    torch.Tensor: _legacy_constructor(torch.Tensor, None),
+    **{tensor_type: _legacy_constructor(tensor_type, tensor_type.dtype) for tensor_type in _LEGACY_TENSOR_TYPES},
 }

@@ -1,6 +1,23 @@
-"""The numbers that a model gets for its sizes. They compute like `int` and `float`, and remember how.
+"""The numbers that a model gets for its sizes, and from `item()`.
 
-Whenever Python takes one as a plain number or a bool, the recording notes a guard.
+If `x.shape[2]` were a plain int, the example's size would end up in the graph as a constant. So the model gets a number
+that computes like an `int` or a `float`, and carries two things: an *expression* over the dynamic axes, and a *hint*,
+which is its value in this run.
+
+    h = x.shape[2]          # expression h, hint 32
+    half = (h + 1) // 2     # expression (h + 1) // 2, hint 16
+    x.view(-1, half)        # the graph computes (h + 1) // 2
+    if half > 8: ...        # Python needs a bool: a guard on (h + 1) // 2 > 8
+    names[half]             # Python needs an int: a guard that specializes (h + 1) // 2 to 16
+
+There are two layers, as in torch. `SymbolicInt` and `SymbolicFloat` are what the model holds. They derive from
+`torch.SymInt` and `torch.SymFloat`, so operators accept them. Each wraps a `SymNode`, whose methods torch's C++ calls.
+
+This module keeps these things true:
+
+- The model gets a hint as a plain value only by way of the guard recorder.
+- The model never holds a symbolic bool, nor a symbolic number whose expression is a constant. See `wrap`.
+- A number that outlives its trace, as in a cache, acts as its hint from then on.
 """
 
 from __future__ import annotations
@@ -9,7 +26,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,11 +34,11 @@ import torch
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym, kind_of
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_TORCH_SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Guards(Protocol):
-    """The recording that a number belongs to."""
+    """What a number needs of the `GuardRecorder` of the trace that it belongs to."""
 
     active: bool
 
@@ -31,41 +48,104 @@ class Guards(Protocol):
     def require(self, condition: Sym) -> None: ...
 
 
+class Operation(NamedTuple):
+    """One arithmetic or logical operation, in the two forms that a `SymNode` needs."""
+
+    on_hints: Callable[..., Any]
+    on_expressions: Callable[..., Sym]
+
+
+def _math_function(name: str) -> Operation:
+    return Operation(getattr(math, name), functools.partial(sym.function, name))
+
+
+#: The keys are the names of the methods that torch calls on a node.
+_OPERATIONS: dict[str, Operation] = {
+    "add": Operation(operator.add, sym.add),
+    "sub": Operation(operator.sub, sym.sub),
+    "mul": Operation(operator.mul, sym.mul),
+    "truediv": Operation(operator.truediv, sym.div),
+    "floordiv": Operation(operator.floordiv, sym.floordiv),
+    "mod": Operation(operator.mod, sym.mod),
+    "pow": Operation(operator.pow, sym.power),
+    "neg": Operation(operator.neg, sym.neg),
+    "abs": Operation(abs, sym.absolute),
+    "eq": Operation(operator.eq, sym.eq),
+    "ne": Operation(operator.ne, sym.ne),
+    "lt": Operation(operator.lt, sym.lt),
+    "le": Operation(operator.le, sym.le),
+    "gt": Operation(operator.gt, sym.gt),
+    "ge": Operation(operator.ge, sym.ge),
+    "floor": Operation(math.floor, sym.floor),
+    "ceil": Operation(math.ceil, sym.ceil),
+    "trunc": Operation(math.trunc, sym.trunc),
+    "round": Operation(round, sym.rounded),
+    **{name: _math_function(name) for name in ("sqrt", "exp", "log", "log2", "sin", "cos")},
+    "sym_min": Operation(min, sym.minimum),
+    "sym_max": Operation(max, sym.maximum),
+    "sym_float": Operation(float, sym.to_float),
+    "sym_and": Operation(operator.and_, sym.all_of),
+    "sym_or": Operation(operator.or_, sym.any_of),
+    "sym_not": Operation(operator.not_, sym.negate),
+    "sym_ite": Operation(lambda test, x, y: x if test else y, sym.where),
+}
+
+#: Further names under which torch calls the same operations.
+_SYNONYMS = {
+    "int_floordiv": "floordiv",
+    "int_truediv": "truediv",
+    "float_truediv": "truediv",
+    "float_pow": "pow",
+    "pow_by_natural": "pow",
+    "and_": "sym_and",
+    "or_": "sym_or",
+}
+
+
 class SymNode:
-    """An expression, and its value in this run. It has the methods that torch's C++ expects of a symbolic node."""
+    """An expression and its hint, with the methods that torch's C++ expects of a symbolic node.
+
+    `_define_operations` adds a method for each entry of `_OPERATIONS`.
+    """
 
     def __init__(self, guards: Guards, expr: Sym, hint: Any) -> None:
-        self.guards, self._expr, self.hint = guards, expr, hint
+        self.guards = guards
+        self.hint = hint
+        self._expr = expr
 
     @property
     def expr(self) -> Sym:
-        """One that outlives its recording, in some cache, is a plain number from then on."""
+        """The expression, or just the hint while the trace is paused and once it has ended."""
         return self._expr if self.guards.active else self.hint
 
     def apply(self, name: str, *others: SymNode) -> SymNode:
-        compute, express = OPERATIONS[name]
+        """Applies one of `_OPERATIONS`, with this node as the first operand."""
+        operation = _OPERATIONS[name]
         if name in ("floordiv", "mod", "truediv"):
             self.guards.require(sym.ne(others[0].expr, 0))
-        guards = next((each.guards for each in (self, *others) if each.guards.active), self.guards)
-        hint = compute(self.hint, *(other.hint for other in others))
-        return SymNode(guards, express(self.expr, *(other.expr for other in others)), hint)
+        # An operand may be left over from an earlier trace. The result belongs to the one that is running.
+        guards = next((node.guards for node in (self, *others) if node.guards.active), self.guards)
+        hint = operation.on_hints(self.hint, *(other.hint for other in others))
+        expr = operation.on_expressions(self.expr, *(other.expr for other in others))
+        return SymNode(guards, expr, hint)
 
     def guard(self, *_: Any) -> Any:
+        """Returns the plain bool or number, and guards on it."""
         if not isinstance(self.expr, Expr):
             return self.hint
-        return (
-            self.guards.branch_on(self.expr, self.hint)
-            if self.is_bool()
-            else self.guards.specialize(self.expr, self.hint)
-        )
+        if self.is_bool():
+            return self.guards.branch_on(self.expr, self.hint)
+        return self.guards.specialize(self.expr, self.hint)
 
     int_ = bool_ = guard_int = guard_float = guard_bool = guard_size_oblivious = guard
 
     def expect_true(self, *_: Any) -> bool:
+        """torch calls this for a condition without which it raises, so that is a shape constraint."""
         self.guards.require(self.expr)
         return bool(self.hint)
 
-    # torch asks these where either answer is right, and one allows a shortcut.
+    # torch asks these where the default answer is always right, and the other only allows a shortcut. Giving the
+    # default for anything symbolic needs no guard.
     def guard_or_false(self, *_: Any) -> bool:
         return self.expr is True
 
@@ -99,12 +179,13 @@ class SymNode:
         return None if self.is_symbolic() else self.hint
 
     def wrap_int(self, value: Any) -> SymNode:
+        """Returns a node of the same trace for a constant."""
         return SymNode(self.guards, value, value)
 
     wrap_float = wrap_bool = wrap_int
 
-    def sym_sum(self, terms: Sequence[SymNode]) -> SymNode:
-        return functools.reduce(lambda total, term: total.apply("add", term), terms)
+    def sym_sum(self, addends: Sequence[SymNode]) -> SymNode:
+        return functools.reduce(lambda total, addend: total.apply("add", addend), addends)
 
     def clone(self) -> SymNode:
         return self
@@ -114,7 +195,7 @@ class SymNode:
 
     _graph_repr = str
 
-    # Only disguised tensors are asked for their layout, and those are contiguous.
+    # torch asks about the memory format only for a `SymbolicShapeTensor`, and those have contiguous strides.
     def is_contiguous(self, *_: Any) -> SymNode:
         return self.wrap_bool(True)
 
@@ -122,91 +203,79 @@ class SymNode:
         return self.wrap_bool(False)
 
     is_non_overlapping_and_dense = is_contiguous
-    is_channels_last_contiguous_3d = is_channels_last_strides_2d = is_channels_last_strides_3d = (
-        is_channels_last_contiguous_2d
-    )
-
-
-def _function(name: str) -> tuple[Callable[..., Any], Callable[..., Sym]]:
-    return getattr(math, name), lambda a: sym.function(name, a)
-
-
-#: For each operation, what Python computes and how it is expressed.
-OPERATIONS: dict[str, tuple[Callable[..., Any], Callable[..., Sym]]] = {
-    **{name: (getattr(operator, name), getattr(sym, name)) for name in ("add", "sub", "mul", "floordiv", "mod", "neg")},
-    **{name: (getattr(operator, name), getattr(sym, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{name: (getattr(math, name), getattr(sym, name)) for name in ("floor", "ceil", "trunc")},
-    **{name: _function(name) for name in ("sqrt", "exp", "log", "log2", "sin", "cos")},
-    "truediv": (operator.truediv, sym.div),
-    "pow": (operator.pow, sym.power),
-    "abs": (abs, sym.absolute),
-    "round": (round, sym.rounded),
-    "sym_min": (min, sym.minimum),
-    "sym_max": (max, sym.maximum),
-    "sym_float": (float, sym.to_float),
-    "sym_and": (operator.and_, sym.all_of),
-    "sym_or": (operator.or_, sym.any_of),
-    "sym_not": (operator.not_, sym.negate),
-    "sym_ite": (lambda test, a, b: a if test else b, sym.where),
-}
-_SYNONYMS = {
-    "int_floordiv": "floordiv", "int_truediv": "truediv", "float_truediv": "truediv", "float_pow": "pow",
-    "pow_by_natural": "pow", "and_": "sym_and", "or_": "sym_or",
-}  # fmt: skip
-for _name, _operation in ({name: name for name in OPERATIONS} | _SYNONYMS).items():
-    setattr(SymNode, _name, lambda self, *others, name=_operation: self.apply(name, *others))
+    is_channels_last_contiguous_3d = is_channels_last_contiguous_2d
+    is_channels_last_strides_2d = is_channels_last_contiguous_2d
+    is_channels_last_strides_3d = is_channels_last_contiguous_2d
 
 
 def is_symbolic(value: Any) -> bool:
-    return issubclass(type(value), SYMBOLIC) and isinstance(value.node, SymNode)
+    """Whether the value is a number that wraps one of our nodes."""
+    return issubclass(type(value), _TORCH_SYMBOLIC_TYPES) and isinstance(value.node, SymNode)
 
 
 def hint(value: Any) -> Any:
+    """Returns a symbolic number's value in this run, without a guard. Anything else is returned as it is."""
     return value.node.hint if is_symbolic(value) else value
 
 
 def expression(value: Any) -> Any:
+    """Returns a symbolic number's expression. Anything else is returned as it is."""
     return value.node.expr if is_symbolic(value) else value
 
 
-def wrap(scalar: SymNode) -> Any:
-    """What the model sees. A bool is decided at once, as torch's argument parser rejects a symbolic one."""
-    if not scalar.is_symbolic() or scalar.is_bool():
-        return scalar.guard()
-    return (
-        SymbolicInt(scalar)
-        if kind_of(scalar.expr) is int
-        else SymbolicFloat(SymNode(scalar.guards, scalar.expr, float(scalar.hint)))
-    )
+def wrap(node: SymNode) -> Any:
+    """Returns what the model gets for a node.
+
+    A constant becomes a plain number. A bool is guarded on at once, as torch's argument parser rejects a symbolic one.
+    """
+    if not node.is_symbolic() or node.is_bool():
+        return node.guard()
+    if kind_of(node.expr) is int:
+        return SymbolicInt(node)
+    return SymbolicFloat(SymNode(node.guards, node.expr, float(node.hint)))
 
 
 def compute(name: str, *values: Any) -> Any:
-    """One of `OPERATIONS`, on numbers of which any may be symbolic."""
-    values = tuple(
-        value.item() if type(value).__module__ == "numpy" and np.ndim(value) == 0 else value for value in values
-    )
-    if not all(is_symbolic(value) or isinstance(value, int | float) for value in values):
+    """Applies the operation of this name, such as "add" or "sym_max", to numbers of which any may be symbolic.
+
+    Like Python's own operators, it returns NotImplemented if an operand is no number.
+    """
+    numbers = [_from_numpy_scalar(value) for value in values]
+    if not all(is_symbolic(number) or isinstance(number, int | float) for number in numbers):
         return NotImplemented
-    some = next((value.node for value in values if is_symbolic(value)), None)
-    if some is None:
-        return OPERATIONS[name][0](*values)
-    first, *others = (value.node if is_symbolic(value) else some.wrap_int(value) for value in values)
+    any_node = next((number.node for number in numbers if is_symbolic(number)), None)
+    if any_node is None:
+        return _OPERATIONS[name].on_hints(*numbers)
+    first, *others = [number.node if is_symbolic(number) else any_node.wrap_int(number) for number in numbers]
     return wrap(first.apply(name, *others))
 
 
-class _Number:
+def _from_numpy_scalar(value: Any) -> Any:
+    is_scalar = isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim == 0)
+    return value.item() if is_scalar else value
+
+
+class _SymbolicNumber:
+    """What `SymbolicInt` and `SymbolicFloat` share. `_define_operations` adds the arithmetic and the comparisons.
+
+    Python insists on a plain result from `__bool__`, `__int__`, `__float__` and `__hash__`, so those add a guard.
+    """
+
     node: SymNode
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that `isinstance(size, int)` is true, as it is in a plain run."""
+        """Makes `isinstance(size, int)` true, as it is in a plain run. Only `type(size)` tells the difference."""
         return type(self.node.hint)
 
     def __bool__(self) -> bool:
         return bool(compute("ne", self, 0))
 
     def __int__(self) -> int:
-        return int(hint(whole) if not is_symbolic(whole := compute("trunc", self)) else whole.node.guard())
+        truncated = compute("trunc", self)
+        if is_symbolic(truncated):
+            return int(truncated.node.guard())
+        return int(truncated)
 
     def __float__(self) -> float:
         return float(self.node.guard())
@@ -225,8 +294,10 @@ class _Number:
     def __round__(self, digits: int | None = None) -> Any:
         if digits is None or (digits >= 0 and self.node.is_int()):
             return compute("round", self)
-        # Python rounds the exact decimal expansion, which no float arithmetic gives.
-        return compute("sym_float", round(self)) if digits == 0 else round(self.node.guard(), digits)
+        if digits == 0:
+            return compute("sym_float", round(self))
+        # Python rounds the exact decimal expansion, which no float arithmetic gives, so this specializes.
+        return round(self.node.guard(), digits)
 
     def __divmod__(self, other: Any) -> Any:
         return compute("floordiv", self, other), compute("mod", self, other)
@@ -234,29 +305,27 @@ class _Number:
     def __rdivmod__(self, other: Any) -> Any:
         return compute("floordiv", other, self), compute("mod", other, self)
 
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
+
+    def is_integer(self) -> bool:
+        return bool(compute("eq", compute("floor", self), self))
+
+    # A NumPy function of symbolic numbers returns one of these, where the model expects a NumPy scalar with the
+    # following two methods.
+    def astype(self, dtype: Any) -> Any:
+        is_integer_type = np.dtype(dtype).kind in "iu"
+        return compute("trunc" if is_integer_type else "sym_float", self)
+
     def item(self) -> Any:
         return self
 
     __pos__ = __copy__ = item
 
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self
 
-    def astype(self, dtype: Any) -> Any:
-        """NumPy's functions give such a number too."""
-        return compute("trunc" if np.dtype(dtype).kind in "iu" else "sym_float", self)
+class SymbolicInt(_SymbolicNumber, torch.SymInt):
+    """A symbolic `int`. Expressions have no bit operations, so the common ones are written as arithmetic."""
 
-    def is_integer(self) -> bool:
-        return bool(compute("eq", compute("floor", self), self))
-
-
-for _name in OPERATIONS.keys() - {"round"}:
-    setattr(_Number, f"__{_name}__", lambda self, *others, name=_name: compute(name, self, *others))
-for _name in ("add", "sub", "mul", "floordiv", "mod", "truediv", "pow"):
-    setattr(_Number, f"__r{_name}__", lambda self, other, name=_name: compute(name, other, self))
-
-
-class SymbolicInt(_Number, torch.SymInt):
     def __index__(self) -> int:
         return int(self.node.guard())
 
@@ -270,10 +339,11 @@ class SymbolicInt(_Number, torch.SymInt):
         return number * 2**self
 
     def __and__(self, mask: Any) -> Any:
-        if type(mask) is int and (mask + 1).bit_count() == 1 and mask >= 0:
-            return self % (mask + 1)
-        if type(mask) is int and mask < 0 and (-mask).bit_count() == 1:
-            return self // -mask * -mask
+        if type(mask) is int:
+            if mask >= 0 and (mask + 1).bit_count() == 1:  # `size & 7` is the remainder by 8.
+                return self % (mask + 1)
+            if mask < 0 and (-mask).bit_count() == 1:  # `size & ~7` rounds down to a multiple of 8.
+                return self // -mask * -mask
         return int(self) & mask
 
     __rand__ = __and__
@@ -282,5 +352,30 @@ class SymbolicInt(_Number, torch.SymInt):
         return compute("ceil", compute("log2", abs(self) + 1))
 
 
-class SymbolicFloat(_Number, torch.SymFloat):
-    pass
+class SymbolicFloat(_SymbolicNumber, torch.SymFloat):
+    """A symbolic `float`."""
+
+
+def _define_operations() -> None:
+    """Adds the methods for `_OPERATIONS`: `add` to the node, `__add__` and `__radd__` to the number, and so on."""
+
+    def node_method(name: str) -> Callable[..., SymNode]:
+        return lambda self, *others: self.apply(name, *others)
+
+    def number_method(name: str) -> Callable[..., Any]:
+        return lambda self, *others: compute(name, self, *others)
+
+    def reflected_number_method(name: str) -> Callable[..., Any]:
+        return lambda self, other: compute(name, other, self)
+
+    for name in _OPERATIONS:
+        setattr(SymNode, name, node_method(name))
+        if name != "round":  # `__round__` also takes a number of digits, and is written out above.
+            setattr(_SymbolicNumber, f"__{name}__", number_method(name))
+    for synonym, name in _SYNONYMS.items():
+        setattr(SymNode, synonym, node_method(name))
+    for name in ("add", "sub", "mul", "floordiv", "mod", "truediv", "pow"):
+        setattr(_SymbolicNumber, f"__r{name}__", reflected_number_method(name))
+
+
+_define_operations()

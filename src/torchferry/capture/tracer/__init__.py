@@ -1,1 +1,15 @@
-"""Watches one run of the model."""
+"""Watches one run of the model on real tensors, and gives each tensor the graph value that computes it.
+
+Two torch modes do the watching. Read these three files first:
+
+- `function_mode.py` sees calls to torch's Python API, and answers `shape` and `item()` with symbolic numbers.
+- `dispatch_mode.py` sees every aten operator, and decides how to record it.
+- `aliasing.py` knows which value each tensor holds, through views and in-place writes.
+
+The dispatch mode wraps each call as an `OperatorCall` (`operator_call.py`), and hands it to `translation.py` or, if it
+writes in place, to `mutation.py`. `torch_lib.py` translates the operators that have no rule of ours.
+
+`join_points.py` joins the paths through a module call at its return. The remaining files each trace one construct:
+`x[index]` (`subscripts.py`), TorchScript (`torchscript.py`), the loops of our decompositions
+(`decomposition_loops.py`), and custom operators that stay in the file (`custom_ops.py`).
+"""

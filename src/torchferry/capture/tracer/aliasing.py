@@ -1,8 +1,30 @@
-"""Which term each tensor holds now, through views and in-place writes."""
+"""Tracks which graph value each tensor holds, through views and in-place writes.
+
+Graph values are immutable, but tensors share memory and are written to. So the tracer functionalizes the run as it
+goes. Tensors that share memory form a tree, whose *root* owns the memory and whose edges are views:
+
+    y = x * 2       # y is a root. It holds Mul(x, 2).
+    row = y[0]      # row is a view of y. It holds Gather(y, 0).
+    col = y[:, 1]   # col is another view of y.
+    row += 1        # row holds Add(row, 1), and y holds a value with that row replaced.
+    return col      # col is out of date, so it is taken again from the new value of y.
+
+A write goes up the tree at once, and gives the root a new value and a new version. Other views catch up when they are
+next read.
+
+The tracker keeps these things true:
+
+- `value_of(tensor)` computes what the real tensor contains at that moment.
+- A constant, such as a weight, has no value. Its real contents are read at each use, so a write that keeps it
+  constant needs no node.
+- A tensor is kept alive for as long as it is tracked, so no other tensor can take over its identity.
+"""
 
 from __future__ import annotations
 
 import collections
+import enum
+import functools
 import itertools
 import sys
 from collections.abc import Callable
@@ -20,210 +42,298 @@ from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym
 from torchferry.sources.snapshot import Snapshot
 
-_SWEEP = 2**29  # bytes of new results after which those that nothing refers to are let go
+#: A sweep visits every tracked tensor, so it waits until this many bytes of new results have piled up.
+_BYTES_BETWEEN_SWEEPS = 2**29
+
+#: A version that no root ever has, for a view whose value has yet to be computed.
+_OUT_OF_DATE = -1
 
 
 @dataclass(eq=False)
 class View:
+    """How a tensor is derived from its parent, whose memory it shares."""
+
     parent: TensorState
-    #: The view's term from its parent's.
+    #: Computes the view's value from the parent's.
     read: Callable[[Value], Value]
-    #: The parent's term after a write, from its old one and the view's new one. None leaves that to a scatter.
+    #: Computes the parent's value after a write, from its old value and the view's new one. If this is None, a
+    #: general scatter is used.
     write: Callable[[Value, Value], Value] | None
-    #: Whether it is the same elements in the same order.
+    #: Whether the view has all of the parent's elements, in the same order.
     is_reshape: bool = False
 
 
 @dataclass(eq=False)
 class TensorState:
-    """One tensor. Without a term, it is a constant, and its real values are read whenever it is used."""
+    """What the `AliasTracker` knows about one tensor."""
 
+    #: None once a sweep has released the tensor. The state lives on as the parent of its views.
     tensor: torch.Tensor | None
+    #: The tick of `AliasTracker.clock` at which the tensor was made, or 0 if the trace did not see it being made.
     born: int
-    term: Value | None = None
+    #: None for a constant. A view's value may be out of date, so use `AliasTracker.read`.
+    value: Value | None = None
+    #: None for a root.
     view: View | None = None
-    #: For a root, how often it was written to; for a view, its root's count when `value_of` was made.
+    #: For a root, the number of writes to its memory. For a view, the root's version at which `value` was computed.
     version: int = 0
 
     @property
     def root(self) -> TensorState:
-        cell = self
-        while cell.view is not None:
-            cell = cell.view.parent
-        return cell
+        """The state of the tensor that owns the memory."""
+        state = self
+        while state.view is not None:
+            state = state.view.parent
+        return state
 
     def lineage(self) -> list[TensorState]:
-        return [self, *(self.view.parent.lineage() if self.view else [])]
+        """Returns this state, its parent, and so on up to the root."""
+        if self.view is None:
+            return [self]
+        return [self, *self.view.parent.lineage()]
+
+
+class _Side(enum.Enum):
+    """One of the two groups of tensors that a `MayAlias` relates."""
+
+    SOURCE = enum.auto()
+    RESULT = enum.auto()
 
 
 @dataclass(eq=False)
 class MayAlias:
-    """`contiguous` and `reshape` copy a view at some sizes, and share its memory at others.
+    """Two tensors that share memory at some sizes and not at others.
 
-    That shows only if one side is written to and the other then read. The tests then become guards.
+    For example, `y = x.t().contiguous()` is a copy in general, but it is a view of `x` if a size is 1. The difference
+    shows only if one side is written to and the other is then read, so only then do the `tests` become guards.
     """
 
     source: TensorState
     result: TensorState
+    #: The conditions on sizes that decide between a view and a copy.
     tests: list[Sym]
-    written: set[bool] = field(default_factory=set)
+    written_sides: set[_Side] = field(default_factory=set)
 
-    def side(self, cell: TensorState) -> bool | None:
-        return True if self.result in cell.lineage() else False if cell.root is self.source.root else None
+    def note_write(self, state: TensorState) -> None:
+        self.written_sides.add(self._side_of(state) or _Side.SOURCE)
+
+    def affects_read_of(self, state: TensorState) -> bool:
+        """Whether a side other than this tensor's has been written to."""
+        return bool(self.written_sides - {self._side_of(state)})
+
+    def _side_of(self, state: TensorState) -> _Side | None:
+        if self.result in state.lineage():
+            return _Side.RESULT
+        if state.root is self.source.root:
+            return _Side.SOURCE
+        return None
 
 
 class AliasTracker:
+    """Maps the real tensors of one trace to graph values. The trace session makes a new one for each trace.
+
+    `snapshot` holds copies of the model's weights, and `names` gives their names by tensor identity. `guard` adds a
+    guard on a condition. The methods call torch, so they must run where the tracer's modes are off.
+    """
+
     def __init__(
         self, builder: GraphBuilder, snapshot: Snapshot, names: dict[int, str], guard: Callable[[Sym], object]
     ) -> None:
-        self.builder, self.snapshot, self.names, self._guard = builder, snapshot, names, guard
-        self._doubts: dict[TensorState, list[MayAlias]] = collections.defaultdict(list)
+        self.builder = builder
+        self.snapshot = snapshot
+        #: Ticks for each new tensor. A caller takes a tick of its own to tell later which tensors are newer.
         self.clock = itertools.count(1)
-        #: The roots that were written to, in order.
+        #: The root of each write so far, in order.
         self.written: list[TensorState] = []
-        self._cells: dict[int, TensorState] = {}
-        self._owners: dict[int | None, TensorState] = {}
-        self._fresh_bytes = 0
+        self._weight_names = names
+        self._guard = guard
+        self._states: dict[int, TensorState] = {}
+        self._roots_by_storage: dict[int | None, TensorState] = {}
+        self._may_aliases_by_root: dict[TensorState, list[MayAlias]] = collections.defaultdict(list)
+        self._bytes_since_sweep = 0
 
     def cell(self, tensor: torch.Tensor) -> TensorState:
+        """Returns the tensor's state. One not seen before is a constant, unless it shares a traced one's memory."""
         key = torch_private.tensor_identity(tensor)
-        if key not in self._cells:
-            self._cells[key] = TensorState(tensor, 0, view=self._unseen_view(tensor))
-            self._cells[key].version = -1 if self._cells[key].view else 0
-        return self._cells[key]
+        if key not in self._states:
+            view = self._find_untraced_view(tensor)
+            version = 0 if view is None else _OUT_OF_DATE
+            self._states[key] = TensorState(tensor, born=0, view=view, version=version)
+        return self._states[key]
 
     def depends_on_inputs(self, tensor: torch.Tensor) -> bool:
-        """Whether it depends on the inputs."""
-        cell = self.cell(tensor)
-        return cell.term is not None or cell.root.term is not None
+        """Whether the tensor holds a graph value, and so is not a constant."""
+        state = self.cell(tensor)
+        return state.value is not None or state.root.value is not None
 
     def value_of(self, tensor: torch.Tensor) -> Value:
-        cell = self.cell(tensor)
-        for doubt in self._doubts.get(cell.root, ()):
-            if doubt.written - {doubt.side(cell)}:
-                for test in doubt.tests:
+        """Returns the value that the model reads from the tensor, and adds the guards that this read needs."""
+        state = self.cell(tensor)
+        for may_alias in self._may_aliases_by_root.get(state.root, ()):
+            if may_alias.affects_read_of(state):
+                for test in may_alias.tests:
                     self._guard(test)
-        return self.read(cell)
+        return self.read(state)
 
-    def depends_on_layout(self, tensor: torch.Tensor) -> list[Sym]:
-        """Tests that decide whether a view is contiguous: which of its sizes are one, and which slices are whole."""
-        steps = [cell for cell in self.cell(tensor).lineage() if cell.view and not cell.view.is_reshape]
-        tests = [sym.eq(size, 1) for size in self.dims(tensor)] if steps else []
-        for cell in steps:
-            assert cell.view is not None
-            own, whole = self.read(cell).dims, self.read(cell.view.parent).dims
-            tests += [sym.eq(a, b) for a, b in zip(own, whole) if len(own) == len(whole) and a not in whole]
-            tests += [sym.eq(size, 1) for size in whole if size not in own]
-        return [test for test in dict.fromkeys(tests) if isinstance(test, Expr) and not test.data_dependent]
-
-    def doubt(self, source: torch.Tensor, result: torch.Tensor, tests: list[Sym]) -> None:
-        doubt = MayAlias(self.cell(source), self.cell(result), tests)
-        for root in {doubt.source.root, doubt.result.root}:
-            self._doubts[root].append(doubt)
+    def read(self, state: TensorState) -> Value:
+        """Returns the current value, without a guard. A view that is out of date is first taken again."""
+        if state.view is not None:
+            root = state.root
+            is_constant = state.value is None and root.value is None
+            if state.version != root.version and not is_constant:
+                state.value = state.view.read(self.read(state.view.parent))
+                state.version = root.version
+        if state.value is not None:
+            return state.value
+        assert state.tensor is not None
+        return self.constant(state.tensor)
 
     def dims(self, tensor: torch.Tensor) -> Dims:
-        cell = self.cell(tensor)
-        return (
-            cell.term.dims if cell.term is not None else self.read(cell).dims if cell.root.term else tuple(tensor.shape)
-        )
-
-    def read(self, cell: TensorState) -> Value:
-        if cell.view is not None and cell.version != cell.root.version and (cell.term or cell.root.term):
-            cell.term, cell.version = cell.view.read(self.read(cell.view.parent)), cell.root.version
-        if cell.term is not None:
-            return cell.term
-        assert cell.tensor is not None
-        return self.constant(cell.tensor)
-
-    def bind(self, tensor: torch.Tensor, term: Value | None, view: View | None = None) -> TensorState:
-        """Notes a new tensor."""
-        cell = self._cells[torch_private.tensor_identity(tensor)] = TensorState(tensor, next(self.clock), term, view)
-        if view is not None:
-            cell.version = cell.root.version
-        elif tensor.layout == torch.strided:
-            self._owners[torch_private.storage_identity(tensor)] = cell
-            self._fresh_bytes += tensor.nbytes
-        return cell
-
-    def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
-        """For a tensor that is about to take on the memory and shape of another."""
-        self.cell(tensor).tensor = tensor.detach()
-        parent = self.cell(source)
-        term = self.read(parent) if self.depends_on_inputs(source) else None
-        self.bind(tensor, term, View(parent, lambda x: x, lambda _, new: new, is_reshape=True))
-
-    def write(self, tensor: torch.Tensor, term: Value | None) -> None:
-        """None is for a write that kept the tensor constant."""
-        target = cell = self.cell(tensor)
-        new = term
-        while cell.view is not None and new is not None:
-            old = self.read(cell.view.parent)
-            new = cell.view.write(old, new) if cell.view.write else self._scatter(cell.view, old, new)
-            new, cell = new if new.dims == old.dims else self.builder.with_dims(new, old.dims), cell.view.parent
-        root = target.root
-        root.term, root.version = new, root.version + 1
-        target.term, target.version = term, root.version
-        self._owners[torch_private.storage_identity(tensor)] = root
-        self.written.append(root)
-        for doubt in self._doubts.get(root, ()):
-            doubt.written.add(bool(doubt.side(target)))
+        """Returns the tensor's sizes as expressions. Unlike `value_of(tensor).dims`, it does not copy a constant."""
+        state = self.cell(tensor)
+        if state.value is not None:
+            return state.value.dims
+        if state.root.value is not None:
+            return self.read(state).dims
+        return tuple(tensor.shape)
 
     def constant(self, tensor: torch.Tensor) -> Value:
+        """Returns the tensor's present contents as a constant. An unchanged weight shares the snapshot's memory."""
         if tensor.dtype not in DTYPES:
             raise Untranslatable(f"a tensor of {tensor.dtype}")
-        kept = self.snapshot.unchanged(tensor)
-        if kept is not None and (raw := kept.as_bytes()) is not None:
-            shared = raw.view(DTYPES[tensor.dtype].numpy()).reshape(tensor.shape)
-            return self.builder.constant(shared, self.names.get(torch_private.tensor_identity(tensor)))
-        source = (tensor if kept is None else kept.tensor).detach().cpu().to_dense()
-        is_bfloat = source.dtype == torch.bfloat16
-        array: np.ndarray = (
-            source.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat else source.numpy(force=True)
-        )
-        return self.builder.constant(
-            array, self.names.get(torch_private.tensor_identity(tensor)), lasting=kept is not None
-        )
+        name = self._weight_names.get(torch_private.tensor_identity(tensor))
+        saved = self.snapshot.unchanged(tensor)
+        if saved is None:
+            return self.builder.constant(_to_numpy(tensor), name, lasting=False)
+        raw_bytes = saved.as_bytes()
+        if raw_bytes is None:
+            return self.builder.constant(_to_numpy(saved.tensor), name)
+        array = raw_bytes.view(DTYPES[tensor.dtype].numpy()).reshape(tensor.shape)
+        return self.builder.constant(array, name)
+
+    def bind(self, tensor: torch.Tensor, value: Value | None, view: View | None = None) -> None:
+        """Starts tracking a new tensor, which holds the given value, or is a constant if that is None."""
+        state = TensorState(tensor, next(self.clock), value, view)
+        self._states[torch_private.tensor_identity(tensor)] = state
+        if view is not None:
+            state.version = state.root.version
+        elif tensor.layout == torch.strided:
+            self._roots_by_storage[torch_private.storage_identity(tensor)] = state
+            self._bytes_since_sweep += tensor.nbytes
+
+    def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
+        """Makes the tensor an alias of `source`. Call it before the real tensor takes on that memory and shape."""
+        # Views of the old memory keep the old state as their parent, so that state needs a tensor of its own.
+        self.cell(tensor).tensor = tensor.detach()
+        parent = self.cell(source)
+        value = self.read(parent) if self.depends_on_inputs(source) else None
+        self.bind(tensor, value, _identity_view(parent, is_reshape=True))
+
+    def write(self, tensor: torch.Tensor, value: Value | None) -> None:
+        """Notes that the tensor was overwritten with a value. None is for a write that keeps it a constant."""
+        target = self.cell(tensor)
+        root = target.root
+        root.value = None if value is None else self._root_value_after_write(target, value)
+        root.version += 1
+        target.value = value
+        target.version = root.version
+
+        self._roots_by_storage[torch_private.storage_identity(tensor)] = root
+        self.written.append(root)
+        for may_alias in self._may_aliases_by_root.get(root, ()):
+            may_alias.note_write(target)
+
+    def _root_value_after_write(self, state: TensorState, value: Value) -> Value:
+        """Carries a write up through each view, from the tensor that was written to its root."""
+        while state.view is not None:
+            view = state.view
+            old_parent = self.read(view.parent)
+            write = view.write or functools.partial(self._scatter, view)
+            value = write(old_parent, value)
+            if value.dims != old_parent.dims:
+                value = self.builder.with_dims(value, old_parent.dims)
+            state = view.parent
+        return value
+
+    def _scatter(self, view: View, old_parent: Value, new_view: Value) -> Value:
+        """Writes through any view. Taking the view of the parent's flat indices tells where each element goes."""
+        op = self.builder
+        flat_indices = op.reshape(op.arange(sym.product(old_parent.dims)), old_parent.dims)
+        targets = view.read(flat_indices)
+        flat = op.ScatterElements(op.reshape(old_parent, [-1]), op.reshape(targets, [-1]), op.reshape(new_view, [-1]))
+        return op.reshape(flat, old_parent.dims)
+
+    def contiguity_tests(self, tensor: torch.Tensor) -> list[Sym]:
+        """Returns the tests that decide whether a view is contiguous: which sizes are 1, and which slices are whole.
+
+        The list is empty for a root, and for a view that only reshapes one. Data-dependent tests are left out.
+        """
+        lineage = self.cell(tensor).lineage()
+        strided_views = [state for state in lineage if state.view is not None and not state.view.is_reshape]
+        if not strided_views:
+            return []
+
+        tests = [sym.eq(size, 1) for size in self.dims(tensor)]
+        for state in strided_views:
+            assert state.view is not None
+            view_dims = self.read(state).dims
+            parent_dims = self.read(state.view.parent).dims
+            if len(view_dims) == len(parent_dims):
+                tests += [sym.eq(size, whole) for size, whole in zip(view_dims, parent_dims) if size not in parent_dims]
+            tests += [sym.eq(size, 1) for size in parent_dims if size not in view_dims]
+        return [test for test in dict.fromkeys(tests) if isinstance(test, Expr) and not test.data_dependent]
+
+    def note_may_alias(self, source: torch.Tensor, result: torch.Tensor, tests: list[Sym]) -> None:
+        """Notes that the tests decide whether `result` is a view of `source` or a copy."""
+        may_alias = MayAlias(self.cell(source), self.cell(result), tests)
+        for root in {may_alias.source.root, may_alias.result.root}:
+            self._may_aliases_by_root[root].append(may_alias)
 
     def sweep(self) -> None:
-        if self._fresh_bytes < _SWEEP:
+        """Releases the intermediate tensors that only the tracker still refers to, once enough have piled up."""
+        if self._bytes_since_sweep < _BYTES_BETWEEN_SWEEPS:
             return
-        self._fresh_bytes = 0
-        for key, cell in reversed(list(self._cells.items())):
-            # The two references are the cell's and the argument's.
-            if (
-                cell.term
-                and cell.tensor is not None
-                and sys.getrefcount(cell.tensor) <= 2
-                and not torch_private.is_held_by_torch(cell.tensor)
-            ):
-                if cell.view is None:
-                    self._owners.pop(torch_private.storage_identity(cell.tensor), None)
-                cell.tensor = None
-                del self._cells[key]
+        self._bytes_since_sweep = 0
+        # The newest go first, since a view holds on to the tensor that it was taken of.
+        for key, state in reversed(list(self._states.items())):
+            if state.value is None or state.tensor is None:
+                continue
+            # Two references are expected: the state's, and the argument of getrefcount. A variable would add one.
+            if sys.getrefcount(state.tensor) > 2 or torch_private.is_held_by_torch(state.tensor):
+                continue
+            if state.view is None:
+                self._roots_by_storage.pop(torch_private.storage_identity(state.tensor), None)
+            state.tensor = None
+            del self._states[key]
 
-    def _scatter(self, view: View, old: Value, new: Value) -> Value:
-        """Any view can be written to, by taking it of the parent's flat indices."""
-        op = self.builder
-        places = view.read(op.reshape(op.arange(sym.product(old.dims)), old.dims))
-        flat = op.ScatterElements(op.reshape(old, [-1]), op.reshape(places, [-1]), op.reshape(new, [-1]))
-        return op.reshape(flat, old.dims)
+    def _find_untraced_view(self, tensor: torch.Tensor) -> View | None:
+        """Handles a tensor that no traced operator made, but that shares the memory of one that depends on the inputs.
 
-    def _unseen_view(self, tensor: torch.Tensor) -> View | None:
-        """A tensor that no operator made may still share the memory of one that depends on the inputs."""
-        owner = self._owners.get(torch_private.storage_identity(tensor))
-        if (
-            owner is None
-            or owner.term is None
-            or owner.tensor is None
-            or not torch_private.shares_memory(owner.tensor, tensor)
-        ):
+        If it is the same view as a tensor that is tracked, it is an alias of that one. Otherwise reading it is refused.
+        """
+        root = self._roots_by_storage.get(torch_private.storage_identity(tensor))
+        if root is None or root.value is None or root.tensor is None:
             return None
-        kin = [cell for cell in self._cells.values() if cell.root is owner and cell.tensor is not None]
-        for cell in reversed(kin):
-            if cell.tensor.dtype == tensor.dtype and cell.tensor.is_set_to(tensor):  # type: ignore[union-attr]
-                return View(cell, lambda x: x, lambda _, new: new)
+        if not torch_private.shares_memory(root.tensor, tensor):
+            return None
+        for state in reversed(list(self._states.values())):
+            if state.root is not root or state.tensor is None:
+                continue
+            if state.tensor.dtype == tensor.dtype and state.tensor.is_set_to(tensor):
+                return _identity_view(state)
+        return View(root, _refuse_untraced_view, None)
 
-        def unknown(_: Value) -> Value:
-            raise Untranslatable("a view that was made outside the recording")
 
-        return View(owner, unknown, None)
+def _identity_view(parent: TensorState, is_reshape: bool = False) -> View:
+    return View(parent, read=lambda value: value, write=lambda old, new: new, is_reshape=is_reshape)
+
+
+def _refuse_untraced_view(_: Value) -> Value:
+    raise Untranslatable("a view that was made outside the trace")
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    dense = tensor.detach().cpu().to_dense()
+    if dense.dtype == torch.bfloat16:  # NumPy has no such type of its own, so torch will not convert it.
+        return dense.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return dense.numpy(force=True)

@@ -1,4 +1,16 @@
-"""Answers the model's questions about sizes and values with symbolic numbers."""
+"""The function mode, which sees calls to torch's Python API before they reach the dispatcher.
+
+The dispatch mode alone would miss two kinds of call. Some never become an operator, and return a plain number. Others
+lose a symbolic number on their way to the dispatcher, in C++:
+
+    n, _, h, w = x.shape            # No operator runs. This mode answers with symbolic numbers.
+    torch.tensor([h, w])            # C++ would read plain numbers. This mode builds the tensor from operators.
+    x[:, :, :32]                    # C++ would skip the slice if h were 32. This mode always slices.
+
+The mode keeps this true: a size or an element that depends on the inputs reaches the model as a symbolic number, or
+else under a guard. It records little itself. Every call that it has no handler for runs as it is, and the dispatch mode
+records the operators.
+"""
 
 from __future__ import annotations
 
@@ -13,157 +25,213 @@ from torch.overrides import TorchFunctionMode
 
 from torchferry.capture import ops, refusals
 from torchferry.capture.ops import pooling, recurrent, repeating, spectra
-from torchferry.capture.symbolic import numpy_arrays, python_builtins
+from torchferry.capture.symbolic import lazy_lists, numpy_arrays, python_data
 from torchferry.capture.symbolic.sym_node import hint, is_symbolic
-from torchferry.capture.tracer import decomposition_loops, subscripts
+from torchferry.capture.tracer import decomposition_loops, mutation, subscripts
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.compat import torch_private
 
 aten = torch.ops.aten
 
+#: Handlers, by the torch function whose arguments they take. One returns NotImplemented to let the function run.
+Handlers = dict[Any, Callable[..., Any]]
+
+_MAX_POOL_PARAMETERS = ["input", "kernel_size", "stride", "padding", "dilation", "ceil_mode"]
+_AVG_POOL_PARAMETERS = [
+    "input", "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override",
+]  # fmt: skip
+
 
 class SizeFunctionMode(TorchFunctionMode):
+    """The function mode of one trace. The trace session makes one for each `Recorder`."""
+
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
-        sizes, item = recorder.sizes, recorder.item
-        #: Each answer may return NotImplemented, to let the function run as it is.
-        self._answers: dict[Any, Callable[..., Any]] = {
-            Tensor.shape.__get__: lambda x: torch.Size(sizes(x)),
-            Tensor.size: lambda x, dim=None: torch.Size(sizes(x)) if dim is None else sizes(x)[dim],
-            aten.sym_size.int: lambda x, dim: sizes(x)[dim],
-            **dict.fromkeys([Tensor.numel, torch.numel, aten.sym_numel.default], lambda x: math.prod(sizes(x))),
-            Tensor.item: item,
-            Tensor.__int__: lambda x: int(item(x)),
-            Tensor.__float__: lambda x: float(item(x)),
-            Tensor.__index__: lambda x: NotImplemented if x.is_floating_point() else int(item(x)),
+        self._accessors = self._accessor_handlers()
+        self._replacements = self._replacement_handlers()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = NotImplemented
+        if self.recorder.is_paused:
+            args, kwargs = torch_private.tree_map(hint, (args, kwargs))
+        elif function in self._accessors:
+            result = self._accessors[function](*args, **kwargs)
+        elif function in self._replacements:
+            with self:  # torch switches a mode off while it handles a call.
+                result = self._replacements[function](*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        return function(*[_materialized(arg) for arg in args], **kwargs)
+
+    def _accessor_handlers(self) -> Handlers:
+        """Returns the handlers that access a tensor's sizes, elements or memory. They run with this mode off."""
+        return {
+            Tensor.shape.__get__: self._size,
+            Tensor.size: self._size,
+            aten.sym_size.int: self._size,
+            Tensor.numel: self._numel,
+            torch.numel: self._numel,
+            aten.sym_numel.default: self._numel,
+            Tensor.item: self.recorder.item,
+            Tensor.__int__: lambda x: int(self.recorder.item(x)),
+            Tensor.__float__: lambda x: float(self.recorder.item(x)),
+            Tensor.__index__: self._index,
             Tensor.data.__get__: lambda x: x.detach(),
             Tensor.data.__set__: self._set_data,
             Tensor.stride: self._stride,
             Tensor.data_ptr: self._data_ptr,
-            Tensor.numpy: lambda x, **_: numpy_arrays.wrap(x) if self._depends_on_inputs(x) else NotImplemented,
+            Tensor.numpy: self._numpy,
         }
-        #: These are written in PyTorch, so the mode stays active inside them.
-        self._rewrites: dict[Any, Callable[..., Any]] = {
+
+    def _replacement_handlers(self) -> Handlers:
+        """Returns the handlers that do a function's work in PyTorch. They run with this mode on, like model code."""
+        handlers: Handlers = {
             Tensor.__getitem__: subscripts.read,
             Tensor.__setitem__: subscripts.write,
-            Tensor.tolist: lambda x: python_builtins.to_list(x) if self._depends_on_inputs(x) else NotImplemented,
-            Tensor.contiguous: aten.contiguous,  # which would otherwise return early, unseen, on a contiguous example
-            Tensor.new: self._new,
-            Tensor.new_tensor: lambda x, data, **options: self._tensor(data, **{"dtype": x.dtype} | options),
-            **dict.fromkeys([torch.tensor, torch.as_tensor, torch.asarray], self._tensor),
-            torch.nn.functional.scaled_dot_product_attention: self._attention,
-            **{
-                getattr(torch, name): functools.partial(self._by_rule, name, [])
-                for name in ("hann_window", "hamming_window")
-            },
-            torch.linspace: functools.partial(self._by_rule, "linspace", ["start", "end", "steps"]),
-            **{getattr(torch, f"max_pool{n}d"): functools.partial(self._pool, n, torch.amax) for n in (1, 2, 3)},
-            **{
-                getattr(torch.nn.functional, f"avg_pool{n}d"): functools.partial(self._pool, n, torch.mean)
-                for n in (1, 2, 3)
-            },
-            torch_private.functional.pad: self._pad,
-            repeating.repeat: functools.partial(decomposition_loops.record, recorder),
+            Tensor.tolist: self._tolist,
+            # On an example that is contiguous, the method would return early, and no operator would be seen.
+            Tensor.contiguous: aten.contiguous,
+            Tensor.new: _new,
+            Tensor.new_tensor: _new_tensor,
+            torch.tensor: _tensor,
+            torch.as_tensor: _tensor,
+            torch.asarray: _tensor,
+            torch.nn.functional.scaled_dot_product_attention: _attention,
+            torch.hann_window: functools.partial(self._record_by_rule, "hann_window", []),
+            torch.hamming_window: functools.partial(self._record_by_rule, "hamming_window", []),
+            torch.linspace: functools.partial(self._record_by_rule, "linspace", ["start", "end", "steps"]),
+            torch_private.functional.pad: _pad,
+            repeating.repeat: functools.partial(decomposition_loops.record, self.recorder),
             torch.istft: spectra.istft,
             torch.fft.fftfreq: functools.partial(spectra.frequencies, False),
             torch.fft.rfftfreq: functools.partial(spectra.frequencies, True),
             torch_private.pad_packed_sequence: recurrent.unpack,
         }
+        for rank in (1, 2, 3):
+            max_pool = getattr(torch, f"max_pool{rank}d")
+            avg_pool = getattr(torch.nn.functional, f"avg_pool{rank}d")
+            handlers[max_pool] = functools.partial(_pool, rank, torch.amax, _MAX_POOL_PARAMETERS)
+            handlers[avg_pool] = functools.partial(_pool, rank, torch.mean, _AVG_POOL_PARAMETERS)
         for name in ops.RULES:
             if "upsample" in name:
-                self._rewrites[getattr(torch_private.functional, name)] = functools.partial(self._resize, name)
+                handlers[getattr(torch_private.functional, name)] = functools.partial(self._upsample, name)
+        return handlers
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, result = kwargs or {}, NotImplemented
-        if self.recorder.is_paused:
-            args, kwargs = torch_private.tree_map(hint, (args, kwargs))
-        elif function in self._answers:
-            result = self._answers[function](*args, **kwargs)
-        elif function in self._rewrites:
-            with self:
-                result = self._rewrites[function](*args, **kwargs)
-        if result is not NotImplemented:
-            return result
-        return function(*[_listed(arg) for arg in args], **kwargs)
-
-    def _aside(self, function: Callable[..., Any], *args: Any) -> Any:
+    def _depends_on_inputs(self, x: Tensor) -> bool:
         with self.recorder.untraced():
-            return function(*args)
+            return self.recorder.depends_on_inputs(x)
 
-    def _depends_on_inputs(self, value: Any) -> bool:
-        return bool(self._aside(self.recorder.depends_on_inputs, value))
+    def _size(self, x: Tensor, dim: int | None = None) -> Any:
+        sizes = self.recorder.sizes(x)
+        return torch.Size(sizes) if dim is None else sizes[dim]
+
+    def _numel(self, x: Tensor) -> Any:
+        return math.prod(self.recorder.sizes(x))
+
+    def _index(self, x: Tensor) -> Any:
+        if x.is_floating_point():
+            return NotImplemented  # torch raises its usual error.
+        return int(self.recorder.item(x))
 
     def _set_data(self, x: Tensor, source: Tensor) -> None:
         with self.recorder.untraced():
-            self.recorder.take_over(x, source)
+            mutation.set_data(self.recorder.aliases, x, source)
 
     def _stride(self, x: Tensor, dim: int | None = None) -> Any:
-        """Strides follow the sizes in a way that depends on the layout, so asking for one fixes them."""
+        """Specializes every size. Strides follow the sizes in a way that depends on the layout, which is not traced."""
         for size in self.recorder.sizes(x):
             int(size)
         return NotImplemented
 
     def _data_ptr(self, x: Tensor) -> Any:
+        """Refuses to give out the address of a traced tensor, except on a line that seems to compare addresses."""
         where = self.recorder.guards.here()
-        if self._depends_on_inputs(x) and not (where and any(sign in where.source for sign in ("==", "!="))):
-            raise refusals.raw_memory(where)
+        if not self._depends_on_inputs(x):
+            return NotImplemented
+        if where is not None and ("==" in where.source or "!=" in where.source):
+            return NotImplemented
+        raise refusals.raw_memory(where)
+
+    def _numpy(self, x: Tensor, **_: Any) -> Any:
+        if self._depends_on_inputs(x):
+            return numpy_arrays.wrap(x)
         return NotImplemented
 
-    def _tensor(self, data: Any, *args: Any, **options: Any) -> Any:
-        data = python_builtins.unwrap(data)
-        if isinstance(data, Tensor) or not python_builtins.holds_symbols(data):
-            return (
-                data.to(options.get("dtype") or data.dtype, copy=True) if isinstance(data, Tensor) else NotImplemented
-            )
-        return python_builtins.tensor(data, *args, **options)
+    def _tolist(self, x: Tensor) -> Any:
+        if self._depends_on_inputs(x):
+            return lazy_lists.to_list(x)
+        return NotImplemented
 
-    def _new(self, x: Tensor, *args: Any, **_: Any) -> Any:
-        return python_builtins.legacy_tensor(x.dtype, *args) if python_builtins.holds_symbols(args) else NotImplemented
-
-    def _attention(self, query: Tensor, *args: Any, scale: Any = None, **options: Any) -> Any:
-        attend = torch.nn.functional.scaled_dot_product_attention
-        return attend(query * scale, *args, scale=1.0, **options) if is_symbolic(scale) else NotImplemented
-
-    def _pool(self, rank: int, reduce: Any, *args: Any, **options: Any) -> Any:
-        further = (
-            ["dilation", "ceil_mode"]
-            if reduce is torch.amax
-            else ["ceil_mode", "count_include_pad", "divisor_override"]
-        )
-        given = dict(zip(["input", "kernel_size", "stride", "padding", *further], args)) | options
-        window = [given["kernel_size"], given.get("stride"), given.get("padding", 0)]
-        is_plain = set(torch_private.tree_leaves(given.get("dilation", 1))) == {1} and given.get(
-            "count_include_pad", True
-        )
-        if (
-            not is_plain
-            or given.get("ceil_mode")
-            or given.get("divisor_override")
-            or not python_builtins.holds_symbols(window)
-        ):
+    def _upsample(self, name: str, *args: Any) -> Any:
+        """Handles symbolic scale factors, which are the last argument, and which the operator declares as floats."""
+        if not python_data.holds_symbols(args[-1]):
             return NotImplemented
-        return pooling.pool_by_size(rank, reduce, given["input"], *window)
+        return self.recorder.record_by_rule(name, getattr(torch_private.functional, name), args, {})
 
-    def _pad(self, x: Tensor, amounts: Any, mode: str = "constant", value: Any = None) -> Any:
-        return aten.constant_pad_nd(x, amounts, value) if is_symbolic(value) else NotImplemented
+    def _record_by_rule(self, name: str, positional_names: list[str], *args: Any, **options: Any) -> Any:
+        """Handles a symbolic argument of `torch.<name>` for which the operator declares a plain number.
 
-    def _resize(self, name: str, *args: Any) -> Any:
-        return (
-            self.recorder.by_rule(name, getattr(torch_private.functional, name), args, {})
-            if python_builtins.holds_symbols(args[-1])
-            else NotImplemented
-        )
-
-    def _by_rule(self, name: str, parameters: list[str], *args: Any, **options: Any) -> Any:
-        """For an operator that declares a plain number where the model has a symbolic one."""
-        args = (*args, *(options.pop(parameter) for parameter in parameters[len(args) :] if parameter in options))
-        return (
-            self.recorder.by_rule(name, getattr(torch, name), args, options)
-            if any(map(is_symbolic, args))
-            else NotImplemented
-        )
+        `positional_names` are the parameters that the rule takes by position, but the model may pass by keyword.
+        """
+        for parameter in positional_names[len(args) :]:
+            if parameter in options:
+                args = (*args, options.pop(parameter))
+        if not any(map(is_symbolic, args)):
+            return NotImplemented
+        return self.recorder.record_by_rule(name, getattr(torch, name), args, options)
 
 
-def _listed(arg: Any) -> Any:
-    return arg.data if isinstance(arg, python_builtins.LazyList) else arg
+def _tensor(data: Any, *args: Any, **options: Any) -> Any:
+    """Handles `torch.tensor` and its like, on a tensor or on data with symbolic parts."""
+    data = python_data.unwrap(data)
+    if isinstance(data, Tensor):
+        return data.to(options.get("dtype") or data.dtype, copy=True)
+    if python_data.holds_symbols(data):
+        return python_data.tensor(data, *args, **options)
+    return NotImplemented
+
+
+def _new_tensor(x: Tensor, data: Any, **options: Any) -> Any:
+    options.setdefault("dtype", x.dtype)
+    return _tensor(data, **options)
+
+
+def _new(x: Tensor, *args: Any, **_: Any) -> Any:
+    if python_data.holds_symbols(args):
+        return python_data.legacy_tensor(x.dtype, *args)
+    return NotImplemented
+
+
+def _attention(query: Tensor, *args: Any, scale: Any = None, **options: Any) -> Any:
+    """Handles a symbolic scale, which the operator declares as a float, by scaling the query instead."""
+    if not is_symbolic(scale):
+        return NotImplemented
+    return torch.nn.functional.scaled_dot_product_attention(query * scale, *args, scale=1.0, **options)
+
+
+def _pad(x: Tensor, amounts: Any, mode: str = "constant", value: Any = None) -> Any:
+    """Handles a symbolic fill value, which `pad` declares as a float, but `constant_pad_nd` accepts."""
+    if not is_symbolic(value):
+        return NotImplemented
+    return aten.constant_pad_nd(x, amounts, value)
+
+
+def _pool(rank: int, reduce: Callable[..., Tensor], parameters: list[str], *args: Any, **options: Any) -> Any:
+    """Handles a symbolic window, as in `avg_pool2d(x, x.shape[2:])`, if the further options have their defaults."""
+    given = dict(zip(parameters, args)) | options
+    window = [given["kernel_size"], given.get("stride"), given.get("padding", 0)]
+    is_dilated = set(torch_private.tree_leaves(given.get("dilation", 1))) != {1}
+    if is_dilated or not given.get("count_include_pad", True):
+        return NotImplemented
+    if given.get("ceil_mode") or given.get("divisor_override"):
+        return NotImplemented
+    if not python_data.holds_symbols(window):
+        return NotImplemented
+    return pooling.pool_by_size(rank, reduce, given["input"], *window)
+
+
+def _materialized(arg: Any) -> Any:
+    """Turns a lazy list into the real list that torch's own functions need."""
+    return arg.data if isinstance(arg, python_data.LazyList) else arg

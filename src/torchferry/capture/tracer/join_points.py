@@ -1,97 +1,194 @@
-"""Where the ways through a module call join again: at its return, if the caller can see no difference."""
+"""Joins the paths through a module call at its return, so that the number of paths does not multiply.
+
+Suppose that a model calls ten blocks in a row, and each has a branch:
+
+    def forward(self, x):
+        if x.shape[-1] > 64:
+            return self.large(x)
+        return self.small(x)
+
+If the caller went on with the value that this path computed, all later values would differ by path, and there would be
+2**10 graphs to trace. So the caller gets a placeholder, a *join*, for each new tensor that the call returns. What
+follows is then the same graph on both paths, and each join later becomes the result of one If.
+
+That is sound only if the caller can see no other difference. The call's *signature* describes all that it can see: the
+structure of the result, the dtypes and sizes of the joined tensors, every other returned object, the arguments,
+assignments to the model's attributes, and in-place writes to older tensors.
+
+This module keeps this true: two paths through a call share their joins exactly if they have the same signature. Where
+signatures differ, the paths stay apart, and may join at the return of a call further out.
+"""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from torchferry.capture.ir.values import JOIN, Node, unbacked_size
+from torchferry.capture.ir.values import JOIN, Node, Value, unbacked_size
 from torchferry.capture.symbolic.dict_keys import SymbolicKey
 from torchferry.capture.symbolic.guards import CallExit, CallFrame, Guard
 from torchferry.capture.symbolic.sym_node import expression, is_symbolic
+from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.shapes.expr import Sym, is_data_dependent
 from torchferry.sources import pytree
+
+#: A constant with this many elements is described by its dtype and shape only, as comparing contents would be slow.
+_LARGE_CONSTANT = 2**16
+
+
+class _Leaf(NamedTuple):
+    """An object that the caller can see, and the keys that lead to it."""
+
+    path: Any
+    item: Any
+
+
+class _JoinedAxis(NamedTuple):
+    """One axis of one of the joined tensors."""
+
+    position: int
+    axis: int
 
 
 def join_at_return(
     recorder: Recorder, frame: CallFrame, result: Any, arguments: Any, start: int, writes: int
 ) -> CallExit:
-    """Gives the caller stand-ins for the new tensors that a call returns, whichever way it went inside.
+    """Binds the new tensors that a call returns to joins, and returns how the call ended.
 
-    All else that the caller can see is the signature. Where that differs, the ways join further out.
+    `frame` is the call's own, and must still be open. `start` is the tick of the alias tracker's clock at which the
+    call began, and `writes` is the number of in-place writes before it.
     """
     aliases = recorder.aliases
-    changes = aliases.snapshot.changes()
-    returned, beside = (list(pytree.leaves(value, pytree.attributes)) for value in (result, [arguments, changes]))
-    tensors = {id(leaf): leaf for _, leaf in (*returned, *beside) if isinstance(leaf, torch.Tensor)}
-    sharers = collections.Counter(aliases.cell(tensor).root for tensor in tensors.values())
-    joined = {
-        id(leaf): leaf
-        for _, leaf in returned
-        if isinstance(leaf, torch.Tensor)
-        and aliases.depends_on_inputs(leaf)
-        and not leaf.is_complex()
-        and aliases.read(aliases.cell(leaf)).content is None
-        if (root := aliases.cell(leaf).root).born > start and sharers[root] == 1
-    }
+    attribute_changes = aliases.snapshot.changes()
+    returned = _leaves(result)
+    also_visible = _leaves([arguments, attribute_changes])
 
-    given = {size for _, x in beside if isinstance(x, torch.Tensor) for size in aliases.dims(x)}
-    is_on_data = any(isinstance(step, Guard) and step.expression.data_dependent for step in frame.flat())
-    #: Each count that the data gave inside the call, with the first result and axis that has it.
-    own: dict[Sym, tuple[int, int]] = {}
-    for index, tensor in enumerate(joined.values() if is_on_data else ()):
-        for axis, size in enumerate(aliases.dims(tensor)):
-            if size not in given and (size == 0 or is_data_dependent(size)):
-                own.setdefault(size, (index, axis))
+    joined = _joinable_tensors(aliases, returned, also_visible, start)
+    local_sizes = _local_sizes(aliases, frame, joined, also_visible)
+    written_values = _values_written_to_older_tensors(aliases, start, writes)
+    descriptions = _describe_leaves(aliases, [*returned, *also_visible], joined, local_sizes)
+    signature = (*descriptions, *written_values)
 
-    def described(leaf: Any) -> Hashable:
-        if id(leaf) in joined:
-            return (
-                list(joined).index(id(leaf)),
-                leaf.dtype,
-                tuple(own.get(size, size) for size in aliases.dims(leaf)),
-            )
-        if isinstance(leaf, torch.Tensor):
-            return (
-                aliases.read(aliases.cell(leaf))
-                if aliases.depends_on_inputs(leaf) or leaf.numel() < 2**16
-                else (leaf.dtype, leaf.shape)
-            )
-        return _identity(leaf)
-
-    written = {aliases.read(cell): None for cell in aliases.written[writes:] if cell.born < start and cell.term}
-    signature = (*((_identity(path), described(leaf)) for path, leaf in (*returned, *beside)), *written)
-    results = [aliases.value_of(tensor) for tensor in joined.values()]
+    results = [aliases.value_of(tensor) for tensor in joined]
     caller = recorder.guards.frames[-2]
-    joins = recorder.builder.intern_node(
-        (JOIN, caller.history, caller.calls, signature), Node(JOIN), [(x.dtype, x.dims) for x in results]
-    )
-    for tensor, join in zip(joined.values(), joins):
-        sizes = zip(aliases.dims(tensor), join.dims)
-        join.dims = tuple(unbacked_size(joins[own[old][0]], own[old][1]) if old in own else new for old, new in sizes)
-        recorder.recount(join, tensor)
-        recorder.guards.hints.known |= {
-            size: real for size, real in zip(join.dims, tensor.shape) if is_data_dependent(size)
-        }
-        aliases.bind(tensor, join)
+    key = (JOIN, caller.history, caller.calls, signature)
+    joins = recorder.builder.intern_node(key, Node(JOIN), [(value.dtype, value.dims) for value in results])
+    _bind_to_joins(recorder, joined, joins, local_sizes)
     return CallExit(signature, results, joins)
 
 
-def _identity(value: Any) -> Any:
-    """What identifies a value that is no tensor, in the same way in every recording."""
-    if isinstance(value, tuple | SymbolicKey):
-        return tuple(map(_identity, value)) if isinstance(value, tuple) else _identity(value.value)
-    if is_symbolic(value) or isinstance(value, int | float | str | None | torch.dtype | np.number):
-        return expression(value) if is_symbolic(value) or value == value else "nan"
+def _leaves(tree: Any) -> list[_Leaf]:
+    return [_Leaf(path, item) for path, item in pytree.leaves(tree, pytree.attributes)]
+
+
+def _distinct_tensors(leaves: list[_Leaf]) -> list[Tensor]:
+    by_identity = {id(leaf.item): leaf.item for leaf in leaves if isinstance(leaf.item, Tensor)}
+    return list(by_identity.values())
+
+
+def _joinable_tensors(
+    aliases: AliasTracker, returned: list[_Leaf], also_visible: list[_Leaf], start: int
+) -> list[Tensor]:
+    """Returns the tensors of the result for which a placeholder loses nothing."""
+    visible = _distinct_tensors([*returned, *also_visible])
+    tensors_per_root = collections.Counter(aliases.cell(tensor).root for tensor in visible)
+
+    joinable = []
+    for tensor in _distinct_tensors(returned):
+        if not aliases.depends_on_inputs(tensor) or tensor.is_complex():  # An If cannot return a complex value.
+            continue
+        state = aliases.cell(tensor)
+        if aliases.read(state).content is not None:  # The elements are known, and the caller may use them as sizes.
+            continue
+        # A join has memory of its own, so it would hide that the tensor is an alias of another.
+        if state.root.born > start and tensors_per_root[state.root] == 1:
+            joinable.append(tensor)
+    return joinable
+
+
+def _local_sizes(
+    aliases: AliasTracker, frame: CallFrame, joined: list[Tensor], also_visible: list[_Leaf]
+) -> dict[Sym, _JoinedAxis]:
+    """Finds the sizes that the data decided inside the call, each with the first joined axis that has it.
+
+    A detector may return k boxes on one path, and an empty tensor on the other. Both sizes are described by where
+    they occur, so the paths still join, with one new unbacked size. That applies only after a data-dependent guard.
+    """
+    outer_sizes = {size for tensor in _distinct_tensors(also_visible) for size in aliases.dims(tensor)}
+    if not any(isinstance(step, Guard) and step.expression.data_dependent for step in frame.flat()):
+        return {}
+    local_sizes: dict[Sym, _JoinedAxis] = {}
+    for position, tensor in enumerate(joined):
+        for axis, size in enumerate(aliases.dims(tensor)):
+            if size not in outer_sizes and (size == 0 or is_data_dependent(size)):
+                local_sizes.setdefault(size, _JoinedAxis(position, axis))
+    return local_sizes
+
+
+def _values_written_to_older_tensors(aliases: AliasTracker, start: int, writes: int) -> list[Value]:
+    """Returns what the tensors from before the call that it wrote to hold, without duplicates."""
+    roots = aliases.written[writes:]
+    values = [aliases.read(root) for root in roots if root.born < start and root.value is not None]
+    return list(dict.fromkeys(values))
+
+
+def _describe_leaves(
+    aliases: AliasTracker, leaves: list[_Leaf], joined: list[Tensor], local_sizes: dict[Sym, _JoinedAxis]
+) -> list[Hashable]:
+    """Describes the path and the item of each leaf, for the signature."""
+    positions = {id(tensor): position for position, tensor in enumerate(joined)}
+
+    def describe_item(item: Any) -> Hashable:
+        if id(item) in positions:
+            dims = tuple(local_sizes.get(size, size) for size in aliases.dims(item))
+            return positions[id(item)], item.dtype, dims
+        if not isinstance(item, Tensor):
+            return _describe_object(item)
+        if aliases.depends_on_inputs(item) or item.numel() < _LARGE_CONSTANT:
+            return aliases.read(aliases.cell(item))
+        return item.dtype, item.shape
+
+    return [(_describe_object(leaf.path), describe_item(leaf.item)) for leaf in leaves]
+
+
+def _describe_object(value: Any) -> Any:
+    """Describes anything but a tensor, in a way that is the same in every trace, which its `id` would not be."""
+    if isinstance(value, tuple):
+        return tuple(map(_describe_object, value))
+    if isinstance(value, SymbolicKey):
+        return _describe_object(value.value)
+    if is_symbolic(value):
+        return expression(value)
+    if isinstance(value, int | float | str | None | torch.dtype | np.number):
+        is_nan = value != value
+        return "nan" if is_nan else value
     if isinstance(value, np.ndarray):
         return value.shape, value.tobytes()
-    return (
-        getattr(value, "__qualname__", None)
-        if callable(value) and not isinstance(value, torch.nn.Module)
-        else type(value)
-    )
+    if callable(value) and not isinstance(value, torch.nn.Module):
+        return getattr(value, "__qualname__", None)
+    return type(value)
+
+
+def _bind_to_joins(
+    recorder: Recorder, joined: list[Tensor], joins: list[Value], local_sizes: dict[Sym, _JoinedAxis]
+) -> None:
+    """Binds each tensor to its join, in which each local size becomes an unbacked size of the joins."""
+    for tensor, join in zip(joined, joins):
+        dims = list(join.dims)
+        for axis, size in enumerate(recorder.aliases.dims(tensor)):
+            if size in local_sizes:
+                first = local_sizes[size]
+                dims[axis] = unbacked_size(joins[first.position], first.axis)
+        join.dims = tuple(dims)
+
+        recorder.translator.apply_forced_sizes(join, tensor)
+        for size, real_size in zip(join.dims, tensor.shape):
+            if is_data_dependent(size):
+                recorder.guards.hints.known[size] = real_size
+        recorder.aliases.bind(tensor, join)

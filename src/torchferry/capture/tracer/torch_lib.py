@@ -1,4 +1,9 @@
-"""Translates an operator for which we have no rule through onnxscript's torch_lib."""
+"""Translates an operator that has no rule of ours through onnxscript's torch_lib, which torch's own exporter uses.
+
+torch_lib's functions work on `onnx_ir` values, and not on ours. So a function is first run on placeholders, which gives
+a small ONNX graph. That graph is then replayed node by node on our graph builder, which infers the symbolic sizes and
+folds constants as it does for a rule.
+"""
 
 from __future__ import annotations
 
@@ -16,66 +21,102 @@ from torchferry.compat import torch_private
 from torchferry.graph.operators import attribute_values, literal
 from torchferry.shapes.expr import Expr, kind_of
 
+#: Our value for each value of torch_lib's graph that has been replayed so far, beginning with the placeholders.
+ValueMap = dict[ir.Value, Value]
+
+#: How torch_lib spells `dtype=None`.
+_NO_DTYPE = -1
+
 
 def translate(op: GraphBuilder, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> list[Value]:
-    import onnxscript
+    """Applies a function of torch_lib to our values and expressions. Raises Untranslatable if that does not work."""
+    import onnxscript  # It is slow to import, and most models never need it.
 
-    recorder_class, value_class = torch_private.torch_lib_builders()
-    recorder, terms = recorder_class(onnxscript.opset18, {}), dict[ir.Value, Value]()
+    recorder_class, placeholder_class = torch_private.torch_lib_builders()
+    node_recorder = recorder_class(onnxscript.opset18, {})
+    values: ValueMap = {}
 
-    def lend(arg: Any) -> Any:
+    def convert(arg: Any) -> Any:
+        """Returns an argument as torch_lib takes it, with a new placeholder for each value and expression."""
         if isinstance(arg, list | tuple):
-            return [lend(item) for item in arg]
+            return [convert(item) for item in arg]
         if isinstance(arg, Expr):
             arg = op.literal(arg, INT64 if kind_of(arg) is int else None)
-        if isinstance(arg, Value):
-            shape = ir.Shape([f"s{size.serial}" if isinstance(size, Expr) else size for size in arg.dims])
-            terms[value := value_class(onnxscript.opset18, f"in{len(terms)}", shape, ir.TensorType(arg.dtype))] = arg
-            return value
-        if isinstance(arg, torch.device | torch.memory_format | torch.layout):
-            return str(arg)
-        return DTYPES[arg] if isinstance(arg, torch.dtype) else arg
+        if not isinstance(arg, Value):
+            return _convert_option(arg)
+        placeholder = placeholder_class(onnxscript.opset18, f"in{len(values)}", _shape(arg), ir.TensorType(arg.dtype))
+        values[placeholder] = arg
+        return placeholder
 
-    options = {name: -1 if name == "dtype" and arg is None else lend(arg) for name, arg in kwargs.items()}
+    options = {name: convert(arg) for name, arg in kwargs.items()}
+    if "dtype" in options and options["dtype"] is None:
+        options["dtype"] = _NO_DTYPE
     try:
-        with onnxscript.evaluator.default_as(recorder):
-            results = function(*lend(args), **options)
-    except Exception as error:  # it declines with whatever exception comes to hand
+        with onnxscript.evaluator.default_as(node_recorder):
+            results = function(*convert(args), **options)
+    except Exception as error:  # torch_lib declines with exceptions of any type.
         raise Untranslatable(str(error)) from error
-    results = list(results) if isinstance(results, list | tuple) else [results]
+
+    if not isinstance(results, list | tuple):
+        results = [results]
     if not all(isinstance(result, ir.Value) for result in results):
         raise Untranslatable("torch_lib gives no tensor")
-    functions = [ir.serde.deserialize_function(each.to_function_proto()) for each in recorder.functions.values()]
-    imports = {"": 18} | {each.domain: 1 for each in functions}
-    copies = [ir.Node("", "Identity", [result]) for result in results]
-    graph = ir.Graph(
-        list(terms), [copy.outputs[0] for copy in copies], nodes=[*recorder.nodes, *copies], opset_imports=imports
-    )
+    return _replay_graph(op, _inlined_graph(node_recorder, list(values), list(results)), values)
+
+
+def _shape(value: Value) -> ir.Shape:
+    return ir.Shape([f"s{size.serial}" if isinstance(size, Expr) else size for size in value.dims])
+
+
+def _convert_option(arg: Any) -> Any:
+    if isinstance(arg, torch.device | torch.memory_format | torch.layout):
+        return str(arg)
+    if isinstance(arg, torch.dtype):
+        return DTYPES[arg]
+    return arg
+
+
+def _inlined_graph(node_recorder: Any, inputs: list[ir.Value], results: list[ir.Value]) -> ir.Graph:
+    """Returns the nodes that torch_lib wrote as a graph, with its calls to other functions of torch_lib inlined."""
+    functions = [
+        ir.serde.deserialize_function(function.to_function_proto()) for function in node_recorder.functions.values()
+    ]
+    opset_imports = {"": 18} | {function.domain: 1 for function in functions}
+    # A result may be an input or occur twice. With these nodes, each output of the graph is a value of its own.
+    identities = [ir.Node("", "Identity", [result]) for result in results]
+    outputs = [identity.outputs[0] for identity in identities]
+    graph = ir.Graph(inputs, outputs, nodes=[*node_recorder.nodes, *identities], opset_imports=opset_imports)
     if functions:
         common.InlinePass()(ir.Model(graph, ir_version=10, functions=functions))
-    return _replay(op, graph, terms)
+    return graph
 
 
-def _replay(op: GraphBuilder, graph: ir.Graph, terms: dict[ir.Value, Value]) -> list[Value]:
+def _replay_graph(op: GraphBuilder, graph: ir.Graph, values: ValueMap) -> list[Value]:
     for node in graph:
-        inputs = [None if value is None else terms[value] for value in node.inputs]
-        terms.update(zip(node.outputs, _node(op, node, inputs, terms)))
-    return [terms[output] for output in graph.outputs]
+        inputs = [None if value is None else values[value] for value in node.inputs]
+        values.update(zip(node.outputs, _replay_node(op, node, inputs, values)))
+    return [values[output] for output in graph.outputs]
 
 
-def _node(op: GraphBuilder, node: ir.Node, inputs: list[Any], terms: dict[ir.Value, Value]) -> list[Value]:
+def _replay_node(op: GraphBuilder, node: ir.Node, inputs: list[Any], values: ValueMap) -> list[Value]:
     attrs = attribute_values(node)
     if node.op_type == "Constant":
-        return [op.constant(literal(next(iter(attrs.values())), None))]
+        content = next(iter(attrs.values()))  # Its one attribute is `value`, `value_int`, `value_floats` or the like.
+        return [op.constant(literal(content, None))]
     if node.op_type == "CastLike":
         return [op.cast(inputs[0], inputs[1].dtype)]
     if node.op_type == "If" and inputs[0].const_value is not None:
-        return _replay(op, attrs["then_branch" if inputs[0].const_value.item() else "else_branch"], terms)
+        branch = "then_branch" if inputs[0].const_value.item() else "else_branch"
+        return _replay_graph(op, attrs[branch], values)
+
     is_random = node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
-    if node.domain or is_random or any(isinstance(value, ir.Graph) for value in attrs.values()):
+    has_subgraph = any(isinstance(value, ir.Graph) for value in attrs.values())
+    if node.domain or is_random or has_subgraph:
         raise Untranslatable(f"torch_lib uses {node.op_type}")
     try:
         results = op.call(node.op_type, *inputs, outputs=len(node.outputs), **attrs)
-    except (TypeError, ValueError, IndexError) as error:  # a node that its operator's rule cannot make sense of
+    except (TypeError, ValueError, IndexError) as error:  # Shape inference cannot make sense of the node.
         raise Untranslatable(f"torch_lib writes an invalid {node.op_type}") from error
-    return [results] if len(node.outputs) == 1 else list(results)
+    if len(node.outputs) == 1:
+        return [results]
+    return list(results)

@@ -1,4 +1,9 @@
-"""Runs TorchScript's graphs in Python. Its own interpreter reads sizes in C++, where no guard would see them."""
+"""Interprets TorchScript graphs in Python, so that scripted functions and modules are traced like any other code.
+
+TorchScript's own interpreter reads sizes and takes branches in C++, where no guard would see them. This one walks the
+function's inlined graph. It does a node on plain values, such as `aten::size` or `aten::add` of two ints, in Python,
+where the numbers stay symbolic. It calls any other node's operator through `torch.ops`, where the tracer sees it.
+"""
 
 from __future__ import annotations
 
@@ -11,93 +16,66 @@ from typing import Any
 
 import torch
 
-from torchferry.capture.symbolic import python_builtins
+from torchferry.capture.symbolic import python_data
+from torchferry.capture.symbolic.lazy_lists import LazyRange
+from torchferry.capture.symbolic.python_builtins import SUBSTITUTES
 from torchferry.capture.symbolic.sym_node import compute
 from torchferry.capture.tracer import subscripts
 from torchferry.compat import torch_private
 from torchferry.core.patching import patched
 
-_DTYPES = [
+#: The Python object that each value of a graph holds, by the value's unique number.
+Environment = dict[int, Any]
+
+#: TorchScript represents a dtype by its index in this list. The gaps are the quantized types.
+_SCALAR_TYPES = [
     torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64,
     torch.complex32, torch.complex64, torch.complex128, torch.bool, None, None, None, torch.bfloat16,
 ]  # fmt: skip
-_SUBSTITUTE = python_builtins.SUBSTITUTES
 
 
-def _fail(message: str, *_: Any) -> None:
-    raise RuntimeError(message)
+@contextlib.contextmanager
+def interpreted() -> Iterator[None]:
+    """Inside the block, scripted functions and methods that this thread calls are run by this interpreter."""
+    tracing_thread = threading.get_ident()
+
+    def replacement_for(original_call: Callable[..., Any]) -> Callable[..., Any]:
+        def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != tracing_thread:
+                return original_call(function, *args, **kwargs)
+            return _run_function(function, args, kwargs)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for script_class in torch_private.SCRIPT_CALLABLES:
+            stack.enter_context(patched(script_class, "__call__", replacement_for(script_class.__call__)))
+        yield
 
 
-def _append(items: list[Any], item: Any) -> list[Any]:
-    items.append(item)
-    return items
+def _run_function(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    inputs = list(args)
+    if hasattr(function, "owner"):  # A method's graph takes the module first.
+        inputs.insert(0, function.owner)
+    for parameter in function.schema.arguments[len(inputs) :]:
+        inputs.append(kwargs.get(parameter.name, parameter.default_value))
+    [result] = _run_block(function.inlined_graph, inputs, {})
+    return result
 
 
-#: By name, whatever the arguments.
-_ALWAYS: dict[str, Callable[..., Any]] = {
-    "size": lambda x, dim=None: list(x.shape) if dim is None else x.shape[dim],
-    "numel": lambda x: x.numel(),
-    "len": _SUBSTITUTE[len],
-    "Int": _SUBSTITUTE[int],
-    "Float": _SUBSTITUTE[float],
-    "Bool": bool,
-    "ScalarImplicit": python_builtins.number,
-    "IntImplicit": python_builtins.number,
-    "FloatImplicit": python_builtins.number,
-    "NumToTensor": lambda number: python_builtins.tensor(
-        number, torch.float64 if isinstance(number, float) else torch.int64
-    ),
-    "tensor": lambda data, dtype, *_: python_builtins.tensor(data, None if dtype is None else _DTYPES[dtype]),
-    "ListConstruct": lambda *items: list(items),
-    "TupleConstruct": lambda *items: items,
-    "DictConstruct": lambda *items: dict(zip(items[::2], items[1::2])),
-    "TupleIndex": operator.getitem,
-    "__getitem__": operator.getitem,
-    "__contains__": operator.contains,
-    "_set_item": operator.setitem,
-    "__is__": operator.is_,
-    "__isnot__": operator.is_not,
-    "__not__": operator.not_,
-    "__derive_index": lambda index, start, step: start + index * step,
-    "__range_length": lambda *bounds: python_builtins.LazyRange(*bounds).length(),
-    "append": _append,
-    "list": list,
-    "unchecked_cast": lambda value: value,
-    "Uninitialized": lambda: None,
-    "RaiseException": _fail,
-    "format": lambda template, *_: template,
-    "warn": lambda *_: None,
-    "Print": lambda *_: None,
-    "dtype": lambda x: _DTYPES.index(x.dtype),
-    "device": lambda x: x.device if torch.is_tensor(x) else torch.device(x),
-    "data": lambda x: x.detach(),
-}
-#: By name, where no argument is a tensor.
-_ON_PLAIN_VALUES: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(operator, name)
-        for name in ("add", "sub", "mul", "floordiv", "neg", "pow", "eq", "ne", "lt", "le", "gt", "ge")
-    },
-    **{name: _SUBSTITUTE[getattr(math, name)] for name in ("sqrt", "log", "floor", "ceil")},
-    "div": operator.truediv,
-    "remainder": operator.mod,
-    "min": _SUBSTITUTE[min],
-    "max": _SUBSTITUTE[max],
-    "round": lambda x: compute("sym_float", round(x)),
-    "slice": lambda items, *bounds: items[slice(*bounds)],
-}
-
-
-def _block(block: Any, inputs: Sequence[Any], values: dict[int, Any]) -> list[Any]:
-    values.update(zip((value.unique() for value in block.inputs()), inputs))
+def _run_block(block: Any, inputs: Sequence[Any], environment: Environment) -> list[Any]:
+    """Runs a graph, or the block of an If or a Loop, and returns its outputs."""
+    environment.update(zip((value.unique() for value in block.inputs()), inputs))
     for node in block.nodes():
-        results = _node(node, [values[value.unique()] for value in node.inputs()], values)
-        values.update(zip((value.unique() for value in node.outputs()), results))
-    return [values[value.unique()] for value in block.outputs()]
+        node_inputs = [environment[value.unique()] for value in node.inputs()]
+        results = _run_node(node, node_inputs, environment)
+        environment.update(zip((value.unique() for value in node.outputs()), results))
+    return [environment[value.unique()] for value in block.outputs()]
 
 
-def _node(node: Any, inputs: list[Any], values: dict[int, Any]) -> Sequence[Any]:
-    library, _, name = node.kind().partition("::")
+def _run_node(node: Any, inputs: list[Any], environment: Environment) -> Sequence[Any]:
+    """Runs one node, and returns one object for each of its outputs."""
+    namespace, _, name = node.kind().partition("::")
     match name:
         case "Constant":
             return [node.output().toIValue()]
@@ -111,54 +89,126 @@ def _node(node: Any, inputs: list[Any], values: dict[int, Any]) -> Sequence[Any]
                 raise ValueError(f"Expected {node.outputsSize()} values to unpack, and got {len(inputs[0])}.")
             return list(inputs[0])
         case "If":
-            return _block(list(node.blocks())[0 if inputs[0] else 1], [], values)
+            then_block, else_block = node.blocks()
+            return _run_block(then_block if inputs[0] else else_block, [], environment)
         case "Loop":
-            (most, going, *carried), turn = inputs, 0
-            while going and turn < int(most):
-                (going, *carried), turn = _block(next(node.blocks()), [turn, *carried], values), turn + 1
-            return carried
-    if name in _ALWAYS:
-        return [_ALWAYS[name](*inputs)]
-    if name in _ON_PLAIN_VALUES and not any(map(torch.is_tensor, inputs)):
-        return [_ON_PLAIN_VALUES[name](*inputs)]
-    if name in ("index_put_", "index") and isinstance(inputs[1], list):
-        return [_indexed(name, *inputs)]
+            return _run_loop(node, inputs, environment)
+
+    if name in _IN_PYTHON:
+        return [_IN_PYTHON[name](*inputs)]
+    if name in _IN_PYTHON_WITHOUT_TENSORS and not any(map(torch.is_tensor, inputs)):
+        return [_IN_PYTHON_WITHOUT_TENSORS[name](*inputs)]
+    if name == "index" and isinstance(inputs[1], list):
+        index = tuple(slice(None) if entry is None else entry for entry in inputs[1])
+        return [subscripts.read(inputs[0], index)]
+    if name == "index_put_" and isinstance(inputs[1], list):
+        return [torch.ops.aten.index_put_(*inputs)]
+    return _run_operator(node, namespace, name, inputs)
+
+
+def _run_loop(node: Any, inputs: list[Any], environment: Environment) -> list[Any]:
+    """Runs a `prim::Loop`, which unrolls it in the trace. A symbolic trip count is specialized."""
+    max_trip_count, keep_going, *carried = inputs
+    iteration = 0
+    while keep_going and iteration < int(max_trip_count):
+        keep_going, *carried = _run_block(next(node.blocks()), [iteration, *carried], environment)
+        iteration += 1
+    return carried
+
+
+def _run_operator(node: Any, namespace: str, name: str, inputs: list[Any]) -> Sequence[Any]:
+    """Calls the overload that the node names. A node lists keyword-only arguments by position, after the others."""
     schema = torch_private.parse_schema(node.schema())
-    function = getattr(getattr(getattr(torch.ops, library), name), schema.overload_name or "default")
-    keywords = {arg.name: value for arg, value in zip(schema.arguments, inputs) if arg.kwarg_only}
-    result = function(*inputs[: len(inputs) - len(keywords)], **keywords)
-    return [result] if node.outputsSize() == 1 else result or []
+    overloads = getattr(getattr(torch.ops, namespace), name)
+    overload = getattr(overloads, schema.overload_name or "default")
+    keywords = {parameter.name: value for parameter, value in zip(schema.arguments, inputs) if parameter.kwarg_only}
+    positional = inputs[: len(inputs) - len(keywords)]
+    result = overload(*positional, **keywords)
+    if node.outputsSize() == 1:
+        return [result]
+    return result or []
 
 
-def _indexed(name: str, x: torch.Tensor, indices: list[Any], *rest: Any) -> Any:
-    if name == "index":
-        return subscripts.read(x, tuple(slice(None) if index is None else index for index in indices))
-    return torch.ops.aten.index_put_(x, indices, *rest)
+def _size(x: torch.Tensor, dim: int | None = None) -> Any:
+    return list(x.shape) if dim is None else x.shape[dim]
 
 
-def _interpret(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    owner = [function.owner] if hasattr(function, "owner") else []
-    rest = function.schema.arguments[len(owner) + len(args) :]
-    inputs = [*owner, *args, *(kwargs.get(arg.name, arg.default_value) for arg in rest)]
-    [result] = _block(function.inlined_graph, inputs, {})
-    return result
+def _number_to_tensor(number: Any) -> torch.Tensor:
+    dtype = torch.float64 if isinstance(number, float) else torch.int64
+    return python_data.tensor(number, dtype)
 
 
-@contextlib.contextmanager
-def interpreted() -> Iterator[None]:
-    thread = threading.get_ident()
+def _tensor(data: Any, scalar_type: int | None, *_: Any) -> torch.Tensor:
+    if scalar_type is None:
+        return python_data.tensor(data)
+    return python_data.tensor(data, _SCALAR_TYPES[scalar_type])
 
-    def replacement(original: Callable[..., Any]) -> Callable[..., Any]:
-        def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-            return (
-                _interpret(function, args, kwargs)
-                if threading.get_ident() == thread
-                else original(function, *args, **kwargs)
-            )
 
-        return call
+def _device(tensor_or_name: Any) -> torch.device:
+    if torch.is_tensor(tensor_or_name):
+        return tensor_or_name.device
+    return torch.device(tensor_or_name)
 
-    with contextlib.ExitStack() as stack:
-        for kind in torch_private.SCRIPT_CALLABLES:
-            stack.enter_context(patched(kind, "__call__", replacement(kind.__call__)))
-        yield
+
+def _raise(message: str, *_: Any) -> None:
+    raise RuntimeError(message)
+
+
+def _append(items: list[Any], item: Any) -> list[Any]:
+    items.append(item)
+    return items
+
+
+#: The nodes that are done in Python whatever their arguments, by name without the namespace.
+_IN_PYTHON: dict[str, Callable[..., Any]] = {
+    "size": _size,
+    "numel": lambda x: x.numel(),
+    "len": SUBSTITUTES[len],
+    "Int": SUBSTITUTES[int],
+    "Float": SUBSTITUTES[float],
+    "Bool": bool,
+    "ScalarImplicit": python_data.number,
+    "IntImplicit": python_data.number,
+    "FloatImplicit": python_data.number,
+    "NumToTensor": _number_to_tensor,
+    "tensor": _tensor,
+    "ListConstruct": lambda *items: list(items),
+    "TupleConstruct": lambda *items: items,
+    "DictConstruct": lambda *items: dict(zip(items[::2], items[1::2])),
+    "TupleIndex": operator.getitem,
+    "__getitem__": operator.getitem,
+    "__contains__": operator.contains,
+    "_set_item": operator.setitem,
+    "__is__": operator.is_,
+    "__isnot__": operator.is_not,
+    "__not__": operator.not_,
+    "__derive_index": lambda index, start, step: start + index * step,
+    "__range_length": lambda *bounds: LazyRange(*bounds).length(),
+    "append": _append,
+    "list": list,
+    "unchecked_cast": lambda value: value,
+    "Uninitialized": lambda: None,
+    "RaiseException": _raise,
+    # Text is taken to be a message. It is not filled in, because that would specialize the sizes in it.
+    "format": lambda template, *_: template,
+    "warn": lambda *_: None,
+    "Print": lambda *_: None,
+    "dtype": lambda x: _SCALAR_TYPES.index(x.dtype),
+    "device": _device,
+    "data": lambda x: x.detach(),
+}
+
+#: The nodes that are done in Python if no argument is a tensor. Otherwise they are ordinary operators.
+_IN_PYTHON_WITHOUT_TENSORS: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "floordiv", "neg", "pow", "eq", "ne", "lt", "le", "gt", "ge")
+    },
+    **{name: SUBSTITUTES[getattr(math, name)] for name in ("sqrt", "log", "floor", "ceil")},
+    "div": operator.truediv,
+    "remainder": operator.mod,
+    "min": SUBSTITUTES[min],
+    "max": SUBSTITUTES[max],
+    "round": lambda x: compute("sym_float", round(x)),
+    "slice": lambda items, *bounds: items[slice(*bounds)],
+}

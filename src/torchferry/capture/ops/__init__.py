@@ -1,7 +1,16 @@
-"""Our own translations of aten operators, one family a file."""
+"""Our own translations of aten operators into ONNX, one family of operators to a file.
+
+Read `registry.py` first: it explains the kinds of translation and how to add one. `elementwise.py` has the simplest
+rules. An operator that has no translation here goes to onnxscript's `torch_lib`, and then to torch's decompositions.
+
+Three files register nothing. `repeating.py` gives decompositions a loop, `factoring.py` holds the matrix algorithms
+behind `linear_algebra.py`, and `random_ops.py` has a table of its own, which the tracer consults for random ops.
+"""
 
 from torchferry.capture.ops import (  # noqa: F401  Importing them registers their rules.
+    activations,
     complex_numbers,
+    convolution,
     counting,
     creation,
     elementwise,
@@ -15,8 +24,11 @@ from torchferry.capture.ops import (  # noqa: F401  Importing them registers the
     reductions,
     resizing,
     scans,
+    scattering,
+    slicing,
     special,
     spectra,
+    views,
     vision,
 )
 from torchferry.capture.ops.registry import (

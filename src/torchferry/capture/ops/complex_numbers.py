@@ -1,4 +1,8 @@
-"""Into complex numbers and out of them, and the functions that are not arithmetic on the two parts."""
+"""Conversions to and from complex numbers, and the complex functions that need a rule of their own.
+
+A complex value is held as two real ones (see `ir/complex_values.py`). The builder does sums, products and data movement
+on those parts by itself, so the ordinary rules serve for them.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +17,46 @@ from torchferry.capture.ops import elementwise
 from torchferry.capture.ops.registry import inverts, translates, translates_complex
 from torchferry.core.patching import patched
 
-translates("real")(lambda op, z: complex_values.held(z)[0])
-translates("imag")(lambda op, z: parts(op, z)[1])
-inverts("real")(
-    lambda op, old, new: pair(op, new, complex_values.held(old)[1]) if complex_values.is_complex(old.dtype) else new
-)
-inverts("imag")(lambda op, old, new: pair(op, complex_values.held(old)[0], new))
-translates("conj", "_conj", "conj_physical", "_conj_physical")(complex_values.conjugate)
-inverts("conj", "_conj")(lambda op, old, new: complex_values.conjugate(op, new))
-translates("resolve_conj", "resolve_neg")(lambda op, z: z)
+
+@translates("real")
+def real_part(op: GraphBuilder, z: Value) -> Value:
+    real, _ = complex_values.held(z)
+    return real
+
+
+@inverts("real")
+def real_part_back(op: GraphBuilder, old: Value, new: Value) -> Value:
+    if not complex_values.is_complex(old.dtype):
+        return new
+    _, imaginary = complex_values.held(old)
+    return pair(op, new, imaginary)
+
+
+@translates("imag")
+def imaginary_part(op: GraphBuilder, z: Value) -> Value:
+    _, imaginary = parts(op, z)
+    return imaginary
+
+
+@inverts("imag")
+def imaginary_part_back(op: GraphBuilder, old: Value, new: Value) -> Value:
+    return pair(op, real_part(op, old), new)
+
+
+@translates("conj", "_conj", "conj_physical", "_conj_physical")
+def conj(op: GraphBuilder, z: Value) -> Value:
+    return complex_values.conjugate(op, z)
+
+
+@inverts("conj", "_conj")
+def conj_back(op: GraphBuilder, old: Value, new: Value) -> Value:
+    return conj(op, new)
+
+
+@translates("resolve_conj", "resolve_neg")
+def resolve(op: GraphBuilder, z: Value) -> Value:
+    """PyTorch conjugates and negates lazily. The graph does so at once, which leaves nothing to resolve."""
+    return z
 
 
 @translates("complex")
@@ -31,13 +66,19 @@ def complex_(op: GraphBuilder, real: Value, imaginary: Value) -> Value:
 
 
 @translates("polar")
-def polar(op: GraphBuilder, length: Value, turn: Value) -> Value:
-    return pair(op, op.Mul(length, op.Cos(turn)), op.Mul(length, op.Sin(turn)))
+def polar(op: GraphBuilder, radius: Value, phase: Value) -> Value:
+    return pair(op, op.Mul(radius, op.Cos(phase)), op.Mul(radius, op.Sin(phase)))
 
 
 @translates("view_as_real")
 def view_as_real(op: GraphBuilder, z: Value) -> Value:
-    return op.Concat(*(op.Unsqueeze(part, [z.rank]) for part in parts(op, z)), axis=z.rank)
+    columns = [op.Unsqueeze(part, [z.rank]) for part in parts(op, z)]
+    return op.Concat(*columns, axis=z.rank)
+
+
+@inverts("view_as_real")
+def view_as_real_back(op: GraphBuilder, old: Value, new: Value) -> Value:
+    return view_as_complex(op, new)
 
 
 @translates("view_as_complex")
@@ -45,8 +86,9 @@ def view_as_complex(op: GraphBuilder, x: Value) -> Value:
     return pair(op, op.Gather(x, 0, axis=x.rank - 1), op.Gather(x, 1, axis=x.rank - 1))
 
 
-inverts("view_as_real")(lambda op, old, new: view_as_complex(op, new))
-inverts("view_as_complex")(lambda op, old, new: view_as_real(op, new))
+@inverts("view_as_complex")
+def view_as_complex_back(op: GraphBuilder, old: Value, new: Value) -> Value:
+    return view_as_real(op, new)
 
 
 @translates_complex("abs", "absolute")
@@ -57,6 +99,7 @@ def magnitude(op: GraphBuilder, z: Value) -> Value:
 @translates_complex("angle")
 def angle(op: GraphBuilder, z: Value) -> Value:
     real, imaginary = parts(op, z)
+    # `atan2` computes in the result's dtype, which is complex when `log` is the caller.
     with patched(op, "dtype", real.dtype):
         return elementwise.atan2(op, imaginary, real)
 
@@ -68,18 +111,32 @@ def log(op: GraphBuilder, z: Value) -> Value:
 
 @translates_complex("pow")
 def power(op: GraphBuilder, base: Any, exponent: Any) -> Value:
+    """Small whole powers are products. Any other is `exp(exponent * log(z))`, except for a z of zero."""
     z = op.cast(base)
-    if isinstance(exponent, int | float) and exponent in (1, 2, 3):
-        return z if exponent == 1 else op.Mul(z, power(op, z, exponent - 1))
-    at_zero = op.cast(op.Equal(op.cast(exponent), 0))
-    return op.Where(op.cast(z, BOOL), op.Exp(op.Mul(log(op, z), op.cast(exponent))), at_zero)
+    if isinstance(exponent, int | float):
+        if exponent == 1:
+            return z
+        if exponent in (2, 3):
+            return op.Mul(z, power(op, z, exponent - 1))
+    power_of_zero = op.cast(op.Equal(op.cast(exponent), 0))
+    is_nonzero = op.cast(z, BOOL)
+    return op.Where(is_nonzero, op.Exp(op.Mul(log(op, z), op.cast(exponent))), power_of_zero)
 
 
-translates_complex("sqrt")(lambda op, z: power(op, z, 0.5))
-translates_complex("isnan")(lambda op, z: op.Or(*map(op.IsNaN, parts(op, z))))
+@translates_complex("sqrt")
+def sqrt(op: GraphBuilder, z: Value) -> Value:
+    return power(op, z, 0.5)
+
+
+@translates_complex("isnan")
+def isnan(op: GraphBuilder, z: Value) -> Value:
+    real, imaginary = parts(op, z)
+    return op.Or(op.IsNaN(real), op.IsNaN(imaginary))
 
 
 @translates_complex("to", "_to_copy", "type_as")
 def convert(op: GraphBuilder, z: Value, *_: Any, **__: Any) -> Value:
-    """PyTorch drops the imaginary part."""
-    return op.cast(z if complex_values.is_complex(op.dtype) or op.dtype == BOOL else complex_values.held(z)[0])
+    """PyTorch drops the imaginary part in a cast to any real type but bool."""
+    if complex_values.is_complex(op.dtype) or op.dtype == BOOL:
+        return op.cast(z)
+    return op.cast(real_part(op, z))

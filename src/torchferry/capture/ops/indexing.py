@@ -1,10 +1,23 @@
-"""Reading and writing at places that tensors give."""
+"""Reading and writing elements at the indices that tensors give.
+
+The main job is NumPy's advanced indexing. ONNX's GatherND and ScatterND index only the leading axes of a tensor, and
+take all the indices stacked in one tensor. So for `x[:, i, j]`, with x of shape [N, H, W] and i and j of shape [K]:
+
+    move the indexed axes to the front     x is [H, W, N]
+    broadcast and stack the indices        they are [K, 2]
+    GatherND                               the result is [K, N]
+    move K to where NumPy puts it          the result is [N, K]
+
+A write takes the same steps with the values in the other direction. A mask is first turned into the indices of its
+true elements. Simpler nodes are written where they do the job: a Gather for one index, a Where for `x[mask] = number`.
+
+`scattering.py` has `scatter` and its reductions.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -14,31 +27,210 @@ from torchferry.capture.ir import shape_inference
 from torchferry.capture.ir.builder import BOOL, INT64, GraphBuilder
 from torchferry.capture.ir.peephole import as_arange
 from torchferry.capture.ir.values import Dims, Value
-from torchferry.capture.ops.elementwise import select
-from torchferry.capture.ops.movement import permute
+from torchferry.capture.ops.elementwise import choose
 from torchferry.capture.ops.registry import decomposition, translates
+from torchferry.capture.ops.views import permute
 from torchferry.shapes import algebra as sym
 
+#: The subscripts of `aten.index`, in which None stands for `:`.
 Indices = Sequence[Value | None]
-_MASKS = (BOOL, ir.DataType.UINT8)
 
-translates("embedding")(lambda op, table, indices, *_: op.Gather(table, indices))
+_MASK_DTYPES = (BOOL, ir.DataType.UINT8)
+
+
+@translates("embedding")
+def embedding(op: GraphBuilder, table: Value, indices: Value, *_: Any) -> Value:
+    return op.Gather(table, indices)
 
 
 @translates("index_select")
 def index_select(op: GraphBuilder, x: Value, dim: int, indices: Value) -> Value:
-    return op.Gather(x, op.reshape(indices, [-1]), axis=dim % x.rank) if x.rank else x
+    if x.rank == 0:
+        return x
+    return op.Gather(x, op.reshape(indices, [-1]), axis=dim % x.rank)
 
 
 @translates("gather")
 def gather(op: GraphBuilder, x: Value, dim: int, indices: Value, **_: Any) -> Value | None:
-    return op.GatherElements(x, indices, axis=dim % x.rank) if x.rank and indices.rank else None
+    if x.rank == 0 or indices.rank == 0:
+        return None
+    return op.GatherElements(x, indices, axis=dim % x.rank)
 
 
 @translates("nonzero", "argwhere")
-def nonzero(op: GraphBuilder, x: Value) -> Value | None:
-    places = op.Transpose(op.NonZero(op.cast(op.reshape(x, x.dims or [1]), BOOL)), perm=[1, 0])
-    return op.slice(places, 1, 0, x.rank)
+def nonzero(op: GraphBuilder, x: Value) -> Value:
+    """A 0-d tensor is searched as a vector of one, and the slice then drops the column of that vector's axis."""
+    mask = op.cast(op.reshape(x, x.dims or [1]), BOOL)
+    indices = op.Transpose(op.NonZero(mask), perm=[1, 0])
+    return op.slice(indices, 1, 0, x.rank)
+
+
+@decomposition("nonzero_static")
+def nonzero_static(x: Tensor, *, size: Any, fill_value: int) -> Tensor:
+    filler = torch.full([size, x.dim()], fill_value, device=x.device)
+    if x.dim() == 0:
+        return filler
+    return torch.cat([x.nonzero(), filler])[torch.arange(size, device=x.device)]
+
+
+def _require_mask_fits(op: GraphBuilder, mask: Value, x: Value, first_axis: int) -> None:
+    op.require(sym.all_of(*map(sym.eq, mask.dims, x.dims[first_axis:])))
+
+
+def _true_indices(op: GraphBuilder, mask: Value) -> list[Value]:
+    """Returns the indices of a mask's true elements, as one vector for each of its axes."""
+    if mask.const_value is None:
+        indices = op.NonZero(op.cast(mask, BOOL))
+    else:
+        indices = op.literal(list(mask.const_value.nonzero()), INT64)
+    return [op.Gather(indices, axis) for axis in range(mask.rank)]
+
+
+def _indices_by_axis(op: GraphBuilder, x: Value, indices: Indices) -> dict[int, Value]:
+    """Maps each indexed axis of `x` to its int64 indices. A mask indexes as many axes as it has."""
+    by_axis: dict[int, Value] = {}
+    axis = 0
+    for subscript in indices:
+        if subscript is None:
+            axis += 1
+        elif subscript.dtype in _MASK_DTYPES:
+            _require_mask_fits(op, subscript, x, axis)
+            by_axis.update(enumerate(_true_indices(op, subscript), start=axis))
+            axis += subscript.rank
+        else:
+            by_axis[axis] = op.cast(subscript, INT64)
+            axis += 1
+    return by_axis
+
+
+def _broadcast_dims(op: GraphBuilder, by_axis: dict[int, Value]) -> Dims:
+    return shape_inference.broadcast(op.require, *(indices.dims for indices in by_axis.values()))
+
+
+class _StackedIndices(NamedTuple):
+    """Advanced indices in the form that GatherND and ScatterND take."""
+
+    #: The permutation that moves the indexed axes of the tensor to the front.
+    permutation: list[int]
+    #: The shape to which the indices broadcast.
+    dims: Dims
+    #: The indices, with the shape [*dims, number of indexed axes].
+    coordinates: Value
+
+
+def _stack_indices(op: GraphBuilder, x: Value, by_axis: dict[int, Value]) -> _StackedIndices:
+    dims = _broadcast_dims(op, by_axis)
+    columns = [op.Unsqueeze(op.expand(indices, dims), [len(dims)]) for indices in by_axis.values()]
+    other_axes = [axis for axis in range(x.rank) if axis not in by_axis]
+    return _StackedIndices([*by_axis, *other_axes], dims, op.Concat(*columns, axis=len(dims)))
+
+
+def _numpy_order(by_axis: dict[int, Value], index_rank: int, rank: int) -> list[int]:
+    """Returns the permutation from GatherND's result, in which the axes of the indices come first, to NumPy's.
+
+    NumPy leaves them first too, unless the indexed axes are adjacent: then the indices' axes take their place.
+    """
+    are_adjacent = max(by_axis) - min(by_axis) + 1 == len(by_axis)
+    leading = min(by_axis) if are_adjacent else 0
+    return [*range(index_rank, index_rank + leading), *range(index_rank), *range(index_rank + leading, rank)]
+
+
+def _picks_all_in_order(x: Value, by_axis: dict[int, Value]) -> bool:
+    """Tells whether the indices pick every element once and in order, as in `x[arange(h)[:, None], arange(w)]`."""
+    index_axes = []
+    lengths = []
+    for indices in by_axis.values():
+        arange = as_arange(indices)
+        if arange is None:
+            return False
+        axis, length = arange
+        index_axes.append(axis)
+        lengths.append(length)
+    have_one_rank = len({indices.rank for indices in by_axis.values()}) == 1
+    return lengths == list(x.dims) and have_one_rank and index_axes == sorted(set(index_axes))
+
+
+@translates("index", "_unsafe_index")
+def index(op: GraphBuilder, x: Value, indices: Indices) -> Value:
+    by_axis = _indices_by_axis(op, x, indices)
+    if len(by_axis) == 1:
+        [(axis, axis_indices)] = by_axis.items()
+        return op.Gather(x, axis_indices, axis=axis)
+    if _picks_all_in_order(x, by_axis):
+        return op.reshape(x, _broadcast_dims(op, by_axis))
+    stacked = _stack_indices(op, x, by_axis)
+    gathered = op.GatherND(permute(op, x, stacked.permutation), stacked.coordinates)
+    return permute(op, gathered, _numpy_order(by_axis, len(stacked.dims), gathered.rank))
+
+
+def _fill_masked(op: GraphBuilder, x: Value, mask: Value, first_axis: int, number: Value) -> Value:
+    """Writes `x[..., mask] = number` as a Where, which has no data-dependent shape."""
+    _require_mask_fits(op, mask, x, first_axis)
+    trailing_axes = x.rank - first_axis - mask.rank
+    aligned_mask = op.reshape(mask, [*mask.dims, *[1] * trailing_axes])
+    return op.with_dims(choose(op, aligned_mask, op.reshape(number, []), x), x.dims)
+
+
+def _inverse_permutation(permutation: list[int]) -> list[int]:
+    return [permutation.index(axis) for axis in range(len(permutation))]
+
+
+@translates("index_put", "_unsafe_index_put")
+def index_put(op: GraphBuilder, x: Value, indices: Indices, values: Value, accumulate: bool) -> Value:
+    values = op.cast(values)
+    subscripts = [subscript for subscript in indices if subscript is not None]
+    is_one_mask = len(subscripts) == 1 and subscripts[0].dtype in _MASK_DTYPES
+    is_one_number = set(values.dims) <= {1}
+    if is_one_mask and is_one_number and not accumulate:
+        [mask] = subscripts
+        return _fill_masked(op, x, mask, list(indices).index(mask), values)
+
+    by_axis = _indices_by_axis(op, x, indices)
+    stacked = _stack_indices(op, x, by_axis)
+    other_axes = stacked.permutation[len(by_axis) :]
+    update_dims = [*stacked.dims, *(x.dims[axis] for axis in other_axes)]
+    numpy_order = _numpy_order(by_axis, len(stacked.dims), len(update_dims))
+
+    # The values broadcast to the shape of `x[indices]`. They may have extra leading axes of size 1.
+    extra_axes = max(values.rank - len(update_dims), 0)
+    values = op.reshape(values, values.dims[extra_axes:])
+    values = op.expand(values, [update_dims[axis] for axis in numpy_order])
+    updates = permute(op, values, _inverse_permutation(numpy_order))
+
+    reduction = "add" if accumulate else None
+    written = op.ScatterND(permute(op, x, stacked.permutation), stacked.coordinates, updates, reduction=reduction)
+    return permute(op, written, _inverse_permutation(stacked.permutation))
+
+
+def _subscripts_along(x: Tensor, dim: int, indices: Tensor) -> list[Tensor | None]:
+    """Returns the subscripts of `x[:, ..., :, indices]`, with the indices on axis `dim`."""
+    return [*[None] * (dim % x.dim()), indices.reshape(-1)]
+
+
+@decomposition("index_add")
+def index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, *, alpha: Any) -> Any:
+    if x.dim() == 0:
+        return NotImplemented
+    return torch.ops.aten.index_put(x, _subscripts_along(x, dim, indices), source * alpha, True)
+
+
+@decomposition("index_copy", "index_fill")
+def index_copy(x: Tensor, dim: int, indices: Tensor, source: Any) -> Any:
+    if not isinstance(source, Tensor):
+        source = torch.scalar_tensor(source, dtype=x.dtype)
+    if x.dim() == 0:
+        return NotImplemented
+    return torch.ops.aten.index_put(x, _subscripts_along(x, dim, indices), source.to(x.dtype))
+
+
+@decomposition("take", checked=True)
+def take(x: Tensor, indices: Tensor) -> Tensor:
+    return x.flatten()[indices.flatten()].view(indices.shape)
+
+
+@decomposition("put", checked=True)
+def put(x: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    return x.flatten().index_put([indices.flatten()], source.flatten(), accumulate).view(x.shape)
 
 
 @decomposition("masked_select")
@@ -47,177 +239,9 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.flatten()[mask.flatten()]
 
 
-def _by_axis(op: GraphBuilder, x: Value, indices: Indices) -> dict[int, Value]:
-    """Integer indices for each axis that has some. A mask stands for the places at which it is true."""
-    found, axis = dict[int, Value](), 0
-    for index in indices:
-        if index is not None and index.dtype in _MASKS:
-            op.require(sym.all_of(*map(sym.eq, index.dims, x.dims[axis:])))
-            places = (
-                op.NonZero(op.cast(index, BOOL))
-                if index.const_value is None
-                else op.literal(list(index.const_value.nonzero()), INT64)
-            )
-            found |= {axis + row: op.Gather(places, row) for row in range(index.rank)}
-            axis += index.rank
-            continue
-        if index is not None:
-            found[axis] = op.cast(index, INT64)
-        axis += 1
-    return found
-
-
-def _places(op: GraphBuilder, x: Value, by_axis: dict[int, Value]) -> tuple[list[int], Dims, Value]:
-    """The order that puts the indexed axes first, the indices' common shape, and the indices side by side."""
-    dims = shape_inference.broadcast(op.require, *(index.dims for index in by_axis.values()))
-    places = op.Concat(
-        *(op.Unsqueeze(op.expand(index, dims), [len(dims)]) for index in by_axis.values()), axis=len(dims)
-    )
-    return [*by_axis, *(axis for axis in range(x.rank) if axis not in by_axis)], dims, places
-
-
-def _result_order(by_axis: dict[int, Value], index_rank: int, rank: int) -> list[int]:
-    """The indices' axes come first, unless the indexed axes were neighbours: then they take their place."""
-    first = min(by_axis) if max(by_axis) - min(by_axis) + 1 == len(by_axis) else 0
-    return [*range(index_rank, index_rank + first), *range(index_rank), *range(index_rank + first, rank)]
-
-
-@translates("index", "_unsafe_index")
-def index(op: GraphBuilder, x: Value, indices: Indices) -> Value:
-    by_axis = _by_axis(op, x, indices)
-    if len(by_axis) == 1:
-        [(axis, places)] = by_axis.items()
-        return op.Gather(x, places, axis=axis)
-    counts = [as_arange(places) for places in by_axis.values()]
-    if [count and count[1] for count in counts] == list(x.dims) and len({each.rank for each in by_axis.values()}) == 1:
-        axes = [count[0] for count in counts if count]
-        if axes == sorted(set(axes)):  # every element is picked once, in its order
-            return op.reshape(x, shape_inference.broadcast(op.require, *(each.dims for each in by_axis.values())))
-    order, dims, places = _places(op, x, by_axis)
-    picked = op.GatherND(permute(op, x, order), places)
-    return permute(op, picked, _result_order(by_axis, len(dims), picked.rank))
-
-
-@translates("index_put", "_unsafe_index_put")
-def index_put(op: GraphBuilder, x: Value, indices: Indices, values: Value, accumulate: bool) -> Value:
-    given, values = [index for index in indices if index is not None], op.cast(values)
-    if len(given) == 1 and given[0].dtype in _MASKS and set(values.dims) <= {1} and not accumulate:
-        mask, start = given[0], list(indices).index(given[0])
-        op.require(sym.all_of(*map(sym.eq, mask.dims, x.dims[start:])))
-        aligned = op.reshape(mask, [*mask.dims, *[1] * (x.rank - start - mask.rank)])
-        return op.with_dims(select(op, aligned, op.reshape(values, []), x), x.dims)
-    by_axis = _by_axis(op, x, indices)
-    order, dims, places = _places(op, x, by_axis)
-    dims = (*dims, *(x.dims[axis] for axis in order[len(by_axis) :]))
-    shown = _result_order(by_axis, places.rank - 1, len(dims))
-    values = op.expand(
-        op.reshape(values, values.dims[max(values.rank - len(dims), 0) :]), [dims[axis] for axis in shown]
-    )
-    updates = permute(op, values, [shown.index(axis) for axis in range(len(dims))])
-    written = op.ScatterND(permute(op, x, order), places, updates, reduction="add" if accumulate else None)
-    return permute(op, written, [order.index(axis) for axis in range(x.rank)])
-
-
-@translates("scatter")
-def scatter(
-    op: GraphBuilder, x: Value, dim: int, indices: Value, source: Any, *, reduce: str | None = None
-) -> Value | None:
-    if not all(each.rank for each in (x, indices, source) if isinstance(each, Value)):
-        x1, indices, source = (
-            op.reshape(each, each.dims or [1]) if isinstance(each, Value) else each for each in (x, indices, source)
-        )
-        return (result := scatter(op, x1, dim, indices, source, reduce=reduce)) and op.reshape(result, x.dims)
-    if indices.rank != x.rank or (isinstance(source, Value) and source.rank != x.rank):
-        return None
-    updates = op.cast(source) if isinstance(source, Value) else op.full(indices.dims, source)
-    for axis, size in enumerate(indices.dims):
-        op.require(sym.all_of(sym.le(size, updates.dims[axis]), axis == dim % x.rank or sym.le(size, x.dims[axis])))
-        updates = op.slice(updates, axis, 0, size)
-    return op.ScatterElements(x, indices, updates, axis=dim % x.rank, reduction=reduce and reduce[:3])
-
-
-translates("scatter_add")(lambda op, *operands: scatter(op, *operands, reduce="add"))
-
-
-_NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "amax": -math.inf, "amin": math.inf}
-
-
-@decomposition("scatter_reduce")
-def scatter_onto_neutral(x: Tensor, dim: int, places: Tensor, source: Tensor, kind: str, *, include_self: bool) -> Any:
-    if not (x.dim() and places.dim() and source.dim()):
-        x1, places, source = torch.atleast_1d(x, places, source)
-        return x1.scatter_reduce(dim, places, source, kind, include_self=include_self).view(x.shape)
-    if include_self and kind != "mean":
-        return NotImplemented
-    neutral = _NEUTRAL[kind]
-    if math.isinf(neutral) and not x.is_floating_point():
-        neutral = torch.iinfo(x.dtype).min if neutral < 0 else torch.iinfo(x.dtype).max
-    start = x if include_self else x.scatter(dim, places, neutral)
-    if kind != "mean":
-        return start.scatter_reduce(dim, places, source, kind)
-    counts = torch.full_like(x, include_self).scatter_add(dim, places, torch.ones_like(source)).clamp_min(1)
-    return start.scatter_add(dim, places, source).div(counts, rounding_mode=None if x.is_floating_point() else "floor")
-
-
-@translates("scatter_reduce")
-def scatter_reduce(
-    op: GraphBuilder, x: Value, dim: int, places: Value, source: Value, kind: str, **_: Any
-) -> Value | None:
-    return scatter(op, x, dim, places, source, reduce={"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}[kind])
-
-
-@decomposition("index_reduce", checked=True)
-def index_reduce(x: Tensor, dim: int, indices: Tensor, source: Tensor, kind: str, *, include_self: bool) -> Tensor:
-    source = torch.atleast_1d(source)
-    places = indices.long().view([-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())])
-    return x.scatter_reduce(dim, places.expand_as(source), source, kind, include_self=include_self)
-
-
-decomposition("take", checked=True)(lambda x, places: x.flatten()[places.flatten()].view(places.shape))
-
-
-@decomposition("put", checked=True)
-def put(x: Tensor, places: Tensor, source: Tensor, accumulate: bool) -> Tensor:
-    return x.flatten().index_put([places.flatten()], source.flatten(), accumulate).view(x.shape)
-
-
 @decomposition("masked_scatter", checked=True)
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """The running count of the mask says which element of `source` goes where. It counts from 1, hence the padding."""
     x, mask = torch.broadcast_tensors(x, mask)
     padded = torch.cat([source.new_zeros(1), source.flatten()])
     return torch.where(mask, padded[mask.flatten().cumsum(0)].view(x.shape), x)
-
-
-@decomposition("nonzero_static")
-def nonzero_static(x: Tensor, *, size: Any, fill_value: int) -> Tensor:
-    filler = torch.full([size, x.dim()], fill_value, device=x.device)
-    return torch.cat([x.nonzero(), filler])[torch.arange(size, device=x.device)] if x.dim() else filler
-
-
-@decomposition("embedding_bag", checked=True)
-def embedding_bag(table: Tensor, ids: Tensor, starts: Tensor, _: bool, mode: int, *options: Any) -> tuple[Tensor, ...]:
-    """The other three results serve the backward pass."""
-    weights, has_end, padding = (*options, None)[1:4]
-    count, rows = starts.shape[0] - has_end, table[ids] if weights is None else table[ids] * weights[:, None]
-    bags = torch.searchsorted(starts.long(), torch.arange(ids.shape[0], device=ids.device), right=True) - 1
-    bags = bags if padding is None else bags.masked_fill(ids == padding % table.shape[0], count)
-    spare = table.new_zeros(count + 1, table.shape[1])
-    pooled = spare.scatter_reduce(
-        0, bags[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=not mode
-    )
-    return pooled[:count].clone(), *(ids.new_empty(0) for _ in range(3))
-
-
-def _along(x: Tensor, dim: int, indices: Tensor) -> list[Tensor | None]:
-    return [*[None] * (dim % x.dim()), indices.reshape(-1)]
-
-
-@decomposition("index_add")
-def index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, *, alpha: Any) -> Any:
-    return torch.ops.aten.index_put(x, _along(x, dim, indices), source * alpha, True) if x.dim() else NotImplemented
-
-
-@decomposition("index_copy", "index_fill")
-def index_copy(x: Tensor, dim: int, indices: Tensor, source: Any) -> Any:
-    values = source if isinstance(source, Tensor) else torch.scalar_tensor(source, dtype=x.dtype)
-    return torch.ops.aten.index_put(x, _along(x, dim, indices), values.to(x.dtype)) if x.dim() else NotImplemented

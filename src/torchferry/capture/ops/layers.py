@@ -1,4 +1,7 @@
-"""Matrix products, convolutions, normalisation and attention."""
+"""Matrix products, normalization layers and attention.
+
+GroupNorm, RMSNorm and Attention are operators of our own (see `graph/operators.py`), which are lowered for each target.
+"""
 
 from __future__ import annotations
 
@@ -12,211 +15,184 @@ from torch import Tensor
 
 from torchferry.capture.ir.builder import BOOL, GraphBuilder, RandomOperator
 from torchferry.capture.ir.values import Value
-from torchferry.capture.ops.registry import decomposition, spread, translates
-from torchferry.capture.symbolic.sym_node import is_symbolic
+from torchferry.capture.ops.registry import decomposition, translates
 from torchferry.graph.operators import einsum_subscripts
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym
 
-translates("matmul", "mm", "bmm", "mv", "dot", "linalg_matmul")(lambda op, a, b: op.MatMul(a, b))
+# Without an `eps`, `rms_norm` takes the machine epsilon of the type in which it accumulates.
+_FLOAT32_EPSILON = 2.0**-23
+_FLOAT64_EPSILON = 2.0**-52
+
+
+@translates("matmul", "mm", "bmm", "mv", "dot", "linalg_matmul")
+def matmul(op: GraphBuilder, a: Value, b: Value) -> Value:
+    return op.MatMul(a, b)
 
 
 @translates("linear")
 def linear(op: GraphBuilder, x: Value, weight: Value, bias: Value | None) -> Value:
     if x.rank == weight.rank == 2 and x.dtype.is_floating_point():
         return op.Gemm(x, weight, bias, transB=1)
-    product = op.MatMul(x, op.Transpose(weight, perm=[1, 0]) if weight.rank == 2 else weight)
+    if weight.rank == 2:
+        weight = op.Transpose(weight, perm=[1, 0])
+    product = op.MatMul(x, weight)
     return product if bias is None else op.Add(product, bias)
 
 
 @translates("addmm", "baddbmm", "addmv")
-def addmm(op: GraphBuilder, bias: Value, a: Value, b: Value, *, beta: Any, alpha: Any) -> Value:
+def addmm(op: GraphBuilder, bias: Value, a: Value, b: Value, *, beta: Sym, alpha: Sym) -> Value:
     product = op.Mul(op.MatMul(a, b), alpha)
-    return product if beta == 0 else op.Add(product, op.Mul(bias, beta))
+    if beta == 0:  # PyTorch then ignores the bias, even a NaN in it.
+        return product
+    return op.Add(product, op.Mul(bias, beta))
 
 
 @translates("einsum")
 def einsum(op: GraphBuilder, equation: str, operands: Sequence[Value], **_: Any) -> Value:
-    """Spelled out: lower-case letters, no ellipsis, and an explicit result."""
-    specs, right = einsum_subscripts(equation, [x.rank for x in operands])
-    letters = str.maketrans(dict(zip(dict.fromkeys("".join(specs)), string.ascii_lowercase)))
-    return op.Einsum(*map(op.cast, operands), equation=f"{','.join(specs)}->{right}".translate(letters))
+    """Spells the equation out, with lower-case letters, no ellipsis, and an explicit output."""
+    inputs, output = einsum_subscripts(equation, [x.rank for x in operands])
+    letters_in_order = dict.fromkeys("".join(inputs))
+    to_lower_case = str.maketrans(dict(zip(letters_in_order, string.ascii_lowercase)))
+    explicit = f"{','.join(inputs)}->{output}"
+    return op.Einsum(*map(op.cast, operands), equation=explicit.translate(to_lower_case))
 
 
-@translates("convolution", "_convolution")
-def convolution(
-    op: GraphBuilder,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    transposed: bool,
-    *rest: Any,
-) -> Value:
-    extra, groups, rank = rest[0], rest[1], weight.rank - 2
-    if x.rank < weight.rank:
-        batched = convolution(op, op.Unsqueeze(x, [0]), weight, bias, stride, padding, dilation, transposed, *rest)
-        return op.Squeeze(batched, [0])
-    dilations = spread(dilation, rank)
-    if isinstance(padding, str):
-        needed = [
-            sym.mul(sym.sub(size, 1), step) if padding == "same" else 0
-            for size, step in zip(weight.dims[2:], dilations)
-        ]
-        pads = [sym.floordiv(each, 2) for each in needed] + [sym.ceildiv(each, 2) for each in needed]
-    else:
-        pads = spread(padding, rank) * 2
-    if not transposed and any(isinstance(amount, Expr) for amount in pads):
-        x, pads = op.Pad(x, [0, 0, *pads[:rank], 0, 0, *pads[rank:]]), [0] * 2 * rank
-    kernel = None if any(isinstance(size, Expr) for size in weight.dims[2:]) else weight.dims[2:]
-    attrs = {
-        "kernel_shape": kernel,
-        "strides": spread(stride, rank),
-        "pads": pads,
-        "dilations": dilations,
-        "group": groups,
-    }
-    if transposed and any(more >= step for more, step in zip(spread(extra, rank), spread(stride, rank))):
-        # Runtimes take no output padding as large as the stride, which dilation allows.
-        ends = [more - pad for more, pad in zip(spread(extra, rank), pads)]
-        whole = op.ConvTranspose(x, weight, **attrs | {"pads": None})
-        cut = op.Pad(whole, [0, 0, *(-pad for pad in pads[:rank]), 0, 0, *ends])
-        return op.Add(cut, op.reshape(bias, [-1, *[1] * rank])) if bias else cut
-    if transposed:
-        return op.ConvTranspose(x, weight, bias, output_padding=spread(extra, rank), **attrs)
-    return op.Conv(x, weight, bias, **attrs)
-
-
-@translates("conv1d", "conv2d", "conv3d")
-def conv(
-    op: GraphBuilder, x: Value, weight: Value, bias: Value | None, stride: Any, padding: Any, dilation: Any, groups: Sym
-) -> Value:
-    return convolution(op, x, weight, bias, stride, padding, dilation, False, 0, groups)
-
-
-@translates("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
-def conv_transpose(
-    op: GraphBuilder, x: Value, weight: Value, bias: Value | None, stride: Any, padding: Any, *rest: Any
-) -> Value:
-    extra, groups, dilation = rest
-    return convolution(op, x, weight, bias, stride, padding, dilation, True, extra, groups)
-
-
-def _affine(op: GraphBuilder, dims: Sequence[Sym], weight: Value | None, bias: Value | None) -> tuple[Value, Value]:
+def _scale_and_shift(
+    op: GraphBuilder, dims: Sequence[Sym], weight: Value | None, bias: Value | None
+) -> tuple[Value, Value]:
+    """Returns the affine parameters of a normalization, with ones and zeros for those that the layer lacks."""
     return op.cast(weight or op.full(dims, 1)), op.cast(bias or op.full(dims, 0))
 
 
 @translates("batch_norm")
 def batch_norm(
-    op: GraphBuilder, x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+    op: GraphBuilder,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_variance: Value | None,
+    training: bool,
+    _momentum: float,
+    eps: float,
+    *_: Any,
 ) -> Value:
-    scale, shift = _affine(op, x.dims[1:2], weight, bias)
+    scale, shift = _scale_and_shift(op, x.dims[1:2], weight, bias)
     if not training:
-        return op.BatchNormalization(x, scale, shift, op.cast(mean), op.cast(variance), epsilon=float(rest[1]))
-    axes, per_channel = [0, *range(2, x.rank)], [-1, *[1] * (x.rank - 2)]
-    centred = op.Sub(x, op.ReduceMean(x, axes))
-    deviation = op.Sqrt(op.Add(op.ReduceMean(op.Mul(centred, centred), axes), rest[1]))
-    return op.Add(op.Mul(op.Div(centred, deviation), op.reshape(scale, per_channel)), op.reshape(shift, per_channel))
+        return op.BatchNormalization(
+            x, scale, shift, op.cast(running_mean), op.cast(running_variance), epsilon=float(eps)
+        )
+    axes = [0, *range(2, x.rank)]
+    per_channel = [-1, *[1] * (x.rank - 2)]
+    centered = op.Sub(x, op.ReduceMean(x, axes))
+    variance = op.ReduceMean(op.Mul(centered, centered), axes)
+    normalized = op.Div(centered, op.Sqrt(op.Add(variance, eps)))
+    return op.Add(op.Mul(normalized, op.reshape(scale, per_channel)), op.reshape(shift, per_channel))
 
 
 @translates("instance_norm")
 def instance_norm(
-    op: GraphBuilder, x: Value, weight: Any, bias: Any, mean: Any, variance: Any, own_statistics: bool, *rest: Any
+    op: GraphBuilder,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_variance: Value | None,
+    use_input_statistics: bool,
+    momentum: float,
+    eps: float,
+    *_: Any,
 ) -> Value:
-    if not own_statistics:
-        return batch_norm(op, x, weight, bias, mean, variance, False, *rest)
-    return op.InstanceNormalization(x, *_affine(op, x.dims[1:2], weight, bias), epsilon=float(rest[1]))
+    if not use_input_statistics:
+        return batch_norm(op, x, weight, bias, running_mean, running_variance, False, momentum, eps)
+    scale, shift = _scale_and_shift(op, x.dims[1:2], weight, bias)
+    return op.InstanceNormalization(x, scale, shift, epsilon=float(eps))
 
 
 @translates("layer_norm")
-def layer_norm(op: GraphBuilder, x: Value, shape: Sequence[Sym], weight: Any, bias: Any, eps: float, *_: Any) -> Value:
-    return op.LayerNormalization(x, *_affine(op, shape, weight, bias), axis=-len(shape), epsilon=float(eps))
+def layer_norm(
+    op: GraphBuilder, x: Value, shape: Sequence[Sym], weight: Value | None, bias: Value | None, eps: float, *_: Any
+) -> Value:
+    scale, shift = _scale_and_shift(op, shape, weight, bias)
+    return op.LayerNormalization(x, scale, shift, axis=-len(shape), epsilon=float(eps))
 
 
 @translates("group_norm")
-def group_norm(op: GraphBuilder, x: Value, groups: Sym, weight: Any, bias: Any, eps: float, *_: Any) -> Value:
+def group_norm(
+    op: GraphBuilder, x: Value, groups: Sym, weight: Value | None, bias: Value | None, eps: float, *_: Any
+) -> Value:
     op.require(sym.eq(sym.mod(x.dims[1], groups), 0))
-    return op.GroupNorm(x, *_affine(op, x.dims[1:2], weight, bias), num_groups=groups, epsilon=float(eps))
+    scale, shift = _scale_and_shift(op, x.dims[1:2], weight, bias)
+    return op.GroupNorm(x, scale, shift, num_groups=groups, epsilon=float(eps))
 
 
 @decomposition("native_group_norm")
-def group_norm_with_statistics(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> tuple[Tensor, ...]:
-    groups, eps = sizes[-2:]
+def group_norm_with_statistics(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    _batch: int,
+    _channels: int,
+    _pixels: int,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, ...]:
     variance, mean = torch.var_mean(x.reshape(x.shape[0], groups, -1), 2, correction=0)
     return torch.group_norm(x, groups, weight, bias, eps), mean, (variance + eps).rsqrt()
 
 
 @translates("rms_norm")
-def rms_norm(op: GraphBuilder, x: Value, shape: Sequence[Sym], weight: Any, eps: float | None) -> Value:
-    epsilon = 2.0 ** (-52 if x.dtype.bitwidth == 64 else -23) if eps is None else float(eps)
-    return op.RMSNorm(x, _affine(op, shape, weight, None)[0], axis=-len(shape), epsilon=epsilon)
+def rms_norm(op: GraphBuilder, x: Value, shape: Sequence[Sym], weight: Value | None, eps: float | None) -> Value:
+    if eps is None:
+        eps = _FLOAT64_EPSILON if x.dtype.bitwidth == 64 else _FLOAT32_EPSILON
+    scale, _ = _scale_and_shift(op, shape, weight, None)
+    return op.RMSNorm(x, scale, axis=-len(shape), epsilon=float(eps))
 
 
 @translates("scaled_dot_product_attention")
 def attention(
     op: GraphBuilder,
-    q: Value,
-    k: Value,
-    v: Value,
+    query: Value,
+    key: Value,
+    value: Value,
     mask: Value | None,
     dropout: float,
-    causal: bool,
+    is_causal: bool,
     *,
-    scale: Any,
+    scale: float | None,
     enable_gqa: bool,
 ) -> Value:
     if dropout:
         raise RandomOperator
     if enable_gqa:
-        k, v = (_repeat_heads(op, x, q.dims[-3]) for x in (k, v))
-    if causal:
-        mask = op.LessOrEqual(op.arange(k.dims[-2]), op.Unsqueeze(op.arange(q.dims[-2]), [1]))
-    if scale is None and isinstance(q.dims[-1], Expr):
-        q, scale = op.Div(q, sym.function("sqrt", q.dims[-1])), 1.0
-    while mask and mask.node.op in ("Expand", "Identity") and mask.first_input.dims[-1:] == mask.dims[-1:]:
-        mask = mask.first_input  # it is broadcast anyway
-    mask = mask and (mask if mask.dtype == BOOL else op.cast(mask))
-    return op.Attention(q, k, v, mask, scale=1 / math.sqrt(q.dims[-1]) if scale is None else float(scale))
+        key = _repeat_heads(op, key, query.dims[-3])
+        value = _repeat_heads(op, value, query.dims[-3])
+    if is_causal:
+        mask = op.LessOrEqual(op.arange(key.dims[-2]), op.Unsqueeze(op.arange(query.dims[-2]), [1]))
+    head_size = query.dims[-1]
+    if scale is None and isinstance(head_size, Expr):  # The scale is an attribute, and so cannot be symbolic.
+        query = op.Div(query, sym.function("sqrt", head_size))
+        scale = 1.0
+    if mask is not None:
+        mask = _before_broadcast(mask)
+        if mask.dtype != BOOL:
+            mask = op.cast(mask)
+    if scale is None:
+        scale = 1 / math.sqrt(head_size)
+    return op.Attention(query, key, value, mask, scale=float(scale))
 
 
-def _repeat_heads(op: GraphBuilder, x: Value, heads: Sym) -> Value:
-    *batch, own, length, width = x.dims
-    copies = op.expand(op.Unsqueeze(x, [x.rank - 2]), [*batch, own, sym.floordiv(heads, own), length, width])
-    return op.reshape(copies, [*batch, heads, length, width])
+def _before_broadcast(mask: Value) -> Value:
+    """Skips the nodes that only expand the leading axes of a mask, as Attention broadcasts those anyway."""
+    while mask.node.op in ("Expand", "Identity") and mask.first_input.dims[-1:] == mask.dims[-1:]:
+        mask = mask.first_input
+    return mask
 
 
-def _patches(x: Tensor, kernel: Sequence[int], dilation: Any, padding: Any, stride: Any) -> Tensor:
-    """[..., *spatial] as [..., *kernel, *windows]."""
-    rank, first = len(kernel), x.dim() - len(kernel)
-    x = torch.nn.functional.pad(x, [amount for amount in spread(padding, rank)[::-1] for _ in range(2)])
-    for axis, size, gap, step in zip(range(first, x.dim()), kernel, spread(dilation, rank), spread(stride, rank)):
-        x = x.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap]
-    return x.movedim(list(range(-rank, 0)), list(range(first, first + rank)))
-
-
-@decomposition("im2col")
-def im2col(x: Tensor, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
-    return _patches(x, spread(kernel, 2), dilation, padding, stride).flatten(-2).flatten(-4, -2).clone()
-
-
-@decomposition("conv1d", "conv2d", "conv3d")
-def conv_by_sample(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: Any
-) -> Any:
-    """A matrix product where the groups follow the batch, as Conv takes their number as an attribute."""
-    if not is_symbolic(groups) or isinstance(padding, str) or x.dim() != weight.dim():
-        return NotImplemented
-    patches = _patches(x, weight.shape[2:], dilation, padding, stride)
-    windows, taps = patches.shape[x.dim() :], math.prod(weight.shape[1:])
-    product = weight.reshape(groups, -1, taps) @ patches.reshape(x.shape[0], groups, taps, math.prod(windows))
-    result = product.reshape(x.shape[0], weight.shape[0], *windows)
-    return result if bias is None else result + bias.view(-1, *[1] * len(windows))
-
-
-@translates("col2im")
-def col2im(op: GraphBuilder, x: Value, size: Any, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Value:
-    attrs = {"dilations": spread(dilation, 2), "pads": spread(padding, 2) * 2, "strides": spread(stride, 2)}
-    image = op.Col2Im(op.reshape(x, [1, *x.dims][-3:]), spread(size, 2), spread(kernel, 2), **attrs)
-    return op.reshape(image, image.dims[3 - x.rank :])
+def _repeat_heads(op: GraphBuilder, x: Value, query_heads: Sym) -> Value:
+    """Repeats each head of the keys or values for the group of query heads that shares it."""
+    *batch, heads, length, head_size = x.dims
+    grouped = op.Unsqueeze(x, [x.rank - 2])
+    repeated = op.expand(grouped, [*batch, heads, sym.floordiv(query_heads, heads), length, head_size])
+    return op.reshape(repeated, [*batch, query_heads, length, head_size])

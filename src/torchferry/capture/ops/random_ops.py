@@ -1,7 +1,15 @@
-"""Random numbers. Every draw is made from uniform or normal noise, which a file gets from its runtime.
+"""Random ops, and a way to verify a model that has them.
 
-A runtime's generator cannot be matched. So for verification, both the model and a twin of the file read their noise
-from one table, each line of the model at a place of its own.
+Every random op is decomposed into arithmetic on uniform or normal noise, which the written file gets from its runtime:
+
+    torch.randint(3, 10, size)   becomes   3 + floor(7 * uniform noise)
+    torch.bernoulli(p)           becomes   uniform noise < p
+
+No runtime's generator gives the same numbers as PyTorch's, so the outputs of that file cannot be compared with the
+model's. For verification, the noise is therefore *replayed* from a fixed table. The model reads the table under
+`Replay`, and a stand-in graph, which is the same graph but for its noise nodes, reads it too. The place at which a
+random op starts to read depends only on the line of the model that runs it. So the two sides agree without counting
+calls, whatever branches and loops come before.
 """
 
 from __future__ import annotations
@@ -22,123 +30,173 @@ from torchferry.core import origin
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.verification.tolerance import differing_outputs
 
-UNIFORM, NORMAL = "Uniform", "Normal"
-#: From a kind and a shape, noise in float32.
+# The kinds of noise.
+UNIFORM = "Uniform"
+NORMAL = "Normal"
+#: A source of noise. It takes a kind and a shape, and returns a float32 tensor.
 Noise = Callable[[str, Sequence[Any]], Tensor]
-_TABLE = 8191  # a prime, so that no axis of a tensor is in step with it
-_SEEDS = 8  # that may all give one result before the model counts as having a seed of its own
+
+#: The table repeats to fill a large tensor. Its size is a prime, so that the tensor's rows are not in step with it.
+_TABLE_SIZE = 8191
+#: If a model gives one result for all of these seeds, it is taken to have a seed of its own.
+_TRIAL_SEEDS = range(1001, 1009)
 
 
 @functools.cache
 def noise_table(kind: str) -> np.ndarray:
-    random = np.random.default_rng(0)
-    return random.random(_TABLE, np.float32) if kind == UNIFORM else random.standard_normal(_TABLE, np.float32)
+    """Returns the fixed table of one kind of noise, which is the same in every process."""
+    generator = np.random.default_rng(0)
+    if kind == UNIFORM:
+        return generator.random(_TABLE_SIZE, np.float32)
+    return generator.standard_normal(_TABLE_SIZE, np.float32)
 
 
 def table_offset() -> int:
-    """Where in the table the running line of the model reads."""
-    frame: Any = sys._getframe()
+    """Returns where in the table the running line of the model reads, from a hash of its function and line number."""
+    frame = sys._getframe()
     while frame.f_back and not origin.is_user_code(frame.f_code.co_filename):
         frame = frame.f_back
-    return zlib.crc32(f"{frame.f_code.co_name}:{frame.f_lineno}".encode()) % _TABLE
+    return zlib.crc32(f"{frame.f_code.co_name}:{frame.f_lineno}".encode()) % _TABLE_SIZE
 
 
 def replayed_noise(kind: str, shape: Sequence[int]) -> Tensor:
-    return torch.from_numpy(np.resize(np.roll(noise_table(kind), -table_offset()), math.prod(shape))).view(list(shape))
+    """Reads noise from the table, starting at the running line's offset and wrapping around at the end."""
+    table = np.roll(noise_table(kind), -table_offset())
+    return torch.from_numpy(np.resize(table, math.prod(shape))).view(list(shape))
 
 
-def _new(kind: str, noise: Noise, size: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+def _new_noise(kind: str, noise: Noise, size: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
     return noise(kind, size).to(device, dtype or torch.get_default_dtype())
 
 
-def _like(kind: str, noise: Noise, x: Tensor, *, dtype: Any = None, **_: Any) -> Tensor:
+def _noise_like(kind: str, noise: Noise, x: Tensor, *, dtype: Any = None, **_: Any) -> Tensor:
     return noise(kind, x.shape).to(x.device, dtype or x.dtype)
 
 
-def _whole(noise: Noise, *given: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
-    (low, high), size = (0, *given)[-3:-1], given[-1]
-    return ((noise(UNIFORM, size) * (high - low)).long().clamp_max(high - low - 1) + low).to(
-        device, dtype or torch.int64
-    )
+def _randint(noise: Noise, *args: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    """The arguments are (high, size) or (low, high, size)."""
+    if len(args) == 2:
+        args = (0, *args)
+    low, high, size = args
+    # The product can round up to `high - low`, which is out of range.
+    offsets = (noise(UNIFORM, size) * (high - low)).long().clamp_max(high - low - 1)
+    return (offsets + low).to(device, dtype or torch.int64)
+
+
+def _randint_like(noise: Noise, x: Tensor, *bounds: Any, dtype: Any = None, **_: Any) -> Tensor:
+    return _randint(noise, *bounds, x.shape).to(x.device, dtype or x.dtype)
+
+
+def _randperm(noise: Noise, n: int, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    return noise(UNIFORM, [n]).argsort(stable=True).to(device, dtype)
 
 
 def _normal(noise: Noise, mean: Any = 0.0, deviation: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
     if size is not None:
-        return mean + deviation * _new(NORMAL, noise, size, **options)
-    return mean + deviation * _like(NORMAL, noise, mean + deviation)
+        return mean + deviation * _new_noise(NORMAL, noise, size, **options)
+    # One or both are tensors. Their sum has the shape and dtype of the result.
+    return mean + deviation * _noise_like(NORMAL, noise, mean + deviation)
 
 
-def _uniform(noise: Noise, x: Tensor, low: float = 0.0, high: float = 1.0, **_: Any) -> Tensor:
-    return low + (high - low) * _like(UNIFORM, noise, x)
+def _normal_like(noise: Noise, x: Tensor, mean: float = 0.0, deviation: float = 1.0, **_: Any) -> Tensor:
+    return mean + deviation * _noise_like(NORMAL, noise, x)
 
 
-def _bernoulli(noise: Noise, x: Tensor, p: Any, **_: Any) -> Tensor:
+def _uniform_like(noise: Noise, x: Tensor, low: float = 0.0, high: float = 1.0, **_: Any) -> Tensor:
+    return low + (high - low) * _noise_like(UNIFORM, noise, x)
+
+
+def _bernoulli_like(noise: Noise, x: Tensor, p: Tensor | float = 0.5, **_: Any) -> Tensor:
     return (noise(UNIFORM, x.shape).to(x.device) < p).to(x.dtype)
 
 
-def _exponential(noise: Noise, x: Tensor, rate: float = 1.0, **_: Any) -> Tensor:
+def _bernoulli(noise: Noise, x: Tensor, p: Tensor | float | None = None, **_: Any) -> Tensor:
+    """Without `p`, the probabilities are `x` itself."""
+    return _bernoulli_like(noise, x, x if p is None else p)
+
+
+def _exponential_like(noise: Noise, x: Tensor, rate: float = 1.0, **_: Any) -> Tensor:
+    """The noise is kept away from 0 and 1, so that the result is neither infinite nor zero."""
     return -noise(UNIFORM, x.shape).clamp(2**-32, 1 - 2**-24).log().to(x) / rate
 
 
 def _multinomial(noise: Noise, weights: Tensor, count: Any, replacement: bool = False, **_: Any) -> Tensor:
-    """A race of exponential clocks, each as quick as its weight."""
+    """Divides each weight by exponential noise. A quotient is the largest with a chance in proportion to its weight.
+
+    The `count` largest are a sample without replacement. With replacement, each sample has noise of its own.
+    """
     if replacement:
         weights = weights.unsqueeze(-2).expand(*weights.shape[:-1], count, -1)
-    speeds = weights / _exponential(noise, weights)
-    return speeds.argmax(-1) if replacement else speeds.topk(count).indices
+    scores = weights / _exponential_like(noise, weights)
+    return scores.argmax(-1) if replacement else scores.topk(count).indices
 
 
-def _rrelu(noise: Noise, x: Tensor, _: Tensor, low: float = 1 / 8, high: float = 1 / 3, *rest: Any) -> Tensor:
-    return torch.where(x >= 0, x, x * (_uniform(noise, x, low, high) if rest and rest[0] else (low + high) / 2))
+def _rrelu(
+    noise: Noise, x: Tensor, _slopes: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, *_: Any
+) -> Tensor:
+    is_nonnegative = x >= 0
+    slope = _uniform_like(noise, x, low, high) if training else (low + high) / 2
+    return torch.where(is_nonnegative, x, x * slope)
 
 
-#: For an operator whose name ends in an underscore, what it writes.
-DRAWS: dict[str, Callable[..., Tensor]] = {
-    "rand": functools.partial(_new, UNIFORM),
-    "randn": functools.partial(_new, NORMAL),
-    "rand_like": functools.partial(_like, UNIFORM),
-    "randn_like": functools.partial(_like, NORMAL),
-    "randint": _whole,
-    "randint_like": lambda noise, x, *bounds, dtype=None, **_: _whole(noise, *bounds, x.shape).to(
-        x.device, dtype or x.dtype
-    ),
-    "randperm": lambda noise, n, dtype=None, device=None, **_: (
-        noise(UNIFORM, [n]).argsort(stable=True).to(device, dtype)
-    ),
+#: The decomposition of each random op. It takes a source of noise, and then the operator's arguments, in which the
+#: defaults are not filled in. For an in-place operator, it returns what is to be written.
+_DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {
+    "rand": functools.partial(_new_noise, UNIFORM),
+    "randn": functools.partial(_new_noise, NORMAL),
+    "rand_like": functools.partial(_noise_like, UNIFORM),
+    "randn_like": functools.partial(_noise_like, NORMAL),
+    "randint": _randint,
+    "randint_like": _randint_like,
+    "randperm": _randperm,
     "normal": _normal,
-    "normal_": lambda noise, x, mean=0.0, deviation=1.0, **_: mean + deviation * _like(NORMAL, noise, x),
-    "uniform_": _uniform,
-    "bernoulli": lambda noise, x, p=None, **_: _bernoulli(noise, x, x if p is None else p),
-    "bernoulli_": lambda noise, x, p=0.5, **_: _bernoulli(noise, x, p),
-    "exponential_": _exponential,
+    "normal_": _normal_like,
+    "uniform_": _uniform_like,
+    "bernoulli": _bernoulli,
+    "bernoulli_": _bernoulli_like,
+    "exponential_": _exponential_like,
     "multinomial": _multinomial,
     "rrelu_with_noise": _rrelu,
 }
 
 
 def decompose(noise: Noise, name: str, *args: Any, **kwargs: Any) -> Any:
-    """NotImplemented for a draw from the model's own generator, whose very numbers may matter."""
-    if name not in DRAWS or kwargs.get("generator") is not None or "out" in kwargs:
+    """Computes the operator `name` from `noise`, or returns NotImplemented if it has no such decomposition.
+
+    It also declines a call with `out=`, and one with the model's own generator, whose exact numbers may matter.
+    """
+    if name not in _DECOMPOSITIONS or kwargs.get("generator") is not None or "out" in kwargs:
         return NotImplemented
-    result = DRAWS[name](noise, *args, **kwargs)
-    return args[0].copy_(result) if name.endswith("_") else result
+    result = _DECOMPOSITIONS[name](noise, *args, **kwargs)
+    if name.endswith("_"):
+        return args[0].copy_(result)
+    return result
 
 
 class Replay(torch_private.DispatchMode):
-    """Inside it, a plain run takes its noise from the table."""
+    """A dispatch mode in which random ops read the noise table. A `BoundModel` enters it to run a random model."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = decompose(replayed_noise, torch_private.name_of(operator), *args, **kwargs or {})
-        return operator(*args, **kwargs or {}) if result is NotImplemented else result
+        kwargs = kwargs or {}
+        result = decompose(replayed_noise, torch_private.name_of(operator), *args, **kwargs)
+        if result is NotImplemented:
+            return operator(*args, **kwargs)
+        return result
 
 
 def follows_global_seed(run: Callable[[Feed], Outputs], feed: Feed) -> bool:
-    """Whether the draws follow torch's seed. If the model sets that itself, they are part of what it computes."""
+    """Tells whether the model's outputs change with torch's global seed, which the model leaves alone.
+
+    If the model sets the seed itself, its exact random numbers are part of what it computes, and a runtime's noise
+    cannot take their place.
+    """
     results = []
     with torch.random.fork_rng():
-        for seed in range(1001, 1001 + _SEEDS):
+        for seed in _TRIAL_SEEDS:
             torch.manual_seed(seed)
             results.append(run(feed))
-            if torch.initial_seed() != seed or differing_outputs(results[-1], results[0]):
-                return torch.initial_seed() == seed
+            if torch.initial_seed() != seed:
+                return False
+            if differing_outputs(results[-1], results[0]):
+                return True
     return False

@@ -1,10 +1,19 @@
-"""Recurrent layers and cells."""
+"""Recurrent layers and cells, and packed sequences.
+
+A stack of PyTorch layers becomes one ONNX LSTM, GRU or RNN node for each layer. ONNX orders the gates differently, and
+stacks the two directions in one tensor, so the weights are rearranged.
+
+ONNX has no packed sequences: it takes a padded batch and the lengths. A packed batch is converted to that and back with
+a [time, batch] mask. For sequences of the lengths [3, 1], `batch_sizes` is [2, 1, 1] and the mask is
+[[1, 1], [1, 0], [1, 0]]. The packed rows are the mask's true elements in order, so its running count indexes them.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,101 +22,192 @@ from torch.nn.functional import linear, pad
 from torchferry.capture.ir.builder import BOOL, INT64, GraphBuilder, RandomOperator, Untranslatable
 from torchferry.capture.ir.values import Value
 from torchferry.capture.ops.elementwise import INT32
-from torchferry.capture.ops.registry import decomposition, translates
+from torchferry.capture.ops.registry import as_list, decomposition, translates
 
-#: For each layer: its operator, where ONNX's gates are among PyTorch's, and further attributes.
-_KINDS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
-    "lstm": ("LSTM", [0, 3, 1, 2], {}),
-    "gru": ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
-    "rnn_tanh": ("RNN", [0], {}),
-    "rnn_relu": ("RNN", [0], {"activations": ["Relu"]}),
+
+@dataclass(frozen=True)
+class _Kind:
+    """How one kind of recurrent layer is written in ONNX."""
+
+    op_type: str
+    #: For each of ONNX's gates, its position among PyTorch's.
+    gate_order: tuple[int, ...]
+    #: These two are ONNX's attributes, and None leaves one at its default.
+    linear_before_reset: int | None = None
+    activation: str | None = None
+
+
+_KINDS = {
+    "lstm": _Kind("LSTM", (0, 3, 1, 2)),
+    "gru": _Kind("GRU", (1, 0, 2), linear_before_reset=1),
+    "rnn_tanh": _Kind("RNN", (0,)),
+    "rnn_relu": _Kind("RNN", (0,), activation="Relu"),
 }
 
-
-def layers(kind: str, op: GraphBuilder, x: Value, *given: Any) -> list[Value]:
-    if isinstance(given[2], bool):
-        return _padded_layers(kind, op, x, None, *given)
-    batch_sizes, state, *rest = given
-    batch = (state[0] if kind == "lstm" else state).dims[1]
-    is_used = op.cast(op.Less(op.arange(batch), op.Unsqueeze(batch_sizes, [1])), INT64)
-    flat = op.reshape(is_used, [-1])
-    rows = op.Gather(x, op.Sub(op.CumSum(flat, op.literal(0)), 1))
-    lengths = op.Cast(op.ReduceSum(is_used, [0], keepdims=0), to=INT32)
-    y, *final = _padded_layers(kind, op, op.reshape(rows, [*is_used.dims, x.dims[1]]), lengths, state, *rest, False)
-    packed = op.Gather(op.reshape(y, [flat.dims[0], y.dims[2]]), op.Gather(op.NonZero(op.cast(flat, BOOL)), 0))
-    return [op.with_dims(packed, [x.dims[0], y.dims[2]]), *final]
+# The order of PyTorch's parameters for one direction of one layer.
+_INPUT_WEIGHT, _HIDDEN_WEIGHT, _INPUT_BIAS, _HIDDEN_BIAS = range(4)
 
 
-def _padded_layers(
-    kind: str,
-    op: GraphBuilder,
-    x: Value,
-    lengths: Value | None,
-    state: Any,
-    weights: Sequence[Value],
-    biased: bool,
-    *options: Any,
-) -> list[Value]:
-    count, dropout, train, both_ways, batch_first = options
-    if dropout and train:
+class _Stack(NamedTuple):
+    """The arguments that describe a stack of layers, in the order in which the aten operators take them."""
+
+    #: The initial hidden state. For an LSTM, it is a list of that and the initial cell state.
+    state: Value | Sequence[Value]
+    parameters: Sequence[Value]
+    has_biases: bool
+    layer_count: int
+    dropout: float
+    train: bool
+    bidirectional: bool
+    batch_first: bool = False
+
+    @property
+    def states(self) -> list[Value]:
+        return as_list(self.state)
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    @property
+    def parameters_per_direction(self) -> int:
+        return 4 if self.has_biases else 2
+
+    @property
+    def hidden_size(self) -> int:
+        return self.states[0].dims[2]
+
+
+def recurrent_layers(kind: _Kind, op: GraphBuilder, x: Value, *args: Any) -> list[Value]:
+    """Returns the output and the final states. The overload for a packed batch has `batch_sizes` in front of `args`."""
+    is_padded = isinstance(args[2], bool)  # That is where the padded overload has `has_biases`.
+    if is_padded:
+        return _padded_layers(kind, op, x, None, _Stack(*args))
+    return _packed_layers(kind, op, x, args[0], _Stack(*args[1:]))
+
+
+for _name, _kind in _KINDS.items():
+    translates(_name)(functools.partial(recurrent_layers, _kind))
+
+
+def _packed_layers(kind: _Kind, op: GraphBuilder, x: Value, batch_sizes: Value, stack: _Stack) -> list[Value]:
+    batch = stack.states[0].dims[1]
+    mask = op.cast(op.Less(op.arange(batch), op.Unsqueeze(batch_sizes, [1])), INT64)
+    flat_mask = op.reshape(mask, [-1])
+    # A padding position repeats the row before it, which the layer ignores.
+    rows = op.Gather(x, op.Sub(op.CumSum(flat_mask, op.literal(0)), 1))
+    lengths = op.Cast(op.ReduceSum(mask, [0], keepdims=0), to=INT32)
+    padded = op.reshape(rows, [*mask.dims, x.dims[1]])
+
+    y, *final_states = _padded_layers(kind, op, padded, lengths, stack)
+
+    features = y.dims[2]
+    output_rows = op.reshape(y, [flat_mask.dims[0], features])
+    used_rows = op.Gather(op.NonZero(op.cast(flat_mask, BOOL)), 0)
+    packed = op.Gather(output_rows, used_rows)
+    return [op.with_dims(packed, [x.dims[0], features]), *final_states]
+
+
+def _padded_layers(kind: _Kind, op: GraphBuilder, x: Value, lengths: Value | None, stack: _Stack) -> list[Value]:
+    if stack.dropout and stack.train:
         raise RandomOperator
-    op_type, gates, attrs = _KINDS[kind]
-    states, ways, each = list(state) if kind == "lstm" else [state], 1 + both_ways, 2 + 2 * biased
-    if len(weights) != count * ways * each:
+    if len(stack.parameters) != stack.layer_count * stack.directions * stack.parameters_per_direction:
         raise Untranslatable("an LSTM with projections")
-    width = states[0].dims[2]
-    attrs = {name: value * ways if name == "activations" else value for name, value in attrs.items()}
-
-    def stacked(layer: int, part: int) -> Value:
-        own = [weights[(layer * ways + way) * each + part] for way in range(ways)]
-        ordered = [
-            op.Concat(*(op.slice(w, 0, gate * width, (gate + 1) * width) for gate in gates), axis=0) for w in own
-        ]
-        return op.Concat(*(op.Unsqueeze(w, [0]) for w in ordered), axis=0)
-
-    x, finals = op.Transpose(x, perm=[1, 0, 2]) if batch_first else x, []
-    for layer in range(count):
-        bias = op.Concat(stacked(layer, 2), stacked(layer, 3), axis=1) if biased else None
-        initial = [op.slice(whole, 0, layer * ways, (layer + 1) * ways) for whole in states]
-        steps, *final = op.call(
-            op_type, x, stacked(layer, 0), stacked(layer, 1), bias, lengths, *initial, hidden_size=width,
-            direction="bidirectional" if both_ways else "forward", outputs=1 + len(states), **attrs,
-        )  # fmt: skip
-        x = op.reshape(op.Transpose(steps, perm=[0, 2, 1, 3]), [*x.dims[:2], ways * width])
-        finals.append(final)
-    return [op.Transpose(x, perm=[1, 0, 2]) if batch_first else x, *(op.Concat(*each, axis=0) for each in zip(*finals))]
+    if stack.batch_first:
+        x = op.Transpose(x, perm=[1, 0, 2])
+    states_by_layer = []
+    for layer in range(stack.layer_count):
+        x, *states = _one_layer(kind, op, x, lengths, stack, layer)
+        states_by_layer.append(states)
+    if stack.batch_first:
+        x = op.Transpose(x, perm=[1, 0, 2])
+    final_states = [op.Concat(*layers, axis=0) for layers in zip(*states_by_layer)]
+    return [x, *final_states]
 
 
-for _kind in _KINDS:
-    translates(_kind)(functools.partial(layers, _kind))
+def _one_layer(
+    kind: _Kind, op: GraphBuilder, x: Value, lengths: Value | None, stack: _Stack, layer: int
+) -> list[Value]:
+    """Takes x as [time, batch, features], and returns the output in that layout, followed by the final states."""
+    parameter = functools.partial(_onnx_parameter, kind, op, stack, layer)
+    directions = stack.directions
+    bias = None
+    if stack.has_biases:
+        bias = op.Concat(parameter(_INPUT_BIAS), parameter(_HIDDEN_BIAS), axis=1)
+    initial_states = [op.slice(state, 0, layer * directions, (layer + 1) * directions) for state in stack.states]
+    y, *final_states = op.call(
+        kind.op_type,
+        x,
+        parameter(_INPUT_WEIGHT),
+        parameter(_HIDDEN_WEIGHT),
+        bias,
+        lengths,
+        *initial_states,
+        hidden_size=stack.hidden_size,
+        direction="bidirectional" if stack.bidirectional else "forward",
+        linear_before_reset=kind.linear_before_reset,
+        activations=[kind.activation] * directions if kind.activation else None,
+        outputs=1 + len(initial_states),
+    )
+    # ONNX gives [time, direction, batch, hidden], and PyTorch joins the directions along the last axis.
+    y = op.reshape(op.Transpose(y, perm=[0, 2, 1, 3]), [*x.dims[:2], directions * stack.hidden_size])
+    return [y, *final_states]
+
+
+def _onnx_parameter(kind: _Kind, op: GraphBuilder, stack: _Stack, layer: int, which: int) -> Value:
+    """Returns one weight or bias of a layer, with its gates in ONNX's order and its directions stacked."""
+    size = stack.hidden_size
+    reordered = []
+    for direction in range(stack.directions):
+        first = (layer * stack.directions + direction) * stack.parameters_per_direction
+        parameter = stack.parameters[first + which]
+        gates = [op.slice(parameter, 0, gate * size, (gate + 1) * size) for gate in kind.gate_order]
+        reordered.append(op.Concat(*gates, axis=0))
+    return op.Concat(*(op.Unsqueeze(parameter, [0]) for parameter in reordered), axis=0)
 
 
 @decomposition("_pack_padded_sequence", checked=True)
 def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
-    """The first step holds the whole batch, and is written so: the layers take their batch size from there."""
-    x, steps = x.transpose(0, 1) if batch_first else x, torch.arange(lengths[0].item())
-    is_used = steps[:, None] < lengths
-    return x[steps][is_used], torch.cat([torch.tensor([lengths.shape[0]]), is_used.sum(1)[1:]])
+    """Returns the packed rows and `batch_sizes`. The lengths are in descending order."""
+    if batch_first:
+        x = x.transpose(0, 1)
+    times = torch.arange(lengths[0].item())
+    mask = times[:, None] < lengths
+    rows = x[times][mask]
+    # PyTorch's layers read their batch size from `batch_sizes[0]`. That is always the whole batch, and is written as
+    # such, so that it stays a size and does not become data-dependent.
+    batch_sizes = torch.cat([torch.tensor([lengths.shape[0]]), mask.sum(1)[1:]])
+    return rows, batch_sizes
 
 
-def unpack(data: Tensor, batch_sizes: Tensor, batch_first: bool, filler: float, length: Any) -> tuple[Tensor, Tensor]:
-    is_used = torch.arange(batch_sizes[0].item()) < pad(batch_sizes, (0, length - batch_sizes.shape[0]))[:, None]
-    places = (is_used.flatten().cumsum(0) - 1).view(is_used.shape)
-    padded = data[places].masked_fill(~is_used.view(*is_used.shape, *[1] * (data.dim() - 1)), filler)
-    return padded.transpose(0, 1) if batch_first else padded, is_used.sum(0)
+def unpack(
+    rows: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: Any
+) -> tuple[Tensor, Tensor]:
+    """Returns the padded batch and the lengths. The function mode calls this in place of `_pad_packed_sequence`."""
+    sequences = torch.arange(batch_sizes[0].item())
+    mask = sequences < pad(batch_sizes, (0, total_length - batch_sizes.shape[0]))[:, None]
+    row_indices = (mask.flatten().cumsum(0) - 1).view(mask.shape)
+    feature_axes = [1] * (rows.dim() - 1)
+    padded = rows[row_indices].masked_fill(~mask.view(*mask.shape, *feature_axes), padding_value)
+    if batch_first:
+        padded = padded.transpose(0, 1)
+    return padded, mask.sum(0)
 
 
 @decomposition("lstm_cell")
 def lstm_cell(
-    x: Tensor, state: Sequence[Tensor], w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any
+    x: Tensor, state: Sequence[Tensor], w_x: Tensor, w_h: Tensor, b_x: Tensor | None, b_h: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    enter, forget, new, leave = (linear(x, w_x, b_x) + linear(state[0], w_h, b_h)).chunk(4, -1)
-    cell = forget.sigmoid() * state[1] + enter.sigmoid() * new.tanh()
-    return leave.sigmoid() * cell.tanh(), cell
+    hidden, cell = state
+    gates = linear(x, w_x, b_x) + linear(hidden, w_h, b_h)
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
 
 
 @decomposition("gru_cell")
-def gru_cell(x: Tensor, state: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any) -> Tensor:
-    given, kept = linear(x, w_x, b_x).chunk(3, -1), linear(state, w_h, b_h).chunk(3, -1)
-    new = torch.tanh(given[2] + torch.sigmoid(given[0] + kept[0]) * kept[2])
-    return (state - new) * torch.sigmoid(given[1] + kept[1]) + new
+def gru_cell(x: Tensor, hidden: Tensor, w_x: Tensor, w_h: Tensor, b_x: Tensor | None, b_h: Tensor | None) -> Tensor:
+    reset_x, update_x, candidate_x = linear(x, w_x, b_x).chunk(3, -1)
+    reset_h, update_h, candidate_h = linear(hidden, w_h, b_h).chunk(3, -1)
+    candidate = torch.tanh(candidate_x + torch.sigmoid(reset_x + reset_h) * candidate_h)
+    return (hidden - candidate) * torch.sigmoid(update_x + update_h) + candidate

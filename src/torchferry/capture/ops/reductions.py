@@ -1,9 +1,10 @@
-"""Sums, extremes, statistics and distances."""
+"""Sums, extremes, softmax, statistics, norms, distances and losses."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,144 +16,205 @@ from torchferry.capture.ops import elementwise
 from torchferry.capture.ops.elementwise import INT32
 from torchferry.capture.ops.registry import decomposition, translates
 from torchferry.shapes import algebra as sym
-from torchferry.shapes.expr import is_data_dependent
+from torchferry.shapes.expr import Sym, is_data_dependent
+
+#: The `dim` argument of a reduction.
+Dim = int | Sequence[int] | None
+
+# The values of a loss's `reduction` argument in aten. Zero means none.
+_LOSS_MEAN = 1
+_LOSS_SUM = 2
 
 
-def _axes(rank: int, dim: Any) -> list[int]:
-    """No axis means all of them."""
-    listed = [dim] if isinstance(dim, int) else dim or range(rank)
-    return [axis % rank for axis in listed] if rank else []
+def _reduced_axes(rank: int, dim: Dim) -> list[int]:
+    """Returns the axes that `dim` names, counted from the front. None and an empty list mean all the axes."""
+    if rank == 0:
+        return []
+    if isinstance(dim, int):
+        return [dim % rank]
+    if not dim:
+        return list(range(rank))
+    return [axis % rank for axis in dim]
 
 
-def reduce(op: GraphBuilder, op_type: str, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
-    for size in (x.dims[axis] for axis in _axes(x.rank, dim) if op_type in ("ReduceMax", "ReduceMin")):
-        op.require(not is_data_dependent(size) or sym.gt(size, 0))
-    return op.call(op_type, x, _axes(x.rank, dim), keepdims=keepdim) if x.rank else x
+def _require_nonempty(op: GraphBuilder, size: Sym) -> None:
+    """Notes that a data-dependent size is not zero, since PyTorch raises on the maximum or minimum of nothing."""
+    op.require(not is_data_dependent(size) or sym.gt(size, 0))
+
+
+def _reduce(op: GraphBuilder, op_type: str, x: Value, dim: Dim = None, keepdim: bool = False) -> Value:
+    if x.rank == 0:
+        return x
+    axes = _reduced_axes(x.rank, dim)
+    if op_type in ("ReduceMax", "ReduceMin"):
+        for axis in axes:
+            _require_nonempty(op, x.dims[axis])
+    return op.call(op_type, x, axes, keepdims=keepdim)
 
 
 def orderable(op: GraphBuilder, x: Value) -> Value:
-    """Runtimes compare no bools and few narrow integers."""
-    return x if x.dtype.is_floating_point() or x.dtype == INT64 else op.cast(x, INT32)
+    """Casts `x` to a type that runtimes can compare. They compare no bools and few of the small integer types."""
+    if x.dtype.is_floating_point() or x.dtype == INT64:
+        return x
+    return op.cast(x, INT32)
 
 
-def _in_result_type(op_type: str) -> Callable[..., Value]:
-    return lambda op, x, *axes, **_: reduce(op, op_type, op.cast(x), *axes)
+def _accumulate(op_type: str, op: GraphBuilder, x: Value, dim: Dim = None, keepdim: bool = False, **_: Any) -> Value:
+    """Reduces in the result's dtype, so that a sum of bools, for example, counts them."""
+    return _reduce(op, op_type, op.cast(x), dim, keepdim)
 
 
-translates("sum")(_in_result_type("ReduceSum"))
-translates("prod")(_in_result_type("ReduceProd"))
-translates("logsumexp")(_in_result_type("ReduceLogSumExp"))
-translates("amax")(lambda op, x, *axes: reduce(op, "ReduceMax", orderable(op, x), *axes))
-translates("amin")(lambda op, x, *axes: reduce(op, "ReduceMin", orderable(op, x), *axes))
+translates("sum")(functools.partial(_accumulate, "ReduceSum"))
+translates("prod")(functools.partial(_accumulate, "ReduceProd"))
+translates("logsumexp")(functools.partial(_accumulate, "ReduceLogSumExp"))
 
 
 @translates("mean")
-def mean(op: GraphBuilder, x: Value, dim: Any = None, keepdim: bool = False, **_: Any) -> Value:
-    count = sym.product(x.dims[axis] for axis in _axes(x.rank, dim))
-    if is_data_dependent(count) or count == 0:  # the mean of nothing is NaN, where runtimes give zero
-        return op.Div(reduce(op, "ReduceSum", op.cast(x), dim, keepdim), count)
-    return reduce(op, "ReduceMean", op.cast(x), dim, keepdim)
+def mean(op: GraphBuilder, x: Value, dim: Dim = None, keepdim: bool = False, **_: Any) -> Value:
+    count = sym.product(x.dims[axis] for axis in _reduced_axes(x.rank, dim))
+    if is_data_dependent(count) or count == 0:  # The mean of nothing is NaN, where runtimes give zero.
+        return op.Div(_reduce(op, "ReduceSum", op.cast(x), dim, keepdim), count)
+    return _reduce(op, "ReduceMean", op.cast(x), dim, keepdim)
 
 
 @decomposition("logaddexp")
 def logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    """The test for equality is there for two infinities of one sign, whose difference is NaN."""
     return torch.maximum(a, b) + torch.where(a == b, 0, -(a - b).abs()).exp().log1p()
 
 
-decomposition("logaddexp2")(lambda a, b: logaddexp(a * math.log(2), b * math.log(2)) / math.log(2))
+@decomposition("logaddexp2")
+def logaddexp2(a: Tensor, b: Tensor) -> Tensor:
+    return logaddexp(a * math.log(2), b * math.log(2)) / math.log(2)
 
 
-def _count(op: GraphBuilder, truths: Value, dim: Any, keepdim: bool) -> Value:
-    return op.cast(truths, INT64) if dim == [] else reduce(op, "ReduceSum", op.cast(truths, INT64), dim, keepdim)
+def _count_true(op: GraphBuilder, mask: Value, dim: Dim, keepdim: bool) -> Value:
+    ones = op.cast(mask, INT64)
+    if dim == []:  # For `any` and `all`, unlike other reductions, an empty list means no axis.
+        return ones
+    return _reduce(op, "ReduceSum", ones, dim, keepdim)
 
 
 @translates("any")
-def any_(op: GraphBuilder, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
-    return op.Greater(_count(op, op.cast(x, BOOL), dim, keepdim), 0)
+def any_(op: GraphBuilder, x: Value, dim: Dim = None, keepdim: bool = False) -> Value:
+    return op.Greater(_count_true(op, op.cast(x, BOOL), dim, keepdim), 0)
 
 
 @translates("all")
-def all_(op: GraphBuilder, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
-    return op.Equal(_count(op, op.Not(op.cast(x, BOOL)), dim, keepdim), 0)
+def all_(op: GraphBuilder, x: Value, dim: Dim = None, keepdim: bool = False) -> Value:
+    return op.Equal(_count_true(op, op.Not(op.cast(x, BOOL)), dim, keepdim), 0)
 
 
-def _place_of(op_type: str) -> Callable[..., Value]:
-    def rule(op: GraphBuilder, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-        if dim is not None and x.rank:
-            op.require(not is_data_dependent(x.dims[dim]) or sym.gt(x.dims[dim], 0))
-            return op.call(op_type, orderable(op, x), axis=dim % x.rank, keepdims=keepdim)
-        return op.reshape(rule(op, op.reshape(x, [-1]), 0), [1] * x.rank * keepdim)
-
-    return rule
+@translates("amax")
+def amax(op: GraphBuilder, x: Value, dim: Dim, keepdim: bool) -> Value:
+    return _reduce(op, "ReduceMax", orderable(op, x), dim, keepdim)
 
 
-def _extreme(kind: str, pairwise: Callable[..., Value]) -> Callable[..., Any]:
-    def rule(op: GraphBuilder, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
+@translates("amin")
+def amin(op: GraphBuilder, x: Value, dim: Dim, keepdim: bool) -> Value:
+    return _reduce(op, "ReduceMin", orderable(op, x), dim, keepdim)
+
+
+def _index_of_extreme(op_type: str, op: GraphBuilder, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    if dim is None or x.rank == 0:
+        flat_index = _index_of_extreme(op_type, op, op.reshape(x, [-1]), 0)
+        return op.reshape(flat_index, [1] * x.rank if keepdim else [])
+    _require_nonempty(op, x.dims[dim])
+    return op.call(op_type, orderable(op, x), axis=dim % x.rank, keepdims=keepdim)
+
+
+translates("argmax")(functools.partial(_index_of_extreme, "ArgMax"))
+translates("argmin")(functools.partial(_index_of_extreme, "ArgMin"))
+
+
+def _extreme_rule(reduce_op_type: str, index_op_type: str, of_two: Callable[..., Value]) -> Callable[..., Any]:
+    """Makes the rule for the three overloads of `max` or `min`: of two tensors, of all elements, and along an axis."""
+
+    def rule(op: GraphBuilder, x: Value, dim: Value | int | None = None, keepdim: bool = False) -> Value | list[Value]:
         if isinstance(dim, Value):
-            return pairwise(op, x, dim)
-        values = reduce(op, f"Reduce{kind}", orderable(op, x), dim, keepdim)
-        return values if dim is None else [values, _place_of(f"Arg{kind}")(op, x, dim, keepdim)]
+            return of_two(op, x, dim)
+        values = _reduce(op, reduce_op_type, orderable(op, x), dim, keepdim)
+        if dim is None:
+            return values
+        return [values, _index_of_extreme(index_op_type, op, x, dim, keepdim)]
 
     return rule
 
 
-translates("argmax")(_place_of("ArgMax"))
-translates("argmin")(_place_of("ArgMin"))
-translates("max")(_extreme("Max", elementwise.maximum))
-translates("min")(_extreme("Min", elementwise.minimum))
+translates("max")(_extreme_rule("ReduceMax", "ArgMax", elementwise.maximum))
+translates("min")(_extreme_rule("ReduceMin", "ArgMin", elementwise.minimum))
 
 
-def _softmax(op_type: str) -> Callable[..., Value]:
-    def rule(op: GraphBuilder, x: Value, dim: int, *_: Any) -> Value:
-        return op.reshape(op.call(op_type, op.reshape(op.cast(x), x.dims or [1]), axis=dim), x.dims)
-
-    return rule
+def _softmax(op_type: str, op: GraphBuilder, x: Value, dim: int, *_: Any) -> Value:
+    at_least_1d = op.reshape(op.cast(x), x.dims or [1])
+    return op.reshape(op.call(op_type, at_least_1d, axis=dim), x.dims)
 
 
-translates("softmax", "_softmax")(_softmax("Softmax"))
-translates("log_softmax", "_log_softmax")(_softmax("LogSoftmax"))
+translates("softmax", "_softmax")(functools.partial(_softmax, "Softmax"))
+translates("log_softmax", "_log_softmax")(functools.partial(_softmax, "LogSoftmax"))
 
 
 @decomposition("var_mean")
-def var_mean(x: Tensor, *given: Any, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    dim = given[0] if given and not isinstance(given[0], bool) else None
-    if given and isinstance(given[-1], bool):  # the older overloads: (unbiased) and (dim, unbiased, keepdim)
-        correction, keepdim = (given[0], False) if len(given) == 1 else given[1:]
-    axes = _axes(x.dim(), dim)
+def var_mean(x: Tensor, *args: Any, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """`args` is (dim), or in the legacy overloads (unbiased) or (dim, unbiased, keepdim)."""
+    dim = None
+    if len(args) == 3:
+        dim, correction, keepdim = args
+    elif args and isinstance(args[0], bool):
+        correction = args[0]  # As a number, `unbiased` is the correction.
+    elif args:
+        dim = args[0]
+    if correction is None:
+        correction = 1
+    axes = _reduced_axes(x.dim(), dim)
     count = math.prod(x.shape[axis] for axis in axes)
-    distances = x - x.mean(axes, True)
-    squares = (distances.abs() if x.is_complex() else distances).square().sum(axes, keepdim)
-    return squares / torch.sym_max(count - (1 if correction is None else correction), 0), x.mean(axes, keepdim)
+    deviations = x - x.mean(axes, keepdim=True)
+    if x.is_complex():
+        deviations = deviations.abs()
+    variance = deviations.square().sum(axes, keepdim) / torch.sym_max(count - correction, 0)
+    return variance, x.mean(axes, keepdim)
 
 
 @decomposition("std_mean")
-def std_mean(x: Tensor, *given: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    variance, mean = var_mean(x, *given, **options)
+def std_mean(x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = var_mean(x, *args, **kwargs)
     return variance.sqrt(), mean
 
 
-decomposition("var")(lambda *given, **options: var_mean(*given, **options)[0])
-decomposition("std")(lambda *given, **options: std_mean(*given, **options)[0])
+@decomposition("var")
+def var(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return var_mean(x, *args, **kwargs)[0]
+
+
+@decomposition("std")
+def std(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return var(x, *args, **kwargs).sqrt()
 
 
 @translates("linalg_vector_norm", "norm")
 def vector_norm(
-    op: GraphBuilder, x: Value, order: Any = None, dim: Any = None, keepdim: bool = False, **_: Any
+    op: GraphBuilder, x: Value, order: float | None = None, dim: Dim = None, keepdim: bool = False, **_: Any
 ) -> Value:
-    x, order = op.cast(x), 2 if order is None else order
+    x = op.cast(x)
+    if order is None:
+        order = 2
     if order in (1, 2) and x.rank:
-        return reduce(op, f"ReduceL{int(order)}", x, dim, keepdim)
+        return _reduce(op, f"ReduceL{int(order)}", x, dim, keepdim)
     if math.isinf(order):
-        return reduce(op, "ReduceMax" if order > 0 else "ReduceMin", op.Abs(x), dim, keepdim)
+        return _reduce(op, "ReduceMax" if order > 0 else "ReduceMin", op.Abs(x), dim, keepdim)
     if order == 0:
-        return reduce(op, "ReduceSum", op.cast(op.cast(x, BOOL)), dim, keepdim)
-    return op.Pow(reduce(op, "ReduceSum", op.Pow(op.Abs(x), op.cast(order)), dim, keepdim), op.cast(1 / order))
+        return _reduce(op, "ReduceSum", op.cast(op.cast(x, BOOL)), dim, keepdim)
+    powers = op.Pow(op.Abs(x), op.cast(order))
+    return op.Pow(_reduce(op, "ReduceSum", powers, dim, keepdim), op.cast(1 / order))
 
 
 @decomposition("cosine_similarity")
 def cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
-    a, b = (x / torch.linalg.vector_norm(x, 2, dim, True).clamp_min(eps) for x in torch.broadcast_tensors(a, b))
-    return (a * b).sum(dim)
+    def normalize(x: Tensor) -> Tensor:
+        return x / torch.linalg.vector_norm(x, 2, dim, keepdim=True).clamp_min(eps)
+
+    a, b = torch.broadcast_tensors(a, b)
+    return (normalize(a) * normalize(b)).sum(dim)
 
 
 @decomposition("cdist", "_cdist_forward")
@@ -162,17 +224,24 @@ def cdist(a: Tensor, b: Tensor, p: float, *_: Any) -> Tensor:
 
 @decomposition("pdist", "_pdist_forward")
 def pdist(x: Tensor, p: float) -> Tensor:
+    """Returns the distances above the diagonal, row by row."""
     rows = torch.arange(x.shape[0], device=x.device)
     return cdist(x, x, p)[rows[:, None] < rows]
 
 
-def _loss(errors: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def reduced(x: Tensor, target: Tensor, reduction: int, *options: Any) -> Tensor:
-        each = errors(x - target, *options)
-        return each.mean() if reduction == 1 else each.sum() if reduction == 2 else each
+def _reduce_loss(losses: Tensor, reduction: int) -> Tensor:
+    if reduction == _LOSS_MEAN:
+        return losses.mean()
+    if reduction == _LOSS_SUM:
+        return losses.sum()
+    return losses
 
-    return reduced
+
+@decomposition("mse_loss")
+def mse_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return _reduce_loss(torch.square(x - target), reduction)
 
 
-decomposition("mse_loss")(_loss(torch.square))
-decomposition("l1_loss")(_loss(torch.abs))
+@decomposition("l1_loss")
+def l1_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return _reduce_loss(torch.abs(x - target), reduction)

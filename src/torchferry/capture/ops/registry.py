@@ -1,8 +1,43 @@
-"""The tables of translations, keyed by an operator's name without its overload.
+"""The tables of translations, and how to add an operator to them.
 
-A *rule* writes ONNX. It has the operator's signature after `op`, with terms for tensors and expressions for sizes,
-and returns None to decline. A *recipe* is plain PyTorch that is recorded in the operator's place, and returns
-NotImplemented to decline. An *inverse* says what a write to a view does to the tensor behind it.
+To add an operator, write one decorated function in the file of its family (a new file must be imported in
+`__init__.py`), and run `python tests/operator_table.py > docs/operators.md`. The decorator takes the operator's aten
+name without an overload, so one function serves all the overloads. That function receives the arguments of the
+operator's schema, with every default filled in: positional ones by position, and keyword-only ones by name. In-place
+and `out=` variants need nothing of their own (see `functional_form`). There are four kinds of function.
+
+A *rule* writes ONNX nodes with the graph builder `op`. It gets a `Value` for each tensor, and an int or an expression
+for each size. `op.dtype` is the dtype of PyTorch's result, and `op.cast(x)` casts to it. The tracer casts what the rule
+returns to that dtype too, and checks its shape against the real result. A rule returns None to decline.
+
+    @translates("silu")
+    def silu(op: GraphBuilder, x: Value) -> Value:
+        return op.Mul(x, op.Sigmoid(x))
+
+A *complex rule* is used in place of the rule when an argument or the result is complex. Most operators need none,
+because the builder applies linear ONNX operators to the real and imaginary parts by itself.
+
+    @translates_complex("isnan")
+    def isnan(op: GraphBuilder, z: Value) -> Value:
+        real, imaginary = parts(op, z)
+        return op.Or(op.IsNaN(real), op.IsNaN(imaginary))
+
+A *decomposition* is plain PyTorch that is traced in the operator's place. Its sizes are symbolic, so an `if` on one is
+a branch like any in the model; for a loop, see `repeating.repeat`. It is tried before the operator's rule, and returns
+NotImplemented to decline. Its result must alias the input only if the operator's does, which is why some end in
+`.clone()`.
+
+    @decomposition("glu")
+    def glu(x: Tensor, dim: int) -> Tensor:
+        value, gate = x.chunk(2, dim)
+        return value * gate.sigmoid()
+
+An *inverse* goes with the rule of a view, and says what a write to the view does to its base. It gets the base's old
+value, the view's new value and the view's other arguments, and returns the base's new value.
+
+    @inverts("transpose")
+    def transpose_back(op: GraphBuilder, old: Value, new: Value, first: int, second: int) -> Value:
+        return transpose(op, new, first, second)
 """
 
 from __future__ import annotations
@@ -11,43 +46,58 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
-#: Rules for where an operand or the result is complex.
 COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 INVERSES: dict[str, Callable[..., Any]] = {}
-#: These are followed for constants too, as their results are views that may be written to later.
+#: The names of the decompositions that were registered with `view=True`.
 VIEW_DECOMPOSITIONS: set[str] = set()
-#: For these the operator is run too, as it raises on arguments that its recipe would take.
+#: The names of the decompositions that were registered with `checked=True`.
 CHECKED_DECOMPOSITIONS: set[str] = set()
 
 
 def _register(table: dict[str, Callable[..., Any]], names: Sequence[str]) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        table.update(dict.fromkeys(names, function))
+        for name in names:
+            table[name] = function
         return function
 
     return register
 
 
 def translates(*names: str) -> Callable[[Function], Function]:
+    """Registers a function as the rule of these operators."""
     return _register(RULES, names)
 
 
 def translates_complex(*names: str) -> Callable[[Function], Function]:
+    """Registers a function as the rule of these operators for when an argument or the result is complex."""
     return _register(COMPLEX_RULES, names)
 
 
 def decomposition(*names: str, view: bool = False, checked: bool = False) -> Callable[[Function], Function]:
-    VIEW_DECOMPOSITIONS.update(names if view else ())
-    CHECKED_DECOMPOSITIONS.update(names if checked else ())
+    """Registers a function as the decomposition of these operators.
+
+    Args:
+        names: The operators.
+        view: The results are views. The decomposition is then traced even for a constant, because the model may later
+            write something through the view that depends on the inputs.
+        checked: The operator raises on some arguments that the decomposition would accept, such as a singular matrix.
+            The real operator is then run first, so that the model sees the same error.
+    """
+    if view:
+        VIEW_DECOMPOSITIONS.update(names)
+    if checked:
+        CHECKED_DECOMPOSITIONS.update(names)
     return _register(DECOMPOSITIONS, names)
 
 
 def inverts(*names: str) -> Callable[[Function], Function]:
+    """Registers a function as the inverse of these views."""
     return _register(INVERSES, names)
 
 
@@ -55,34 +105,58 @@ def has_translation(name: str) -> bool:
     return name in RULES or name in DECOMPOSITIONS
 
 
-def spread(values: Any, count: int) -> list[Any]:
-    """torch lets one number stand for all the spatial axes."""
-    listed = list(values) if isinstance(values, list | tuple) else [values]
-    return listed * count if len(listed) == 1 else listed
+def as_list(values: Any, count: int = 1) -> list[Any]:
+    """Returns an argument such as `stride` as a list. As in torch, a single number stands for all `count` axes."""
+    if not isinstance(values, list | tuple):
+        return [values] * count
+    if len(values) == 1:
+        return list(values) * count
+    return list(values)
 
 
-def _resized(x: torch.Tensor, size: Sequence[int], **_: Any) -> torch.Tensor:
+def _resize(x: Tensor, size: Sequence[int], **_: Any) -> Tensor:
+    """Keeps the leading elements of `x`. Any further ones are uninitialized."""
     if x.numel() == 0:
         return x.new_empty(size)
-    wanted = x.new_empty(size).numel()
+    count = x.new_empty(size).numel()
     flat = x.reshape(-1)
-    return (flat[:wanted] if wanted <= x.numel() else torch.cat([flat, x.new_empty(wanted - x.numel())])).view(size)
+    if count <= x.numel():
+        return flat[:count].view(size)
+    return torch.cat([flat, x.new_empty(count - x.numel())]).view(size)
 
 
-_PURE_FORMS: dict[str, Callable[..., Any]] = {
-    "resize_": _resized,
-    "resize_as_": lambda x, other, **_: _resized(x, other.shape),
-    "_index_put_impl_": lambda x, indices, values, accumulate=False, *_: torch.ops.aten.index_put(
-        x, indices, values, accumulate
-    ),
+def _resize_as(x: Tensor, other: Tensor, **_: Any) -> Tensor:
+    return _resize(x, other.shape)
+
+
+def _index_put(
+    x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, *_: Any
+) -> Tensor:
+    return torch.ops.aten.index_put(x, indices, values, accumulate)
+
+
+#: The in-place operators whose functional form is not found by changing their name.
+_FUNCTIONAL_FORMS: dict[str, Callable[..., Any]] = {
+    "resize_": _resize,
+    "resize_as_": _resize_as,
+    "_index_put_impl_": _index_put,
 }
 
 
 def functional_form(name: str, by_keyword: bool) -> Callable[..., Any] | None:
-    """The operator that returns what this one writes, in place or to `out=`."""
-    if name in _PURE_FORMS:
-        return _PURE_FORMS[name]
-    if not by_keyword and not name.endswith("_"):
+    """Finds the operator that returns what the operator `name` writes, or None if there is none.
+
+    It is `add` for `add_`, and `__and__` for `__iand__`. `by_keyword` says that the written tensor was passed as a
+    keyword such as `out=`; the functional form is then another overload of the same name.
+    """
+    if name in _FUNCTIONAL_FORMS:
+        return _FUNCTIONAL_FORMS[name]
+    if by_keyword:
+        functional_name = name
+    elif not name.endswith("_"):
         return None
-    plain = name if by_keyword else f"__{name[3:]}" if name.startswith("__i") else name[:-1]
-    return getattr(torch.ops.aten, plain, None)
+    elif name.startswith("__i"):
+        functional_name = "__" + name.removeprefix("__i")
+    else:
+        functional_name = name.removesuffix("_")
+    return getattr(torch.ops.aten, functional_name, None)

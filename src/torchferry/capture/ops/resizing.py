@@ -1,4 +1,20 @@
-"""Resizing and grid sampling, with PyTorch's own choice of pixels."""
+"""Resizing (`F.interpolate`) and grid sampling, with exactly PyTorch's choice of source pixels.
+
+ONNX's Resize has the same formulas as PyTorch, but not the same rounding, and a rounding error here is no small error:
+it picks another pixel, or gives the output another size. In nearest mode, output pixel i reads input pixel
+`floor(i * old / new)`. From 2 pixels to 82, that is exactly 1 for i = 41, but PyTorch multiplies by a float32 step,
+gets 0.99999994, and reads pixel 0.
+
+So a Resize is written only where it agrees with PyTorch at every size:
+
+    nearest, by whole factors    Resize
+    nearest, otherwise           a Gather for each axis, at indices that are computed as PyTorch computes them
+    linear and cubic             Resize, with scales adjusted so that the runtime arrives at PyTorch's output size
+    antialiased                  a product with a matrix of filter weights for each axis
+
+Throughout, `old` and `new` are the sizes of one axis before and after, and `factor` is the model's `scale_factor` for
+it, or None. Given a factor, PyTorch steps through the input by `1 / factor` and not by `old / new`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +22,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,135 +30,237 @@ from torch import Tensor
 from torchferry.capture.ir.builder import FLOAT, INT64, GraphBuilder
 from torchferry.capture.ir.values import Value
 from torchferry.capture.ops.registry import decomposition, translates
+from torchferry.capture.ops.views import swapped_axes
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym
 
-_ROUNDING = 2.0**-24  # of a float32
+_FLOAT32_ROUNDING = 2.0**-24  # The largest relative error of rounding to float32.
+_EXACT_DENOMINATOR = 64  # A factor such as 2.5 or 3/64 has so few bits that its product with a size is exact.
+
+# ONNX's names for the numbers that aten's grid samplers take.
+_GRID_MODES = ("bilinear", "nearest", "bicubic")
+_GRID_PADDINGS = ("zeros", "border", "reflection")
 
 
-def _targets(
-    op: GraphBuilder, x: Value, size: Sequence[Sym] | None, factors: Sequence[Any]
-) -> tuple[list[Sym], list[Any]]:
-    """The factors come as one list, or one by one after a size."""
-    listed = (
-        list(factors[0]) if factors and isinstance(factors[0], list | tuple) else [*factors, None, None][: x.rank - 2]
-    )
-    sizes = list(size) if size else [sym.floor(sym.mul(length, factor)) for length, factor in zip(x.dims[2:], listed)]
-    op.require(sym.all_of(*(sym.gt(length, 0) for length in (*sizes, *x.dims[2:]))))
-    return sizes, listed
+class _Axis(NamedTuple):
+    """One spatial axis of a resize."""
+
+    #: The axis's position in the tensor.
+    dim: int
+    old: Sym
+    new: Sym
+    #: None if the model gave no `scale_factor`.
+    factor: Sym
+
+    def step(self) -> Sym:
+        """Returns the distance between two output pixels, in input pixels."""
+        if self.factor is None:
+            return sym.div(self.old, self.new)
+        return sym.div(1, self.factor)
 
 
-def nearest(exact: bool, op: GraphBuilder, x: Value, size: Sequence[Sym] | None, *given: Any) -> Value:
-    sizes, factors = _targets(op, x, size, given)
-    ratios = [sym.floordiv(new, old) for new, old in zip(sizes, x.dims[2:])]
-    whole = all(type(ratio) is int and sym.mul(ratio, old) == new for ratio, old, new in zip(ratios, x.dims[2:], sizes))
-    if whole and all(factor in (None, ratio) for factor, ratio in zip(factors, ratios)):
+def _resized_axes(op: GraphBuilder, x: Value, size: Sequence[Sym] | None, scale_args: Sequence[Any]) -> list[_Axis]:
+    """Reads the arguments of either overload: one has a list of factors or None, the other a factor for each axis."""
+    old_sizes = x.dims[2:]
+    if scale_args and isinstance(scale_args[0], list | tuple):
+        factors = list(scale_args[0])
+    else:
+        factors = list(scale_args) + [None] * (len(old_sizes) - len(scale_args))
+    if not size:
+        size = [sym.floor(sym.mul(old, factor)) for old, factor in zip(old_sizes, factors)]
+    op.require(sym.all_of(*(sym.gt(length, 0) for length in (*size, *old_sizes))))
+    return list(map(_Axis, range(2, x.rank), old_sizes, size, factors))
+
+
+def _whole_ratios(axes: Sequence[_Axis]) -> list[int] | None:
+    """Returns by how much each axis grows, if each grows by a fixed whole number that is also its factor."""
+    ratios = [sym.floordiv(axis.new, axis.old) for axis in axes]
+    for axis, ratio in zip(axes, ratios):
+        if type(ratio) is not int or sym.mul(ratio, axis.old) != axis.new:
+            return None
+    if any(axis.factor not in (None, ratio) for axis, ratio in zip(axes, ratios)):
+        return None
+    return ratios
+
+
+def nearest(exact: bool, op: GraphBuilder, x: Value, size: Sequence[Sym] | None, *scale_args: Any) -> Value:
+    """`exact` is the mode "nearest-exact", which measures from the center of an output pixel and not from its edge."""
+    axes = _resized_axes(op, x, size, scale_args)
+    ratios = _whole_ratios(axes)
+    if ratios is not None:
         if set(ratios) == {1}:
             return x
-        attrs = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        return op.Resize(x, None, op.literal([1, 1, *ratios], FLOAT), **attrs)
-    # Where a position is a whole number, rounding picks the pixel; so these are PyTorch's very steps, in float32.
-    for axis, (new, factor) in enumerate(zip(sizes, factors), 2):
-        old = x.dims[axis]
-        if old == new and factor in (None, 1):
+        scales = op.literal([1, 1, *ratios], FLOAT)
+        return op.Resize(
+            x, None, scales, mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        )
+    # Where a position is a whole number, rounding picks the pixel. So these are PyTorch's own steps, in float32.
+    offset = 0.5 if exact else 0.0
+    for axis in axes:
+        if axis.old == axis.new and axis.factor in (None, 1):
             continue
-        step = sym.div(old, new) if factor is None else sym.div(1, factor)
-        if factor is not None and not exact and x.rank == 4:
-            step = sym.where(sym.eq(new, old), 1.0, sym.where(sym.eq(new, sym.mul(old, 2)), 0.5, step))
-        places = op.cast(op.Mul(op.Add(op.arange(new, FLOAT), 0.5 * exact), step), INT64)
-        x = op.Gather(x, op.Min(places, sym.sub(old, 1)), axis=axis)
+        step = axis.step()
+        if axis.factor is not None and not exact and x.rank == 4:
+            # For images, PyTorch ignores the factor if the size stays the same or doubles.
+            stays = sym.eq(axis.new, axis.old)
+            doubles = sym.eq(axis.new, sym.mul(axis.old, 2))
+            step = sym.where(stays, 1.0, sym.where(doubles, 0.5, step))
+        indices = op.cast(op.Mul(op.Add(op.arange(axis.new, FLOAT), offset), step), INT64)
+        x = op.Gather(x, op.Min(indices, sym.sub(axis.old, 1)), axis=axis.dim)
     return x
 
 
-def smooth(
-    mode: str, op: GraphBuilder, x: Value, size: Sequence[Sym] | None, align_corners: bool, *given: Any
+def interpolated(
+    mode: str, op: GraphBuilder, x: Value, size: Sequence[Sym] | None, align_corners: bool, *scale_args: Any
 ) -> Value:
-    sizes, factors = _targets(op, x, size, given)
+    """Resizes in the "linear" or "cubic" mode. Resize is given scales only where PyTorch steps by the factors."""
+    axes = _resized_axes(op, x, size, scale_args)
+    new_sizes = tuple(axis.new for axis in axes)
+    output_dims = [*x.dims[:2], *new_sizes]
     attrs = {"mode": mode, "coordinate_transformation_mode": "align_corners" if align_corners else "half_pixel"}
-    if align_corners or None in factors:
-        return x if tuple(sizes) == x.dims[2:] else op.Resize(x, None, None, [*x.dims[:2], *sizes], **attrs)
-    scales = [_scale(mode, *each) for each in zip(x.dims[2:], sizes, factors)]
+    if align_corners or any(axis.factor is None for axis in axes):
+        if new_sizes == x.dims[2:]:
+            return x
+        return op.Resize(x, None, None, output_dims, **attrs)
+    scales = [_safe_scale(mode, axis) for axis in axes]
     resized = op.Resize(x, None, op.literal([1, 1, *scales], FLOAT), **attrs)
-    return resized if resized.dims[2:] == tuple(sizes) else op.with_dims(resized, [*x.dims[:2], *sizes])
+    if resized.dims[2:] == new_sizes:
+        return resized
+    return op.with_dims(resized, output_dims)
 
 
-def _scale(mode: str, old: Sym, new: Sym, factor: Any) -> Sym:
-    """The factor, moved by a rounding error where a runtime's float32 product would give another size."""
-    if not isinstance(factor, Expr) and Fraction(factor).denominator <= 64 and (factor >= 2 or factor <= 1):
+def _safe_scale(mode: str, axis: _Axis) -> Sym:
+    """Returns the factor, moved by a rounding error if a runtime's float32 `floor(old * scale)` would not be `new`."""
+    factor = axis.factor
+    is_exact = not isinstance(factor, Expr) and Fraction(factor).denominator <= _EXACT_DENOMINATOR
+    if is_exact and (factor >= 2 or factor <= 1):  # A factor in between may leave a small size as it is; see below.
         return factor
-    lowest, highest = (
-        sym.mul(sym.div(new, old), 1 + _ROUNDING),
-        sym.mul(sym.div(sym.add(new, 1), old), 1 - 4 * _ROUNDING),
-    )
+    lowest = sym.mul(sym.div(axis.new, axis.old), 1 + _FLOAT32_ROUNDING)
+    highest = sym.mul(sym.div(sym.add(axis.new, 1), axis.old), 1 - 4 * _FLOAT32_ROUNDING)
     scale = sym.minimum(sym.maximum(factor, lowest), highest)
-    return sym.where(sym.eq(new, old), 1.0, scale) if mode == "linear" else scale  # PyTorch copies such an axis
+    if mode == "linear":  # PyTorch copies an axis whose size stays the same, whatever its factor.
+        return sym.where(sym.eq(axis.new, axis.old), 1.0, scale)
+    return scale
+
+
+def _filter_weights(mode: str, op: GraphBuilder, x: Value, axis: _Axis, align_corners: bool) -> Value:
+    """Returns the [old, new] matrix whose columns weigh the input pixels for each output pixel, and sum to 1."""
+    step = axis.step()
+    if align_corners:
+        has_two_corners = sym.gt(axis.new, 1)
+        corner_step = sym.div(sym.sub(axis.old, 1), sym.maximum(sym.sub(axis.new, 1), 1))
+        step = sym.where(has_two_corners, corner_step, 0.0)
+    step = sym.where(sym.eq(axis.old, axis.new), 1.0, step)
+    output_centers = op.Mul(op.Add(op.arange(axis.new, x.dtype), 0.5), step)
+    input_centers = op.Unsqueeze(op.Add(op.arange(axis.old, x.dtype), 0.5), [1])
+    # When the image shrinks, the filter widens by the step. That is what removes the aliasing.
+    distance = op.Abs(op.Div(op.Sub(input_centers, output_centers), sym.maximum(step, 1.0)))
+    weights = op.Relu(op.Sub(1, distance))
+    if mode == "cubic":  # This is Keys' kernel with a = -0.5.
+        near = op.Add(op.Mul(op.Sub(op.Mul(distance, 1.5), 2.5), op.Mul(distance, distance)), 1)
+        far = op.Mul(op.Mul(op.Sub(1, distance), 0.5), op.Pow(op.Relu(op.Sub(2, distance)), 2))
+        weights = op.Where(op.Less(distance, 1), near, far)
+    return op.Div(weights, op.ReduceSum(weights, [0]))
 
 
 def antialiased(
-    mode: str, op: GraphBuilder, x: Value, size: Sequence[Sym] | None, align_corners: bool, *given: Any
+    mode: str, op: GraphBuilder, x: Value, size: Sequence[Sym] | None, align_corners: bool, *scale_args: Any
 ) -> Value:
-    """A matrix of filter weights for each axis, as the windows of ONNX's Resize are not PyTorch's."""
-    sizes, factors = _targets(op, x, size, given)
-    op.require(sym.any_of(sym.gt(sizes[1], 1), sym.eq(sizes[0], 1)))  # PyTorch repeats the first row of a lone column
-    dtype, x = x.dtype, x if x.dtype.is_floating_point() else op.cast(x, FLOAT)
-    for axis, (old, new, factor) in reversed(list(enumerate(zip(x.dims[2:], sizes, factors), 2))):
-        step = sym.div(old, new) if factor is None else sym.div(1, factor)
-        if align_corners:
-            step = sym.where(sym.gt(new, 1), sym.div(sym.sub(old, 1), sym.maximum(sym.sub(new, 1), 1)), 0.0)
-        step = sym.where(sym.eq(old, new), 1.0, step)
-        centres = op.Mul(op.Add(op.arange(new, x.dtype), 0.5), step)
-        offsets = op.Sub(op.Unsqueeze(op.Add(op.arange(old, x.dtype), 0.5), [1]), centres)
-        distance = op.Abs(op.Div(offsets, sym.maximum(step, 1.0)))
-        weights = op.Relu(op.Sub(1, distance))
-        if mode == "cubic":
-            near = op.Add(op.Mul(op.Sub(op.Mul(distance, 1.5), 2.5), op.Mul(distance, distance)), 1)
-            far = op.Mul(op.Mul(op.Sub(1, distance), 0.5), op.Pow(op.Relu(op.Sub(2, distance)), 2))
-            weights = op.Where(op.Less(distance, 1), near, far)
-        weights, order = op.Div(weights, op.ReduceSum(weights, [0])), [0, 1, 3, 2] if axis == 2 else [0, 1, 2, 3]
-        x = op.Transpose(op.MatMul(op.Transpose(x, perm=order), weights), perm=order)
-    return x if x.dtype == dtype else op.Clip(op.Round(x), 0, 255)
+    """Filters each axis with a matrix product, because the antialiasing windows of ONNX's Resize are not PyTorch's."""
+    height, width = _resized_axes(op, x, size, scale_args)
+    # For an output of a single column, PyTorch repeats the first row, and this rule does not.
+    op.require(sym.any_of(sym.gt(width.new, 1), sym.eq(height.new, 1)))
+    is_integer = not x.dtype.is_floating_point()
+    if is_integer:
+        x = op.cast(x, FLOAT)
+    for axis in (width, height):
+        weights = _filter_weights(mode, op, x, axis, align_corners)
+        swap = swapped_axes(x.rank, axis.dim, -1)
+        x = op.Transpose(op.MatMul(op.Transpose(x, perm=swap), weights), perm=swap)
+    if is_integer:  # The only integer type that PyTorch takes here is uint8.
+        return op.Clip(op.Round(x), 0, 255)
+    return x
 
 
+for _rank in (1, 2, 3):
+    translates(f"upsample_nearest{_rank}d")(functools.partial(nearest, False))
+    translates(f"_upsample_nearest_exact{_rank}d")(functools.partial(nearest, True))
+translates("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(
+    functools.partial(interpolated, "linear")
+)
+translates("upsample_bicubic2d")(functools.partial(interpolated, "cubic"))
 translates("_upsample_bilinear2d_aa")(functools.partial(antialiased, "linear"))
 translates("_upsample_bicubic2d_aa")(functools.partial(antialiased, "cubic"))
-translates(*(f"upsample_nearest{rank}d" for rank in (1, 2, 3)))(functools.partial(nearest, False))
-translates(*(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)))(functools.partial(nearest, True))
-translates("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(functools.partial(smooth, "linear"))
-translates("upsample_bicubic2d")(functools.partial(smooth, "cubic"))
 
 
 @translates("grid_sampler", "grid_sampler_2d")
 def grid_sample(op: GraphBuilder, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value | None:
-    modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
-    return (
-        op.GridSample(x, grid, mode=modes[mode], padding_mode=paddings[padding], align_corners=align_corners)
-        if x.rank == 4
-        else None
+    if x.rank != 4:
+        return None
+    return op.GridSample(
+        x, grid, mode=_GRID_MODES[mode], padding_mode=_GRID_PADDINGS[padding], align_corners=align_corners
     )
 
 
-def _source_places(grid: Tensor, size: Any, padding: int, align_corners: bool) -> Tensor:
-    places = (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
-    if padding == 2:
-        low, span = (0.0, torch.sym_max(size - 1, 1)) if align_corners else (-0.5, size)
-        places = span - (((places - low).abs() % (2 * span)) - span).abs() + low
-    places = places.masked_fill(places.isnan(), -2)
-    return places.clamp(0, size - 1) if padding else places.clamp(-2, size + 1)
+def _unnormalize(coordinates: Tensor, size: Any, align_corners: bool) -> Tensor:
+    """Turns a grid's coordinates along one axis, which span the input from -1 to 1, into positions in pixels."""
+    if align_corners:
+        return (coordinates + 1) / 2 * (size - 1)
+    return ((coordinates + 1) * size - 1) / 2
+
+
+def _source_positions(coordinates: Tensor, size: Any, padding: str, align_corners: bool) -> Tensor:
+    """Returns the positions in pixels at which to read along one axis, with the padding mode applied."""
+    positions = _unnormalize(coordinates, size, align_corners)
+    if padding == "reflection":
+        low = 0.0 if align_corners else -0.5
+        span = torch.sym_max(size - 1, 1) if align_corners else size
+        positions = span - (((positions - low).abs() % (2 * span)) - span).abs() + low
+    # At -2 and at size + 1, both neighbours are outside the input.
+    positions = positions.masked_fill(positions.isnan(), -2)
+    if padding == "zeros":
+        return positions.clamp(-2, size + 1)
+    return positions.clamp(0, size - 1)
+
+
+class _Neighbor(NamedTuple):
+    """For each sampled point, a pixel beside it along one axis. A pixel outside the input has no weight."""
+
+    indices: Tensor
+    weights: Tensor
+
+
+def _neighbors(positions: Tensor, size: Any, mode: str) -> list[_Neighbor]:
+    """Returns the nearest pixel, or the two between which to interpolate."""
+
+    def neighbor(pixels: Tensor, weights: Tensor | int) -> _Neighbor:
+        indices = pixels.long().clamp(0, size - 1)
+        is_inside = (pixels >= 0) & (pixels < size)
+        return _Neighbor(indices, is_inside * weights)
+
+    if mode != "bilinear":
+        return [neighbor(positions.round(), 1)]
+    below = positions.floor()
+    above = below + 1
+    below_weights = above - positions
+    above_weights = positions - below
+    return [neighbor(below, below_weights), neighbor(above, above_weights)]
 
 
 @decomposition("grid_sampler", "grid_sampler_3d", checked=True)
 def sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
-    """Opset 18 samples images only. This gathers the eight corners, or the nearest one."""
+    """Opset 18's GridSample takes images only. For a volume, this gathers the eight corners, or the nearest one."""
     if x.dim() != 5:
         return NotImplemented
-    sides = []
+    neighbors_by_axis = []
     for axis, size in enumerate(x.shape[2:]):
-        place = _source_places(grid[..., 2 - axis].flatten(1)[:, None], size, padding, align_corners)
-        low = place.round() if mode else place.floor()
-        ends = [(low, 1)] if mode else [(low, low + 1 - place), (low + 1, place - low)]
-        sides.append([(at.long().clamp(0, size - 1), ((at >= 0) & (at < size)) * share) for at, share in ends])
-    flat, corners = x.flatten(2), []
-    for (depth, a), (row, b), (column, c) in itertools.product(*sides):
-        index = (depth * x.shape[3] + row) * x.shape[4] + column
-        corners.append(flat.gather(2, index.expand(-1, x.shape[1], -1)) * (a * b * c))
+        coordinates = grid[..., 2 - axis].flatten(1)[:, None]  # The grid has them in the order (x, y, z).
+        positions = _source_positions(coordinates, size, _GRID_PADDINGS[padding], align_corners)
+        neighbors_by_axis.append(_neighbors(positions, size, _GRID_MODES[mode]))
+    voxels = x.flatten(2)
+    corners = []
+    for depth, row, column in itertools.product(*neighbors_by_axis):
+        indices = (depth.indices * x.shape[3] + row.indices) * x.shape[4] + column.indices
+        values = voxels.gather(2, indices.expand(-1, x.shape[1], -1))
+        corners.append(values * (depth.weights * row.weights * column.weights))
     return functools.reduce(torch.add, corners).view(*x.shape[:2], *grid.shape[1:4])

@@ -1,4 +1,12 @@
-"""Running sums, products and extremes."""
+"""Running sums, products and extremes.
+
+ONNX has only CumSum. The others use the Hillis-Steele scan, which needs log2(n) iterations over the whole tensor:
+iteration i combines each element with the one 2^i positions before it. For a running product:
+
+    input          [2, 3, 4, 5]
+    distance 1     [2, 6, 12, 20]
+    distance 2     [2, 6, 24, 120]
+"""
 
 from __future__ import annotations
 
@@ -12,48 +20,57 @@ from torch import Tensor
 from torchferry.capture.ir.builder import GraphBuilder
 from torchferry.capture.ir.values import Value
 from torchferry.capture.ops.registry import decomposition, translates
-from torchferry.capture.ops.repeating import halvings, repeat
+from torchferry.capture.ops.repeating import bit_length, repeat
 
 
 @translates("cumsum")
 def cumsum(op: GraphBuilder, x: Value, dim: int, **_: Any) -> Value:
-    return op.CumSum(op.cast(x), op.literal(dim % x.rank)) if x.rank else op.cast(x)
+    x = op.cast(x)
+    if x.rank == 0:
+        return x
+    return op.CumSum(x, op.literal(dim % x.rank))
 
 
 def _scan(combine: Callable[..., Sequence[Tensor]], dim: int, *state: Tensor) -> list[Tensor]:
-    """Each turn doubles how far back an element has looked. `combine` gets the earlier state, then the later."""
-    if not state[0].dim():
+    """Scans tensors of one shape along `dim`. `combine(*earlier, *later)` must be associative."""
+    if state[0].dim() == 0:
         return [x.clone() for x in state]
     length = state[0].shape[dim]
-    places = torch.arange(length, device=state[0].device)
+    positions = torch.arange(length, device=state[0].device)
 
-    def step(turn: Tensor, *later: Tensor) -> list[Tensor]:
-        back = places - 2**turn
-        combined = combine(*(x.index_select(-1, back.clamp_min(0)) for x in later), *later)
-        return [torch.where(back >= 0, new, old) for new, old in zip(combined, later)]
+    def step(iteration: Tensor, *later: Tensor) -> list[Tensor]:
+        sources = positions - 2**iteration
+        earlier = [x.index_select(-1, sources.clamp_min(0)) for x in later]
+        combined = combine(*earlier, *later)
+        return [torch.where(sources >= 0, new, old) for new, old in zip(combined, later)]
 
-    results = repeat(halvings(length - 1), step, *(x.movedim(dim, -1) for x in state))
+    results = repeat(bit_length(length - 1), step, *(x.movedim(dim, -1) for x in state))
     return [x.movedim(-1, dim).clone() for x in results]
 
 
 @decomposition("cumprod")
 def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None) -> Tensor:
-    return _scan(
-        lambda a, b: [a * b], dim, x.to(dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64))
-    )[0]
+    if dtype is None:
+        dtype = x.dtype if x.is_floating_point() or x.is_complex() else torch.int64
+    [result] = _scan(lambda a, b: [a * b], dim, x.to(dtype))
+    return result
 
 
-decomposition("logcumsumexp")(lambda x, dim: _scan(lambda a, b: [torch.logaddexp(a, b)], dim, x)[0])
+@decomposition("logcumsumexp")
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    [result] = _scan(lambda a, b: [torch.logaddexp(a, b)], dim, x)
+    return result
 
 
-def _running_extreme(wins: Callable[..., Tensor], x: Tensor, dim: int) -> tuple[Tensor, ...]:
-    """Of equal values the last counts, and NaN beats all."""
+def _running_extreme(beats: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> tuple[Tensor, ...]:
+    """Returns the values and their indices. As in PyTorch, the last of equal values wins, and NaN beats any value."""
 
-    def combine(a: Tensor, at_a: Tensor, b: Tensor, at_b: Tensor) -> list[Tensor]:
-        is_later = wins(b, a) | b.isnan()
-        return [torch.where(is_later, b, a), torch.where(is_later, at_b, at_a)]
+    def combine(earlier: Tensor, earlier_index: Tensor, later: Tensor, later_index: Tensor) -> list[Tensor]:
+        later_wins = beats(later, earlier) | later.isnan()
+        return [torch.where(later_wins, later, earlier), torch.where(later_wins, later_index, earlier_index)]
 
-    return tuple(_scan(combine, dim, x, torch.ones_like(x, dtype=torch.int64).cumsum(dim) - 1))
+    indices = torch.ones_like(x, dtype=torch.int64).cumsum(dim) - 1
+    return tuple(_scan(combine, dim, x, indices))
 
 
 decomposition("cummax")(functools.partial(_running_extreme, torch.ge))

@@ -1,4 +1,8 @@
-"""Modulated deformable convolution, under the names and signatures of the extensions that ship it."""
+"""Modulated deformable convolution, under the names and signatures of the extensions that ship it.
+
+Many detection and restoration repos carry their own CUDA build of this operator (DCNv2). Each function here takes the
+arguments of one such build, and computes the result with torchvision's `deform_conv2d`, which can be converted.
+"""
 
 from __future__ import annotations
 
@@ -7,28 +11,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.utils import _pair
 
+from torchferry.compat.torch_private import as_pair
 from torchferry.core.errors import UsageError
 
 
 def _convolve(x: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None, *window: int) -> Tensor:
-    """`window` is stride, padding and dilation, two numbers each. The groups follow from the shapes."""
+    """`window` holds the stride, padding and dilation, two numbers each. The groups follow from the shapes."""
     try:
         from torchvision.ops import deform_conv2d
     except ImportError as error:
         raise UsageError(
             "Deformable convolution needs torchvision.", hint="Install it: pip install torchvision"
         ) from error
-    return deform_conv2d(x, offset, weight, bias, window[0:2], window[2:4], window[4:6], mask)
+    stride = window[0:2]
+    padding = window[2:4]
+    dilation = window[4:6]
+    return deform_conv2d(x, offset, weight, bias, stride, padding, dilation, mask)
 
 
 def dcn_v2_forward(x: Tensor, weight: Tensor, bias: Tensor, offset: Tensor, mask: Tensor, *numbers: int) -> Tensor:
-    """The numbers are the kernel's size, the window, and the offset groups."""
+    """DCNv2's kernel. The numbers are kernel size, stride, padding and dilation (two each), then the offset groups."""
     return _convolve(x, offset, mask, weight, bias, *numbers[2:8])
 
 
-_MMCV_NUMBERS = (
+#: The parameters of mmcv's kernel that follow its tensors. Some callers pass them by name.
+_MMCV_SETTINGS = (
     "kernel_h",
     "kernel_w",
     "stride_h",
@@ -45,10 +53,12 @@ _MMCV_NUMBERS = (
 
 def modulated_deform_conv_forward(*args: Any, **kwargs: Any) -> None:
     """mmcv's kernel, and its ancestors in mmdetection and BasicSR. It writes into its seventh argument."""
-    x, weight, bias, _, offset, mask, output, _, *given = args
-    numbers = dict(zip(_MMCV_NUMBERS, given)) | kwargs
-    window = [numbers[name] for name in _MMCV_NUMBERS[2:8]]
-    output.copy_(_convolve(x, offset, mask, weight, bias if numbers["with_bias"] else None, *window))
+    x, weight, bias, _ones, offset, mask, output, _columns, *positional_settings = args
+    settings = dict(zip(_MMCV_SETTINGS, positional_settings)) | kwargs
+    window = [settings[name] for name in _MMCV_SETTINGS[2:8]]
+    if not settings["with_bias"]:
+        bias = None
+    output.copy_(_convolve(x, offset, mask, weight, bias, *window))
 
 
 def modulated_deform_conv2d(
@@ -63,7 +73,8 @@ def modulated_deform_conv2d(
     groups: int = 1,
     deform_groups: int = 1,
 ) -> Tensor:
-    return _convolve(x, offset, mask, weight, bias, *_pair(stride), *_pair(padding), *_pair(dilation))
+    """mmcv's function, for where mmcv is not installed at all."""
+    return _convolve(x, offset, mask, weight, bias, *as_pair(stride), *as_pair(padding), *as_pair(dilation))
 
 
 class ModulatedDeformConv2d(nn.Conv2d):
@@ -91,13 +102,14 @@ class ModulatedDeformConv2d(nn.Conv2d):
 
 
 class ModulatedDeformConv2dPack(ModulatedDeformConv2d):
-    """The same, with the convolution that predicts its offsets and mask."""
+    """mmcv's layer that also holds the convolution which predicts its offsets and mask."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        count = 3 * self.deform_groups * self.kernel_size[0] * self.kernel_size[1]
+        # Each tap of the kernel gets two offsets and one mask value.
+        channels = 3 * self.deform_groups * self.kernel_size[0] * self.kernel_size[1]
         self.conv_offset = nn.Conv2d(
-            self.in_channels, count, self.kernel_size, self.stride, self.padding, self.dilation
+            self.in_channels, channels, self.kernel_size, self.stride, self.padding, self.dilation
         )
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
@@ -106,7 +118,7 @@ class ModulatedDeformConv2dPack(ModulatedDeformConv2d):
         return super().forward(x, offset, torch.sigmoid(mask))
 
 
-#: By the name of the compiled function, in whatever module it is found.
+#: The built-in equivalents, by the name of the compiled function, in whatever module it is found.
 KERNELS: dict[str, Callable[..., Any]] = {
     "dcn_v2_forward": dcn_v2_forward,
     "modulated_deform_conv_forward": modulated_deform_conv_forward,
@@ -114,4 +126,4 @@ KERNELS: dict[str, Callable[..., Any]] = {
 }
 
 #: What `mmcv.ops` offers on top of its kernel.
-MMCV_OPS = {each.__name__: each for each in (modulated_deform_conv2d, ModulatedDeformConv2d, ModulatedDeformConv2dPack)}
+MMCV_OPS = {op.__name__: op for op in (modulated_deform_conv2d, ModulatedDeformConv2d, ModulatedDeformConv2dPack)}

@@ -1,4 +1,7 @@
-"""Names that libraries have moved or removed, and what they are today."""
+"""Names that libraries have moved or removed, and what they are today.
+
+`imports.py` supplies them to the user's code. To support another, add an entry to `NAMES` or `MODULES`.
+"""
 
 from __future__ import annotations
 
@@ -13,32 +16,53 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchferry.compat import torch_private
+
+#: What `inspect.getargspec` returned.
 _ArgSpec = collections.namedtuple("_ArgSpec", "args varargs keywords defaults")
 _LOAD_URL = "torch.hub:load_state_dict_from_url"
 
 
 def _rfft(x: torch.Tensor, signal_ndim: int, normalized: bool = False, onesided: bool = True) -> torch.Tensor:
+    """`torch.rfft`, which gave complex numbers as a last axis of size 2."""
     transform = torch.fft.rfftn if onesided else torch.fft.fftn
-    return torch.view_as_real(transform(x, dim=list(range(-signal_ndim, 0)), norm="ortho" if normalized else None))
+    axes = list(range(-signal_ndim, 0))
+    norm = "ortho" if normalized else None
+    return torch.view_as_real(transform(x, dim=axes, norm=norm))
 
 
 def _irfft(
     x: torch.Tensor, signal_ndim: int, normalized: bool = False, onesided: bool = True, signal_sizes: Any = None
 ) -> torch.Tensor:
-    spectrum, axes = torch.view_as_complex(x.contiguous()), list(range(-signal_ndim, 0))
+    """`torch.irfft`, the inverse of `_rfft`."""
+    spectrum = torch.view_as_complex(x.contiguous())
+    axes = list(range(-signal_ndim, 0))
     norm = "ortho" if normalized else None
     if onesided:
         return torch.fft.irfftn(spectrum, signal_sizes or None, axes, norm)
     return torch.fft.ifftn(spectrum, dim=axes, norm=norm).real
 
 
-def _old_urls() -> dict[str, str]:
+def _getargspec(function: Callable[..., Any]) -> _ArgSpec:
+    spec = inspect.getfullargspec(function)
+    return _ArgSpec(spec.args, spec.varargs, spec.varkw, spec.defaults)
+
+
+def _conv_bn_relu() -> Callable[..., Any]:
+    """MobileNet's `ConvBNReLU`, whose activation was ReLU6."""
+    layer = pkgutil.resolve_name("torchvision.ops:Conv2dNormActivation")
+    return functools.partial(layer, activation_layer=torch.nn.ReLU6)
+
+
+def _model_urls() -> dict[str, str]:
+    """torchvision's `model_urls`: where each classifier's original ImageNet weights are."""
     models = pkgutil.resolve_name("torchvision.models")
     weights = {name: models.get_model_weights(name) for name in models.list_models(models)}
-    return {name: getattr(each, "IMAGENET1K_V1", each.DEFAULT).url for name, each in weights.items()}
+    return {name: getattr(choices, "IMAGENET1K_V1", choices.DEFAULT).url for name, choices in weights.items()}
 
 
 def _value(value: Any) -> Callable[[], Any]:
+    """An entry of `NAMES` for an object that is at hand."""
     return lambda: value
 
 
@@ -47,17 +71,15 @@ _NUMPY = {
     "float_": np.float64, "Inf": np.inf, "NaN": np.nan, "infty": np.inf, "product": np.prod, "round_": np.round,
     "alltrue": np.all, "sometrue": np.any, "cumproduct": np.cumprod, "asscalar": lambda array: array.item(),
 }  # fmt: skip
-_TORCHSCRIPT = {
-    "_script": ["script", "script_method", "interface"], "_trace": ["trace", "trace_module"], "_freeze": ["freeze"],
-    "_serialization": ["load", "save"], "_async": ["fork", "wait"],
-}  # fmt: skip
+#: The modules of `torchvision.models` that had `model_urls`.
 _URL_HOLDERS = ("resnet", "vgg", "densenet", "alexnet", "squeezenet", "inception", "mobilenetv2", "shufflenetv2")
 
-#: Module, then name, then where it lives now or a function that gives it. The module itself may be gone too.
+#: `NAMES[module][name]` is the present location, as `module:name`, or a function that returns the object.
+#: The old module itself may be gone too.
 NAMES: dict[str, dict[str, str | Callable[[], Any]]] = {
     "collections": {name: f"collections.abc:{name}" for name in collections.abc.__all__},
     "fractions": {"gcd": "math:gcd"},
-    "inspect": {"getargspec": _value(lambda function: _ArgSpec(*inspect.getfullargspec(function)[:4]))},
+    "inspect": {"getargspec": _value(_getargspec)},
     "time": {"clock": "time:perf_counter"},
     "numpy": {name: _value(value) for name, value in _NUMPY.items()},
     "numpy.lib.function_base": {"interp": "numpy:interp"},
@@ -74,15 +96,15 @@ NAMES: dict[str, dict[str, str | Callable[[], Any]]] = {
         "PY3": _value(True),
         "PY37": _value(True),
     },
-    "torch.jit": {name: f"torch.jit.{home}:{name}" for home, names in _TORCHSCRIPT.items() for name in names},
+    "torch.jit": {
+        name: f"{module}:{name}" for module, names in torch_private.TORCHSCRIPT_FUNCTIONS.items() for name in names
+    },
     "torch.nn.modules.linear": {"_LinearWithBias": "torch.nn.modules.linear:NonDynamicallyQuantizableLinear"},
     "torch.onnx": {"_export": "torch.onnx:export"},
     "torchvision.models.utils": {"load_state_dict_from_url": _LOAD_URL},
     "torchvision.models.mobilenet": {
         "InvertedResidual": "torchvision.models.mobilenetv2:InvertedResidual",
-        "ConvBNReLU": lambda: functools.partial(
-            pkgutil.resolve_name("torchvision.ops:Conv2dNormActivation"), activation_layer=torch.nn.ReLU6
-        ),
+        "ConvBNReLU": _conv_bn_relu,
     },
     "torchvision.transforms": {
         "Scale": "torchvision.transforms:Resize",
@@ -90,7 +112,7 @@ NAMES: dict[str, dict[str, str | Callable[[], Any]]] = {
     },
     "timm.models.vision_transformer": {"HybridEmbed": "timm.layers:HybridEmbed"},
     **{
-        f"torchvision.models.{name}": {"model_urls": _old_urls, "load_state_dict_from_url": _LOAD_URL}
+        f"torchvision.models.{name}": {"model_urls": _model_urls, "load_state_dict_from_url": _LOAD_URL}
         for name in _URL_HOLDERS
     },
 }
@@ -107,12 +129,15 @@ MODULES = {
 
 
 def lookup(module: str, name: str) -> Any:
-    """Raises KeyError for a name that has not moved."""
-    home = NAMES[module][name]
-    return pkgutil.resolve_name(home) if isinstance(home, str) else home()
+    """The object that `module.name` used to be. Raises KeyError for a name that has not moved."""
+    entry = NAMES[module][name]
+    if isinstance(entry, str):
+        return pkgutil.resolve_name(entry)
+    return entry()
 
 
 def new_name(module: str) -> str | None:
+    """The present name of a module that was renamed, or whose package was. None for any other module."""
     for old, new in MODULES.items():
         if module == old or module.startswith(old + "."):
             return new + module.removeprefix(old)

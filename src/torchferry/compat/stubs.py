@@ -1,4 +1,12 @@
-"""Stand-ins for what is not installed. They let code import and log, and fail by name when it computes with them."""
+"""Stand-ins for packages that are not installed.
+
+Research code often imports packages that only its training needs. A stand-in lets such code be imported, and lets it
+configure and log, but it fails by name as soon as something is computed with it:
+
+    import wandb                 # a StandIn
+    wandb.init(project="x")      # another StandIn; nothing happens
+    y = wandb.something(tensor)  # UsageError: The code really uses wandb.something, and 'wandb' is not installed.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +23,10 @@ class StandIn:
     """A missing module, or anything that was taken from one."""
 
     def __init__(self, path: str, missing: str, supply: Callable[[str], Any]) -> None:
-        """`supply` gives the real thing for a dotted path, or None."""
+        """`path` is the dotted name that it stands for, and `missing` is the module that could not be imported.
+
+        `supply` returns a working replacement for a dotted name, or None.
+        """
         vars(self).update(_path=path, _missing=missing, _supply=supply, __all__=[])
 
     def __getattr__(self, name: str) -> Any:
@@ -31,17 +42,22 @@ class StandIn:
         return StandIn(self._path, self._missing, self._supply)
 
     def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
-        def absent(_: object, name: str) -> Any:
+        """Lets a class derive from a stand-in. What the class does not define itself is a stand-in again."""
+
+        def accept_anything(*args: Any, **kwargs: Any) -> None:
+            return None
+
+        def missing_attribute(instance: object, name: str) -> Any:
             return getattr(self, name)
 
-        return (
-            type("StandIn", (), {"__init__": lambda *_, **__: None, "__getattr__": absent, "__call__": self.__call__}),
-        )
+        members = {"__init__": accept_anything, "__getattr__": missing_attribute, "__call__": self.__call__}
+        return (type("StandIn", (), members),)
 
     def __getitem__(self, key: Any) -> Any:
         return self
 
-    def __or__(self, other: Any) -> Any:  # in an annotation
+    def __or__(self, other: Any) -> Any:
+        """Lets it appear in a type annotation."""
         return self
 
     __ror__ = __or__
@@ -66,12 +82,15 @@ class StandIn:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        values = [
-            part
-            for value in (*args, *(kwargs or {}).values())
-            for part in (value if isinstance(value, list | tuple) else [value])
-        ]
-        StandIn._fail(next(value for value in values if isinstance(value, cls)))
+        """Fails when a stand-in is passed to one of torch's functions, alone or in a list."""
+        operands: list[Any] = []
+        for argument in (*args, *(kwargs or {}).values()):
+            if isinstance(argument, list | tuple):
+                operands.extend(argument)
+            else:
+                operands.append(argument)
+        stand_in = next(operand for operand in operands if isinstance(operand, cls))
+        stand_in._fail()
 
     def _fail(self, *_: Any, **__: Any) -> NoReturn:
         raise UsageError(
@@ -81,6 +100,7 @@ class StandIn:
             f'that with @torchferry.replaces("{self._path}") and pass its file as --plugin.',
         )
 
+    # Each of these needs a real value, so any answer could silently change what the model computes.
     __bool__ = __int__ = __float__ = __index__ = __iter__ = __len__ = __array__ = __neg__ = __fspath__ = _fail
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = _fail
     __lt__ = __le__ = __gt__ = __ge__ = __floordiv__ = __rfloordiv__ = __matmul__ = __rmatmul__ = _fail

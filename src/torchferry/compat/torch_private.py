@@ -1,4 +1,4 @@
-"""What the recorder uses of torch's private API. Look here first when a new release of torch breaks it."""
+"""Torch's private API, as far as torchferry uses it. Look here first when a new release of torch breaks something."""
 
 from __future__ import annotations
 
@@ -7,40 +7,80 @@ import functools
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.utils import _pair
 from torch.onnx._internal.exporter import _flags
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torchferry.core.patching import patched
 
-__all__ = ["tree_leaves", "tree_map"]
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+
+# Modes
 
 no_dispatch_modes = _disable_current_modes
 no_function_modes = torch._C.DisableTorchFunction
-parse_schema = torch._C.parse_schema
-shares_memory = torch._C._is_alias_of
-SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
-functional = torch._C._nn
+
+#: The function that `Module.to` parses its arguments with, by the name under which a function mode sees it.
+PARSE_TO = "_parse_to"
 
 
 class DispatchMode(TorchDispatchMode):
+    """The base class for a dispatch mode that leaves dynamo alone."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Otherwise the first operator imports all of dynamo, which takes seconds."""
+        """With torch's own answer, the first operator imports all of dynamo, which takes seconds."""
         return False
 
 
+@contextlib.contextmanager
+def function_modes_enabled() -> Iterator[None]:
+    """Undoes an enclosing `no_function_modes` for the block."""
+    with torch._C._EnableTorchFunction():
+        yield
+
+
+@contextlib.contextmanager
+def python_functions_entered() -> Iterator[None]:
+    """Makes torch's Python functions, such as `F.interpolate`, run their bodies with the function mode still active.
+
+    Such a function normally hands the whole call to the mode, which is switched off while it runs the body. In this
+    thread `has_torch_function` answers False instead, so the body sees symbolic sizes.
+    """
+    thread = threading.get_ident()
+
+    def in_other_threads_only(original: Callable[..., bool]) -> Callable[..., bool]:
+        return lambda *args: threading.get_ident() != thread and original(*args)
+
+    with contextlib.ExitStack() as stack:
+        for module in (torch.nn.functional, torch.functional, torch._tensor, torch):
+            for name in ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"):
+                if name in vars(module):
+                    stack.enter_context(patched(module, name, in_other_threads_only(vars(module)[name])))
+        yield
+
+
+# Tensors
+
+shares_memory = torch._C._is_alias_of
+
+
 def tensor_identity(tensor: torch.Tensor) -> int:
-    """Stays the same when C++ hands the tensor back in a new Python object."""
+    """Like `id`, but it stays the same when C++ hands the tensor back in a new Python object."""
     return int(tensor._cdata)
 
 
 def storage_identity(tensor: torch.Tensor) -> int | None:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else None
+    """A number that all views of one storage share. A sparse tensor has none."""
+    if tensor.layout != torch.strided:
+        return None
+    return int(tensor.untyped_storage()._cdata)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -49,55 +89,217 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def is_held_by_torch(tensor: torch.Tensor) -> bool:
+    """Whether C++ holds a reference to the tensor, beside that of its Python object."""
     return bool(tensor._use_count() > 1)
 
 
+def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that shares the tensor's memory until either of the two is written to."""
+    return torch._lazy_clone(tensor)
+
+
+def is_copy_on_write(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has taken part in a `lazy_clone`, and has not been written to since."""
+    return bool(torch._C._is_cow_tensor(tensor))
+
+
+class SymbolicShapeTensor(torch.Tensor):
+    """A placeholder for a real tensor, with symbolic sizes. It is shown only to torch's C++ code.
+
+    That code either keeps the sizes symbolic or throws, so it cannot specialize one unnoticed.
+    The real tensor is in the attribute `behind`.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls: Any, real: torch.Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
+        self = torch.Tensor._make_wrapper_subclass(cls, sizes, strides, 0, dtype=real.dtype, device=real.device)
+        vars(self)["behind"] = real
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise AssertionError("The dispatch mode must put the real tensor back before an operator runs.")
+
+
+# Operators
+
+parse_schema = torch._C.parse_schema
+#: The compiled functions behind `torch.nn.functional`.
+functional = torch._C._nn
+pad_packed_sequence = torch._pad_packed_sequence
+#: Repeats a number, as a 2-D layer does with its `stride`. A sequence becomes a tuple.
+as_pair = _pair
+
+
+class OperatorParameter(NamedTuple):
+    """One parameter in an operator's schema."""
+
+    name: str
+    is_keyword_only: bool
+    is_written_to: bool
+    default: Any
+
+
 def name_of(operator: Any) -> str:
-    """`add` for aten's, `library::name` for any other."""
+    """The name without its overload: `add` for an aten operator, and `library::name` for any other."""
     return str(operator._schema.name).removeprefix("aten::")
 
 
+def qualified_name_of(target: Any) -> str | None:
+    """`library::name` for `torch.ops.library.name` or a `torch.library.custom_op`. None for any other object."""
+    return getattr(target, "_qualified_op_name", None) or getattr(target, "_qualname", None)
+
+
 @functools.cache
-def parameters_of(operator: Any) -> list[tuple[str, bool, bool, Any]]:
-    """The name of each, whether it is keyword-only, whether it is written to, and its default."""
-    return [
-        (arg.name, arg.kwarg_only, bool(arg.alias_info and arg.alias_info.is_write), arg.default_value)
-        for arg in operator._schema.arguments
-    ]
+def parameters_of(operator: Any) -> list[OperatorParameter]:
+    parameters = []
+    for argument in operator._schema.arguments:
+        is_written_to = bool(argument.alias_info and argument.alias_info.is_write)
+        parameters.append(OperatorParameter(argument.name, argument.kwarg_only, is_written_to, argument.default_value))
+    return parameters
 
 
 def composite_of(operator: Any) -> Callable[..., Any] | None:
-    """The operator's definition in terms of others, in C++."""
+    """The C++ kernel that defines the operator in terms of others, if it has one."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
-    exists = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
-    return functools.partial(operator._op_dk, key) if exists else None
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+        return None
+    return functools.partial(operator._op_dk, key)
 
 
 def decomposition_of(operator: Any) -> Callable[..., Any] | None:
-    """The same, in Python."""
-    if custom := torch._library.custom_ops.OPDEFS.get(operator._schema.name):
-        return custom._backend_fns.get("cpu", custom._init_fn)
-    found: Callable[..., Any] | None = importlib.import_module("torch._decomp").decomposition_table.get(operator)
-    return found
+    """The Python function that defines the operator: a `custom_op`'s own body, or else torch's decomposition."""
+    custom_op = torch._library.custom_ops.OPDEFS.get(operator._schema.name)
+    if custom_op:
+        return custom_op._backend_fns.get("cpu", custom_op._init_fn)
+    return importlib.import_module("torch._decomp").decomposition_table.get(operator)
+
+
+def set_cudnn_allow_tf32(allowed: bool) -> None:
+    torch._C._set_cudnn_allow_tf32(allowed)
+
+
+# Modules, compiled and scripted code
+
+#: The child of a `torch.compile` wrapper that is the original module. It also shows in the keys of a state dict.
+COMPILED_CHILD = "_orig_mod"
+#: The code that every `module(...)` goes through. It runs torch's hooks and `forward`.
+MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+#: The functions of `torch.jit`, by the private module that defines them.
+TORCHSCRIPT_FUNCTIONS = {
+    "torch.jit._script": ["script", "script_method", "interface"],
+    "torch.jit._trace": ["trace", "trace_module"],
+    "torch.jit._freeze": ["freeze"],
+    "torch.jit._serialization": ["load", "save"],
+    "torch.jit._async": ["fork", "wait"],
+}
+
+
+def module_call_arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and keyword arguments in a frame that runs `MODULE_CALL_CODE`."""
+    return frame.f_locals["args"], frame.f_locals["kwargs"]
+
+
+def is_dynamo_imported() -> bool:
+    """Until it is, nothing can have gone through `torch.compile`."""
+    return "torch._dynamo" in sys.modules
+
+
+def are_module_attributes(attributes: Mapping[Any, Any]) -> bool:
+    """Whether this is the `__dict__` of a module on which `Module.__init__` has run."""
+    return "_modules" in attributes
+
+
+def children_in(attributes: Mapping[Any, Any]) -> Mapping[str, Any]:
+    """The child modules in a module's `__dict__`."""
+    return attributes.get("_modules", {})
+
+
+def saved_tensors_in(attributes: Mapping[Any, Any]) -> list[tuple[str, Any]]:
+    """The parameters and persistent buffers in a module's `__dict__`, with their names."""
+    tensors = [*attributes.get("_parameters", {}).items(), *attributes.get("_buffers", {}).items()]
+    unsaved = attributes.get("_non_persistent_buffers_set", ())
+    return [(name, tensor) for name, tensor in tensors if name not in unsaved]
+
+
+# Checkpoints
+
+_TENSOR_REBUILDERS = {
+    "_rebuild_tensor",
+    "_rebuild_tensor_v2",
+    "_rebuild_tensor_v3",
+    "_rebuild_parameter",
+    "_rebuild_parameter_with_state",
+}
+
+
+def tensor_rebuilder(module: str, name: str) -> Callable[..., Any] | None:
+    """The function for a name in a pickle, if it is one with which `torch.save` describes a tensor."""
+    if module == "torch._utils" and name in _TENSOR_REBUILDERS:
+        return getattr(torch._utils, name)
+    if module == "torch._tensor" and name == "_rebuild_from_type_v2":
+        return _rebuild_as_plain_tensor
+    return None
+
+
+def _rebuild_as_plain_tensor(rebuild: Callable[..., Any], subclass: Any, args: Sequence[Any], state: Any) -> Any:
+    """Rebuilds an instance of a tensor subclass without its class and attributes, whose code must not run."""
+    return rebuild(*args)
+
+
+def copy_layer_versions(source: Any, target: Any) -> None:
+    """Gives one state dict the layers' version numbers of another, which `load_state_dict` reads."""
+    target._metadata = getattr(source, "_metadata", None)
+
+
+# The ONNX exporter
+
+#: The names under which scripts call the exporter, in `torch.onnx` and in `torch.onnx.utils`.
+ONNX_EXPORT_FUNCTIONS = ("export", "_export")
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """Sets torch's flags for an export. Libraries that see them skip their data-dependent branches."""
+    compiler: Any = torch.compiler
+    with contextlib.ExitStack() as stack:
+        if hasattr(compiler, "_session_flags"):  # newer releases keep these for each thread
+            stack.enter_context(compiler._session_flags(compiler._IS_COMPILING, compiler._IS_EXPORTING))
+        else:
+            stack.enter_context(patched(compiler, "_is_compiling_flag", True))
+            stack.enter_context(patched(compiler, "_is_exporting_flag", True))
+        stack.enter_context(patched(_flags, "_is_onnx_exporting", True))
+        yield
 
 
 @functools.cache
-def _torch_lib() -> Any:
+def _torch_lib_registry() -> Any:
     return importlib.import_module("torch.onnx._internal.exporter._registration").ONNXRegistry.from_torchlib()
 
 
 def torch_lib_function(operator: Any) -> Callable[..., Any] | None:
-    return next((meta.onnx_function for meta in _torch_lib().get_decomps(operator) if not meta.is_complex), None)
+    """torch_lib's translation of the operator to ONNX, for tensors that are not complex."""
+    for entry in _torch_lib_registry().get_decomps(operator):
+        if not entry.is_complex:
+            return entry.onnx_function
+    return None
 
 
 def torch_lib_builders() -> tuple[Any, Any]:
-    """The recorder of nodes that torch_lib's functions write to, and the class of their values."""
+    """Two classes: that which collects the nodes that torch_lib's functions make, and that of their values."""
     from torch.onnx._internal.exporter import _building, _tensors
 
     return _building.OpRecorder, _tensors.SymbolicTensor
 
 
+# NumPy's API on tensors
+
+
 def numpy_on_torch() -> Any:
+    """The module that implements NumPy's functions with torch's operators."""
     return importlib.import_module("torch._numpy")
 
 
@@ -112,61 +314,6 @@ def numpy_dtypes_on_torch() -> Any:
 
 
 def numpy_defaults() -> contextlib.AbstractContextManager[None]:
-    """`torch._numpy` would otherwise import dynamo to look them up, in the middle of a recording."""
+    """Sets NumPy's default dtypes in `torch._numpy`, which would otherwise import dynamo for them during a trace."""
     module = importlib.import_module("torch._numpy._dtypes_impl")
     return patched(module, "_default_dtypes", module.DefaultDTypes(torch.float64, torch.complex128, torch.int64))
-
-
-class SymbolicShapeTensor(torch.Tensor):
-    """A tensor with symbolic sizes, shown to C++ only. That keeps them symbolic or throws; it cannot bake one."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    @staticmethod
-    def __new__(cls: Any, real: torch.Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
-        self = torch.Tensor._make_wrapper_subclass(cls, sizes, strides, 0, dtype=real.dtype, device=real.device)
-        vars(self)["behind"] = real
-        return self
-
-    @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise AssertionError("The recorder takes the disguise off before an operator runs.")
-
-
-@contextlib.contextmanager
-def function_modes_enabled() -> Iterator[None]:
-    with torch._C._EnableTorchFunction():
-        yield
-
-
-@contextlib.contextmanager
-def exporting() -> Iterator[None]:
-    """Libraries skip their branches on data when they believe that they are being exported."""
-    compiler: Any = torch.compiler
-    with contextlib.ExitStack() as stack:
-        if hasattr(compiler, "_session_flags"):  # newer releases keep these for each thread
-            stack.enter_context(compiler._session_flags(compiler._IS_COMPILING, compiler._IS_EXPORTING))
-        else:
-            stack.enter_context(patched(compiler, "_is_compiling_flag", True))
-            stack.enter_context(patched(compiler, "_is_exporting_flag", True))
-        stack.enter_context(patched(_flags, "_is_onnx_exporting", True))
-        yield
-
-
-@contextlib.contextmanager
-def python_functions_entered() -> Iterator[None]:
-    """`F.interpolate` and its like then run on with the function mode active, and see symbolic sizes."""
-    thread = threading.get_ident()
-
-    def elsewhere_only(original: Callable[..., bool]) -> Callable[..., bool]:
-        return lambda *args: threading.get_ident() != thread and original(*args)
-
-    with contextlib.ExitStack() as stack:
-        for module in (torch.nn.functional, torch.functional, torch._tensor, torch):
-            for name in ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"):
-                if name in vars(module):
-                    stack.enter_context(patched(module, name, elsewhere_only(vars(module)[name])))
-        yield
-
-
-pad_packed_sequence = torch._pad_packed_sequence

@@ -1,4 +1,12 @@
-"""The model that is being converted, with its example: the one place from which it is called."""
+"""The model that is being converted, bound to its example input. Every later stage calls the model through it.
+
+A model takes and returns nested Python values, and may change itself as it runs. A `BoundModel` makes it look like
+the file that it will become: a function without state, from named NumPy arrays to named NumPy arrays.
+
+    bound = BoundModel(model, InputOptions(inputs=(image, 0.1)), compat)
+    bound.example             # {"x": array}; the 0.1 is a constant
+    bound.run({"x": other})   # {"output": array}
+"""
 
 from __future__ import annotations
 
@@ -12,64 +20,97 @@ import torch
 from torchferry.compat.scope import Compat
 from torchferry.core import origin
 from torchferry.core.arrays import Feed, Outputs
-from torchferry.core.errors import ConversionError, InputRejected, UsageError, describe_exception
+from torchferry.core.errors import (
+    ConversionError,
+    InputRejected,
+    MissingArgumentsError,
+    UsageError,
+    describe_exception,
+)
 from torchferry.core.interface import describe_shape
 from torchferry.core.request import InputOptions
 from torchferry.core.resource_limits import ELEMENTS
 from torchferry.sources import binding, pytree
 from torchferry.sources.call_log import CallLog
 from torchferry.sources.snapshot import Snapshot
+from torchferry.sources.wrappers import unwrapped
 
 
 class BoundModel:
-    """Every run starts from one snapshot, in eval mode, and leaves the model as the user had it."""
+    """A model with its example, the names of its inputs and outputs, and its dynamic axes. The job owns it.
+
+    Every run starts from one snapshot, in eval mode, and the snapshot is restored afterwards. The constructor runs the
+    model on the example, and raises a `UsageError` if the model rejects it.
+    """
 
     def __init__(self, model: torch.nn.Module, given: InputOptions, compat: Compat) -> None:
-        self.model, self.compat, self.diagnostics = unwrapped(model), compat, compat.diagnostics
+        self.model = unwrapped(model)
+        self.compat = compat
+        self.diagnostics = compat.diagnostics
+
+        #: The example as arguments of `forward`. Every run uses these, with other tensors in them.
         self.call = binding.bind(self.model, given.inputs)
         found = self.call.tensors()
         if not found:
             raise UsageError("The example holds no tensor, so a file would have no input.")
+        #: Where each input is in those arguments.
         self.paths = [path for path, _ in found]
         names = binding.choose_names(pytree.names(self.paths, "input"), given.input_names, "input")
-        tensors = dict(zip(names, (tensor for _, tensor in found)))
-        _check_tensors(self.model, tensors)
+        tensors = {name: tensor for name, (_, tensor) in zip(names, found)}
+        _check_weights(self.model)
+        _check_inputs(tensors)
         self._devices = [tensor.device for tensor in tensors.values()]
         #: The inputs and outputs that are bfloat16 for the model, and float32 for a file.
         self.bfloats = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16}
         self.example: Feed = {name: to_numpy(tensor) for name, tensor in tensors.items()}
         self.axes = binding.bind_axes(tensors, self.paths, given.dynamic, given.ranges)
+
+        #: Further inputs from the user, on which the file is verified.
         self.samples: list[Feed] = []
         self.add_samples(given.samples)
-        #: Inputs for which somebody else ran the model, with the outputs that they got.
+        #: Inputs on which the user's script ran the model, with the outputs that it got.
         self.observed_calls: list[tuple[Feed, Outputs]] = []
-        self.snapshot = self._as_given = Snapshot(self.model)
+
+        self._state_as_given = Snapshot(self.model)
+        #: The state from which each run starts.
+        self.snapshot = self._state_as_given
+        #: Whether any run so far has changed the model's state.
         self.changes_itself = False
         #: Makes the context in which a plain run's random numbers are the same each time.
         self.replay: Callable[[], Any] | None = None
-        #: For the file's metadata: how an image is prepared, and the names of the classes.
+
+        #: For the file's metadata: how an image is preprocessed, and the names of the classes.
         self.image: dict[str, Any] = {}
         self.labels: list[str] = []
+
         self.output_names: list[str] = []
         #: The functions that the example goes through.
         self.called = CallLog()
+        #: The model's outputs for the example.
         self.expected = self._first_run(given.output_names)
 
     def add_samples(self, samples: Sequence[Any] | None) -> None:
+        """Each sample has the form of the example, or is a dict of arrays by the file's input names."""
         if not isinstance(samples, list | tuple | None):
             raise UsageError("`samples` must be a list, of inputs in the form of the example.")
-        self.samples += [self._sample(number, sample) for number, sample in enumerate(samples or [], 1)]
+        self.samples += [self._read_sample(number, sample) for number, sample in enumerate(samples or [], 1)]
 
     def takes(self, feed: Feed) -> bool:
         """Whether a file with these axes and ranges can be fed these tensors."""
         try:
-            self._sample(0, feed)
+            self._read_sample(0, feed)
         except UsageError:
             return False
         return True
 
+    def run(self, feed: Feed) -> Outputs:
+        """Runs the model from its snapshot. Raises `InputRejected` if the model's own code fails."""
+        with self.fresh():
+            return self.evaluate(feed)
+
     @contextlib.contextmanager
     def fresh(self) -> Iterator[None]:
+        """Sets the model up for inference, and restores its snapshot after the block."""
         try:
             with contextlib.suppress(NotImplementedError):  # an exported program has one mode only
                 self.model.eval()
@@ -78,26 +119,14 @@ class BoundModel:
         finally:
             self.changes_itself |= self.snapshot.restore()
 
-    def warm_up(self) -> None:
-        """From now on, runs start from the state in which the example leaves the model."""
-        with self.fresh():
-            self.evaluate(self.example)
-            self.snapshot = Snapshot(self.model)
-        with self.fresh(), self.called.watched():
-            self.evaluate(self.example)
-
-    def close(self) -> None:
-        self._as_given.restore()
-
-    def tensors(self, feed: Feed) -> list[torch.Tensor]:
-        """A copy of each input, on the device that the example's was on."""
-        copies = [torch.tensor(array, device=device) for array, device in zip(feed.values(), self._devices)]
-        return [
-            x.bfloat16() if name in self.bfloats and x.dtype == torch.float32 else x for name, x in zip(feed, copies)
-        ]
+    def evaluate(self, feed: Feed) -> Outputs:
+        """The model's outputs on copies of the inputs. For use inside `fresh`."""
+        randomness = self.replay() if self.replay else contextlib.nullcontext()
+        with randomness:
+            return self._as_outputs(self.invoke(self.tensors(feed)))
 
     def invoke(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Calls the model on these very tensors. For use inside `fresh`."""
+        """Calls the model on these very tensors, and returns its result as it is. For use inside `fresh`."""
         arguments = self.call.with_tensors(tensors)
         try:
             return self.model(*arguments.args, **arguments.kwargs)
@@ -106,134 +135,167 @@ class BoundModel:
         except (Exception, SystemExit) as error:
             raise InputRejected(describe_exception(error)) from error
 
-    def evaluate(self, feed: Feed) -> Outputs:
-        """The model's outputs on copies of the inputs. For use inside `fresh`."""
-        with self.replay() if self.replay else contextlib.nullcontext():
-            return self._named(self.invoke(self.tensors(feed)))
+    def tensors(self, feed: Feed) -> list[torch.Tensor]:
+        """A copy of each input, on the device that the example's was on, and in bfloat16 if that was."""
+        tensors = []
+        for (name, array), device in zip(feed.items(), self._devices):
+            tensor = torch.tensor(array, device=device)
+            if name in self.bfloats and tensor.dtype == torch.float32:
+                tensor = tensor.bfloat16()
+            tensors.append(tensor)
+        return tensors
 
-    def run(self, feed: Feed) -> Outputs:
+    def warm_up(self) -> None:
+        """Makes all later runs start from the state in which the example leaves the model, with its caches filled."""
         with self.fresh():
-            return self.evaluate(feed)
+            self.evaluate(self.example)
+            self.snapshot = Snapshot(self.model)
+        with self.fresh(), self.called.watched():
+            self.evaluate(self.example)
 
-    def _named(self, result: Any) -> Outputs:
-        found = [leaf for _, leaf in pytree.results(result)]
-        if len(found) != len(self.output_names):
-            raise ConversionError(
-                (
-                    f"The model returns {len(self.output_names)} tensors for the example, and {len(found)} "
-                    "for another input."
-                ),
-                hint="A file has a fixed number of outputs. Fix the axis on which that number depends.",
-            )
-        return {name: to_numpy(leaf) for name, leaf in zip(self.output_names, found)}
+    def close(self) -> None:
+        """Leaves the model as the user had it, even after `warm_up`."""
+        self._state_as_given.restore()
 
     def _first_run(self, output_names: Sequence[str] | None) -> Outputs:
+        """Runs the example and names the outputs. If a repair can cure a failure, it tries again with that."""
         try:
             with self.fresh():
                 with self.called.watched():
                     result = self.invoke(self.tensors(self.example))
                 self._name_outputs(result, output_names)
-                return self._named(result)
+                return self._as_outputs(result)
         except InputRejected as rejection:
             cause = rejection.__cause__ or rejection
             if self.compat.repair_after(cause):
                 return self._first_run(output_names)
-            shapes = ", ".join(f"{name}: {describe_shape(t.shape)} {t.dtype}" for name, t in self.example.items())
-            hint = f"The example is {shapes}. Give one that the model accepts."
+            inputs = ", ".join(f"{name}: {_describe_array(array)}" for name, array in self.example.items())
+            hint = f"The example is {inputs}. Give one that the model accepts."
             raise UsageError(f"The model rejects the example. {rejection}", origin.of_exception(cause), hint) from cause
 
-    def _name_outputs(self, result: Any, given: Sequence[str] | None) -> None:
-        paths = [path for path, _ in pytree.results(result)]
-        if not paths:
+    def _name_outputs(self, result: Any, given_names: Sequence[str] | None) -> None:
+        outputs = pytree.results(result)
+        if not outputs:
             raise UsageError(f"The model returns no tensor, but {type(result).__name__}.")
-        for path, leaf in pytree.leaves(result):
-            if leaf is not None and not any(kept[: len(path)] == path for kept in paths):
-                place = "".join(f"[{key!r}]" for key in path)
-                self.diagnostics.warn(f"result{place} is no tensor but {type(leaf).__name__}, so it is not an output.")
-        inputs = list(self.example)
-        self.output_names = binding.choose_names(pytree.names(paths, "output", inputs), given, "output", inputs)
-        self.bfloats |= {
-            name for name, (_, x) in zip(self.output_names, pytree.results(result)) if x.dtype == torch.bfloat16
-        }
+        paths = [path for path, _ in outputs]
+        self._warn_of_dropped_results(result, paths)
+
+        input_names = list(self.example)
+        default_names = pytree.names(paths, "output", input_names)
+        self.output_names = binding.choose_names(default_names, given_names, "output", input_names)
+        for name, (_, output) in zip(self.output_names, outputs):
+            if output.dtype == torch.bfloat16:
+                self.bfloats.add(name)
         if self.bfloats:
             self.diagnostics.note("Runtimes take and return no bfloat16, so such inputs and outputs are float32.")
 
-    def _sample(self, number: int, sample: Any) -> Feed:
-        flat = (
-            isinstance(sample, Mapping)
-            and set(sample) == set(self.example)
-            and all(map(pytree.is_array, sample.values()))
-        )
-        if flat:  # keyed by the file's input names, as in a .npz
+    def _warn_of_dropped_results(self, result: Any, output_paths: Sequence[pytree.Path]) -> None:
+        for path, leaf in pytree.leaves(result):
+            holds_output = any(output_path[: len(path)] == path for output_path in output_paths)
+            if leaf is not None and not holds_output:
+                place = "".join(f"[{key!r}]" for key in path)
+                self.diagnostics.warn(f"result{place} is no tensor but {type(leaf).__name__}, so it is not an output.")
+
+    def _as_outputs(self, result: Any) -> Outputs:
+        outputs = [output for _, output in pytree.results(result)]
+        if len(outputs) != len(self.output_names):
+            raise ConversionError(
+                f"The model returns {len(self.output_names)} tensors for the example, and {len(outputs)} "
+                "for another input.",
+                hint="A file has a fixed number of outputs. Fix the axis on which that number depends.",
+            )
+        return {name: to_numpy(output) for name, output in zip(self.output_names, outputs)}
+
+    def _read_sample(self, number: int, sample: Any) -> Feed:
+        """Turns a sample into a feed, and checks that the file will take it. `number` is for messages."""
+        if self._is_feed(sample):
             feed = {name: to_numpy(sample[name]) for name in self.example}
         else:
-            try:
-                call = binding.bind(self.model, sample)
-            except UsageError as error:
-                raise UsageError(f"Sample {number}: {error.message}", hint=error.hint) from error
-            if [path for path, _ in call.tensors()] != self.paths:
-                raise UsageError(
-                    f"Sample {number} must hold the same tensors as the example: {', '.join(self.example)}."
-                )
-            fixed = dict(self.call.constants())
-            for path, value in call.constants():
-                if isinstance(value, int | float | str | None) and value != fixed.get(path, value):
-                    message = (
-                        f"Sample {number} has {path[0]}={value!r}, but the file holds the example's {fixed[path]!r}."
-                    )
-                    raise UsageError(message, hint="Only tensors become inputs of a file.")
-            feed = dict(zip(self.example, (to_numpy(tensor) for _, tensor in call.tensors())))
-        for name, tensor in feed.items():
-            like = self.example[name]
-            shape = self.axes.shape(name, like.shape, {label: label for label in self.axes.example})
-            fits = tensor.ndim == len(shape) and all(isinstance(n, str) or n == m for n, m in zip(shape, tensor.shape))
-            if not fits or tensor.dtype != like.dtype:
-                raise UsageError(
-                    f"In sample {number}, '{name}' is {describe_shape(tensor.shape)} {tensor.dtype}, but the "
-                    f"file takes {describe_shape(shape)} {like.dtype}.",
-                    hint="Samples have the example's dtypes, and differ from it only on dynamic axes.",
-                )
+            call = self._bind_sample(number, sample)
+            self._check_constants(number, call)
+            feed = {name: to_numpy(tensor) for name, (_, tensor) in zip(self.example, call.tensors())}
+        for name, array in feed.items():
+            self._check_shape_and_dtype(number, name, array)
         for label, size in self.axes.sizes(feed).items():
-            if not self.axes.bounds(label)[0] <= size <= self.axes.bounds(label)[1]:
+            low, high = self.axes.bounds(label)
+            if not low <= size <= high:
                 raise UsageError(f"Sample {number} has {label}={size}, outside the range of that axis.")
         return feed
 
+    def _is_feed(self, sample: Any) -> bool:
+        """Whether it holds arrays under the file's input names, as a .npz does."""
+        if not isinstance(sample, Mapping) or set(sample) != set(self.example):
+            return False
+        return all(map(pytree.is_array, sample.values()))
 
-def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    """Looks through DataParallel, DistributedDataParallel and torch.compile."""
-    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    compiled = dict(model.named_children()).get("_orig_mod")
-    return model if compiled is None else unwrapped(compiled)
+    def _bind_sample(self, number: int, sample: Any) -> binding.Call:
+        try:
+            call = binding.bind(self.model, sample)
+        except MissingArgumentsError as error:  # its own hint is about the example
+            raise UsageError(f"Sample {number}: {error.message}", hint="A sample has the example's form.") from error
+        except UsageError as error:
+            raise UsageError(f"Sample {number}: {error.message}", hint=error.hint) from error
+        if [path for path, _ in call.tensors()] != self.paths:
+            raise UsageError(f"Sample {number} must hold the same tensors as the example: {', '.join(self.example)}.")
+        return call
+
+    def _check_constants(self, number: int, call: binding.Call) -> None:
+        """A sample cannot change a number or a string among the arguments, as the file holds the example's."""
+        in_example = dict(self.call.constants())
+        for path, value in call.constants():
+            if isinstance(value, int | float | str | None) and value != in_example.get(path, value):
+                raise UsageError(
+                    f"Sample {number} has {path[0]}={value!r}, but the file holds the example's {in_example[path]!r}.",
+                    hint="Only tensors become inputs of a file.",
+                )
+
+    def _check_shape_and_dtype(self, number: int, name: str, array: np.ndarray) -> None:
+        example = self.example[name]
+        # A dynamic axis is given as its label, and takes any size.
+        declared = self.axes.shape(name, example.shape, {label: label for label in self.axes.example})
+        sizes_fit = all(isinstance(wanted, str) or wanted == size for wanted, size in zip(declared, array.shape))
+        if array.ndim != len(declared) or not sizes_fit or array.dtype != example.dtype:
+            raise UsageError(
+                f"In sample {number}, '{name}' is {_describe_array(array)}, but the "
+                f"file takes {describe_shape(declared)} {example.dtype}.",
+                hint="Samples have the example's dtypes, and differ from it only on dynamic axes.",
+            )
 
 
-def _check_tensors(model: torch.nn.Module, example: Mapping[str, torch.Tensor]) -> None:
+def _check_weights(model: torch.nn.Module) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise UsageError(f"The model's '{name}' has no values yet.", hint="Load its weights, or run it once.")
+
+
+def _check_inputs(example: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in example.items():
         if tensor.numel() > ELEMENTS:
             raise UsageError(f"The input '{name}' has more than {ELEMENTS:,} elements.", hint="Give a smaller example.")
         if tensor.layout != torch.strided or tensor.is_complex():
             raise ConversionError(
-                (
-                    f"The input '{name}' is a {tensor.layout} tensor of {_dtype_name(tensor)}, which a "
-                    "runtime cannot be fed."
-                ),
+                f"The input '{name}' is {_describe_tensor_type(tensor)}, which a runtime cannot be fed.",
                 hint="Wrap the model in one that takes dense float32 tensors.",
             )
 
 
-def _dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def _describe_array(array: np.ndarray) -> str:
+    return f"{describe_shape(array.shape)} {array.dtype}"
+
+
+def _describe_tensor_type(tensor: torch.Tensor) -> str:
+    return f"a {tensor.layout} tensor of {str(tensor.dtype).removeprefix('torch.')}"
 
 
 def to_numpy(value: torch.Tensor | np.ndarray) -> np.ndarray:
+    """A contiguous NumPy copy. NumPy has no bfloat16, so that becomes float32."""
     if isinstance(value, np.ndarray):
         return value.copy()
     if value.layout != torch.strided:
         raise ConversionError(
-            f"An output is a {value.layout} tensor of {_dtype_name(value)}, which a runtime cannot return.",
+            f"An output is {_describe_tensor_type(value)}, which a runtime cannot return.",
             hint="Wrap the model in one that returns dense float32 tensors.",
         )
-    return np.array((value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True), order="C")
+    if value.dtype == torch.bfloat16:
+        value = value.float()
+    return np.array(value.numpy(force=True), order="C")

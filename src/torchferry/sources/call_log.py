@@ -1,4 +1,4 @@
-"""Which functions a plain run of the model goes through."""
+"""Logs which functions a plain run of the model goes through, so that capture can rewrite some before it traces."""
 
 from __future__ import annotations
 
@@ -8,29 +8,38 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-_TRANSPARENT = frozenset({"torch", "numpy", "builtins", *sys.stdlib_module_names})
+#: The packages whose compiled functions are not custom kernels.
+_FRAMEWORKS = frozenset({"torch", "numpy", "builtins", *sys.stdlib_module_names})
 
 
 def kernel_name(function: Any) -> str | None:
-    """The name of a compiled function that is neither Python's, torch's nor NumPy's."""
-    home = getattr(function, "__module__", None)
-    if not isinstance(function, types.BuiltinFunctionType) or not home or home.partition(".")[0] in _TRANSPARENT:
+    """The dotted name of a compiled function that is neither Python's, torch's nor NumPy's. None for any other."""
+    module_name = getattr(function, "__module__", None)
+    if not isinstance(function, types.BuiltinFunctionType) or not module_name:
         return None
-    return f"{home}.{function.__name__}"
+    if module_name.partition(".")[0] in _FRAMEWORKS:
+        return None
+    return f"{module_name}.{function.__name__}"
 
 
 class CallLog:
+    """The code objects of the Python functions that ran inside `watched`."""
+
     def __init__(self) -> None:
+        # The key is the identity, as two code objects from different files can be equal.
         self._python: dict[int, types.CodeType] = {}
-        #: The functions that call a compiled kernel.
+        #: The functions that called a compiled kernel.
         self.compiled: set[types.CodeType] = set()
 
     @property
     def python(self) -> list[types.CodeType]:
+        """All the functions, in the order of their first calls."""
         return list(self._python.values())
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
+        """Logs the calls inside the block, unless a profiler written in C is active, which could not be put back."""
+
         def profile(frame: types.FrameType, event: str, function: Any) -> None:
             if event == "call":
                 self._python[id(frame.f_code)] = frame.f_code
@@ -38,7 +47,7 @@ class CallLog:
                 self.compiled.add(frame.f_code)
 
         previous = sys.getprofile()
-        if previous is not None and not callable(previous):  # a profiler written in C could not be put back
+        if previous is not None and not callable(previous):
             yield
             return
         sys.setprofile(profile)

@@ -1,4 +1,9 @@
-"""Tensors inside nested containers: finding them, naming them, and putting others in their place."""
+"""Finds the tensors inside nested containers, names them, and puts others in their place.
+
+A model takes and returns any nesting of containers, and a file has a flat list of named tensors. In
+`{"boxes": [a, b], "score": c}` the tensors have the paths `("boxes", 0)`, `("boxes", 1)` and `("score",)`, and the
+names `boxes_0`, `boxes_1` and `score`. Unlike torch's pytree, this one also opens objects of the user's own classes.
+"""
 
 from __future__ import annotations
 
@@ -19,99 +24,142 @@ from torchferry.core.errors import UsageError
 from torchferry.core.origin import is_user_code
 from torchferry.core.resource_limits import NESTING
 
+#: The keys, indices and attribute names that lead from the root to a leaf.
 Path = tuple[Any, ...]
+#: The contents of a container: each item with its key, index or attribute name.
+Items = list[tuple[Any, Any]]
+#: Returns the contents of a value, or None for a leaf.
+Opener = Callable[[Any], Items | None]
 
 
-def children(value: Any) -> list[tuple[Any, Any]] | None:
-    """The keys and items of a list, tuple, mapping or dataclass."""
+def children(value: Any) -> Items | None:
+    """The contents of a list, tuple, mapping or dataclass. None for anything else."""
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, list | tuple):
-        return list(zip(getattr(value, "_fields", None) or getattr(value, "__match_args__", range(len(value))), value))
+        # A named tuple has `_fields`, and torch's own, such as the result of `max`, have `__match_args__`.
+        keys = getattr(value, "_fields", None) or getattr(value, "__match_args__", range(len(value)))
+        return list(zip(keys, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type | torch.nn.Module):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return None
 
 
-def attributes(value: Any) -> list[tuple[Any, Any]] | None:
-    """Like `children`, but it also opens the plain objects of the user's own classes."""
-    if (found := children(value)) is not None:
-        return found
-    return list(vars(value).items()) if is_plain_object(value) else None
+def attributes(value: Any) -> Items | None:
+    """Like `children`, but it also opens plain objects."""
+    items = children(value)
+    if items is None and is_plain_object(value):
+        return list(vars(value).items())
+    return items
 
 
 def is_plain_object(value: Any) -> bool:
+    """Whether it is a namespace, a distribution, or an object of the model's own code that is no tensor or module."""
     if isinstance(value, torch.Tensor | torch.nn.Module | type) or not hasattr(value, "__dict__"):
         return False
     if isinstance(value, types.SimpleNamespace | argparse.Namespace | torch.distributions.Distribution):
         return True
-    home = type(value).__module__
-    return home != "builtins" and is_user_code(getattr(sys.modules.get(home), "__file__", None) or home)
+    module_name = type(value).__module__
+    if module_name == "builtins":  # it has no file to judge by
+        return False
+    file = getattr(sys.modules.get(module_name), "__file__", None)
+    return is_user_code(file or module_name)
 
 
-Opener = Callable[[Any], list[tuple[Any, Any]] | None]
+def is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
-def leaves(value: Any, opener: Opener = children, path: Path = (), within: Path = ()) -> Iterator[tuple[Path, Any]]:
-    items = None if id(value) in within else opener(value)
+def is_array(value: Any) -> bool:
+    """Whether it is a tensor, or a NumPy array of bools, integers or floats."""
+    return isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
+
+
+def leaves(
+    value: Any, opener: Opener = children, path: Path = (), ancestors: tuple[int, ...] = ()
+) -> Iterator[tuple[Path, Any]]:
+    """Yields each leaf with its path, depth first. A container counts as a leaf where it is inside itself."""
+    items = None if id(value) in ancestors else opener(value)
     if len(path) > NESTING:
         raise UsageError(f"The model's arguments or results are nested more than {NESTING} deep.")
     if items is None:
         yield path, value
-    for key, item in items or ():
-        yield from leaves(item, opener, (*path, key), (*within, id(value)))
-
-
-def is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
+        return
+    for key, item in items:
+        yield from leaves(item, opener, (*path, key), (*ancestors, id(value)))
 
 
 def arrays(value: Any) -> list[tuple[Path, Any]]:
-    """Every tensor or NumPy array, wherever it is."""
+    """Every tensor or NumPy array, including those in plain objects."""
     return [(path, leaf) for path, leaf in leaves(value, attributes) if is_array(leaf)]
 
 
 def results(value: Any) -> list[tuple[Path, Any]]:
-    """The outputs in what a model returned. Other objects, such as a cache, count only when there is nothing else."""
-    return [(path, leaf) for path, leaf in leaves(value) if isinstance(leaf, torch.Tensor)] or arrays(value)
+    """The outputs in what a model returned: the tensors in its containers.
+
+    NumPy arrays, and the tensors in plain objects such as a cache, count only when there is nothing else.
+    """
+    tensors = [(path, leaf) for path, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+    return tensors or arrays(value)
 
 
-def rebuilt(value: Any, change: Callable[[Any], Any], within: Path = ()) -> Any:
-    """A copy of the containers, with `change` applied to each array in the order of `arrays`."""
+def map_arrays(value: Any, function: Callable[[Any], Any], ancestors: tuple[int, ...] = ()) -> Any:
+    """Copies the containers, and applies `function` to each array, in the order of `arrays`.
+
+    A plain object that holds no array is shared with the original.
+    """
     if is_array(value):
-        return change(value)
-    if id(value) in within or (children(value) is None and not arrays(value)):
+        return function(value)
+    if id(value) in ancestors or (children(value) is None and not arrays(value)):
         return value
-    items = [(key, rebuilt(item, change, (*within, id(value)))) for key, item in attributes(value) or ()]
-    if isinstance(value, tuple):
+    ancestors = (*ancestors, id(value))
+    items = [(key, map_arrays(item, function, ancestors)) for key, item in attributes(value) or ()]
+    return _with_items(value, items)
+
+
+def _with_items(container: Any, items: Items) -> Any:
+    """A container like this one, with other contents. A mapping that cannot be written to becomes a dict."""
+    if isinstance(container, tuple):
         parts = [item for _, item in items]
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):
+        if is_named_tuple(container):
+            return type(container)(*parts)
+        return type(container)(parts)
+    if isinstance(container, Mapping) and not hasattr(container, "__setitem__"):
         return dict(items)
-    result = copy.copy(value)
+    result = copy.copy(container)
     for key, item in items:
-        if isinstance(value, Mapping | list):
+        if isinstance(container, Mapping | list):
             result[key] = item
         else:
-            object.__setattr__(result, key, item)
+            object.__setattr__(result, key, item)  # this works on a frozen dataclass too
     return result
 
 
 def names(paths: Sequence[Path], default: str, taken: Sequence[str] = ()) -> list[str]:
-    """The last key of each path, with the indices after it; more of the path where that is not unique."""
+    """Gives each path a name of its own, which is not among `taken`.
 
-    def name(path: Path, whole: bool) -> str:
-        keys = [index for index, key in enumerate(path) if isinstance(key, str)]
-        parts = path if whole else path[keys[-1] :] if keys else path
-        if not keys:
-            parts = (default, *parts) if len(paths) > 1 else (default,)
+    The name is the path's last string key with the indices after it, or the whole path where that would not be unique.
+    A path of indices alone is named after `default`: `output_0`, or just `output` if it is the only one.
+    """
+
+    def name_of(path: Path, whole: bool) -> str:
+        key_positions = [position for position, key in enumerate(path) if isinstance(key, str)]
+        if key_positions:
+            parts = path if whole else path[key_positions[-1] :]
+        elif len(paths) > 1:
+            parts = (default, *path)
+        else:
+            parts = (default,)
         return re.sub(r"[^\w.\-/]+", "_", "_".join(map(str, parts))) or default
 
-    short = [name(path, whole=False) for path in paths]
-    counts, chosen = collections.Counter(short), list(taken)
-    for path, candidate in zip(paths, short):
-        candidate = candidate if counts[candidate] == 1 else name(path, whole=True)
-        while candidate in chosen:
-            candidate += "_out" if taken else "_"
-        chosen.append(candidate)
-    return chosen[len(taken) :]
+    short_names = [name_of(path, whole=False) for path in paths]
+    counts = collections.Counter(short_names)
+    suffix = "_out" if taken else "_"
+    used = list(taken)
+    for path, name in zip(paths, short_names):
+        if counts[name] > 1:
+            name = name_of(path, whole=True)
+        while name in used:
+            name += suffix
+        used.append(name)
+    return used[len(taken) :]

@@ -1,10 +1,14 @@
-"""From an image file to an input, as the model's own pre-processing would do it, and from an output back."""
+"""Turns an image file into an input, as the model's own preprocessing would, and an output back into an image.
+
+A layout names the axes of an array by letters: `nchw` is batch, channels, height and width. Sizes are given as height
+and width, as in torchvision. PIL has them the other way round.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,181 +20,281 @@ from torchferry.core.errors import UsageError, describe_exception, suggest
 from torchferry.core.interface import Port
 from torchferry.core.request import Arguments
 
-LARGEST = 2**27  # pixels
-_GEOMETRY = ("resize", "letterbox", "crop")
-_CHOICES = {
+#: A larger image is refused, as a small file can hold one that fills the memory.
+_MAX_PIXELS = 2**27
+#: The largest size that a setting may ask for. Settings can come from a file's metadata, so they are not trusted.
+_MAX_SIDE = 2**13
+#: The bound on any other number in the settings, which keeps it finite in float32.
+_MAX_VALUE = 1e30
+#: An axis that is shorter than this is not taken for the side of an image.
+_MIN_SIDE = 8
+_LAYOUTS_BY_RANK = {4: ["nchw", "nhwc"], 3: ["chw", "hwc"], 2: ["hw"]}
+
+
+@dataclass(frozen=True)
+class _Numbers:
+    """What a numeric setting may hold."""
+
+    #: The allowed numbers of values. None for a setting that is one plain number, and no tuple.
+    lengths: tuple[int, ...] | None
+    are_whole: bool
+    lowest: float
+    highest: float
+
+    def allows(self, numbers: Sequence[Any]) -> bool:
+        if len(numbers) not in (self.lengths or (1,)):
+            return False
+        kind = int if self.are_whole else int | float
+        return all(isinstance(number, kind) and self.lowest <= number <= self.highest for number in numbers)
+
+
+_SIZE = _Numbers(lengths=(1, 2), are_whole=True, lowest=1, highest=_MAX_SIDE)
+_NUMERIC_SETTINGS = {
+    "resize": _SIZE,
+    "letterbox": _SIZE,
+    "crop": _SIZE,
+    "pad_to": _Numbers(lengths=None, are_whole=True, lowest=1, highest=_MAX_SIDE),
+    "fill": _Numbers(lengths=None, are_whole=True, lowest=0, highest=255),
+    "mean": _Numbers(lengths=(1, 3), are_whole=False, lowest=-_MAX_VALUE, highest=_MAX_VALUE),
+    "std": _Numbers(lengths=(1, 3), are_whole=False, lowest=1e-30, highest=_MAX_VALUE),
+    "value_range": _Numbers(lengths=(2,), are_whole=False, lowest=-_MAX_VALUE, highest=_MAX_VALUE),
+}
+_CHOICE_SETTINGS = {
     "interpolation": ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"),
     "layout": ("nchw", "nhwc", "chw", "hwc"),
     "dtype": ("float32", "float16", "float64", "uint8"),
 }
-#: How many numbers each may hold.
-_COUNTS = {"resize": (1, 2), "letterbox": (1, 2), "crop": (1, 2), "mean": (1, 3), "std": (1, 3), "value_range": (2,)}
+_SIZING_SETTINGS = ("resize", "letterbox", "crop")
 
 
 @dataclass(frozen=True)
 class ImagePreprocessing:
-    """In the order of the steps. Sizes are height and width; one alone is the shorter side for `resize`."""
+    """How an image becomes an input. The fields are in the order of the steps, and are stored in a file's metadata."""
 
     grey: bool = False
+    #: Height and width, or one number for the shorter side.
     resize: tuple[int, ...] = ()
+    #: The size to fit the image into, keeping its aspect ratio. One number means a square, here and in `crop`.
     letterbox: tuple[int, ...] = ()
     interpolation: str = "bilinear"
+    #: The grey level of the letterbox's borders. The default is YOLO's.
     fill: int = 114
+    #: The size of a crop from the center.
     crop: tuple[int, ...] = ()
     bgr: bool = False
+    #: What the levels 0 and 255 become, before `mean` and `std` apply. None of the three applies to an integer dtype.
     value_range: tuple[float, ...] = (0, 1)
     mean: tuple[float, ...] = (0,)
     std: tuple[float, ...] = (1,)
+    #: Each side is to be padded to a multiple of this.
     pad_to: int = 1
     layout: str = "nchw"
     dtype: str = "float32"
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any] | None) -> ImagePreprocessing:
-        """Later settings go before earlier ones. One that sizes the image replaces all earlier sizing."""
+        """Checks and merges dicts of settings, of which the later ones win.
+
+        One that resizes or letterboxes the image replaces all earlier sizing, the crop included.
+        """
         settings: dict[str, Any] = {}
-        for layer in filter(None, layers):
+        for layer in layers:
+            if not layer:
+                continue
             if layer.keys() & {"resize", "letterbox"}:
-                settings = {name: value for name, value in settings.items() if name not in _GEOMETRY}
-            settings |= {name: _checked(name, value) for name, value in layer.items()}
+                settings = {name: value for name, value in settings.items() if name not in _SIZING_SETTINGS}
+            for name, value in layer.items():
+                settings[name] = _checked_setting(name, value)
         if settings.get("resize") and settings.get("letterbox"):
             raise UsageError("An image is either resized or letterboxed.")
         return cls(**settings)
 
     def settings(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
         return {name: value for name, value in vars(self).items() if value != getattr(ImagePreprocessing, name)}
 
     def for_port(self, port: Port) -> ImagePreprocessing:
-        """With the layout, the channels and the type that a file declares."""
+        """The same preprocessing, with the layout, the channels and the dtype that a file declares for an input."""
         layout = layout_of(port["shape"], self.layout) or self.layout
-        channels = dict(zip(layout, port["shape"])).get("c", 1 if layout == "hw" else None)
-        return dataclasses.replace(
-            self, layout=layout, dtype=port["dtype"], grey=channels == 1 or (self.grey and channels != 3)
-        )
+        channels = 1 if layout == "hw" else dict(zip(layout, port["shape"])).get("c")
+        grey = channels == 1 or (self.grey and channels != 3)
+        return dataclasses.replace(self, layout=layout, dtype=port["dtype"], grey=grey)
 
     def read(self, path: Path) -> np.ndarray:
-        """Not yet padded."""
-        pixels = np.atleast_3d(np.asarray(self._sized(_opened(path, self.grey)), np.float32))
-        pixels = np.broadcast_to(pixels, (*pixels.shape[:2], 1 if self.grey else 3))[..., :: -1 if self.bgr else 1]
-        if max(len(self.mean), len(self.std)) > pixels.shape[2]:
+        """Reads an image and takes it through every step but the padding, for which there is `padded`."""
+        image = self._sized(_open_image(path, self.grey))
+        pixels = np.atleast_3d(np.asarray(image, np.float32))
+        height, width, _ = pixels.shape
+        channels = 1 if self.grey else 3
+        pixels = np.broadcast_to(pixels, (height, width, channels))
+        if self.bgr:
+            pixels = pixels[..., ::-1]
+        if max(len(self.mean), len(self.std)) > channels:
             raise UsageError("A grey image takes one mean and one deviation.")
-        if np.dtype(self.dtype).kind == "f":
-            (low, high), mean, std = self.value_range, np.array(self.mean, np.float32), np.array(self.std, np.float32)
-            if mean.max() > max(high, 1) + (high - low):
-                hint = "For a mean in grey levels, add --value-range 0:255."
-                raise UsageError(f"The mean {mean.max():g} is far outside the range {low:g} to {high:g}.", hint=hint)
-            pixels = (pixels / np.float32(255 / (high - low)) + low - mean) / std
-        else:
-            pixels = pixels.round()
-        batch = np.einsum(f"nhwc->{self.layout}", pixels[None])
-        return np.ascontiguousarray(batch, self.dtype)
+        is_float = np.dtype(self.dtype).kind == "f"
+        pixels = self._normalized(pixels) if is_float else pixels.round()
+        arranged = np.einsum(f"nhwc->{self.layout}", pixels[None])
+        return np.ascontiguousarray(arranged, self.dtype)
 
     def _sized(self, image: Image.Image) -> Image.Image:
         method = Image.Resampling[self.interpolation.upper()]
         if self.resize:
-            scaled = [self.resize[0] * side // min(image.size) for side in image.size]
-            width, height = scaled if len(self.resize) == 1 else self.resize[::-1]
+            if len(self.resize) == 1:
+                width, height = [self.resize[0] * side // min(image.size) for side in image.size]
+            else:
+                height, width = self.resize
             _check_size(width, height, "The resized image")
             image = image.resize((width, height), method)
         if self.letterbox:
-            fill = (self.fill,) * 3 if image.mode == "RGB" else self.fill
-            image = ImageOps.pad(image, (self.letterbox[-1], self.letterbox[0]), method, fill)
+            height, width = _height_and_width(self.letterbox)
+            color = (self.fill,) * 3 if image.mode == "RGB" else self.fill
+            image = ImageOps.pad(image, (width, height), method, color)
         if self.crop:
-            left, top = (round((side - kept) / 2) for side, kept in zip(image.size, (self.crop[-1], self.crop[0])))
-            image = image.crop((left, top, left + self.crop[-1], top + self.crop[0]))
+            height, width = _height_and_width(self.crop)
+            left = round((image.width - width) / 2)
+            top = round((image.height - height) / 2)
+            image = image.crop((left, top, left + width, top + height))
         return image
 
+    def _normalized(self, pixels: np.ndarray) -> np.ndarray:
+        low, high = self.value_range
+        mean = np.array(self.mean, np.float32)
+        std = np.array(self.std, np.float32)
+        if mean.max() > max(high, 1) + (high - low):
+            hint = "For a mean in grey levels, add --value-range 0:255."
+            raise UsageError(f"The mean {mean.max():g} is far outside the range {low:g} to {high:g}.", hint=hint)
+        return (pixels / np.float32(255 / (high - low)) + low - mean) / std
+
     def sides(self, array: np.ndarray) -> tuple[int, int]:
+        """The height and width of an array in this layout."""
         return array.shape[self.layout.index("h")], array.shape[self.layout.index("w")]
 
     def padded(self, array: np.ndarray, height: int, width: int) -> np.ndarray:
-        """At the bottom and the right, with the last pixel repeated."""
+        """Pads an array to these sides, at the bottom and the right, by repeating the last pixel."""
         wanted = {"h": height, "w": width}
-        return np.pad(array, [(0, wanted.get(axis, n) - n) for axis, n in zip(self.layout, array.shape)], "edge")
+        pads = [(0, wanted.get(axis, size) - size) for axis, size in zip(self.layout, array.shape)]
+        return np.pad(array, pads, "edge")
 
     def picture(self, array: np.ndarray) -> Image.Image | None:
-        """The first image in an output, with this preparation undone. None if it is not like an image."""
-        if (layout := layout_of(array.shape, self.layout)) is None or not array.size:
+        """The first image in an output, with the normalization undone. None if it is not shaped like an image."""
+        layout = layout_of(array.shape, self.layout)
+        if layout is None or not array.size:
             return None
-        first = array[0] if "n" in layout else array
-        pixels = np.atleast_3d(first.transpose(1, 2, 0) if layout.endswith("chw") else first)
+        pixels = array[0] if "n" in layout else array
+        if layout.endswith("chw"):
+            pixels = pixels.transpose(1, 2, 0)
+        pixels = self._as_levels(np.atleast_3d(pixels))
+        channels = pixels.shape[2]
+        if channels == 1:
+            return Image.fromarray(pixels[..., 0])
+        rgba_order = [2, 1, 0, 3] if self.bgr else [0, 1, 2, 3]
+        return Image.fromarray(pixels[..., rgba_order[:channels]])
+
+    def _as_levels(self, pixels: np.ndarray) -> np.ndarray:
+        """Turns an array in the layout `hwc` into levels from 0 to 255."""
         if pixels.dtype.kind == "f":
             low, high = self.value_range
-            if pixels.shape[2] == 3 or self.grey:
+            if pixels.shape[2] == 3 or self.grey:  # otherwise it is not of the input's kind, but a mask or the like
                 pixels = pixels * self.std + self.mean
             pixels = np.nan_to_num((pixels - low) / (high - low) * 255)
-        pixels = np.clip(np.round(pixels * (255 if pixels.dtype == bool else 1)), 0, 255).astype(np.uint8)
-        if pixels.shape[2] == 1:
-            return Image.fromarray(pixels[..., 0])
-        return Image.fromarray(pixels[..., ([2, 1, 0, 3] if self.bgr else [0, 1, 2, 3])[: pixels.shape[2]]])
+        elif pixels.dtype == bool:
+            pixels = pixels * 255
+        return np.clip(np.round(pixels), 0, 255).astype(np.uint8)
 
 
-def layout_of(shape: Any, preferred: str) -> str | None:
-    """Under which a tensor of this shape is an image: it has one, three or four channels, and sides of 8 or more."""
-    layouts = {4: ["nchw", "nhwc"], 3: ["chw", "hwc"], 2: ["hw"]}.get(len(shape), [])
-    for layout in sorted(layouts, key=lambda each: each[-1] != preferred[-1]):
+def layout_of(shape: Sequence[Any], preferred: str) -> str | None:
+    """The layout under which a shape is that of an image, or None. It may have dynamic sides.
+
+    An image has one, three or four channels, and sides that are not too short. If the channels could be either first
+    or last, they are where `preferred` has them.
+    """
+    layouts = _LAYOUTS_BY_RANK.get(len(shape), [])
+    for layout in sorted(layouts, key=lambda layout: layout[-1] != preferred[-1]):
         sizes = dict(zip(layout, shape))
-        if sizes.get("c", 1) in (1, 3, 4) and all(
-            not isinstance(sizes[side], int) or sizes[side] >= 8 for side in "hw"
-        ):
+        has_short_side = any(isinstance(sizes[side], int) and sizes[side] < _MIN_SIDE for side in "hw")
+        if sizes.get("c", 1) in (1, 3, 4) and not has_short_side:
             return layout
     return None
 
 
-def _checked(name: str, value: Any) -> Any:
-    names = [field.name for field in dataclasses.fields(ImagePreprocessing)]
-    if name not in names:
-        raise UsageError(f"There is no image setting '{name}'.", hint=suggest(str(name), names))
-    if name in _CHOICES and value not in _CHOICES[name]:
-        raise UsageError(f"An image's {name} cannot be {value!r}.", hint=f"Choose from: {', '.join(_CHOICES[name])}.")
-    if name in _CHOICES or name in ("grey", "bgr"):
-        return value
+def _height_and_width(size: tuple[int, ...]) -> tuple[int, int]:
+    """A single number is the side of a square."""
+    return size[0], size[-1]
+
+
+def _checked_setting(name: str, value: Any) -> Any:
+    """Returns the value in the form that its field has, or raises if the setting cannot have it."""
+    known = [field.name for field in dataclasses.fields(ImagePreprocessing)]
+    if name not in known:
+        raise UsageError(f"There is no image setting '{name}'.", hint=suggest(str(name), known))
+    if name in _NUMERIC_SETTINGS:
+        return _checked_numbers(name, value)
+    if name in _CHOICE_SETTINGS and value not in _CHOICE_SETTINGS[name]:
+        hint = f"Choose from: {', '.join(_CHOICE_SETTINGS[name])}."
+        raise UsageError(f"An image's {name} cannot be {value!r}.", hint=hint)
+    return value
+
+
+def _checked_numbers(name: str, value: Any) -> Any:
+    allowed = _NUMERIC_SETTINGS[name]
     numbers = tuple(value) if isinstance(value, list | tuple) else (value,)
-    is_whole = name in (*_GEOMETRY, "pad_to", "fill")
-    lowest, highest = {"fill": (0, 255), "std": (1e-30, 1e30)}.get(name, (1, 2**13) if is_whole else (-1e30, 1e30))
-    is_valid = all(isinstance(n, int if is_whole else int | float) and lowest <= n <= highest for n in numbers)
-    if (
-        not is_valid
-        or len(numbers) not in _COUNTS.get(name, (1,))
-        or (name == "value_range" and numbers[0] >= numbers[1])
-    ):
+    if not allowed.allows(numbers) or (name == "value_range" and numbers[0] >= numbers[1]):
         raise UsageError(f"An image's {name} cannot be {value!r}.")
-    return numbers if name in _COUNTS else numbers[0]
+    if allowed.lengths is None:
+        return numbers[0]
+    return numbers
 
 
-def _check_size(width: int, height: int, bound_model: str) -> None:
-    if width * height > LARGEST:
-        raise UsageError(f"{bound_model} is {width} by {height} pixels, and at most {LARGEST} pixels are read.")
+def _check_size(width: int, height: int, description: str) -> None:
+    if width * height > _MAX_PIXELS:
+        raise UsageError(f"{description} is {width} by {height} pixels, and at most {_MAX_PIXELS} pixels are read.")
 
 
-def _opened(path: Path, grey: bool) -> Image.Image:
-    """Upright, with values from 0 to 255. Transparency is dropped, as `convert("RGB")` in a data loader does."""
+def _open_image(path: Path, grey: bool) -> Image.Image:
+    """Opens an image upright, with levels from 0 to 255. It drops transparency, as a loader's `convert("RGB")` does."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            _check_size(*image.size, str(path))
+            _check_size(image.width, image.height, str(path))
             upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith(("I", "F")):  # 16 bits of grey, or floats up to 1, which `convert` would clip
-                return Image.fromarray(np.asarray(upright, np.float32) / (257 if "I" in upright.mode else 1 / 255))
+            # `convert` would clip these two kinds, so they are scaled instead.
+            if upright.mode.startswith("I"):  # 16 bits of grey
+                return _scaled_to_levels(upright, white=65535)
+            if upright.mode.startswith("F"):  # floats up to 1
+                return _scaled_to_levels(upright, white=1)
             return upright.convert("L" if grey else "RGB")
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise UsageError(f"Cannot read the image {path}. {describe_exception(error)}") from error
 
 
+def _scaled_to_levels(image: Image.Image, white: int) -> Image.Image:
+    return Image.fromarray(np.asarray(image, np.float32) / (white / 255))
+
+
 def is_image(value: Any) -> bool:
+    """Whether an input is to be read as an image, as any path is that does not end in .npy."""
     return isinstance(value, Path) and value.suffix.lower() != ".npy"
 
 
 def read_files(inputs: Any, read: Callable[[Any, Path], Any]) -> Any:
-    """Inputs of any form, with the paths among them read. `read` gets an image's name or position, and its path."""
+    """Replaces the paths among the inputs with arrays. The inputs are one value, a tuple, a dict or `Arguments`.
 
-    def one(key: Any, value: Any) -> Any:
-        return read(key, value) if is_image(value) else read_array(value) if isinstance(value, Path) else value
+    `read` reads an image. It gets the input's name or position, and the path.
+    """
+
+    def read_one(key: Any, value: Any) -> Any:
+        if is_image(value):
+            return read(key, value)
+        if isinstance(value, Path):
+            return read_array(value)
+        return value
 
     if isinstance(inputs, Arguments):
-        return Arguments(read_files(inputs.args, read), read_files(inputs.kwargs, read))
+        return Arguments(args=read_files(inputs.args, read), kwargs=read_files(inputs.kwargs, read))
     if type(inputs) is dict:
-        return {name: one(name, value) for name, value in inputs.items()}
-    return tuple(map(one, range(len(inputs)), inputs)) if type(inputs) is tuple else one(0, inputs)
+        return {name: read_one(name, value) for name, value in inputs.items()}
+    if type(inputs) is tuple:
+        return tuple(read_one(position, value) for position, value in enumerate(inputs))
+    return read_one(0, inputs)
 
 
 def read_array(path: Path) -> np.ndarray:

@@ -1,131 +1,206 @@
-"""Models by name, from torchvision, timm and Hugging Face. Each brings an example input."""
+"""Builds models by name from torchvision, timm and Hugging Face, and asks those libraries how to feed them."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 
 from torchferry.core.errors import UsageError, suggest
 
-Built = tuple[torch.nn.Module, Any]
+#: The side of an example image where the library names none. It is the usual one for ImageNet.
+_DEFAULT_IMAGE_SIDE = 224
+#: The numbers of tokens in a text model's example. They differ, so that the two lengths cannot be confused.
+_EXAMPLE_TOKENS = 16
+_EXAMPLE_DECODER_TOKENS = 8
+#: From this side on, the image processor of ConvNeXt and ResNet resizes to a square, and does not crop.
+_UNCROPPED_SIDE = 384
 
 
-def _library(name: str) -> ModuleType:
+class BuiltModel(NamedTuple):
+    """A module, with the example input that came with it, or None."""
+
+    model: torch.nn.Module
+    example: Any = None
+
+
+class PreprocessingAndLabels(NamedTuple):
+    """What a library knows about an image model. Either part may be empty."""
+
+    #: Settings for `ImagePreprocessing`.
+    image: dict[str, Any]
+    #: The names of the classes.
+    labels: list[str]
+
+
+def _import_library(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
         raise UsageError(f"This model needs the package {name}.", hint=f"Install it: pip install {name}") from error
 
 
-def _torchvision(name: str, pretrained: bool, args: dict[str, Any]) -> Built:
-    models = _library("torchvision").models
+def _build_torchvision(name: str, pretrained: bool, args: dict[str, Any]) -> BuiltModel:
+    models = _import_library("torchvision").models
     if name not in models.list_models():
         raise UsageError(f"torchvision has no model '{name}'.", hint=suggest(name, models.list_models()))
-    weights, detects = models.get_model_weights(name).DEFAULT, name in models.list_models(models.detection)
-    has_backbone = detects or name in models.list_models(models.segmentation)
-    defaults = {"weights": weights if pretrained else None} | ({"weights_backbone": None} if has_backbone else {})
-    size = getattr(weights.transforms(), "crop_size", [224])[0]
-    image = torch.rand(1, 3, size, size)
-    return models.get_model(name, **defaults | args), (list(image) if detects else image,)
+    weights = models.get_model_weights(name).DEFAULT
+    is_detector = name in models.list_models(models.detection)
+    defaults = {"weights": weights if pretrained else None}
+    if is_detector or name in models.list_models(models.segmentation):
+        defaults["weights_backbone"] = None  # these would download a pretrained backbone of their own accord
+    side = getattr(weights.transforms(), "crop_size", [_DEFAULT_IMAGE_SIDE])[0]
+    images = torch.rand(1, 3, side, side)
+    model = models.get_model(name, **(defaults | args))
+    if is_detector:  # a detector takes a list of images, not a batch
+        return BuiltModel(model, (list(images),))
+    return BuiltModel(model, (images,))
 
 
-def _timm(name: str, pretrained: bool, args: dict[str, Any]) -> Built:
-    timm = _library("timm")
+def _build_timm(name: str, pretrained: bool, args: dict[str, Any]) -> BuiltModel:
+    timm = _import_library("timm")
+    # A name with a colon, such as hf-hub:owner/repo, is not in timm's own list.
     if ":" not in name and not timm.is_model(name):
         raise UsageError(f"timm has no model '{name}'.", hint=suggest(name, timm.list_models()))
     model = timm.create_model(name, pretrained=pretrained, **args)
     channels, *size = model.pretrained_cfg["input_size"]
-    chosen = args.get("img_size", size)
-    return model, (
-        torch.rand(1, args.get("in_chans", channels), *([chosen] * 2 if isinstance(chosen, int) else chosen)),
-    )
+    images = _random_images(args.get("in_chans", channels), args.get("img_size", size))
+    return BuiltModel(model, (images,))
 
 
-def _hugging_face(name: str, pretrained: bool, args: dict[str, Any]) -> Built:
-    transformers = _library("transformers")
-    config, rest = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **args)
+def _build_hugging_face(name: str, pretrained: bool, args: dict[str, Any]) -> BuiltModel:
+    transformers = _import_library("transformers")
+    config, other_args = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **args)
     if "use_cache" not in args:
         config.use_cache = False
-    saved_as = getattr(transformers, (config.architectures or [""])[0], None)
+    # The class that the model was saved from has its head, which `AutoModel` leaves out.
+    architectures = config.architectures or [""]
+    saved_class = getattr(transformers, architectures[0], None)
     if pretrained:
-        model = (saved_as or transformers.AutoModel).from_pretrained(
-            name, config=config, **{"dtype": torch.float32} | rest
-        )
+        model_class = saved_class or transformers.AutoModel
+        options = {"dtype": torch.float32} | other_args
+        model = model_class.from_pretrained(name, config=config, **options)
+    elif saved_class:
+        model = saved_class(config)
     else:
-        model = saved_as(config) if saved_as else transformers.AutoModel.from_config(config)
-    if model.main_input_name == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        shape = [size] * 2 if isinstance(size, int) else size
-        return model, {"pixel_values": torch.rand(1, getattr(config, "num_channels", 3), *shape)}
-    if model.main_input_name != "input_ids":
-        return model, None
-    ids = torch.randint(config.vocab_size, (1, 16))
-    decoder = {"decoder_input_ids": ids[:, :8]} if getattr(config, "is_encoder_decoder", False) else {}
-    return model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | decoder
+        model = transformers.AutoModel.from_config(config)
+    return BuiltModel(model, _hugging_face_example(model.main_input_name, config))
 
 
-HUBS: dict[str, Callable[[str, bool, dict[str, Any]], Built]] = {
-    "torchvision": _torchvision,
-    "timm": _timm,
-    "hf": _hugging_face,
+def _hugging_face_example(main_input: str, config: Any) -> dict[str, torch.Tensor] | None:
+    """An example for a model of images or of text. There is none for any other kind."""
+    if main_input == "pixel_values":
+        size = getattr(config, "image_size", _DEFAULT_IMAGE_SIDE)
+        return {"pixel_values": _random_images(getattr(config, "num_channels", 3), size)}
+    if main_input != "input_ids":
+        return None
+    token_ids = torch.randint(config.vocab_size, (1, _EXAMPLE_TOKENS))
+    example = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
+    if getattr(config, "is_encoder_decoder", False):
+        example["decoder_input_ids"] = token_ids[:, :_EXAMPLE_DECODER_TOKENS]
+    return example
+
+
+def _random_images(channels: int, size: int | Sequence[int]) -> torch.Tensor:
+    """A batch of one image. A single number is the side of a square."""
+    if isinstance(size, int):
+        return torch.rand(1, channels, size, size)
+    return torch.rand(1, channels, *size)
+
+
+#: The builder for each prefix of a MODEL. It takes the name, whether to load pretrained weights, and the arguments.
+HUBS: dict[str, Callable[[str, bool, dict[str, Any]], BuiltModel]] = {
+    "torchvision": _build_torchvision,
+    "timm": _build_timm,
+    "hf": _build_hugging_face,
 }
 
 
-def preprocessing_and_labels(model: torch.nn.Module, source: Any) -> tuple[dict[str, Any], list[str]]:
-    """How a model's own library prepares an image for it, and what its classes are called."""
-    hub, _, name = source.partition(":") if isinstance(source, str) else ("", "", "")
+def preprocessing_and_labels(model: torch.nn.Module, source: Any) -> PreprocessingAndLabels:
+    """How a model's own library preprocesses an image for it, and what its classes are called.
+
+    `source` is what the user gave as MODEL. A timm model is recognized however it was built.
+    """
+    spec = source if isinstance(source, str) else ""
+    hub, _, name = spec.partition(":")
     if hub == "torchvision":
-        return _torchvision_habits(name)
+        return _describe_torchvision(name)
     if isinstance(getattr(model, "pretrained_cfg", None), dict):
-        return _timm_habits(model)
+        return _describe_timm(model)
     if hub == "hf" and model.main_input_name == "pixel_values":
-        return _hugging_face_habits(model)
-    return {}, []
+        return _describe_hugging_face(model)
+    return PreprocessingAndLabels({}, [])
 
 
-def _torchvision_habits(name: str) -> tuple[dict[str, Any], list[str]]:
-    weights = _library("torchvision").models.get_model_weights(name).DEFAULT
+def _describe_torchvision(name: str) -> PreprocessingAndLabels:
+    weights = _import_library("torchvision").models.get_model_weights(name).DEFAULT
     preset = vars(weights.transforms())
-    names = {"resize_size": "resize", "crop_size": "crop", "mean": "mean", "std": "std"}
-    settings = {ours: preset[theirs] for theirs, ours in names.items() if preset.get(theirs)}
-    method = {"interpolation": preset["interpolation"].value} if "interpolation" in preset else {}
-    return settings | method, weights.meta.get("categories", [])
+    our_names = {"resize_size": "resize", "crop_size": "crop", "mean": "mean", "std": "std"}
+    settings = {ours: preset[theirs] for theirs, ours in our_names.items() if preset.get(theirs)}
+    if "interpolation" in preset:
+        settings["interpolation"] = preset["interpolation"].value
+    return PreprocessingAndLabels(settings, weights.meta.get("categories", []))
 
 
-def _timm_habits(model: torch.nn.Module) -> tuple[dict[str, Any], list[str]]:
-    data = importlib.import_module("timm.data")
-    config = data.resolve_model_data_config(model)
-    channels, *size = config["input_size"]
-    size = list(getattr(getattr(model, "patch_embed", None), "img_size", None) or size)
-    larger = [int(side / config["crop_pct"]) for side in size]
-    by_shorter_side = size[0] == size[1] and config["crop_mode"] != "squash"
+def _describe_timm(model: torch.nn.Module) -> PreprocessingAndLabels:
+    timm_data = importlib.import_module("timm.data")
+    config = timm_data.resolve_model_data_config(model)
+    channels, *configured_size = config["input_size"]
+    # A vision transformer may have been built for another size than its configuration says.
+    built_size = getattr(getattr(model, "patch_embed", None), "img_size", None)
+    crop = list(built_size or configured_size)
+    resize = [int(side / config["crop_pct"]) for side in crop]
+    keeps_aspect_ratio = crop[0] == crop[1] and config["crop_mode"] != "squash"
+
     settings = {name: config[name] for name in ("mean", "std", "interpolation")}
-    settings |= {"resize": larger[0] if by_shorter_side else larger, "crop": size, "grey": channels == 1}
-    subset = data.infer_imagenet_subset(model)
-    names = data.ImageNetInfo(subset).label_descriptions() if subset else model.pretrained_cfg.get("label_names", [])
-    return settings, list(names)
+    settings["resize"] = resize[0] if keeps_aspect_ratio else resize
+    settings["crop"] = crop
+    settings["grey"] = channels == 1
+
+    subset = timm_data.infer_imagenet_subset(model)
+    if subset:
+        labels = timm_data.ImageNetInfo(subset).label_descriptions()
+    else:
+        labels = model.pretrained_cfg.get("label_names", [])
+    return PreprocessingAndLabels(settings, list(labels))
 
 
-def _hugging_face_habits(model: torch.nn.Module) -> tuple[dict[str, Any], list[str]]:
+def _describe_hugging_face(model: torch.nn.Module) -> PreprocessingAndLabels:
     labels = [str(label) for _, label in sorted((model.config.id2label or {}).items())]
     try:
-        own = _library("transformers").AutoImageProcessor.from_pretrained(model.name_or_path).to_dict()
+        processor = _import_library("transformers").AutoImageProcessor.from_pretrained(model.name_or_path).to_dict()
     except (OSError, ValueError, ImportError):
-        return {}, labels
+        return PreprocessingAndLabels({}, labels)
+    return PreprocessingAndLabels(_image_processor_settings(processor), labels)
 
-    def sides(size: dict[str, int]) -> Any:
+
+def _image_processor_settings(processor: dict[str, Any]) -> dict[str, Any]:
+    """Translates the configuration of a Hugging Face image processor."""
+
+    def sides(size: dict[str, int]) -> int | list[int]:
         return size.get("shortest_edge") or [size["height"], size["width"]]
 
-    settings: dict[str, Any] = {"interpolation": Image.Resampling(own.get("resample", 2)).name.lower()}
-    settings |= {"value_range": [0, 255 * own.get("rescale_factor", 1) if own.get("do_rescale") else 255]}
-    settings |= {"mean": own["image_mean"], "std": own["image_std"]} if own.get("do_normalize") else {}
-    settings |= {"resize": sides(own["size"])} if own.get("do_resize") else {}
-    settings |= {"crop": sides(own["crop_size"])} if own.get("do_center_crop") else {}
-    if own.get("crop_pct") and isinstance(side := settings.get("resize"), int):  # as ConvNeXt and ResNet have it
-        settings |= {"resize": int(side / own["crop_pct"]), "crop": side} if side < 384 else {"resize": [side, side]}
-    return settings, labels
+    resampling = Image.Resampling(processor.get("resample", Image.Resampling.BILINEAR))
+    settings: dict[str, Any] = {"interpolation": resampling.name.lower(), "value_range": [0, 255]}
+    if processor.get("do_rescale"):
+        settings["value_range"] = [0, 255 * processor.get("rescale_factor", 1)]
+    if processor.get("do_normalize"):
+        settings["mean"] = processor["image_mean"]
+        settings["std"] = processor["image_std"]
+    if processor.get("do_resize"):
+        settings["resize"] = sides(processor["size"])
+    if processor.get("do_center_crop"):
+        settings["crop"] = sides(processor["crop_size"])
+
+    side = settings.get("resize")
+    if processor.get("crop_pct") and isinstance(side, int):  # as ConvNeXt and ResNet have it
+        if side < _UNCROPPED_SIDE:
+            settings["resize"] = int(side / processor["crop_pct"])
+            settings["crop"] = side
+        else:
+            settings["resize"] = [side, side]
+    return settings

@@ -1,4 +1,12 @@
-"""Turns a MODEL into a module."""
+"""Turns what the user gave as MODEL into a module with its weights. `open_model` is the entry point.
+
+A MODEL is a module, a class or a function, or a string in one of these forms:
+
+    models/net.py:Net       a class, function or instance in a file
+    package.module:Net      the same in an importable module
+    torchvision:resnet18    a model of a hub (also timm: and hf:)
+    model.pt, model.pt2     a pickled module, a TorchScript program or an exported program
+"""
 
 from __future__ import annotations
 
@@ -8,217 +16,330 @@ import inspect
 import os
 import reprlib
 import runpy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import Parameter
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 
 from torchferry.compat import moved_names
 from torchferry.compat.scope import Compat
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.core.errors import UsageError, list_briefly, suggest
+from torchferry.core.errors import MissingArgumentsError, UsageError, list_briefly, suggest
 from torchferry.core.request import Arguments, FilePath, ModelOptions
-from torchferry.sources.bound_model import unwrapped
+from torchferry.sources import signatures
 from torchferry.sources.models import checkpoints, import_roots, pickles
-from torchferry.sources.models.hubs import HUBS, Built, preprocessing_and_labels
+from torchferry.sources.models.hubs import HUBS, BuiltModel, preprocessing_and_labels
 from torchferry.sources.models.processing import Processed
 from torchferry.sources.snapshot import Snapshot
+from torchferry.sources.wrappers import unwrapped
 
-_FORMS = (
+_MODEL_FORMS = (
     "A MODEL is FILE.py:Name, package.module:Name, torchvision:NAME, timm:NAME, hf:REPO, or a .pt, .pt2 or .onnx file."
 )
+#: The files of other frameworks that people try as MODEL.
+_FOREIGN_SUFFIXES = (".tflite", ".h5", ".keras", ".engine")
 
 
 @dataclass
 class LoadedModel:
-    """A module with its weights, and what it brings: an example, its way with images, the names of its classes."""
+    """A module with its weights, and what came with it."""
 
     model: torch.nn.Module
+    #: An example input, or None.
     example: Any
+    #: How its library preprocesses an image, as settings for `ImagePreprocessing`.
     image: dict[str, Any]
+    #: The names of its classes.
     labels: list[str]
+
+
+class _ModelSpec(NamedTuple):
+    """The two halves of a MODEL string. Both are empty for a MODEL that is a Python object."""
+
+    #: A hub, a file or a dotted module name.
+    location: str
+    #: What follows the colon. It is empty if there is none.
+    name: str
+
+    @property
+    def is_python_file(self) -> bool:
+        return self.location.lower().endswith(".py")
 
 
 @contextlib.contextmanager
 def open_model(source: ModelOptions, compat: Compat) -> Iterator[LoadedModel]:
-    """Its code is importable inside the block."""
-    if source.weights is None and (source.load_with or source.weights_key):
-        raise UsageError("--load-with and --weights-key need --weights.")
-    if not isinstance(source.weights, str | os.PathLike | None):
-        raise UsageError("`weights` must be the path of a file.", hint="Load a state dict into the module yourself.")
-    if source.weights is not None:
-        pickles.check_file(Path(source.weights))
+    """Builds the model and loads its weights. Its repo stays importable inside the block."""
+    _check_weights_options(source)
     with contextlib.ExitStack() as stack:
         stack.enter_context(import_roots.importable(import_folders(source)))
         with compat.loading():
             load_plugins(source.plugins, compat)
             model, example = _build(source, compat.diagnostics)
             if source.weights is not None and model is source.model:
-                stack.callback(Snapshot(model).restore)
+                stack.callback(Snapshot(model).restore)  # the caller's own module gets its weights back
             load_weights(model, source, compat.diagnostics)
-            pre, post = (_function(each, stack) for each in (source.pre, source.post))
+            pre = _processing_function(source.pre, stack)
+            post = _processing_function(source.post, stack)
             image, labels = preprocessing_and_labels(model, source.model)
-            labels = labels if labels and _has_own_classes(source) else []
-        example = getattr(model, "example_input_array", None) if example is None else example
-        model = Processed(unwrapped(model), pre, post) if pre or post else model
-        yield LoadedModel(model, None if pre else example, {} if pre else image, labels)
+            if labels and not _has_original_classes(source):
+                labels = []
+        if example is None:
+            example = getattr(model, "example_input_array", None)  # Lightning's convention
+        if pre or post:
+            model = Processed(unwrapped(model), pre, post)
+        if pre:  # the example and the image settings are for the model's input, not for that of `pre`
+            example = None
+            image = {}
+        yield LoadedModel(model, example, image, labels or [])
 
 
-def _has_own_classes(source: ModelOptions) -> bool:
-    """A library's names for the classes go with its weights."""
-    return source.weights is None and source.post is None and _arguments(source).get("pretrained", True)
+def _check_weights_options(source: ModelOptions) -> None:
+    """Fails early, before a model that may be slow to build."""
+    if source.weights is None:
+        if source.load_with or source.weights_key:
+            raise UsageError("--load-with and --weights-key need --weights.")
+        return
+    if not isinstance(source.weights, str | os.PathLike):
+        raise UsageError("`weights` must be the path of a file.", hint="Load a state dict into the module yourself.")
+    pickles.check_file(Path(source.weights))
+
+
+def _has_original_classes(source: ModelOptions) -> bool:
+    """A library's names for the classes hold only for its own weights, and for outputs that are not post-processed."""
+    if source.weights is not None or source.post is not None:
+        return False
+    return bool(_constructor_arguments(source).get("pretrained", True))
 
 
 def load_weights(model: torch.nn.Module, source: ModelOptions, diagnostics: Diagnostics) -> None:
-    if source.weights is not None and source.load_with:
-        checkpoints.load_with(model, Path(source.weights), source.load_with, diagnostics)
-    elif source.weights is not None:
-        checkpoints.load_weights(model, Path(source.weights), diagnostics, source.weights_key, source.trust_pickle)
+    """Loads the checkpoint that the options name, if they name one."""
+    if source.weights is None:
+        return
+    path = Path(source.weights)
+    if source.load_with:
+        checkpoints.load_with(model, path, source.load_with, diagnostics)
+    else:
+        checkpoints.load_weights(model, path, diagnostics, source.weights_key, source.trust_pickle)
 
 
 def load_plugins(files: Sequence[FilePath], compat: Compat) -> None:
+    """Runs each plugin file. The equivalents that it declares hold for this job."""
     for file in files:
         with import_roots.running_users_code(f"load the plugin {file}"), compat.kernels.collecting():
             runpy.run_path(str(file))
 
 
-def _split(model: Any) -> tuple[str, str]:
-    """What precedes the last colon and what follows it; a drive letter's colon does not count."""
-    text = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
-    if text.partition(":")[0] in HUBS:
-        hub, _, name = text.partition(":")
-        return hub, name
-    home, _, name = text.rpartition(":")
-    return (
-        (home, name)
-        if home and all(part.isidentifier() for part in name.split(".")) and not os.path.isfile(text)
-        else (text, "")
-    )
+def _split(model: Any) -> _ModelSpec:
+    """Splits a MODEL at its colon. The colon of a drive letter, or one in an existing file's name, does not count."""
+    if not isinstance(model, str | os.PathLike):
+        return _ModelSpec("", "")
+    text = os.fspath(model)
+    hub, _, name = text.partition(":")
+    if hub in HUBS:
+        return _ModelSpec(hub, name)
+    location, _, name = text.rpartition(":")
+    is_dotted_name = all(part.isidentifier() for part in name.split("."))
+    if location and is_dotted_name and not os.path.isfile(text):
+        return _ModelSpec(location, name)
+    return _ModelSpec(text, "")
 
 
 def import_folders(source: ModelOptions) -> list[Path]:
+    """The folders that must be on `sys.path` for the model: those of --path, or else the ones that it seems to need."""
     folders = [Path(path).resolve() for path in source.paths]
-    if absent := [folder for folder in folders if not folder.is_dir()]:
-        raise UsageError(f"--path names {absent[0]}, which is not a folder.")
-    home, _ = _split(source.model)
-    if not home.lower().endswith(".py"):
-        return folders if folders or not home or home in HUBS else [Path.cwd()]
-    if not os.path.isfile(home):
-        others = [each.name for each in Path(home).parent.glob("*.py")] if os.path.isdir(Path(home).parent) else []
-        raise UsageError(f"There is no file {home}.", hint=suggest(Path(home).name, others))
-    file = Path(home).resolve()
-    folders = folders or [import_roots.find_root(file)]
-    # The file's own folder comes last, for code that imports its neighbours as a script would; unless a module there
-    # has the name of the file's package, which it would win against if that has no __init__.py.
-    package, _, inside = import_roots.dotted_name(file, folders).partition(".")
-    return folders if inside and (file.parent / f"{package}.py").exists() else [*folders, file.parent]
+    for folder in folders:
+        if not folder.is_dir():
+            raise UsageError(f"--path names {folder}, which is not a folder.")
+    spec = _split(source.model)
+    if spec.is_python_file:
+        return _folders_for_file(_existing_python_file(spec.location), folders)
+    if folders or not spec.location or spec.location in HUBS:
+        return folders
+    return [Path.cwd()]
 
 
-def _build(source: ModelOptions, diagnostics: Diagnostics) -> Built:
-    home, name = _split(source.model)
-    if not home:
+def _existing_python_file(location: str) -> Path:
+    file = Path(location)
+    if os.path.isfile(location):
+        return file.resolve()
+    neighbors = []
+    if os.path.isdir(file.parent):
+        neighbors = [neighbor.name for neighbor in file.parent.glob("*.py")]
+    raise UsageError(f"There is no file {location}.", hint=suggest(file.name, neighbors))
+
+
+def _folders_for_file(file: Path, given_roots: list[Path]) -> list[Path]:
+    """The file's import roots, and then its own folder, for code that imports its neighbors as a script would."""
+    roots = given_roots or [import_roots.find_root(file)]
+    package, _, name_in_package = import_roots.dotted_name(file, roots).partition(".")
+    if name_in_package and (file.parent / f"{package}.py").exists():
+        # That module has the name of the file's package, and would win against it if it has no __init__.py.
+        return roots
+    return [*roots, file.parent]
+
+
+def _build(source: ModelOptions, diagnostics: Diagnostics) -> BuiltModel:
+    spec = _split(source.model)
+    if not spec.location:
         return _instantiate(source.model, getattr(source.model, "__name__", "The model"), source, diagnostics)
-    if home in HUBS:
-        args = _arguments(source)
-        pretrained = bool(args.pop("pretrained", source.weights is None))
-        with import_roots.running_users_code(f"load {source.model}"):
-            built = HUBS[home](name, pretrained, args)
-        diagnostics.note(f"Model: {source.model}({_listed({'pretrained': pretrained} | args)}).")
-        return built
-    if home.lower().endswith(".py") or name:
-        return _instantiate(_find(source, "model"), name, source, diagnostics)
-    return _instantiate(_read(Path(home), source.trust_pickle), home, source, diagnostics)
+    if spec.location in HUBS:
+        return _build_from_hub(spec, source, diagnostics)
+    if spec.is_python_file or spec.name:
+        return _instantiate(_import_object(source, "model"), spec.name, source, diagnostics)
+    saved_model = _read_saved_model(Path(spec.location), source.trust_pickle)
+    return _instantiate(saved_model, spec.location, source, diagnostics)
 
 
-def _find(source: ModelOptions, kind: str) -> Any:
-    home, name = _split(source.model)
-    if home.lower().endswith(".py"):
-        file = Path(home).resolve()
+def _build_from_hub(spec: _ModelSpec, source: ModelOptions, diagnostics: Diagnostics) -> BuiltModel:
+    args = _constructor_arguments(source)
+    pretrained = bool(args.pop("pretrained", source.weights is None))
+    with import_roots.running_users_code(f"load {source.model}"):
+        built = HUBS[spec.location](spec.name, pretrained, args)
+    diagnostics.note(f"Model: {source.model}({_describe_arguments({'pretrained': pretrained} | args)}).")
+    return built
+
+
+def _import_object(source: ModelOptions, kind: str) -> Any:
+    """The object that `FILE.py:Name` or `module:Name` refers to. `kind` is "model" or "function", for messages."""
+    spec = _split(source.model)
+    if spec.is_python_file:
+        file = Path(spec.location).resolve()
         module = import_roots.import_file(file, import_roots.dotted_name(file, import_folders(source)))
     else:
-        module = import_roots.import_module(home)
+        module = import_roots.import_module(spec.location)
     try:
-        return functools.reduce(getattr, name.split("."), module)
+        return functools.reduce(getattr, spec.name.split("."), module)
     except AttributeError:
-        known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        local = [key for key in known if getattr(vars(module)[key], "__module__", None) == module.__name__]
-        message = f"{home} has no '{name}'." if name else f"Say which {kind} in {home} you mean, as {home}:Name."
-        raise UsageError(message, hint=suggest(name, local or known)) from None
+        if spec.name:
+            message = f"{spec.location} has no '{spec.name}'."
+        else:
+            message = f"Say which {kind} in {spec.location} you mean, as {spec.location}:Name."
+        raise UsageError(message, hint=suggest(spec.name, _public_callables(module))) from None
 
 
-def _function(given: Any, stack: contextlib.ExitStack) -> Any:
+def _public_callables(module: ModuleType) -> list[str]:
+    """The names worth suggesting: those that the module defines itself, or else those that it imports."""
+    callables = {name: value for name, value in vars(module).items() if callable(value) and not name.startswith("_")}
+    defined_here = [name for name, value in callables.items() if getattr(value, "__module__", None) == module.__name__]
+    return defined_here or list(callables)
+
+
+def _processing_function(given: Any, stack: contextlib.ExitStack) -> Any:
+    """Imports a --pre or --post that is given as `FILE.py:name`. Its folder stays importable until `stack` closes."""
     if not isinstance(given, str):
         return given
-    stack.enter_context(import_roots.importable(import_folders(ModelOptions(given))))
-    return _find(ModelOptions(given), "function")
+    source = ModelOptions(model=given)
+    stack.enter_context(import_roots.importable(import_folders(source)))
+    return _import_object(source, "function")
 
 
-def _read(path: Path, trust: bool) -> Any:
-    if os.path.isdir(path) or path.suffix.lower() in (".tflite", ".h5", ".keras", ".engine"):
-        raise UsageError(f"{path} is neither a PyTorch model nor an ONNX file, and only those convert.", hint=_FORMS)
+def _read_saved_model(path: Path, trust_pickle: bool) -> Any:
+    """Reads an exported program, a TorchScript program or a pickled module."""
+    suffix = path.suffix.lower()
+    if os.path.isdir(path) or suffix in _FOREIGN_SUFFIXES:
+        message = f"{path} is neither a PyTorch model nor an ONNX file, and only those convert."
+        raise UsageError(message, hint=_MODEL_FORMS)
     if not os.path.isfile(path):
-        raise UsageError(f"There is no file {path}.", hint=_FORMS)
-    if path.suffix.lower() == ".onnx":
-        raise UsageError(f"{path} is an ONNX file, and a PyTorch model is needed here.", hint=_FORMS)
+        raise UsageError(f"There is no file {path}.", hint=_MODEL_FORMS)
+    if suffix == ".onnx":
+        raise UsageError(f"{path} is an ONNX file, and a PyTorch model is needed here.", hint=_MODEL_FORMS)
     pickles.check_file(path)
     with import_roots.running_users_code(f"read {path}"):
-        if path.suffix.lower() == ".pt2":
+        if suffix == ".pt2":
             return torch.export.load(path)
         if pickles.is_torchscript(path):
             return moved_names.lookup("torch.jit", "load")(path, map_location="cpu")
-    content, refused = pickles.load(path, trust, layers=True)
-    held = [content, *(content.values() if isinstance(content, Mapping) else ())]
-    whole = [item for item in held if isinstance(item, torch.nn.Module) or "_modules" in getattr(item, "contents", ())]
-    if not whole:
-        raise UsageError(
-            f"{path} holds weights, but no model.", hint=f"Name the model's class, and pass --weights {path}."
-        )
+    return _read_pickled_module(path, trust_pickle)
+
+
+def _read_pickled_module(path: Path, trust_pickle: bool) -> torch.nn.Module:
+    """The module that the file holds, either alone or as the first one in a dict."""
+    content, refused = pickles.load(path, trust_pickle, allow_layers=True)
+    items = [content]
+    if isinstance(content, Mapping):
+        items += content.values()
+    modules = [item for item in items if isinstance(item, torch.nn.Module) or pickles.is_inert_module(item)]
+    if not modules:
+        hint = f"Name the model's class, and pass --weights {path}."
+        raise UsageError(f"{path} holds weights, but no model.", hint=hint)
     if refused:
-        hint = "If you trust the file, add --trust-pickle."
         raise UsageError(
             f"{path} is a pickled model, and loading it runs code: {list_briefly(dict.fromkeys(refused), 3)}.",
-            hint=hint,
+            hint="If you trust the file, add --trust-pickle.",
         )
-    return whole[0]
+    return modules[0]
 
 
-def _arguments(source: ModelOptions) -> dict[str, Any]:
-    return dict((source.args() if callable(source.args) else source.args) or {})
-
-
-def _listed(args: Mapping[str, Any]) -> str:
-    brief = reprlib.Repr()
-    brief.maxstring, brief.maxother, brief.maxlist, brief.maxtuple = 200, 120, 12, 12
-    return ", ".join(f"{name}={brief.repr(value)}" for name, value in args.items())
-
-
-def _instantiate(found: Any, name: str, source: ModelOptions, diagnostics: Diagnostics) -> Built:
-    args, example = _arguments(source), None
+def _instantiate(found: Any, name: str, source: ModelOptions, diagnostics: Diagnostics) -> BuiltModel:
+    """Makes a module of what MODEL refers to: an exported program, a module, a class or a function."""
+    args = _constructor_arguments(source)
+    example = None
     if isinstance(found, torch.export.ExportedProgram):
-        example, found = found.example_inputs and Arguments(*found.example_inputs), found.module()
+        if found.example_inputs:
+            example_args, example_kwargs = found.example_inputs
+            example = Arguments(args=example_args, kwargs=example_kwargs)
+        found = found.module()
     if isinstance(found, torch.nn.Module):
         if args:
             raise UsageError(f"{name} is already built, so it takes no constructor arguments ({list_briefly(args)}).")
-        return found, example
+        return BuiltModel(found, example)
     if not callable(found):
-        raise UsageError(f"{name} is {type(found).__name__}, not a module, a class or a function.", hint=_FORMS)
-    parameters = inspect.signature(found).parameters.values()
-    named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    for key in args.keys() - named.keys():
-        if all(p.kind != p.VAR_KEYWORD for p in parameters):
-            raise UsageError(f"{name} has no argument '{key}'.", hint=suggest(key, named))
+        raise UsageError(f"{name} is {type(found).__name__}, not a module, a class or a function.", hint=_MODEL_FORMS)
+    model = _construct(found, name, args, diagnostics)
+    if source.weights is None and next(model.parameters(), None) is not None:
+        diagnostics.note("No --weights were given, so the file holds those that the model was built with.")
+    return BuiltModel(model)
+
+
+def _construct(
+    constructor: Callable[..., Any], name: str, args: dict[str, Any], diagnostics: Diagnostics
+) -> torch.nn.Module:
+    """Calls a class or a function, and notes all the arguments that it got, defaults included."""
+    parameters = list(inspect.signature(constructor).parameters.values())
+    _check_arguments(name, parameters, args, diagnostics)
+    with import_roots.running_users_code(f"build {name}"):
+        model = constructor(**args)
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"{name} gives {type(model).__name__}, not a torch.nn.Module.")
+    defaults = {parameter.name: parameter.default for parameter in signatures.named(parameters)}
+    diagnostics.note(f"Model: {name}({_describe_arguments(defaults | args)}).")
+    return model
+
+
+def _check_arguments(
+    name: str, parameters: Sequence[Parameter], args: Mapping[str, Any], diagnostics: Diagnostics
+) -> None:
+    known = [parameter.name for parameter in signatures.named(parameters)]
+    for key in args:
+        if key in known:
+            continue
+        if not signatures.takes_any_keyword(parameters):
+            raise UsageError(f"{name} has no argument '{key}'.", hint=suggest(key, known))
         diagnostics.warn(
             f"{name} has no argument '{key}' of its own; only its **kwargs took it. Check that it had an effect."
         )
-    if missing := [key for key, p in named.items() if p.default is p.empty and key not in args]:
-        raise UsageError(f"{name} needs a value for {list_briefly(missing)}.", hint=f"Pass --arg {missing[0]}=VALUE.")
-    with import_roots.running_users_code(f"build {name}"):
-        model = found(**args)
-    if not isinstance(model, torch.nn.Module):
-        raise UsageError(f"{name} gives {type(model).__name__}, not a torch.nn.Module.")
-    diagnostics.note(f"Model: {name}({_listed({key: p.default for key, p in named.items()} | args)}).")
-    if source.weights is None and next(model.parameters(), None) is not None:
-        diagnostics.note("No --weights were given, so the file holds those that the model was built with.")
-    return model, None
+    missing = [key for key in signatures.required_names(parameters) if key not in args]
+    if missing:
+        flags = signatures.flags_for("--arg", missing, "VALUE")
+        message = f"{signatures.describe(name, parameters)} needs a value for {signatures.quote_names(missing)}."
+        raise MissingArgumentsError(message, f"Add {' '.join(flags)}.", flags)
+
+
+def _constructor_arguments(source: ModelOptions) -> dict[str, Any]:
+    """The user's --arg values. They may be given as a function, which needs the model's repo to be importable."""
+    args = source.args() if callable(source.args) else source.args
+    return dict(args or {})
+
+
+def _describe_arguments(args: Mapping[str, Any]) -> str:
+    """Lists the arguments for a note. A path or a list of layer widths stays whole, and a long value is cut."""
+    brief = reprlib.Repr()
+    brief.maxstring = 200
+    brief.maxother = 120
+    brief.maxlist = 12
+    brief.maxtuple = 12
+    return ", ".join(f"{name}={brief.repr(value)}" for name, value in args.items())

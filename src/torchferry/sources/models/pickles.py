@@ -1,4 +1,9 @@
-"""Reads files written by `torch.save` without running their code."""
+"""Reads files written by `torch.save` without running their code.
+
+A pickle can name any function, and loading it calls that function. `torch.load(weights_only=True)` is safe, but it
+refuses a whole checkpoint for one foreign object, such as the `argparse.Namespace` saved beside the weights. Here, only
+what builds tensors and plain containers is real. Every other name becomes `Inert`, so the tensors can still be read.
+"""
 
 from __future__ import annotations
 
@@ -9,34 +14,50 @@ import types
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
 import torch
 
+from torchferry.compat import torch_private
 from torchferry.core.errors import UsageError, describe_exception
 from torchferry.core.staging import head_of
 
-_REBUILDERS = {
-    "_rebuild_tensor",
-    "_rebuild_tensor_v2",
-    "_rebuild_tensor_v3",
-    "_rebuild_parameter",
-    "_rebuild_parameter_with_state",
+_SAFE_CONTAINERS = {
+    ("collections", "OrderedDict"): collections.OrderedDict,
+    ("builtins", "set"): set,
+    ("__builtin__", "set"): set,  # as Python 2 spelled it
+    ("torch", "Size"): torch.Size,
 }
+#: Enough of a file's start to tell what kind it is.
+_HEAD_BYTES = 512
+_UTF8_BOM = b"\xef\xbb\xbf"
+_ZIP_MAGIC = b"PK\x03\x04"
+
+
+class LoadedFile(NamedTuple):
+    """What a file held, with its tensors on the CPU."""
+
+    content: Any
+    #: The dotted names of the classes and functions that `Inert` replaced.
+    refused: list[str]
 
 
 class Inert:
-    """Takes the place of any class or function that a file names. It keeps what it is given, and does nothing."""
+    """A placeholder for any class or function that a file names. It keeps what is put in it, and does nothing."""
+
+    #: The object's attributes, and its items if it was a dict or a list.
+    contents: dict[Any, Any]
 
     def __new__(cls, *_: Any, **__: Any) -> Inert:
+        # Unpickling may skip `__init__`.
         self = super().__new__(cls)
         self.contents = {}
         return self
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        self.contents: dict[Any, Any]
+        """Ignores the arguments."""
 
     def __call__(self, *_: Any, **__: Any) -> Inert:
         return Inert()
@@ -52,37 +73,81 @@ class Inert:
         self.contents[len(self.contents)] = item
 
 
-def _harmless(module: str, name: str, layers: bool) -> Any:
-    """What a file may use: only what builds tensors and plain containers, and torch's own layers if asked."""
-    if module == "torch._utils" and name in _REBUILDERS:
-        return getattr(torch._utils, name)
-    if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
-        return dtype
-    if layers and re.fullmatch(r"torch\.nn\.modules\.\w+", module):
-        layer = getattr(torch.nn, name, None) or getattr(torch.nn.modules.linear, name, None)
-        return layer if isinstance(layer, type) and issubclass(layer, torch.nn.Module) else None
-    return {
-        ("collections", "OrderedDict"): collections.OrderedDict,
-        ("builtins", "set"): set,
-        ("__builtin__", "set"): set,
-        ("torch", "Size"): torch.Size,
-        ("torch._tensor", "_rebuild_from_type_v2"): lambda rebuild, _, args, __: rebuild(*args),
-    }.get((module, name))
+def is_inert_module(value: Any) -> bool:
+    """Whether it was saved as a `torch.nn.Module`, and read without its class."""
+    return isinstance(value, Inert) and torch_private.are_module_attributes(value.contents)
 
 
-def _restricted(layers: bool, refused: list[str]) -> types.ModuleType:
+def load(path: Path, trust: bool, allow_layers: bool = False) -> LoadedFile:
+    """Reads a pickle or a safetensors file.
+
+    With `trust`, the pickle's code runs. With `allow_layers`, the classes of `torch.nn` are real even without trust.
+    """
+    head = check_file(path)
+    if is_torchscript(path) and not trust:
+        raise UsageError(
+            f"{path} is a TorchScript program, and loading it runs its code.",
+            hint="Pass it as MODEL, or add --trust-pickle.",
+        )
+    try:
+        if head[8:9] == b"{":  # safetensors starts with a length of 8 bytes, and then JSON
+            return LoadedFile(safetensors.torch.load_file(path), [])
+        return _unpickle(path, trust, allow_layers)
+    except UsageError:
+        raise
+    except Exception as error:  # a damaged pickle can raise anything
+        if trust and isinstance(error, ImportError | AttributeError):
+            message = f"{path} needs code that is not here. {describe_exception(error)}"
+            raise UsageError(message, hint="Add its folder with --path.") from error
+        message = f"{path} is truncated, damaged or no PyTorch checkpoint. {describe_exception(error)}"
+        hint = "Download it again. If it is in the model's own format, name the method that reads it with --load-with."
+        raise UsageError(message, hint=hint) from error
+
+
+def _unpickle(path: Path, trust: bool, allow_layers: bool) -> LoadedFile:
+    refused: list[str] = []
+    pickle_module = pickle if trust else _restricted_pickle_module(allow_layers, refused)
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), path.open("rb") as file:
+        # latin1 reads the strings of Python 2.
+        content = torch.load(file, "cpu", pickle_module, weights_only=False, encoding="latin1")
+    return LoadedFile(content, refused)
+
+
+def _restricted_pickle_module(allow_layers: bool, refused: list[str]) -> types.ModuleType:
+    """A replacement for `pickle` in `torch.load`. It appends to `refused` each name that it makes `Inert`."""
+
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            if (found := _harmless(module, name, layers)) is not None:
+            found = _find_safe_global(module, name, allow_layers)
+            if found is not None:
                 return found
-            if module == "torch" and re.fullmatch(r"[A-Z]\w+Storage", name):
-                return getattr(torch, name)
             refused.append(f"{module}.{name}")
             return Inert
 
-    module = types.ModuleType("restricted_pickle")
-    vars(module).update(Unpickler=Unpickler, load=lambda file, **options: Unpickler(file, **options).load())
-    return module
+    def load(file: Any, **options: Any) -> Any:
+        return Unpickler(file, **options).load()
+
+    pickle_module = types.ModuleType("restricted_pickle")
+    vars(pickle_module).update(Unpickler=Unpickler, load=load)
+    return pickle_module
+
+
+def _find_safe_global(module: str, name: str, allow_layers: bool) -> Any:
+    """The object for a name in a pickle, or None if the file may not use it."""
+    if module == "torch":
+        if isinstance(vars(torch).get(name), torch.dtype) or re.fullmatch(r"[A-Z]\w+Storage", name):
+            return getattr(torch, name)
+    elif allow_layers and re.fullmatch(r"torch\.nn\.modules\.\w+", module):
+        return _find_layer(name)
+    return torch_private.tensor_rebuilder(module, name) or _SAFE_CONTAINERS.get((module, name))
+
+
+def _find_layer(name: str) -> type | None:
+    # MultiheadAttention holds a subclass of Linear that `torch.nn` does not export.
+    layer = getattr(torch.nn, name, None) or getattr(torch.nn.modules.linear, name, None)
+    if isinstance(layer, type) and issubclass(layer, torch.nn.Module):
+        return layer
+    return None
 
 
 def is_torchscript(path: Path) -> bool:
@@ -93,9 +158,9 @@ def is_torchscript(path: Path) -> bool:
 
 
 def check_file(path: Path) -> bytes:
-    """Names what people often have in place of a checkpoint. Returns the first bytes."""
-    head = head_of(path, 512)
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    """Raises a clear error for what a failed download leaves in place of a checkpoint. Returns the first bytes."""
+    head = head_of(path, _HEAD_BYTES)
+    text = head.removeprefix(_UTF8_BOM).lstrip().lower()
     if not head:
         raise UsageError(f"{path} is empty.", hint="Download it again.")
     if text.startswith(b"version https://git-lfs"):
@@ -104,33 +169,6 @@ def check_file(path: Path) -> bytes:
         raise UsageError(
             f"{path} is an HTML download page, not the weights.", hint="Download the file itself in a browser."
         )
-    if head.startswith(b"PK\x03\x04") and not zipfile.is_zipfile(path):
+    if head.startswith(_ZIP_MAGIC) and not zipfile.is_zipfile(path):
         raise UsageError(f"{path} is truncated: its archive has no end.", hint="Download it again.")
     return head
-
-
-def load(path: Path, trust: bool, layers: bool = False) -> tuple[Any, list[str]]:
-    """The file's content on the CPU, and the names of the classes that `Inert` replaced."""
-    head, refused = check_file(path), list[str]()
-    if is_torchscript(path) and not trust:
-        raise UsageError(
-            f"{path} is a TorchScript program, and loading it runs its code.",
-            hint="Pass it as MODEL, or add --trust-pickle.",
-        )
-    try:
-        if head[8:9] == b"{":
-            return safetensors.torch.load_file(path), []
-        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), path.open("rb") as file:
-            pickler = pickle if trust else _restricted(layers, refused)
-            return torch.load(file, "cpu", pickler, weights_only=False, encoding="latin1"), refused
-    except UsageError:
-        raise
-    except Exception as error:  # a damaged pickle can raise anything
-        if isinstance(error, ImportError | AttributeError) and trust:
-            raise UsageError(
-                f"{path} needs code that is not here. {describe_exception(error)}", hint="Add its folder with --path."
-            ) from error
-        hint = "Download it again. If it is in the model's own format, name the method that reads it with --load-with."
-        raise UsageError(
-            f"{path} is truncated, damaged or no PyTorch checkpoint. {describe_exception(error)}", hint=hint
-        ) from error

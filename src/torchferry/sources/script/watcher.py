@@ -1,4 +1,9 @@
-"""Sees which modules a running script calls, with what, and what it gets back."""
+"""Sees which modules a running script calls, with what arguments, and what it gets back.
+
+Torch's hooks miss a direct call of `model.forward(x)`, so the watcher is a profile function (`sys.setprofile`). It
+watches one call at a time: the outermost one, or that of the module which the user named. The calls nested in it only
+add to its measure of work, by which the main model is later told from helpers such as transforms.
+"""
 
 from __future__ import annotations
 
@@ -9,55 +14,77 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import Module
 
+from torchferry.compat import torch_private
+from torchferry.compat.torch_private import MODULE_CALL_CODE
 from torchferry.core.request import Arguments
 from torchferry.sources import pytree
-from torchferry.sources.bound_model import to_numpy, unwrapped
+from torchferry.sources.bound_model import to_numpy
 from torchferry.sources.snapshot import Snapshot
+from torchferry.sources.wrappers import unwrapped
 
-_CALL = Module._call_impl.__code__
-_PATIENCE = 10  # times the wanted calls, while a larger model has yet to be called
+#: While a larger model has yet to be called, the script goes on for up to this many times the wanted calls.
+_PATIENCE = 10
 
 
 class StopScript(BaseException):
     """Ends the script. It is no `Exception`, so that the script's handlers let it through."""
 
 
+class ObservedCall(NamedTuple):
+    """Copies of what the script passed to a model, and of the tensors that it got back."""
+
+    arguments: Arguments
+    outputs: list[np.ndarray]
+
+
 @dataclass
 class WatchedModel:
+    """A module that the script has called, and what the watcher has seen of it."""
+
     model: Module
-    #: From before its first call, which may have changed its running statistics.
+    #: Its state before the first call, which may have changed its running statistics. None if it had lazy parameters.
     snapshot: Snapshot | None
     #: The layers that keep running statistics and were in train mode.
     training_norms: list[Module]
-    calls: list[tuple[Arguments, list[np.ndarray]]] = field(default_factory=list)
-    count: int = 0
+    #: The first calls, up to the wanted number.
+    calls: list[ObservedCall] = field(default_factory=list)
+    #: The number of all its calls that returned tensors.
+    call_count: int = 0
+    #: A rough measure of its computation: the elements of each layer's weights and result, over all calls.
     work: int = 0
 
 
 @dataclass
-class _Open:
+class _RunningCall:
+    """The watched call that has begun and not yet returned."""
+
     frame: FrameType
     watched: WatchedModel
     arguments: Arguments
-    training: list[Module]
+    #: The modules to put back in train mode when it returns.
+    training_modules: list[Module]
 
 
 class Watcher:
-    """A profile function, as hooks miss a direct call of `forward`."""
+    """Collects a script's calls of its models, and raises `StopScript` in the script once it has seen enough."""
 
-    def __init__(self, wanted: str | None, enough: int) -> None:
-        """`wanted` is a class name or a path such as `backbone.body`. Without it, the outermost calls are watched."""
-        self.wanted, self.enough = wanted, enough
+    def __init__(self, wanted: str | None, calls_wanted: int) -> None:
+        #: A class name, or a path such as `backbone.body`. Without it, the outermost calls are watched.
+        self.wanted = wanted
+        self.calls_wanted = calls_wanted
+        #: The watched models, by their `id`.
         self.models: dict[int, WatchedModel] = {}
+        #: An ordered set of the class names and paths that were seen, to suggest if `wanted` is not among them.
         self.names: dict[str, None] = {}
+        #: The path of each module within the outermost one that was called, by its `id`.
         self._paths: dict[int, str] = {}
-        self._open: _Open | None = None
+        self._running: _RunningCall | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -68,75 +95,129 @@ class Watcher:
         finally:
             sys.setprofile(previous)
 
+    def has_seen_model_with_weights(self) -> bool:
+        called = [watched.model for watched in self.models.values() if watched.calls]
+        return any(next(model.parameters(), None) is not None for model in called)
+
     def _profile(self, frame: FrameType, event: str, result: Any) -> None:
+        """Python calls this for every function of the script, so the cheapest tests come first."""
         code = frame.f_code
-        if (code is not _CALL and code.co_name != "forward") or event not in ("call", "return") or not code.co_argcount:
+        if code is not MODULE_CALL_CODE and code.co_name != "forward":
+            return
+        if event not in ("call", "return") or not code.co_argcount:
             return
         module = frame.f_locals.get(code.co_varnames[0])
         if not isinstance(module, Module):
             return
-        if event == "call" and self._open is None and self._is_wanted(module):
-            self._begin(frame, module)
-        elif event == "return" and self._open is not None:
-            if code is not _CALL or isinstance(module, torch.jit.ScriptModule):
-                weights = module.parameters(recurse=isinstance(module, torch.jit.ScriptModule))
-                self._open.watched.work += sum(x.numel() for x in (*weights, *[result] * torch.is_tensor(result)))
-            if frame is self._open.frame:
-                self._end(self._open, result)
+        if event == "call":
+            if self._running is None and self._is_wanted(module):
+                self._begin_call(frame, module)
+        elif self._running is not None:
+            self._running.watched.work += _work_of(module, frame, result)
+            if frame is self._running.frame:
+                self._end_call(self._running, result)
 
     def _is_wanted(self, module: Module) -> bool:
+        """Also notes the names by which the user could have asked for the module."""
+        model = unwrapped(module)
         if id(module) not in self._paths:
-            self._paths |= {id(each): path for path, each in unwrapped(module).named_modules()}
-        names = [type(unwrapped(module)).__name__, self._paths.get(id(module), "")]
-        self.names |= dict.fromkeys(filter(None, names))
+            self._paths |= {id(submodule): path for path, submodule in model.named_modules()}
+        names = [type(model).__name__, self._paths.get(id(module), "")]
+        for name in names:
+            if name:
+                self.names[name] = None
         return self.wanted is None or self.wanted in names
 
-    def _begin(self, frame: FrameType, module: Module) -> None:
+    def _begin_call(self, frame: FrameType, module: Module) -> None:
         model = unwrapped(module)
-        training = [each for each in model.modules() if each.training]
-        norms = [each for each in training if getattr(each, "running_mean", None) is not None]
+        training_modules = [submodule for submodule in model.modules() if submodule.training]
+        norms = [layer for layer in training_modules if getattr(layer, "running_mean", None) is not None]
         if id(model) not in self.models:
-            is_ready = not any(map(torch.nn.parameter.is_lazy, model.parameters()))
-            self.models[id(model)] = WatchedModel(model, Snapshot(model) if is_ready else None, norms)
-        # Each tensor is copied on its own, which tells apart two arguments that are one tensor.
-        given = _arguments(frame)
-        copies = pytree.rebuilt(
-            [given.args, given.kwargs], lambda x: x.detach().clone() if torch.is_tensor(x) else x.copy()
-        )
-        for each in training:
-            each.training = any(each is norm for norm in norms)  # dropout is off
-        self._open = _Open(frame, self.models[id(model)], Arguments(*copies), training)
+            has_lazy_parameters = any(map(torch.nn.parameter.is_lazy, model.parameters()))
+            snapshot = None if has_lazy_parameters else Snapshot(model)
+            self.models[id(model)] = WatchedModel(model, snapshot, norms)
+        arguments = _copy_arguments(_arguments_in(frame))
+        # The call runs in eval mode, so dropout is off. Only the normalization layers stay as the script has them.
+        for submodule in training_modules:
+            submodule.training = any(submodule is norm for norm in norms)
+        self._running = _RunningCall(frame, self.models[id(model)], arguments, training_modules)
 
-    def _end(self, call: _Open, result: Any) -> None:
-        self._open, watched = None, call.watched
-        for module in call.training:
+    def _end_call(self, call: _RunningCall, result: Any) -> None:
+        self._running = None
+        for module in call.training_modules:
             module.training = True
-        if outputs := [leaf for _, leaf in pytree.results(result)]:  # there are none if it raised
-            watched.count += 1
-            if len(watched.calls) < self.enough:
-                watched.calls.append((call.arguments, [to_numpy(output) for output in outputs]))
-            if watched.count % self.enough == 0 and self._is_enough(watched):
-                raise StopScript
+        outputs = [output for _, output in pytree.results(result)]
+        if not outputs:  # as when the call raised
+            return
+        watched = call.watched
+        watched.call_count += 1
+        if len(watched.calls) < self.calls_wanted:
+            watched.calls.append(ObservedCall(call.arguments, [to_numpy(output) for output in outputs]))
+        if watched.call_count % self.calls_wanted == 0 and self._can_stop_after(watched):
+            raise StopScript
 
-    def _is_enough(self, watched: WatchedModel) -> bool:
+    def _can_stop_after(self, watched: WatchedModel) -> bool:
         """Transforms are modules too, and a small model may run many times before the main one does."""
         if self.wanted is not None:
             return True
-        size = _size(watched.model)
-        called = {id(each) for other in self.models.values() for each in other.model.modules()}
-        idle = [each for each in gc.get_objects() if issubclass(type(each), Module) and "_modules" in vars(each)]
-        larger = any(_size(each) > size for each in idle if called.isdisjoint(map(id, each.modules())))
-        return size > 0 and (not larger or watched.count >= _PATIENCE * self.enough)
+        size = _count_weights(watched.model)
+        if size == 0:
+            return False
+        if watched.call_count >= _PATIENCE * self.calls_wanted:
+            return True
+        return not any(_count_weights(module) > size for module in self._uncalled_modules())
+
+    def _uncalled_modules(self) -> Iterator[Module]:
+        """Yields each module in the process that has no part in common with a watched model."""
+        called = {id(module) for watched in self.models.values() for module in watched.model.modules()}
+        for value in gc.get_objects():
+            # `isinstance` would ask for `__class__`, which runs code in a proxy. A module may also be half built.
+            is_module = issubclass(type(value), Module) and torch_private.are_module_attributes(vars(value))
+            if is_module and called.isdisjoint(map(id, value.modules())):
+                yield value
 
 
-def _size(model: Module) -> int:
+def _work_of(module: Module, frame: FrameType, result: Any) -> int:
+    """What a frame that returns adds to `WatchedModel.work`.
+
+    A Python module counts at its `forward`, and its children count for themselves. A scripted module has no such
+    frames, so it counts as a whole when its call returns.
+    """
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    if frame.f_code is MODULE_CALL_CODE and not is_scripted:
+        return 0
+    work = sum(weight.numel() for weight in module.parameters(recurse=is_scripted))
+    if torch.is_tensor(result):
+        work += result.numel()
+    return work
+
+
+def _count_weights(model: Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters() if not torch.nn.parameter.is_lazy(parameter))
 
 
-def _arguments(frame: FrameType) -> Arguments:
-    if frame.f_code is _CALL:
-        return Arguments(frame.f_locals["args"], frame.f_locals["kwargs"])
-    names, rest, keywords, values = inspect.getargvalues(frame)
-    count = frame.f_code.co_argcount
-    positional = (*(values[name] for name in names[1:count]), *values.get(rest or "", ()))
-    return Arguments(positional, {name: values[name] for name in names[count:]} | values.get(keywords or "", {}))
+def _arguments_in(frame: FrameType) -> Arguments:
+    """The arguments, without `self`, in a frame that has just entered a module's call or its `forward`."""
+    if frame.f_code is MODULE_CALL_CODE:
+        args, kwargs = torch_private.module_call_arguments(frame)
+        return Arguments(args=args, kwargs=kwargs)
+    declared = inspect.getargvalues(frame)
+    values = declared.locals
+    positional_count = frame.f_code.co_argcount
+    args = tuple(values[name] for name in declared.args[1:positional_count])
+    kwargs = {name: values[name] for name in declared.args[positional_count:]}
+    if declared.varargs:
+        args += tuple(values.get(declared.varargs, ()))
+    if declared.keywords:
+        kwargs |= values.get(declared.keywords, {})
+    return Arguments(args=args, kwargs=kwargs)
+
+
+def _copy_arguments(arguments: Arguments) -> Arguments:
+    """Copies each tensor on its own, so that two arguments which are one tensor become two inputs."""
+
+    def copy(array: Any) -> Any:
+        return array.detach().clone() if torch.is_tensor(array) else array.copy()
+
+    args, kwargs = pytree.map_arrays([arguments.args, arguments.kwargs], copy)
+    return Arguments(args=args, kwargs=kwargs)

@@ -26,7 +26,7 @@ import onnxslim
 import torch
 
 import torchferry
-from torchferry.delivery import stages
+from torchferry.pipeline import stages
 
 PATIENCE = 120  # seconds for one stock export
 

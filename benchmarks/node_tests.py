@@ -21,9 +21,11 @@ from onnx.backend.test.loader import load_model_tests
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError
 from torchferry.graph import files
+from torchferry.options.groups import TargetOptions
 from torchferry.runtimes.runner import Runner, RuntimeFailure
-from torchferry.targets import choosing
+from torchferry.targets import registry
 from torchferry.targets.backend import Backend
+from torchferry.targets.selection import choose_backend
 
 GOALS = {"opset:13": 0.95, "opset:11": 0.90, "opset:9": 0.75, "tf": 0.85}
 
@@ -144,10 +146,10 @@ def main() -> None:
     parser.add_argument("--verbose", action="store_true", help="list the refused cases too")
     options = parser.parse_args()
     failed = False
-    with tempfile.TemporaryDirectory() as name, Runner() as reference:
+    with tempfile.TemporaryDirectory() as name, Runner(registry.ONNX.runtime()) as reference:
         drawn = list(itertools.islice(cases(Path(name), reference, 0 if options.count else None), options.count))
         for target in options.targets or list(GOALS)[:3]:
-            backend, count = choosing.choose(Path(), wanted=target), collections.Counter()
+            backend, count = choose_backend(TargetOptions(for_=target)), collections.Counter()
             with Runner(backend.runtime) as runner:
                 for case in drawn:
                     word, reason = verdict(case, backend, Path(name), runner)

@@ -14,12 +14,15 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import torchferry
-from torchferry.runtimes import runtime as runtimes
+from torchferry.targets.caffe2 import runtime as caffe2_runtime
 
 IMAGE = {"x": {0: "batch", 2: "height", 3: "width"}}
 ROWS = {"x": {0: "batch", 1: "length"}}
 
-needs_caffe2 = pytest.mark.skipif(not shutil.which(runtimes.caffe2_runtime().command[0]), reason="run `make caffe2`")
+_CAFFE2_PYTHON = caffe2_runtime.caffe2_runtime().command[0]
+needs_caffe2 = pytest.mark.skipif(not shutil.which(_CAFFE2_PYTHON), reason="run `make caffe2`")
+    not shutil.which(caffe2_runtime.caffe2_runtime().command[0]), reason="run `make caffe2`"
+)
 
 
 class Apply(torch.nn.Module):

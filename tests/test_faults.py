@@ -18,7 +18,8 @@ from torch import nn
 import torchferry
 from torchferry.core import resource_limits
 from torchferry.runtimes import runner
-from torchferry.runtimes import runtime as runtimes
+from torchferry.runtimes.runtime import Runtime
+from torchferry.targets.onnx import runtime as onnx_runtime
 
 OLD = b"the old file"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX signals or limits")
@@ -52,9 +53,9 @@ PAUSING = """
     "stage",
     [
         "capture.model_capture:capture",
-        "delivery.stages:optimize",
-        "delivery.stages:verify_and_diagnose",
-        "delivery.stages:publish",
+        "pipeline.stages:optimize",
+        "pipeline.stages:verify_and_diagnose",
+        "pipeline.stages:finish",
     ],
 )
 def test_an_interruption_at_any_stage(old, stage, name):
@@ -99,8 +100,8 @@ def test_a_full_disk_and_a_read_only_folder(old, hindrance, words):
     ("program", "words"), [("import os; os.abort()", "crashed"), ("import time; time.sleep(99)", "no answer")]
 )
 def test_a_runtime_that_crashes_or_hangs(old, monkeypatch, program, words):
-    monkeypatch.setattr(runtimes, "ONNX_RUNTIME", runtimes.Runtime("It", [sys.executable, "-c", program]))
-    monkeypatch.setattr(runner.Runner.__init__, "__defaults__", (None, 1.0))
+    monkeypatch.setattr(onnx_runtime, "ONNX_RUNTIME", Runtime("It", [sys.executable, "-c", program]))
+    monkeypatch.setattr(runner.Runner.__init__, "__defaults__", (1.0,))
     before = set(psutil.Process().children())
     with pytest.raises(torchferry.ConversionError, match=words):
         torchferry.convert(nn.Linear(2, 2), torch.ones(1, 2), old)
@@ -179,14 +180,14 @@ def test_converting_opens_no_connection(tmp_path):
     """Python's audit hook sees this process. The runtime's is watched from outside."""
     program = """
         import json, psutil, sys, torch, torchferry
-        from torchferry.delivery import stages
-        seen, publish = [], stages.publish
+        from torchferry.pipeline import stages
+        seen, finish = [], stages.finish
         sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and seen.append(event))
-        def watched(job, *rest):
-            child = psutil.Process(job.runner.pid)
+        def watched(*arguments):
+            child = psutil.Process(arguments[-1].runner.pid)
             seen.extend([*map(str, child.net_connections("inet")), child.environ()["ORT_DISABLE_TELEMETRY"]])
-            return publish(job, *rest)
-        stages.publish = watched
+            return finish(*arguments)
+        stages.finish = watched
         torchferry.convert(torch.nn.Linear(2, 2), torch.ones(1, 2), sys.argv[1], report=sys.argv[1] + ".html")
         print(json.dumps(seen))
     """

@@ -10,9 +10,9 @@ import typer
 from helpers import command
 
 import torchferry
-from torchferry.api import editor, loading
-from torchferry.commands.main import app
+from torchferry.cli.main import make_app
 from torchferry.core import job_results, result
+from torchferry.jobs import edit, load
 
 PINNED = Path(__file__).with_name("public.json")
 
@@ -37,13 +37,13 @@ def _fields(kind, prefix=""):
 def surface():
     found = {"names": torchferry.__all__}
     found |= {name: _parameters(getattr(torchferry, name)) for name in torchferry.__all__ if name != "Result"}
-    for kind in editor.Editor, loading.Loaded:
+    for kind in edit.Editor, load.Loaded:
         found |= {
             f"{kind.__name__}.{name}": _parameters(each)
             for name, each in vars(kind).items()
             if inspect.isfunction(each) and name[0] != "_"
         }
-    for name, each in typer.main.get_command(app).commands.items():
+    for name, each in typer.main.get_command(make_app()).commands.items():
         found[f"torchferry {name}"] = [flag for parameter in each.params for flag in parameter.opts if flag[0] == "-"]
     kinds = (
         result.Result,
@@ -56,8 +56,14 @@ def surface():
     return found | {f"JSON of {kind.__name__}": list(_fields(kind)) for kind in kinds}
 
 
+def _in_any_order(entries):
+    return {name: sorted(listed) for name, listed in entries.items()}
+
+
 def test_the_public_surface_is_the_pinned_one():
-    assert surface() == json.loads(PINNED.read_text(encoding="utf-8"))
+    """No program can depend on the order of flags or keywords. A positional parameter's entry holds its position."""
+    pinned = json.loads(PINNED.read_text(encoding="utf-8"))
+    assert _in_any_order(surface()) == _in_any_order(pinned)
 
 
 def test_exit_statuses_and_the_fields_of_an_error(tmp_path):

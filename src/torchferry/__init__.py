@@ -1,5 +1,7 @@
 """Convert a PyTorch model as its author wrote it, and get a file that was run and shown to match."""
 
+from __future__ import annotations
+
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -7,31 +9,33 @@ from torchferry.core.errors import ConversionError
 from torchferry.core.result import Result
 
 if TYPE_CHECKING:
-    from torchferry.api.conversion import convert, verify
-    from torchferry.api.editor import edit
-    from torchferry.api.loading import load
-    from torchferry.api.torch_style import export
     from torchferry.compat.kernels import replaces
+    from torchferry.jobs.convert import convert
+    from torchferry.jobs.edit import edit
+    from torchferry.jobs.export import export
+    from torchferry.jobs.load import load
+    from torchferry.jobs.verify import verify
     from torchferry.lower.custom_nodes import expands
 
 __all__ = ["ConversionError", "Result", "convert", "edit", "expands", "export", "load", "replaces", "verify"]
 
-# Imported on first use, so that `--help` and work on existing files never wait for torch.
-_HOMES = {
-    "convert": "api.conversion",
-    "verify": "api.conversion",
-    "edit": "api.editor",
+#: Each function is imported on first use, so that `--help` and work on existing files never wait for torch.
+_MODULES = {
+    "convert": "jobs.convert",
+    "edit": "jobs.edit",
     "expands": "lower.custom_nodes",
-    "load": "api.loading",
-    "export": "api.torch_style",
+    "export": "jobs.export",
+    "load": "jobs.load",
     "replaces": "compat.kernels",
+    "verify": "jobs.verify",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'torchferry' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"torchferry.{_HOMES[name]}"), name)
+    module = importlib.import_module(f"torchferry.{_MODULES[name]}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

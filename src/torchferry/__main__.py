@@ -1,5 +1,5 @@
 """`python -m torchferry`."""
 
-from torchferry.commands.main import main
+from torchferry.cli.main import main
 
 main()

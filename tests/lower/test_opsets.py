@@ -10,8 +10,10 @@ from helpers import IMAGE, Apply, convert_right, op_types
 from torch import nn
 
 import torchferry
+from torchferry.options.groups import TargetOptions
 from torchferry.runtimes.runner import Runner
-from torchferry.targets import choosing
+from torchferry.targets import registry
+from torchferry.targets.selection import choose_backend
 
 
 def mixed(x, norm):
@@ -94,10 +96,10 @@ def test_a_refusal_names_the_line_and_the_lowest_opset(tmp_path):
 
 
 def test_a_seeded_150_of_onnxs_own_node_tests(tmp_path):
-    with Runner() as runner:
+    with Runner(registry.ONNX.runtime()) as runner:
         cases = list(itertools.islice(node_tests.cases(tmp_path, runner, seed=0), 150))
     for target, goal in node_tests.GOALS.items():
-        backend = choosing.choose(tmp_path, wanted=target)
+        backend = choose_backend(TargetOptions(for_=target))
         with Runner(backend.runtime) as runner:
             verdicts = {case.name: node_tests.verdict(case, backend, tmp_path, runner)[0] for case in cases}
             assert not [name for name, word in verdicts.items() if word == "WRONG"]

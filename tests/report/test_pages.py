@@ -59,7 +59,7 @@ def test_the_report_of_a_success_and_of_a_mismatch(tmp_path):
     with pytest.raises(torchferry.ConversionError):
         torchferry.verify(tmp_path / "m.onnx", model, x, report=report)
     with opened(report.as_uri()) as page:
-        assert page.inner_text("h1") == "Does not match" and f"first part in 'layers.{MARKUP}'" in page.inner_text(
+        assert page.inner_text("h1") == "Does not match" and f"first diverge in 'layers.{MARKUP}'" in page.inner_text(
             "header"
         )
         assert "fails" in page.inner_text("#probes tr.bad") and f"first wrong: layers.{MARKUP}" in page.text_content(

@@ -9,14 +9,14 @@ from layers import MODELS
 from torch import nn
 
 import torchferry
-from torchferry.runtimes import runtime as runtimes
+from torchferry.targets.caffe2 import runtime as caffe2_runtime
 
 
 def in_caffe2(program, *arguments):
     """As a program that has never heard of us would."""
     start = "import json, sys, numpy as np\nfrom caffe2.proto import caffe2_pb2\nfrom caffe2.python import workspace\n"
     start += "init, predict = (open(path, 'rb').read() for path in sys.argv[1:])\n"
-    python = runtimes.caffe2_runtime().command[0]
+    python = caffe2_runtime.caffe2_runtime().command[0]
     done = subprocess.run([python, "-c", start + program, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     return json.loads(done.stdout)
@@ -59,8 +59,8 @@ def test_cuda_nets_are_checked_through_their_twin_and_marked_so(tmp_path):
 
 
 def test_with_no_runtime_it_is_refused(tmp_path, monkeypatch):
-    monkeypatch.delenv(runtimes.CAFFE2_VARIABLE, raising=False)
-    monkeypatch.setattr(runtimes, "caffe2_home", lambda: tmp_path / "nowhere")
+    monkeypatch.delenv(caffe2_runtime.CAFFE2_VARIABLE, raising=False)
+    monkeypatch.setattr(caffe2_runtime, "caffe2_home", lambda: tmp_path / "nowhere")
     with pytest.raises(torchferry.ConversionError, match=r"(?s)no Caffe2 runtime.*doctor --install caffe2"):
         torchferry.convert(nn.ReLU(), torch.randn(2), tmp_path / "net", "caffe2")
     assert not list(tmp_path.iterdir())

@@ -8,12 +8,13 @@ from layers import MODELS
 from torch import nn
 
 import torchferry
-from torchferry.api.checking import check
 from torchferry.core.diagnostics import Diagnostics
+from torchferry.jobs import check
+from torchferry.options.groups import Request
 
 
 def findings(path, version):
-    return check(path, f"tensorrt:{version}", [], None, Diagnostics()).findings
+    return check.run(path, Request.from_keywords(for_=f"tensorrt:{version}"), Diagnostics()).findings
 
 
 #: What it is about, the release that objects, one that does not, the opset, the inputs, and the node.

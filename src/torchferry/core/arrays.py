@@ -1,4 +1,4 @@
-"""Named arrays in a .npz."""
+"""Arrays by name: the inputs and outputs of one call, in memory and in a .npz file."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ Outputs = dict[str, np.ndarray]
 
 
 def read(path: Path, hint: str | None = None) -> dict[str, np.ndarray]:
+    """Reads a .npz. `hint` is the way out, for the error that an unreadable file gets."""
     try:
         with np.load(path, allow_pickle=False) as archive:
             return dict(archive)
@@ -25,8 +26,9 @@ def read(path: Path, hint: str | None = None) -> dict[str, np.ndarray]:
 
 
 def write(path: Path, arrays: Mapping[str, np.ndarray], compressed: bool = False) -> None:
-    """`np.savez` cannot take an array that is called `file`."""
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED if compressed else zipfile.ZIP_STORED) as archive:
+    """Writes a .npz. `np.savez` does not serve, as it cannot take an array that is called `file`."""
+    compression = zipfile.ZIP_DEFLATED if compressed else zipfile.ZIP_STORED
+    with zipfile.ZipFile(path, "w", compression) as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)

@@ -1,4 +1,4 @@
-"""What the stages tell the user while they work."""
+"""What the stages tell the user while they work: progress, repairs, warnings and notes."""
 
 from __future__ import annotations
 
@@ -13,46 +13,66 @@ from torchferry.core.result import Result
 
 @dataclass
 class Diagnostics:
-    """What the stages tell the user while they work. Each thing is said once."""
+    """The messages of one job, each kept once.
 
-    #: It may also be told how much of how much is done.
+    A captured graph collects messages in an instance of its own. Those are merged into the job's only if that graph
+    is the one that is published, so an attempt that failed leaves none behind.
+    """
+
+    #: Called with the name of the stage that begins, and optionally with how many of how many steps are done.
     stage: Callable[..., None] = lambda *_: None
     repairs: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     evidence: Evidence = field(default_factory=Evidence)
-
     _start: float = field(default_factory=time.perf_counter)
 
     @property
     def seconds(self) -> float:
+        """The time since the job began."""
         return time.perf_counter() - self._start
 
-    def merge(self, other: Diagnostics) -> None:
-        for mine, theirs in (self.repairs, other.repairs), (self.warnings, other.warnings), (self.notes, other.notes):
-            mine += [text for text in theirs if text not in mine]
-
     def repair(self, text: str) -> None:
-        _add(self.repairs, text)
+        """Reports something that was in the way, and was dealt with."""
+        _add_once(self.repairs, text)
 
     def warn(self, text: str) -> None:
-        _add(self.warnings, text)
+        """Reports something that the user should look at."""
+        _add_once(self.warnings, text)
 
     def note(self, text: str) -> None:
-        _add(self.notes, text)
+        """Reports a fact that needs no action, such as which weights were loaded."""
+        _add_once(self.notes, text)
+
+    def merge(self, other: Diagnostics) -> None:
+        for text in other.repairs:
+            self.repair(text)
+        for text in other.warnings:
+            self.warn(text)
+        for text in other.notes:
+            self.note(text)
 
 
 def make_result(diagnostics: Diagnostics, interface: Interface, files: list[str], checks: list[Check]) -> Result:
-    """A caveat leaves a file unverified, whatever the checks say."""
+    """Ends a job. A file with a caveat counts as unverified, whatever the checks say."""
     if interface.caveat:
         diagnostics.warn(interface.caveat)
-    diagnostics.evidence.interface, verified = interface, bool(interface.verified) and not interface.caveat
-    result = Result(files, verified, interface.inputs, interface.outputs, interface.valid_for, checks=checks)
-    result.repairs, result.warnings, result.notes = diagnostics.repairs, diagnostics.warnings, diagnostics.notes
-    result.seconds, result.precision = diagnostics.seconds, interface.precision
-    return result
+    diagnostics.evidence.interface = interface
+    return Result(
+        files=files,
+        verified=bool(interface.verified) and not interface.caveat,
+        inputs=interface.inputs,
+        outputs=interface.outputs,
+        valid_for=interface.valid_for,
+        repairs=diagnostics.repairs,
+        warnings=diagnostics.warnings,
+        checks=checks,
+        notes=diagnostics.notes,
+        seconds=diagnostics.seconds,
+        precision=interface.precision,
+    )
 
 
-def _add(texts: list[str], text: str) -> None:
+def _add_once(texts: list[str], text: str) -> None:
     if text not in texts:
         texts.append(text)

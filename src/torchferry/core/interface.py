@@ -1,4 +1,7 @@
-"""What a file takes and gives, and how that is stored in it. `doctor` needs this to import with no NumPy."""
+"""What a file takes and gives, and the metadata in which that is stored with it.
+
+The metadata is JSON, under the key `torchferry`. docs/verification.md describes its fields.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,17 @@ from torchferry.core.errors import UsageError, describe_exception
 METADATA_KEY = "torchferry"
 METADATA_VERSION = 1
 
+#: A size for each dynamic axis, by its name.
 Sizes = dict[str, int]
-TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+
+# Permutations of four axes.
+TO_NHWC = (0, 2, 3, 1)
+TO_NCHW = (0, 3, 1, 2)
+SAME_ORDER = (0, 1, 2, 3)
 
 
 class Port(TypedDict):
-    """An input or output. A string in `shape` names a dynamic axis; None is one without a name."""
+    """An input or output. A string in `shape` names a dynamic axis, and None is a dynamic axis without a name."""
 
     name: str
     shape: list[int | str | None]
@@ -25,7 +33,7 @@ class Port(TypedDict):
 
 
 class Limit(TypedDict):
-    """One condition on the axes. `condition` is an expression in the form of `expr.to_json`."""
+    """One condition on the dynamic axes in `valid_for`. `condition` is an expression in the form of `expr.to_json`."""
 
     text: str
     condition: Any
@@ -33,7 +41,7 @@ class Limit(TypedDict):
 
 
 class QuantizationError(TypedDict):
-    """For a file in fp16 or int8: how far it is from the float one, and how far it was allowed to be."""
+    """For a file in fp16 or int8: how far it is from the float file, and how far it was allowed to be."""
 
     kind: str
     error: float
@@ -49,54 +57,75 @@ class Interface:
     valid_for: list[Limit] = field(default_factory=list)
     #: None for a file from another tool.
     verified: bool | None = None
-    #: Whether its tensors of four axes are NHWC, where the model's are NCHW.
+    #: Whether the file's tensors of four axes are NHWC, where the model's are NCHW.
     channels_last: bool = False
-    #: How an image becomes an input, and the names of a classifier's classes.
+    #: The settings by which an image becomes an input.
     image: Mapping[str, Any] = field(default_factory=dict)
+    #: The names of a classifier's classes.
     labels: Sequence[str] = ()
-    #: The sizes of the dynamic axes at conversion.
+    #: The sizes of the dynamic axes in the example, and the user's ranges for them. These two are not stored.
     example: Sizes = field(default_factory=dict)
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    #: Why running it here proves less than it seems to.
+    #: Why running the file here proves less than it seems to.
     caveat: str | None = None
     precision: QuantizationError | None = None
 
     @property
     def to_file(self) -> Sequence[int]:
-        """The order that takes four axes from the model's layout to the file's."""
-        return TO_NHWC if self.channels_last else range(4)
+        """The permutation that takes four axes from the model's layout to the file's."""
+        return TO_NHWC if self.channels_last else SAME_ORDER
 
     @property
     def to_model(self) -> Sequence[int]:
-        return TO_NCHW if self.channels_last else range(4)
+        """The permutation that takes four axes from the file's layout to the model's."""
+        return TO_NCHW if self.channels_last else SAME_ORDER
 
 
 def permute_ports(ports: Sequence[Port], order: Sequence[int]) -> list[Port]:
-    """Those of four axes with their axes in this order."""
-    return [
-        port | {"shape": [port["shape"][axis] for axis in order]} if len(port["shape"]) == 4 else port for port in ports
-    ]
+    """Permutes the shapes of the ports that have four axes."""
+    permuted = []
+    for port in ports:
+        if len(port["shape"]) == 4:
+            port = port | {"shape": [port["shape"][axis] for axis in order]}
+        permuted.append(port)
+    return permuted
 
 
 def describe_sizes(sizes: Mapping[str, int]) -> str:
+    """As in `batch=2, height=32`."""
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
 def describe_shape(shape: Iterable[object]) -> str:
+    """As in `1x3x?x?`."""
     return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
 
 
 def write_metadata(interface: Interface, with_ports: bool = False) -> str:
-    """ONNX names the axes of its ports itself, and keeps them in order. Other formats do not."""
-    stored = {"version": METADATA_VERSION, "valid_for": interface.valid_for, "verified": interface.verified}
-    ports = {"inputs": interface.inputs, "outputs": interface.outputs, "channels_last": interface.channels_last}
-    hints = {name: value for name, value in (("image", interface.image), ("labels", interface.labels)) if value}
-    narrowed = {"precision": interface.precision} if interface.precision else {}
-    return json.dumps(stored | hints | narrowed | (ports if with_ports else {}))
+    """Returns the JSON to store in a file.
+
+    ONNX itself names the axes of its ports and keeps the ports in order. Other formats do not, and need `with_ports`.
+    """
+    stored: dict[str, Any] = {
+        "version": METADATA_VERSION,
+        "valid_for": interface.valid_for,
+        "verified": interface.verified,
+    }
+    if interface.image:
+        stored["image"] = interface.image
+    if interface.labels:
+        stored["labels"] = interface.labels
+    if interface.precision:
+        stored["precision"] = interface.precision
+    if with_ports:
+        stored["inputs"] = interface.inputs
+        stored["outputs"] = interface.outputs
+        stored["channels_last"] = interface.channels_last
+    return json.dumps(stored)
 
 
 def read_interface(inputs: list[Port], outputs: list[Port], metadata: str | None, file: object) -> Interface:
-    """From the ports that a file declares, and what we stored in it. A file from another tool has no limits."""
+    """Combines the ports that a file declares with its metadata. A file from another tool has none of ours."""
     if metadata is None:
         return Interface(inputs, outputs)
     try:
@@ -107,18 +136,25 @@ def read_interface(inputs: list[Port], outputs: list[Port], metadata: str | None
                 f"up to version {METADATA_VERSION}.",
                 hint="Upgrade torchferry.",
             )
-        ends = (
-            [Port(name=port["name"], shape=list(port["shape"]), dtype=port["dtype"]) for port in stored.get(end, own)]
-            for end, own in (("inputs", inputs), ("outputs", outputs))
+        return Interface(
+            inputs=_read_ports(stored.get("inputs", inputs)),
+            outputs=_read_ports(stored.get("outputs", outputs)),
+            valid_for=[Limit(text=limit["text"], condition=limit["condition"]) for limit in stored["valid_for"]],
+            verified=stored.get("verified"),
+            channels_last=bool(stored.get("channels_last")),
+            image=dict(stored.get("image", {})),
+            labels=[str(label) for label in stored.get("labels", ())],
+            precision=_read_precision(stored.get("precision")),
         )
-        limits = [Limit(text=limit["text"], condition=limit["condition"]) for limit in stored["valid_for"]]
-        hints = dict(stored.get("image", {})), list(map(str, stored.get("labels", ())))
-        last, narrow = bool(stored.get("channels_last")), stored.get("precision")
-        facts = (
-            QuantizationError(kind=narrow["kind"], error=narrow["error"], max_error=narrow["max_error"])
-            if narrow
-            else None
-        )
-        return Interface(next(ends), next(ends), limits, stored.get("verified"), last, *hints, precision=facts)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UsageError(f"The torchferry metadata in {file} is damaged: {describe_exception(error)}") from error
+
+
+def _read_ports(stored: Iterable[Any]) -> list[Port]:
+    return [Port(name=port["name"], shape=list(port["shape"]), dtype=port["dtype"]) for port in stored]
+
+
+def _read_precision(stored: Any) -> QuantizationError | None:
+    if not stored:
+        return None
+    return QuantizationError(kind=stored["kind"], error=stored["error"], max_error=stored["max_error"])

@@ -1,4 +1,9 @@
-"""Places in the user's source."""
+"""Finds the line of the user's code that a node, a guard or an error comes from.
+
+Code is of three kinds here. *Own* code is torchferry's. *User* code is the model's: all but Python's standard library,
+torch, NumPy and torchferry. User code may still be *installed*, as timm is; a line in the user's own checkout is then
+the more helpful one to name.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
-_PACKAGE = str(Path(__file__).parent.parent) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_OWN_FOLDER = str(Path(__file__).parent.parent) + os.sep
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 
 
 @dataclass(frozen=True)
@@ -28,64 +33,79 @@ class Origin:
 
     @property
     def place(self) -> str:
-        """Holds no folder, as it is stored in files that travel."""
+        """As in `net.py:12 in Net.forward`. It names no folder, as it is stored in files that travel."""
         return f"{os.path.basename(self.file)}:{self.line} in {self.function}"
 
     @property
     def source(self) -> str:
+        """The text of the line."""
         return linecache.getline(self.file, self.line).strip()
 
     def __str__(self) -> str:
-        return f"{self.place}:  {self.source}" if self.source else self.place
+        if not self.source:
+            return self.place
+        return f"{self.place}:  {self.source}"
 
 
 def is_own_code(file: str) -> bool:
-    return file.startswith(_PACKAGE)
+    return file.startswith(_OWN_FOLDER)
 
 
 @functools.cache
 def is_installed(file: str) -> bool:
     """Whether the file belongs to Python or to an installed package, and not to a checkout."""
-    return file.startswith((_STANDARD, "<frozen")) or not {"site-packages", "dist-packages"}.isdisjoint(
-        Path(file).parts
-    )
+    if file.startswith(_STANDARD_LIBRARY):
+        return True
+    folders = Path(file).parts
+    return "site-packages" in folders or "dist-packages" in folders
 
 
 @functools.cache
 def is_user_code(file: str) -> bool:
     """Whether the file is model code, and not part of Python, torch, NumPy or torchferry."""
-    if is_own_code(file) or file.startswith(_frameworks()):
+    if is_own_code(file) or file.startswith(_framework_folders()):
         return False
-    return not file.startswith((_STANDARD, "<frozen")) or "site-packages" in file
+    # site-packages may lie inside the folder of the standard library.
+    return not file.startswith(_STANDARD_LIBRARY) or "site-packages" in file
 
 
 @functools.cache
-def _frameworks() -> tuple[str, ...]:
-    specs = [
-        getattr(sys.modules.get(name), "__spec__", None) or importlib.util.find_spec(name)
-        for name in ("torch", "numpy")
-    ]
-    return tuple(os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin)
+def _framework_folders() -> tuple[str, ...]:
+    """The folders of torch and NumPy, found without importing either."""
+    folders = []
+    for name in ("torch", "numpy"):
+        spec = getattr(sys.modules.get(name), "__spec__", None) or importlib.util.find_spec(name)
+        if spec and spec.origin:
+            folders.append(os.path.dirname(spec.origin) + os.sep)
+    return tuple(folders)
 
 
 def of_caller(stop: FrameType | None = None, module: str = "") -> Origin | None:
-    """The innermost line of model code on the stack, looking no further out than `stop`.
+    """Returns the innermost line of user code on the stack, looking no further out than `stop`.
 
-    Within one module call, the user's own line goes before that of a library function which it calls.
+    If that line is in an installed package, a line of the checkout that called it goes first, provided that both
+    are within one call of a `torch.nn.Module`.
     """
-    frame: FrameType | None = sys._getframe(1)
+    module_call_file = getattr(sys.modules.get("torch.nn.modules.module"), "__file__", None)
     found: FrameType | None = None
-    while frame is not None and frame is not stop and not (found and frame.f_code.co_name == "_call_impl"):
-        if is_user_code(file := frame.f_code.co_filename):
-            found = found if found and is_installed(file) else frame
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not stop:
+        file = frame.f_code.co_filename
+        if found is not None and file == module_call_file:
+            break
+        if is_user_code(file):
             if not is_installed(file):
+                found = frame
                 break
+            found = found or frame
         frame = frame.f_back
-    return Origin(found.f_code.co_filename, found.f_lineno, found.f_code.co_qualname, module) if found else None
+    if found is None:
+        return None
+    return Origin(found.f_code.co_filename, found.f_lineno, found.f_code.co_qualname, module)
 
 
 def of_exception(error: BaseException) -> Origin | None:
-    """The innermost line of the user's code that the exception passed through."""
+    """Returns the innermost line of user code that the exception passed through."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if is_user_code(frame.f_code.co_filename):
             return Origin(frame.f_code.co_filename, line, frame.f_code.co_qualname)
@@ -93,5 +113,5 @@ def of_exception(error: BaseException) -> Origin | None:
 
 
 def called_by_user() -> bool:
-    """Whether the function that asks was itself called directly by the user's code."""
+    """Whether the function that asks was itself called directly by user code."""
     return is_user_code(sys._getframe(2).f_code.co_filename)

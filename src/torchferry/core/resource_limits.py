@@ -1,12 +1,15 @@
-"""How much a job may bring. Each is far above what models have, and is there so that a mistake ends soon."""
+"""The largest inputs and graphs that a job takes. Only a mistake meets them, and it then ends soon."""
 
 from __future__ import annotations
 
 from torchferry.core.errors import ConversionError
 
-ELEMENTS = 2**31  # of one input
-NESTING = 100  # containers within each other, among a model's arguments or results
-NODES = 1_000_000  # of a graph
+#: The elements of one input.
+ELEMENTS = 2**31
+#: The levels of containers within each other, among a model's arguments or results.
+NESTING = 100
+#: The nodes of a graph.
+NODES = 1_000_000
 
 
 def check_nodes(count: int, where: object = None) -> None:

@@ -1,4 +1,7 @@
-"""What the command line says about inputs, axes and constructor arguments."""
+"""From the text of a flag to the value that a Python caller would give.
+
+NumPy is imported only inside the functions that need it, as `--help` and `doctor` import this module.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,13 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from torchferry.core import arrays
 from torchferry.core.errors import UsageError, describe_exception, suggest
 from torchferry.core.resource_limits import ELEMENTS
+
+if TYPE_CHECKING:
+    import numpy as np
 
 _DTYPES = ("float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
 _NO_LITERAL = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
@@ -38,6 +41,8 @@ def assignments(texts: Sequence[str], option: str, form: str) -> dict[str, str]:
 
 def inputs(texts: Sequence[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Positional and named inputs. A SPEC with no `NAME=` in front is positional, and a file stays a path."""
+    import numpy as np
+
     named = [text for text in texts if re.match(r"[\w./:-]+\s*=", text) and not os.path.exists(text)]
     random = np.random.default_rng(0)
     return (
@@ -47,6 +52,8 @@ def inputs(texts: Sequence[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _value(spec: str, random: np.random.Generator) -> Any:
+    import numpy as np
+
     if match := _SHAPE.fullmatch(spec):
         shape = [int(size) for size in (match[1] or match[3]).lower().split("x")]
         return _random_array(shape, match[2] or match[4] or "float32", random)
@@ -66,6 +73,8 @@ def _value(spec: str, random: np.random.Generator) -> Any:
 
 
 def _random_array(shape: list[int], dtype: str, random: np.random.Generator) -> np.ndarray:
+    import numpy as np
+
     if dtype not in _DTYPES:
         raise UsageError(f"There is no dtype '{dtype}'.", hint=suggest(dtype, _DTYPES))
     if len(shape) > 32 or math.prod(max(size, 1) for size in shape) > ELEMENTS:
@@ -80,8 +89,11 @@ def _random_array(shape: list[int], dtype: str, random: np.random.Generator) -> 
     return values.astype(dtype)
 
 
-def read_sample(path: Path) -> dict[str, np.ndarray]:
-    return arrays.read(path, "A sample is a .npz with one array for each input, under its name.")
+def samples(paths: Sequence[Path]) -> list[dict[str, np.ndarray]]:
+    from torchferry.core import arrays
+
+    hint = "A sample is a .npz with one array for each input, under its name."
+    return [arrays.read(path, hint) for path in paths]
 
 
 def numbers(text: str, option: str) -> list[float]:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph.builder import Value, constant
-from torchferry.quantize.quantizer import Quantizer, T, new_node, put_before
+from torchferry.quantize.quantizer import Quantizer, T
 
 
 class Int8(Quantizer):
@@ -79,68 +79,3 @@ class Int8(Quantizer):
         twins[1].meta["scale"] = steps * np.float32(step), np.zeros(len(steps), np.int32), 0
         twins[0].name = weight.name and f"{weight.name}_int8"
         return twins
-
-
-class Int8Onnx(Int8):
-    """QuantizeLinear and DequantizeLinear around float operators, which runtimes fuse into integer ones."""
-
-    WEIGHTED: ClassVar = {"Conv", "Gemm", "MatMul"}
-    MOVING: ClassVar = {"MaxPool", "Flatten", "Reshape"}
-    MIXING: ClassVar = {"Add", "GlobalAveragePool"}
-    dtype = T.UINT8  # for the weights too: with signed ones, sums saturate on x86 without VNNI, and only there
-
-    def axis(self, node: Any) -> int:
-        return 0 if node.op_type == "Conv" or node.attributes.get_int("transB") else len(node.inputs[1].shape) - 1
-
-    def can_narrow(self, node: Any) -> bool:
-        return super().can_narrow(node) and (node.op_type == "Conv" or len(node.inputs[1].shape) == 2)
-
-    def _step(self, node: ir.Node, op_type: str, x: Value, scale: Any, dtype: T) -> ir.Node:
-        step, zero, axis = scale
-        operands, attrs = [x, constant(np.asarray(step)), constant(zero)], {"axis": axis} if np.ndim(step) else {}
-        made = new_node(node, op_type, operands, dtype, **attrs)
-        made.outputs[0].meta["scale"] = scale
-        return made
-
-    def quantised(self, node: ir.Node, x: Value, scale: Any) -> Value:
-        node.prepend(made := self._step(node, "QuantizeLinear", x, scale, self.dtype))
-        return made.outputs[0]
-
-    def read(self, node: ir.Node, x: Value) -> Value:
-        node.prepend(made := self._step(node, "DequantizeLinear", x, x.meta["scale"], T.FLOAT))
-        return made.outputs[0]
-
-    def finish(self, node: Any, scale: Any) -> None:
-        """Products of matrices can give floats. A ReLU that follows is part of the rounding, which starts at 0."""
-        y, readers = node.outputs[0], node.outputs[0].consumers()
-        if node.op_type in ("Gemm", "MatMul") or y.is_graph_output():
-            return
-        if len(readers) == 1 and readers[0].op_type in ("Relu", "Clip") and readers[0].graph is node.graph:
-            y = readers[0].outputs[0]
-        down = self._step(node, "QuantizeLinear", y, scale := scale or self.scale_of(y), self.dtype)
-        self.restore(y, down, up := self._step(node, "DequantizeLinear", down.outputs[0], scale, T.FLOAT))
-        self.narrow[up.outputs[0]] = down.outputs[0]
-
-
-class Int8Lite(Int8):
-    WEIGHTED: ClassVar = {"Conv2D", "DepthwiseConv2D", "FullyConnected"}
-    MOVING: ClassVar = {"MaxPool2D", "Pad", "Reshape"}
-    MIXING: ClassVar = {"Add", "Mean"}
-    dtype = T.INT8
-
-    def axis(self, node: Any) -> int:
-        return 3 if node.op_type == "DepthwiseConv2D" else 0
-
-    def quantised(self, node: ir.Node, x: Value, scale: Any) -> Value:
-        y = put_before(node, "Quantize", [x], self.dtype)
-        y.meta["scale"] = scale
-        return y
-
-    def read(self, node: ir.Node, x: Value) -> Value:
-        return x
-
-    def finish(self, node: Any, scale: Any) -> None:
-        y = node.outputs[0]
-        y.type, y.meta["scale"] = ir.TensorType(self.dtype), scale or self.scale_of(y)
-        self.restore(y, up := new_node(node, "Dequantize", [y], T.FLOAT))
-        self.narrow[up.outputs[0]] = y

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
+from torchferry.core.interface import Interface
 from torchferry.graph import editing
 from torchferry.graph.builder import Builder, Value
 
@@ -73,3 +76,14 @@ class Quantizer(abc.ABC):
         for index in [index for index, output in enumerate(graph.outputs) if output is old]:
             graph.outputs[index] = new
         new.name, old.name = old.name, f"{old.name}_narrow"
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How one backend writes one precision. `Backend.quantization` returns it."""
+
+    quantizer: type[Quantizer]
+    #: Returns a copy of a lowered graph in the very operators that the file has, which the quantizer then rewrites.
+    final_graph: Callable[[ir.Model], ir.Model]
+    #: Writes such a graph.
+    save: Callable[[ir.Model, Path, Interface], None]

@@ -17,20 +17,12 @@ from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, list_briefly
 from torchferry.core.interface import Interface, QuantizationError
-from torchferry.quantize import calibration, fp16, int8
-from torchferry.quantize.quantizer import Quantizer, Ranges, name_of
+from torchferry.quantize import calibration
+from torchferry.quantize.quantizer import Ranges, name_of
 from torchferry.quantize.settings import QuantizationSettings
-from torchferry.runtimes import tracing
 from torchferry.runtimes.runner import RuntimeFailure
-from torchferry.targets.backend import Backend
 from torchferry.verification.verifier import Verifier
 
-_FORMS: dict[tuple[str | None, str], type[Quantizer]] = {
-    (".onnx", "fp16"): fp16.HalfOnnx,
-    (".onnx", "int8"): int8.Int8Onnx,
-    (".tflite", "fp16"): fp16.HalfLite,
-    (".tflite", "int8"): int8.Int8Lite,
-}
 _GROUPS = 24  # runs of neighbouring layers, each of which is tried alone
 _RANKING = 8  # inputs on which that is done
 
@@ -55,11 +47,9 @@ def error_of(got: Sequence[Outputs], expected: Sequence[Outputs]) -> float:
 class PrecisionSearch:
     """`path` holds the verified float file, and is written over."""
 
-    def __init__(
-        self, wanted: QuantizationSettings, backend: Backend, model: ir.Model, path: Path, verifier: Verifier
-    ) -> None:
-        self.wanted, self.backend, self.model, self.path = wanted, backend, model, path
-        self.verifier, self.runner, self.form = verifier, verifier.runner, _FORMS[backend.suffix, wanted.kind]
+    def __init__(self, wanted: QuantizationSettings, model: ir.Model, path: Path, verifier: Verifier) -> None:
+        self.wanted, self.model, self.path = wanted, model, path
+        self.verifier, self.runner, self.form = verifier, verifier.runner, wanted.quantization.quantizer
         self.probes = [verifier.as_fed(trial.probe) for trial in verifier.trials]
 
     def run(self, diagnostics: Diagnostics) -> Interface:
@@ -68,7 +58,10 @@ class PrecisionSearch:
         size, seconds = staging.size_of(self.path.parent), self._seconds()
         self._truths = {id(feed): self.runner.run(feed) for feed in (*self.calibration[:_RANKING], *self.held_out)}
         self._ranges = self._calibrated(diagnostics)
-        nodes = {name_of(node): node.name for node in self.form(self.backend.final(self.model), self._ranges).layers()}
+        nodes = {
+            name_of(node): node.name
+            for node in self.form(self.wanted.quantization.final_graph(self.model), self._ranges).layers()
+        }
         chosen = self._choose(list(nodes), diagnostics)
         error, kept = self._error(chosen, self.held_out), [str(nodes[name]) for name in nodes if name not in chosen]
         facts = QuantizationError(kind=self.wanted.kind, error=error, max_error=self.wanted.max_error)
@@ -116,7 +109,7 @@ class PrecisionSearch:
 
     def _calibrated(self, diagnostics: Diagnostics) -> Ranges:
         found: dict[str, tuple[float, float]] = {}
-        with tracing.tapped(self.path) as file:
+        with self.runner.runtime.instrumented(self.path) as file:
             for done, feed in enumerate(self.calibration):
                 diagnostics.stage("Calibrating", done, len(self.calibration))
                 for name, array in (self.runner.trace(file, feed) | feed).items():
@@ -128,7 +121,11 @@ class PrecisionSearch:
     def _write(self, chosen: Collection[str], interface: Interface) -> None:
         for file in self.path.parent.iterdir():
             file.unlink()
-        self.backend.save(self.form(self.backend.final(self.model), self._ranges).applied(chosen), self.path, interface)
+        self.wanted.quantization.save(
+            self.form(self.wanted.quantization.final_graph(self.model), self._ranges).applied(chosen),
+            self.path,
+            interface,
+        )
         self.runner.open(self.path)
 
     def _error(self, chosen: Collection[str], feeds: Sequence[Feed]) -> float:

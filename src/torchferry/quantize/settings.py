@@ -1,42 +1,40 @@
-"""What the user asks of a narrower file."""
+"""The quantization options, checked against the target and completed with their defaults."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchferry.core.errors import UsageError
-from torchferry.core.request import FilePath
-from torchferry.lower import EngineTarget
+from torchferry.options.groups import QuantizationOptions
+from torchferry.quantize.quantizer import Quantization
 from torchferry.sources.inputs import feeding
-from torchferry.targets.backend import Backend
 
-_MAX_ERRORS = {"fp16": 0.01, "int8": 0.1}
+_DEFAULT_MAX_ERRORS = {"fp16": 0.01, "int8": 0.1}
 
 
 @dataclass
 class QuantizationSettings:
+    #: `fp16` or `int8`.
     kind: str
     max_error: float
-    #: Those of the calibration folder.
+    #: The files in the calibration folder.
     files: list[Path]
+    quantization: Quantization
 
-    @classmethod
-    def of(
-        cls, kind: str | None, max_error: float | None, folder: FilePath | None, backend: Backend
-    ) -> QuantizationSettings | None:
-        if kind in (None, "fp32"):
-            if max_error is not None or folder is not None:
-                raise UsageError("--max-error and --calibration go with --precision fp16 or int8.")
-            return None
-        if kind not in _MAX_ERRORS:
-            raise UsageError(f"--precision is fp32, fp16 or int8, not '{kind}'.")
-        target = backend.target
-        if backend.suffix is None or target is None or (backend.suffix == ".onnx" and isinstance(target, EngineTarget)):
-            raise UsageError(f"--precision is for ONNX and TFLite, and the target is {target}.")
-        if kind == "int8" and backend.suffix == ".onnx" and target.opset < 13:
-            raise UsageError("int8 needs opset 13 or higher, which has a scale for each channel.")
-        if max_error is not None and not 0 < max_error < float("inf"):
-            raise UsageError(f"--max-error must be a number above 0, not {max_error}.")
-        files = [] if folder is None else feeding.files_in(Path(folder), (".npy", ".npz"))
-        return cls(kind, max_error or _MAX_ERRORS[kind], files)
+
+def quantization_settings(
+    options: QuantizationOptions, quantization_for: Callable[[str], Quantization]
+) -> QuantizationSettings | None:
+    """Returns None for a float32 file. `quantization_for` is the backend's `quantization`."""
+    if options.precision is None or options.precision == "fp32":
+        if options.max_error is not None or options.calibration is not None:
+            raise UsageError("--max-error and --calibration go with --precision fp16 or int8.")
+        return None
+    quantization = quantization_for(options.precision)
+    files = []
+    if options.calibration is not None:
+        files = feeding.files_in(Path(options.calibration), (".npy", ".npz"))
+    max_error = options.max_error or _DEFAULT_MAX_ERRORS[options.precision]
+    return QuantizationSettings(options.precision, max_error, files, quantization)

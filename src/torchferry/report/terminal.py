@@ -14,11 +14,12 @@ from rich.table import Table
 from rich.text import Text
 
 from torchferry.core.errors import ConversionError, list_briefly
+from torchferry.core.evidence import LargestError
 from torchferry.core.interface import Port, describe_shape
 from torchferry.core.job_results import Contents, Diagnosis, Item, Review, Runs, Timings
 from torchferry.core.result import Result
 from torchferry.core.staging import size_of
-from torchferry.report.wording import port_text, size_text, validity
+from torchferry.report.wording import largest_error_text, port_text, size_text, validity
 
 
 def console(stream: IO[str]) -> Console:
@@ -45,8 +46,7 @@ def show(outcome: object, screen: Console) -> None:
     raise NotImplementedError
 
 
-@show.register
-def _result(result: Result, screen: Console) -> None:
+def show_result(result: Result, largest_error: LargestError | None, screen: Console) -> None:
     verdict = Text("Verified", "bold green") if result.verified else Text("Not verified", "bold yellow")
     size = sum(size_of(Path(file)) for file in result.files)
     screen.print(
@@ -56,7 +56,7 @@ def _result(result: Result, screen: Console) -> None:
         "inputs": list(map(port_text, result.inputs)),
         "outputs": list(map(port_text, result.outputs)),
         "valid for": validity(result.inputs, result.valid_for),
-        "largest error": _largest_error(result),
+        "largest error": _largest_error(result, largest_error),
         "notes": result.notes,
         "repairs": result.repairs,
         "warnings": result.warnings,
@@ -212,9 +212,8 @@ def _shape(port: Port) -> str:
     return describe_shape(port["shape"]) if port["dtype"] else port["name"]
 
 
-def _largest_error(result: Result) -> list[str]:
-    if not result.checks or result.precision:
+def _largest_error(result: Result, largest: LargestError | None) -> list[str]:
+    """A quantized file has a note on its error instead, as the probes were run on the float file."""
+    if largest is None or not result.checks or result.precision:
         return []
-    worst = max(result.checks, key=lambda check: check["error"] / check["limit"] if check["limit"] else 0)
-    place = f"{worst['output']}, on {worst['probe']}"
-    return [f"{worst['error']:.2g} against a limit of {worst['limit']:.2g} ({place}), over {len(result.checks)} probes"]
+    return [largest_error_text(largest, len(result.checks), result.outputs)]

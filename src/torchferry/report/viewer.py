@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 from torchferry.core.errors import UsageError
-from torchferry.runtimes import opening
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self' data: blob: 'unsafe-inline'",
@@ -64,9 +63,9 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         pass
 
 
-def server(path: Path, port: int) -> http.server.ThreadingHTTPServer:
+def server(graph_files: list[Path], port: int) -> http.server.ThreadingHTTPServer:
     """It serves Netron and the model's own files, and nothing else of their folder."""
-    main = (parts := opening.parts_of(path))[-1]
+    main = (parts := list(graph_files))[-1]
     if (netron := importlib.util.find_spec("netron")) is None or netron.origin is None:
         raise UsageError("`view` needs the package netron.", hint="Install it: pip install netron")
     parts += [main.with_name(f"{main.name}.data"), *(main.parent / "variables").glob("*")]

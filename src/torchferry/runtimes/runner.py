@@ -18,7 +18,7 @@ import numpy as np
 
 from torchferry.core.errors import ConversionError
 from torchferry.runtimes import protocol
-from torchferry.runtimes.runtime import ONNX_RUNTIME, Runtime
+from torchferry.runtimes.runtime import Runtime
 
 T = TypeVar("T")
 PATIENCE = 600.0  # seconds for one load or one run
@@ -31,9 +31,9 @@ class RuntimeFailure(ConversionError):
 class Runner:
     """Starts at once, so that the runtime loads while the caller does other work."""
 
-    def __init__(self, runtime: Runtime = ONNX_RUNTIME, patience: float = PATIENCE) -> None:
+    def __init__(self, runtime: Runtime, patience: float = PATIENCE) -> None:
         runtime.require()
-        self.name, self._runtime, self._patience = runtime.name, runtime, patience
+        self.name, self.runtime, self._patience = runtime.name, runtime, patience
         #: For the user, on how the file that is open runs.
         self.notes: list[str] = []
         self._turn, self._background = threading.Lock(), concurrent.futures.ThreadPoolExecutor(1)
@@ -89,7 +89,7 @@ class Runner:
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed with the process.
-        command, environment = self._runtime.command, {**os.environ, **self._runtime.environment}
+        command, environment = self.runtime.command, {**os.environ, **self.runtime.environment}
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
         )

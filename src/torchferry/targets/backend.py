@@ -1,4 +1,4 @@
-"""What the pipeline asks of a target."""
+"""What the pipeline asks of a target, to lower a graph and write it."""
 
 from __future__ import annotations
 
@@ -8,67 +8,70 @@ from pathlib import Path
 import onnx_ir as ir
 
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.core.errors import ConversionError, MismatchError
+from torchferry.core.errors import ConversionError, MismatchError, UsageError
 from torchferry.core.interface import Interface
 from torchferry.graph import files
 from torchferry.lower import OpsetTarget, legalise, loops
+from torchferry.quantize.quantizer import Quantization
 from torchferry.runtimes.runner import Runner
 from torchferry.runtimes.runtime import Runtime
 
 
 class Backend(abc.ABC):
-    #: What a graph is lowered to. Without one, it keeps its opset.
-    target: OpsetTarget | None
+    """Lowers and writes the graph of one conversion. `Target.backend` makes a new one for each."""
+
+    #: The operators that a graph is lowered to. Without any, the graph keeps its opset, as in `edit`.
+    lowering_target: OpsetTarget | None
     runtime: Runtime
     channels_last = False
-    #: For a format that has one suffix, that.
+    #: The suffix of its files, if the format has one of its own.
     suffix: str | None = None
     #: Whether OUT names a folder.
     is_folder = False
-    #: For files that cannot run here: what is verified in their place, and what that leaves open.
-    twin: Backend | None = None
+    #: For files that cannot run here, such as CUDA nets: the backend whose files are verified in their place.
+    stand_in: Backend | None = None
+    #: What verifying that stand-in leaves open.
     caveat: str | None = None
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
-        """It may rename inputs and outputs, but not reorder them."""
-        assert self.target is not None
-        if narrowed := self.target.floats_without_kernels(model):
-            diagnostics.repair(
-                f"Where {self.target} has no kernel for {' and '.join(narrowed)}, it computes in float32."
-            )
-        legalise(model, self.target, imported)
+        """Rewrites the graph in place. It may rename inputs and outputs, but not reorder them.
+
+        `imported` says that the graph comes from a file, and so is not in canonical form.
+        """
+        target = self.lowering_target
+        assert target is not None
+        dtypes = target.floats_without_kernels(model)
+        if dtypes:
+            diagnostics.repair(f"Where {target} has no kernel for {' and '.join(dtypes)}, it computes in float32.")
+        legalise(model, target, imported)
 
     @abc.abstractmethod
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
-        """The model stays as it is, so that it can be written again."""
-
-    def final(self, model: ir.Model) -> ir.Model:
-        """For a format with a `suffix`: a copy of the graph in the very operators that `save` writes."""
-        raise NotImplementedError
-
-    def save(self, final: ir.Model, path: Path, interface: Interface) -> None:
-        raise NotImplementedError
+        """Writes a lowered graph. The graph stays as it is, so that it can be written again."""
 
     def check(self, path: Path, model: ir.Model) -> None:  # noqa: B027  Most formats have no checker but their runtime.
-        """Raises ConversionError for a file that is not valid."""
+        """Raises ConversionError for a written file that is not valid."""
 
     def locate(self, error: MismatchError) -> None:  # noqa: B027  Most runtimes name the node themselves.
-        """Adds the node that a failure of the runtime is about."""
+        """Adds to a failure of the runtime the node and the source line that it is about."""
 
     def advice(self, path: Path, interface: Interface) -> list[str]:
-        """What to tell the user about a file that has been written."""
+        """Returns notes for the user on a file that has been written."""
         return []
 
+    def quantization(self, precision: str) -> Quantization:
+        """Returns how this backend writes fp16 or int8. Raises UsageError if it cannot."""
+        raise UsageError(f"--precision is for ONNX and TFLite, and the target is {self.lowering_target}.")
 
-class Translating(Backend):
-    """For a format of its own, which is written from a copy of the lowered graph."""
 
-    target: OpsetTarget
+class NativeBackend(Backend):
+    """A backend for a format other than ONNX. Those have plain while loops, and no separate file for weights."""
+
+    lowering_target: OpsetTarget
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         super().lower(model, imported, diagnostics)
-        loops.as_whiles(model, self.target)
+        loops.as_whiles(model, self.lowering_target)
         if files.weight_bytes(model) > files.LARGEST_FILE:
-            raise ConversionError(
-                f"The weights are over 2 GB, more than a file of {self.target} holds.", hint="Write ONNX."
-            )
+            message = f"The weights are over 2 GB, more than a file of {self.lowering_target} holds."
+            raise ConversionError(message, hint="Write ONNX.")

@@ -1,4 +1,4 @@
-"""What the reader of each format gives."""
+"""What a target's reader finds in a file, for `inspect`."""
 
 from __future__ import annotations
 
@@ -14,13 +14,16 @@ class Listing:
     inputs: list[Port]
     outputs: list[Port]
     nodes: list[Node]
+    #: The number of elements in the weights.
     parameters: int
+    #: Our JSON, if the file holds any.
     metadata: str | None
     opset: int | None = None
-    #: Of weights in files of their own.
+    #: The size of the weights that lie in files of their own.
     bytes_beside: int = 0
 
 
 def named(names: Iterable[str], known: dict[str, Port] | None = None) -> list[Port]:
-    """A tensor of which a file says nothing but its name has no dtype."""
-    return [(known or {}).get(name) or Port(name=name, shape=[], dtype="") for name in names]
+    """Returns the known port for each name. A tensor of which a file tells only the name gets an empty dtype."""
+    known = known or {}
+    return [known.get(name) or Port(name=name, shape=[], dtype="") for name in names]

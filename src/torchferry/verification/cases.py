@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from torchferry.core import arrays, staging
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import MismatchError, UsageError, describe_exception
-from torchferry.core.evidence import Check
+from torchferry.core.evidence import Check, LargestError
 from torchferry.core.interface import Interface, describe_shape, read_interface, write_metadata
 from torchferry.verification.tolerance import Tolerance, Verdict, distance
 from torchferry.verification.verifier import Verifier
@@ -24,24 +23,11 @@ _INDEX = "cases.json"
 _VARIANTS = 4  # of the model's other roundings: enough to include float64
 
 
-@contextlib.contextmanager
-def keeping(folder: Path | None, diagnostics: Diagnostics) -> Iterator[Callable[[Verifier | None], None]]:
-    """Gives a function that stages the cases. They are published if the block then ends well."""
-    if folder is None:
-        yield lambda _: None
-        return
-    with staging.staged(folder, is_folder=True) as stage:
-
-        def keep(verifier: Verifier | None) -> None:
-            if verifier is None:
-                return diagnostics.warn("No cases were saved, as the file itself was not held against its model.")
-            with staging.writing(folder):
-                _save(verifier, stage)
-            diagnostics.note(f"Saved {len(verifier.trials)} cases in {folder}.")
-
-        yield keep
-        if stage.exists():
-            staging.publish(stage, folder)
+def save(verifier: Verifier, staged_folder: Path, folder: Path, diagnostics: Diagnostics) -> None:
+    """Writes the verifier's probes to `staged_folder`, which the caller's transaction publishes as `folder`."""
+    with staging.writing(folder):
+        _save(verifier, staged_folder)
+    diagnostics.note(f"Saved {len(verifier.trials)} cases in {folder}.")
 
 
 def _save(verifier: Verifier, stage: Path) -> None:
@@ -79,6 +65,8 @@ def _save(verifier: Verifier, stage: Path) -> None:
 class SavedCases:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        #: Over the cases that `judge` has gone through.
+        self.largest_error = LargestError()
         try:
             index = json.loads((folder / _INDEX).read_bytes())
             if index["version"] > VERSION:
@@ -103,6 +91,8 @@ class SavedCases:
                     raise MismatchError(f"On case {name} ({probe}), '{output}' has the shape {shapes}.")
                 error = np.min([distance(got[output], each) for each in (truth, *ties.get(output, ()))], 0)
                 verdicts[output] = Verdict.of(got[output], truth, error, limits[output])
+            for verdict in verdicts.values():
+                self.largest_error = self.largest_error.combined(verdict.largest)
             output, worst = max(verdicts.items(), key=lambda item: item[1].share)
             yield Check(probe=probe, sizes=sizes, output=output, error=worst.error, limit=worst.limit), expected, got
             if not worst.passed:

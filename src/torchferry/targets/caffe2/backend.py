@@ -1,4 +1,4 @@
-"""The two nets: lower, translate, write."""
+"""Writes Caffe2's two nets: lower, translate, and serialize."""
 
 from __future__ import annotations
 
@@ -7,25 +7,35 @@ from pathlib import Path
 import onnx_ir as ir
 
 from torchferry.core.interface import Interface, write_metadata
-from torchferry.runtimes import runtime as runtimes
+from torchferry.lower import OpsetTarget
 from torchferry.runtimes.runner import Runner
-from torchferry.targets.backend import Translating
+from torchferry.runtimes.runtime import Runtime
+from torchferry.targets.backend import NativeBackend
 from torchferry.targets.caffe2 import net_files, nets, operators, supported_ops
 
 
-class Caffe2(Translating):
-    def __init__(self, for_cuda: bool, on_cuda: bool | None = None) -> None:
-        """The twin of CUDA nets has their operators, on the CPU."""
-        self.target, self._on_cuda = (
-            supported_ops.CUDA if for_cuda else supported_ops.CPU,
-            for_cuda if on_cuda is None else on_cuda,
-        )
-        self.runtime = runtimes.caffe2_runtime()
-        if self._on_cuda:
-            self.twin, self.caveat = Caffe2(for_cuda, on_cuda=False), net_files.ON_CPU
+class Caffe2Backend(NativeBackend):
+    def __init__(self, lowering_target: OpsetTarget, runtime: Runtime, on_cuda: bool) -> None:
+        self.lowering_target = lowering_target
+        self.runtime = runtime
+        self._on_cuda = on_cuda
 
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
-        operators.to_engine(model := model.clone(), self.target)
-        contents = nets.serialised(model.graph, write_metadata(interface, with_ports=True), self._on_cuda)
+        translated = model.clone()
+        operators.to_engine(translated, self.lowering_target)
+        metadata = write_metadata(interface, with_ports=True)
+        contents = nets.serialised(translated.graph, metadata, self._on_cuda)
         for file, content in zip(net_files.nets_of(path), contents):
             file.write_bytes(content)
+
+
+def cpu_backend(runtime: Runtime) -> Caffe2Backend:
+    return Caffe2Backend(supported_ops.CPU, runtime, on_cuda=False)
+
+
+def cuda_backend(runtime: Runtime) -> Caffe2Backend:
+    """Our Caffe2 has no CUDA, so what is verified is the same operators placed on the CPU."""
+    backend = Caffe2Backend(supported_ops.CUDA, runtime, on_cuda=True)
+    backend.stand_in = Caffe2Backend(supported_ops.CUDA, runtime, on_cuda=False)
+    backend.caveat = net_files.ON_CPU
+    return backend

@@ -1,17 +1,23 @@
-"""Where the two files of a Caffe2 model lie. Its worker reads this too, in Python 3.8."""
+"""Where the two files of a Caffe2 model lie. The worker imports this too, so it must stay valid Python 3.8."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
 
-ON_CPU = "These nets are for CUDA. They were checked through their twin on the CPU, and have not run on a GPU."
+ON_CPU = "These nets are for CUDA. They were checked with the same operators on the CPU, and have not run on a GPU."
 
 
 def nets_of(path: Path) -> tuple[Path, Path]:
-    """From either of them, or from the OUT that they were written for."""
-    if path.is_file() and (found := list(re.finditer("init|predict", path.name))):
-        start, end = path.name[: found[-1].start()], path.name[found[-1].end() :]
+    """Returns the init net and the predict net, from either of them or from the OUT that they were written for.
+
+    `m`, `m.pb`, `m_init.pb` and `m_predict.pb` all give `m_init.pb` and `m_predict.pb`.
+    """
+    roles = list(re.finditer("init|predict", path.name))
+    if path.is_file() and roles:
+        prefix = path.name[: roles[-1].start()]
+        suffix = path.name[roles[-1].end() :]
     else:
-        start, end = re.sub(r"\.pb$", "", path.name) + "_", ".pb"
-    return path.with_name(f"{start}init{end}"), path.with_name(f"{start}predict{end}")
+        prefix = re.sub(r"\.pb$", "", path.name) + "_"
+        suffix = ".pb"
+    return path.with_name(f"{prefix}init{suffix}"), path.with_name(f"{prefix}predict{suffix}")

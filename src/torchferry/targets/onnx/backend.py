@@ -1,4 +1,4 @@
-"""The ONNX target."""
+"""Writes ONNX files, and checks them with ONNX's own checker."""
 
 from __future__ import annotations
 
@@ -13,53 +13,67 @@ from torchferry.graph import files, streaming
 from torchferry.graph.operators import CANONICAL_OPSET
 from torchferry.graph.origins import source_line
 from torchferry.lower import OpsetTarget
+from torchferry.quantize.quantizer import Quantization
 from torchferry.runtimes.runner import Runner
-from torchferry.runtimes.runtime import ONNX_RUNTIME, Runtime
+from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.backend import Backend
+from torchferry.targets.onnx.quantizers import OnnxFp16, OnnxInt8
 
 LOWEST_OPSET = 9
+#: Before this IR version, every weight had to be an input of the graph.
+_LOWEST_IR_VERSION = 4
+#: Before this IR version, only the model itself has metadata.
+_IR_VERSION_WITH_NODE_METADATA = 10
+#: The first opset whose QuantizeLinear has a scale for each channel.
+_LOWEST_OPSET_FOR_INT8 = 13
 
 
-class Onnx(Backend):
+class OnnxBackend(Backend):
     suffix = ".onnx"
 
-    def __init__(self, target: OpsetTarget | None, runtime: Runtime = ONNX_RUNTIME) -> None:
-        self.target, self.runtime = target, runtime
+    def __init__(self, lowering_target: OpsetTarget | None, runtime: Runtime) -> None:
+        self.lowering_target = lowering_target
+        self.runtime = runtime
 
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
-        self.save(model, path, interface)
-
-    def final(self, model: ir.Model) -> ir.Model:
-        return model.clone()
-
-    def save(self, final: ir.Model, path: Path, interface: Interface) -> None:
-        final.metadata_props[METADATA_KEY] = write_metadata(interface)
-        write(final, path)
+        _write_with_metadata(model, path, interface)
 
     def check(self, path: Path, model: ir.Model) -> None:
         check(path, model)
 
+    def quantization(self, precision: str) -> Quantization:
+        assert self.lowering_target is not None
+        if precision == "fp16":
+            return Quantization(OnnxFp16, ir.Model.clone, _write_with_metadata)
+        if self.lowering_target.opset < _LOWEST_OPSET_FOR_INT8:
+            raise UsageError("int8 needs opset 13 or higher, which has a scale for each channel.")
+        return Quantization(OnnxInt8, ir.Model.clone, _write_with_metadata)
+
 
 def at_opset(opset: int | None) -> OpsetTarget:
+    """Returns the lowering target for `--opset`."""
+    if opset is None:
+        return OpsetTarget(CANONICAL_OPSET)
     newest = onnx.defs.onnx_opset_version()
-    if opset is not None and not (isinstance(opset, int) and LOWEST_OPSET <= opset <= newest):
+    if not isinstance(opset, int) or not LOWEST_OPSET <= opset <= newest:
         raise UsageError(f"The opset must be from {LOWEST_OPSET} to {newest}, not {opset!r}.")
-    return OpsetTarget(opset or CANONICAL_OPSET)
+    return OpsetTarget(opset)
+
+
+def _write_with_metadata(model: ir.Model, path: Path, interface: Interface) -> None:
+    model.metadata_props[METADATA_KEY] = write_metadata(interface)
+    write(model, path)
 
 
 def write(model: ir.Model, path: Path) -> None:
-    """Stamps the IR version of the opset's time, as runtimes reject one that is newer than they are."""
-    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset_imports[""])])
-    model.ir_version = max(model.ir_version, 4)  # before that, every weight had to be an input
-    model.producer_name, model.producer_version = "torchferry", None
+    """Writes the model with the IR version of its opset's time, as a runtime rejects one that is newer than itself."""
+    opset = onnx.helper.make_opsetid("", model.opset_imports[""])
+    model.ir_version = max(onnx.helper.find_min_ir_version_for([opset]), _LOWEST_IR_VERSION)
+    model.producer_name = "torchferry"
+    model.producer_version = None
     ir.external_data.load_to_model(model)
-    if model.ir_version < 10:  # which has no metadata below the model's
-        for node in model.graph.all_nodes():
-            node.doc_string = (node.metadata_props and source_line(node)) or node.doc_string
-            node.metadata_props.clear()
-            for value in filter(None, (*node.inputs, *node.outputs)):
-                value.metadata_props.clear()
-        model.graph.metadata_props.clear()
+    if model.ir_version < _IR_VERSION_WITH_NODE_METADATA:
+        _drop_node_metadata(model)
     _unname_inner_sizes(model)
     if files.weight_bytes(model) > files.LARGEST_FILE:
         ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
@@ -67,24 +81,51 @@ def write(model: ir.Model, path: Path) -> None:
         streaming.save(model, path)
 
 
-def _unname_inner_sizes(model: ir.Model) -> None:
-    """Told which tensors have one size, ONNX Runtime plans to reuse buffers that have left the cache, and is slower.
+def _drop_node_metadata(model: ir.Model) -> None:
+    """A source line that a stock exporter left in a node's metadata moves to its doc string."""
+    for node in model.graph.all_nodes():
+        if node.metadata_props:
+            node.doc_string = source_line(node) or node.doc_string
+            node.metadata_props.clear()
+        for value in (*node.inputs, *node.outputs):
+            if value is not None:
+                value.metadata_props.clear()
+    model.graph.metadata_props.clear()
 
-    At opset 10, shape inference gives a sliced axis the name that it had before, unless the file states another.
+
+def _unname_inner_sizes(model: ir.Model) -> None:
+    """Removes the names of dynamic sizes from all but the graph's inputs and outputs.
+
+    Told which tensors have one size, ONNX Runtime plans to reuse buffers that have left the cache, and is slower.
+    The exception is Slice at opset 10, whose shape inference gives a sliced axis the name that it had before,
+    unless the file states another.
     """
     for node in model.graph.all_nodes():
         needs_names = node.op_type == "Slice" and model.opset_imports[""] == 10
         for value in node.outputs:
-            if value.shape is not None and not value.is_graph_output():
-                names = [f"{value.name}_{axis}" if needs_names else None for axis in range(len(value.shape))]
-                value.shape = ir.Shape([x if isinstance(x, int) else name for x, name in zip(value.shape, names)])
+            if value.shape is None or value.is_graph_output():
+                continue
+            sizes: list[int | str | None] = []
+            for axis, size in enumerate(value.shape):
+                if isinstance(size, int):
+                    sizes.append(size)
+                elif needs_names:
+                    sizes.append(f"{value.name}_{axis}")
+                else:
+                    sizes.append(None)
+            value.shape = ir.Shape(sizes)
 
 
 def check(path: Path, model: ir.Model | None = None) -> None:
-    """The checker rejects a custom node that has no domain of its own, so a `model` with one is let through."""
-    if model and any(not node.domain and not onnx.defs.has(node.op_type) for node in model.graph.all_nodes()):
-        return
+    """Raises ConversionError for an invalid file. Given the file's `model`, it does not read the weights again."""
+    if model is not None and _has_custom_node_without_domain(model):
+        return  # The checker rejects any such node, but the user asked for it.
     try:
-        onnx.checker.check_model(streaming.without_weights(model) if model else path, full_check=True)
+        checked = path if model is None else streaming.without_weights(model)
+        onnx.checker.check_model(checked, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise ConversionError(f"The graph is not valid ONNX. {describe_exception(error)}") from error
+
+
+def _has_custom_node_without_domain(model: ir.Model) -> bool:
+    return any(not node.domain and not onnx.defs.has(node.op_type) for node in model.graph.all_nodes())

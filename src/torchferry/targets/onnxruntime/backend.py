@@ -15,13 +15,13 @@ from torchferry.graph import editing
 from torchferry.graph.builder import Builder, Made, Value, constant_value
 from torchferry.graph.operators import OWN_DOMAIN
 from torchferry.optimize.patterns import made_by, nodes_of, number
-from torchferry.targets.onnx.backend import Onnx
+from torchferry.targets.onnx.backend import OnnxBackend
 
 _DOMAIN = "com.microsoft"
 _SWAP = [0, 2, 1, 3]  # between (batch, length, heads, width) and (batch, heads, length, width)
 
 
-class OnnxRuntime(Onnx):
+class OnnxRuntimeBackend(OnnxBackend):
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         fusions: dict[str, Callable[..., Value | None]] = {"Add": _rotary, "Attention": _attention}
         for op_type, fuse in () if imported else fusions.items():

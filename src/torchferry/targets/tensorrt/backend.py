@@ -11,23 +11,29 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.interface import Interface, Sizes
 from torchferry.lower import EngineTarget, legality
 from torchferry.lower.legaliser import refusal
+from torchferry.quantize.quantizer import Quantization
 from torchferry.shapes.axes import broken_limit
-from torchferry.targets.onnx.backend import Onnx
+from torchferry.targets.backend import Backend
+from torchferry.targets.onnx.backend import OnnxBackend
 
 
-class TensorRt(Onnx):
-    target: EngineTarget
+class TensorRtBackend(OnnxBackend):
+    lowering_target: EngineTarget
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         """Rules for old opsets write nodes past the restrictions, so the result is looked at once more."""
         super().lower(model, imported, diagnostics)
         for node in model.graph.all_nodes():
-            if reason := legality.why_illegal(node, self.target.opset, self.target):
-                raise refusal(node, self.target, reason)
+            if reason := legality.why_illegal(node, self.lowering_target.opset, self.lowering_target):
+                raise refusal(node, self.lowering_target, reason)
+
+    def quantization(self, precision: str) -> Quantization:
+        """TensorRT needs other forms of fp16 and int8 than those that we write for ONNX Runtime."""
+        return Backend.quantization(self, precision)
 
     def advice(self, path: Path, interface: Interface) -> list[str]:
         words = ["trtexec", f"--onnx={path}", f"--saveEngine={path.with_suffix('.engine')}"]
-        words += ["--explicitBatch"] * self.target.name.startswith("TensorRT 7")
+        words += ["--explicitBatch"] * self.lowering_target.name.startswith("TensorRT 7")
         profile = {"min": _end(interface, 0), "opt": interface.example, "max": _end(interface, 1)}
         dynamic = [port for port in interface.inputs if any(isinstance(size, str) for size in port["shape"])]
         for name, sizes in profile.items() if dynamic else ():
@@ -37,7 +43,8 @@ class TensorRt(Onnx):
             )
             words.append(f"--{name}Shapes={','.join(shapes)}")
         notes = [
-            f"Its nodes fit the table of {self.target}, but no engine was built. To build one: {shlex.join(words)}"
+            f"Its nodes fit the table of {self.lowering_target}, but no engine was built. "
+            f"To build one: {shlex.join(words)}"
         ]
         if unbounded := [name for name in interface.example if name not in interface.ranges]:
             notes.append(f"That profile keeps {' and '.join(unbounded)} at the example's size; --range widens it.")

@@ -1,1 +1,0 @@
-"""The public functions. `torchferry` exports them on first use."""

@@ -1,0 +1,136 @@
+"""Runs a job for a command: keeps other code's output off the screen, shows the outcome, and sets the exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+import typer
+
+from torchferry.core import origin
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import ConversionError, MissingArgumentsError, UsageError, describe_exception
+from torchferry.core.job_results import Diagnosis, Review, Runs
+from torchferry.core.result import Result
+from torchferry.jobs.reporting import with_report
+from torchferry.report import data, terminal
+
+#: The exit status for a refusal, a mismatch, or a problem that `check` or `doctor` found.
+_REFUSED = 1
+#: The exit status for a wrong call or an unreadable input.
+_USAGE = 2
+
+
+def run(job: Callable[[Diagnostics], object], as_json: bool, debug: bool) -> None:
+    with _own_streams(debug) as (out, err):
+        with errors_shown(debug, as_json, out, err), terminal.progress(terminal.console(err)) as show_stage:
+            diagnostics = Diagnostics(show_stage)
+            outcome = job(diagnostics)
+        if as_json:
+            print(data.of_result(outcome), file=out)
+        elif isinstance(outcome, Result):
+            terminal.show_result(outcome, diagnostics.evidence.largest_error, terminal.console(out))
+        else:
+            terminal.show(outcome, terminal.console(out))
+        raise typer.Exit(_exit_status(outcome))
+
+
+def run_with_report(job: Callable[[Diagnostics], Result], report: Path | None, as_json: bool, debug: bool) -> None:
+    """As `run`, for a command that takes `--report`."""
+
+    def reported_job(diagnostics: Diagnostics) -> Result:
+        command = shlex.join(["torchferry", *sys.argv[1:]])
+        return with_report(lambda: job(diagnostics), diagnostics, report, command)
+
+    run(reported_job, as_json, debug)
+
+
+def own_arguments() -> list[str]:
+    """Returns the words of the command line that are ours. Those after `--` are the recorded script's."""
+    words = sys.argv[1:]
+    if "--" in words:
+        return words[: words.index("--")]
+    return words
+
+
+def _exit_status(outcome: object) -> int:
+    if isinstance(outcome, Runs) and any(run["error"] for run in outcome.runs):
+        return _USAGE
+    if isinstance(outcome, Review) and (outcome.problems or outcome.findings):
+        return _REFUSED
+    if isinstance(outcome, Diagnosis) and outcome.problems:
+        return _REFUSED
+    return 0
+
+
+@contextlib.contextmanager
+def errors_shown(
+    debug: bool, as_json: bool = False, out: IO[str] | None = None, err: IO[str] | None = None
+) -> Iterator[None]:
+    """Turns any exception into a message and an exit status. With `debug`, it goes on as a traceback."""
+    try:
+        yield
+    except Exception as error:
+        if debug:
+            raise
+        status = show_failure(_as_conversion_error(error), out or sys.stdout, err or sys.stderr, as_json)
+        raise typer.Exit(status) from None
+
+
+def show_failure(error: ConversionError, out: IO[str], err: IO[str], as_json: bool) -> int:
+    """Prints an error, and returns its exit status."""
+    if isinstance(error, MissingArgumentsError) and error.flags:
+        error.hint = f"Complete this command:\n  {_command_with(error.flags)}"
+    if as_json:
+        print(data.of_error(error), file=out)
+    terminal.show_error(terminal.console(err), error)
+    return _USAGE if isinstance(error, UsageError) else _REFUSED
+
+
+def _command_with(flags: list[str]) -> str:
+    """Returns the user's command, with more flags of ours in it."""
+    own = own_arguments()
+    scripts = sys.argv[1 + len(own) :]
+    return shlex.join(["torchferry", *own, *flags, *scripts])
+
+
+def _as_conversion_error(error: Exception) -> ConversionError:
+    if isinstance(error, ConversionError):
+        return error
+    cause = describe_exception(error)
+    if isinstance(error, ImportError):
+        return ConversionError(f"A package is missing or broken. {cause}", hint="Run `torchferry doctor`.")
+    hint = "Please report this, with the output of --debug."
+    return ConversionError(f"torchferry itself failed. {cause}", origin.of_exception(error), hint)
+
+
+@contextlib.contextmanager
+def _own_streams(debug: bool) -> Iterator[tuple[IO[str], IO[str]]]:
+    """Yields the real stdout and stderr. What other code writes is dropped, or with `debug` sent to stderr."""
+    with contextlib.ExitStack() as stack:
+        sink: IO = sys.stderr
+        if not debug:
+            sink = stack.enter_context(tempfile.TemporaryFile())
+        out = stack.enter_context(_redirected(sys.stdout, sink))
+        err = stack.enter_context(_redirected(sys.stderr, sink))
+        yield out, err
+
+
+@contextlib.contextmanager
+def _redirected(stream: IO[str], sink: IO) -> Iterator[IO[str]]:
+    """Points a stream's file descriptor at the sink, which also catches what C writes. Yields the real stream."""
+    stream.flush()
+    encoding = getattr(stream, "encoding", None)
+    with open(os.dup(stream.fileno()), "w", encoding=encoding, errors="backslashreplace") as real:
+        os.dup2(sink.fileno(), stream.fileno())
+        try:
+            yield real
+        finally:
+            stream.flush()
+            os.dup2(real.fileno(), stream.fileno())

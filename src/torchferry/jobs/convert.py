@@ -1,0 +1,70 @@
+"""`convert`: from a PyTorch model or an ONNX file to a verified file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import UsageError
+from torchferry.core.result import Result
+from torchferry.graph import files
+from torchferry.jobs.reporting import describe_call, with_report
+from torchferry.options.groups import FilePath, Request
+from torchferry.options.signatures import takes_options_of
+from torchferry.pipeline import conversion
+from torchferry.pipeline.file_source import open_file_source
+
+
+@takes_options_of("convert")
+def convert(
+    model: Any,
+    inputs: Any,
+    path: FilePath,
+    to: str | None = None,
+    opset: int | None = None,
+    dynamic: Mapping[str, Any] | None = None,
+    ranges: Mapping[str, tuple[int, int]] | None = None,
+    samples: Sequence[Any] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    **options: Any,
+) -> Result:
+    """Writes the model to `path`, once the file has been run and shown to match it.
+
+    `model` is a module, a MODEL string, or the path of an ONNX file. `inputs` is a tensor or array, a tuple
+    (positional), a dict (by name), or None where the model brings its own. `dynamic` names the axes that may vary,
+    as in `{"x": {0: "batch"}}`, and `ranges` bounds them. The keyword-only options are those of the command line.
+
+    Raises ConversionError, and leaves `path` as it was, if no such file can be made.
+    """
+    keywords = {
+        "model": model,
+        "inputs": inputs,
+        "path": path,
+        "to": to,
+        "opset": opset,
+        "dynamic": dynamic,
+        "ranges": ranges,
+        "samples": samples,
+        "input_names": input_names,
+        "output_names": output_names,
+        **options,
+    }
+    diagnostics = Diagnostics()
+
+    def job() -> Result:
+        return run(Request.from_keywords(**keywords), diagnostics)
+
+    return with_report(job, diagnostics, options.get("report"), describe_call("convert", keywords))
+
+
+def run(request: Request, diagnostics: Diagnostics) -> Result:
+    if files.is_onnx(request.model.model):
+        return conversion.convert(request, open_file_source, diagnostics)
+    if request.onnx_source.reference is not None or request.onnx_source.dcn_mask is not None:
+        raise UsageError("--reference and --dcn-mask are for converting an existing ONNX file.")
+    # This imports torch, which converting a file does not need.
+    from torchferry.pipeline.model_source import open_model_source
+
+    return conversion.convert(request, open_model_source, diagnostics)

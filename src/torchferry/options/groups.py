@@ -1,0 +1,367 @@
+"""The options, in the groups that `--help` shows. Each group is also the object that the stages read them from.
+
+To add an option, add one field to a group:
+
+    seed: int | None = option("--seed", "N", "The seed of the probes.", type=int, check=above_zero)
+
+`convert` and `record` then take `--seed N`, `torchferry.convert` takes `seed=`, and a stage reads it as, say,
+`request.output.seed`. `commands=` names the commands that take it, if those are not just these two.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torchferry.options import parsers
+from torchferry.options.declaration import (
+    CONVERTING,
+    Option,
+    above_zero,
+    check_options,
+    one_of,
+    option,
+    options_of,
+    switch,
+)
+
+FilePath = str | os.PathLike[str]
+
+_WITH_VERIFY = (*CONVERTING, "verify")
+#: The commands that build a model from a MODEL string. `record` gets its model from a script instead.
+_BUILDING_A_MODEL = ("convert", "verify", "bench")
+_LOADING_WEIGHTS = (*_BUILDING_A_MODEL, "record")
+_READING_IMAGES = ("convert", "verify", "run")
+
+
+@dataclass
+class Arguments:
+    """Positional and keyword arguments together, for an example that has both."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def _parse_inputs(texts: Sequence[str]) -> Arguments:
+    return Arguments(*parsers.inputs(texts))
+
+
+def _parse_constructor_arguments(texts: Sequence[str]) -> Callable[[], Mapping[str, Any]]:
+    """`KEY:=EXPR` may import from the model's repo, so parsing waits until that is importable."""
+    return functools.partial(parsers.arguments, texts)
+
+
+@dataclass
+class ModelOptions:
+    """A model, and all that is needed to build it."""
+
+    TITLE: ClassVar = "The model"
+
+    #: A module, or a MODEL string.
+    model: Any = None
+    args: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = option(
+        "--arg",
+        "KEY=VALUE",
+        "A constructor argument. KEY:=EXPR evaluates Python.",
+        repeated=True,
+        parse=_parse_constructor_arguments,
+        commands=_BUILDING_A_MODEL,
+    )
+    weights: FilePath | None = option(
+        "--weights", "FILE", "A checkpoint to load.", type=Path, commands=_LOADING_WEIGHTS
+    )
+    weights_key: str | None = option(
+        "--weights-key", "KEY", "Which entry of the checkpoint, where several fit.", commands=_LOADING_WEIGHTS
+    )
+    load_with: str | None = option(
+        "--load-with", "METHOD", "The model's own method that reads --weights.", commands=_LOADING_WEIGHTS
+    )
+    trust_pickle: bool = switch("--trust-pickle", "Let a pickled file run its code.", commands=_LOADING_WEIGHTS)
+    paths: Sequence[FilePath] = option(
+        "--path",
+        "DIR",
+        "A folder to import from, instead of the one that is found.",
+        type=Path,
+        repeated=True,
+        default=(),
+        commands=_LOADING_WEIGHTS,
+    )
+    plugins: Sequence[FilePath] = option(
+        "--plugin",
+        "FILE.py",
+        "A file that says what custom operators or nodes compute.",
+        type=Path,
+        repeated=True,
+        default=(),
+        commands=(*_LOADING_WEIGHTS, "check"),
+    )
+    #: In Python, `pre` and `post` may also be callables.
+    pre: Any = option(
+        "--pre", "FILE.py:fn", "A function from the file's inputs to the model's.", commands=_BUILDING_A_MODEL
+    )
+    post: Any = option(
+        "--post", "FILE.py:fn", "A function from the model's result to the file's.", commands=_BUILDING_A_MODEL
+    )
+
+
+@dataclass
+class InputOptions:
+    """The example input, and what the user says about inputs and outputs."""
+
+    TITLE: ClassVar = "Inputs and outputs"
+
+    inputs: Any = option(
+        "--input",
+        "NAME=SPEC",
+        "An example input: 1x3x224x224, 2x16:int64, an image, a .npy file or a literal.",
+        repeated=True,
+        parse=_parse_inputs,
+        commands=(*_WITH_VERIFY, "edit", "bench", "run"),
+    )
+    dynamic: Mapping[str, Any] | None = option(
+        "--dynamic",
+        "NAME=AXES",
+        "The axes that may vary, as in x=batch,_,height,width.",
+        repeated=True,
+        parse=parsers.dynamic,
+        commands=_WITH_VERIFY,
+    )
+    ranges: Mapping[str, tuple[int, int]] | None = option(
+        "--range",
+        "AXIS=LOW:HIGH",
+        "The sizes that a dynamic axis will have.",
+        repeated=True,
+        parse=parsers.ranges,
+        commands=_WITH_VERIFY,
+    )
+    samples: Sequence[Any] | None = option(
+        "--sample",
+        "FILE.npz",
+        "More inputs to verify on.",
+        type=Path,
+        repeated=True,
+        parse=parsers.samples,
+        commands=(*_WITH_VERIFY, "edit"),
+    )
+    input_names: Sequence[str] | None = option(
+        "--input-names",
+        "A,B",
+        "Names for the file's inputs.",
+        repeated=True,
+        parse=parsers.names,
+        commands=_WITH_VERIFY,
+    )
+    output_names: Sequence[str] | None = option(
+        "--output-names",
+        "A,B",
+        "Names for the file's outputs.",
+        repeated=True,
+        parse=parsers.names,
+        commands=_WITH_VERIFY,
+    )
+    #: The `ImageOptions` that were given, by keyword. Python callers pass this one dict in place of those flags.
+    image: Mapping[str, Any] | None = None
+
+
+def _image_option(flag: str, metavar: str, help: str, type: type = str) -> Any:
+    return option(flag, metavar, help, type=type, commands=_READING_IMAGES)
+
+
+def _image_numbers(flag: str, metavar: str, help: str) -> Any:
+    return option(flag, metavar, help, parse=functools.partial(parsers.numbers, option=flag), commands=_READING_IMAGES)
+
+
+@dataclass
+class ImageOptions:
+    """The flags that fill `InputOptions.image`. `ImagePreprocessing` has their defaults, and checks them."""
+
+    TITLE: ClassVar = "An image as an input, in the order of these steps"
+
+    grey: bool | None = switch("--grey/--colour", "One channel, or three.", default=None, commands=_READING_IMAGES)
+    resize: Any = _image_numbers("--resize", "HxW|N", "Stretch it to this size, or its shorter side to N.")
+    letterbox: Any = _image_numbers("--letterbox", "HxW", "Fit it into this size, and fill the rest.")
+    fill: int | None = _image_option("--fill", "0..255", "The grey level of that filling.  [default: 114]", int)
+    interpolation: str | None = _image_option(
+        "--interpolation", "NAME", "nearest, bilinear, bicubic or lanczos.  [default: bilinear]"
+    )
+    crop: Any = _image_numbers("--crop", "HxW", "Keep this much of its centre.")
+    bgr: bool | None = switch("--bgr/--rgb", "The order of its channels.", default=None, commands=_READING_IMAGES)
+    value_range: Any = _image_numbers("--value-range", "LOW:HIGH", "What black and white become.  [default: 0:1]")
+    mean: Any = _image_numbers("--mean", "A,B,C", "Subtract this from each channel.")
+    std: Any = _image_numbers("--std", "A,B,C", "Divide each channel by this.")
+    pad_to: int | None = _image_option("--pad-to", "N", "Pad its sides to a multiple of N.  [default: as needed]", int)
+    layout: str | None = _image_option("--image-layout", "LAYOUT", "nchw, nhwc, chw or hwc.")
+    dtype: str | None = _image_option("--image-dtype", "DTYPE", "float32, or uint8 from 0 to 255.")
+
+
+@dataclass
+class TargetOptions:
+    """Which kind of file to write. The help's `{targets}` and `{profiles}` are filled in from the registry."""
+
+    TITLE: ClassVar = "The target"
+
+    to: str | None = option("--to", "TARGET", "One of {targets}. By default it follows from OUT's suffix.")
+    opset: int | None = option("--opset", "N", "The ONNX opset, from 9.  [default: 18]", type=int)
+    for_: str | None = option(
+        "--for", "TARGET", "ONNX for {profiles}; or a target as --to takes it.", commands=(*CONVERTING, "check")
+    )
+    channels_last: bool = switch(
+        "--channels-last", "The file's inputs and outputs of four axes are NHWC.", commands=_WITH_VERIFY
+    )
+    device: str | None = option("--device", "cpu|cuda", "Where Caffe2 nets are to run.", check=one_of("cpu", "cuda"))
+    provider: str | None = option(
+        "--provider",
+        "NAME",
+        "Where ONNX Runtime runs the file: cpu, cuda, tensorrt, openvino and others.",
+        commands=(*_WITH_VERIFY, "check", "edit", "bench", "run"),
+    )
+
+
+@dataclass
+class QuantizationOptions:
+    """Whether to quantize the verified float file, and how far from it the result may be."""
+
+    TITLE: ClassVar = "Quantization, for ONNX and TFLite"
+
+    precision: str | None = option(
+        "--precision", "NAME", "fp32, fp16 or int8.  [default: fp32]", check=one_of("fp32", "fp16", "int8")
+    )
+    max_error: float | None = option(
+        "--max-error",
+        "E",
+        "The error that it may add.  [default: 0.01 for fp16, 0.1 for int8]",
+        type=float,
+        check=above_zero,
+    )
+    calibration: FilePath | None = option(
+        "--calibration", "DIR", "Real images, .npy or .npz files, to calibrate and judge it on.", type=Path
+    )
+
+
+@dataclass
+class OutputOptions:
+    """Where to write, and which files the user is willing to take."""
+
+    TITLE: ClassVar = "What is written"
+
+    path: FilePath = option(
+        "--output -o", "OUT", "The file to write.", type=Path, required=True, commands=(*CONVERTING, "edit")
+    )
+    keep_ops: Sequence[str] = option(
+        "--keep-op", "NAME", "Keep a custom operator as a custom node.", repeated=True, default=()
+    )
+    accept_limits: bool = switch(
+        "--accept-limits", "Where a size cannot stay dynamic, write a file that fails on other sizes."
+    )
+    keep_unverified: bool = switch("--keep-unverified", "Write the file even if it does not match, marked so.")
+    save_cases: FilePath | None = option(
+        "--save-cases", "DIR", "Keep the probes, to verify elsewhere with --cases.", type=Path, commands=_WITH_VERIFY
+    )
+    report: FilePath | None = option(
+        "--report", "FILE.html", "Write a page on the outcome, also on failure.", type=Path, commands=_WITH_VERIFY
+    )
+
+
+@dataclass
+class OnnxSourceOptions:
+    """For converting an existing ONNX file, in place of a PyTorch model."""
+
+    TITLE: ClassVar = "When MODEL is an ONNX file"
+
+    reference: Any = option(
+        "--reference", "MODEL", "Verify against this PyTorch model, not the original.", commands=("convert",)
+    )
+    dcn_mask: str | None = option(
+        "--dcn-mask", "KIND", "What a DCNv2 node's mask holds: logits or probabilities.", commands=("convert",)
+    )
+
+
+@dataclass
+class ScriptOptions:
+    """How `record` watches a script."""
+
+    TITLE: ClassVar = "The script"
+
+    module: str | None = option(
+        "--module", "NAME", "The class or the path of the module to convert.", commands=("record",)
+    )
+    norm_stats: str | None = option(
+        "--norm-stats",
+        "running|input",
+        "For a script in train mode: which statistics its normalisation layers use.",
+        check=one_of("running", "input"),
+        commands=("record",),
+    )
+    calls: int = option(
+        "--calls",
+        "N",
+        "Stop the script after this many calls of its model.",
+        type=int,
+        default=8,
+        check=above_zero,
+        commands=("record",),
+    )
+
+
+@dataclass
+class SavedCasesOptions:
+    """For `verify` without the model, or without the file."""
+
+    TITLE: ClassVar = "Saved cases"
+
+    cases: FilePath | None = option(
+        "--cases", "DIR", "Saved cases, in place of MODEL.", type=Path, commands=("verify",)
+    )
+    outputs: FilePath | None = option(
+        "--outputs", "GOT", "What an engine made of them, in place of FILE.", type=Path, commands=("verify",)
+    )
+
+
+#: In the order of the help.
+GROUPS: list[Any] = [
+    OutputOptions,
+    ModelOptions,
+    ScriptOptions,
+    SavedCasesOptions,
+    InputOptions,
+    TargetOptions,
+    QuantizationOptions,
+    OnnxSourceOptions,
+    ImageOptions,
+]
+
+
+def options_for(command: str, group: Any) -> dict[str, Option]:
+    """Returns the options of a group that a command takes, by keyword."""
+    return {keyword: each for keyword, each in options_of(group).items() if command in each.commands}
+
+
+@dataclass
+class Request:
+    """All that the user asks of one job. Python and the command line both make one, and hand it to `jobs/`."""
+
+    model: ModelOptions = field(default_factory=ModelOptions)
+    inputs: InputOptions = field(default_factory=InputOptions)
+    target: TargetOptions = field(default_factory=TargetOptions)
+    quantization: QuantizationOptions = field(default_factory=QuantizationOptions)
+    output: OutputOptions = field(default_factory=OutputOptions)
+    onnx_source: OnnxSourceOptions = field(default_factory=OnnxSourceOptions)
+    script: ScriptOptions = field(default_factory=ScriptOptions)
+    saved_cases: SavedCasesOptions = field(default_factory=SavedCasesOptions)
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> Request:
+        """Puts each keyword into the group that has a field of its name, and checks the values."""
+        request = cls()
+        for group in vars(request).values():
+            for each in dataclasses.fields(group):
+                if each.name in keywords:
+                    setattr(group, each.name, keywords.pop(each.name))
+            check_options(group)
+        assert not keywords, f"No group has the options {list(keywords)}."
+        return request

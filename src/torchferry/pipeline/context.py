@@ -1,0 +1,51 @@
+"""What all the stages that build one file share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import UsageError
+from torchferry.core.staging import Transaction
+from torchferry.options.groups import OutputOptions, Request
+from torchferry.quantize.settings import QuantizationSettings, quantization_settings
+from torchferry.runtimes.runner import Runner
+from torchferry.targets.backend import Backend
+from torchferry.targets.selection import choose_backend
+
+
+@dataclass
+class ConversionContext:
+    output: OutputOptions
+    #: Where the file is to be published.
+    path: Path
+    #: Where it is written and verified until then.
+    staged_path: Path
+    #: The same for `--save-cases`.
+    staged_cases: Path | None
+    backend: Backend
+    quantization: QuantizationSettings | None
+    #: The target's runtime.
+    runner: Runner
+    diagnostics: Diagnostics
+
+
+@contextlib.contextmanager
+def open_context(request: Request, transaction: Transaction, diagnostics: Diagnostics) -> Iterator[ConversionContext]:
+    """Checks the options before any work is done, and starts the runtime, which then loads during capture."""
+    output = request.output
+    path = Path(output.path)
+    backend = choose_backend(request.target, path)
+    quantization = quantization_settings(request.quantization, backend.quantization)
+    if quantization is not None and (output.save_cases is not None or output.keep_unverified):
+        raise UsageError("--save-cases and --keep-unverified are for float files, and not for --precision.")
+    staged_path = transaction.stage(path, backend.is_folder)
+    staged_cases = None
+    if output.save_cases is not None:
+        staged_cases = transaction.stage(Path(output.save_cases), is_folder=True)
+    # The runtime is closed before publishing, as Windows renames no file that is open.
+    with Runner(backend.runtime) as runner:
+        yield ConversionContext(output, path, staged_path, staged_cases, backend, quantization, runner, diagnostics)

@@ -1,0 +1,76 @@
+"""The stages of a conversion, in order, and what is tried again when a file does not match.
+
+    open the source -> capture -> optimize -> lower -> write -> verify -> quantize -> publish
+
+Building is apart from publishing: `build` only fills a transaction. A job with several files builds each of them
+into one transaction, and then publishes them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import MismatchError
+from torchferry.core.result import Result
+from torchferry.core.staging import Transaction
+from torchferry.options.groups import Request
+from torchferry.pipeline import stages
+from torchferry.pipeline.context import ConversionContext, open_context
+from torchferry.pipeline.publishing import BuiltFile, publish
+from torchferry.pipeline.source import Attempt, GraphSource, SourceOpener
+from torchferry.runtimes.runner import RuntimeFailure
+from torchferry.verification.captured_graph import CapturedGraph
+
+
+def convert(request: Request, open_source: SourceOpener, diagnostics: Diagnostics) -> Result:
+    """Builds one file, and publishes it."""
+    with Transaction() as transaction:
+        built = build(request, open_source, transaction, diagnostics)
+        [result] = publish(transaction, [built])
+    return result
+
+
+def build(request: Request, open_source: SourceOpener, transaction: Transaction, diagnostics: Diagnostics) -> BuiltFile:
+    """Leaves a verified file in the transaction. The source is a model, an ONNX file or a script."""
+    with open_context(request, transaction, diagnostics) as context, open_source(request, context) as source:
+        attempts = [Attempt()]
+        first_failure = None
+        while attempts:
+            graph = None
+            try:
+                graph = source.capture(attempts.pop(0))
+                return _build_graph(graph, context)
+            except MismatchError as error:
+                context.backend.locate(error)
+                if first_failure is None:
+                    first_failure = stages.Failure.of(error, graph, context)
+                    attempts += _retries(source, error)
+        assert first_failure is not None
+        return stages.refuse_or_keep_unverified(first_failure, context)
+
+
+def _build_graph(graph: CapturedGraph, context: ConversionContext) -> BuiltFile:
+    stages.optimize(graph, context)
+    stages.lower(graph, context)
+    verifier = stages.write_and_verify(graph, context)
+    if context.quantization is None:
+        interface = stages.write_final_file(graph, verifier, context)
+    else:
+        interface = stages.quantize(graph, verifier, context)
+    return stages.finish(graph, verifier, interface, context)
+
+
+def _retries(source: GraphSource, error: MismatchError) -> Iterator[Attempt]:
+    """The further attempts after a first mismatch, in order."""
+    if source.traced_axes is not None:
+        # Libraries take other paths when they are told that they are being exported, and those may compute otherwise.
+        yield Attempt(exporting=False)
+        # Whether a view shares memory can depend on a size being 1, and no guard shows that.
+        example = source.traced_axes.example
+        axes = tuple(axis for axis, size in (error.sizes or {}).items() if (size == 1) != (example[axis] == 1))
+        if axes:
+            yield Attempt(exporting=False, size_one_axes=axes)
+    if source.edits_may_change_values and not isinstance(error.__cause__, RuntimeFailure):
+        # An edit may be meant to change the values. The file is then written with a warning, and is not verified.
+        yield Attempt(accepted_mismatch=error)

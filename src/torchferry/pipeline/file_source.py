@@ -1,0 +1,184 @@
+"""An existing ONNX file as the source of a graph. That imports no torch, unless a PyTorch model is the reference."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import UsageError, list_briefly
+from torchferry.core.interface import Port
+from torchferry.graph import files
+from torchferry.graph.edited_model import EditedModel
+from torchferry.lower import custom_nodes
+from torchferry.options.groups import InputOptions, Request
+from torchferry.pipeline import original_file
+from torchferry.pipeline.context import ConversionContext
+from torchferry.pipeline.source import Attempt, GraphSource
+from torchferry.runtimes.runner import Runner
+from torchferry.shapes.axes import Axes, range_limits
+from torchferry.shapes.domain import Domain
+from torchferry.sources.inputs import feeding, images
+from torchferry.sources.inputs.images import ImagePreprocessing
+from torchferry.targets import registry
+from torchferry.verification.captured_graph import Baseline, CapturedGraph
+from torchferry.verification.probes import ProbePlan
+
+
+class FileSource(GraphSource):
+    """Its graph is the file's, with the user's edits."""
+
+    def __init__(self, edited: EditedModel, baseline: Baseline, inputs: InputOptions, diagnostics: Diagnostics) -> None:
+        self.edits_may_change_values = edited.may_change_values
+        self._diagnostics = diagnostics
+        self._graph = CapturedGraph(
+            **vars(baseline),
+            model=edited.model,
+            imported=True,
+            image=_image_settings(edited, inputs),
+            labels=_labels(edited),
+        )
+
+    def capture(self, attempt: Attempt) -> CapturedGraph:
+        if attempt.accepted_mismatch is None:
+            return self._graph
+        self._diagnostics.warn(f"The edits change the values. {attempt.accepted_mismatch.message}")
+        return dataclasses.replace(self._graph, reference=None)
+
+
+@contextlib.contextmanager
+def open_file_source(request: Request, context: ConversionContext) -> Iterator[GraphSource]:
+    """Opens the ONNX file that `convert` was given as its MODEL."""
+    has_reference = request.onnx_source.reference is not None
+    if not has_reference:
+        _reject_model_options(request)
+    context.diagnostics.stage("Loading")
+    edited = EditedModel(Path(request.model.model))
+    _check_quantization(edited, request.inputs, context)
+    _apply_input_options(edited, request.inputs)
+    _report_dcn_nodes(edited, request, context.diagnostics)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(custom_nodes.expansions(request.model.plugins, request.onnx_source.dcn_mask))
+        if has_reference:
+            yield stack.enter_context(_against_model(edited, request, context))
+        else:
+            yield stack.enter_context(open_edited_source(edited, request.inputs, context))
+
+
+@contextlib.contextmanager
+def open_edited_source(edited: EditedModel, inputs: InputOptions, context: ConversionContext) -> Iterator[GraphSource]:
+    """Opens a graph that is to be verified against the file that it came from."""
+    diagnostics = context.diagnostics
+    edited.finish()
+    if edited.defaults:
+        diagnostics.repair(f"Inputs that have a stored value became constants: {list_briefly(edited.defaults)}.")
+    inputs = _with_files_read(edited, inputs)
+    with Runner(registry.ONNX.runtime()) as runner, tempfile.TemporaryDirectory() as folder:
+        reference = original_file.as_reference(edited, inputs, runner, Path(folder), diagnostics)
+        if reference is None:
+            plan = ProbePlan(Domain(Axes(), {}), list(edited.limits), [], learns=False)
+        else:
+            shapes = {name: array.shape for name, array in reference.example.items()}
+            limits = list(edited.limits)
+            limits += [limit for limit in range_limits(reference.axes) if limit not in limits]
+            has_freed_axes = original_file.check_freed_axes(edited, reference, diagnostics)
+            plan = ProbePlan(Domain(reference.axes, shapes), limits, [], learns=has_freed_axes)
+            if edited.may_change_values and original_file.report_changes(
+                edited, reference, context.staged_path, context.runner, diagnostics
+            ):
+                reference = None
+        yield FileSource(edited, Baseline(plan, reference, aliases=edited.aliases), inputs, diagnostics)
+
+
+@contextlib.contextmanager
+def _against_model(edited: EditedModel, request: Request, context: ConversionContext) -> Iterator[GraphSource]:
+    """Opens a graph that is to be verified against the model that `--reference` names."""
+    from torchferry.pipeline.model_source import open_model_baseline
+
+    edited.finish()
+    interface = files.interface(edited.model, edited.path)
+    model = dataclasses.replace(request.model, model=request.onnx_source.reference)
+    # Names and dynamic axes were given for the file, and are in its interface by now.
+    inputs = dataclasses.replace(request.inputs, dynamic=None, input_names=None, output_names=None)
+    with open_model_baseline(interface, model, inputs, context.diagnostics) as baseline:
+        yield FileSource(edited, baseline, inputs, context.diagnostics)
+
+
+def _reject_model_options(request: Request) -> None:
+    if request.model.weights is not None or request.model.paths:
+        raise UsageError("With an ONNX file, --weights and --path are for the model that --reference names.")
+    if request.model.pre or request.model.post:
+        raise UsageError("--pre and --post are recorded with a PyTorch model, and cannot be added to an ONNX file.")
+
+
+def _check_quantization(edited: EditedModel, inputs: InputOptions, context: ConversionContext) -> None:
+    if context.quantization is None:
+        return
+    if edited.original.precision:
+        raise UsageError(f"{edited.path} is {edited.original.precision['kind']} already. Quantize the float file.")
+    if not context.quantization.files and not inputs.samples and inputs.inputs is None:
+        context.diagnostics.warn(
+            "The inputs were made up, and larger ones may overflow fp16. Give a real one with --input."
+        )
+
+
+def _apply_input_options(edited: EditedModel, inputs: InputOptions) -> None:
+    """For a file, `--input-names`, `--output-names` and `--dynamic` are edits."""
+    _rename_in_order(edited, files.inputs(edited.model), inputs.input_names or ())
+    _rename_in_order(edited, files.outputs(edited.model), inputs.output_names or ())
+    new_names = {old: new for new, old in edited.aliases.items()}
+    for name, labels in (inputs.dynamic or {}).items():
+        edited.set_axes(new_names.get(name, name), labels)
+
+
+def _rename_in_order(edited: EditedModel, ports: Sequence[Port], names: Sequence[str]) -> None:
+    if len(names) > len(ports):
+        raise UsageError(f"{len(names)} names were given for {len(ports)} tensors.")
+    edited.rename({port["name"]: name for port, name in zip(ports, names)})
+
+
+def _report_dcn_nodes(edited: EditedModel, request: Request, diagnostics: Diagnostics) -> None:
+    if not any(custom_nodes.is_dcn(node) for node in edited.model.graph.all_nodes()):
+        return
+    diagnostics.repair("Wrote each DCNv2 plugin node in standard operators.")
+    if request.onnx_source.dcn_mask is None and request.onnx_source.reference is None:
+        diagnostics.warn(
+            "DCNv2's mask was taken to need its sigmoid still. If it has it, pass --dcn-mask probabilities."
+        )
+
+
+def _with_files_read(edited: EditedModel, inputs: InputOptions) -> InputOptions:
+    """Reads the images and arrays among the inputs, to fit the inputs of the original file."""
+    ports = list(edited.original_inputs.values())
+    port_by_position_or_name = dict(enumerate(ports)) | edited.original_inputs
+    preprocessing = ImagePreprocessing.of(_image_settings(edited, inputs))
+
+    def read_image(key: Any, path: Path) -> Any:
+        port = port_by_position_or_name.get(key, ports[0])
+        pixels, _ = feeding.image(path, preprocessing.for_port(port), port, edited.limits)
+        return pixels
+
+    return dataclasses.replace(inputs, inputs=images.read_files(inputs.inputs, read_image))
+
+
+def _image_settings(edited: EditedModel, inputs: InputOptions) -> dict[str, Any]:
+    """The original's settings hold for as long as the graph keeps all its inputs."""
+    keeps_inputs = _keeps_all(edited, edited.original.inputs, files.inputs(edited.model))
+    stored = edited.original.image if keeps_inputs else None
+    return ImagePreprocessing.of(stored, inputs.image).settings()
+
+
+def _labels(edited: EditedModel) -> Sequence[str]:
+    """The original's names of classes hold for as long as the graph keeps all its outputs."""
+    if _keeps_all(edited, edited.original.outputs, files.outputs(edited.model)):
+        return edited.original.labels
+    return ()
+
+
+def _keeps_all(edited: EditedModel, old_ports: Sequence[Port], new_ports: Sequence[Port]) -> bool:
+    kept = {edited.aliases.get(port["name"], port["name"]) for port in new_ports}
+    return all(port["name"] in kept for port in old_ports)

@@ -1,0 +1,171 @@
+"""A PyTorch model as the source of a graph, or as the reference for an existing file."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchferry.capture import model_capture
+from torchferry.capture.trace_session import TraceOptions
+from torchferry.compat.scope import Compat
+from torchferry.core.arrays import Feed
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import UsageError
+from torchferry.core.interface import Interface, permute_ports
+from torchferry.core.patching import LOCK
+from torchferry.options.groups import InputOptions, ModelOptions, Request
+from torchferry.pipeline.context import ConversionContext
+from torchferry.pipeline.source import Attempt, GraphSource
+from torchferry.sources import binding
+from torchferry.sources.bound_model import BoundModel, unwrapped
+from torchferry.sources.inputs import images
+from torchferry.sources.inputs.images import ImagePreprocessing
+from torchferry.sources.models import loading
+from torchferry.sources.snapshot import private_randomness
+from torchferry.verification import model_state, port_matching, synthetic_inputs
+from torchferry.verification.captured_graph import Baseline, CapturedGraph
+from torchferry.verification.model_reference import ModelReference
+
+#: What the sides of an image are padded to a multiple of, in turn, until the model takes it.
+_PADDING_MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
+_PADDING_NOTE = "The image was padded"
+
+
+class ModelSource(GraphSource):
+    """Gets its graph by tracing the model."""
+
+    def __init__(self, bound_model: BoundModel, accept_limits: bool) -> None:
+        model_state.check_for_state(bound_model)
+        self.traced_axes = bound_model.axes
+        self._bound_model = bound_model
+        self._accept_limits = accept_limits
+
+    def capture(self, attempt: Attempt) -> CapturedGraph:
+        options = TraceOptions(attempt.exporting, attempt.size_one_axes)
+        graph = model_capture.capture(self._bound_model, options, self._accept_limits)
+        graph.image = self._bound_model.image
+        graph.labels = self._bound_model.labels
+        return graph
+
+
+@contextlib.contextmanager
+def open_model_source(request: Request, context: ConversionContext) -> Iterator[GraphSource]:
+    with (
+        model_scope(context.diagnostics, request.output.keep_ops) as compat,
+        open_bound_model(request.model, request.inputs, compat) as bound_model,
+    ):
+        yield ModelSource(bound_model, request.output.accept_limits)
+
+
+@contextlib.contextmanager
+def open_model_baseline(
+    interface: Interface, model: ModelOptions, inputs: InputOptions, diagnostics: Diagnostics
+) -> Iterator[Baseline]:
+    """Opens a PyTorch model as the reference for a file with this interface. The file says which axes are dynamic."""
+    ports = permute_ports(interface.inputs, interface.to_model)
+    made_up = synthetic_inputs.candidate_feeds(ports, interface.valid_for, inputs, {})
+    # The samples are checked against the dynamic axes, so they are added once those are known.
+    without_samples = replace(inputs, samples=None)
+    with (
+        model_scope(diagnostics) as compat,
+        open_bound_model(model, without_samples, compat, made_up, interface.image) as bound_model,
+    ):
+        input_names = port_matching.match_ports(ports, list(bound_model.example), "input")
+        output_names = port_matching.match_ports(interface.outputs, bound_model.output_names, "output")
+        bound_model.axes = port_matching.declared_axes(ports, input_names, bound_model.example, bound_model.axes)
+        bound_model.add_samples(inputs.samples)
+        model_state.check_for_state(bound_model)
+        plan = model_capture.plan_probes(bound_model)
+        plan.adopt(interface.valid_for)
+        yield Baseline(plan, ModelReference(bound_model), aliases=input_names | output_names)
+
+
+@contextlib.contextmanager
+def model_scope(diagnostics: Diagnostics, keep_ops: Sequence[str] = ()) -> Iterator[Compat]:
+    """The block in which the user's code runs: alone in the process, and with our repairs for old code.
+
+    The model runs dozens of times on inputs that the user never gave, so its warnings would only be noise.
+    """
+    with (
+        LOCK,
+        private_randomness(),
+        warnings.catch_warnings(action="ignore"),
+        Compat(diagnostics, keep_ops).active() as compat,
+    ):
+        yield compat
+
+
+@contextlib.contextmanager
+def open_bound_model(
+    model: ModelOptions,
+    inputs: InputOptions,
+    compat: Compat,
+    made_up: Iterable[Feed] = (),
+    stored_image: Mapping[str, Any] | None = None,
+) -> Iterator[BoundModel]:
+    """Loads a model, and binds it to its example.
+
+    The example is the user's, else the model's own, else the first of `made_up` that the model accepts.
+    `stored_image` is the image settings from a file's metadata, which go before the model's own.
+    """
+    compat.diagnostics.stage("Loading")
+    with loading.open_model(model, compat) as loaded:
+        preprocessing = ImagePreprocessing.of(stored_image or loaded.image, inputs.image)
+        example = loaded.example if inputs.inputs is None else inputs.inputs
+        examples: Iterable[Any]
+        if example is None:
+            examples = (binding.from_feed(unwrapped(loaded.model), feed) for feed in made_up)
+        else:
+            examples = _with_images_read(example, preprocessing, compat.diagnostics)
+        bound_model = _bind_first_accepted(loaded.model, examples, inputs, compat)
+        bound_model.image = preprocessing.settings()
+        bound_model.labels = loaded.labels
+        with contextlib.closing(bound_model):
+            yield bound_model
+
+
+def _bind_first_accepted(model: Any, examples: Iterable[Any], inputs: InputOptions, compat: Compat) -> BoundModel:
+    errors = []
+    for example in examples:
+        try:
+            return BoundModel(model, replace(inputs, inputs=example), compat)
+        except UsageError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    raise binding.no_example_error(unwrapped(model))
+
+
+def _with_images_read(example: Any, preprocessing: ImagePreprocessing, diagnostics: Diagnostics) -> Iterator[Any]:
+    """Yields the example with its images as they are, and then padded further for a model that rejects their size."""
+    multiples = [preprocessing.pad_to] if preprocessing.pad_to > 1 else _PADDING_MULTIPLES
+    tried: list[list[tuple[int, ...]]] = []
+    for multiple in multiples:
+        arrays, shapes = _read_padded(example, preprocessing, multiple)
+        if shapes in tried:
+            continue
+        diagnostics.notes[:] = [note for note in diagnostics.notes if not note.startswith(_PADDING_NOTE)]
+        if tried:
+            diagnostics.note(f"{_PADDING_NOTE} to a multiple of {multiple}, as the model rejects its own size.")
+        tried.append(shapes)
+        yield arrays
+
+
+def _read_padded(example: Any, preprocessing: ImagePreprocessing, multiple: int) -> tuple[Any, list[tuple[int, ...]]]:
+    """Returns the example with its files read, and the shape of each image in it."""
+    shapes = []
+
+    def read_image(_: Any, path: Path) -> np.ndarray:
+        array = preprocessing.read(path)
+        padded_sides = [side + -side % multiple for side in preprocessing.sides(array)]
+        array = preprocessing.padded(array, *padded_sides)
+        shapes.append(array.shape)
+        return array
+
+    return images.read_files(example, read_image), shapes

@@ -1,0 +1,183 @@
+"""The stages between capture and publishing. `conversion.py` puts them in order.
+
+Some files cannot be verified as they are, and a *stand-in* is verified in their place:
+
+- A graph with custom nodes or random operators has a stand-in graph (`CapturedGraph.stand_in`).
+- A backend whose files cannot run here, as for CUDA nets, has a stand-in backend (`Backend.stand_in`).
+
+The real file is then written over the stand-in, after verification.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from torchferry import optimize as optimizer
+from torchferry.core import staging
+from torchferry.core.errors import ConversionError, MismatchError
+from torchferry.core.evidence import Evidence
+from torchferry.core.interface import SAME_ORDER, TO_NHWC, Interface, permute_ports
+from torchferry.graph import files
+from torchferry.pipeline.context import ConversionContext
+from torchferry.pipeline.publishing import BuiltFile
+from torchferry.quantize.search import PrecisionSearch
+from torchferry.targets.backend import Backend
+from torchferry.verification import cases
+from torchferry.verification.captured_graph import CapturedGraph
+from torchferry.verification.diagnosis import verify_and_diagnose
+from torchferry.verification.verifier import Verifier
+
+
+def optimize(graph: CapturedGraph, context: ConversionContext) -> None:
+    """Fuses and folds nodes. The passes know only the canonical form, so a graph from a file is left as it is."""
+    if graph.imported:
+        return
+    for model in _models(graph):
+        optimizer.optimize(model)
+
+
+def lower(graph: CapturedGraph, context: ConversionContext) -> None:
+    """Rewrites the graph in the operators that the target has."""
+    if context.backend.lowering_target is None:
+        return
+    context.diagnostics.stage("Lowering")
+    for model in _models(graph):
+        old_names = _port_names(model)
+        context.backend.lower(model, graph.imported, graph.diagnostics)
+        # A backend may rename inputs and outputs, and the reference still has their old names.
+        for old_name, new_name in zip(old_names, _port_names(model)):
+            graph.aliases[new_name] = graph.aliases.get(old_name, old_name)
+
+
+def write_and_verify(graph: CapturedGraph, context: ConversionContext) -> Verifier | None:
+    """Writes the file or its stand-in, and compares it with the reference. Returns None if there is no reference."""
+    backend = context.backend.stand_in or context.backend
+    model = graph.stand_in or graph.model
+    keeps_results = context.staged_cases is not None or context.quantization is not None
+    while True:
+        limits = list(graph.plan.limits)
+        interface = _write(model, backend, graph, context, verified=True)
+        backend.check(context.staged_path, model)
+        if graph.reference is None:
+            return None
+        context.diagnostics.stage("Verifying")
+        verifier = Verifier(graph, interface, context.runner, keeps_trials=keeps_results)
+        verify_and_diagnose(verifier, context.staged_path, context.diagnostics.evidence)
+        # A probe may have added to `valid_for`. The file stores that, and it is the final bytes that must pass.
+        if graph.plan.limits == limits:
+            return verifier
+
+
+def write_final_file(graph: CapturedGraph, verifier: Verifier | None, context: ConversionContext) -> Interface:
+    """Writes the file once more, unless the one that was verified is itself the one to publish."""
+    if verifier is not None and not _has_stand_in(graph, context):
+        return verifier.interface
+    if verifier is None or not graph.stand_in_is_complete or context.backend.stand_in is not None:
+        return _write(graph.model, context.backend, graph, context, verified=False)
+    # The stand-in differed only in where its random numbers came from, so the real file need only run.
+    interface = _write(graph.model, context.backend, graph, context, verified=True)
+    verifier.try_once(context.staged_path)
+    return interface
+
+
+def quantize(graph: CapturedGraph, verifier: Verifier | None, context: ConversionContext) -> Interface:
+    """Replaces the verified float file by one in fp16 or int8."""
+    assert context.quantization is not None
+    if verifier is None or _has_stand_in(graph, context):
+        raise ConversionError("Only a file that is itself verified in float32 can be quantized.")
+    with staging.writing(context.path):
+        search = PrecisionSearch(context.quantization, graph.model, context.staged_path, verifier)
+        return search.run(context.diagnostics)
+
+
+def finish(
+    graph: CapturedGraph, verifier: Verifier | None, interface: Interface, context: ConversionContext
+) -> BuiltFile:
+    """Stages the side files, and collects what the user is told about the file."""
+    diagnostics = context.diagnostics
+    if context.output.save_cases is not None and context.staged_cases is not None:
+        if verifier is None or graph.stand_in is not None:
+            diagnostics.warn("No cases were saved, as the file itself was not held against its model.")
+        else:
+            cases.save(verifier, context.staged_cases, Path(context.output.save_cases), diagnostics)
+    diagnostics.merge(graph.diagnostics)
+    for note in context.backend.advice(context.path, interface):
+        diagnostics.note(note)
+    suffix = context.backend.suffix
+    if suffix is not None and suffix not in (each.lower() for each in context.path.suffixes):
+        diagnostics.warn(f"Whatever its name says, {context.path.name} is a {suffix} file. --to chooses the format.")
+    checks = [] if verifier is None else verifier.checks
+    return BuiltFile(context.path, interface, checks, diagnostics)
+
+
+@dataclass
+class Failure:
+    """An attempt that did not match. If all of them fail, the first is the one that is reported."""
+
+    error: MismatchError
+    #: None if capture itself failed.
+    graph: CapturedGraph | None
+    evidence: Evidence
+
+    @classmethod
+    def of(cls, error: MismatchError, graph: CapturedGraph | None, context: ConversionContext) -> Failure:
+        """Copies the evidence, which later attempts write over."""
+        return cls(error, graph, copy.copy(context.diagnostics.evidence))
+
+
+def refuse_or_keep_unverified(failure: Failure, context: ConversionContext) -> BuiltFile:
+    """Raises the mismatch, unless the user asked for the file regardless."""
+    context.diagnostics.evidence = failure.evidence
+    graph = failure.graph
+    if graph is None:
+        raise failure.error
+    if context.output.keep_unverified:
+        graph.diagnostics.warn(f"NOT VERIFIED. {failure.error.message}")
+        return finish(graph, None, write_final_file(graph, None, context), context)
+    context.diagnostics.merge(graph.diagnostics)
+    is_edit = context.backend.lowering_target is None  # `edit` has no --keep-unverified.
+    if not is_edit and not failure.error.hint:
+        failure.error.hint = "Nothing was written. To look into the file, pass --keep-unverified."
+    raise failure.error
+
+
+def _models(graph: CapturedGraph) -> list[ir.Model]:
+    if graph.stand_in is None:
+        return [graph.model]
+    return [graph.model, graph.stand_in]
+
+
+def _has_stand_in(graph: CapturedGraph, context: ConversionContext) -> bool:
+    return graph.stand_in is not None or context.backend.stand_in is not None
+
+
+def _port_names(model: ir.Model) -> list[str]:
+    return [str(port.name) for port in (*model.graph.inputs, *model.graph.outputs)]
+
+
+def _write(
+    model: ir.Model, backend: Backend, graph: CapturedGraph, context: ConversionContext, verified: bool
+) -> Interface:
+    """Writes `model` to the staged path, with the metadata of `graph`."""
+    channels_last = context.backend.channels_last
+    layout = TO_NHWC if channels_last else SAME_ORDER
+    axes = graph.plan.domain.axes
+    interface = Interface(
+        inputs=permute_ports(files.inputs(model), layout),
+        outputs=permute_ports(files.outputs(model), layout),
+        valid_for=graph.plan.limits,
+        verified=verified,
+        channels_last=channels_last,
+        image=graph.image,
+        labels=graph.labels,
+        example=axes.example,
+        ranges=axes.ranges,
+        caveat=context.backend.caveat,
+    )
+    with staging.writing(context.path):
+        backend.write(model, context.staged_path, interface, context.runner)
+    return interface

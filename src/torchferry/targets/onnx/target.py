@@ -1,0 +1,64 @@
+"""The registry's entries for ONNX: the target, and `--for opset:N`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchferry.core.errors import UsageError
+from torchferry.core.interface import Interface
+from torchferry.options.groups import TargetOptions
+from torchferry.runtimes.runtime import Runtime
+from torchferry.targets.listing import Listing
+from torchferry.targets.target import OnnxProfile, Package, Target, memory_mapped
+
+if TYPE_CHECKING:
+    from torchferry.runtimes.runner import Runner
+    from torchferry.targets.backend import Backend
+
+
+class OnnxTarget(Target):
+    name = "onnx"
+    suffix = ".onnx"
+    output_endings = (".onnx.pb",)
+    options = ("opset", "provider")
+    #: `doctor` tries this target on a PyTorch model, and the others on an ONNX file.
+    package = Package("torch", "torch")
+
+    def backend(self, options: TargetOptions) -> Backend:
+        from torchferry.targets.onnx.backend import OnnxBackend, at_opset
+
+        return OnnxBackend(at_opset(options.opset), self.runtime(options.provider))
+
+    def runtime(self, provider: str | None = None) -> Runtime:
+        from torchferry.targets.onnx.runtime import onnx_runtime
+
+        return onnx_runtime(provider)
+
+    def read_listing(self, path: Path, with_shapes: bool) -> Listing:
+        from torchferry.targets.onnx import reader
+
+        return reader.read(memory_mapped(path), with_shapes)
+
+    def describe(self, path: Path, runner: Runner) -> Interface:
+        from torchferry.graph import files
+
+        return files.interface(files.read(path), path)
+
+    def open(self, path: Path, runner: Runner) -> Interface:
+        interface = self.describe(path, runner)
+        runner.open(path)
+        return interface
+
+
+class OpsetProfile(OnnxProfile):
+    name = "opset"
+    argument = "N"
+
+    def backend(self, argument: str, runtime: Runtime) -> Backend:
+        from torchferry.targets.onnx.backend import OnnxBackend, at_opset
+
+        if not re.fullmatch(r"\d{1,4}", argument):
+            raise UsageError(f"--for takes opset:N with a number, not 'opset:{argument}'.")
+        return OnnxBackend(at_opset(int(argument)), runtime)

@@ -1,0 +1,59 @@
+"""Writes TFLite files: lower, lay out as NHWC, translate, fuse, and serialize."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import onnx_ir as ir
+
+from torchferry.core.errors import MismatchError
+from torchferry.core.interface import Interface, write_metadata
+from torchferry.graph.origins import source_line
+from torchferry.quantize.quantizer import Quantization
+from torchferry.runtimes.runner import Runner
+from torchferry.targets.tensorflow import supported_ops
+from torchferry.targets.tensorflow.backend import ChannelsLastBackend
+from torchferry.targets.tflite import operators
+from torchferry.targets.tflite.quantizers import TFLiteFp16, TFLiteInt8
+
+
+class TFLiteBackend(ChannelsLastBackend):
+    lowering_target = supported_ops.LITE
+    suffix = ".tflite"
+
+    #: The nodes of the file that was written last, in the order in which LiteRT numbers them.
+    _nodes: list[ir.Node]
+
+    def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
+        self._save(self._final_graph(model), path, interface)
+
+    def quantization(self, precision: str) -> Quantization:
+        quantizer = TFLiteFp16 if precision == "fp16" else TFLiteInt8
+        return Quantization(quantizer, self._final_graph, self._save)
+
+    def locate(self, error: MismatchError) -> None:
+        """LiteRT gives only a node's number. A delegate's own node is numbered after all of ours."""
+        numbers = re.findall(r"Node number (\d+)", error.message)
+        if not numbers:
+            return
+        number = int(numbers[-1])
+        if number < len(self._nodes):
+            node = self._nodes[number]
+            error.where = f"{source_line(node) or ''} (node '{node.name}')".strip()
+        if error.changed_axes:
+            axes = " and ".join(repr(axis) for axis in error.changed_axes)
+            error.hint = f"TFLite cannot follow {axes} there. Leave that out of --dynamic, to fix its size."
+
+    def _final_graph(self, model: ir.Model) -> ir.Model:
+        translated = self.translated(model, operators.rules)
+        operators.fuse(translated)
+        return translated
+
+    def _save(self, model: ir.Model, path: Path, interface: Interface) -> None:
+        # It imports LiteRT's schema, which is an extra. `check --for tflite` works without that.
+        from torchferry.targets.tflite import flatbuffer
+
+        file = flatbuffer.File(model.graph, interface.example)
+        file.save(path, write_metadata(interface, with_ports=True))
+        self._nodes = file.main.nodes

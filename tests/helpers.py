@@ -21,8 +21,6 @@ ROWS = {"x": {0: "batch", 1: "length"}}
 
 _CAFFE2_PYTHON = caffe2_runtime.caffe2_runtime().command[0]
 needs_caffe2 = pytest.mark.skipif(not shutil.which(_CAFFE2_PYTHON), reason="run `make caffe2`")
-    not shutil.which(caffe2_runtime.caffe2_runtime().command[0]), reason="run `make caffe2`"
-)
 
 
 class Apply(torch.nn.Module):

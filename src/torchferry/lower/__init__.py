@@ -1,4 +1,15 @@
-"""The legaliser: rewrites a graph until its target accepts every node."""
+"""Lowering: rewrites a graph until its target, an ONNX opset or an inference engine, accepts every node.
+
+Read `legaliser.py` first, which drives the rewriting. Then:
+
+- `target.py` describes what a target accepts, and `restrictions.py` lists limitations that several engines share.
+- `registry.py` has the decorators that register a rule, and `builder.py` the `op` with which a rule writes nodes.
+- `upgrades.py` and `custom_nodes.py` bring the nodes of an existing file to the canonical form that rules expect.
+- `float32_fallback.py` and `loops.py` are extra steps for engines.
+- `legality.py` reports what a target cannot take, for `torchferry check`.
+
+Every other file holds the rules for one family of operators.
+"""
 
 from torchferry.lower import (  # noqa: F401  Importing them registers their rules.
     arithmetic,
@@ -16,7 +27,9 @@ from torchferry.lower import (  # noqa: F401  Importing them registers their rul
     reductions,
     resize,
     sampling,
+    shape_ops,
     signals,
+    slicing,
     upgrades,
 )
 from torchferry.lower.legaliser import legalise

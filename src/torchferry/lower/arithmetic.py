@@ -1,4 +1,4 @@
-"""Element-wise operators."""
+"""Rules for element-wise comparisons, arithmetic, bitwise operators, quantization and casts."""
 
 from __future__ import annotations
 
@@ -6,111 +6,170 @@ import functools
 from typing import Any
 
 import numpy as np
+from onnx_ir import DataType
 
 from torchferry.graph.builder import Value, constant_value
-from torchferry.lower.rules import LoweringBuilder, T, decomposes, lowers
+from torchferry.lower.builder import LoweringBuilder
+from torchferry.lower.registry import decomposes, lowers
+
+#: Half the weight of int64's sign bit. The whole weight does not fit in an int64, so this is applied twice.
+_HALF_SIGN_BIT = 2**62
 
 
 def is_float(x: Value) -> bool:
+    """Whether x holds floats. A value of unknown type is taken to."""
     return x.dtype is None or x.dtype.is_floating_point()
 
 
+# Comparisons and bounds
+
+
 @lowers("Equal", before=11)
-def equal(op: LoweringBuilder, a: Value, b: Value) -> Value | None:
+def float_equal(op: LoweringBuilder, a: Value, b: Value) -> Value | None:
+    """Before opset 11, Equal takes no floats. Two floats are equal if neither is less, greater or NaN."""
     if not is_float(a):
         return None
-    may_be_nan = [x for x in (a, b) if (fixed := constant_value(x)) is None or np.isnan(fixed).any()]
-    unequal = [op.Less(a, b), op.Greater(a, b), *(op.IsNaN(op.cast(x, T.FLOAT)) for x in may_be_nan)]
-    return op.Not(functools.reduce(op.Or, unequal))
+    differences = [op.Less(a, b), op.Greater(a, b)]
+    for x in (a, b):
+        known = constant_value(x)
+        if known is None or np.isnan(known).any():
+            differences.append(op.IsNaN(op.cast(x, DataType.FLOAT)))
+    return op.Not(functools.reduce(op.Or, differences))
 
 
-@decomposes("LessOrEqual", "GreaterOrEqual", before=12)
-def or_equal(op: LoweringBuilder, a: Value, b: Value) -> Value:
-    a, b = (a, b) if op.op_type == "LessOrEqual" else (b, a)
-    return op.Or(op.Less(a, b), op.Equal(a, b)) if is_float(a) else op.Not(op.Greater(a, b))
+@decomposes("LessOrEqual", before=12)
+def less_or_equal(op: LoweringBuilder, a: Value, b: Value) -> Value:
+    if is_float(a):  # "Not greater" would be true of NaN.
+        return op.Or(op.Less(a, b), op.Equal(a, b))
+    return op.Not(op.Greater(a, b))
+
+
+@decomposes("GreaterOrEqual", before=12)
+def greater_or_equal(op: LoweringBuilder, a: Value, b: Value) -> Value:
+    return less_or_equal(op, b, a)
 
 
 @lowers("Max", "Min", before=12)
-def whole_extreme(op: LoweringBuilder, *values: Value) -> Value | None:
-    return None if is_float(values[0]) else extreme(op, *values)
+def integer_max_or_min(op: LoweringBuilder, *values: Value) -> Value | None:
+    """Before opset 12, Max and Min take only floats."""
+    if is_float(values[0]):
+        return None
+    return max_or_min_as_where(op, *values)
 
 
 @decomposes("Max", "Min")
-def extreme(op: LoweringBuilder, *values: Value) -> Value:
-    beats = "Greater" if op.op_type == "Max" else "Less"
-    return functools.reduce(lambda a, b: op.Where(op.call(beats, a, b), a, b), values)
+def max_or_min_as_where(op: LoweringBuilder, *values: Value) -> Value:
+    comparison = "Greater" if op.op_type == "Max" else "Less"
+    best, *others = values
+    for other in others:
+        best = op.Where(op.call(comparison, best, other), best, other)
+    return best
 
 
 @lowers("Clip", before=12)
 def clip(op: LoweringBuilder, x: Value, low: Value | None = None, high: Value | None = None) -> Value | None:
-    if x.dtype in (T.FLOAT, T.FLOAT16) and op.target.opset == 11:
+    """Before opset 12, Clip takes only floats. Before opset 11, its bounds are attributes."""
+    if x.dtype in (DataType.FLOAT, DataType.FLOAT16) and op.target.opset == 11:
         return None
-    bounds = [None if bound is None else constant_value(bound) for bound in (low, high)]
-    if x.dtype == T.FLOAT and all(array is not None or bound is None for array, bound in zip(bounds, (low, high))):
-        lowest, highest = (
-            default if array is None else float(array.item()) for array, default in zip(bounds, (-np.inf, np.inf))
-        )
-        if lowest <= highest:
+    if x.dtype == DataType.FLOAT:
+        lowest = _constant_bound(low, default=-np.inf)
+        highest = _constant_bound(high, default=np.inf)
+        if lowest is not None and highest is not None and lowest <= highest:
             return op.native("Clip", x, min=lowest, max=highest)
-    return clamped(op, x, low, high)
+    return clip_as_max_and_min(op, x, low, high)
+
+
+def _constant_bound(bound: Value | None, default: float) -> float | None:
+    """Returns a bound as a number: the default if it is left out, and None if it is computed."""
+    if bound is None:
+        return default
+    known = constant_value(bound)
+    return None if known is None else float(known.item())
 
 
 @decomposes("Clip")
-def clamped(op: LoweringBuilder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    x = x if low is None else op.Max(x, low)
-    return op.Identity(x) if high is None else op.Min(x, high)
+def clip_as_max_and_min(op: LoweringBuilder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    if low is not None:
+        x = op.Max(x, low)
+    if high is None:
+        return op.Identity(x)
+    return op.Min(x, high)
 
 
 @decomposes("Relu", before=14)
-def whole_relu(op: LoweringBuilder, x: Value) -> Value | None:
-    return None if is_float(x) else op.Max(x, 0)
-
-
-@lowers("Pow", before=12)
-def power(op: LoweringBuilder, base: Value, exponent: Value) -> Value | None:
-    if is_float(base) and base.dtype == exponent.dtype:
+def integer_relu(op: LoweringBuilder, x: Value) -> Value | None:
+    if is_float(x):
         return None
-    wide = base.dtype if is_float(base) else T.DOUBLE
-    return op.cast(op.Pow(op.cast(base, wide), op.cast(exponent, wide)), base.dtype)
-
-
-@decomposes("Mod", before=10)
-def mod(op: LoweringBuilder, a: Value, b: Value, *, fmod: int = 0) -> Value:
-    dtype = a.dtype
-    if is_float(a):
-        # In float64, the product below is exact for float32 operands of ordinary size.
-        a, b = op.cast(a, T.DOUBLE), op.cast(b, T.DOUBLE)
-        whole = op.cast(op.cast(op.Div(a, b), T.INT64), T.DOUBLE)
-        rest = op.Where(
-            op.Less(op.Abs(a), op.Abs(b)), a, op.Add(op.Sub(a, op.Mul(whole, b)), op.Mul(op.Div(a, b), 0.0))
-        )
-    else:
-        a, b = op.cast(a, T.INT64), op.cast(b, T.INT64)
-        rest = op.Add(a, op.Mul(op.Neg(op.Div(a, b)), b))  # without the Neg, ONNX Runtime takes 1 / b * b for 1
-    if not fmod:
-        opposed = op.Or(op.And(op.Less(rest, 0), op.Greater(b, 0)), op.And(op.Greater(rest, 0), op.Less(b, 0)))
-        rest = op.Where(opposed, op.Add(rest, b), rest)
-    return op.cast(rest, dtype)
-
-
-@decomposes("Round", before=11)
-def round_to_even(op: LoweringBuilder, x: Value) -> Value:
-    below = op.Floor(x)
-    excess, is_odd = op.Sub(x, below), op.Greater(op.Sub(below, op.Mul(op.Floor(op.Mul(below, 0.5)), 2.0)), 0.5)
-    return op.Where(
-        op.Or(op.Greater(excess, 0.5), op.And(op.Not(op.Less(excess, 0.5)), is_odd)), op.Add(below, 1.0), below
-    )
+    return op.Max(x, 0)
 
 
 @decomposes("IsInf", before=20)
 def is_inf(op: LoweringBuilder, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value | None:
-    if op.target.has("IsInf") and x.dtype in (T.FLOAT, T.DOUBLE):
+    """Compares with the largest finite number. Before opset 20, IsInf takes only float32 and float64."""
+    if op.target.has("IsInf") and x.dtype in (DataType.FLOAT, DataType.DOUBLE):
         return None
-    x = x if x.dtype == T.DOUBLE else op.cast(x, T.FLOAT)
-    largest = np.finfo(np.float64 if x.dtype == T.DOUBLE else np.float32).max
-    return op.Or(
-        op.Greater(x, largest if detect_positive else np.inf), op.Less(x, -largest if detect_negative else -np.inf)
-    )
+    largest: np.floating = np.finfo(np.float64).max
+    if x.dtype != DataType.DOUBLE:
+        x = op.cast(x, DataType.FLOAT)
+        largest = np.finfo(np.float32).max
+    # Nothing lies beyond infinity, so such a bound turns its side of the test off.
+    upper = largest if detect_positive else np.inf
+    lower = -largest if detect_negative else -np.inf
+    return op.Or(op.Greater(x, upper), op.Less(x, lower))
+
+
+# Arithmetic
+
+
+@lowers("Pow", before=12)
+def power_of_one_float_type(op: LoweringBuilder, base: Value, exponent: Value) -> Value | None:
+    """Before opset 12, the base and the exponent are floats of one type."""
+    if is_float(base) and base.dtype == exponent.dtype:
+        return None
+    dtype = base.dtype if is_float(base) else DataType.DOUBLE
+    return op.cast(op.Pow(op.cast(base, dtype), op.cast(exponent, dtype)), base.dtype)
+
+
+@decomposes("Mod", before=10)
+def mod(op: LoweringBuilder, a: Value, b: Value, *, fmod: int = 0) -> Value:
+    """The remainder has the sign of the dividend with `fmod`, as in C, and else that of the divisor, as in Python."""
+    dtype = a.dtype
+    if is_float(a):
+        a = op.cast(a, DataType.DOUBLE)
+        b = op.cast(b, DataType.DOUBLE)
+        remainder = _float64_fmod(op, a, b)
+    else:
+        a = op.cast(a, DataType.INT64)
+        b = op.cast(b, DataType.INT64)
+        # Written as a - a / b * b, without the Neg, ONNX Runtime would simplify 1 / b * b to 1.
+        remainder = op.Add(a, op.Mul(op.Neg(op.Div(a, b)), b))
+    if not fmod:
+        is_wrongly_negative = op.And(op.Less(remainder, 0), op.Greater(b, 0))
+        is_wrongly_positive = op.And(op.Greater(remainder, 0), op.Less(b, 0))
+        remainder = op.Where(op.Or(is_wrongly_negative, is_wrongly_positive), op.Add(remainder, b), remainder)
+    return op.cast(remainder, dtype)
+
+
+def _float64_fmod(op: LoweringBuilder, a: Value, b: Value) -> Value:
+    """Computes a - trunc(a / b) * b. In float64, that product is exact for float32 operands of ordinary size."""
+    quotient = op.Div(a, b)
+    truncated = op.cast(op.cast(quotient, DataType.INT64), DataType.DOUBLE)
+    is_own_remainder = op.Less(op.Abs(a), op.Abs(b))  # This covers an infinite divisor, where 0 * b is NaN.
+    remainder = op.Sub(a, op.Mul(truncated, b))
+    nan_unless_finite = op.Mul(quotient, 0.0)
+    return op.Where(is_own_remainder, a, op.Add(remainder, nan_unless_finite))
+
+
+@decomposes("Round", before=11)
+def round_half_to_even(op: LoweringBuilder, x: Value) -> Value:
+    floor = op.Floor(x)
+    fraction = op.Sub(x, floor)
+    even_floor = op.Mul(op.Floor(op.Mul(floor, 0.5)), 2.0)
+    is_odd = op.Greater(op.Sub(floor, even_floor), 0.5)
+    is_over_half = op.Greater(fraction, 0.5)
+    is_at_least_half = op.Not(op.Less(fraction, 0.5))
+    rounds_up = op.Or(is_over_half, op.And(is_at_least_half, is_odd))
+    return op.Where(rounds_up, op.Add(floor, 1.0), floor)
 
 
 @decomposes("HardSwish", before=14)
@@ -118,72 +177,105 @@ def hard_swish(op: LoweringBuilder, x: Value) -> Value:
     return op.Mul(x, op.HardSigmoid(x, alpha=1 / 6, beta=0.5))
 
 
+# Bitwise operators
+
+
 @decomposes("BitwiseNot", before=18)
 def bitwise_not(op: LoweringBuilder, x: Value) -> Value:
-    return op.cast(op.Sub(-1, op.cast(x, T.INT64)), x.dtype)
+    """In two's complement, ~x is -1 - x."""
+    return op.cast(op.Sub(-1, op.cast(x, DataType.INT64)), x.dtype)
 
 
 @decomposes("BitwiseAnd", "BitwiseOr", "BitwiseXor", before=18)
 def bitwise(op: LoweringBuilder, a: Value, b: Value) -> Value:
-    """Each follows from the bits that both numbers have, and those are found one by one."""
-    assert a.dtype is not None
-    dtype, width = a.dtype, a.dtype.bitwidth
-    a, b = op.cast(a, T.INT64), op.cast(b, T.INT64)
-    places = np.int64(1) << np.arange(min(width, 63))
+    """All three follow from a & b, since a | b is a + b - (a & b), and a ^ b is a + b - 2 * (a & b)."""
+    dtype = a.dtype
+    assert dtype is not None
+    a = op.cast(a, DataType.INT64)
+    b = op.cast(b, DataType.INT64)
+    common_bits = _bitwise_and(op, a, b, dtype.bitwidth)
+    if op.op_type == "BitwiseAnd":
+        return op.cast(common_bits, dtype)
+    times = 1 if op.op_type == "BitwiseOr" else 2
+    return op.cast(op.Sub(op.Add(a, b), op.Mul(common_bits, times)), dtype)
+
+
+def _bitwise_and(op: LoweringBuilder, a: Value, b: Value, width: int) -> Value:
+    """Computes the low `width` bits of a & b for int64 values, by laying the bits out along a new last axis."""
+    has_sign_bit = width == 64  # Its weight does not fit in an int64, so it is dealt with separately.
+    weights = np.int64(1) << np.arange(min(width, 63))
 
     def bits(x: Value) -> Value:
-        lifted = op.Where(op.Less(x, 0), op.Add(op.Add(x, 2**62), 2**62), x)
-        return op.Mod(op.Div(op.Unsqueeze(lifted, [-1]), places), 2)
+        without_sign_bit = op.Where(op.Less(x, 0), op.Add(op.Add(x, _HALF_SIGN_BIT), _HALF_SIGN_BIT), x)
+        return op.Mod(op.Div(op.Unsqueeze(without_sign_bit, [-1]), weights), 2)
 
-    common = op.Mul(op.Mul(bits(a), bits(b)), places)
-    # ReduceSum may add integers as floats, so the halves are added by hand.
-    count = len(places)
-    common = op.Concat(common, op.Mul(op.Slice(common, [0], [1], [-1]), 0), axis=-1) if count == 63 else common
-    while width > 1:
-        width //= 2
-        common = op.Add(op.Slice(common, [0], [width], [-1]), op.Slice(common, [width], [2 * width], [-1]))
-    both = op.Squeeze(common, [-1])
-    if count == 63:
-        both = op.Where(op.And(op.Less(a, 0), op.Less(b, 0)), op.Sub(op.Sub(both, 2**62), 2**62), both)
-    times = {"BitwiseOr": 1, "BitwiseXor": 2}.get(op.op_type)
-    return op.cast(both if times is None else op.Sub(op.Add(a, b), op.Mul(both, times)), dtype)
+    terms = op.Mul(op.Mul(bits(a), bits(b)), weights)
+    if has_sign_bit:
+        zeros = op.Mul(op.Slice(terms, [0], [1], [-1]), 0)
+        terms = op.Concat(terms, zeros, axis=-1)
+    total = _exact_sum_of_last_axis(op, terms, width)
+    if not has_sign_bit:
+        return total
+    both_negative = op.And(op.Less(a, 0), op.Less(b, 0))
+    return op.Where(both_negative, op.Sub(op.Sub(total, _HALF_SIGN_BIT), _HALF_SIGN_BIT), total)
 
 
-def _along(op: LoweringBuilder, x: Value, values: Value, axis: int) -> Value:
-    return values if op.rank(values) == 0 else op.along(values, axis, op.rank(x))
+def _exact_sum_of_last_axis(op: LoweringBuilder, x: Value, length: int) -> Value:
+    """Sums an axis whose length is a power of two by adding its halves. ReduceSum may add integers as floats."""
+    while length > 1:
+        length //= 2
+        x = op.Add(op.Slice(x, [0], [length], [-1]), op.Slice(x, [length], [2 * length], [-1]))
+    return op.Squeeze(x, [-1])
+
+
+# Quantization and casts
 
 
 @decomposes("QuantizeLinear", before=13)
 def quantize(
-    op: LoweringBuilder, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **newer: Any
+    op: LoweringBuilder, x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1, **attrs: Any
 ) -> Value | None:
-    dtype = zero.dtype if zero else T.UINT8
-    if dtype not in (T.UINT8, T.INT8) or newer.get("block_size") or newer.get("output_dtype"):
+    """The operator came with opset 10, and its per-axis form with opset 13."""
+    dtype = DataType.UINT8 if zero_point is None else zero_point.dtype
+    if dtype not in (DataType.UINT8, DataType.INT8) or _uses_newer_quantization(attrs):
         return None
     if op.target.has(op.op_type) and op.rank(scale) == 0:
-        return op.native("QuantizeLinear", x, scale, zero)
-    steps = op.Round(op.Div(op.cast(x, scale.dtype), _along(op, x, scale, axis)))
-    shifted = op.Add(steps, _along(op, x, op.cast(zero, scale.dtype), axis)) if zero else steps
-    return op.cast(op.Clip(shifted, dtype.min, dtype.max), dtype)
+        return op.native("QuantizeLinear", x, scale, zero_point)
+    levels = op.Round(op.Div(op.cast(x, scale.dtype), _broadcastable(op, scale, x, axis)))
+    if zero_point is not None:
+        levels = op.Add(levels, _broadcastable(op, op.cast(zero_point, scale.dtype), x, axis))
+    return op.cast(op.Clip(levels, dtype.min, dtype.max), dtype)
 
 
 @decomposes("DequantizeLinear", before=13)
 def dequantize(
-    op: LoweringBuilder, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **newer: Any
+    op: LoweringBuilder, x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1, **attrs: Any
 ) -> Value | None:
-    if x.dtype not in (T.UINT8, T.INT8, T.INT32) or newer.get("block_size") or newer.get("output_dtype"):
+    if x.dtype not in (DataType.UINT8, DataType.INT8, DataType.INT32) or _uses_newer_quantization(attrs):
         return None
     if op.target.has(op.op_type) and op.rank(scale) == 0:
-        return op.native("DequantizeLinear", x, scale, zero)
-    steps = op.cast(x, scale.dtype)
-    return op.Mul(
-        op.Sub(steps, _along(op, x, op.cast(zero, scale.dtype), axis)) if zero else steps, _along(op, x, scale, axis)
-    )
+        return op.native("DequantizeLinear", x, scale, zero_point)
+    levels = op.cast(x, scale.dtype)
+    if zero_point is not None:
+        levels = op.Sub(levels, _broadcastable(op, op.cast(zero_point, scale.dtype), x, axis))
+    return op.Mul(levels, _broadcastable(op, scale, x, axis))
+
+
+def _uses_newer_quantization(attrs: dict[str, Any]) -> bool:
+    return bool(attrs.get("block_size") or attrs.get("output_dtype"))
+
+
+def _broadcastable(op: LoweringBuilder, parameter: Value, x: Value, axis: int) -> Value:
+    """Shapes a scale or a zero point, which is a scalar or has an entry per index of `axis`, to broadcast with x."""
+    if op.rank(parameter) == 0:
+        return parameter
+    return op.along_axis(parameter, axis, op.rank(x))
 
 
 @decomposes("Cast", before=19)
 def cast(op: LoweringBuilder, x: Value, *, to: int, **_: Any) -> Value:
-    """The further attributes matter only for types that are newer still."""
-    if T(to) not in op.target.types("Cast", 0):
-        op.refuse(f"it gives no {T(to).name.lower()}")
+    """Drops the attributes that came with opset 19 and later, which matter only for the types that came with them."""
+    dtype = DataType(to)
+    if dtype not in op.target.allowed_dtypes("Cast", 0):
+        op.refuse(f"it gives no {dtype.name.lower()}")
     return op.native("Cast", x, to=to)

@@ -1,45 +1,69 @@
-"""Scaled dot-product attention."""
+"""Rules for scaled dot-product attention, which is one operator of our own in the canonical graph."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
-import onnx_ir as ir
+from onnx_ir import DataType
 
 from torchferry.graph.builder import Value, constant_value
-from torchferry.lower.rules import LoweringBuilder, lowers
+from torchferry.lower.builder import LoweringBuilder
+from torchferry.lower.registry import lowers
 
 
 @lowers("Attention", since=23)
 def native_attention(
-    op: LoweringBuilder, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float
+    op: LoweringBuilder, query: Value, key: Value, value: Value, mask: Value | None = None, *, scale: float
 ) -> Value | None:
-    """Runtimes differ on rows that a mask hides wholly, and the operator does not broadcast."""
-    shapes = [list(x.shape or []) for x in (q, k, v)]
-    if mask is not None or any(len(shape) != 4 or shape[:2] != shapes[0][:2] for shape in shapes):
+    """Uses ONNX's Attention where there is no mask, and the batch and head sizes are equal.
+
+    Runtimes disagree on rows that a mask hides entirely, and the operator does not broadcast.
+    """
+    if mask is not None:
         return None
-    return op.native("Attention", q, k, v, scale=scale)
+    shapes = [list(x.shape or []) for x in (query, key, value)]
+    batch_and_heads = shapes[0][:2]
+    if any(len(shape) != 4 or shape[:2] != batch_and_heads for shape in shapes):
+        return None
+    return op.native("Attention", query, key, value, scale=scale)
 
 
 @lowers("Attention")
-def attention(op: LoweringBuilder, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float) -> Value:
-    assert k.shape is not None
-    rank = len(k.shape)
-    moved: Any = k.producer()
-    k, order = (
-        (moved.inputs[0], moved.attributes.get_ints("perm"))
-        if moved and moved.op_type == "Transpose"
-        else (k, range(rank))
-    )
-    scores = op.MatMul(q, op.Transpose(k, perm=[*order[:-2], order[-1], order[-2]]))
-    scores = scores if scale == 1 else op.Mul(scores, scale)
+def attention(
+    op: LoweringBuilder, query: Value, key: Value, value: Value, mask: Value | None = None, *, scale: float
+) -> Value:
+    scores = op.MatMul(query, _swap_last_axes(op, key))
+    if scale != 1:
+        scores = op.Mul(scores, scale)
     if mask is None:
-        return op.MatMul(op.Softmax(scores, axis=-1), v)
-    if mask.dtype == ir.DataType.BOOL:
-        mask = op.cast(op.Where(mask, 0.0, -math.inf), q.dtype)
-    # A row that may see nothing is zero in PyTorch, where a plain softmax gives NaN.
-    if (fixed := constant_value(mask)) is not None and (fixed > -math.inf).any(-1).all():
-        return op.MatMul(op.Softmax(op.Add(scores, mask), axis=-1), v)
-    blind = op.Equal(op.ReduceMax(mask, [-1]), -math.inf)
-    return op.Where(blind, 0.0, op.MatMul(op.Softmax(op.Add(scores, mask), axis=-1), v))
+        return op.MatMul(op.Softmax(scores, axis=-1), value)
+    if mask.dtype == DataType.BOOL:
+        mask = op.cast(op.Where(mask, 0.0, -math.inf), query.dtype)
+    # PyTorch gives zeros for a row that the mask hides entirely, where a plain softmax gives NaN.
+    is_hidden = _hidden_rows(op, mask)
+    result = op.MatMul(op.Softmax(op.Add(scores, mask), axis=-1), value)
+    if is_hidden is None:
+        return result
+    return op.Where(is_hidden, 0.0, result)
+
+
+def _hidden_rows(op: LoweringBuilder, mask: Value) -> Value | None:
+    """Marks the rows of an additive mask that are all -inf. Returns None for a constant mask that has no such row."""
+    known_mask = constant_value(mask)
+    if known_mask is not None and (known_mask > -math.inf).any(-1).all():
+        return None
+    return op.Equal(op.ReduceMax(mask, [-1]), -math.inf)
+
+
+def _swap_last_axes(op: LoweringBuilder, x: Value) -> Value:
+    """Transposes the last two axes. If x comes from a Transpose, as keys usually do, the two are merged."""
+    assert x.shape is not None
+    order: Sequence[int] | None = range(len(x.shape))
+    source: Value | None = x
+    producer = x.producer()
+    if producer is not None and producer.op_type == "Transpose":
+        source = producer.inputs[0]
+        order = producer.attributes.get_ints("perm")
+    assert order is not None
+    return op.Transpose(source, perm=[*order[:-2], order[-1], order[-2]])

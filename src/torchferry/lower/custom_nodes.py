@@ -1,4 +1,8 @@
-"""Custom nodes in existing files, and the standard operators that stand for them."""
+"""Expands the custom nodes of an existing file into standard operators.
+
+Users register an expansion with `@torchferry.expands`, usually in a file that they pass as `--plugin`. One expansion is
+built in: that of the `Plugin` node which stands for DCNv2, a modulated deformable convolution.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import json
 import runpy
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -16,9 +20,18 @@ from torchferry.core.errors import ConversionError, UsageError, describe_excepti
 from torchferry.core.patching import LOCK
 from torchferry.graph import operators
 from torchferry.graph.builder import Value
-from torchferry.lower.rules import LoweringBuilder, NoEquivalent, Rule
+from torchferry.lower.builder import LoweringBuilder, NoEquivalent
+from torchferry.lower.registry import Rule
 
-_registered: list[tuple[str, Rule]] = []
+
+class _Expansion(NamedTuple):
+    #: The type of the custom node, alone or as `domain::Type`.
+    op_type: str
+    rule: Rule
+
+
+#: They are tried from the last to the first, so that a later registration overrides an earlier one.
+_registered: list[_Expansion] = []
 
 
 def expands(op_type: str) -> Callable[[Rule], Rule]:
@@ -29,7 +42,7 @@ def expands(op_type: str) -> Callable[[Rule], Rule]:
     """
 
     def register(rule: Rule) -> Rule:
-        _registered.append((op_type, rule))
+        _registered.append(_Expansion(op_type, rule))
         return rule
 
     return register
@@ -37,74 +50,101 @@ def expands(op_type: str) -> Callable[[Rule], Rule]:
 
 @contextlib.contextmanager
 def expansions(plugins: Sequence[Any], dcn_mask: str | None) -> Iterator[None]:
-    """Ours and those in these files hold inside the block. The user's go first."""
+    """Registers the built-in expansion and those in the plugin files, until the block ends. The user's take priority.
+
+    `dcn_mask` says what the mask of a DCNv2 node holds: "logits", the default, or "probabilities".
+    """
     if dcn_mask not in (None, "logits", "probabilities"):
         raise UsageError(f"--dcn-mask is 'logits' or 'probabilities', not {dcn_mask!r}.")
+
+    def expand_dcn(op: LoweringBuilder, *inputs: Value, name: str = "", info: str = "{}", **_: Any) -> Value | None:
+        if name != "DCNv2":
+            return None
+        return _dcn_v2(op, inputs, json.loads(info), mask_is_logits=dcn_mask != "probabilities")
+
     with LOCK:
-        before = list(_registered)
+        previous = list(_registered)
         try:
-            _registered.insert(
-                0, ("Plugin", lambda op, *inputs, **attrs: _dcn_v2(op, dcn_mask != "probabilities", *inputs, **attrs))
-            )
+            _registered.insert(0, _Expansion("Plugin", expand_dcn))
             for file in plugins:
-                try:
-                    runpy.run_path(str(Path(file)))
-                except Exception as error:
-                    raise UsageError(
-                        f"Cannot load the plugin {file}. {describe_exception(error)}", origin.of_exception(error)
-                    ) from error
+                _load_plugin(file)
             yield
         finally:
-            _registered[:] = before
+            _registered[:] = previous
 
 
-def is_dcn(node: ir.Node) -> bool:
-    return node.op_type == "Plugin" and node.attributes.get_string("name") == "DCNv2"
+def _load_plugin(file: Any) -> None:
+    try:
+        runpy.run_path(str(Path(file)))
+    except Exception as error:
+        message = f"Cannot load the plugin {file}. {describe_exception(error)}"
+        raise UsageError(message, origin.of_exception(error)) from error
 
 
-def expanded(op: LoweringBuilder, node: ir.Node) -> list[Value] | None:
-    for name, rule in reversed(_registered):
-        if name in (node.op_type, f"{node.domain}::{node.op_type}"):
-            results = apply_expansion(rule, op, node)
+def expand_node(op: LoweringBuilder, node: ir.Node) -> list[Value] | None:
+    """Returns the outputs of the first registered expansion that takes the node, or None if none does."""
+    names = (node.op_type, f"{node.domain}::{node.op_type}")
+    for expansion in reversed(_registered):
+        if expansion.op_type in names:
+            results = apply_expansion(expansion.rule, op, node)
             if results is not None:
                 return results
     return None
 
 
 def apply_expansion(rule: Rule, op: LoweringBuilder, node: ir.Node) -> list[Value] | None:
-    """What a function of the user's makes of a node."""
+    """Calls a user's function on a node, and reports a mistake in that function as a UsageError."""
     try:
         results = rule(op, *operators.given_inputs(node), **operators.attribute_values(node))
     except (NoEquivalent, ConversionError):
         raise
     except Exception as error:
+        message = f"Cannot rewrite the node '{node.name}'. {describe_exception(error)}"
         hint = "Write each step as a node, such as op.Mul(x, 2.0)."
-        raise UsageError(
-            f"Cannot rewrite the node '{node.name}'. {describe_exception(error)}", origin.of_exception(error), hint
-        ) from error
-    results = [results] if isinstance(results, Value) else results
-    if results is not None and any(each.uses() or each.is_graph_output() for each in node.outputs[len(results) :]):
-        raise UsageError(f"The node '{node.name}' has {len(node.outputs)} outputs, and its replacement {len(results)}.")
-    return None if results is None else list(results)
-
-
-def _dcn_v2(
-    op: LoweringBuilder, sigmoid: bool, *inputs: Value, name: str = "", info: str = "{}", **_: Any
-) -> Value | None:
-    if name != "DCNv2":
+        raise UsageError(message, origin.of_exception(error), hint) from error
+    if results is None:
         return None
-    x, offset_mask, weight, *bias = inputs
-    settings = json.loads(info)
+    if isinstance(results, Value):
+        results = [results]
+    if any(output.uses() or output.is_graph_output() for output in node.outputs[len(results) :]):
+        raise UsageError(f"The node '{node.name}' has {len(node.outputs)} outputs, and its replacement {len(results)}.")
+    return list(results)
 
-    def pair(key: str, default: int) -> list[int]:
-        value = settings.get(key, default)
-        return (list(value) * 2)[:2] if isinstance(value, list) else [value] * 2
 
+def is_dcn(node: ir.Node) -> bool:
+    return node.op_type == "Plugin" and node.attributes.get_string("name") == "DCNv2"
+
+
+def _dcn_v2(op: LoweringBuilder, inputs: Sequence[Value], settings: dict[str, Any], mask_is_logits: bool) -> Value:
+    """Writes a DCNv2 node as DeformConv. Its second input is two thirds offsets, followed by the mask."""
+    x, offset_and_mask, weight, *optional = inputs
+    bias = optional[0] if optional else None
     assert weight.shape is not None
-    groups = pair("deformable_groups", 1)[0]
-    third = groups * weight.shape.numpy()[2] * weight.shape.numpy()[3]
-    offset, mask = op.Slice(offset_mask, [0], [2 * third], [1]), op.Slice(offset_mask, [2 * third], [3 * third], [1])
-    window = {"strides": pair("stride", 1), "pads": pair("padding", 0) * 2, "dilations": pair("dilation", 1)}
+    kernel_height, kernel_width = weight.shape.numpy()[2:4]
+    groups = _pair_setting(settings, "deformable_groups", 1)[0]
+    third = groups * kernel_height * kernel_width
+    offset = op.Slice(offset_and_mask, [0], [2 * third], [1])
+    mask = op.Slice(offset_and_mask, [2 * third], [3 * third], [1])
+    if mask_is_logits:
+        mask = op.Sigmoid(mask)
     return op.DeformConv(
-        x, weight, offset, next(iter(bias), None), op.Sigmoid(mask) if sigmoid else mask, offset_group=groups, **window
+        x,
+        weight,
+        offset,
+        bias,
+        mask,
+        offset_group=groups,
+        strides=_pair_setting(settings, "stride", 1),
+        pads=_pair_setting(settings, "padding", 0) * 2,
+        dilations=_pair_setting(settings, "dilation", 1),
     )
+
+
+def _pair_setting(settings: dict[str, Any], key: str, default: int) -> list[int]:
+    """Reads a setting for height and width, which is given as a number or as a list of one or two."""
+    value = settings.get(key, default)
+    if not isinstance(value, list):
+        return [value, value]
+    if len(value) == 1:
+        return value * 2
+    return value[:2]

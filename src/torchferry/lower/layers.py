@@ -1,18 +1,22 @@
-"""Activations, norms and rolls that are one operator in the canonical graph."""
+"""Rules for network layers that are one operator in the canonical graph: Gelu, normalizations, Gemm and a few more."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+import numpy as np
+from onnx_ir import DataType
+
 from torchferry.graph.builder import Value, constant_value
-from torchferry.lower.reductions import END
-from torchferry.lower.rules import LoweringBuilder, T, decomposes, lowers
+from torchferry.lower.builder import LoweringBuilder
+from torchferry.lower.registry import decomposes, lowers
+from torchferry.lower.slicing import END
 
 
 @decomposes("Gelu", before=20)
 def gelu(op: LoweringBuilder, x: Value, *, approximate: str = "none") -> Value:
-    # Runtimes fuse exactly these arrangements.
+    """Runtimes recognize exactly these arrangements of nodes, and fuse them."""
     if approximate == "none":
         return op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, math.sqrt(2))), 1.0)), 0.5)
     inner = op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi))
@@ -24,78 +28,36 @@ def native_gelu(op: LoweringBuilder, x: Value, *, approximate: str = "none") -> 
     return op.native("Gelu", x, approximate=approximate)
 
 
+# Normalizations
+
+
 @lowers("GroupNorm")
 def group_norm(op: LoweringBuilder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float) -> Value:
+    """Before opset 21, it is an InstanceNormalization in which each group is one channel."""
     if op.target.opset >= 21:
         return op.native("GroupNormalization", x, scale, bias, num_groups=num_groups, epsilon=epsilon)
     grouped = op.Reshape(x, [0, num_groups, -1])
-    normal = op.InstanceNormalization(grouped, [1.0] * num_groups, [0.0] * num_groups, epsilon=epsilon)
-    per_channel = [-1] + [1] * (op.rank(x) - 2)
-    return op.Add(
-        op.Mul(op.Reshape(normal, op.Shape(x)), op.Reshape(scale, per_channel)), op.Reshape(bias, per_channel)
-    )
+    normalized = op.InstanceNormalization(grouped, [1.0] * num_groups, [0.0] * num_groups, epsilon=epsilon)
+    per_channel = _per_channel_shape(op, x)
+    scaled = op.Mul(op.Reshape(normalized, op.Shape(x)), op.Reshape(scale, per_channel))
+    return op.Add(scaled, op.Reshape(bias, per_channel))
 
 
 @decomposes("GroupNorm")
-def group_norm_by_axes(
+def group_norm_keeping_spatial_axes(
     op: LoweringBuilder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float
 ) -> Value:
-    """Only the channels are split, so the other axes may lie anywhere in memory."""
-    batch, channels, *space = op.sizes(x)
-    grouped = op.Reshape(x, op.shape(batch, num_groups, op.Div(channels, num_groups), *space))
-    normal = _standardised(op, grouped, list(range(2, len(space) + 3)), epsilon)
-    return _scaled(op, op.Reshape(normal, op.shape(batch, channels, *space)), scale, bias)
+    """Splits only the channel axis, so that an engine with a channels-last layout need not move the data."""
+    batch, channels, *spatial = op.sizes(x)
+    grouped = op.Reshape(x, op.shape(batch, num_groups, op.Div(channels, num_groups), *spatial))
+    normalized = _standardize(op, grouped, list(range(2, len(spatial) + 3)), epsilon)
+    return _scale_channels(op, op.Reshape(normalized, op.shape(batch, channels, *spatial)), scale, bias)
 
 
 @decomposes("InstanceNormalization")
 def instance_norm(op: LoweringBuilder, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return _scaled(op, _standardised(op, x, list(range(2, op.rank(x))), epsilon), scale, bias)
-
-
-def _standardised(op: LoweringBuilder, x: Value, axes: list[int], epsilon: float) -> Value:
-    centred = op.Sub(x, op.ReduceMean(x, axes))
-    return op.Div(centred, op.Sqrt(op.Add(op.ReduceMean(op.Pow(centred, 2.0), axes), epsilon)))
-
-
-def _scaled(op: LoweringBuilder, x: Value, scale: Value, bias: Value) -> Value:
-    """Channel by channel."""
-    for op_type, vector, neutral in ("Mul", scale, 1), ("Add", bias, 0):
-        if (fixed := constant_value(vector)) is None or (fixed != neutral).any():
-            x = op.call(op_type, x, op.along(op.cast(vector, x.dtype), 0, max(op.rank(x) - 1, 1)))
-    return x
-
-
-@decomposes("LpNormalization")
-def lp_norm(op: LoweringBuilder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
-    norm = op.call(f"ReduceL{p}", x, [axis])
-    return op.Div(x, op.Where(op.Greater(norm, 0.0), norm, 1.0))
-
-
-@decomposes("LRN")
-def local_response_norm(
-    op: LoweringBuilder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Value:
-    squares, channels = op.Pad(op.Mul(x, x), [(size - 1) // 2, size // 2], None, [1]), op.size(x, 1)
-    total = op.Sum(*(op.Slice(squares, [first], op.Add(channels, first), [1]) for first in range(size)))
-    return op.Div(x, op.Pow(op.Add(op.Mul(total, alpha / size), bias), beta))
-
-
-@lowers("RMSNorm")
-def rms_norm(op: LoweringBuilder, x: Value, scale: Value, *, axis: int, epsilon: float) -> Value:
-    if op.target.opset >= 23:
-        return op.native("RMSNormalization", x, scale, axis=axis, epsilon=epsilon)
-    mean_square = op.ReduceMean(op.Pow(x, 2.0), list(range(axis, 0)))
-    return op.Mul(op.Div(x, op.Sqrt(op.Add(mean_square, epsilon))), scale)
-
-
-@lowers("Roll")
-def roll(op: LoweringBuilder, x: Value, shift: Value, *, axis: int) -> Value:
-    """`shift` is a vector of one element, already taken modulo the size."""
-    if op.target.opset < 10 and constant_value(shift) is None:
-        source = op.Sub(op.arange(op.size(x, axis)), shift)
-        return op.take(x, op.Where(op.Less(source, 0), op.Add(source, op.size(x, axis)), source), axis)
-    cut = op.Neg(shift)  # at zero, the first piece is everything and the second nothing
-    return op.Concat(op.Slice(x, cut, [END], [axis]), op.Slice(x, [0], cut, [axis]), axis=axis)
+    spatial_axes = list(range(2, op.rank(x)))
+    return _scale_channels(op, _standardize(op, x, spatial_axes, epsilon), scale, bias)
 
 
 @decomposes("LayerNormalization", before=17)
@@ -109,30 +71,55 @@ def layer_norm(
     epsilon: float = 1e-5,
     **_: Any,
 ) -> list[Value]:
+    """Returns the result, the mean and the inverse deviation. The statistics of float16 are computed in float32."""
     axes = list(range(axis, 0 if axis < 0 else op.rank(x)))
-    wide = op.cast(x, T.FLOAT) if x.dtype == T.FLOAT16 else x
-    mean = op.ReduceMean(wide, axes)
-    centred = op.Sub(wide, mean)
-    deviation = op.Sqrt(op.Add(op.ReduceMean(op.Pow(centred, 2.0), axes), epsilon))
-    scaled = op.Mul(op.cast(op.Div(centred, deviation), x.dtype), scale)
-    return [op.Add(scaled, bias) if bias else scaled, mean, op.Reciprocal(deviation)]
+    dtype = x.dtype
+    if dtype == DataType.FLOAT16:
+        x = op.cast(x, DataType.FLOAT)
+    mean = op.ReduceMean(x, axes)
+    centered = op.Sub(x, mean)
+    deviation = _root_mean_square(op, centered, axes, epsilon)
+    result = op.Mul(op.cast(op.Div(centered, deviation), dtype), scale)
+    if bias is not None:
+        result = op.Add(result, bias)
+    return [result, mean, op.Reciprocal(deviation)]
+
+
+@lowers("RMSNorm")
+def rms_norm(op: LoweringBuilder, x: Value, scale: Value, *, axis: int, epsilon: float) -> Value:
+    """Normalizes over the axes from `axis` on. In this operator of ours, `axis` is always negative."""
+    if op.target.opset >= 23:
+        return op.native("RMSNormalization", x, scale, axis=axis, epsilon=epsilon)
+    return op.Mul(op.Div(x, _root_mean_square(op, x, list(range(axis, 0)), epsilon)), scale)
 
 
 @decomposes("BatchNormalization", before=14)
 def training_batch_norm(
-    op: LoweringBuilder, x: Value, *given: Value, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+    op: LoweringBuilder,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    running_mean: Value,
+    running_variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
 ) -> list[Value] | None:
+    """Computes the statistics of the batch, and normalizes with those. Also returns the updated running statistics."""
     if not training_mode:
         return None
-    (scale, bias, *running), axes, layout = given, [0, *range(2, op.rank(x))], [-1] + [1] * (op.rank(x) - 2)
+    axes = [0, *range(2, op.rank(x))]
     mean = op.ReduceMean(x, axes, keepdims=0)
-    variance = op.ReduceMean(op.Pow(op.Sub(x, op.Reshape(mean, layout)), 2.0), axes, keepdims=0)
-    updated = [op.Add(op.Mul(old, momentum), op.Mul(new, 1 - momentum)) for old, new in zip(running, (mean, variance))]
-    return [op.BatchNormalization(x, scale, bias, mean, variance, epsilon=epsilon), *updated]
+    centered = op.Sub(x, op.Reshape(mean, _per_channel_shape(op, x)))
+    variance = op.ReduceMean(op.Pow(centered, 2.0), axes, keepdims=0)
+    next_mean = op.Add(op.Mul(running_mean, momentum), op.Mul(mean, 1 - momentum))
+    next_variance = op.Add(op.Mul(running_variance, momentum), op.Mul(variance, 1 - momentum))
+    return [op.BatchNormalization(x, scale, bias, mean, variance, epsilon=epsilon), next_mean, next_variance]
 
 
 @decomposes("BatchNormalization")
-def batch_norm(
+def inference_batch_norm(
     op: LoweringBuilder,
     x: Value,
     scale: Value,
@@ -144,11 +131,60 @@ def batch_norm(
     **_: Any,
 ) -> Value:
     factor = op.Div(scale, op.Sqrt(op.Add(variance, epsilon)))
-    return _scaled(op, x, factor, op.Sub(bias, op.Mul(mean, factor)))
+    return _scale_channels(op, x, factor, op.Sub(bias, op.Mul(mean, factor)))
+
+
+@decomposes("LpNormalization")
+def lp_norm(op: LoweringBuilder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    norm = op.call(f"ReduceL{p}", x, [axis])
+    return op.Div(x, op.Where(op.Greater(norm, 0.0), norm, 1.0))
+
+
+@decomposes("LRN")
+def local_response_norm(
+    op: LoweringBuilder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    """Sums the squares over a window of `size` channels, as that many shifted slices."""
+    squares = op.Pad(op.Mul(x, x), [(size - 1) // 2, size // 2], None, [1])
+    channels = op.size(x, 1)
+    shifted = [op.Slice(squares, [shift], op.Add(channels, shift), [1]) for shift in range(size)]
+    return op.Div(x, op.Pow(op.Add(op.Mul(op.Sum(*shifted), alpha / size), bias), beta))
+
+
+def _root_mean_square(op: LoweringBuilder, x: Value, axes: list[int], epsilon: float) -> Value:
+    return op.Sqrt(op.Add(op.ReduceMean(op.Pow(x, 2.0), axes), epsilon))
+
+
+def _standardize(op: LoweringBuilder, x: Value, axes: list[int], epsilon: float) -> Value:
+    """Brings x to mean 0 and variance 1 over these axes."""
+    centered = op.Sub(x, op.ReduceMean(x, axes))
+    return op.Div(centered, _root_mean_square(op, centered, axes, epsilon))
+
+
+def _per_channel_shape(op: LoweringBuilder, x: Value) -> list[int]:
+    """Returns the shape in which a vector broadcasts along the channel axis of x."""
+    return [-1] + [1] * (op.rank(x) - 2)
+
+
+def _scale_channels(op: LoweringBuilder, x: Value, scale: Value, bias: Value) -> Value:
+    """Computes x * scale + bias channel by channel, leaving out a scale of ones and a bias of zeros."""
+    if not _is_filled_with(scale, 1):
+        x = op.Mul(x, op.Reshape(op.cast(scale, x.dtype), _per_channel_shape(op, x)))
+    if not _is_filled_with(bias, 0):
+        x = op.Add(x, op.Reshape(op.cast(bias, x.dtype), _per_channel_shape(op, x)))
+    return x
+
+
+def _is_filled_with(x: Value, number: int) -> bool:
+    known = constant_value(x)
+    return known is not None and bool((known == number).all())
+
+
+# Other layers
 
 
 @decomposes("Gemm")
-def gemm_as_product(
+def gemm_as_matmul(
     op: LoweringBuilder,
     a: Value,
     b: Value,
@@ -156,22 +192,47 @@ def gemm_as_product(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
-    **flags: int,
+    **attrs: int,
 ) -> Value:
-    a, b = (op.Transpose(x, perm=[1, 0]) if flags.get(flag) else x for x, flag in ((a, "transA"), (b, "transB")))
-    product = op.MatMul(a, b) if alpha == 1 else op.Mul(op.MatMul(a, b), alpha)
-    return product if c is None or beta == 0 else op.Add(product, c if beta == 1 else op.Mul(c, beta))
+    if attrs.get("transA"):
+        a = op.Transpose(a, perm=[1, 0])
+    if attrs.get("transB"):
+        b = op.Transpose(b, perm=[1, 0])
+    product = op.MatMul(a, b)
+    if alpha != 1:
+        product = op.Mul(product, alpha)
+    if c is None or beta == 0:
+        return product
+    if beta != 1:
+        c = op.Mul(c, beta)
+    return op.Add(product, c)
 
 
 @lowers("Gemm", before=11)
-def gemm(op: LoweringBuilder, a: Value, b: Value, c: Value | None = None, **attrs: Any) -> Value | None:
-    return None if c else op.native("Gemm", a, b, [0], **attrs)
-
-
-@decomposes("RNN", "GRU", "LSTM", before=14)
-def batch_first(op: LoweringBuilder, *inputs: Value | None, layout: int = 0, **attrs: Any) -> list[Value] | None:
-    if not layout:
+def gemm_with_bias(op: LoweringBuilder, a: Value, b: Value, c: Value | None = None, **attrs: Any) -> Value | None:
+    """Before opset 11, the third input is required."""
+    if c is not None:
         return None
-    swapped = [op.Transpose(x, perm=[1, 0, 2]) if x and index in (0, 5, 6) else x for index, x in enumerate(inputs)]
-    steps, *states = op.call(op.op_type, *swapped, outputs=max(op.count, 2), **attrs)
-    return [op.Transpose(steps, perm=[2, 0, 1, 3]), *(op.Transpose(state, perm=[1, 0, 2]) for state in states)]
+    return op.native("Gemm", a, b, [0], **attrs)
+
+
+@decomposes("Dropout", before=12)
+def inference_dropout(
+    op: LoweringBuilder, x: Value, ratio: Value | None = None, training: Value | None = None, **_: Any
+) -> list[Value]:
+    """Returns the input, and a mask that keeps everything."""
+    is_training = training is not None and op.fixed(training, "training_mode")
+    if is_training and (ratio is None or op.fixed(ratio, "ratio")):
+        op.refuse("it is in training mode")
+    return [op.Identity(x), op.Expand(np.array(True), op.Shape(x))]
+
+
+@lowers("Roll")
+def roll(op: LoweringBuilder, x: Value, shift: Value, *, axis: int) -> Value:
+    """`shift` is a vector of one element, already taken modulo the size of the axis."""
+    if op.target.opset < 10 and constant_value(shift) is None:  # Slice takes only constant bounds there.
+        size = op.size(x, axis)
+        indices = op.Sub(op.arange(size), shift)
+        return op.take(x, op.Where(op.Less(indices, 0), op.Add(indices, size), indices), axis)
+    cut = op.Neg(shift)  # For a shift of zero, the first piece is everything and the second is empty.
+    return op.Concat(op.Slice(x, cut, [END], [axis]), op.Slice(x, [0], cut, [axis]), axis=axis)

@@ -1,4 +1,4 @@
-"""Operators that work along an axis."""
+"""Rules for operators that work along an axis: reductions, softmax, ArgMax, TopK and CumSum."""
 
 from __future__ import annotations
 
@@ -6,158 +6,218 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from onnx_ir import DataType
 
 from torchferry.graph.builder import Value, constant_value
 from torchferry.lower.arithmetic import is_float
-from torchferry.lower.rules import LoweringBuilder, T, decomposes, lowers
+from torchferry.lower.builder import LoweringBuilder
+from torchferry.lower.registry import decomposes, lowers
+from torchferry.lower.slicing import flip
 
 REDUCTIONS = [
     f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 ]
+#: Their axes became an input with opset 18. Those of ReduceSum did with opset 13.
+REDUCTIONS_BESIDES_SUM = [name for name in REDUCTIONS if name != "ReduceSum"]
+#: The operators whose `axis` changed its meaning with opset 13.
 SOFTMAXES = ["Softmax", "LogSoftmax", "Hardmax"]
-END = np.iinfo(np.int64).max
 
-#: What a reduction over no axis still does to each element.
-_ELEMENTWISE: dict[str, Callable[[LoweringBuilder, Value], Value]] = {
-    "ReduceL1": lambda op, x: op.Abs(x),
-    "ReduceL2": lambda op, x: op.Abs(x),
-    "ReduceLogSum": lambda op, x: op.Log(x),
-    "ReduceSumSquare": lambda op, x: op.Mul(x, x),
-}
+#: The longest axis whose product is unrolled. That takes two nodes for each element.
+_MAX_UNROLLED_LENGTH = 64
 
 
 def on_last_axis(op: LoweringBuilder, x: Value, axis: int, apply: Callable[[Value], Value]) -> Value:
-    order = list(range(op.rank(x)))
-    order[axis], order[-1] = order[-1], order[axis]
-    return apply(x) if order == sorted(order) else op.Transpose(apply(op.Transpose(x, perm=order)), perm=order)
+    """Applies a function that works on the last axis to another, by swapping the two before and after."""
+    identity = list(range(op.rank(x)))
+    if identity[axis] == identity[-1]:
+        return apply(x)
+    swap = list(identity)
+    swap[axis] = identity[-1]
+    swap[-1] = identity[axis]
+    return op.Transpose(apply(op.Transpose(x, perm=swap)), perm=swap)
 
 
-def flipped(op: LoweringBuilder, x: Value, axis: int) -> Value:
-    return op.Slice(x, [-1], [-END], [axis], [-1])
+# Reductions
 
 
 @lowers("ReduceSum", before=13)
-@lowers(*(name for name in REDUCTIONS if name != "ReduceSum"), before=18)
-def reduce(
+@lowers(*REDUCTIONS_BESIDES_SUM, before=18)
+def reduce_with_axes_attribute(
     op: LoweringBuilder, x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Value:
-    listed = _listed(op, axes)
-    if not listed and noop_with_empty_axes:
-        return _ELEMENTWISE.get(op.op_type, lambda op, x: op.Identity(x))(op, x)
-    return op.native(op.op_type, x, axes=listed or None, keepdims=keepdims)
+    axis_list = _constant_axes(op, axes)
+    if axis_list:
+        return op.native(op.op_type, x, axes=axis_list, keepdims=keepdims)
+    if noop_with_empty_axes:
+        return _reduce_no_axis(op, x)
+    return op.native(op.op_type, x, keepdims=keepdims)
 
 
-def _listed(op: LoweringBuilder, axes: Value | None) -> list[int]:
-    return [] if axes is None or axes.shape == (0,) else np.ravel(op.fixed(axes, "axes")).tolist()
+def _constant_axes(op: LoweringBuilder, axes: Value | None) -> list[int]:
+    if axes is None or axes.shape == (0,):
+        return []
+    return np.ravel(op.fixed(axes, "axes")).tolist()
+
+
+def _reduce_no_axis(op: LoweringBuilder, x: Value) -> Value:
+    """Writes what a reduction over no axis still does to each element."""
+    match op.op_type:
+        case "ReduceL1" | "ReduceL2":
+            return op.Abs(x)
+        case "ReduceLogSum":
+            return op.Log(x)
+        case "ReduceSumSquare":
+            return op.Mul(x, x)
+    return op.Identity(x)
 
 
 @decomposes("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
-def with_listed_axes(
+def reduce_with_explicit_axes(
     op: LoweringBuilder, x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Value | None:
-    listed = _listed(op, axes) or list(range(0 if noop_with_empty_axes else op.rank(x)))
-    if op.op_type == "ReduceProd" and not (op.target.has("ReduceProd") and x.dtype in op.target.types("ReduceProd", 0)):
-        return _product(op, x, listed, keepdims)
-    return op.call(op.op_type, x, listed, keepdims=keepdims) if listed else op.Identity(x)
+    """Lists all the axes where none are given. Also unrolls a ReduceProd that the engine has no kernel for."""
+    axis_list = _constant_axes(op, axes)
+    if not axis_list and not noop_with_empty_axes:
+        axis_list = list(range(op.rank(x)))
+    if op.op_type == "ReduceProd":
+        has_kernel = op.target.has("ReduceProd") and x.dtype in op.target.allowed_dtypes("ReduceProd", 0)
+        if not has_kernel:
+            return _unrolled_product(op, x, axis_list, keepdims)
+    if not axis_list:
+        return op.Identity(x)
+    return op.call(op.op_type, x, axis_list, keepdims=keepdims)
 
 
-def _product(op: LoweringBuilder, x: Value, axes: list[int], keepdims: int) -> Value | None:
-    if x.shape is None or not all(isinstance(size := x.shape[axis], int) and 0 < size <= 64 for axis in axes):
+def _unrolled_product(op: LoweringBuilder, x: Value, axes: list[int], keepdims: int) -> Value | None:
+    """Multiplies the slices along each axis one by one. Returns None unless the axes are short and of fixed length."""
+    if x.shape is None:
+        return None
+    lengths = [x.shape[axis] for axis in axes]
+    if not all(isinstance(length, int) and 0 < length <= _MAX_UNROLLED_LENGTH for length in lengths):
         return None
     for axis in axes:
-        x = op.product([op.Gather(x, [index], axis=axis) for index in range(op.fixed(op.size(x, axis), "size")[0])])
+        [length] = op.fixed(op.size(x, axis), "size")
+        x = op.product([op.Gather(x, [index], axis=axis) for index in range(length)])
     return x if keepdims else op.Squeeze(x, axes)
 
 
 @decomposes("ReduceLogSumExp")
 def log_sum_exp(op: LoweringBuilder, x: Value, axes: Value | None = None, *, keepdims: int = 1, **attrs: int) -> Value:
-    top = op.ReduceMax(x, axes, **attrs)
-    top = op.Where(op.IsInf(top), 0.0, top)
-    total = op.Add(op.Log(op.ReduceSum(op.Exp(op.Sub(x, top)), axes, **attrs)), top)
-    return total if keepdims else op.ReduceSum(total, axes, keepdims=0, **attrs)
+    """Subtracts the maximum so that Exp cannot overflow, unless it is infinite, which would give NaN."""
+    maximum = op.ReduceMax(x, axes, **attrs)
+    shift = op.Where(op.IsInf(maximum), 0.0, maximum)
+    result = op.Add(op.Log(op.ReduceSum(op.Exp(op.Sub(x, shift)), axes, **attrs)), shift)
+    if keepdims:
+        return result
+    return op.ReduceSum(result, axes, keepdims=0, **attrs)  # These axes have size 1, so this only removes them.
 
 
 @decomposes("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(op: LoweringBuilder, x: Value) -> Value:
-    return op.call("ReduceMax" if "Max" in op.op_type else "ReduceMean", x, list(range(2, op.rank(x))))
+    reduction = "ReduceMax" if op.op_type == "GlobalMaxPool" else "ReduceMean"
+    return op.call(reduction, x, list(range(2, op.rank(x))))
+
+
+# Softmax
 
 
 @decomposes("Hardmax")
 def hardmax(op: LoweringBuilder, x: Value, *, axis: int = -1) -> Value:
-    places = op.along(op.arange(op.size(x, axis)), axis, op.rank(x))
-    return op.cast(op.Equal(places, op.ArgMax(x, axis=axis)), x.dtype)
+    positions = op.arange_along_axis(op.size(x, axis), axis, op.rank(x))
+    return op.cast(op.Equal(positions, op.ArgMax(x, axis=axis)), x.dtype)
 
 
 @lowers(*SOFTMAXES, before=13)
 def softmax(op: LoweringBuilder, x: Value, *, axis: int = -1) -> Value:
-    """The old operator works on all the axes from its own on, which is right only for the last."""
-    op_type = op.op_type
-    if axis == -1 and op.target.opset >= 11:
-        return op.native(op_type, x, axis=-1 if x.shape is None else len(x.shape) - 1)
-    return on_last_axis(op, x, axis, lambda y: op.native(op_type, y, axis=op.rank(x) - 1))
+    """Before opset 13, the operator runs over all the axes from `axis` on, which is right only for the last one."""
+    if axis == -1 and op.target.opset >= 11:  # This works without knowing the rank.
+        last_axis = -1 if x.shape is None else len(x.shape) - 1
+        return op.native(op.op_type, x, axis=last_axis)
+    return on_last_axis(op, x, axis, lambda y: op.native(op.op_type, y, axis=op.rank(x) - 1))
+
+
+def softmax_last(op: LoweringBuilder, x: Value, *, axis: int = -1) -> Value:
+    """For an engine whose softmax is right only on the last axis."""
+    return on_last_axis(op, x, axis, lambda y: op.call(op.op_type, y, axis=-1))
+
+
+# Searching and sorting
 
 
 @decomposes("ArgMax", "ArgMin", before=12)
-def last_extreme(
+def last_index_by_flipping(
     op: LoweringBuilder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Value | None:
+    """Removes `select_last_index`: the last of equal elements is the first on the reversed axis."""
     if not select_last_index:
         return None
-    from_the_end = op.call(op.op_type, flipped(op, x, axis), axis=axis, keepdims=keepdims)
-    return op.Sub(op.Squeeze(op.Sub(op.size(x, axis), 1), [0]), from_the_end)
+    from_end = op.call(op.op_type, flip(op, x, axis), axis=axis, keepdims=keepdims)
+    last = op.Squeeze(op.Sub(op.size(x, axis), 1), [0])
+    return op.Sub(last, from_end)
 
 
 @decomposes("ArgMax", "ArgMin")
-def first_extreme(op: LoweringBuilder, x: Value, *, axis: int = 0, keepdims: int = 1, **_: Any) -> Value:
-    best, size = op.call(op.op_type.replace("Arg", "Reduce"), x, [axis]), op.size(x, axis)
-    places = op.Where(op.Equal(x, best), op.along(op.arange(size), axis, op.rank(x)), size)
-    return op.ReduceMin(places, [axis], keepdims=keepdims)
+def first_index_by_reducing(op: LoweringBuilder, x: Value, *, axis: int = 0, keepdims: int = 1, **_: Any) -> Value:
+    """Finds the extreme value, and then the lowest position that holds it."""
+    reduction = "ReduceMax" if op.op_type == "ArgMax" else "ReduceMin"
+    extreme = op.call(reduction, x, [axis])
+    size = op.size(x, axis)
+    positions = op.Where(op.Equal(x, extreme), op.arange_along_axis(size, axis, op.rank(x)), size)
+    return op.ReduceMin(positions, [axis], keepdims=keepdims)
 
 
 @decomposes("TopK")
-def smallest(
+def smallest_as_largest(
     op: LoweringBuilder, x: Value, k: Value, *, axis: int = -1, largest: int = 1, **_: Any
 ) -> list[Value] | None:
-    def reversed_order(y: Value) -> Value:
-        return op.Neg(y) if is_float(y) else op.BitwiseNot(y)
-
     if largest:
         return None
-    values, places = op.TopK(reversed_order(x), k, axis=axis, outputs=2)
-    return [reversed_order(values), places]
+    values, indices = op.TopK(_reverse_order(op, x), k, axis=axis, outputs=2)
+    return [_reverse_order(op, values), indices]
+
+
+def _reverse_order(op: LoweringBuilder, x: Value) -> Value:
+    """A decreasing function that is its own inverse. Neg would be wrong for unsigned integers and the lowest signed."""
+    return op.Neg(x) if is_float(x) else op.BitwiseNot(x)
 
 
 @lowers("TopK", before=11)
 def top_k(op: LoweringBuilder, x: Value, k: Value, *, axis: int = -1, largest: int = 1, **_: Any) -> list[Value]:
+    """Before opset 11, TopK finds only the largest, and only of floats. Before opset 10, k is an attribute."""
     axis %= op.rank(x)
-    scores = x if is_float(x) else op.cast(x, T.DOUBLE)
-    scores = scores if largest else op.Neg(scores)
+    scores = x if is_float(x) else op.cast(x, DataType.DOUBLE)
+    if not largest:
+        scores = op.Neg(scores)
     if op.target.opset == 10:
-        values, places = op.native("TopK", scores, k, axis=axis, outputs=2)
+        values, indices = op.native("TopK", scores, k, axis=axis, outputs=2)
     elif constant_value(k) is not None:
-        values, places = op.native("TopK", scores, k=np.ravel(op.fixed(k, "K")).item(), axis=axis, outputs=2)
+        values, indices = op.native("TopK", scores, k=np.ravel(op.fixed(k, "K")).item(), axis=axis, outputs=2)
     else:
-        # All of a fixed axis can be sorted, and the first k taken from that.
-        whole = op.native("TopK", scores, k=op.fixed(op.size(x, axis), "K")[0], axis=axis, outputs=2)
-        values, places = (op.Slice(each, [0], k, [axis]) for each in whole)
-    return [op.cast(values if largest else op.Neg(values), x.dtype), places]
+        # An axis of fixed length can be sorted entirely, and the first k taken from that.
+        [length] = op.fixed(op.size(x, axis), "K")
+        values, indices = op.native("TopK", scores, k=length, axis=axis, outputs=2)
+        values = op.Slice(values, [0], k, [axis])
+        indices = op.Slice(indices, [0], k, [axis])
+    if not largest:
+        values = op.Neg(values)
+    return [op.cast(values, x.dtype), indices]
 
 
 @decomposes("CumSum", before=11)
 def cumsum(op: LoweringBuilder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    """A product with a triangle of ones."""
-    along = np.ravel(op.fixed(axis, "axis")).item()
-    place = op.arange(op.size(x, along))
-    source, result = op.Unsqueeze(place, [1]), op.Unsqueeze(place, [0])
-    earlier, later = (result, source) if reverse else (source, result)
-    triangle = op.cast(op.Less(earlier, later) if exclusive else op.LessOrEqual(earlier, later), x.dtype)
-    if not is_float(x) and x.dtype not in op.target.types("MatMul", 0):
-        return on_last_axis(
-            op, x, along, lambda y: op.ReduceSum(op.Mul(op.Unsqueeze(y, [-1]), triangle), [-2], keepdims=0)
-        )
-    return on_last_axis(op, x, along, lambda y: op.MatMul(y, triangle))
+    """Multiplies by a triangular matrix, whose entry [i, j] is 1 if input i counts toward output j."""
+    summed_axis = np.ravel(op.fixed(axis, "axis")).item()
+    positions = op.arange(op.size(x, summed_axis))
+    inputs = op.Unsqueeze(positions, [1])
+    outputs = op.Unsqueeze(positions, [0])
+    precedes = op.Less if exclusive else op.LessOrEqual
+    counts = precedes(outputs, inputs) if reverse else precedes(inputs, outputs)
+    triangle = op.cast(counts, x.dtype)
+    has_matmul = is_float(x) or x.dtype in op.target.allowed_dtypes("MatMul", 0)
 
+    def times_triangle(y: Value) -> Value:
+        if has_matmul:
+            return op.MatMul(y, triangle)
+        return op.ReduceSum(op.Mul(op.Unsqueeze(y, [-1]), triangle), [-2], keepdims=0)
 
-def softmax_last(op: LoweringBuilder, x: Value, *, axis: int = -1) -> Value:
-    op_type = op.op_type
-    return on_last_axis(op, x, axis, lambda y: op.call(op_type, y, axis=-1))
+    return on_last_axis(op, x, summed_axis, times_triangle)

@@ -1,4 +1,16 @@
-"""Resize: one plain node where the target has the mode, and otherwise a few gathers along each axis."""
+"""Rules for Resize: one simple node where the target has the mode, and otherwise a few Gathers along each axis.
+
+Interpolation is separable, so the axes are resized one after another. For each output pixel, the coordinate
+transformation gives a position among the input pixels, and the mode says which neighbors of that position to weigh.
+To double [a, b] with the mode "linear" and the transformation "half_pixel":
+
+    position          -0.25    0.25    0.75    1.25
+    left neighbor      a       a       a       b       weight 0.25, 0.75, 0.25, 0.75
+    right neighbor     a       b       b       b       weight 0.75, 0.25, 0.75, 0.25
+
+Each row of neighbors is one Gather, whose indices are clamped to the axis. Positions and weights are computed in the
+graph, so sizes may be dynamic; where they are fixed, they fold to constants.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +20,74 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from onnx_ir import DataType
 
 from torchferry.graph.builder import Value, constant, constant_value, elements
-from torchferry.lower.rules import LoweringBuilder, T, decomposes, lowers
+from torchferry.lower.builder import LoweringBuilder
+from torchferry.lower.registry import decomposes, lowers
 from torchferry.lower.target import PendingNode
 
-_NOTHING = np.zeros(0, np.float32)
+#: Opsets 11 and 12 require `roi` and `scales`, and take an empty vector for one that is not used.
+_EMPTY_VECTOR = np.zeros(0, np.float32)
+
+
+@dataclass(frozen=True)
+class _Options:
+    """The attributes of a Resize, with ONNX's defaults."""
+
+    mode: str
+    transformation: str
+    nearest_mode: str
+    aspect_ratio_policy: str
+    antialias: bool
+    exclude_outside: bool
+    cubic_coefficient: float
+    extrapolation_value: float
+    axes: list[int] | None
+
+    @classmethod
+    def from_attributes(cls, attrs: dict[str, Any]) -> _Options:
+        return cls(
+            mode=attrs.get("mode", "nearest"),
+            transformation=attrs.get("coordinate_transformation_mode", "half_pixel"),
+            nearest_mode=attrs.get("nearest_mode", "round_prefer_floor"),
+            aspect_ratio_policy=attrs.get("keep_aspect_ratio_policy", "stretch"),
+            antialias=bool(attrs.get("antialias")),
+            exclude_outside=bool(attrs.get("exclude_outside")),
+            cubic_coefficient=attrs.get("cubic_coeff_a", -0.75),
+            extrapolation_value=attrs.get("extrapolation_value", 0.0),
+            axes=attrs.get("axes"),
+        )
+
+    def exist_at(self, opset: int) -> bool:
+        """Whether the Resize of an opset before 19 has all of these options."""
+        if opset < 11 or self.transformation == "half_pixel_symmetric":
+            return False
+        if self.transformation == "tf_half_pixel_for_nn" and opset >= 13:
+            return False
+        needs_opset_18 = self.antialias or self.axes is not None or self.aspect_ratio_policy != "stretch"
+        return opset == 18 or not needs_opset_18
 
 
 @dataclass
-class _Axis:
-    """Each is a vector of one element. `exact` is the new size before it was rounded down."""
+class _ResizedAxis:
+    """How one axis changes. Each value is a vector of one element."""
 
     index: int
-    old: Value
-    new: Value
+    old_size: Value
+    new_size: Value
     scale: Value
-    exact: Value
+    #: The old size times the scale, as a float.
+    unrounded_size: Value
+    #: The start and end of the region of interest as fractions of the axis, for "tf_crop_and_resize" only.
     region: tuple[Value, Value] | None
+
+
+def optional_input(x: Value | None) -> Value | None:
+    """Returns None for an empty vector, which in a Resize stands for an input that is left out."""
+    if x is None or x.shape == (0,):
+        return None
+    return x
 
 
 @lowers("Resize", before=19)
@@ -36,22 +98,12 @@ def resize(
     scales: Value | None = None,
     sizes: Value | None = None,
     **attrs: Any,
-) -> Value | None:
-    opset, transform = op.target.opset, attrs.get("coordinate_transformation_mode", "half_pixel")
-    roi, scales, sizes = map(optional_input, (roi, scales, sizes))
-    is_modern = (
-        attrs.get("antialias") or "axes" in attrs or attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
-    )
-    has_transform = transform != "half_pixel_symmetric" and (transform != "tf_half_pixel_for_nn" or opset < 13)
-    if has_transform and (opset == 18 or (opset >= 11 and not is_modern)):
-        filler = _NOTHING if opset < 13 else None
-        return op.native("Resize", x, roi or filler, scales or filler, sizes, **attrs)
-    return resize_by_axes(op, x, roi, scales, sizes, **attrs)
-
-
-def optional_input(x: Value | None) -> Value | None:
-    """An empty vector stands for an input that is left out."""
-    return None if x is None or x.shape == (0,) else x
+) -> Value:
+    if not _Options.from_attributes(attrs).exist_at(op.target.opset):
+        return resize_by_axes(op, x, roi, scales, sizes, **attrs)
+    unused = _EMPTY_VECTOR if op.target.opset < 13 else None
+    inputs = [optional_input(roi) or unused, optional_input(scales) or unused, optional_input(sizes)]
+    return op.native("Resize", x, *inputs, **attrs)
 
 
 @decomposes("Resize")
@@ -63,162 +115,232 @@ def resize_by_axes(
     sizes: Value | None = None,
     **attrs: Any,
 ) -> Value:
-    transform = attrs.get("coordinate_transformation_mode", "half_pixel")
-    axes = _axes(
-        op,
-        x,
-        optional_input(roi) if transform == "tf_crop_and_resize" else None,
-        optional_input(scales),
-        optional_input(sizes),
-        attrs,
-    )
-    if (plain := _plain_node(op, x, axes, transform, attrs)) is not None:
-        return plain
+    options = _Options.from_attributes(attrs)
+    if options.transformation != "tf_crop_and_resize":
+        roi = None
+    axes = _resized_axes(op, x, optional_input(roi), optional_input(scales), optional_input(sizes), options)
+    upsampled = _as_simple_upsampling(op, x, axes, options)
+    if upsampled is not None:
+        return upsampled
+
     dtype = x.dtype
-    if attrs.get("mode", "nearest") != "nearest":
-        x = op.cast(x, T.FLOAT)
-    outside = []
+    if options.mode != "nearest":
+        x = op.cast(x, DataType.FLOAT)
+    outside_masks = []
     for axis in axes:
-        position = _positions(op, axis, transform)
-        layout = [-1] + [1] * (op.rank(x) - 1 - axis.index)
-        x = _resampled(op, x, axis, position, layout, attrs)
-        if axis.region:
-            last = op.cast(op.Sub(axis.old, 1), T.FLOAT)
-            outside.append(op.Reshape(op.Or(op.Less(position, 0.0), op.Greater(position, last)), layout))
-    if outside:
-        x = op.Where(functools.reduce(op.Or, outside), attrs.get("extrapolation_value", 0.0), x)
+        positions = _source_positions(op, axis, options.transformation)
+        broadcast_shape = [-1] + [1] * (op.rank(x) - 1 - axis.index)
+        last = op.cast(op.Sub(axis.old_size, 1), DataType.FLOAT)
+        if options.mode == "nearest":
+            x = _gather_clamped(op, x, axis.index, _round_to_pixel(op, positions, options.nearest_mode), last)
+        else:
+            x = _interpolate(op, x, axis, positions, last, broadcast_shape, options)
+        if axis.region is not None:
+            outside_masks.append(op.Reshape(_is_outside(op, positions, last), broadcast_shape))
+    if outside_masks:
+        x = op.Where(functools.reduce(op.Or, outside_masks), options.extrapolation_value, x)
     return op.cast(x, dtype)
 
 
-def _axes(
-    op: LoweringBuilder, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None, attrs: dict[str, Any]
-) -> list[_Axis]:
-    """The axes that change."""
-    indices = [axis % op.rank(x) for axis in attrs.get("axes", range(op.rank(x)))]
-    olds = [op.size(x, index) for index in indices]
-    lengths = [op.cast(old, T.FLOAT) for old in olds]
-    wanted = sizes or scales
-    assert wanted is not None
-    parts = [op.take(wanted, [place]) for place in range(len(indices))]
-    for place, part in enumerate(elements(op, wanted) or []):
-        parts[place] = (
-            part if isinstance(part, Value) else constant(np.array([part], np.int64 if sizes else np.float32))
-        )
-    factors = [op.Div(op.cast(new, T.FLOAT), length) for new, length in zip(parts, lengths)] if sizes else parts
-    news = (
-        parts
-        if sizes
-        else [op.cast(op.Floor(op.Mul(length, factor)), T.INT64) for length, factor in zip(lengths, factors)]
-    )
-    if sizes and (policy := attrs.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
-        factors = [functools.reduce(op.Min if policy == "not_larger" else op.Max, factors)] * len(indices)
-        news = [op.cast(op.Floor(op.Add(op.Mul(length, factors[0]), 0.5)), T.INT64) for length in lengths]
-    result = []
-    for place, (index, old, new, factor) in enumerate(zip(indices, olds, news, factors)):
-        region = (
-            (op.take(op.cast(roi, T.FLOAT), [place]), op.take(op.cast(roi, T.FLOAT), [place + len(indices)]))
-            if roi
-            else None
-        )
-        stays = (constant_value(factor) is not None and op.fixed(factor, "") == [1]) or (
-            sizes is not None and _keeps_size(op, x, index)
-        )
-        if region or not stays:
-            result.append(_Axis(index, old, new, factor, op.Mul(lengths[place], factor), region))
-    return result
+# Which axes change, and by how much
+
+
+def _resized_axes(
+    op: LoweringBuilder, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None, options: _Options
+) -> list[_ResizedAxis]:
+    """Works out the new size and the scale of each axis, and leaves out the axes that are known not to change."""
+    rank = op.rank(x)
+    indices = list(range(rank)) if options.axes is None else [axis % rank for axis in options.axes]
+    old_sizes = [op.size(x, index) for index in indices]
+    lengths = [op.cast(size, DataType.FLOAT) for size in old_sizes]
+    if sizes is not None:
+        new_sizes, factors = _scales_from_sizes(op, lengths, sizes, options.aspect_ratio_policy)
+    else:
+        assert scales is not None
+        factors = _split_vector(op, scales, len(indices), np.float32)
+        new_sizes = [_floor_to_int(op, op.Mul(length, factor)) for length, factor in zip(lengths, factors)]
+
+    axes = []
+    for position, index in enumerate(indices):
+        factor = factors[position]
+        region = None
+        if roi is not None:  # It lists all the starts, and then all the ends.
+            bounds = op.cast(roi, DataType.FLOAT)
+            region = (op.take(bounds, [position]), op.take(bounds, [position + len(indices)]))
+        elif _constant_scale(factor) == 1 or (sizes is not None and _keeps_size(op, x, index)):
+            continue
+        unrounded_size = op.Mul(lengths[position], factor)
+        axes.append(_ResizedAxis(index, old_sizes[position], new_sizes[position], factor, unrounded_size, region))
+    return axes
+
+
+def _scales_from_sizes(
+    op: LoweringBuilder, lengths: list[Value], sizes: Value, aspect_ratio_policy: str
+) -> tuple[list[Value], list[Value]]:
+    """Returns the new size and the scale of each axis, given their old sizes as floats and the `sizes` input."""
+    new_sizes = _split_vector(op, sizes, len(lengths), np.int64)
+    factors = [op.Div(op.cast(size, DataType.FLOAT), length) for size, length in zip(new_sizes, lengths)]
+    if aspect_ratio_policy == "stretch":
+        return new_sizes, factors
+    choose = op.Min if aspect_ratio_policy == "not_larger" else op.Max
+    common_factor = functools.reduce(choose, factors)
+    new_sizes = [_floor_to_int(op, op.Add(op.Mul(length, common_factor), 0.5)) for length in lengths]
+    return new_sizes, [common_factor] * len(lengths)
+
+
+def _split_vector(op: LoweringBuilder, vector: Value, length: int, dtype: type[np.generic]) -> list[Value]:
+    """Splits a vector into vectors of one element. Those whose value is known become constants."""
+    parts = [op.take(vector, [position]) for position in range(length)]
+    for position, element in enumerate(elements(op, vector) or []):
+        parts[position] = element if isinstance(element, Value) else constant(np.array([element], dtype))
+    return parts
+
+
+def _floor_to_int(op: LoweringBuilder, x: Value) -> Value:
+    return op.cast(op.Floor(x), DataType.INT64)
+
+
+def _constant_scale(scale: Value) -> float | None:
+    known = constant_value(scale)
+    return None if known is None else float(known.item())
 
 
 def _keeps_size(op: LoweringBuilder, x: Value, axis: int) -> bool:
-    """The recorder names sizes, and so tells that the batch stays though it is dynamic."""
-    result = op.anchor.outputs[0].shape if op.anchor.op_type == "Resize" else None
-    return (
-        x.shape is not None and result is not None and result[axis] == x.shape[axis] and not result.is_unknown_dim(axis)
-    )
+    """Whether the anchor's result has the same size as x. Capture names dynamic sizes, so this covers the batch too."""
+    result_shape = op.anchor.outputs[0].shape
+    if op.anchor.op_type != "Resize" or x.shape is None or result_shape is None:
+        return False
+    return result_shape[axis] == x.shape[axis] and not result_shape.is_unknown_dim(axis)
 
 
-def _plain_node(
-    op: LoweringBuilder, x: Value, axes: list[_Axis], transform: str, attrs: dict[str, Any]
-) -> Value | None:
-    """What opsets 9 and 10 have: enlarging, with each new pixel placed from its corner."""
-    if any(constant_value(axis.scale) is None or axis.region for axis in axes) or attrs.get("antialias"):
+# Resizing with one node
+
+
+def _as_simple_upsampling(op: LoweringBuilder, x: Value, axes: list[_ResizedAxis], options: _Options) -> Value | None:
+    """Writes the one form that even opset 9 has, if it is equivalent: constant scales, and asymmetric coordinates."""
+    scales = [1.0] * op.rank(x)
+    for axis in axes:
+        scale = _constant_scale(axis.scale)
+        if scale is None or axis.region is not None:
+            return None
+        scales[axis.index] = scale
+    if not _equals_simple_upsampling(scales, options):
         return None
-    scales = dict.fromkeys(range(op.rank(x)), 1.0) | {axis.index: op.fixed(axis.scale, "")[0] for axis in axes}
-    mode, rounding = attrs.get("mode", "nearest"), attrs.get("nearest_mode", "round_prefer_floor")
-    repeats = all(scale == int(scale) for scale in scales.values())
-    centred = transform in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
-    is_nearest = mode == "nearest" and repeats and (centred or (transform, rounding) == ("asymmetric", "floor"))
-    is_linear = mode == "linear" and transform == "asymmetric" and min(scales.values()) >= 1
-    if not is_nearest and not is_linear:
+
+    factors = np.array(scales, np.float32)
+    if op.target.opset < 11:
+        return op.native("Upsample" if op.target.opset == 9 else "Resize", x, factors, mode=options.mode)
+    attrs = {"mode": options.mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    if op.target.violated_restriction(PendingNode("Resize", [x, None, constant(factors)], attrs, 1)) is not None:
         return None
-    factors = np.array(list(scales.values()), np.float32)
-    if op.target.opset >= 11:
-        plain = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        is_restricted = op.target.restriction(PendingNode("Resize", [x, None, constant(factors)], plain, 1))
-        return None if is_restricted else op.Resize(x, None, factors, **plain)
-    return op.native("Upsample" if op.target.opset == 9 else "Resize", x, factors, mode=mode)
+    return op.Resize(x, None, factors, **attrs)
 
 
-def _positions(op: LoweringBuilder, axis: _Axis, transform: str) -> Value:
-    """Where each new pixel lies among the old ones."""
-    place, old, new = op.arange(axis.new, T.FLOAT), op.cast(axis.old, T.FLOAT), op.cast(axis.new, T.FLOAT)
-    last, gaps = op.Sub(old, 1.0), op.Max(op.Sub(new, 1.0), 1.0)
-    centred = op.Sub(op.Div(op.Add(place, 0.5), axis.scale), 0.5)
-    match transform:
+def _equals_simple_upsampling(scales: list[float], options: _Options) -> bool:
+    if options.antialias:
+        return False
+    is_asymmetric = options.transformation == "asymmetric"
+    if options.mode == "linear":
+        return is_asymmetric and min(scales) >= 1
+    if options.mode != "nearest" or any(scale != int(scale) for scale in scales):
+        return False
+    # At whole scales, both of these just repeat each pixel.
+    if is_asymmetric:
+        return options.nearest_mode == "floor"
+    return options.transformation in ("half_pixel", "pytorch_half_pixel") and options.nearest_mode.startswith("round")
+
+
+# Resizing one axis with Gathers
+
+
+def _source_positions(op: LoweringBuilder, axis: _ResizedAxis, transformation: str) -> Value:
+    """Returns where each output pixel lies among the input pixels, by the formulas of the ONNX specification."""
+    pixels = op.arange(axis.new_size, DataType.FLOAT)
+    old_size = op.cast(axis.old_size, DataType.FLOAT)
+    new_size = op.cast(axis.new_size, DataType.FLOAT)
+    old_last = op.Sub(old_size, 1.0)
+    new_gaps = op.Max(op.Sub(new_size, 1.0), 1.0)
+    half_pixel = op.Sub(op.Div(op.Add(pixels, 0.5), axis.scale), 0.5)
+    match transformation:
         case "asymmetric":
-            return op.Div(place, axis.scale)
+            return op.Div(pixels, axis.scale)
         case "align_corners":
-            return op.Div(op.Mul(place, last), gaps)
+            return op.Div(op.Mul(pixels, old_last), new_gaps)
         case "pytorch_half_pixel":
-            return op.Where(op.Greater(new, 1.0), centred, 0.0)
+            return op.Where(op.Greater(new_size, 1.0), half_pixel, 0.0)
         case "tf_half_pixel_for_nn":
-            return op.Div(op.Add(place, 0.5), axis.scale)
+            return op.Div(op.Add(pixels, 0.5), axis.scale)
         case "half_pixel_symmetric":
-            return op.Add(centred, op.Mul(op.Div(old, 2.0), op.Sub(1.0, op.Div(new, axis.exact))))
-        case "tf_crop_and_resize" if axis.region:
+            center = op.Div(old_size, 2.0)
+            lost_to_rounding = op.Sub(1.0, op.Div(new_size, axis.unrounded_size))
+            return op.Add(half_pixel, op.Mul(center, lost_to_rounding))
+        case "tf_crop_and_resize" if axis.region is not None:
             start, end = axis.region
-            along = op.Add(op.Mul(start, last), op.Div(op.Mul(op.Mul(place, op.Sub(end, start)), last), gaps))
-            return op.Where(op.Greater(new, 1.0), along, op.Mul(op.Mul(op.Add(start, end), 0.5), last))
-    return centred
+            first = op.Mul(start, old_last)
+            spread = op.Add(first, op.Div(op.Mul(op.Mul(pixels, op.Sub(end, start)), old_last), new_gaps))
+            has_several = op.Greater(new_size, 1.0)
+            middle = op.Mul(op.Mul(op.Add(start, end), 0.5), old_last)
+            return op.Where(has_several, spread, middle)
+    return half_pixel
 
 
-def cubic(op: LoweringBuilder, distance: Value, a: float) -> Value:
-    """The weight of a pixel at this distance, which is not negative."""
+def _round_to_pixel(op: LoweringBuilder, positions: Value, nearest_mode: str) -> Value:
+    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(nearest_mode, 0.0)
+    rounding = op.Ceil if nearest_mode in ("ceil", "round_prefer_floor") else op.Floor
+    return rounding(op.Add(positions, shift))
+
+
+def _gather_clamped(op: LoweringBuilder, x: Value, axis: int, pixels: Value, last: Value) -> Value:
+    """Reads the pixels whose indices are given as floats. One that lies outside [0, last] reads the edge."""
+    return op.take(x, op.cast(op.Min(op.Max(pixels, 0.0), last), DataType.INT64), axis)
+
+
+def _is_outside(op: LoweringBuilder, positions: Value, last: Value) -> Value:
+    return op.Or(op.Less(positions, 0.0), op.Greater(positions, last))
+
+
+def _interpolate(
+    op: LoweringBuilder,
+    x: Value,
+    axis: _ResizedAxis,
+    positions: Value,
+    last: Value,
+    broadcast_shape: list[int],
+    options: _Options,
+) -> Value:
+    """Sums the neighbors of each position, weighted by the linear or the cubic filter."""
+    # Antialiasing widens the filter by the factor by which the axis shrinks.
+    filter_scale = 1.0
+    if options.antialias:
+        filter_scale = min(op.fixed(axis.scale, "scale")[0], 1.0)
+    filter_radius = 1 if options.mode == "linear" else 2
+    radius = math.ceil(filter_radius / filter_scale)
+    floor = op.Floor(positions)
+    neighbors = [op.Add(floor, float(offset)) for offset in range(1 - radius, radius + 1)]
+
+    weights = []
+    for pixels in neighbors:
+        distance = op.Mul(op.Abs(op.Sub(positions, pixels)), filter_scale)
+        if options.mode == "linear":
+            weight = op.Max(op.Sub(1.0, distance), 0.0)
+        else:
+            weight = cubic_weight(op, distance, options.cubic_coefficient)
+        if options.exclude_outside:
+            weight = op.Where(_is_outside(op, pixels, last), 0.0, weight)
+        weights.append(weight)
+    if filter_scale < 1 or options.exclude_outside:  # Only then do the weights not add up to 1.
+        total = functools.reduce(op.Add, weights)
+        weights = [op.Div(weight, total) for weight in weights]
+
+    terms = (
+        op.Mul(_gather_clamped(op, x, axis.index, pixels, last), op.Reshape(weight, broadcast_shape))
+        for pixels, weight in zip(neighbors, weights)
+    )
+    return functools.reduce(op.Add, terms)
+
+
+def cubic_weight(op: LoweringBuilder, distance: Value, a: float) -> Value:
+    """Evaluates Keys' cubic convolution kernel with the coefficient `a`, at a distance that is not negative."""
     near = op.Add(op.Mul(op.Mul(op.Sub(op.Mul(distance, a + 2), a + 3), distance), distance), 1.0)
     far = op.Sub(op.Mul(op.Add(op.Mul(op.Sub(op.Mul(distance, a), 5 * a), distance), 8 * a), distance), 4 * a)
     return op.Where(op.Greater(distance, 1.0), op.Where(op.Less(distance, 2.0), far, 0.0), near)
-
-
-def _resampled(
-    op: LoweringBuilder, x: Value, axis: _Axis, position: Value, layout: list[int], attrs: dict[str, Any]
-) -> Value:
-    mode, last = attrs.get("mode", "nearest"), op.cast(op.Sub(axis.old, 1), T.FLOAT)
-
-    def read(place: Value) -> Value:
-        return op.take(x, op.cast(op.Min(op.Max(place, 0.0), last), T.INT64), axis.index)
-
-    if mode == "nearest":
-        rounding = attrs.get("nearest_mode", "round_prefer_floor")
-        shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0.0)
-        return read(op.call("Ceil" if rounding in ("ceil", "round_prefer_floor") else "Floor", op.Add(position, shift)))
-    # Antialiasing widens the filter by the factor of shrinking.
-    narrowing = min(op.fixed(axis.scale, "scale")[0], 1.0) if attrs.get("antialias") else 1.0
-    reach, below = math.ceil((1 if mode == "linear" else 2) / narrowing), op.Floor(position)
-    places, weights = [op.Add(below, float(step)) for step in range(1 - reach, reach + 1)], []
-    for place in places:
-        distance = op.Mul(op.Abs(op.Sub(position, place)), narrowing)
-        weight = (
-            op.Max(op.Sub(1.0, distance), 0.0)
-            if mode == "linear"
-            else cubic(op, distance, attrs.get("cubic_coeff_a", -0.75))
-        )
-        weights.append(
-            op.Where(op.Or(op.Less(place, 0.0), op.Greater(place, last)), 0.0, weight)
-            if attrs.get("exclude_outside")
-            else weight
-        )
-    if narrowing < 1 or attrs.get("exclude_outside"):
-        total = functools.reduce(op.Add, weights)
-        weights = [op.Div(weight, total) for weight in weights]
-    return functools.reduce(
-        op.Add, (op.Mul(read(place), op.Reshape(weight, layout)) for place, weight in zip(places, weights))
-    )

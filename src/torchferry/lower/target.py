@@ -1,100 +1,143 @@
-"""What a target accepts, and what it has against a node."""
+"""Describes which nodes a target accepts, and says why it rejects the others.
+
+There are two kinds of target. An `OpsetTarget` accepts what ONNX's schemas allow at one opset, less the types that
+ONNX Runtime has no kernel for. An `EngineTarget`, such as TFLite or TensorRT, accepts a part of an opset:
+
+    EngineTarget(
+        opset=20,
+        name="TFLite",
+        kernels=kernels(("Add Mul", {FLOAT, INT32}), ("Elu", {FLOAT})),
+        restrictions=[Restriction(["Elu"], "it takes no alpha", lambda node: node.attrs.get("alpha", 1) != 1)],
+    )
+
+A node is legal if `why_illegal` and `violated_restriction` both return None. The legaliser and `torchferry check` ask
+the same target, so what one reports is what the other rewrites. Nothing here changes a graph.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir import DataType
 
 from torchferry.graph import operators
 from torchferry.graph.builder import Value, constant_value
 
+#: The inputs of a node. None is an optional input that is left out.
 Inputs = Sequence[Value | None]
-T = ir.DataType
 
-#: Types that a signature allows, but for which ONNX Runtime has no kernel before the given opset.
-_WITHOUT_KERNEL: dict[str, tuple[int, set[ir.DataType]]] = {
-    "Clip": (12, {T.DOUBLE}),
-    "Relu": (1000, {T.INT16, T.INT64}),
-    "Trilu": (1000, {T.INT8, T.UINT8, T.INT16}),
-    "Gemm": (1000, {T.INT32, T.INT64}),
-    "Where": (1000, {T.BOOL, T.INT8, T.INT16, T.UINT16, T.UINT32, T.UINT64}),
-    **dict.fromkeys(["Greater", "Less"], (13, {T.INT8, T.INT16, T.UINT8, T.UINT16, T.UINT32, T.UINT64})),
-    **dict.fromkeys(["Equal"], (13, {T.INT8, T.INT16, T.UINT8, T.UINT16, T.UINT32, T.UINT64})),
-    **dict.fromkeys(["Add", "Sub", "Mul", "Div"], (14, {T.UINT32, T.UINT64})),
+#: The upper end of a range of opsets that has none.
+BEYOND_ANY_OPSET = 1000
+
+
+class _MissingKernels(NamedTuple):
+    dtypes: set[DataType]
+    before_opset: int = BEYOND_ANY_OPSET
+
+
+_UNCOMMON_INTEGERS = {DataType.INT8, DataType.INT16, DataType.UINT8, DataType.UINT16, DataType.UINT32, DataType.UINT64}
+
+#: Types that a schema allows, but for which ONNX Runtime has no kernel.
+_MISSING_KERNELS = {
+    "Clip": _MissingKernels({DataType.DOUBLE}, before_opset=12),
+    "Relu": _MissingKernels({DataType.INT16, DataType.INT64}),
+    "Trilu": _MissingKernels({DataType.INT8, DataType.UINT8, DataType.INT16}),
+    "Gemm": _MissingKernels({DataType.INT32, DataType.INT64}),
+    "Where": _MissingKernels(
+        {DataType.BOOL, DataType.INT8, DataType.INT16, DataType.UINT16, DataType.UINT32, DataType.UINT64}
+    ),
+    **dict.fromkeys(["Greater", "Less", "Equal"], _MissingKernels(_UNCOMMON_INTEGERS, before_opset=13)),
+    **dict.fromkeys(["Add", "Sub", "Mul", "Div"], _MissingKernels({DataType.UINT32, DataType.UINT64}, before_opset=14)),
 }
 
-#: At any opset. bfloat16 has kernels for moving elements only.
-_WITHOUT_DOUBLE = frozenset(
+#: Operators for which ONNX Runtime has no float64 kernel at any opset.
+_WITHOUT_FLOAT64 = frozenset(
     """Acos Acosh Asin Asinh Atan Atanh AveragePool Celu Col2Im Conv ConvTranspose Cosh Det Elu Erf Gelu GRU LRN
     GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample HardSigmoid HardSwish InstanceNormalization LeakyRelu LpPool
     LSTM MaxUnpool Mish PRelu Resize RNN Selu Sinh Softplus Softsign Tan ThresholdedRelu""".split()  # noqa: SIM905
 )
-_WITH_BFLOAT = frozenset(
+
+#: ONNX Runtime has bfloat16 kernels only for the operators that move elements.
+_WITH_BFLOAT16 = frozenset(
     """Cast CastLike Concat Flatten Gather GatherElements GatherND Identity If Loop Reshape Shape Slice Split Squeeze
     Transpose Unsqueeze""".split()  # noqa: SIM905
 )
 
-#: For a type that an operator does not take, those that hold all its values, the cheapest first.
-_CARRIERS = {
-    **dict.fromkeys([T.BOOL, T.INT8, T.UINT8, T.INT16, T.UINT16], (T.INT32, T.INT64, T.FLOAT)),
-    **dict.fromkeys([T.INT32, T.UINT32], (T.INT64, T.DOUBLE)),
-    T.INT64: (T.DOUBLE,),  # exact up to 2**53, which sizes and indices stay below
-    T.UINT64: (T.INT64, T.DOUBLE),
-    # Doubles lose digits in float32. Verification says whether that will do.
-    **dict.fromkeys([T.FLOAT16, T.BFLOAT16, T.DOUBLE], (T.FLOAT,)),
+#: For a type that an operator does not take, the types to compute in instead, the cheapest first.
+_SUBSTITUTE_DTYPES = {
+    **dict.fromkeys(
+        [DataType.BOOL, DataType.INT8, DataType.UINT8, DataType.INT16, DataType.UINT16],
+        (DataType.INT32, DataType.INT64, DataType.FLOAT),
+    ),
+    **dict.fromkeys([DataType.INT32, DataType.UINT32], (DataType.INT64, DataType.DOUBLE)),
+    DataType.INT64: (DataType.DOUBLE,),  # This is exact up to 2**53, which sizes and indices stay below.
+    DataType.UINT64: (DataType.INT64, DataType.DOUBLE),
+    # float64 loses digits in float32. Verification says whether the result is still close enough.
+    **dict.fromkeys([DataType.FLOAT16, DataType.BFLOAT16, DataType.DOUBLE], (DataType.FLOAT,)),
 }
+
+#: Operators whose `axis` may be negative even before opset 11.
+_ALWAYS_TAKE_NEGATIVE_AXIS = ("TopK", "OneHot", "LpNormalization")
 
 
 @dataclass
 class PendingNode:
-    """A node that is about to be written."""
+    """A node that is not in a graph yet, as a target is asked about it."""
 
     op_type: str
     inputs: Inputs
     attrs: Mapping[str, Any]
+    #: The number of outputs.
     count: int
 
     @property
     def x(self) -> Value:
+        """The first input."""
         assert self.inputs[0] is not None
         return self.inputs[0]
 
     @property
     def rank(self) -> int:
-        """The highest among its inputs."""
+        """The highest known rank among the inputs, or 0 if none is known."""
         return max((len(x.shape) for x in self.inputs if x and x.shape is not None), default=0)
 
     def input(self, index: int) -> Value | None:
+        """Returns an input, or None if it is left out."""
         return self.inputs[index] if index < len(self.inputs) else None
 
     def varies(self, *indices: int) -> bool:
-        """Whether any of these inputs is given, and is no constant."""
-        return any((x := self.input(index)) is not None and x.const_value is None for index in indices)
+        """Whether any of these inputs is given and is not a constant."""
+        inputs = [self.input(index) for index in indices]
+        return any(x is not None and x.const_value is None for x in inputs)
 
     def above_one(self, attribute: str) -> bool:
+        """Whether an attribute that defaults to 1, such as `group` or `dilations`, has a larger entry."""
         return bool(np.max(self.attrs.get(attribute, 1)) > 1)
 
 
 @dataclass(frozen=True)
 class Restriction:
-    """Nodes that the opset allows and an engine does not. Without a `remedy`, the operator is decomposed."""
+    """Describes nodes that the opset allows and an engine rejects, although it has their operator."""
 
     op_types: Collection[str]
+    #: What the engine's operator can or cannot do, as a clause for messages: "it takes no negative index".
     reason: str
+    #: Returns a true value for a node that violates the restriction.
     applies: Callable[[PendingNode], Any]
+    #: The rule that rewrites such a node. If there is none, the operator's `@decomposes` rules are used.
     remedy: Callable[..., Any] | None = None
-    #: False where such a node may well be fine: it is remedied to be safe, but `check` holds nothing against it.
+    #: False if such a node may well be fine. It is rewritten to be safe, but `torchferry check` does not report it.
     is_certain: bool = True
 
 
 @dataclass(frozen=True)
 class OpsetTarget:
-    """All of one opset."""
+    """A target that accepts a whole ONNX opset, as far as ONNX Runtime has kernels for it."""
 
     opset: int
 
@@ -102,91 +145,98 @@ class OpsetTarget:
         return f"opset {self.opset}"
 
     def has(self, op_type: str) -> bool:
-        return onnx.defs.has(op_type, self.opset) and not operators.schema(op_type, self.opset).deprecated
+        """Whether the target has the operator in any form."""
+        return _opset_has(op_type, self.opset)
 
-    def types(self, op_type: str, index: int) -> frozenset[ir.DataType]:
-        """The element types that one input may have."""
-        until, lacking = _WITHOUT_KERNEL.get(op_type, (0, set()))
-        is_data = index > 0 or op_type != "Where"
-        floats = [T.DOUBLE] * (op_type in _WITHOUT_DOUBLE) + [T.BFLOAT16] * (op_type not in _WITH_BFLOAT)
-        allowed = operators.input_type(op_type, index, self.opset)[1].difference(floats)
-        return allowed - lacking if self.opset < until and is_data else allowed
+    def allowed_dtypes(self, op_type: str, index: int) -> frozenset[DataType]:
+        """Returns the element types that one input of an operator may have."""
+        _, allowed = operators.input_type(op_type, index, self.opset)
+        if op_type in _WITHOUT_FLOAT64:
+            allowed -= {DataType.DOUBLE}
+        if op_type not in _WITH_BFLOAT16:
+            allowed -= {DataType.BFLOAT16}
+        missing = _MISSING_KERNELS.get(op_type)
+        if missing is not None and self.opset < missing.before_opset and index >= _first_data_input(op_type):
+            allowed -= missing.dtypes
+        return allowed
+
+    def substitute_dtypes(self, dtype: DataType) -> Sequence[DataType]:
+        """Returns the types in which to compute instead of this one, the cheapest first."""
+        return _SUBSTITUTE_DTYPES.get(dtype, ())
 
     def floats_without_kernels(self, model: ir.Model) -> list[str]:
-        """The floats of a model that some of its operators have no kernel for."""
-        lacking = {
-            x.dtype
-            for node in model.graph.all_nodes()
-            if not node.domain and self.has(node.op_type)
-            for x in node.inputs[:1]
-            if x and x.dtype not in self.types(node.op_type, 0)
-        }
-        return [each.numpy().name for each in (T.DOUBLE, T.BFLOAT16) if each in lacking]
+        """Names the float types that some node of the model will have to compute in float32 instead."""
+        unsupported = set()
+        for node in model.graph.all_nodes():
+            if node.domain or not self.has(node.op_type) or not node.inputs:
+                continue
+            x = node.inputs[0]
+            if x is not None and x.dtype not in self.allowed_dtypes(node.op_type, 0):
+                unsupported.add(x.dtype)
+        return [dtype.numpy().name for dtype in (DataType.DOUBLE, DataType.BFLOAT16) if dtype in unsupported]
 
-    def wider_types(self, dtype: ir.DataType) -> Sequence[ir.DataType]:
-        return _CARRIERS.get(dtype, ())
-
-    def restriction(self, call: PendingNode) -> Restriction | None:
+    def violated_restriction(self, node: PendingNode) -> Restriction | None:
+        """Returns the first restriction that the node violates. Only engines have any."""
         return None
 
-    def why_illegal(self, op_type: str, inputs: Inputs, attrs: Mapping[str, Any], count: int) -> str | None:
-        """Why the target's signature of the operator does not fit a node; None if it does."""
-        if not self.has(op_type):
-            if OpsetTarget(self.opset).has(op_type):
-                return "there is no such operator"
-            later = [
-                opset
-                for opset in range(self.opset, onnx.defs.onnx_opset_version() + 1)
-                if OpsetTarget(opset).has(op_type)
-            ]
-            return f"it arrives with opset {later[0]}" if later else "there is no such operator"
-        schema = operators.schema(op_type, self.opset)
-        if unknown := sorted(attrs.keys() - schema.attributes.keys()):
-            return f"it has no attribute '{unknown[0]}'"
-        if needed := [name for name, each in schema.attributes.items() if each.required and name not in attrs]:
-            return f"it takes '{needed[0]}' as an attribute"
-        if len(inputs) > schema.max_input or count > schema.max_output:
-            return (
-                f"it takes {schema.max_input} of its {len(inputs)} inputs"
-                if count <= schema.max_output
-                else "it has fewer outputs"
-            )
-        for index, formal in enumerate(schema.inputs):
-            if formal.option == formal.option.Single and (index >= len(inputs) or inputs[index] is None):
-                return f"it needs the input '{formal.name}'"
-        for index, value in enumerate(inputs):
-            if value is not None and value.type is not None and not self._takes(op_type, index, value):
-                kind = (
-                    value.dtype.name.lower()
-                    if isinstance(value.type, ir.TensorType) and value.dtype
-                    else "sequence or optional"
-                )
-                return f"it takes no {kind}"
-        return self._counts_backwards(op_type, inputs, attrs)
+    def why_illegal(self, node: PendingNode) -> str | None:
+        """Says why a node does not fit the target's signature of its operator, or returns None if it does."""
+        if not self.has(node.op_type):
+            return self._why_missing(node.op_type)
+        schema = operators.schema(node.op_type, self.opset)
+        return (
+            _check_attributes(node, schema)
+            or _check_arity(node, schema)
+            or self._check_input_types(node)
+            or self._check_negative_positions(node)
+        )
 
-    def _takes(self, op_type: str, index: int, value: Value) -> bool:
-        if isinstance(value.type, ir.TensorType):
-            return value.dtype in self.types(op_type, index)
-        formal = operators.schema(op_type, self.opset).inputs
-        prefix = "seq" if isinstance(value.type, ir.SequenceType) else "optional"
-        return any(name.startswith(prefix) for name in formal[min(index, len(formal) - 1)].types)
+    def _why_missing(self, op_type: str) -> str:
+        if not _opset_has(op_type, self.opset):
+            for opset in range(self.opset + 1, onnx.defs.onnx_opset_version() + 1):
+                if _opset_has(op_type, opset):
+                    return f"it arrives with opset {opset}"
+        return "there is no such operator"
 
-    def _counts_backwards(self, op_type: str, inputs: Inputs, attrs: Mapping[str, Any]) -> str | None:
-        if self.opset >= 11 or op_type in ("TopK", "OneHot", "LpNormalization"):
+    def _check_input_types(self, node: PendingNode) -> str | None:
+        for index, x in enumerate(node.inputs):
+            if x is None or x.type is None:
+                continue
+            if isinstance(x.type, ir.TensorType):
+                if x.dtype not in self.allowed_dtypes(node.op_type, index):
+                    return f"it takes no {x.type.dtype.name.lower()}"
+            elif not self._takes_container(node.op_type, index, x):
+                return "it takes no sequence or optional"
+        return None
+
+    def _takes_container(self, op_type: str, index: int, x: Value) -> bool:
+        """Whether an input may be a sequence or an optional, whichever x is."""
+        formal_inputs = operators.schema(op_type, self.opset).inputs
+        formal = formal_inputs[min(index, len(formal_inputs) - 1)]  # The last may be variadic.
+        prefix = "seq" if isinstance(x.type, ir.SequenceType) else "optional"
+        return any(name.startswith(prefix) for name in formal.types)
+
+    def _check_negative_positions(self, node: PendingNode) -> str | None:
+        """Axes and indices that count from the end came with opset 11, which the schemas do not show."""
+        if self.opset >= 11 or node.op_type in _ALWAYS_TAKE_NEGATIVE_AXIS:
             return None
-        if any(axis < 0 for axis in [attrs.get("axis", 0), *attrs.get("axes", [])]):
+        if has_negative_axis(node.attrs):
             return "it takes no negative axis"
-        indices = constant_value(inputs[1]) if op_type == "Gather" else None
-        return "it takes no negative index" if indices is not None and (indices < 0).any() else None
+        if node.op_type == "Gather":
+            indices = constant_value(node.inputs[1])
+            if indices is not None and (indices < 0).any():
+                return "it takes no negative index"
+        return None
 
 
 @dataclass(frozen=True)
 class EngineTarget(OpsetTarget):
-    """A runtime that takes only a part of an opset."""
+    """An inference engine, which accepts only a part of an opset. Each is defined in its folder under `targets/`."""
 
     name: str
-    #: Its operators, each with the types that its data may have.
-    kernels: Mapping[str, Collection[ir.DataType]]
+    #: Its operators, each with the types that its data inputs may have.
+    kernels: Mapping[str, Collection[DataType]]
+    #: The first that a node violates is remedied. The nodes that the remedy writes are then checked afresh.
     restrictions: Sequence[Restriction]
 
     def __str__(self) -> str:
@@ -195,27 +245,64 @@ class EngineTarget(OpsetTarget):
     def has(self, op_type: str) -> bool:
         return op_type in self.kernels and super().has(op_type)
 
-    def types(self, op_type: str, index: int) -> frozenset[ir.DataType]:
-        variable, data = (operators.input_type(op_type, i, self.opset)[0] for i in (index, int(op_type == "Where")))
-        allowed = super().types(op_type, index)
-        return allowed.intersection(self.kernels[op_type]) if variable == data else allowed
+    def allowed_dtypes(self, op_type: str, index: int) -> frozenset[DataType]:
+        """The table of kernels limits the data inputs. Others, such as indices, are limited only by the opset."""
+        allowed = super().allowed_dtypes(op_type, index)
+        type_variable, _ = operators.input_type(op_type, index, self.opset)
+        data_variable, _ = operators.input_type(op_type, _first_data_input(op_type), self.opset)
+        if type_variable == data_variable:
+            return allowed.intersection(self.kernels[op_type])
+        return allowed
 
     def floats_without_kernels(self, model: ir.Model) -> list[str]:
-        """The floats of a model's inputs and weights that it has no arithmetic for."""
-        given = {
-            x.dtype for x in (*model.graph.inputs, *model.graph.initializers.values()) if x.shape not in ((), (1,))
-        }
-        return [
-            each.numpy().name for each in (T.DOUBLE, T.FLOAT16, T.BFLOAT16) if each in given - {*self.kernels["MatMul"]}
-        ]
+        """Names the float types of the model's inputs and weights, scalars aside, that the engine's MatMul lacks."""
+        tensors = [*model.graph.inputs, *model.graph.initializers.values()]
+        used = {x.dtype for x in tensors if x.shape not in ((), (1,))}
+        unsupported = used.difference(self.kernels["MatMul"])
+        floats = (DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16)
+        return [dtype.numpy().name for dtype in floats if dtype in unsupported]
 
-    def restriction(self, call: PendingNode) -> Restriction | None:
+    def violated_restriction(self, node: PendingNode) -> Restriction | None:
         for restriction in self.restrictions:
-            if call.op_type in restriction.op_types and restriction.applies(call):
+            if node.op_type in restriction.op_types and restriction.applies(node):
                 return restriction
         return None
 
 
-def kernels(*groups: tuple[str, Collection[ir.DataType]]) -> dict[str, Collection[ir.DataType]]:
-    """From names with spaces between, and their types. A later group goes before an earlier one."""
-    return {op_type: types for names, types in groups for op_type in names.split()}
+def kernels(*groups: tuple[str, Collection[DataType]]) -> dict[str, Collection[DataType]]:
+    """Builds an engine's table of kernels from groups like `("Add Mul", {FLOAT})`. Later groups override earlier."""
+    return {op_type: dtypes for names, dtypes in groups for op_type in names.split()}
+
+
+def has_negative_axis(attrs: Mapping[str, Any]) -> bool:
+    return attrs.get("axis", 0) < 0 or any(axis < 0 for axis in attrs.get("axes", []))
+
+
+def _opset_has(op_type: str, opset: int) -> bool:
+    return onnx.defs.has(op_type, opset) and not operators.schema(op_type, opset).deprecated
+
+
+def _first_data_input(op_type: str) -> int:
+    """Returns the index of the input whose type selects the kernel. Where has its condition in front of that."""
+    return 1 if op_type == "Where" else 0
+
+
+def _check_attributes(node: PendingNode, schema: onnx.defs.OpSchema) -> str | None:
+    unknown = node.attrs.keys() - schema.attributes.keys()
+    if unknown:
+        return f"it has no attribute '{min(unknown)}'"
+    for name, attribute in schema.attributes.items():
+        if attribute.required and name not in node.attrs:
+            return f"it takes '{name}' as an attribute"
+    return None
+
+
+def _check_arity(node: PendingNode, schema: onnx.defs.OpSchema) -> str | None:
+    if node.count > schema.max_output:
+        return "it has fewer outputs"
+    if len(node.inputs) > schema.max_input:
+        return f"it takes {schema.max_input} of its {len(node.inputs)} inputs"
+    for index, formal in enumerate(schema.inputs):
+        if formal.option == formal.option.Single and node.input(index) is None:
+            return f"it needs the input '{formal.name}'"
+    return None

@@ -1,43 +1,76 @@
-"""The contents of a pair of Caffe2 nets, by the field numbers of caffe2.proto."""
+"""Lists the contents of a pair of Caffe2 nets, without Caffe2 and without loading the weights."""
 
 from __future__ import annotations
 
-import itertools
 import math
 
 from torchferry.core.interface import METADATA_KEY, Port
 from torchferry.core.job_results import Node
-from torchferry.targets import protobuf_wire
 from torchferry.targets.listing import Listing, named
+from torchferry.targets.protobuf_wire import Message, fields, parse, text, texts
 
-
-def _argument(arguments: list[memoryview], name: str) -> dict[int, list]:
-    """The name comes first, so the weights in other arguments are never walked."""
-    fitting = (
-        each for each in arguments for _, own in itertools.islice(protobuf_wire.fields(each), 1) if own == name.encode()
-    )
-    return protobuf_wire.message(next(fitting, None))
+# Field numbers from caffe2.proto, each named after its message and its field.
+_NET_OP = 2
+_NET_ARG = 6
+_NET_EXTERNAL_INPUT = 7
+_NET_EXTERNAL_OUTPUT = 8
+_OPERATOR_INPUT = 1
+_OPERATOR_OUTPUT = 2
+_OPERATOR_NAME = 3
+_OPERATOR_TYPE = 4
+_OPERATOR_ARG = 5
+_OPERATOR_DEBUG_INFO = 10
+_ARGUMENT_STRING = 4
+_ARGUMENT_INTS = 6
 
 
 def read(init: memoryview, predict: memoryview) -> Listing:
-    weights, net = {}, protobuf_wire.message(predict)
-    for fill in map(protobuf_wire.message, protobuf_wire.message(init)[2]):
-        name, shape = protobuf_wire.text(fill[2]), _argument(fill[5], "shape")[6]
-        weights[name] = Port(name=name, shape=shape, dtype=protobuf_wire.text(fill[4]))
-    nodes = [
-        Node(
-            name=protobuf_wire.text(op[3]) or protobuf_wire.text(op[2]),
-            op_type=protobuf_wire.text(op[4]),
-            inputs=named((protobuf_wire.text([each]) for each in op[1]), weights),
-            outputs=named(protobuf_wire.text([each]) for each in op[2]),
-            where=protobuf_wire.text(op[10]) or None,
-        )
-        for op in map(protobuf_wire.message, net[2])
-    ]
-    inputs, outputs = ([protobuf_wire.text([each]) for each in net[end]] for end in (7, 8))
-    parameters = sum(math.prod(size for size in port["shape"] if isinstance(size, int)) for port in weights.values())
-    fed, metadata = (
-        [name for name in inputs if name not in weights],
-        protobuf_wire.text(_argument(net[6], METADATA_KEY)[4]),
+    """The inputs are the external inputs that the init net does not fill. If it fills all, the first is the input."""
+    net = parse(predict)
+    weights = _weights(parse(init))
+    external_inputs = texts(net[_NET_EXTERNAL_INPUT])
+    unfilled = [name for name in external_inputs if name not in weights]
+    metadata = text(_find_argument(net[_NET_ARG], METADATA_KEY)[_ARGUMENT_STRING])
+    return Listing(
+        inputs=named(unfilled or external_inputs[:1]),
+        outputs=named(texts(net[_NET_EXTERNAL_OUTPUT])),
+        nodes=[_node(parse(operator), weights) for operator in net[_NET_OP]],
+        parameters=sum(_element_count(weight) for weight in weights.values()),
+        metadata=metadata or None,
     )
-    return Listing(named(fed or inputs[:1]), named(outputs), nodes, parameters, metadata or None)
+
+
+def _weights(init: Message) -> dict[str, Port]:
+    """Returns the blobs that the init net fills. In place of a dtype, each has the operator that fills it."""
+    weights = {}
+    for fill in map(parse, init[_NET_OP]):
+        name = text(fill[_OPERATOR_OUTPUT])
+        shape = _find_argument(fill[_OPERATOR_ARG], "shape")[_ARGUMENT_INTS]
+        weights[name] = Port(name=name, shape=shape, dtype=text(fill[_OPERATOR_TYPE]))
+    return weights
+
+
+def _element_count(weight: Port) -> int:
+    return math.prod(size for size in weight["shape"] if isinstance(size, int))
+
+
+def _node(operator: Message, weights: dict[str, Port]) -> Node:
+    return Node(
+        name=text(operator[_OPERATOR_NAME]) or text(operator[_OPERATOR_OUTPUT]),
+        op_type=text(operator[_OPERATOR_TYPE]),
+        inputs=named(texts(operator[_OPERATOR_INPUT]), weights),
+        outputs=named(texts(operator[_OPERATOR_OUTPUT])),
+        where=text(operator[_OPERATOR_DEBUG_INFO]) or None,
+    )
+
+
+def _find_argument(arguments: list[memoryview], name: str) -> Message:
+    """Returns the argument with this name, or an empty message.
+
+    An argument's name is its first field. Only that is read of the others, which may hold millions of numbers.
+    """
+    for argument in arguments:
+        first_field = next(fields(argument), None)
+        if first_field is not None and first_field.value == name.encode():
+            return parse(argument)
+    return parse(None)

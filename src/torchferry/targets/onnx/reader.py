@@ -1,4 +1,7 @@
-"""The contents of an ONNX file."""
+"""Lists the contents of an ONNX file without loading its weights.
+
+The elements of large tensors are dropped from the message on the wire, and what is left is parsed as usual.
+"""
 
 from __future__ import annotations
 
@@ -12,43 +15,84 @@ from torchferry.graph.origins import source_line
 from torchferry.targets import protobuf_wire
 from torchferry.targets.listing import Listing
 
-_SMALL = 1024  # bytes; such a tensor may be a shape, which inference needs
-_DATA = (4, 5, 6, 7, 9, 10, 11)  # the fields of a TensorProto that hold its elements
+#: A tensor or node up to this size is kept whole. It may hold a shape, which shape inference needs.
+_SMALL_BYTES = 1024
 
-
-def _tensor(view: memoryview) -> bytes:
-    return bytes(view) if len(view) <= _SMALL else protobuf_wire.rewritten(view, dict.fromkeys(_DATA))
-
-
-def _node(view: memoryview) -> bytes:
-    def attribute(inner: memoryview) -> bytes:
-        return protobuf_wire.rewritten(inner, {5: _tensor, 6: _graph, 10: _tensor, 11: _graph})
-
-    return bytes(view) if len(view) <= _SMALL else protobuf_wire.rewritten(view, {5: attribute})
-
-
-def _graph(view: memoryview) -> bytes:
-    return protobuf_wire.rewritten(view, {1: _node, 5: _tensor})
+#: The fields of a TensorProto that hold its elements.
+_DATA_FIELDS = (
+    onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER,
+    onnx.TensorProto.INT32_DATA_FIELD_NUMBER,
+    onnx.TensorProto.STRING_DATA_FIELD_NUMBER,
+    onnx.TensorProto.INT64_DATA_FIELD_NUMBER,
+    onnx.TensorProto.RAW_DATA_FIELD_NUMBER,
+    onnx.TensorProto.DOUBLE_DATA_FIELD_NUMBER,
+    onnx.TensorProto.UINT64_DATA_FIELD_NUMBER,
+)
 
 
 def read(view: memoryview, with_shapes: bool) -> Listing:
-    proto = onnx.ModelProto.FromString(protobuf_wire.rewritten(view, {7: _graph}))
+    """Lists a serialized ModelProto. `with_shapes` also infers the shapes of the values between nodes."""
+    stripped = protobuf_wire.rewrite(view, {onnx.ModelProto.GRAPH_FIELD_NUMBER: _strip_graph})
+    proto = onnx.ModelProto.FromString(stripped)
     if not proto.graph.output:
         raise ValueError("it holds no graph with outputs")
-    model = ir.from_proto(onnx.shape_inference.infer_shapes(proto) if with_shapes else proto)
-    nodes = [
-        Node(
-            name=node.name or "",
-            op_type=node.op_type,
-            inputs=files.ports(filter(None, node.inputs)),
-            outputs=files.ports(node.outputs),
-            where=source_line(node),
-        )
-        for node in model.graph.all_nodes()
-    ]
-    stored = [x.const_value for graph in (model.graph, *model.graph.subgraphs()) for x in graph.initializers.values()]
-    stored += [node.attributes.get_tensor("value") for node in model.graph.all_nodes() if node.op_type == "Constant"]
-    parameters = sum(tensor.size for tensor in stored if tensor is not None)
-    metadata, opset = model.metadata_props.get(METADATA_KEY), model.opset_imports.get("")
-    beside = sum(tensor.nbytes for tensor in stored if isinstance(tensor, ir.ExternalTensor))
-    return Listing(files.inputs(model), files.outputs(model), nodes, parameters, metadata, opset, beside)
+    if with_shapes:
+        proto = onnx.shape_inference.infer_shapes(proto)
+    model = ir.from_proto(proto)
+    weights = _weights(model.graph)
+    return Listing(
+        inputs=files.inputs(model),
+        outputs=files.outputs(model),
+        nodes=[_describe(node) for node in model.graph.all_nodes()],
+        parameters=sum(tensor.size for tensor in weights),
+        metadata=model.metadata_props.get(METADATA_KEY),
+        opset=model.opset_imports.get(""),
+        bytes_beside=sum(tensor.nbytes for tensor in weights if isinstance(tensor, ir.ExternalTensor)),
+    )
+
+
+def _describe(node: ir.Node) -> Node:
+    return Node(
+        name=node.name or "",
+        op_type=node.op_type,
+        inputs=files.ports(x for x in node.inputs if x is not None),
+        outputs=files.ports(node.outputs),
+        where=source_line(node),
+    )
+
+
+def _weights(main: ir.Graph) -> list[ir.TensorProtocol]:
+    """Returns the tensors of all initializers and Constant nodes, in subgraphs too."""
+    tensors = [x.const_value for graph in (main, *main.subgraphs()) for x in graph.initializers.values()]
+    tensors += [node.attributes.get_tensor("value") for node in main.all_nodes() if node.op_type == "Constant"]
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _strip_graph(view: memoryview) -> bytes:
+    changes = {
+        onnx.GraphProto.NODE_FIELD_NUMBER: _strip_node,
+        onnx.GraphProto.INITIALIZER_FIELD_NUMBER: _strip_tensor,
+    }
+    return protobuf_wire.rewrite(view, changes)
+
+
+def _strip_node(view: memoryview) -> bytes:
+    if len(view) <= _SMALL_BYTES:
+        return bytes(view)
+    return protobuf_wire.rewrite(view, {onnx.NodeProto.ATTRIBUTE_FIELD_NUMBER: _strip_attribute})
+
+
+def _strip_attribute(view: memoryview) -> bytes:
+    changes = {
+        onnx.AttributeProto.T_FIELD_NUMBER: _strip_tensor,
+        onnx.AttributeProto.G_FIELD_NUMBER: _strip_graph,
+        onnx.AttributeProto.TENSORS_FIELD_NUMBER: _strip_tensor,
+        onnx.AttributeProto.GRAPHS_FIELD_NUMBER: _strip_graph,
+    }
+    return protobuf_wire.rewrite(view, changes)
+
+
+def _strip_tensor(view: memoryview) -> bytes:
+    if len(view) <= _SMALL_BYTES:
+        return bytes(view)
+    return protobuf_wire.rewrite(view, dict.fromkeys(_DATA_FIELDS, None))

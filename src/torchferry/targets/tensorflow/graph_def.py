@@ -1,4 +1,8 @@
-"""In TensorFlow's worker: builds and saves a graph whose nodes are already TensorFlow's own operators."""
+"""Builds a translated graph in TensorFlow, and saves it as a frozen graph or a SavedModel.
+
+It runs only in the worker, so that the user's process never imports TensorFlow. The nodes are already TensorFlow's
+operators, so all but control flow are calls of `tf.raw_ops`.
+"""
 
 from __future__ import annotations
 
@@ -9,93 +13,171 @@ from typing import Any
 
 import onnx_ir as ir
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
 from torchferry.graph.operators import attribute_values
 
-METADATA = "torchferry/metadata"
+#: The name of the string constant that holds our metadata.
+METADATA_NODE = "torchferry/metadata"
+
+#: The TensorFlow tensor that has been built for each value.
+Tensors = dict[ir.Value, tf.Tensor]
 
 v1 = tf.compat.v1
 
 
 def write(graph: str, path: str, metadata: str, frozen: bool) -> None:
-    """Both are in the form of 1.x, which 2.x reads too. A frozen graph also has its control flow in that form."""
+    """Reads the translated graph from the file `graph`, and saves it at `path`.
+
+    Both formats are written as in 1.x, which 2.x reads too. A frozen graph also has the control flow of 1.x.
+    """
     source = ir.load(graph).graph
-    (v1.disable_control_flow_v2 if frozen else v1.enable_control_flow_v2)()
-    with tf.Graph().as_default() as built:
-        names = {x: str(x.name) if frozen else _plain(x.name) for x in (*source.inputs, *source.outputs)}
-        names = {x: name if frozen else built.unique_name(name) for x, name in names.items()}
-        for name in (*names.values(), METADATA):
-            built.unique_name(name)  # keeps other nodes off it; a name that ends in a slash is then taken as it is
-        inputs = {x: v1.placeholder(x.dtype and x.dtype.numpy(), _shape(x), f"{names[x]}/") for x in source.inputs}
-        results = _build(source, dict(inputs))
-        outputs = {
-            x: inputs[x] if x in inputs else tf.identity(y, f"{names[x]}/") for x, y in zip(source.outputs, results)
-        }
-        tf.constant(metadata, name=f"{METADATA}/")
-        saved = saved_model_pb2.SavedModel(saved_model_schema_version=1)
-        meta = saved.meta_graphs.add()
-        meta.CopyFrom(v1.train.export_meta_graph(strip_default_attrs=True, collection_list=["none"]))
-    for node in meta.graph_def.node:
-        node.attr.pop("_output_shapes", None)
     if frozen:
-        Path(path).write_bytes(meta.graph_def.SerializeToString())
-        return
-    meta.meta_info_def.tags.append("serve")
-    with built.as_default():
-        ends = ({x.name: v1.saved_model.build_tensor_info(y) for x, y in end.items()} for end in (inputs, outputs))
-        signature = v1.saved_model.build_signature_def(*ends, method_name=tf.saved_model.PREDICT_METHOD_NAME)
-    meta.signature_def["serving_default"].CopyFrom(signature)
-    Path(path).mkdir(exist_ok=True)
-    Path(path, "saved_model.pb").write_bytes(saved.SerializeToString())
+        v1.disable_control_flow_v2()
+    else:
+        v1.enable_control_flow_v2()
+    with tf.Graph().as_default() as tf_graph:
+        inputs, outputs = _build_main_graph(source, _reserve_names(tf_graph, source, frozen))
+        tf.constant(metadata, name=_exactly(METADATA_NODE))
+        meta_graph = v1.train.export_meta_graph(strip_default_attrs=True, collection_list=["none"])
+        for node in meta_graph.graph_def.node:
+            node.attr.pop("_output_shapes", None)
+        if frozen:
+            Path(path).write_bytes(meta_graph.graph_def.SerializeToString())
+        else:
+            _write_saved_model(Path(path), meta_graph, inputs, outputs)
 
 
-def _plain(name: str | None) -> str:
+def _reserve_names(tf_graph: tf.Graph, source: ir.Graph, frozen: bool) -> dict[ir.Value, str]:
+    """Returns the node name of each input and output, and keeps other nodes from taking it.
+
+    A frozen graph is fed by node names, so they stay as they are. A SavedModel has the true names in its signature.
+    """
+    names = {}
+    for value in dict.fromkeys([*source.inputs, *source.outputs]):
+        names[value] = str(value.name) if frozen else tf_graph.unique_name(_valid_name(value.name))
+    for name in (*names.values(), METADATA_NODE):
+        tf_graph.unique_name(name)
+    return names
+
+
+def _exactly(name: str) -> str:
+    """TensorFlow takes a name that ends in a slash as it is, even if it has been reserved."""
+    return f"{name}/"
+
+
+def _valid_name(name: str | None) -> str:
     return re.sub(r"[^A-Za-z0-9_./-]", "_", name or "").strip("_/-") or "node"
 
 
-def _shape(value: ir.Value) -> Any:
-    return tf.TensorShape(None if value.shape is None else [n if isinstance(n, int) else None for n in value.shape])
+def _write_saved_model(
+    folder: Path, meta_graph: meta_graph_pb2.MetaGraphDef, inputs: Tensors, outputs: Tensors
+) -> None:
+    signature = v1.saved_model.build_signature_def(
+        _tensor_infos(inputs), _tensor_infos(outputs), method_name=tf.saved_model.PREDICT_METHOD_NAME
+    )
+    meta_graph.meta_info_def.tags.append("serve")
+    meta_graph.signature_def["serving_default"].CopyFrom(signature)
+    saved_model = saved_model_pb2.SavedModel(saved_model_schema_version=1, meta_graphs=[meta_graph])
+    folder.mkdir(exist_ok=True)
+    (folder / "saved_model.pb").write_bytes(saved_model.SerializeToString())
 
 
-def _build(graph: ir.Graph, tensors: dict[Any, Any]) -> list[Any]:
-    def tensor(value: Any) -> Any:
+def _tensor_infos(tensors: Tensors) -> dict[str | None, meta_graph_pb2.TensorInfo]:
+    return {value.name: v1.saved_model.build_tensor_info(tensor) for value, tensor in tensors.items()}
+
+
+def _dtype(value: ir.Value) -> tf.DType:
+    assert value.dtype is not None
+    return tf.as_dtype(value.dtype.numpy())
+
+
+def _shape(value: ir.Value) -> tf.TensorShape:
+    if value.shape is None:
+        return tf.TensorShape(None)
+    return tf.TensorShape([size if isinstance(size, int) else None for size in value.shape])
+
+
+def _build_main_graph(source: ir.Graph, names: dict[ir.Value, str]) -> tuple[Tensors, Tensors]:
+    """Builds the graph in TensorFlow's default graph, and returns the tensors of its inputs and of its outputs."""
+    inputs = {value: v1.placeholder(_dtype(value), _shape(value), _exactly(names[value])) for value in source.inputs}
+    outputs = {}
+    for value, result in zip(source.outputs, _build_graph(source, inputs)):
+        if value in inputs:
+            outputs[value] = inputs[value]
+        else:
+            outputs[value] = tf.identity(result, _exactly(names[value]))
+    return inputs, outputs
+
+
+def _build_graph(graph: ir.Graph, visible: Tensors) -> list[tf.Tensor]:
+    """Builds the nodes and returns the outputs. `visible` has the graph's inputs and the values of outer graphs."""
+    tensors = dict(visible)
+
+    def tensor_of(value: Any) -> tf.Tensor:
         if value not in tensors:
-            tensors[value] = tf.constant(value.const_value.numpy(), name=_plain(value.name))
+            tensors[value] = tf.constant(value.const_value.numpy(), name=_valid_name(value.name))
         return tensors[value]
 
     for node in graph:
-        results = _node(node, [tensor(x) for x in node.inputs], tensors)
+        inputs = [tensor_of(x) for x in node.inputs]
+        if node.op_type == "Identity":
+            results = inputs
+        elif node.op_type == "If":
+            results = _build_if(node, inputs[0], tensors)
+        elif node.op_type == "While":
+            results = _build_while(node, inputs, tensors)
+        else:
+            results = _build_raw_op(node, inputs)
         tensors.update(zip(node.outputs, results))
-    return [tensor(x) for x in graph.outputs]
+    return [tensor_of(x) for x in graph.outputs]
 
 
-def _node(node: ir.Node, inputs: list[Any], tensors: dict[Any, Any]) -> list[Any]:
-    attrs, name = attribute_values(node), _plain(node.name)
+def _build_if(node: ir.Node, condition: tf.Tensor, visible: Tensors) -> list[tf.Tensor]:
+    branches = attribute_values(node)
+    results = v1.cond(
+        tf.reshape(condition, []),
+        lambda: _build_graph(branches["then_branch"], visible),
+        lambda: _build_graph(branches["else_branch"], visible),
+        strict=True,
+        name=_valid_name(node.name),
+    )
+    return list(results)
+
+
+def _build_while(node: ir.Node, inputs: list[tf.Tensor], visible: Tensors) -> list[tf.Tensor]:
+    """The first carried value is the condition. A carried value keeps its rank, but its sizes may change."""
+    body = attribute_values(node)["body"]
+    shape_invariants = [_rank_only(x.shape) for x in inputs]
+
+    def iteration(*carried: tf.Tensor) -> list[tf.Tensor]:
+        results = _build_graph(body, visible | dict(zip(body.inputs, carried)))
+        return [tf.ensure_shape(x, shape) if x.shape.rank is None else x for x, shape in zip(results, shape_invariants)]
+
+    name = _valid_name(node.name)
+    return list(v1.while_loop(lambda condition, *_: condition, iteration, inputs, shape_invariants, name=name))
+
+
+def _rank_only(shape: tf.TensorShape) -> tf.TensorShape:
+    return tf.TensorShape(None if shape.rank is None else [None] * shape.rank)
+
+
+def _build_raw_op(node: ir.Node, inputs: list[Any]) -> list[tf.Tensor]:
+    attrs = attribute_values(node)
     match node.op_type:
-        case "Identity":
-            return inputs
-        case "If":
-            sides = [lambda side=attrs[f"{side}_branch"]: _build(side, dict(tensors)) for side in ("then", "else")]
-            return list(v1.cond(tf.reshape(inputs[0], []), *sides, strict=True, name=name))
-        case "While":
-            body = attrs["body"]
-            shapes = [tf.TensorShape(None if x.shape.rank is None else [None] * x.shape.rank) for x in inputs]
-
-            def turn(*carried: Any) -> list[Any]:
-                results = _build(body, tensors | dict(zip(body.inputs, carried)))
-                return [tf.ensure_shape(x, shape) if x.shape.rank is None else x for x, shape in zip(results, shapes)]
-
-            return list(v1.while_loop(lambda going, *_: going, turn, inputs, shapes, name=name))
         case "Cast":
-            attrs = {"DstT": tf.as_dtype(node.outputs[0].dtype and node.outputs[0].dtype.numpy())}
+            attrs = {"DstT": _dtype(node.outputs[0])}
         case "ConcatV2":
-            inputs = [inputs[:-1], inputs[-1]]
+            *parts, axis = inputs
+            inputs = [parts, axis]
         case "Squeeze":
             attrs = {"axis": attrs["squeeze_dims"]}
-    definition = v1.get_default_graph().op_def_for_type(node.op_type)
-    flags = {each.name for each in definition.attr if each.type == "bool"}
-    function = getattr(tf.raw_ops, node.op_type)
-    arguments = dict(zip(inspect.signature(function).parameters, inputs))
-    results = function(**arguments, **{key: bool(x) if key in flags else x for key, x in attrs.items()}, name=name)
+    # ONNX stores a bool attribute as an int, which TensorFlow rejects.
+    for definition in v1.get_default_graph().op_def_for_type(node.op_type).attr:
+        if definition.type == "bool" and definition.name in attrs:
+            attrs[definition.name] = bool(attrs[definition.name])
+    # The functions in `tf.raw_ops` take keywords only.
+    raw_op = getattr(tf.raw_ops, node.op_type)
+    named_inputs = dict(zip(inspect.signature(raw_op).parameters, inputs))
+    results = raw_op(**named_inputs, **attrs, name=_valid_name(node.name))
     return list(results) if isinstance(results, list | tuple) else [results]

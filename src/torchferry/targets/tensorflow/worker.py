@@ -1,10 +1,11 @@
-"""The child process that holds TensorFlow."""
+"""The child process that writes and runs files in TensorFlow. `runtimes/serving.py` calls its commands."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchferry.runtimes import serving
 
@@ -13,79 +14,131 @@ _REPLIES = serving.replies()
 import numpy as np  # noqa: E402
 import tensorflow as tf  # noqa: E402
 
-from torchferry.targets.tensorflow.graph_def import METADATA, write  # noqa: E402
+from torchferry.targets.tensorflow import graph_def  # noqa: E402
+
+Arrays = dict[str, np.ndarray]
+
+_SIGNATURE = "serving_default"
 
 
-def _port(name: str, tensor: Any) -> dict[str, Any]:
-    return serving.port(name, tensor.shape.as_list() if tensor.shape.rank else (), tensor.dtype.name)
+class _LoadedModel(NamedTuple):
+    """A SavedModel or a frozen graph that is ready to run."""
+
+    run: Callable[[Arrays], Arrays]
+    #: Tensors or their specs, by name.
+    inputs: dict[str, Any]
+    outputs: dict[str, Any]
+    metadata: str | None
 
 
-def _metadata(graph: Any) -> str | None:
-    stored = [op.get_attr("value").string_val[0] for op in graph.get_operations() if op.name == METADATA]
-    return stored[0].decode() if stored else None
+def _open(name: str) -> tuple[Callable[[Arrays], Arrays], dict[str, Any]]:
+    """Returns a function that runs the file, and facts about it."""
+    path = _model_path(name)
+    model = _load_saved_model(path) if path.is_dir() else _load_frozen_graph(path)
+    return model.run, {"metadata": model.metadata, "inputs": _ports(model.inputs), "outputs": _ports(model.outputs)}
 
 
-def _saved_model(folder: Path) -> Any:
+def _model_path(name: str) -> Path:
+    """A SavedModel may be named by its folder or by the saved_model.pb in it."""
+    path = Path(name)
+    return path.parent if path.name == "saved_model.pb" else path
+
+
+def _ports(tensors: dict[str, Any]) -> list[dict[str, Any]]:
+    ports = []
+    for name, tensor in tensors.items():
+        shape = tensor.shape.as_list() if tensor.shape.rank else ()
+        ports.append(serving.port(name, shape, tensor.dtype.name))
+    return ports
+
+
+def _metadata(graph: tf.Graph) -> str | None:
+    for op in graph.get_operations():
+        if op.name == graph_def.METADATA_NODE:
+            return op.get_attr("value").string_val[0].decode()
+    return None
+
+
+def _load_saved_model(folder: Path) -> _LoadedModel:
     model = tf.saved_model.load(str(folder))
-    if "serving_default" not in model.signatures:
-        raise ValueError("The SavedModel has no signature 'serving_default'.")
-    signature = model.signatures["serving_default"]
-    inputs, outputs = signature.structured_input_signature[1], signature.structured_outputs
+    if _SIGNATURE not in model.signatures:
+        raise ValueError(f"The SavedModel has no signature '{_SIGNATURE}'.")
+    signature = model.signatures[_SIGNATURE]
 
-    def run(feed: dict[str, np.ndarray]) -> Any:
-        results = model.signatures["serving_default"](**{name: tf.constant(array) for name, array in feed.items()})
+    def run(feed: Arrays) -> Arrays:
+        # Going through `model` keeps it alive, and with it its variables.
+        results = model.signatures[_SIGNATURE](**{name: tf.constant(array) for name, array in feed.items()})
         return {name: tensor.numpy() for name, tensor in results.items()}
 
-    return run, inputs, outputs, _metadata(getattr(model, "graph", signature.graph))
+    _, keyword_inputs = signature.structured_input_signature
+    metadata = _metadata(getattr(model, "graph", signature.graph))
+    return _LoadedModel(run, keyword_inputs, signature.structured_outputs, metadata)
 
 
-def _frozen(path: Path) -> Any:
-    """The outputs of a graph from another tool are the results that nothing reads."""
-    definition = tf.compat.v1.GraphDef.FromString(path.read_bytes())
+def _import_frozen_graph(path: Path) -> None:
+    """Adds the file's nodes to the default graph, under their own names."""
+    tf.import_graph_def(tf.compat.v1.GraphDef.FromString(path.read_bytes()), name="")
+
+
+def _load_frozen_graph(path: Path) -> _LoadedModel:
+    """Our metadata names the outputs. In a graph from another tool, they are the results that nothing reads."""
     with tf.Graph().as_default() as graph:
-        tf.import_graph_def(definition, name="")
-    session, metadata = tf.compat.v1.Session(graph=graph), _metadata(graph)
-    nodes = {op.name: op for op in graph.get_operations() if op.outputs and op.type != "Const"}
-    inputs = {name: op.outputs[0] for name, op in nodes.items() if op.type == "Placeholder"}
-    names = [name for name, op in nodes.items() if name not in inputs and not any(x.consumers() for x in op.outputs)]
-    names = [port["name"] for port in json.loads(metadata)["outputs"]] if metadata else names
-    outputs = {name: nodes[name].outputs[0] for name in names}
-    return lambda feed: session.run(outputs, {inputs[name]: x for name, x in feed.items()}), inputs, outputs, metadata
+        _import_frozen_graph(path)
+    session = tf.compat.v1.Session(graph=graph)
+    metadata = _metadata(graph)
+    ops = {op.name: op for op in graph.get_operations() if op.outputs and op.type != "Const"}
+    inputs = {name: op.outputs[0] for name, op in ops.items() if op.type == "Placeholder"}
+    if metadata:
+        output_names = [port["name"] for port in json.loads(metadata)["outputs"]]
+    else:
+        output_names = [name for name, op in ops.items() if name not in inputs and not _is_consumed(op)]
+    outputs = {name: ops[name].outputs[0] for name in output_names}
+
+    def run(feed: Arrays) -> Arrays:
+        return session.run(outputs, {inputs[name]: array for name, array in feed.items()})
+
+    return _LoadedModel(run, inputs, outputs, metadata)
 
 
-def _home(name: str) -> Path:
-    return Path(name).parent if Path(name).name == "saved_model.pb" else Path(name)
+def _is_consumed(op: tf.Operation) -> bool:
+    return any(output.consumers() for output in op.outputs)
 
 
-def _open(name: str) -> Any:
-    path = _home(name)
-    run, inputs, outputs, metadata = _saved_model(path) if path.is_dir() else _frozen(path)
-    ends = {"inputs": inputs, "outputs": outputs}
-    return run, {"metadata": metadata} | {end: [_port(*each) for each in ports.items()] for end, ports in ends.items()}
-
-
-def _trace(name: str, feed: Any) -> Any:
-    """What lies on one side of a branch, or inside a loop, cannot be fetched."""
-    path = _home(name)
+def _activations(name: str, feed: Arrays) -> Arrays:
+    """Runs the file, and returns the first output of each node that can be fetched."""
+    path = _model_path(name)
     with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
-        tensors = {key: f"{key}:0" for key in feed}
         if path.is_dir():
-            signature = tf.compat.v1.saved_model.load(session, ["serve"], str(path)).signature_def["serving_default"]
-            tensors = {key: info.name for key, info in signature.inputs.items()}
+            signature = tf.compat.v1.saved_model.load(session, ["serve"], str(path)).signature_def[_SIGNATURE]
+            tensor_names = {key: info.name for key, info in signature.inputs.items()}
         else:
-            tf.import_graph_def(tf.compat.v1.GraphDef.FromString(path.read_bytes()), name="")
-        fed, inner, wanted = set(tensors.values()), set[Any](), dict[str, Any]()
-        for op in graph.get_operations():
-            if op.type in ("Switch", "Enter") or (
-                op.type not in ("Merge", "Exit") and inner & {x.op for x in op.inputs}
-            ):
-                inner.add(op)
-            if fed & {x.name for x in op.inputs}:
-                fed.update(x.name for x in op.outputs)
-                is_sure = op not in inner and not (op.type == "Merge" and any(x.op.type == "Enter" for x in op.inputs))
-                inner |= set() if is_sure else {op}
-                wanted |= {op.name: op.outputs[0]} if is_sure and op.outputs and op.outputs[0].dtype.is_numeric else {}
-        return session.run(wanted, {tensors[key]: array for key, array in feed.items()})
+            _import_frozen_graph(path)
+            tensor_names = {key: f"{key}:0" for key in feed}
+        fetches = _fetchable_tensors(graph, set(tensor_names.values()))
+        return session.run(fetches, {tensor_names[key]: array for key, array in feed.items()})
 
 
-serving.serve(_REPLIES, _open, write=write, trace=_trace)
+def _fetchable_tensors(graph: tf.Graph, input_names: set[str]) -> dict[str, tf.Tensor]:
+    """Returns, by node, the numeric tensors that depend on the inputs and lie outside every branch and loop.
+
+    In the control flow of 1.x, a branch lies between Switch and Merge, and a loop between Enter and Exit.
+    """
+    depends_on_inputs = set(input_names)
+    in_control_flow: set[tf.Operation] = set()
+    fetchable = {}
+    for op in graph.get_operations():
+        continues_inside = op.type not in ("Merge", "Exit") and any(x.op in in_control_flow for x in op.inputs)
+        if op.type in ("Switch", "Enter") or continues_inside:
+            in_control_flow.add(op)
+        if not any(x.name in depends_on_inputs for x in op.inputs):
+            continue
+        depends_on_inputs.update(x.name for x in op.outputs)
+        is_loop_header = op.type == "Merge" and any(x.op.type == "Enter" for x in op.inputs)
+        if is_loop_header:
+            in_control_flow.add(op)
+        if op not in in_control_flow and op.outputs and op.outputs[0].dtype.is_numeric:
+            fetchable[op.name] = op.outputs[0]
+    return fetchable
+
+
+serving.serve(_REPLIES, _open, write=graph_def.write, trace=_activations)

@@ -1,4 +1,4 @@
-"""The contents of a TFLite file. Its format is made to be read in place."""
+"""Lists the contents of a TFLite file. A flatbuffer is read in place, so its weights are not loaded."""
 
 from __future__ import annotations
 
@@ -11,38 +11,72 @@ from torchferry.runtimes import runtime as runtimes
 from torchferry.targets.listing import Listing
 
 
-def _all(table: Any, field: str) -> list[Any]:
-    return [getattr(table, field)(index) for index in range(getattr(table, f"{field}Length")())]
-
-
 def read(view: memoryview) -> Listing:
+    """Lists the nodes of all subgraphs. The inputs and outputs are those of the first, which is the main graph."""
     runtimes.LITERT.require()
     from ai_edge_litert import schema_py_generated as schema
 
-    model, listing = schema.Model.GetRootAs(view), Listing([], [], [], 0, None)
-    builtins, dtypes = (
-        {n: name for name, n in vars(each).items()} for each in (schema.BuiltinOperator, schema.TensorType)
-    )
-    codes = [
-        (code.CustomCode() or b"").decode() or builtins[max(code.BuiltinCode(), code.DeprecatedBuiltinCode())]
-        for code in _all(model, "OperatorCodes")
-    ]
-    for number, graph in enumerate(_all(model, "Subgraphs")):
-        ports = []
-        for tensor in _all(graph, "Tensors"):
-            shape = [None if size < 0 else size for size in _all(tensor, "ShapeSignature") or _all(tensor, "Shape")]
-            ports.append(Port(name=(tensor.Name() or b"").decode(), shape=shape, dtype=dtypes[tensor.Type()].lower()))
-            stored = model.Buffers(tensor.Buffer())
-            listing.parameters += math.prod(_all(tensor, "Shape")) if stored.DataLength() or stored.Size() else 0
-        for op in _all(graph, "Operators"):
-            inputs, outputs = ([ports[i] for i in _all(op, end) if i >= 0] for end in ("Inputs", "Outputs"))
-            name = outputs[0]["name"] if outputs else ""
-            listing.nodes.append(
-                Node(name=name, op_type=codes[op.OpcodeIndex()], inputs=inputs, outputs=outputs, where=None)
-            )
-        if number == 0:
-            listing.inputs, listing.outputs = ([ports[i] for i in _all(graph, end)] for end in ("Inputs", "Outputs"))
-    for entry in _all(model, "Metadata"):
-        if entry.Name() == METADATA_KEY.encode():
-            listing.metadata = model.Buffers(entry.Buffer()).DataAsNumpy().tobytes().decode()
+    model = schema.Model.GetRootAs(view)
+    builtin_names = _enum_names(schema.BuiltinOperator)
+    dtype_names = _enum_names(schema.TensorType)
+    op_types = [_op_type(code, builtin_names) for code in _vector(model, "OperatorCodes")]
+
+    listing = Listing(inputs=[], outputs=[], nodes=[], parameters=0, metadata=_metadata(model))
+    for graph_index, graph in enumerate(_vector(model, "Subgraphs")):
+        tensors = _vector(graph, "Tensors")
+        ports = [_port(tensor, dtype_names) for tensor in tensors]
+        listing.parameters += sum(_parameter_count(model, tensor) for tensor in tensors)
+        listing.nodes += [_node(operator, op_types, ports) for operator in _vector(graph, "Operators")]
+        if graph_index == 0:
+            listing.inputs = [ports[index] for index in _vector(graph, "Inputs")]
+            listing.outputs = [ports[index] for index in _vector(graph, "Outputs")]
     return listing
+
+
+def _vector(table: Any, field: str) -> list[Any]:
+    """Returns a vector field as a list. The generated code has only `Field(index)` and `FieldLength()`."""
+    entry_at = getattr(table, field)
+    length = getattr(table, f"{field}Length")()
+    return [entry_at(index) for index in range(length)]
+
+
+def _enum_names(enum: type) -> dict[int, str]:
+    return {number: name for name, number in vars(enum).items()}
+
+
+def _op_type(code: Any, builtin_names: dict[int, str]) -> str:
+    if code.CustomCode():
+        return code.CustomCode().decode()
+    # Old files set only the deprecated field, which in turn cannot hold the codes of new operators.
+    return builtin_names[max(code.BuiltinCode(), code.DeprecatedBuiltinCode())]
+
+
+def _port(tensor: Any, dtype_names: dict[int, str]) -> Port:
+    sizes = _vector(tensor, "ShapeSignature") or _vector(tensor, "Shape")
+    return Port(
+        name=(tensor.Name() or b"").decode(),
+        shape=[None if size < 0 else size for size in sizes],
+        dtype=dtype_names[tensor.Type()].lower(),
+    )
+
+
+def _parameter_count(model: Any, tensor: Any) -> int:
+    buffer = model.Buffers(tensor.Buffer())
+    is_constant = buffer.DataLength() or buffer.Size()  # Size is set for data that lies behind the flatbuffer
+    return math.prod(_vector(tensor, "Shape")) if is_constant else 0
+
+
+def _node(operator: Any, op_types: list[str], ports: list[Port]) -> Node:
+    """An operator has no name, so it gets that of its first output. An index of -1 is a tensor that is left out."""
+    inputs = [ports[index] for index in _vector(operator, "Inputs") if index >= 0]
+    outputs = [ports[index] for index in _vector(operator, "Outputs") if index >= 0]
+    name = outputs[0]["name"] if outputs else ""
+    return Node(name=name, op_type=op_types[operator.OpcodeIndex()], inputs=inputs, outputs=outputs, where=None)
+
+
+def _metadata(model: Any) -> str | None:
+    metadata = None
+    for entry in _vector(model, "Metadata"):
+        if entry.Name() == METADATA_KEY.encode():
+            metadata = model.Buffers(entry.Buffer()).DataAsNumpy().tobytes().decode()
+    return metadata

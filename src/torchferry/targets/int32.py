@@ -1,4 +1,19 @@
-"""Which int64 values an engine may hold as int32, as it does its own shapes and indices."""
+"""Decides which int64 values an engine may hold as int32.
+
+ONNX computes sizes and indices in int64. TensorFlow and TFLite compute theirs in int32, and some TFLite kernels take no
+int64 at all. Using int32 for every int64 value would corrupt a model's own large integers, such as hashes, so the
+decision follows where a value comes from:
+
+    n = Gather(Shape(x), 0)     fits: it is a size
+    m = Add(n, 1)               fits: it is a size plus a small constant
+    k = Add(ids, 1)             does not fit: the graph input `ids` may hold anything
+
+What stays true:
+
+- The answer is no unless the value is traced back to sizes, indices, bools and small constants.
+- It assumes that sizes and indices are well below 2**31, so that a sum of a few of them fits too. It tracks no bounds.
+- Answers are cached in each value's `meta`, so the cost is linear in the size of the graph.
+"""
 
 from __future__ import annotations
 
@@ -7,44 +22,67 @@ import onnx_ir as ir
 
 from torchferry.graph.builder import Value, constant_value, is_size
 
-_SOURCES = {"Shape", "ArgMax", "ArgMin", "NonZero"}
+INT32_MAX = 2**31 - 1
+
+#: The largest constant that may be added to a size or multiplied with one. It leaves room for the result, and rules out
+#: constants such as INT32_MAX that mean "to the end".
+_LARGEST_OPERAND = 2**24
+
+#: These give sizes or indices, whatever their input holds.
+_INDEX_SOURCES = {"Shape", "ArgMax", "ArgMin", "NonZero"}
+
 #: These give no number that is much larger than those they take.
-_KEEPING = {"Abs", "Add", "Div", "Max", "Min", "Mod", "Neg", "Range", "Sign", "Sub", "Where"}
-_KEEPING |= {"Concat", "Expand", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-_LARGEST = 2**31 - 1
+_MAGNITUDE_PRESERVING = {
+    *("Abs", "Add", "Div", "Max", "Min", "Mod", "Neg", "Range", "Sign", "Sub", "Where"),
+    *("Concat", "Expand", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
+}
 
 
 def fits_int32(value: Value) -> bool:
-    """A size, an index, or a constant that int32 holds. A product counts if it is itself a tensor's size."""
+    """Whether the value is a size, an index, a bool, or a constant that int32 holds."""
     if "fits_int32" not in value.meta:
-        node, fixed = value.producer(), constant_value(value)
-        if value.dtype != ir.DataType.INT64 or node is None:
-            small = value.dtype == ir.DataType.BOOL or (fixed is not None and _fits(fixed, _LARGEST))
-        elif node.op_type in _KEEPING or (
-            node.op_type in ("Mul", "ReduceProd") and is_size(value) and _only_shapes(value)
-        ):
-            room = 2**24 if node.op_type in ("Add", "Sub", "Mul") else _LARGEST
-            small = all(
-                fits_int32(x) and ((c := constant_value(x)) is None or _fits(c, room)) for x in node.inputs if x
-            )
-        else:
-            small = node.op_type in _SOURCES or (node.op_type, value.index()) == ("TopK", 1)
-        value.meta["fits_int32"] = small
+        value.meta["fits_int32"] = _fits_int32(value)
     return bool(value.meta["fits_int32"])
 
 
-def _only_shapes(value: Value) -> bool:
-    """Whether nothing computes with it: it is not cast, compared or returned."""
-    readers = [
-        node for node in value.consumers() if node.outputs[0].dtype == ir.DataType.INT64 and is_size(node.outputs[0])
-    ]
-    is_number = any(node.op_type in ("Cast", "Equal", "Less", "Greater") for node in value.consumers())
+def _fits_int32(value: Value) -> bool:
+    if value.dtype == ir.DataType.BOOL:
+        return True
+    node = value.producer()
+    if value.dtype != ir.DataType.INT64 or node is None:
+        array = constant_value(value)
+        return array is not None and _is_within(array, INT32_MAX)
+    if node.op_type in _MAGNITUDE_PRESERVING or _is_product_for_shape(node, value):
+        largest = _LARGEST_OPERAND if node.op_type in ("Add", "Sub", "Mul") else INT32_MAX
+        return all(_operand_fits(x, largest) for x in node.inputs if x is not None)
+    is_top_k_indices = node.op_type == "TopK" and value.index() == 1
+    return node.op_type in _INDEX_SOURCES or is_top_k_indices
+
+
+def _operand_fits(operand: Value, largest_constant: int) -> bool:
+    if not fits_int32(operand):
+        return False
+    array = constant_value(operand)
+    return array is None or _is_within(array, largest_constant)
+
+
+def _is_product_for_shape(node: ir.Node, value: Value) -> bool:
+    """A product of sizes can overflow, unless it is itself used as the size of a tensor."""
+    return node.op_type in ("Mul", "ReduceProd") and is_size(value) and _is_only_used_in_shapes(value)
+
+
+def _is_only_used_in_shapes(value: Value) -> bool:
+    """Whether neither this size nor a size that is computed from it is cast, compared or returned."""
     if "only_shapes" not in value.meta:
-        value.meta["only_shapes"] = not (is_number or value.is_graph_output()) and all(
-            _only_shapes(x.outputs[0]) for x in readers
+        results = [node.outputs[0] for node in value.consumers()]
+        derived_sizes = [result for result in results if result.dtype == ir.DataType.INT64 and is_size(result)]
+        is_used_as_number = value.is_graph_output() or any(
+            node.op_type in ("Cast", "Equal", "Less", "Greater") for node in value.consumers()
         )
+        value.meta["only_shapes"] = not is_used_as_number and all(map(_is_only_used_in_shapes, derived_sizes))
     return bool(value.meta["only_shapes"])
 
 
-def _fits(array: np.ndarray, largest: int) -> bool:
+def _is_within(array: np.ndarray, largest: int) -> bool:
+    """Whether the array holds signed integers or bools, and none is larger in magnitude than `largest`."""
     return array.dtype.kind in "ib" and bool((np.abs(array.astype(float)) <= largest).all())

@@ -1,4 +1,8 @@
-"""Caffe2's operators for a lowered graph."""
+"""Translates a lowered graph into Caffe2's operators.
+
+The rules take only the forms that `supported_ops.py` lets through. Caffe2 is channels-first like ONNX, so there is no
+layout pass. Several of its operators have a second output that ONNX lacks, which is left unused.
+"""
 
 from __future__ import annotations
 
@@ -12,181 +16,288 @@ from torchferry.graph import operators
 from torchferry.graph.builder import Value, constant_value
 from torchferry.lower.convolution import Window
 from torchferry.lower.rules import NoEquivalent
-from torchferry.lower.target import OpsetTarget, PendingNode
-from torchferry.targets.caffe2.supported_ops import CUDA, has_scalar
-from torchferry.targets.translation import Rules, T, Writer, listed, translate
+from torchferry.lower.target import OpsetTarget
+from torchferry.targets.caffe2.supported_ops import CUDA, has_scalar_operand
+from torchferry.targets.translation import STRUCTURAL_OPS, EngineBuilder, Rules, T, constant_list, translate
 
 rules = Rules()
-_SAME_NAME = "Abs Acos And Asin Atan Ceil Cos Cosh Div Erf Exp Floor Log Mul Not Or Range Relu Sigmoid"
-_SAME_NAME += " Sign Sin Sinh Sqrt Sub Tan Tanh Where Xor"
-rules.rename(**{name: name for name in _SAME_NAME.split()})
+rules.keep(
+    """Abs Acos And Asin Atan Ceil Cos Cosh Div Erf Exp Floor Log Mul Not Or Range Relu Sigmoid Sign Sin Sinh Sqrt Sub
+    Tan Tanh Where Xor"""
+)
 rules.rename(Neg="Negative", Equal="EQ", Less="LT", LessOrEqual="LE", Greater="GT", GreaterOrEqual="GE")
-rules("Elu")(lambda net, x, alpha=1.0: net.Elu(x, alpha=alpha))
-rules("LeakyRelu")(lambda net, x, alpha=0.01: net.LeakyRelu(x, alpha=alpha))
-rules("HardSigmoid")(lambda net, x, alpha=0.2, beta=0.5: net.HardSigmoid(x, alpha=alpha, beta=beta))
-rules("Gelu")(lambda net, x, approximate="none": net.Gelu(x, fast_gelu=int(approximate == "tanh")))
-rules("Softmax")(lambda net, x, **_: net.Softmax(x, axis=net.rank(x) - 1))
-rules("Transpose")(lambda net, x, perm=None: net.Transpose(x, axes=perm or None))
-rules("Gather")(lambda net, x, indices, axis=0: net.Gather(x, indices, axis=net.axis(x, axis)))
-rules("Concat")(lambda net, *parts, axis: net.Concat(*parts, axis=net.axis(net.result, axis), outputs=2)[0])
-rules("InstanceNormalization")(lambda net, *inputs, epsilon=1e-5: net.InstanceNorm(*inputs, epsilon=epsilon))
-rules("BatchNormalization")(lambda net, *inputs, epsilon=1e-5, **_: net.SpatialBN(*inputs, epsilon=epsilon, is_test=1))
 
 
 def to_engine(model: ir.Model, target: OpsetTarget) -> None:
-    def rule(net: Writer, node: ir.Node) -> Any:
-        if node.op_type in ("Identity", "If", "While"):
-            return None
-        return rules[node.op_type](net, *operators.given_inputs(node), **operators.attribute_values(node))
-
-    translate(model, target, rule)
+    """Translates the model in place."""
+    translate(model, target, _translate_node)
 
 
-def _number(x: Value | None, default: float) -> float:
-    return default if x is None else float(listed(x)[0])
+def _translate_node(net: EngineBuilder, node: ir.Node) -> Any:
+    if node.op_type in STRUCTURAL_OPS:
+        return None
+    return rules[node.op_type](net, *operators.given_inputs(node), **operators.attribute_values(node))
+
+
+def _float_argument(x: Value | None, default: float) -> float:
+    """Returns an optional constant input as a number."""
+    return default if x is None else float(constant_list(x)[0])
+
+
+# Arithmetic
+
+
+@rules("Elu")
+def elu(net: EngineBuilder, x: Value, *, alpha: float = 1.0) -> Value:
+    return net.Elu(x, alpha=alpha)
+
+
+@rules("LeakyRelu")
+def leaky_relu(net: EngineBuilder, x: Value, *, alpha: float = 0.01) -> Value:
+    return net.LeakyRelu(x, alpha=alpha)
+
+
+@rules("HardSigmoid")
+def hard_sigmoid(net: EngineBuilder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return net.HardSigmoid(x, alpha=alpha, beta=beta)
+
+
+@rules("Gelu")
+def gelu(net: EngineBuilder, x: Value, *, approximate: str = "none") -> Value:
+    return net.Gelu(x, fast_gelu=int(approximate == "tanh"))
+
+
+@rules("Softmax")
+def softmax(net: EngineBuilder, x: Value, **_: Any) -> Value:
+    return net.Softmax(x, axis=net.rank(x) - 1)
 
 
 @rules("Clip")
-def clip(net: Writer, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    return net.Clip(x, min=_number(low, -np.inf), max=_number(high, np.inf))
+def clip(net: EngineBuilder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    return net.Clip(x, min=_float_argument(low, -np.inf), max=_float_argument(high, np.inf))
 
 
-@rules("Max", "Min")
-def extreme(net: Writer, *inputs: Value) -> Value:
-    if not has_scalar(PendingNode(net.op_type, inputs, {}, 1)):
-        return net.call(net.op_type, *inputs)
-    return clip(net, inputs[0], *((inputs[1], None) if net.op_type == "Max" else (None, inputs[1])))
+@rules("Max")
+def maximum(net: EngineBuilder, *inputs: Value) -> Value:
+    if has_scalar_operand(inputs):
+        return clip(net, inputs[0], low=inputs[1])
+    return net.Max(*inputs)
+
+
+@rules("Min")
+def minimum(net: EngineBuilder, *inputs: Value) -> Value:
+    if has_scalar_operand(inputs):
+        return clip(net, inputs[0], high=inputs[1])
+    return net.Min(*inputs)
 
 
 @rules("Pow")
-def power(net: Writer, x: Value, exponent: Value) -> Value:
-    if not has_scalar(PendingNode("Pow", [x, exponent], {}, 1)):
+def power(net: EngineBuilder, x: Value, exponent: Value) -> Value:
+    if not has_scalar_operand([x, exponent]):
         return net.Pow(x, net.cast(exponent, T.FLOAT))
-    return net.Sqr(x) if listed(exponent) == [2] else net.Pow(x, exponent=_number(exponent, 1))
-
-
-@rules("Shape")
-def shape(net: Writer, x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    if (start, end) == (0, None):
-        return net.Shape(x, dtype=T.INT64)
-    return net.Gather(net.Shape(x, dtype=T.INT64), np.arange(net.rank(x))[start:end])
-
-
-@rules("Reshape")
-def reshape(net: Writer, x: Value, shape: Value, **_: Any) -> Value:
-    if (fixed := constant_value(shape)) is not None and fixed.size:
-        return net.call("Reshape", x, outputs=2, sizes=listed(shape))[0]
-    if fixed is not None:
-        return net.Squeeze(net.Reshape(x, outputs=2, sizes=[1])[0], dims=[0])
-    return net.Reshape(x, shape, outputs=2)[0]
+    number = float(constant_list(exponent)[0])
+    if number == 2:
+        return net.Sqr(x)
+    return net.Pow(x, exponent=number)
 
 
 @rules("Cast")
-def cast(net: Writer, x: Value, *, to: int, **_: Any) -> Value:
-    x = net.HalfToFloat(x, dtype=T.FLOAT) if x.dtype == T.FLOAT16 else x
-    return net.FloatToHalf(net.cast(x, T.FLOAT), dtype=T.FLOAT16) if to == T.FLOAT16 else net.cast(x, T(to))
+def cast(net: EngineBuilder, x: Value, *, to: int, **_: Any) -> Value:
+    """Caffe2's Cast has no float16, which has two operators of its own."""
+    if x.dtype == T.FLOAT16:
+        x = net.HalfToFloat(x, dtype=T.FLOAT)
+    if to == T.FLOAT16:
+        return net.FloatToHalf(net.cast(x, T.FLOAT), dtype=T.FLOAT16)
+    return net.cast(x, T(to))
+
+
+@rules("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")
+def reduce(net: EngineBuilder, x: Value, axes: Value, *, keepdims: int = 1, **_: Any) -> Value:
+    reduced = sorted(net.axis(x, axis) for axis in constant_list(axes))
+    return net.call(net.op_type, x, axes=reduced, keepdims=keepdims)
+
+
+# Shapes and data movement
+
+
+@rules("Shape")
+def shape_(net: EngineBuilder, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    shape = net.Shape(x, dtype=T.INT64)
+    if start == 0 and end is None:
+        return shape
+    return net.Gather(shape, np.arange(net.rank(x))[start:end])
+
+
+@rules("Reshape")
+def reshape(net: EngineBuilder, x: Value, shape: Value, **_: Any) -> Value:
+    """A constant shape is an argument. It is called `sizes` here, and `nets.py` renames it to `shape`."""
+    if constant_value(shape) is None:
+        return net.Reshape(x, shape, outputs=2)[0]
+    sizes = constant_list(shape)
+    if sizes:
+        return net.Reshape(x, outputs=2, sizes=sizes)[0]
+    vector = net.Reshape(x, outputs=2, sizes=[1])[0]
+    return net.Squeeze(vector, dims=[0])
 
 
 @rules("Expand")
-def expand(net: Writer, x: Value, shape: Value) -> Value:
-    """Its own Expand takes the larger of two sizes, even of 1 and 0. On CUDA, no other way takes a shape."""
-    if net.target is CUDA or ((fixed := constant_value(shape)) is not None and fixed.all()):
+def expand(net: EngineBuilder, x: Value, shape: Value) -> Value:
+    """Caffe2's Expand takes the larger of two sizes, even of 1 and 0.
+
+    Where a size may be 0, a product with ones is written instead, except on CUDA, where only Expand takes a shape.
+    """
+    sizes = constant_value(shape)
+    if net.target is CUDA or (sizes is not None and sizes.all()):
         return net.Expand(x, shape)
-    return net.Mul(x, net.cast(net.ConstantFill(shape, input_as_shape=1, value=1.0, dtype=T.FLOAT), x.dtype or T.FLOAT))
+    ones = net.ConstantFill(shape, input_as_shape=1, value=1.0, dtype=T.FLOAT)
+    return net.Mul(x, net.cast(ones, x.dtype or T.FLOAT))
 
 
-@rules("Squeeze", "Unsqueeze")
-def squeeze(net: Writer, x: Value, axes: Value | None = None) -> Value:
-    if axes is None and (x.shape is None or not x.shape.is_static()):
+@rules("Squeeze")
+def squeeze(net: EngineBuilder, x: Value, axes: Value | None = None) -> Value:
+    if axes is not None:
+        removed = sorted(net.axis(x, axis) for axis in constant_list(axes))
+    elif x.shape is not None and x.shape.is_static():
+        removed = [axis for axis, size in enumerate(x.shape) if size == 1]
+    else:
         raise NoEquivalent("the axes that it drops are not known")
-    ranked = x if net.op_type == "Squeeze" else net.result
-    dims = (
-        [net.axis(ranked, axis) for axis in listed(axes)]
-        if axes
-        else [i for i, n in enumerate(x.shape or ()) if n == 1]
-    )
-    return net.call("Squeeze" if net.op_type == "Squeeze" else "ExpandDims", x, dims=sorted(dims)) if dims else x
+    return net.Squeeze(x, dims=removed) if removed else x
+
+
+@rules("Unsqueeze")
+def unsqueeze(net: EngineBuilder, x: Value, axes: Value) -> Value:
+    inserted = sorted(net.axis(net.result, axis) for axis in constant_list(axes))
+    return net.ExpandDims(x, dims=inserted) if inserted else x
+
+
+@rules("Transpose")
+def transpose(net: EngineBuilder, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return net.Transpose(x, axes=perm or None)
+
+
+@rules("Concat")
+def concat(net: EngineBuilder, *parts: Value, axis: int) -> Value:
+    return net.Concat(*parts, axis=net.axis(net.result, axis), outputs=2)[0]
 
 
 @rules("Slice")
-def slice_(net: Writer, x: Value, start: Value, end: Value, axis: Value) -> Value:
-    starts, ends = (
-        [listed(bound)[0] if [each] == listed(axis) else default for each in range(net.rank(x))]
-        for bound, default in ((start, 0), (end, -1))
-    )
+def slice_(net: EngineBuilder, x: Value, start: Value, end: Value, axis: Value) -> Value:
+    """Caffe2 wants bounds for every axis. An end of -1 means the whole axis."""
+    starts = [0] * net.rank(x)
+    ends = [-1] * net.rank(x)
+    sliced_axis = constant_list(axis)[0]
+    starts[sliced_axis] = constant_list(start)[0]
+    ends[sliced_axis] = constant_list(end)[0]
     return net.Slice(x, starts=starts, ends=ends)
 
 
 @rules("Pad")
 def pad(
-    net: Writer, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
+    net: EngineBuilder,
+    x: Value,
+    pads: Value,
+    value: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
 ) -> Value:
-    widths = np.zeros((2, 4), np.int64)
-    widths[:, listed(axes) if axes else slice(None)] = np.reshape(listed(pads), (2, -1))
-    return net.PadImage(x, pads=widths[:, 2:].ravel().tolist(), mode=mode, value=_number(value, 0.0))
+    padded_axes = [0, 1, 2, 3] if axes is None else constant_list(axes)
+    amounts = np.zeros((2, 4), np.int64)  # before and after each axis
+    amounts[:, padded_axes] = np.reshape(constant_list(pads), (2, -1))
+    return net.PadImage(x, pads=amounts[:, 2:].ravel().tolist(), mode=mode, value=_float_argument(value, 0.0))
 
 
-@rules("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")
-def reduce(net: Writer, x: Value, axes: Value, *, keepdims: int = 1, **_: Any) -> Value:
-    return net.call(net.op_type, x, axes=sorted(net.axis(x, axis) for axis in listed(axes)), keepdims=keepdims)
+# Indices
+
+
+@rules("Gather")
+def gather(net: EngineBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return net.Gather(x, indices, axis=net.axis(x, axis))
 
 
 @rules("ArgMax", "ArgMin")
-def place_of_extreme(net: Writer, x: Value, *, axis: int = 0, keepdims: int = 1, **_: Any) -> Value:
+def arg_extreme(net: EngineBuilder, x: Value, *, axis: int = 0, keepdims: int = 1, **_: Any) -> Value:
     return net.call(net.op_type, x, axis=net.axis(x, axis), keepdims=keepdims)
 
 
 @rules("TopK")
-def top_k(net: Writer, x: Value, k: Value, *, axis: int = -1, **_: Any) -> Any:
+def top_k(net: EngineBuilder, x: Value, k: Value, *, axis: int = -1, **_: Any) -> Sequence[Value]:
     if constant_value(k) is None:
         return net.TopK(x, k, axis=net.axis(x, axis), outputs=2)
-    return net.TopK(x, k=listed(k)[0], axis=net.axis(x, axis), outputs=2)
+    return net.TopK(x, k=constant_list(k)[0], axis=net.axis(x, axis), outputs=2)
 
 
 @rules("NonZero")
-def non_zero(net: Writer, x: Value) -> Value:
+def non_zero(net: EngineBuilder, x: Value) -> Value:
     mask = net.cast(x, T.BOOL)
-    return net.ExpandDims(net.BooleanMask(net.cast(x, T.FLOAT), mask, outputs=2)[1], dims=[0])
+    _, indices = net.BooleanMask(net.cast(x, T.FLOAT), mask, outputs=2)
+    return net.ExpandDims(indices, dims=[0])
 
 
 @rules("ScatterND")
-def scatter(net: Writer, x: Value, places: Value, updates: Value, *, reduction: str = "none") -> Value:
-    """Both write into their first input, which is therefore a copy."""
-    places, one = net.Squeeze(places, dims=[1]), np.ones(1, np.float32)
+def scatter(net: EngineBuilder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    """Both of Caffe2's scatters write into their first input, so that is a copy. A second copy names the result."""
+    rows = net.Squeeze(indices, dims=[1])
     if reduction == "none":
-        return net.Copy(net.ScatterAssign(net.Copy(x), places, updates))
-    return net.Copy(net.ScatterWeightedSum(net.Copy(x), one, places, updates, one))
+        return net.Copy(net.ScatterAssign(net.Copy(x), rows, updates))
+    weight = np.ones(1, np.float32)
+    return net.Copy(net.ScatterWeightedSum(net.Copy(x), weight, rows, updates, weight))
+
+
+# Layers
 
 
 @rules("MatMul")
-def matmul(net: Writer, a: Value, b: Value) -> Value:
-    if (weights := constant_value(b)) is not None and weights.ndim == 2:
-        return net.FC(a, weights.T, np.zeros(weights.shape[1], np.float32), axis=net.rank(a) - 1)
+def matmul(net: EngineBuilder, a: Value, b: Value) -> Value:
+    weights = constant_value(b)
+    if weights is not None and weights.ndim == 2:
+        zero_bias = np.zeros(weights.shape[1], np.float32)
+        return net.FC(a, weights.T, zero_bias, axis=net.rank(a) - 1)
     return net.BatchMatMul(a, b, broadcast=1)
 
 
 @rules("Add")
-def add(net: Writer, a: Value, b: Value) -> Value:
-    """A linear layer takes in its bias."""
-    layer, bias = a.producer(), constant_value(b)
-    if layer and layer.op_type == "FC" and bias is not None and len(a.uses()) == 1 and not a.is_graph_output():
-        old = constant_value(layer.inputs[2])
-        if old is not None and old.shape == bias.shape:
-            return net.FC(*layer.inputs[:2], old + bias, **operators.attribute_values(layer))
+def add(net: EngineBuilder, a: Value, b: Value) -> Value:
+    """A constant that is added to the result of a linear layer is folded into its bias."""
+    layer = a.producer()
+    addend = constant_value(b)
+    is_only_use = len(a.uses()) == 1 and not a.is_graph_output()
+    if layer is not None and layer.op_type == "FC" and addend is not None and is_only_use:
+        bias = constant_value(layer.inputs[2])
+        if bias is not None and bias.shape == addend.shape:
+            return net.FC(*layer.inputs[:2], bias + addend, **operators.attribute_values(layer))
     return net.Add(a, b)
 
 
+@rules("InstanceNormalization")
+def instance_norm(net: EngineBuilder, *inputs: Value, epsilon: float = 1e-5) -> Value:
+    return net.InstanceNorm(*inputs, epsilon=epsilon)
+
+
+@rules("BatchNormalization")
+def batch_norm(net: EngineBuilder, *inputs: Value, epsilon: float = 1e-5, **_: Any) -> Value:
+    return net.SpatialBN(*inputs, epsilon=epsilon, is_test=1)
+
+
 @rules("Conv", "ConvTranspose", "MaxPool", "AveragePool")
-def window(
-    net: Writer, *inputs: Value, group: int = 1, output_padding: Sequence[int] | None = None, **attrs: Any
+def conv_or_pool(
+    net: EngineBuilder, *inputs: Value, group: int = 1, output_padding: Sequence[int] | None = None, **attrs: Any
 ) -> Value:
+    """Arguments that are None are left out."""
     window = Window.of(attrs)
-    arguments = {"kernels": window.kernel, "strides": window.strides, "pads": np.append(window.before, window.after)}
-    arguments |= {"dilations": window.dilations} if window.dilations.max() > 1 else {}
-    listed_arguments = {name: array.tolist() for name, array in arguments.items()}
-    return net.call(net.op_type, *inputs, group=group if group > 1 else None, adjs=output_padding, **listed_arguments)
+    return net.call(
+        net.op_type,
+        *inputs,
+        group=group if group > 1 else None,
+        adjs=output_padding,
+        kernels=window.kernel.tolist(),
+        strides=window.strides.tolist(),
+        pads=np.append(window.before, window.after).tolist(),
+        dilations=window.dilations.tolist() if window.dilations.max() > 1 else None,
+    )
 
 
 @rules("Resize")
-def resize(net: Writer, x: Value, _: Value | None, scales: Value, *__: Value | None, **___: Any) -> Value:
-    return net.ResizeNearest(x, height_scale=listed(scales)[2], width_scale=listed(scales)[3])
+def resize(net: EngineBuilder, x: Value, _roi: Value | None, scales: Value, *_sizes: Value | None, **_: Any) -> Value:
+    height_scale, width_scale = constant_list(scales)[2:]
+    return net.ResizeNearest(x, height_scale=height_scale, width_scale=width_scale)

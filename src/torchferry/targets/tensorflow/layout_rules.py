@@ -1,4 +1,20 @@
-"""How each operator follows the layout of its inputs. Vectors of amounts come out with one entry for every axis."""
+"""The layout rule of each operator. `layout.py` explains the pass and its terms.
+
+An operator's axes and per-axis amounts refer to the logical value, but its input may be stored permuted. To avoid a
+Transpose, a rule restates them for the stored tensor. For `x` stored as NHWC, with the permutation (0, 2, 3, 1):
+
+    ReduceMean(x, axes=[2, 3])          becomes     ReduceMean(x', axes=[1, 2])
+    Tile(x, repeats=[1, 2, 3, 4])       becomes     Tile(x', repeats=[1, 3, 4, 2])
+
+In this file, `axis` is a logical axis, and `position` is where that axis lies in the stored tensor.
+
+What stays true:
+
+- Every rule stores all of its node's results, through `layout.emit` or `layout.store`.
+- Slice, Pad, Tile and Expand come out with an entry for every axis, in the stored order.
+
+The rules for reshapes are in `layout_reshape.py`, and those for convolutions, pools and Resize in `layout_images.py`.
+"""
 
 from __future__ import annotations
 
@@ -7,283 +23,311 @@ from typing import Any
 
 import numpy as np
 
-from torchferry.graph.builder import Value, constant_value, elements, entries
+from torchferry.graph.builder import Value, constant_value, entries
 from torchferry.lower import padding, restrictions
-from torchferry.lower.convolution import Window
-from torchferry.lower.resize import optional_input
 from torchferry.lower.rules import T
-from torchferry.targets.int32 import fits_int32
-from torchferry.targets.tensorflow import layout_reshape
-from torchferry.targets.tensorflow.layout import Layout, Perm, Rules, channels_last, dims, weight
-from torchferry.targets.tensorflow.supported_ops import LITE, padding_of, resize_flags
+from torchferry.targets.int32 import INT32_MAX, fits_int32
+from torchferry.targets.tensorflow import layout_images, layout_reshape
+from torchferry.targets.tensorflow.layout import Layout, LayoutRule, Perm, dims, estimated_elements, identity_perm
+from torchferry.targets.tensorflow.layout_reshape import constant_axes, insert_unit_axes, perm_without, remove_unit_axes
 
-RULES: Rules = {
+RULES: dict[str, LayoutRule] = {
     "Reshape": layout_reshape.reshape,
     "Squeeze": layout_reshape.squeeze,
     "Unsqueeze": layout_reshape.unsqueeze,
+    "MaxPool": layout_images.pool,
+    "AveragePool": layout_images.pool,
+    "DepthToSpace": layout_images.rearrange_blocks,
+    "SpaceToDepth": layout_images.rearrange_blocks,
+    "Conv": layout_images.conv,
+    "ConvTranspose": layout_images.conv_transpose,
+    "Resize": layout_images.resize,
 }
 
-FAR = 2**31 - 1
-_UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Clip Cos Cosh Elu Erf Exp Floor Gelu HardSwish
-IsNaN LeakyRelu Log Neg Not Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"""
+_ELEMENTWISE = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Clip Cos Cosh Elu Erf Exp Floor Gelu
+HardSwish IsNaN LeakyRelu Log Neg Not Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"""
+
+#: The most axes that a slice may have in both engines. The limit is TFLite's.
+_HIGHEST_SLICE_RANK = 5
 
 
-def follows(*op_types: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    def register(rule: Callable[..., None]) -> Callable[..., None]:
+def layout_rule(*op_types: str) -> Callable[[LayoutRule], LayoutRule]:
+    def register(rule: LayoutRule) -> LayoutRule:
         RULES.update(dict.fromkeys(op_types, rule))
         return rule
 
     return register
 
 
-def _elements(layout: Layout, vector: Value) -> list[Any]:
-    found = elements(layout.op, layout.op.cast(layout.need(vector), T.INT64))
-    return layout.op.refuse("the length of an input is not known") if found is None else found
+def _position(perm: Perm, axis: int) -> int:
+    """Returns where a logical axis, which may be negative, is stored."""
+    return perm.index(axis % len(perm))
 
 
-def _last(perm: Perm, axis: int) -> Perm:
-    return (*(each for each in perm if each != axis % len(perm)), axis % len(perm))
+def _with_axis_last(perm: Perm, axis: int) -> Perm:
+    axis %= len(perm)
+    return (*(other for other in perm if other != axis), axis)
 
 
-@follows("Identity")
+def _stored_at_any_rank(layout: Layout, x: Value) -> tuple[Value, Perm | None]:
+    """Like `layout.stored`, but it also takes a value of unknown rank, for which the permutation is None."""
+    if x.shape is None:
+        return layout.materialize(x), None
+    return layout.stored(x)
+
+
+@layout_rule("Identity")
 def identity(layout: Layout, x: Value) -> None:
-    layout.hold(layout.result, *(layout.held(x) if x.shape is not None else (layout.need(x), None)))
+    tensor, perm = _stored_at_any_rank(layout, x)
+    layout.store(layout.result, tensor, perm)
 
 
-@follows("Transpose")
+@layout_rule("Transpose")
 def transpose(layout: Layout, x: Value, *, perm: Sequence[int] | None = None) -> None:
-    tensor, have = layout.held(x)
-    layout.hold(layout.result, tensor, tuple(map(list(perm or range(len(have))[::-1]).index, have)))
+    """Writes no node: the result is the same tensor with another permutation."""
+    tensor, stored_perm = layout.stored(x)
+    if not perm:
+        perm = identity_perm(len(stored_perm))[::-1]
+    layout.store(layout.result, tensor, tuple(perm.index(axis) for axis in stored_perm))
 
 
-@follows("Shape")
+@layout_rule("Shape")
 def shape(layout: Layout, x: Value, *, start: int = 0, end: int | None = None) -> None:
-    if x.shape is None and (start, end) == (0, None):
-        return layout.put(None, layout.need(x))
+    if x.shape is None and start == 0 and end is None:
+        layout.emit(None, layout.materialize(x))
+        return
     axes = range(layout.op.rank(x))[start:end]
-    layout.hold(layout.result, layout.op.shape(*(layout.size(x, axis) for axis in axes)), None)
+    sizes = [layout.size(x, axis) for axis in axes]
+    layout.store(layout.result, layout.op.shape(*sizes), None)
 
 
-@follows(*_UNARY.split())
-def unary(layout: Layout, x: Value, *scalars: Value | None, **attrs: Any) -> None:
-    tensor, perm = layout.held(x) if x.shape is not None else (layout.need(x), None)
-    layout.put(perm, tensor, *scalars, **attrs)
+@layout_rule(*_ELEMENTWISE.split())
+def elementwise(layout: Layout, x: Value, *scalars: Value | None, **attrs: Any) -> None:
+    tensor, perm = _stored_at_any_rank(layout, x)
+    layout.emit(perm, tensor, *scalars, **attrs)
 
 
-def _cheapest(layout: Layout, inputs: Sequence[Value], rank: int) -> Perm:
-    """Of the permutations that the inputs have, the one for which least must move."""
-    full = sorted(
-        (x for x in inputs if len(dims(x)) == rank), key=lambda x: (constant_value(x) is not None, -weight(dims(x)))
-    )
-    return min((layout.held(x)[1] for x in full), key=lambda perm: sum(layout.cost(x, perm) for x in full))
-
-
-def _aligned(layout: Layout, x: Value, perm: Perm) -> Value:
-    """An operand of a lower rank gets its missing axes, unless they would all be in front anyway."""
-    missing = len(perm) - len(dims(x))
-    if weight(dims(x)) == 1 and missing:
-        return layout.need(x)
-    own = tuple(axis - missing for axis in perm if axis >= missing)
-    places = [place for place, axis in enumerate(perm) if axis < missing]
-    if constant_value(x) is not None:  # so that a value for each channel is a vector
-        array = np.expand_dims(np.transpose(constant_value(x), own), places)  # type: ignore[arg-type]
-        ones = next((axis for axis, size in enumerate(array.shape) if size != 1), 0) if missing else 0
-        return layout.op.Reshape(array, array.shape[ones:], allowzero=1)
-    inner = [place for place in places if place > min(set(range(len(perm))) - set(places))]
-    tensor = layout.need(x, own)
-    return layout_reshape.with_ones(layout, tensor, places) if inner else tensor
-
-
-@follows(*restrictions.BROADCASTING, "BitwiseAnd", "BitwiseOr", "BitwiseXor")
+@layout_rule(*restrictions.BROADCASTING, "BitwiseAnd", "BitwiseOr", "BitwiseXor")
 def broadcasting(layout: Layout, *inputs: Value, **attrs: Any) -> None:
     if any(x.shape is None for x in inputs):
-        return layout.put(None, *map(layout.need, inputs), **attrs)
-    perm = _cheapest(layout, inputs, max(len(dims(x)) for x in inputs))
-    layout.put(perm, *(_aligned(layout, x, perm) for x in inputs), **attrs)
+        layout.emit(None, *map(layout.materialize, inputs), **attrs)
+        return
+    perm = _cheapest_perm(layout, inputs, rank=max(len(dims(x)) for x in inputs))
+    operands = [_broadcast_operand(layout, x, perm) for x in inputs]
+    layout.emit(perm, *operands, **attrs)
 
 
-@follows("Concat")
+def _cheapest_perm(layout: Layout, inputs: Sequence[Value], rank: int) -> Perm:
+    """Of the permutations that the inputs of this rank are stored with, returns the one that moves the least data.
+
+    In a tie, the largest input that is not a constant decides.
+    """
+    full_rank = [x for x in inputs if len(dims(x)) == rank]
+    full_rank.sort(key=lambda x: (constant_value(x) is not None, -estimated_elements(dims(x))))
+    candidates = [layout.stored(x).perm for x in full_rank]
+    return min(candidates, key=lambda perm: sum(layout.cost(x, perm) for x in full_rank))
+
+
+def _broadcast_operand(layout: Layout, x: Value, perm: Perm) -> Value:
+    """Returns `x` such that it broadcasts against a tensor that is stored with `perm`.
+
+    Broadcasting adds the missing axes of a lower rank in front. Where `perm` has them elsewhere, they are inserted.
+    """
+    missing = len(perm) - len(dims(x))
+    if missing and estimated_elements(dims(x)) == 1:
+        return layout.materialize(x)
+    own_perm = tuple(axis - missing for axis in perm if axis >= missing)
+    missing_positions = [position for position, axis in enumerate(perm) if axis < missing]
+
+    array = constant_value(x)
+    if array is not None:
+        array = np.expand_dims(np.transpose(array, own_perm), missing_positions)
+        sizes = array.shape
+        if missing:  # Leading ones are dropped, so that one number for each channel is a vector.
+            first_kept = next((position for position, size in enumerate(sizes) if size != 1), 0)
+            sizes = sizes[first_kept:]
+        return layout.op.Reshape(array, sizes, allowzero=1)
+
+    tensor = layout.materialize(x, own_perm)
+    if missing_positions == list(range(missing)):
+        return tensor
+    return insert_unit_axes(layout, tensor, missing_positions)
+
+
+@layout_rule("Concat")
 def concat(layout: Layout, *inputs: Value, axis: int) -> None:
-    perm = _cheapest(layout, inputs, max(map(layout.op.rank, inputs)))
-    layout.put(perm, *(layout.need(x, perm) for x in inputs), axis=perm.index(axis % len(perm)))
+    perm = _cheapest_perm(layout, inputs, rank=max(map(layout.op.rank, inputs)))
+    parts = [layout.materialize(x, perm) for x in inputs]
+    layout.emit(perm, *parts, axis=_position(perm, axis))
 
 
-@follows("Split")
-def split(layout: Layout, x: Value, *_: Value, axis: int = 0, **__: Any) -> None:
-    tensor, perm = layout.held(x)
-    layout.put(perm, tensor, axis=perm.index(axis % len(perm)))
+@layout_rule("Split")
+def split(layout: Layout, x: Value, *_sizes: Value, axis: int = 0, **_: Any) -> None:
+    """Lowering leaves only splits into equal pieces, so the sizes are dropped."""
+    tensor, perm = layout.stored(x)
+    layout.emit(perm, tensor, axis=_position(perm, axis))
 
 
-@follows("CumSum")
+@layout_rule("CumSum")
 def cumsum(layout: Layout, x: Value, axis: Value, **attrs: Any) -> None:
-    tensor, perm = layout.held(x)
-    layout.put(perm, tensor, perm.index(np.ravel(layout.op.fixed(axis, "axis"))[0] % len(perm)), **attrs)
+    tensor, perm = layout.stored(x)
+    constant_axis = np.ravel(layout.op.fixed(axis, "axis"))[0]
+    layout.emit(perm, tensor, _position(perm, constant_axis), **attrs)
 
 
-@follows("Softmax", "LogSoftmax", "TopK")
-def along_the_last(layout: Layout, x: Value, *others: Value, axis: int = -1, **_: Any) -> None:
-    perm = _last(layout.held(x)[1], axis)
-    layout.put(perm, layout.need(x, perm), *map(layout.need, others))
+@layout_rule("Softmax", "LogSoftmax", "TopK")
+def along_last_axis(layout: Layout, x: Value, *others: Value, axis: int = -1, **_: Any) -> None:
+    """TensorFlow has these only for the last axis."""
+    perm = _with_axis_last(layout.stored(x).perm, axis)
+    layout.emit(perm, layout.materialize(x, perm), *map(layout.materialize, others))
 
 
-@follows(*restrictions.BASIC_REDUCTIONS)
+@layout_rule(*restrictions.BASIC_REDUCTIONS)
 def reduce(layout: Layout, x: Value, axes: Value, *, keepdims: int = 1, **_: Any) -> None:
-    tensor, perm = layout.held(x)
-    gone = [axis % len(perm) for axis in np.ravel(layout.op.fixed(axes, "axes")).tolist()]
-    layout.put(
-        perm if keepdims else layout_reshape.without(perm, gone),
-        tensor,
-        sorted(map(perm.index, gone)),
-        keepdims=keepdims,
-    )
+    tensor, perm = layout.stored(x)
+    reduced = [axis % len(perm) for axis in constant_axes(layout, axes)]
+    positions = sorted(perm.index(axis) for axis in reduced)
+    result_perm = perm if keepdims else perm_without(perm, reduced)
+    layout.emit(result_perm, tensor, positions, keepdims=keepdims)
 
 
-@follows("ArgMax", "ArgMin")
-def place_of_extreme(layout: Layout, x: Value, *, axis: int = 0, keepdims: int = 1, **_: Any) -> None:
-    tensor, perm = layout.held(x)
-    place, op = perm.index(axis % len(perm)), layout.op
-    found = op.native(op.anchor.op_type, tensor, axis=place, keepdims=0)
+@layout_rule("ArgMax", "ArgMin")
+def arg_extreme(layout: Layout, x: Value, *, axis: int = 0, keepdims: int = 1, **_: Any) -> None:
+    """TensorFlow's operators always drop the axis."""
+    tensor, perm = layout.stored(x)
+    axis %= len(perm)
+    position = perm.index(axis)
+    indices = layout.op.native(layout.op.anchor.op_type, tensor, axis=position, keepdims=0)
     if keepdims:
-        return layout.hold(layout.result, layout_reshape.with_ones(layout, found, [place]), perm)
-    layout.hold(layout.result, found, layout_reshape.without(perm, [axis % len(perm)]))
+        layout.store(layout.result, insert_unit_axes(layout, indices, [position]), perm)
+    else:
+        layout.store(layout.result, indices, perm_without(perm, [axis]))
 
 
-@follows("Gather")
+@layout_rule("Gather")
 def gather(layout: Layout, x: Value, indices: Value, *, axis: int = 0) -> None:
-    (tensor, perm), count, op = layout.held(x), layout.op.rank(indices), layout.op
-    axis, fixed = axis % len(perm), constant_value(indices)
-    if fixed is not None and fixed.shape == (1,) and len(perm) == 1 and x.dtype == T.INT64:
-        entry = (entries(tensor) or [None] * (fixed.item() + 1))[fixed.item()]
-        if entry is not None:
-            return layout.hold(layout.result, op.shape(entry), None)
-    place = perm.index(axis)
-    order = [*perm[:place], *range(axis, axis + count), *perm[place + 1 :]]
-    order = [each + (count - 1) * (each > axis and not place <= i < place + count) for i, each in enumerate(order)]
-    if fixed is None or count > 0 or not 1 < len(perm) <= 5:
-        return layout.put(tuple(order), tensor, layout.need(indices), axis=place)
-    # One index is a slice, for which runtimes have the faster kernels.
-    starts, ends = (
-        [bound if each == place else other for each in range(len(perm))]
-        for bound, other in ((int(fixed), 0), (int(fixed) + 1, FAR))
-    )
-    piece = op.native("Slice", tensor, starts, ends, None, [1] * len(perm))
-    layout.hold(layout.result, layout_reshape.without_ones(layout, piece, [place]), tuple(order))
+    tensor, perm = layout.stored(x)
+    indices_rank = layout.op.rank(indices)
+    axis %= len(perm)
+    position = perm.index(axis)
+    index = constant_value(indices)
+
+    # One entry of a vector of sizes is often known without the vector.
+    if index is not None and index.shape == (1,) and len(perm) == 1 and x.dtype == T.INT64:
+        known = entries(tensor)
+        if known and known[index.item()] is not None:
+            layout.store(layout.result, layout.op.shape(known[index.item()]), None)
+            return
+
+    result_perm = _perm_after_gather(perm, axis, indices_rank)
+    if index is not None and indices_rank == 0 and 1 < len(perm) <= _HIGHEST_SLICE_RANK:
+        layout.store(layout.result, _select(layout, tensor, len(perm), position, int(index)), result_perm)
+    else:
+        layout.emit(result_perm, tensor, layout.materialize(indices), axis=position)
 
 
-@follows("Slice")
+def _perm_after_gather(perm: Perm, gathered_axis: int, indices_rank: int) -> Perm:
+    """The axes of the indices take the place of the gathered axis, and the logical axes behind it are renumbered."""
+    result: list[int] = []
+    for axis in perm:
+        if axis < gathered_axis:
+            result.append(axis)
+        elif axis == gathered_axis:
+            result.extend(range(axis, axis + indices_rank))
+        else:
+            result.append(axis + indices_rank - 1)
+    return tuple(result)
+
+
+def _select(layout: Layout, tensor: Value, rank: int, position: int, index: int) -> Value:
+    """Writes a Gather of one index as a slice, for which the runtimes have faster kernels."""
+    starts = [0] * rank
+    ends = [INT32_MAX] * rank
+    starts[position] = index
+    ends[position] = index + 1
+    piece = layout.op.native("Slice", tensor, starts, ends, None, [1] * rank)
+    return remove_unit_axes(layout, piece, [position])
+
+
+@layout_rule("Slice")
 def slice_(
     layout: Layout, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> None:
-    (tensor, perm), op = layout.held(x), layout.op
-    along = [axis % len(perm) for axis in (op.fixed(axes, "axes") if axes else range(len(perm)))]
+    tensor, perm = layout.stored(x)
+    given_axes = range(len(perm)) if axes is None else layout.op.fixed(axes, "axes")
+    sliced_axes = [axis % len(perm) for axis in given_axes]
 
-    def narrow(bound: Any) -> Any:
-        if not isinstance(bound, Value):
-            return max(-FAR, min(bound, FAR))
-        return bound if fits_int32(bound) else op.Max(op.Min(bound, FAR), -FAR)
+    def for_every_axis(vector: Value | None, default: int) -> Value:
+        given = [] if vector is None else layout.vector_entries(vector)
+        by_axis = dict(zip(sliced_axes, given))
+        return layout.op.shape(*(_clamp_to_int32(layout, by_axis.get(axis, default)) for axis in perm))
 
-    def whole(vector: Value | None, default: int) -> Value:
-        listed = dict(zip(along, _elements(layout, vector) if vector else []))
-        return op.shape(*(narrow(listed.get(axis, default)) for axis in perm))
+    all_starts = for_every_axis(starts, default=0)
+    all_ends = for_every_axis(ends, default=INT32_MAX)
+    all_steps = for_every_axis(steps, default=1)
+    layout.emit(perm, tensor, all_starts, all_ends, None, all_steps)
 
-    layout.put(perm, tensor, whole(starts, 0), whole(ends, FAR), None, whole(steps, 1))
+
+def _clamp_to_int32(layout: Layout, bound: int | Value) -> int | Value:
+    """ONNX writes "to the end" as the largest int64, which a cast to TensorFlow's int32 would wrap around."""
+    if not isinstance(bound, Value):
+        return max(-INT32_MAX, min(bound, INT32_MAX))
+    if fits_int32(bound):
+        return bound
+    return layout.op.Max(layout.op.Min(bound, INT32_MAX), -INT32_MAX)
 
 
-@follows("Pad")
+@layout_rule("Pad")
 def pad(
     layout: Layout, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, **attrs: Any
 ) -> None:
-    (tensor, perm), op = layout.held(x), layout.op
-    sides = padding.sides_of(op, x, layout.need(pads), axes)
-    if all(pair == (0, 0) for pair in sides):
-        return layout.hold(layout.result, tensor, perm)
-    amounts = op.Reshape(op.shape(*(amount for axis in perm for amount in sides[axis])), [len(perm), 2])
-    layout.put(perm, tensor, amounts, value and op.Reshape(layout.need(value), []), **attrs)
+    """The amounts come out as TensorFlow takes them: a matrix with a row (before, after) for each axis."""
+    op = layout.op
+    tensor, perm = layout.stored(x)
+    sides = padding.sides_of(op, x, layout.materialize(pads), axes)
+    if all(before_and_after == (0, 0) for before_and_after in sides):
+        layout.store(layout.result, tensor, perm)
+        return
+    amounts = op.shape(*(amount for axis in perm for amount in sides[axis]))
+    amounts = op.Reshape(amounts, [len(perm), 2])
+    if value is not None:
+        value = op.Reshape(layout.materialize(value), [])
+    layout.emit(perm, tensor, amounts, value, **attrs)
 
 
-@follows("Tile", "Expand")
+@layout_rule("Tile", "Expand")
 def repeat(layout: Layout, x: Value, vector: Value) -> None:
-    listed = _elements(layout, vector)
-    tensor, perm = layout.held(x) if len(dims(x)) == len(listed) else (layout.need(x), tuple(range(len(listed))))
-    layout.put(perm, tensor, layout.op.shape(*(listed[axis] for axis in perm)))
-
-
-@follows("MatMul")
-def matmul(layout: Layout, a: Value, b: Value) -> None:
-    if (matrix := constant_value(b)) is not None and matrix.ndim == 2:
-        perm = _last(layout.held(a)[1], -1)
-        rows = a.meta.get(layout_reshape.SHUFFLED)
-        return layout.put(perm, layout.need(a, perm), b if rows is None else matrix[rows])
-
-    def as_it_lies(x: Value) -> tuple[Value, int]:
-        """Its last two axes may be swapped, where less must move for that, or its rows stay whole."""
-        rank, last = layout.op.rank(x), layout.held(x)[1][-1]
-        plain, swapped = (*range(rank),), (*range(rank - 2), rank - 1, rank - 2)
-        perm = min((plain, swapped), key=lambda each: (layout.cost(x, each), each[-1] != last))
-        return layout.need(x, perm), int(perm == swapped)
-
-    (left, adj_x), (right, adj_y) = as_it_lies(a), as_it_lies(b)
-    layout.put(None, left, right, adj_x=adj_x, adj_y=adj_y)
-
-
-def _image(layout: Layout, x: Value) -> tuple[Perm, Value]:
-    perm = channels_last(layout.op.rank(x))
-    return perm, layout.need(x, perm)
-
-
-def _window(layout: Layout, x: Value, attrs: dict[str, Any]) -> dict[str, Any]:
-    window, name = Window.of(attrs), padding_of(layout.op.anchor.op_type, dims(x)[2:], attrs)
-    listed = {"kernel": window.kernel, "strides": window.strides, "dilations": window.dilations}
-    return {"padding": name, **{key: array.tolist() for key, array in listed.items()}}
-
-
-@follows("MaxPool", "AveragePool")
-def pool(layout: Layout, x: Value, **attrs: Any) -> None:
-    layout.put(*_image(layout, x), **_window(layout, x, attrs))
-
-
-@follows("DepthToSpace", "SpaceToDepth")
-def blocks(layout: Layout, x: Value, *, blocksize: int, **_: Any) -> None:
-    layout.put(*_image(layout, x), block_size=blocksize)
-
-
-@follows("Conv")
-def conv(layout: Layout, x: Value, w: Value, bias: Value | None = None, *, group: int = 1, **attrs: Any) -> None:
-    """The kernel is laid out as the target keeps it."""
-    rank, is_depthwise = layout.op.rank(x), group > 1 and dims(w)[1] == 1
-    order = (*range(2, rank), 1, 0)
-    if layout.target is LITE and rank == 4:
-        order = (1, 2, 3, 0) if is_depthwise else (0, 2, 3, 1)
-    window = _window(layout, x, attrs) | {"depthwise": group * is_depthwise}
-    layout.put(*_image(layout, x), layout.need(w, order), bias and layout.need(bias), **window)
-
-
-@follows("ConvTranspose")
-def conv_transpose(layout: Layout, x: Value, w: Value, bias: Value | None = None, **attrs: Any) -> None:
-    """Its fourth input is the shape of its result."""
-    window, op = Window.of(attrs), layout.op
-    extra = window.span - window.strides - window.before - window.after + attrs.get("output_padding", 0)
-    space = op.Add(op.Mul(op.shape(layout.size(x, 2), layout.size(x, 3)), window.strides), extra)
-    kernel = layout.need(w, (1, 2, 3, 0) if layout.target is LITE else (2, 3, 1, 0))
-    shape = op.shape(layout.size(x, 0), space, layout.size(w, 1))
-    layout.put(*_image(layout, x), kernel, bias and layout.need(bias), shape, **_window(layout, x, attrs))
-
-
-@follows("Resize")
-def resize(
-    layout: Layout, x: Value, _: Value | None, scales: Value | None, sizes: Value | None = None, **attrs: Any
-) -> None:
-    op, fixed = layout.op, dims(layout.result)[2:]
-    if len(fixed) == 2 and all(isinstance(size, int) for size in fixed):
-        wanted = op.shape(*fixed)
-    elif sizes := optional_input(sizes):
-        wanted = op.shape(*_elements(layout, sizes)[2:])
+    amounts = layout.vector_entries(vector)
+    if len(dims(x)) == len(amounts):
+        tensor, perm = layout.stored(x)
     else:
-        factors = np.array(constant_value(scales), np.float64)[2:]
-        wanted = op.shape(*(_times(layout, x, axis, factor) for axis, factor in enumerate(factors, 2)))
-    layout.put(*_image(layout, x), wanted, mode=attrs.get("mode", "nearest"), **resize_flags(attrs) or {})
+        tensor = layout.materialize(x)
+        perm = identity_perm(len(amounts))
+    layout.emit(perm, tensor, layout.op.shape(*(amounts[axis] for axis in perm)))
 
 
-def _times(layout: Layout, x: Value, axis: int, factor: float) -> Any:
-    size = dims(x)[axis]
-    return round(size * factor) if isinstance(size, int) else layout.op.Mul(layout.size(x, axis), int(factor))
+@layout_rule("MatMul")
+def matmul(layout: Layout, a: Value, b: Value) -> None:
+    weights = constant_value(b)
+    if weights is not None and weights.ndim == 2:
+        # A linear layer needs its features last, and its other axes may be in any order.
+        perm = _with_axis_last(layout.stored(a).perm, -1)
+        feature_order = a.meta.get(layout_reshape.FEATURE_ORDER)
+        matrix = b if feature_order is None else weights[feature_order]
+        layout.emit(perm, layout.materialize(a, perm), matrix)
+        return
+    left, is_left_transposed = _matmul_operand(layout, a)
+    right, is_right_transposed = _matmul_operand(layout, b)
+    layout.emit(None, left, right, adj_x=int(is_left_transposed), adj_y=int(is_right_transposed))
+
+
+def _matmul_operand(layout: Layout, x: Value) -> tuple[Value, bool]:
+    """Returns the operand and whether its last two axes are swapped, which TensorFlow's product can undo itself.
+
+    They are swapped if that moves less data, or, in a tie, if that keeps the innermost stored axis innermost.
+    """
+    rank = layout.op.rank(x)
+    innermost = layout.stored(x).perm[-1]
+    swapped = (*range(rank - 2), rank - 1, rank - 2)
+    perm = min((identity_perm(rank), swapped), key=lambda each: (layout.cost(x, each), each[-1] != innermost))
+    return layout.materialize(x, perm), perm == swapped

@@ -1,9 +1,14 @@
-"""Writes a graph of TFLite's operators as a .tflite file, with LiteRT's own schema."""
+"""Writes a translated graph as a .tflite file, with LiteRT's own schema.
+
+TensorFlow's converter is not used, so writing needs no TensorFlow, and an error of the runtime can be traced to our
+node. A node's built-in operator and its options follow from their names: `DepthwiseConv2D` with `stride_w` becomes
+`DEPTHWISE_CONV_2D` with `DepthwiseConv2DOptions.strideW`. The tables below have the exceptions.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,182 +21,280 @@ from torchferry.core.interface import METADATA_KEY
 from torchferry.graph import operators
 from torchferry.graph.builder import Value, constant, constant_value, shape_of
 
-#: Built-ins whose name does not follow from that of the node.
-_BUILTINS = {
+#: Built-in operators whose name does not follow from that of the node.
+_BUILTIN_NAMES = {
     "BatchMatMulV2": "BATCH_MATMUL", "ConcatV2": "CONCATENATION", "GatherV2": "GATHER", "PadV2": "PADV2",
     "Max": "REDUCE_MAX", "Min": "REDUCE_MIN", "Prod": "REDUCE_PROD", "RealDiv": "DIV", "Sigmoid": "LOGISTIC",
     "TopKV2": "TOPK_V2", "Relu6": "RELU6", "Atan2": "ATAN2",
 }  # fmt: skip
 
 #: Tables of options whose name does not follow from that of the node.
-_OPTIONS = {
+_OPTIONS_NAMES = {
     **dict.fromkeys(["Max", "Min", "Prod", "Sum", "Mean"], "Reducer"),
     **dict.fromkeys(["MaxPool2D", "AveragePool2D"], "Pool2D"),
     "BatchMatMulV2": "BatchMatMul", "ConcatV2": "Concatenation", "GatherV2": "Gather", "RealDiv": "Div",
 }  # fmt: skip
 
-
+#: The versions that operators are given on int8 inputs. For any other operator it is 2.
 _INT8_VERSIONS = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 12, "RESHAPE": 1}
 
+#: A key in the `meta` of a quantized value: its scales, its zero points, and the axis that they run along.
+_QUANTIZATION = "scale"
 
-class _Aligned(schema.BufferT):
-    """Kernels read weights where they lie in the file, so the schema wants them at multiples of 16."""
+#: By the schema's convention, buffer 0 is empty, and serves every tensor that is not a constant.
+_EMPTY_BUFFER = 0
+#: The tensor index of an optional input that is left out.
+_ABSENT_TENSOR = -1
+#: The old field for an operator's code is one signed byte. This value tells a runtime to read the new field.
+_LARGEST_DEPRECATED_CODE = 127
+#: Room in the builder for all but the weights. With too little, it grows by copying itself.
+_STRUCTURE_BYTES = 2**20
+
+
+class _AlignedBuffer(schema.BufferT):
+    """Kernels read weights where they lie in the file, so the schema wants them at multiples of 16 bytes."""
 
     def Pack(self, builder: flatbuffers.Builder) -> int:
         builder.Prep(16, self.data.nbytes)
         return int(super().Pack(builder))
 
 
-def _version(name: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> int:
-    """An older runtime must reject a node whose option or form it does not know, and not run it without."""
-    if name == "DEQUANTIZE":
-        return 3 if inputs[0].dtype == ir.DataType.FLOAT16 else 2
-    if "scale" in inputs[0].meta:
-        is_grouped = name == "CONV_2D" and inputs[0].shape[3] != inputs[1].shape[3]
-        return 6 if is_grouped else _INT8_VERSIONS.get(name, 2)
-    if name == "DEPTHWISE_CONV_2D":
-        return 1 + (max(attrs["dilation_w_factor"], attrs["dilation_h_factor"]) > 1)
-    if name == "CONV_2D":
-        return 1 if inputs[0].shape[3] == inputs[1].shape[3] else 6
-    if name == "FULLY_CONNECTED":
-        return 6 if not any(inputs[2:]) else 5 if attrs["keep_num_dims"] else 1
-    has_more = attrs.get("half_pixel_centers") or (name == "TRANSPOSE_CONV" and len(inputs) > 3)
-    return 3 if has_more else 2 if name == "BROADCAST_TO" else 1
-
-
 class File:
+    """A .tflite file in memory, which the backend builds from a graph and then saves.
+
+    It holds what the subgraphs share: the buffers of the constants, and the table of operator codes.
+    """
+
     def __init__(self, graph: ir.Graph, example: Mapping[str, int]) -> None:
-        """Until it is resized, a dynamic axis has its size in the `example`."""
+        """`example` has a size for each named dynamic axis, which that axis has until the user resizes an input."""
+        self.example = example
         self.model = schema.ModelT(version=3, description="torchferry", buffers=[schema.BufferT()], subgraphs=[])
-        self.example, self._codes, self._buffers = example, dict[tuple[int, int], int](), dict[Value, int]()
+        self._code_indices: dict[tuple[int, int], int] = {}
+        self._buffer_indices: dict[Value, int] = {}
         self.main = _Subgraph(self, graph.inputs, graph, graph.outputs)
-        self.model.operatorCodes = [
-            schema.OperatorCodeT(deprecatedBuiltinCode=min(code, 127), builtinCode=code, version=version)
-            for code, version in self._codes
-        ]
-        ends = zip((graph.inputs, graph.outputs), (self.main.table.inputs, self.main.table.outputs))
-        inputs, outputs = ([schema.TensorMapT(x.name, index) for x, index in zip(*end)] for end in ends)
+        self.model.operatorCodes = [_operator_code(code, version) for code, version in self._code_indices]
+        inputs = _tensor_maps(graph.inputs, self.main.table.inputs)
+        outputs = _tensor_maps(graph.outputs, self.main.table.outputs)
         self.model.signatureDefs = [schema.SignatureDefT(inputs, outputs, "serving_default")]
 
-    def code(self, name: str, version: int) -> int:
-        return self._codes.setdefault((getattr(schema.BuiltinOperator, name), version), len(self._codes))
+    def code_index(self, builtin: str, version: int) -> int:
+        """Returns the index of an operator in the table of operator codes, and adds it if it is new."""
+        code = getattr(schema.BuiltinOperator, builtin)
+        return self._code_indices.setdefault((code, version), len(self._code_indices))
 
-    def buffer(self, value: Value) -> int:
-        if (array := constant_value(value)) is not None and value not in self._buffers:
-            self._buffers[value] = len(self.model.buffers)
-            self.model.buffers.append(_Aligned(data=np.ascontiguousarray(array).reshape(-1).view(np.uint8)))
-        return self._buffers.get(value, 0)
+    def buffer_index(self, value: Value) -> int:
+        """Returns the index of the buffer with a value's elements, and adds it if it is new."""
+        array = constant_value(value)
+        if array is None:
+            return _EMPTY_BUFFER
+        if value not in self._buffer_indices:
+            self._buffer_indices[value] = len(self.model.buffers)
+            self.model.buffers.append(_AlignedBuffer(data=np.ascontiguousarray(array).reshape(-1).view(np.uint8)))
+        return self._buffer_indices[value]
 
     def save(self, path: Path, metadata: str) -> None:
-        stored = self.buffer(constant(np.frombuffer(metadata.encode(), np.uint8)))
-        self.model.metadata = [schema.MetadataT(METADATA_KEY, stored)]
-        weights = sum(buffer.data.nbytes for buffer in self.model.buffers[1:])
-        builder = flatbuffers.Builder(weights + 2**20)
+        metadata_buffer = self.buffer_index(constant(np.frombuffer(metadata.encode(), np.uint8)))
+        self.model.metadata = [schema.MetadataT(METADATA_KEY, metadata_buffer)]
+        weight_bytes = sum(buffer.data.nbytes for buffer in self.model.buffers[1:])
+        builder = flatbuffers.Builder(weight_bytes + _STRUCTURE_BYTES)
         builder.Finish(self.model.Pack(builder), b"TFL3")
         path.write_bytes(memoryview(builder.Bytes)[builder.Head() :])
 
 
+def _operator_code(code: int, version: int) -> schema.OperatorCodeT:
+    deprecated_code = min(code, _LARGEST_DEPRECATED_CODE)
+    return schema.OperatorCodeT(deprecatedBuiltinCode=deprecated_code, builtinCode=code, version=version)
+
+
+def _tensor_maps(values: Sequence[Value], indices: Sequence[int]) -> list[schema.TensorMapT]:
+    return [schema.TensorMapT(value.name, index) for value, index in zip(values, indices)]
+
+
 class _Subgraph:
-    def __init__(self, file: File, inputs: Sequence[Value], nodes: Any, outputs: Sequence[Value]) -> None:
-        self.file, self.index, self._tensors = file, len(file.model.subgraphs), dict[Value, int]()
+    """The main graph of a `File`, a branch, or the condition or body of a loop. It adds itself to the file."""
+
+    def __init__(self, file: File, inputs: Sequence[Value], nodes: Iterable[ir.Node], outputs: Sequence[Value]) -> None:
+        self.file = file
+        self.index = len(file.model.subgraphs)
         self.table = schema.SubGraphT(tensors=[], operators=[], name=f"graph_{self.index}" if self.index else "main")
         file.model.subgraphs.append(self.table)
         #: The node of each operator, by the number that LiteRT's errors give it.
         self.nodes: list[ir.Node] = []
-        self.table.inputs, self._results = [self.tensor(x) for x in inputs], set[int]()
+        self._tensor_indices: dict[Value, int] = {}
+        #: The tensors that already stand for the result of an Identity.
+        self._renamed_tensors: set[int] = set()
+
+        self.table.inputs = [self._tensor_index(x) for x in inputs]
         for node in nodes:
-            self._write(node)
-        self.table.outputs = [self.tensor(x) for x in outputs]
+            self._add_node(node)
+        self.table.outputs = [self._tensor_index(x) for x in outputs]
 
-    def tensor(self, value: Value | None) -> int:
-        if value is not None and value not in self._tensors:
-            assert value.dtype is not None
-            sizes, dtype = shape_of(value) or [], getattr(schema.TensorType, value.dtype.numpy().name.upper())
-            shape = [size if isinstance(size, int) else self.file.example.get(str(size), 1) for size in sizes]
-            tensor = schema.TensorT(shape, dtype, self.file.buffer(value), value.name, hasRank=value.shape is not None)
-            if "scale" in value.meta:
-                steps, zeros, axis = value.meta["scale"]
-                tensor.quantization = schema.QuantizationParametersT(
-                    scale=np.ravel(steps).tolist(), zeroPoint=np.ravel(zeros).tolist(), quantizedDimension=axis
-                )
-            if shape != sizes:
-                tensor.shapeSignature = [size if isinstance(size, int) else -1 for size in sizes]
-            self._tensors[value] = len(self.table.tensors)
-            self.table.tensors.append(tensor)
-        return -1 if value is None else self._tensors[value]
+    def _tensor_index(self, value: Value | None) -> int:
+        """Returns the index of a value's tensor, and adds it if it is new."""
+        if value is None:
+            return _ABSENT_TENSOR
+        if value not in self._tensor_indices:
+            self._tensor_indices[value] = len(self.table.tensors)
+            self.table.tensors.append(self._new_tensor(value))
+        return self._tensor_indices[value]
 
-    def _write(self, node: ir.Node) -> None:
-        op_type, inputs, attrs = node.op_type, list(node.inputs), operators.attribute_values(node)
-        outputs = list(node.outputs)
-        match op_type:
+    def _new_tensor(self, value: Value) -> schema.TensorT:
+        assert value.dtype is not None
+        dtype = getattr(schema.TensorType, value.dtype.numpy().name.upper())
+        sizes = shape_of(value) or []
+        initial_shape = [size if isinstance(size, int) else self.file.example.get(str(size), 1) for size in sizes]
+        buffer = self.file.buffer_index(value)
+        tensor = schema.TensorT(initial_shape, dtype, buffer, value.name, hasRank=value.shape is not None)
+        if initial_shape != sizes:
+            tensor.shapeSignature = [size if isinstance(size, int) else -1 for size in sizes]
+        if _QUANTIZATION in value.meta:
+            scales, zero_points, axis = value.meta[_QUANTIZATION]
+            tensor.quantization = schema.QuantizationParametersT(
+                scale=np.ravel(scales).tolist(), zeroPoint=np.ravel(zero_points).tolist(), quantizedDimension=axis
+            )
+        return tensor
+
+    def _add_node(self, node: ir.Node) -> None:
+        match node.op_type:
             case "Identity":
-                return self._copy(node)
-            case "ConcatV2" | "GatherV2":
-                attrs["axis"] = int(constant_value(inputs.pop()))  # type: ignore[arg-type]
-            case "Split":
-                attrs = {"num_splits": len(outputs)}
-            case "Shape" | "ArgMax" | "ArgMin":
-                attrs = (
-                    {"out_type": schema.TensorType.INT32}
-                    if op_type == "Shape"
-                    else {"output_type": schema.TensorType.INT64}
-                )
-            case "MirrorPad":
-                attrs = {"mode": schema.MirrorPadMode.REFLECT}
-            case "FullyConnected":
-                inputs = [*inputs, None][:3]
+                self._add_identity(node)
             case "If":
-                inputs += (read := _outer_values(node))
-                attrs = {
-                    f"{side}_subgraph_index": _Subgraph(self.file, read, branch, branch.outputs).index
-                    for side in ("then", "else")
-                    for branch in [attrs[f"{side}_branch"]]
-                }
-            case "While":  # what the body reads from outside goes round with the rest
-                body, read = attrs["body"], _outer_values(node)
-                inputs, outputs = (
-                    inputs + read,
-                    outputs + [Value(name=x.name, type=x.type, shape=x.shape) for x in read],
-                )
-                attrs = {
-                    "cond_subgraph_index": _Subgraph(self.file, [*body.inputs, *read], [], body.inputs[:1]).index,
-                    "body_subgraph_index": _Subgraph(
-                        self.file, [*body.inputs, *read], body, [*body.outputs, *read]
-                    ).index,
-                }
-        self._operator(node, op_type, inputs, outputs, attrs)
+                self._add_if(node)
+            case "While":
+                self._add_while(node)
+            case _:
+                inputs, options = _inputs_and_options(node)
+                self._add_operator(node, node.op_type, inputs, node.outputs, options)
 
-    def _copy(self, node: ir.Node) -> None:
-        """An output is the result of an operator, and of its own."""
-        (x,), (y,) = node.inputs, node.outputs
+    def _add_identity(self, node: ir.Node) -> None:
+        """Each output of a subgraph must be a tensor of its own that an operator there computes.
+
+        If the Identity's input is such a tensor, it is renamed. Otherwise a Reshape to the same shape copies it.
+        """
+        x = node.inputs[0]
+        y = node.outputs[0]
         assert x is not None
-        source = x.producer()
-        if source is not None and source.graph is node.graph and self.tensor(x) not in self._results:
-            self._tensors[y], self.table.tensors[self.tensor(x)].name = self.tensor(x), y.name
-            return self._results.add(self.tensor(x))
-        shape = Value(
-            name=f"{y.name}_shape", type=ir.TensorType(ir.DataType.INT32), shape=ir.Shape([len(x.shape or ())])
-        )
-        self._operator(node, "Shape", [x], [shape], {"out_type": schema.TensorType.INT32})
-        self._operator(node, "Reshape", [x, shape], [y], {})
+        producer = x.producer()
+        is_computed_here = producer is not None and producer.graph is node.graph
+        index = self._tensor_index(x)
+        if is_computed_here and index not in self._renamed_tensors:
+            self._tensor_indices[y] = index
+            self.table.tensors[index].name = y.name
+            self._renamed_tensors.add(index)
+            return
+        rank = len(x.shape or ())
+        shape = Value(name=f"{y.name}_shape", type=ir.TensorType(ir.DataType.INT32), shape=ir.Shape([rank]))
+        self._add_operator(node, "Shape", [x], [shape], {"out_type": schema.TensorType.INT32})
+        self._add_operator(node, "Reshape", [x, shape], [y], {})
 
-    def _operator(
-        self, node: ir.Node, op_type: str, inputs: Sequence[Any], outputs: Sequence[Value], attrs: dict[str, Any]
+    def _add_if(self, node: ir.Node) -> None:
+        """A subgraph cannot see the values around it, so both branches get those that either reads as inputs."""
+        captured = _captured_values(node)
+        options = {}
+        for side in ("then", "else"):
+            branch = node.attributes[f"{side}_branch"].as_graph()
+            options[f"{side}_subgraph_index"] = _Subgraph(self.file, captured, branch, branch.outputs).index
+        self._add_operator(node, "If", [*node.inputs, *captured], node.outputs, options)
+
+    def _add_while(self, node: ir.Node) -> None:
+        """The values that the body reads from outside are carried through the loop unchanged."""
+        body = node.attributes["body"].as_graph()
+        captured = _captured_values(node)
+        carried = [*body.inputs, *captured]
+        # The first carried value is the condition, so that subgraph only has to return it.
+        condition_graph = _Subgraph(self.file, carried, nodes=[], outputs=carried[:1])
+        body_graph = _Subgraph(self.file, carried, nodes=body, outputs=[*body.outputs, *captured])
+        unused_outputs = [Value(name=x.name, type=x.type, shape=x.shape) for x in captured]
+        options = {"cond_subgraph_index": condition_graph.index, "body_subgraph_index": body_graph.index}
+        self._add_operator(node, "While", [*node.inputs, *captured], [*node.outputs, *unused_outputs], options)
+
+    def _add_operator(
+        self,
+        node: ir.Node,
+        op_type: str,
+        inputs: Sequence[Value | None],
+        outputs: Sequence[Value],
+        options: Mapping[str, Any],
     ) -> None:
-        name = _BUILTINS.get(op_type) or re.sub(r"(?<=[a-z])(?=[A-Z\d])", "_", op_type).upper()
-        code = self.file.code(name, _version(name, inputs, attrs))
-        operator = schema.OperatorT(code, [self.tensor(x) for x in inputs], [self.tensor(x) for x in outputs])
-        if hasattr(schema.BuiltinOptions, kind := f"{_OPTIONS.get(op_type, op_type)}Options") and op_type != "Cast":
-            fields = {re.sub("_(.)", lambda match: match[1].upper(), key): value for key, value in attrs.items()}
-            operator.builtinOptionsType = getattr(schema.BuiltinOptions, kind)
-            operator.builtinOptions = getattr(schema, f"{kind}T")(**fields)
+        builtin = _BUILTIN_NAMES.get(op_type) or _upper_snake_case(op_type)
+        operator = schema.OperatorT(
+            self.file.code_index(builtin, _operator_version(builtin, inputs, options)),
+            [self._tensor_index(x) for x in inputs],
+            [self._tensor_index(x) for x in outputs],
+        )
+        options_name = _OPTIONS_NAMES.get(op_type, op_type) + "Options"
+        # Without options, a Cast takes its types from its tensors.
+        if hasattr(schema.BuiltinOptions, options_name) and op_type != "Cast":
+            fields = {_camel_case(name): value for name, value in options.items()}
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, options_name)
+            operator.builtinOptions = getattr(schema, f"{options_name}T")(**fields)
         self.table.operators.append(operator)
         self.nodes.append(node)
 
 
-def _outer_values(node: ir.Node) -> list[Value]:
-    """What the graphs inside a node read from outside it, but for constants."""
+def _upper_snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z\d])", "_", name).upper()
+
+
+def _camel_case(name: str) -> str:
+    return re.sub("_(.)", lambda match: match[1].upper(), name)
+
+
+def _inputs_and_options(node: ir.Node) -> tuple[list[Value | None], dict[str, Any]]:
+    """Returns a node's inputs and attributes as TFLite takes them, which for a few is not as TensorFlow does."""
+    inputs = list(node.inputs)
+    options = operators.attribute_values(node)
+    match node.op_type:
+        case "ConcatV2" | "GatherV2":
+            axis = constant_value(inputs.pop())
+            assert axis is not None
+            options["axis"] = int(axis)
+        case "Split":
+            options = {"num_splits": len(node.outputs)}
+        case "Shape":
+            options = {"out_type": schema.TensorType.INT32}
+        case "ArgMax" | "ArgMin":
+            options = {"output_type": schema.TensorType.INT64}
+        case "MirrorPad":
+            options = {"mode": schema.MirrorPadMode.REFLECT}
+        case "FullyConnected" if len(inputs) == 2:
+            inputs.append(None)  # the bias
+    return inputs, options
+
+
+def _operator_version(builtin: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> int:
+    """Returns the version of the operator that brought the options and types that this node uses.
+
+    A runtime that is too old then rejects the node. With a lower version, it would run it and ignore the option.
+    """
+    if builtin == "DEQUANTIZE":
+        return 3 if inputs[0].dtype == ir.DataType.FLOAT16 else 2
+    if builtin == "CONV_2D":
+        is_grouped = inputs[0].shape[3] != inputs[1].shape[3]
+        if is_grouped:
+            return 6
+    if _QUANTIZATION in inputs[0].meta:
+        return _INT8_VERSIONS.get(builtin, 2)
+    match builtin:
+        case "DEPTHWISE_CONV_2D" if options["dilation_w_factor"] > 1 or options["dilation_h_factor"] > 1:
+            return 2
+        case "FULLY_CONNECTED" if not any(inputs[2:]):  # without a bias
+            return 6
+        case "FULLY_CONNECTED" if options["keep_num_dims"]:
+            return 5
+        case "TRANSPOSE_CONV" if len(inputs) > 3:  # with a bias
+            return 3
+        case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR" if options.get("half_pixel_centers"):
+            return 3
+        case "BROADCAST_TO":
+            return 2
+    return 1
+
+
+def _captured_values(node: ir.Node) -> list[Value]:
+    """Returns the values that a node's subgraphs read from outside it, other than constants."""
     graphs = [value for value in operators.attribute_values(node).values() if isinstance(value, ir.Graph)]
-    inside = {each for graph in graphs for each in (graph, *graph.subgraphs())}
-    read = (x for graph in graphs for inner in graph.all_nodes() for x in inner.inputs)
-    return list(dict.fromkeys(x for x in read if x and x.const_value is None and x.graph not in inside))
+    inner_graphs = {inner for graph in graphs for inner in (graph, *graph.subgraphs())}
+    read = [x for graph in graphs for inner in graph.all_nodes() for x in inner.inputs if x is not None]
+    captured = [x for x in read if x.const_value is None and x.graph not in inner_graphs]
+    return list(dict.fromkeys(captured))

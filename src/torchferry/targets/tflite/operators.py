@@ -1,4 +1,7 @@
-"""Where TFLite's operators differ from TensorFlow's, and what it fuses."""
+"""The translation rules in which TFLite differs from TensorFlow, and the fusion of biases and activations.
+
+Attributes have the names and values of the options in TFLite's schema, in snake case.
+"""
 
 from __future__ import annotations
 
@@ -10,89 +13,153 @@ import onnx_ir as ir
 
 from torchferry.graph import editing
 from torchferry.graph.builder import Value, constant, constant_value
-from torchferry.targets.tensorflow import operators
+from torchferry.targets.tensorflow import index_operators, operators
 from torchferry.targets.tensorflow.layout import dims
-from torchferry.targets.translation import Rules, T, Writer
+from torchferry.targets.translation import EngineBuilder, Rules, T
 
 rules = Rules(operators.rules)
 rules.rename(HardSwish="HardSwish", PRelu="Prelu")
-rules("Gelu")(lambda tf, x, approximate="none": tf.Gelu(x, approximate=int(approximate == "tanh")))
-rules("Softmax")(lambda tf, x: tf.Softmax(x, beta=1.0))
-rules("Atan")(
-    lambda tf, x: tf.Atan2(
-        x,
-        tf.Fill(
-            tf.Shape(x, dtype=T.INT32, shape=[len(dims(x))]), np.ones((), np.float32), dtype=T.FLOAT, shape=x.shape
-        ),
-    )
-)
 
+# Values of the schema's enums Padding and ActivationFunctionType.
+_PADDINGS = {"SAME": 0, "VALID": 1}
 _ACTIVATIONS = {"Relu": 1, "Relu6": 3}
-_FUSING = ("Add", "Sub", "Mul", "Conv2D", "DepthwiseConv2D", "FullyConnected")
+
+#: The operators that an activation is fused into, and the option that holds it.
+_FUSING_LAYERS = ("Add", "Sub", "Mul", "Conv2D", "DepthwiseConv2D", "FullyConnected")
+_FUSED_ACTIVATION = "fused_activation_function"
 
 
-def _window(padding: str, strides: Sequence[int], dilations: Sequence[int] = ()) -> dict[str, int]:
-    options = {"padding": int(padding == "VALID")}
-    for name, numbers in ("stride_{}", strides), ("dilation_{}_factor", dilations):
-        options |= {name.format(axis): number for axis, number in zip("whd", numbers[::-1])}
+@rules("Gelu")
+def gelu(tf: EngineBuilder, x: Value, *, approximate: str = "none") -> Value:
+    return tf.Gelu(x, approximate=int(approximate == "tanh"))
+
+
+@rules("Softmax")
+def softmax(tf: EngineBuilder, x: Value) -> Value:
+    return tf.Softmax(x, beta=1.0)
+
+
+@rules("Atan")
+def atan(tf: EngineBuilder, x: Value) -> Value:
+    """TFLite has only Atan2, which does not broadcast."""
+    shape = tf.Shape(x, dtype=T.INT32, shape=[len(dims(x))])
+    ones = tf.Fill(shape, np.ones((), np.float32), dtype=T.FLOAT, shape=x.shape)
+    return tf.Atan2(x, ones)
+
+
+def _window_options(padding: str, strides: Sequence[int], dilations: Sequence[int] = ()) -> dict[str, Any]:
+    """The schema has an option for each spatial axis. From the last, they are width, height and depth."""
+    options = {"padding": _PADDINGS[padding]}
+    for axis, stride in zip("whd", reversed(strides)):
+        options[f"stride_{axis}"] = stride
+    for axis, dilation in zip("whd", reversed(dilations)):
+        options[f"dilation_{axis}_factor"] = dilation
     return options
 
 
 @rules("MaxPool", "AveragePool")
-def pool(tf: Writer, x: Value, *, kernel: Sequence[int], strides: Sequence[int], padding: str, **_: Any) -> Value:
-    return tf.call(f"{tf.op_type}2D", x, filter_height=kernel[0], filter_width=kernel[1], **_window(padding, strides))
+def pool(
+    tf: EngineBuilder, x: Value, *, kernel: Sequence[int], strides: Sequence[int], padding: str, **_: Any
+) -> Value:
+    options = _window_options(padding, strides)
+    return tf.call(f"{tf.op_type}2D", x, filter_height=kernel[0], filter_width=kernel[1], **options)
 
 
 @rules("Conv")
 def conv(
-    tf: Writer, x: Value, w: Value, bias: Value | None = None, *, depthwise: int, kernel: Sequence[int], **window: Any
+    tf: EngineBuilder,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    depthwise: int,
+    kernel: Sequence[int],
+    **window: Any,
 ) -> Value:
-    filters = dims(w)[-1 if depthwise or len(kernel) == 3 else 0]
-    bias = bias or constant(np.zeros(filters, np.float32))
+    has_filters_last = depthwise or len(kernel) == 3
+    filters = dims(w)[-1] if has_filters_last else dims(w)[0]
+    if bias is None:
+        bias = constant(np.zeros(filters, np.float32))
+    options = _window_options(**window)
     if depthwise:
-        return tf.DepthwiseConv2D(x, w, bias, depth_multiplier=filters // depthwise, **_window(**window))
-    return tf.call(f"Conv{len(kernel)}D", x, w, bias, **_window(**window))
+        return tf.DepthwiseConv2D(x, w, bias, depth_multiplier=filters // depthwise, **options)
+    return tf.call(f"Conv{len(kernel)}D", x, w, bias, **options)
 
 
 @rules("ConvTranspose")
 def conv_transpose(
-    tf: Writer, x: Value, w: Value, bias: Value | None, shape: Value, *, strides: Sequence[int], padding: str, **_: Any
+    tf: EngineBuilder,
+    x: Value,
+    w: Value,
+    bias: Value | None,
+    output_shape: Value,
+    *,
+    strides: Sequence[int],
+    padding: str,
+    **_: Any,
 ) -> Value:
-    inputs = [tf.cast(shape, T.INT32), w, x, *filter(None, [bias])]
-    return tf.TransposeConv(*inputs, dtype=x.dtype, **_window(padding, strides))
+    inputs = [tf.cast(output_shape, T.INT32), w, x]
+    if bias is not None:
+        inputs.append(bias)
+    return tf.TransposeConv(*inputs, dtype=x.dtype, **_window_options(padding, strides))
 
 
 @rules("MatMul")
-def matmul(tf: Writer, a: Value, b: Value, **flags: int) -> Value:
-    if (weights := constant_value(b)) is not None and weights.ndim == 2 and not flags:
+def matmul(tf: EngineBuilder, a: Value, b: Value, **transposed: int) -> Value:
+    weights = constant_value(b)
+    if weights is not None and weights.ndim == 2 and not transposed:
         return tf.FullyConnected(a, weights.T, None, keep_num_dims=int(len(dims(a)) > 2))
-    return tf.BatchMatMulV2(a, b, **flags)
+    return tf.BatchMatMulV2(a, b, **transposed)
 
 
 @rules("NonMaxSuppression")
-def suppression(tf: Writer, *inputs: Value | None, **_: Any) -> Value:
-    """TFLite also drops a box whose overlap equals the threshold."""
-    boxes, scores, most, overlap, *lowest = [*inputs, None, None][: max(len(inputs), 4)]
-    if (fixed := constant_value(overlap)) is not None:
-        overlap = constant(np.nextafter(fixed, np.float32(2)))
-    return operators.suppression(tf, boxes, scores, most, overlap, *lowest)
+def non_max_suppression(
+    tf: EngineBuilder,
+    boxes: Value,
+    scores: Value,
+    max_boxes: Value | None = None,
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
+    **_: Any,
+) -> Value:
+    """TFLite also drops a box whose overlap equals the threshold, so a constant threshold is raised by one ULP."""
+    threshold = constant_value(iou_threshold)
+    if threshold is not None:
+        iou_threshold = constant(np.nextafter(threshold, np.float32(2)))
+    return index_operators.non_max_suppression(tf, boxes, scores, max_boxes, iou_threshold, score_threshold)
 
 
 def fuse(model: ir.Model) -> None:
-    """A linear layer takes in its bias, and layers take in the activation that alone reads them."""
+    """In a translated model, fuses each bias into its linear layer, and each Relu or Relu6 into the layer before it."""
     for node in list(model.graph.all_nodes()):
-        x = node.inputs[0] if node.inputs else None
-        layer = x.producer() if x else None
-        if x is None or layer is None or len(x.uses()) > 1 or layer.graph is not node.graph:
-            continue
-        if x.dtype != T.FLOAT or layer.op_type not in _FUSING or "fused_activation_function" in layer.attributes:
+        layer = _fusing_layer_before(node)
+        if layer is None:
             continue
         if node.op_type in _ACTIVATIONS:
-            layer.attributes.add(ir.AttrInt64("fused_activation_function", _ACTIVATIONS[node.op_type]))
-            editing.replace(node, [x])
-        elif (node.op_type, layer.op_type) == ("Add", "FullyConnected") and not any(layer.inputs[2:]):
-            bias = constant_value(node.inputs[1])
-            if bias is not None and list(bias.shape) == dims(x)[-1:]:
-                layer.resize_inputs(3)
-                layer.replace_input_with(2, node.inputs[1])
-                editing.replace(node, [x])
+            layer.attributes.add(ir.AttrInt64(_FUSED_ACTIVATION, _ACTIVATIONS[node.op_type]))
+            editing.replace(node, layer.outputs)
+        elif _adds_bias_to_linear_layer(node, layer):
+            layer.resize_inputs(3)
+            layer.replace_input_with(2, node.inputs[1])
+            editing.replace(node, layer.outputs)
+
+
+def _fusing_layer_before(node: ir.Node) -> ir.Node | None:
+    """Returns the producer of the node's first input, if only this node reads it and it can still fuse something."""
+    x = node.inputs[0] if node.inputs else None
+    if x is None or x.dtype != T.FLOAT or len(x.uses()) > 1:
+        return None
+    layer = x.producer()
+    if layer is None or layer.graph is not node.graph:
+        return None
+    if layer.op_type not in _FUSING_LAYERS or _FUSED_ACTIVATION in layer.attributes:
+        return None
+    return layer
+
+
+def _adds_bias_to_linear_layer(node: ir.Node, layer: ir.Node) -> bool:
+    if node.op_type != "Add" or layer.op_type != "FullyConnected":
+        return False
+    has_bias_already = any(layer.inputs[2:])
+    bias = constant_value(node.inputs[1])
+    return not has_bias_already and bias is not None and list(bias.shape) == dims(layer.outputs[0])[-1:]

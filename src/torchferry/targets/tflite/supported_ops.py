@@ -1,0 +1,44 @@
+"""The operators, types and forms that LiteRT's built-in kernels run on a CPU."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from torchferry.lower import elementary
+from torchferry.lower import restrictions as shared
+from torchferry.lower.target import PendingNode, Restriction, kernels
+from torchferry.targets.int32 import fits_int32
+from torchferry.targets.tensorflow import restrictions
+from torchferry.targets.tensorflow.restrictions import ARITHMETIC_OPS, FLOAT_OPS, INTEGERS, MOVEMENT_OPS, SMALL_TYPES
+
+T = ir.DataType
+
+_KERNELS = restrictions.COMMON_KERNELS | kernels(
+    (MOVEMENT_OPS, {T.FLOAT, T.BOOL, *INTEGERS}),
+    (f"{ARITHMETIC_OPS} ScatterND", {T.FLOAT, *INTEGERS}),
+    (f"{FLOAT_OPS} Gelu HardSwish PRelu", {T.FLOAT}),
+    ("Cast", {T.FLOAT16, T.FLOAT, T.DOUBLE, T.UINT16, *INTEGERS, *SMALL_TYPES}),
+)
+
+
+def _needs_int64(node: PendingNode) -> bool:
+    """Whether the node computes on int64 values that are not known to fit int32."""
+    return node.x.dtype == T.INT64 and not all(fits_int32(x) for x in node.inputs if x is not None)
+
+
+LITE = restrictions.LiteTarget(
+    restrictions.OPSET,
+    "TFLite",
+    _KERNELS,
+    [
+        *restrictions.NORMALIZING_RESTRICTIONS,
+        *shared.highest_ranks(broadcast=5, slice_=5, pad=5, transpose=6),
+        restrictions.GROUPED_CONV_3D,
+        *restrictions.COMMON_RESTRICTIONS,
+        Restriction(["Div"], "it takes no int64", _needs_int64, elementary.long_division),
+        Restriction(["Abs", "Sign", "ArgMax", "ArgMin"], "it takes no int64", _needs_int64),
+        Restriction(["Split"], "it takes floats", lambda node: node.x.dtype != T.FLOAT),
+        Restriction(["PRelu"], "its slope is a constant", lambda node: node.varies(1) or node.rank > 4),
+        shared.ROUNDED_SIZE,
+    ],
+)

@@ -7,13 +7,13 @@ from typing import Any
 
 from torchferry.core.interface import METADATA_KEY, Port
 from torchferry.core.job_results import Node
-from torchferry.runtimes import runtime as runtimes
 from torchferry.targets.listing import Listing
+from torchferry.targets.tflite.runtime import LITERT
 
 
 def read(view: memoryview) -> Listing:
     """Lists the nodes of all subgraphs. The inputs and outputs are those of the first, which is the main graph."""
-    runtimes.LITERT.require()
+    LITERT.require()
     from ai_edge_litert import schema_py_generated as schema
 
     model = schema.Model.GetRootAs(view)

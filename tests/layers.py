@@ -1,4 +1,7 @@
-"""Layers in every form that some engine lacks, side by side in a few models, as starting a runtime takes seconds."""
+"""Three models that between them hold each form of layer that some target lacks.
+
+Each model computes rank8 unrelated outputs side by side, because starting a target's runtime takes seconds.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -8,8 +11,9 @@ from torchvision import ops
 
 
 def _convolutions(x, **layers):
-    signal, volume = x.flatten(2), x.unsqueeze(2).expand(-1, -1, 3, -1, -1)
-    return [layer({"1d": signal, "3d": volume}.get(name[-2:], x)) for name, layer in layers.items()]
+    """Applies each layer to the image, or to a signal or a volume made of it if its name ends in 1d or 3d."""
+    inputs_by_suffix = {"1d": x.flatten(2), "3d": x.unsqueeze(2).expand(-1, -1, 3, -1, -1)}
+    return [layer(inputs_by_suffix.get(name[-2:], x)) for name, layer in layers.items()]
 
 
 def convolutions():
@@ -46,7 +50,7 @@ def convolutions():
 
 
 def _movements(x, offsets, deform):
-    many = x.reshape(-1, 2, 2, *x.shape[2:], 1, 1, 1).expand(-1, -1, -1, -1, -1, 2, 3, 2)
+    rank8 = x.reshape(-1, 2, 2, *x.shape[2:], 1, 1, 1).expand(-1, -1, -1, -1, -1, 2, 3, 2)
     written = x.clone()
     written[:, 1::2, ::2] = x[:, :2, ::2].sin()
     return [
@@ -58,8 +62,8 @@ def _movements(x, offsets, deform):
         F.interpolate(x, (7, 5), mode="bilinear", align_corners=True),
         F.interpolate(x, (7, 5), mode="nearest-exact"),
         F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1).tanh(), align_corners=False),
-        F.pad(many.permute(7, 0, 5, 2, 1, 6, 3, 4)[..., 1:, :-1] * many[:1, :1, :, :1, :1, :1, :1, :1].sum(), (1, 0)),
-        many * many[:, :1, :, :1, :, :1, :, :1],
+        F.pad(rank8.permute(7, 0, 5, 2, 1, 6, 3, 4)[..., 1:, :-1] * rank8[:1, :1, :, :1, :1, :1, :1, :1].sum(), (1, 0)),
+        rank8 * rank8[:, :1, :, :1, :, :1, :, :1],
         written,
         x.flip(2).softmax(1),
         x.cumsum(3).amax(2),
@@ -90,11 +94,11 @@ def sequences():
     )
 
 
-_IMAGES = [(2, 4, 10, 12), (1, 4, 9, 15), (3, 4, 16, 8)]
-_SIDES = {"height": (8, 64), "width": (8, 64)}
-#: Each with its shapes, and the options for `convert`.
+_IMAGE_SHAPES = [(2, 4, 10, 12), (1, 4, 9, 15), (3, 4, 16, 8)]
+_IMAGE_RANGES = {"height": (8, 64), "width": (8, 64)}
+#: For each model: the function that builds it, input shapes (the first is the example's) and options for `convert`.
 MODELS = {
-    "convolutions": (convolutions, _IMAGES, {"dynamic": IMAGE, "ranges": _SIDES}),
-    "movements": (movements, _IMAGES, {"dynamic": IMAGE, "ranges": _SIDES}),
+    "convolutions": (convolutions, _IMAGE_SHAPES, {"dynamic": IMAGE, "ranges": _IMAGE_RANGES}),
+    "movements": (movements, _IMAGE_SHAPES, {"dynamic": IMAGE, "ranges": _IMAGE_RANGES}),
     "sequences": (sequences, [(2, 6, 8), (1, 3, 8), (3, 9, 8)], {"dynamic": ROWS}),
 }

@@ -1,6 +1,7 @@
-"""Prints docs/operators.md from the rules."""
+"""Prints docs/operators.md from the registered rules and each target's supported ops."""
 
 import collections
+import functools
 import textwrap
 
 import onnx
@@ -11,8 +12,9 @@ from torchferry.lower.target import OpsetTarget
 from torchferry.targets.caffe2 import supported_ops as caffe2
 from torchferry.targets.tensorflow import supported_ops as tensorflow
 from torchferry.targets.tensorrt import supported_ops as tensorrt
+from torchferry.targets.tflite import supported_ops as tflite
 
-HEAD = """# Operators
+PYTORCH_INTRO = """# Operators
 
 This page is written by `python tests/operator_table.py > docs/operators.md`, and a test keeps it so.
 
@@ -21,7 +23,7 @@ This page is written by `python tests/operator_table.py > docs/operators.md`, an
 These ATen operators have a translation of ours. Others go through onnxscript's `torch_lib`, or are decomposed by
 PyTorch into those that do.
 """
-MIDDLE = """
+TARGETS_INTRO = """
 ## To each target
 
 What becomes of each operator of the recorded graph. *own*: the target has it. *built*: it is put together from other
@@ -30,30 +32,57 @@ operators. *no*: it is refused. Some attributes and types are refused even so, w
 
 
 def page():
+    return "\n".join([PYTORCH_INTRO, *_aten_operator_list(), TARGETS_INTRO, *_target_table()])
+
+
+def _aten_operator_list():
+    """One bullet for each file of `capture/ops`, with the operators that it translates."""
     families = collections.defaultdict(set)
     for table in (ops.RULES, ops.DECOMPOSITIONS, ops.COMPLEX_RULES):
         for name, rule in table.items():
-            families[getattr(rule, "func", rule).__module__.rpartition(".")[2].replace("_", " ")].add(name)
-    lines = [HEAD]
+            families[_family_of(rule)].add(name)
+
+    bullets = []
     for family, names in sorted(families.items()):
         listed = ", ".join(f"`{name}`" for name in sorted(names))
-        lines.append(textwrap.fill(f"- **{family}**: {listed}", 120, subsequent_indent="  "))
-    targets = {f"opset {opset}": OpsetTarget(opset) for opset in (18, 11, 9)}
-    targets |= {"TensorFlow": tensorflow.TENSORFLOW, "TFLite": tensorflow.LITE, "Caffe2": caffe2.CPU}
-    targets |= {f"TensorRT {version}": tensorrt.engine(version) for version in ("7", "8.6")}
-    lines += [MIDDLE, f"| | {' | '.join(targets)} |", "|---" * (len(targets) + 1) + "|"]
-    for name in sorted(
-        DECOMPOSITIONS.keys() | LOWERINGS.keys() | {*tensorflow.TENSORFLOW.kernels, *caffe2.CPU.kernels}
-    ):
-        if onnx.defs.has(name) or name in DECOMPOSITIONS:
-            cells = [_cell(name, target) for target in targets.values()]
-            lines.append(f"| {name} | {' | '.join(cells)} |")
-    return "\n".join(lines)
+        bullets.append(textwrap.fill(f"- **{family}**: {listed}", 120, subsequent_indent="  "))
+    return bullets
 
 
-def _cell(name, target):
-    rules = [*DECOMPOSITIONS.get(name, []), *LOWERINGS.get(name, [])]
-    return "own" if target.has(name) else "built" if any(target.opset in opsets for opsets, _ in rules) else "no"
+def _family_of(rule):
+    """The name of the file that defines the rule, as words."""
+    function = rule.func if isinstance(rule, functools.partial) else rule
+    return function.__module__.rpartition(".")[2].replace("_", " ")
+
+
+def _target_table():
+    """The lines of a Markdown table, with a row for each operator and a column for each target."""
+    targets = {
+        "opset 18": OpsetTarget(18),
+        "opset 11": OpsetTarget(11),
+        "opset 9": OpsetTarget(9),
+        "TensorFlow": tensorflow.TENSORFLOW,
+        "TFLite": tflite.LITE,
+        "Caffe2": caffe2.CPU,
+        "TensorRT 7": tensorrt.engine("7"),
+        "TensorRT 8.6": tensorrt.engine("8.6"),
+    }
+    lines = [f"| | {' | '.join(targets)} |", "|---" * (len(targets) + 1) + "|"]
+    op_types = {*DECOMPOSITIONS, *LOWERINGS, *tensorflow.TENSORFLOW.kernels, *caffe2.CPU.kernels}
+    for op_type in sorted(op_types):
+        if onnx.defs.has(op_type) or op_type in DECOMPOSITIONS:
+            cells = [_support(op_type, target) for target in targets.values()]
+            lines.append(f"| {op_type} | {' | '.join(cells)} |")
+    return lines
+
+
+def _support(op_type, target):
+    if target.has(op_type):
+        return "own"
+    rules = [*DECOMPOSITIONS.get(op_type, []), *LOWERINGS.get(op_type, [])]
+    if any(target.opset in opsets for opsets, _ in rules):
+        return "built"
+    return "no"
 
 
 if __name__ == "__main__":

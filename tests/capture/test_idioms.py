@@ -1,4 +1,4 @@
-"""Old ways of writing models, and writes in place."""
+"""Legacy PyTorch idioms, in-place writes and wrapped layers are captured, or refused with a reason."""
 
 import copy
 import threading
@@ -26,7 +26,7 @@ def typed_constructor(x):
     return boxes + x.new(x.shape[0], 1, 1, 1).fill_(2)
 
 
-def through_views(x):
+def writes_through_views(x):
     y = x.clone()
     early = y[:, 1]
     y.permute(0, 2, 3, 1)[..., 1] += 3
@@ -39,7 +39,7 @@ def through_views(x):
     return y, early
 
 
-def into_a_constant(x):
+def writes_into_a_constant(x):
     canvas = torch.ones(3, 4)
     row = canvas[1]
     canvas[:, 0] = x.mean()
@@ -64,14 +64,14 @@ class Halved(torch.autograd.Function):
         return x.new_empty(x.size()).copy_(x).div_(2) + shift
 
 
-def hooked():
+def conv_with_hooks():
     layer = nn.Conv2d(4, 4, 1)
     layer.register_forward_pre_hook(lambda _, args: args[0].flip(2))
     layer.register_forward_hook(lambda _, __, output: output * 3)
     return layer
 
 
-def in_train_mode():
+def norms_in_train_mode():
     model = nn.Sequential(
         nn.BatchNorm2d(4), nn.Dropout(0.5, inplace=True), nn.InstanceNorm2d(4, track_running_stats=True)
     )
@@ -87,8 +87,8 @@ def scripted_part(x: torch.Tensor):
 
 FUNCTIONS = {
     "typed constructors": typed_constructor,
-    "views": through_views,
-    "constant": into_a_constant,
+    "views": writes_through_views,
+    "constant": writes_into_a_constant,
     "in-place shapes": reshaped_in_place,
     "numpy": through_numpy,
     "autograd.Function": lambda x: Halved.apply(x, 1),
@@ -96,24 +96,25 @@ FUNCTIONS = {
     "parameter": lambda x: nn.Parameter(x * 2) + 1,
 }
 LAYERS = {
-    "hooks": hooked,
+    "hooks": conv_with_hooks,
     "weight norm": lambda: nn.utils.weight_norm(nn.Conv2d(4, 2, 3)),
     "spectral norm": lambda: nn.utils.spectral_norm(nn.Conv2d(4, 2, 3)),
     "parametrisation": lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 2, 3)),
     "DataParallel": lambda: nn.DataParallel(nn.Conv2d(4, 2, 3)),
-    "train mode": in_train_mode,
+    "train mode": norms_in_train_mode,
     "script": lambda: Apply(torch.jit._script.script(scripted_part)),
 }
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_function(tmp_path, name):
+def test_a_tensor_idiom_matches_pytorch(tmp_path, name):
     convert_right(tmp_path, FUNCTIONS[name], SHAPES, IMAGE)
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_layer(tmp_path, name):
-    convert_right(tmp_path, Apply(lambda x, layer: layer(x), layer=LAYERS[name]()), SHAPES, IMAGE)
+def test_a_wrapped_or_stateful_layer_matches_pytorch(tmp_path, name):
+    model = Apply(lambda x, layer: layer(x), layer=LAYERS[name]())
+    convert_right(tmp_path, model, SHAPES, IMAGE)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
@@ -121,20 +122,24 @@ def test_code_for_a_gpu_runs_without_one(tmp_path):
     model = Apply(lambda x: x.cuda() + torch.cuda.FloatTensor([1]) + torch.ones(1, device="cuda:0"))
     result = torchferry.convert(model, torch.zeros(2), tmp_path / "m.onnx")
     assert any("no GPU" in repair for repair in result.repairs)
-    assert torchferry.load(result.files[0])(x=[1.0, 5.0])["output"].tolist() == [3, 7]
+    outputs = torchferry.load(result.files[0])(x=[1.0, 5.0])
+    assert outputs["output"].tolist() == [3, 7]
+
+    # The simulated GPU is gone after the conversion.
     with pytest.raises((RuntimeError, AssertionError)):
         torch.zeros(1).cuda()
 
 
-def test_a_model_that_answers_otherwise_when_told_of_the_export(tmp_path):
+def test_a_model_that_checks_for_an_export_keeps_its_eager_behaviour(tmp_path):
     convert_right(tmp_path, lambda x: x if torch.onnx.is_in_onnx_export() else x.softmax(1), [(2, 3), (1, 7)], ROWS)
 
 
-def test_a_model_that_sets_itself_up_from_its_first_input(tmp_path):
+def test_a_model_that_initializes_itself_does_so_from_the_example_and_is_restored(tmp_path):
     class ActNorm(nn.Module):
         def __init__(self):
             super().__init__()
-            self.shift, self.ready = nn.Parameter(torch.zeros(3)), False
+            self.shift = nn.Parameter(torch.zeros(3))
+            self.ready = False
 
         def forward(self, x):
             if not self.ready:
@@ -142,10 +147,15 @@ def test_a_model_that_sets_itself_up_from_its_first_input(tmp_path):
                 self.ready = True
             return x + self.shift
 
-    model, example, other = ActNorm(), torch.randn(4, 3), torch.randn(4, 3)
+    model = ActNorm()
+    example = torch.randn(4, 3)
     result = torchferry.convert(model, example, tmp_path / "m.onnx")
-    assert not model.ready and not model.shift.any()
-    np.testing.assert_allclose(torchferry.load(result.files[0])(x=other)["output"], other - example.mean(0), atol=1e-6)
+    assert not model.ready
+    assert not model.shift.any()
+
+    x = torch.randn(4, 3)
+    outputs = torchferry.load(result.files[0])(x=x)
+    np.testing.assert_allclose(outputs["output"], x - example.mean(0), atol=1e-6)
 
 
 def in_a_thread(x):
@@ -157,7 +167,7 @@ def in_a_thread(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "words"),
+    ("function", "message"),
     [
         (in_a_thread, "does not match"),
         (lambda x: torch.linalg.eigvals(x[:, :2]).real, "no translation"),
@@ -165,12 +175,12 @@ def in_a_thread(x):
         (lambda x: x + np.random.rand(), "different outputs"),
     ],
 )
-def test_what_cannot_be_recorded_is_refused(tmp_path, function, words):
-    with pytest.raises(torchferry.ConversionError, match=words):
+def test_what_cannot_be_traced_is_refused(tmp_path, function, message):
+    with pytest.raises(torchferry.ConversionError, match=message):
         torchferry.convert(Apply(function), torch.randn(2, 30), tmp_path / "m.onnx")
 
 
-def test_the_stock_exporter_is_a_last_resort(tmp_path, monkeypatch):
+def test_torch_onnx_export_is_the_fallback_when_nothing_translates_an_operator(tmp_path, monkeypatch):
     def decline(*_):
         raise Untranslatable("no rule")
 
@@ -188,4 +198,5 @@ def test_torch_cond_becomes_an_if(tmp_path):
     path = torchferry.convert(Apply(forward), torch.rand(2, 3), tmp_path / "m.onnx").files[0]
     for x in torch.rand(2, 3), -torch.rand(2, 3), -torch.rand(2, 3) - 1:
         expected = (x.sin() if x.sum() > 0 else x.cos()) * (x.exp() if x.min() > -1 else x.abs())
-        np.testing.assert_allclose(*torchferry.load(path)(x.numpy()).values(), expected, atol=1e-6)
+        [actual] = torchferry.load(path)(x.numpy()).values()
+        np.testing.assert_allclose(actual, expected, atol=1e-6)

@@ -1,3 +1,5 @@
+"""A Python loop whose trip count depends on the input becomes an ONNX Loop, or is refused with a reason."""
+
 import itertools
 
 import pytest
@@ -136,14 +138,28 @@ def over_detections(x):
 
 
 LOOPS = [
-    recurrence, starting_from_none, starting_from_zero, filling_a_buffer, writing_then_rebinding,
-    with_state_in_containers, reading_its_own_list, in_chunks, nested, keeping_some, summing, counting, until_small,
-    returning_early, with_an_else, without_an_end, over_detections,
-]  # fmt: skip
+    recurrence,
+    starting_from_none,
+    starting_from_zero,
+    filling_a_buffer,
+    writing_then_rebinding,
+    with_state_in_containers,
+    reading_its_own_list,
+    in_chunks,
+    nested,
+    keeping_some,
+    summing,
+    counting,
+    until_small,
+    returning_early,
+    with_an_else,
+    without_an_end,
+    over_detections,
+]
 
 
 @pytest.mark.parametrize("function", LOOPS)
-def test_a_loop_holds_for_other_sizes_and_values(tmp_path, function):
+def test_a_captured_loop_matches_at_other_sizes_and_values(tmp_path, function):
     result = convert_right(tmp_path, function, SHAPES, ROWS)
     assert any("became a Loop" in repair for repair in result.repairs)
     for x in (torch.zeros(2, 3), torch.full((1, 4), 7.0), -torch.ones(2, 2)):
@@ -151,7 +167,8 @@ def test_a_loop_holds_for_other_sizes_and_values(tmp_path, function):
 
 
 def test_a_loop_over_a_fixed_size_stays_unrolled(tmp_path):
-    assert "Loop" not in op_types(convert_right(tmp_path, recurrence, [(2, 5), (4, 5)], {"x": {0: "batch"}}).files[0])
+    result = convert_right(tmp_path, recurrence, [(2, 5), (4, 5)], {"x": {0: "batch"}})
+    assert "Loop" not in op_types(result.files[0])
 
 
 class Remembering(nn.Module):
@@ -169,9 +186,9 @@ class Remembering(nn.Module):
         self.hidden = self.cell(column, self.hidden)
 
 
-def test_state_may_live_in_an_attribute(tmp_path):
-    model = Remembering()
-    convert_right(tmp_path, model, SHAPES, ROWS)
+def test_loop_carried_state_may_live_in_an_attribute(tmp_path):
+    convert_right(tmp_path, Remembering(), SHAPES, ROWS)
+    # Capture rewrites `forward` with more variables. The original code must be back afterwards.
     assert Remembering.forward.__code__.co_varnames == ("self", "x", "t")
 
 
@@ -189,24 +206,25 @@ class Experts(nn.Module):
 
 
 def test_experts_that_the_example_never_chose_are_kept(tmp_path):
-    model, example = Experts(), torch.tensor([[9.0, 0, 0], [8, 1, 0]])
+    model = Experts()
+    example = torch.tensor([[9.0, 0, 0], [8, 1, 0]])  # both rows choose expert 0
     result = torchferry.convert(model, example, tmp_path / "m.onnx", dynamic={"x": {0: "batch"}})
     assert_matches(result.files[0], model, torch.eye(3).repeat(2, 1))
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("file_name", "options"),
     [("m.onnx", {"opset": 9}), ("m.pb", {}), ("m.tflite", {}), pytest.param("m", {"to": "caffe2"}, marks=needs_caffe2)],
 )
-def test_loops_reach_the_other_targets(tmp_path, name, options):
-    result = torchferry.convert(Apply(recurrence), torch.randn(2, 5), tmp_path / name, dynamic=ROWS, **options)
+def test_a_loop_converts_to_every_target(tmp_path, file_name, options):
+    result = torchferry.convert(Apply(recurrence), torch.randn(2, 5), tmp_path / file_name, dynamic=ROWS, **options)
     assert_loaded_matches(result.files[0], Apply(recurrence), SHAPES)
 
 
 LEAKED = []
 
 
-def leaking(x):
+def appending_to_a_global(x):
     LEAKED.clear()
     for t in range(x.size(1)):
         LEAKED.append(x[:, t] * 2)
@@ -218,12 +236,12 @@ def fill(items, x):
         items.append(x[:, t])
 
 
-def sharing(x):
+def appending_to_the_callers_list(x):
     fill(items := [], x)
     return items[-1] + 1
 
 
-def on_a_schedule(x):
+def advancing_an_iterator(x):
     factors, total = iter([1.0] * 500 + [0.1] * 500), x[:, 0]
     for t in range(x.size(1)):
         total = total + x[:, t] * next(factors)
@@ -239,14 +257,14 @@ def keeping_an_alias(x):
     return best
 
 
-def catching(x):
+def catching_a_numerical_error(x):
     try:
         return torch.linalg.cholesky(x @ x.T)
     except RuntimeError:
         return x @ x.T
 
 
-def with_text(x):
+def growing_a_string(x):
     name = ""
     for _ in range(x.size(1)):
         name += "x"
@@ -254,18 +272,18 @@ def with_text(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "words"),
+    ("function", "message"),
     [
-        (leaking, "`LEAKED` changes"),
-        (sharing, "another name"),
-        (with_text, "`name` is not"),
-        (on_a_schedule, "`factors`"),
+        (appending_to_a_global, "`LEAKED` changes"),
+        (appending_to_the_callers_list, "another name"),
+        (growing_a_string, "`name` is not"),
+        (advancing_an_iterator, "`factors`"),
         (keeping_an_alias, "shares its memory"),
-        (catching, "cannot catch"),
+        (catching_a_numerical_error, "cannot catch"),
     ],
 )
-def test_state_that_cannot_be_carried_is_refused(tmp_path, function, words):
-    with pytest.raises(torchferry.ConversionError, match=words) as raised:
+def test_state_that_cannot_be_carried_is_refused(tmp_path, function, message):
+    with pytest.raises(torchferry.ConversionError, match=message) as raised:
         torchferry.convert(Apply(function), torch.randn(2, 4), tmp_path / "m.onnx", dynamic=ROWS)
     assert "test_loops.py" in str(raised.value)
 
@@ -278,7 +296,7 @@ def best_or_nothing(x):
 
 
 @pytest.mark.parametrize("example", [torch.zeros(2, 3), torch.full((2, 3), 2.0)])
-def test_a_side_that_needs_no_detections_or_some_is_recorded_from_either(tmp_path, example):
+def test_a_branch_on_an_empty_selection_is_captured_from_either_side(tmp_path, example):
     result = torchferry.convert(Apply(best_or_nothing), example, tmp_path / "m.onnx", dynamic=ROWS)
     for x in torch.zeros(1, 2), torch.arange(6.0).view(2, 3):
         assert_matches(result.files[0], Apply(best_or_nothing), x)
@@ -297,7 +315,7 @@ class Tiling(nn.Module):
         return out
 
 
-def test_nested_loops_over_tiles(tmp_path):
+def test_nested_loops_over_tiles_match_at_other_sizes(tmp_path):
     convert_right(tmp_path, Tiling(), [(1, 1, 9, 10), (1, 1, 1, 1), (1, 1, 13, 5)], {"x": {2: "height", 3: "width"}})
 
 
@@ -308,10 +326,10 @@ def falling_back(x):
         return x * 3
 
 
-def test_a_handler_that_the_data_decides_is_a_branch(tmp_path):
+def test_a_data_dependent_exception_handler_becomes_a_branch(tmp_path):
     result = torchferry.convert(Apply(falling_back), torch.full((2, 3), 2.0), tmp_path / "m.onnx", dynamic=ROWS)
     assert_matches(result.files[0], Apply(falling_back), torch.rand(3, 2))
 
 
-def test_tolist_of_a_count_stays_dynamic_as_an_index(tmp_path):
+def test_an_index_list_of_data_dependent_length_stays_dynamic(tmp_path):
     convert_right(tmp_path, lambda x: x[torch.where(x[:, 0] > 0)[0].tolist()], [(9, 2), (1, 1), (20, 3)], ROWS)

@@ -1,4 +1,4 @@
-"""Operators that ONNX lacks, each against PyTorch on sizes that the example did not have."""
+"""Operators that ONNX lacks are decomposed, and match PyTorch at sizes that the example did not have."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ SHAPES = [(2, 12), (1, 9), (3, 31)]
 WINDOW = torch.hann_window(8)
 
 
-def rotated(x):
+def complex_arithmetic(x):
     z = torch.view_as_complex(torch.stack([x, x.cos()], -1)) * torch.polar(torch.ones_like(x), x)
     z.imag += 1
     return torch.view_as_real((z.conj() / (z + 3j)).exp().cumsum(1) ** 2), z.abs(), z.angle(), z.sqrt().real
@@ -24,8 +24,8 @@ def masked_spectrum(x):
     return torch.istft(spectrum * spectrum.abs().sigmoid(), 8, 2, window=WINDOW, length=x.shape[1])
 
 
-ON_ROWS = {
-    "complex": rotated,
+ROW_FUNCTIONS = {
+    "complex": complex_arithmetic,
     "fft": lambda x: (torch.view_as_real(fft.fftshift(fft.fft2(x, norm="ortho"))), fft.hfft(x), fft.ifft(x, 7).imag),
     "rfft": lambda x: fft.irfft(fft.rfft(x) * fft.rfftfreq(x.shape[1]), x.shape[1]),
     "stft": masked_spectrum,
@@ -61,9 +61,9 @@ ON_ROWS = {
 }
 
 
-@pytest.mark.parametrize("name", ON_ROWS)
-def test_on_rows(tmp_path, name):
-    convert_right(tmp_path, ON_ROWS[name], SHAPES, ROWS)
+@pytest.mark.parametrize("name", ROW_FUNCTIONS)
+def test_a_function_of_rows_matches_pytorch(tmp_path, name):
+    convert_right(tmp_path, ROW_FUNCTIONS[name], SHAPES, ROWS)
 
 
 def nearest_rotation(a):
@@ -76,7 +76,7 @@ def eigen(a):
     return values, vectors * values[:, None].tanh() @ vectors.mT
 
 
-ON_MATRICES = {
+MATRIX_FUNCTIONS = {
     "solve": lambda a: (linalg.solve(a, a.cos()), a.inverse(), a.det(), *a.slogdet()),
     "triangles": lambda a: (
         linalg.cholesky(a @ a.mT),
@@ -91,31 +91,40 @@ ON_MATRICES = {
 
 
 @pytest.mark.parametrize("size", [3, 14])
-@pytest.mark.parametrize("name", ON_MATRICES)
-def test_on_matrices(tmp_path, name, size):
-    heavy = torch.eye(size).flip(0) * 3 * size**0.5
+@pytest.mark.parametrize("name", MATRIX_FUNCTIONS)
+def test_linear_algebra_matches_pytorch(tmp_path, name, size):
+    # A heavy antidiagonal keeps the matrices well conditioned, and makes elimination pivot.
+    antidiagonal = torch.eye(size).flip(0) * 3 * size**0.5
     shapes = [(batch, size, size) for batch in (2, 1, 5)]
-    convert_right(tmp_path, lambda x: ON_MATRICES[name](x.tanh() + heavy), shapes, {"x": {0: "batch"}})
+    convert_right(tmp_path, lambda x: MATRIX_FUNCTIONS[name](x.tanh() + antidiagonal), shapes, {"x": {0: "batch"}})
 
 
-def test_singular_vectors_themselves_are_refused(tmp_path):
+def test_singular_vectors_as_outputs_are_refused(tmp_path):
+    """Their signs are arbitrary, so the file's differ from PyTorch's."""
     with pytest.raises(torchferry.ConversionError, match="does not match"):
         torchferry.convert(Apply(lambda x: linalg.svd(x)[0]), torch.randn(8, 4, 4), tmp_path / "m.onnx")
 
 
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
-@pytest.mark.parametrize("corners", [False, True])
-def test_sampling_a_volume(tmp_path, padding, corners):
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_grid_sample_of_a_volume_matches_pytorch(tmp_path, padding, align_corners):
     def sample(x):
-        return F.grid_sample(x, x.permute(0, 2, 3, 4, 1), padding_mode=padding, align_corners=corners)
+        return F.grid_sample(x, x.permute(0, 2, 3, 4, 1), padding_mode=padding, align_corners=align_corners)
 
     convert_right(tmp_path, sample, [(2, 3, 4, 5, 3), (1, 3, 2, 7, 3)], {"x": {0: "batch", 2: "depth", 3: "height"}})
 
 
-@pytest.mark.parametrize("rank", [2, 3])
-def test_fractional_pooling(tmp_path, rank):
-    pool, samples = getattr(F, f"fractional_max_pool{rank}d"), torch.rand(2, 3, rank)
-    shapes = [(2, 3, size, *[9, 8][: rank - 1]) for size in (9, 14)]
+@pytest.mark.parametrize(
+    ("pool", "shapes"),
+    [
+        (F.fractional_max_pool2d, [(2, 3, 9, 9), (2, 3, 14, 9)]),
+        (F.fractional_max_pool3d, [(2, 3, 9, 9, 8), (2, 3, 14, 9, 8)]),
+    ],
+    ids=["2d", "3d"],
+)
+def test_fractional_max_pooling_matches_pytorch(tmp_path, pool, shapes):
+    spatial_rank = len(shapes[0]) - 2
+    samples = torch.rand(2, 3, spatial_rank)
     model = Apply(lambda x: pool(x, 2, output_size=4, return_indices=True, _random_samples=samples))
     convert_right(tmp_path, model, shapes, {"x": {2: "height"}})
 
@@ -130,15 +139,17 @@ class Packing(nn.Module):
         return *rnn.pad_packed_sequence(packed, padding_value=-1), last
 
 
-def test_packed_sequences(tmp_path):
-    model, dynamic = Packing(), {"x": {0: "time", 1: "batch"}, "lengths": {0: "batch"}}
+def test_packed_sequences_match_at_other_lengths(tmp_path):
+    model = Packing()
+    dynamic = {"x": {0: "time", 1: "batch"}, "lengths": {0: "batch"}}
     example = (torch.randn(5, 3, 3), torch.tensor([2, 5, 3]))
     result = torchferry.convert(model, example, tmp_path / "m.onnx", dynamic=dynamic)
     assert_matches(result.files[0], model, torch.randn(9, 4, 3), torch.tensor([1, 7, 4, 6]))
 
 
-@pytest.mark.parametrize(("name", "options"), [("m.onnx", {"opset": 11}), ("m.pb", {}), ("m.tflite", {})])
-def test_one_decomposition_serves_every_target(tmp_path, name, options):
+@pytest.mark.parametrize(("file_name", "options"), [("m.onnx", {"opset": 11}), ("m.pb", {}), ("m.tflite", {})])
+def test_one_decomposition_serves_every_target(tmp_path, file_name, options):
     model = Apply(lambda x: (fft.rfft2(x).abs(), x.cumprod(1), linalg.inv(x.tanh() + 5 * torch.eye(4))))
-    result = torchferry.convert(model, torch.randn(2, 4, 4), tmp_path / name, dynamic={"x": {0: "batch"}}, **options)
+    path = tmp_path / file_name
+    result = torchferry.convert(model, torch.randn(2, 4, 4), path, dynamic={"x": {0: "batch"}}, **options)
     assert_loaded_matches(result.files[0], model, [(3, 4, 4)])

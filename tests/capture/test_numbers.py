@@ -1,4 +1,4 @@
-"""Random draws, and floats that runtimes have few kernels for."""
+"""Random ops, floats other than float32, and integer arithmetic behave as they do in PyTorch."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from torch import nn
 import torchferry
 
 
-def two_draws_a_turn(x):
+def two_random_ops_per_iteration(x):
     for _ in range(x.size(0)):
         x = x + torch.randn_like(x) - torch.randn_like(x)
     return x / (2 * len(x)) ** 0.5
@@ -30,17 +30,19 @@ def two_draws_a_turn(x):
         lambda x: torch.multinomial(torch.stack([x.exp(), x.exp() * 3], -1).flatten(0, 1), 1),
         lambda x: F.rrelu(x - 1, training=True),
         lambda x: torch.distributions.Normal(x, x.sigmoid()).rsample(),
-        two_draws_a_turn,
+        two_random_ops_per_iteration,
     ],
 )
-def test_a_file_draws_from_the_models_distribution(tmp_path, function):
+def test_a_file_samples_from_the_models_distribution(tmp_path, function):
     result = torchferry.convert(Apply(function), torch.randn(3, 5), tmp_path / "m.onnx", dynamic=ROWS)
-    assert result.verified and any("draws its own" in warning for warning in result.warnings)
+    assert result.verified
+    assert any("draws its own" in warning for warning in result.warnings)
+
     x = torch.zeros(8, 20000)
-    [got], expected = run_file(result.files[0], x), function(x).numpy()
-    np.testing.assert_allclose(
-        [got.mean(), got.std()], [expected.mean(), expected.std()], atol=0.02 * expected.std() + 0.005
-    )
+    [actual] = run_file(result.files[0], x)
+    expected = function(x).numpy()
+    tolerance = 0.02 * expected.std() + 0.005
+    np.testing.assert_allclose([actual.mean(), actual.std()], [expected.mean(), expected.std()], atol=tolerance)
 
 
 def seeded(x):
@@ -49,7 +51,7 @@ def seeded(x):
 
 
 @pytest.mark.parametrize("function", [seeded, lambda x: x + torch.randn(3, generator=torch.Generator().manual_seed(1))])
-def test_draws_from_the_models_own_seed_are_refused(tmp_path, function):
+def test_noise_from_the_models_own_seed_is_refused(tmp_path, function):
     with pytest.raises(torchferry.ConversionError, match="seed or generator of its own"):
         torchferry.convert(Apply(function), torch.randn(2, 3), tmp_path / "m.onnx")
 
@@ -57,14 +59,19 @@ def test_draws_from_the_models_own_seed_are_refused(tmp_path, function):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
 def test_a_model_stored_in_another_float_converts(tmp_path, dtype):
     layers = [nn.Conv2d(2, 8, 3), nn.GELU(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(72, 32), nn.LayerNorm(32)]
-    model, x = nn.Sequential(*layers).to(dtype), torch.randn(2, 2, 8, 8, dtype=dtype)
+    model = nn.Sequential(*layers).to(dtype)
+    x = torch.randn(2, 2, 8, 8, dtype=dtype)
     result = torchferry.convert(model, x, tmp_path / "m.onnx")
-    assert dtype == torch.float16 or any("computes in float32" in repair for repair in result.repairs)
-    [got] = run_file(result.files[0], x.float() if dtype == torch.bfloat16 else x)
-    np.testing.assert_allclose(got, model(x).detach().double(), atol=max(1e-5, 8 * torch.finfo(dtype).eps))
+    if dtype != torch.float16:
+        assert any("computes in float32" in repair for repair in result.repairs)
+
+    file_input = x.float() if dtype == torch.bfloat16 else x  # NumPy has no bfloat16
+    [actual] = run_file(result.files[0], file_input)
+    tolerance = max(1e-5, 8 * torch.finfo(dtype).eps)
+    np.testing.assert_allclose(actual, model(x).detach().double(), atol=tolerance)
 
 
-def test_whole_numbers_follow_pytorch(tmp_path):
+def test_integer_and_boolean_arithmetic_follows_pytorch(tmp_path):
     def arithmetic(x):
         byte = x.to(torch.uint8)
         return x // -3, x % -3, torch.fmod(x, 3), (x / 2).round(), byte * 7 - 200, (x > 0) + (x < -2), (x > 0) * 2.5

@@ -1,4 +1,4 @@
-"""Our own translations against PyTorch, on other sizes than the example's."""
+"""The translations in `capture/ops` match PyTorch at sizes that the example did not have."""
 
 import pytest
 import torch
@@ -8,16 +8,16 @@ from helpers import IMAGE, Apply, convert_right
 from torch import nn
 
 SHAPES = [(2, 4, 9, 12), (1, 4, 14, 7), (3, 4, 8, 17)]
-PICKS = torch.tensor([2, 0, -1])
+INDICES = torch.tensor([2, 0, -1])
 
 
-def whole(x):
+def integers(x):
     return (x * 4).long()
 
 
-def written(x):
+def indexed_writes(x):
     x = x.clone()
-    x[:, PICKS, :, PICKS] = x[:, 0, :, 0]
+    x[:, INDICES, :, INDICES] = x[:, 0, :, 0]
     return x.index_add(1, torch.tensor([1, 1]), x[:, :2]), x.scatter(1, x.argmax(1, True), 5.0)
 
 
@@ -33,11 +33,11 @@ FAMILIES = {
         torch.atan2(x, x.flip(1)),
     ],
     "integers": lambda x: [
-        whole(x) // 3,
-        whole(x) % -3,
-        whole(x) / 2,
-        whole(x).clamp(-1, 2),
-        whole(x).div(2, rounding_mode="trunc"),
+        integers(x) // 3,
+        integers(x) % -3,
+        integers(x) / 2,
+        integers(x).clamp(-1, 2),
+        integers(x).div(2, rounding_mode="trunc"),
     ],
     "logic": lambda x: [
         (x > 0) + (x < -1),
@@ -79,12 +79,12 @@ FAMILIES = {
         + [F.pad(x, (-1, 2), value=3)]
     ),
     "indexing": lambda x: [
-        x[:, PICKS],
-        x[:, PICKS, :, PICKS],
+        x[:, INDICES],
+        x[:, INDICES, :, INDICES],
         x[..., None, -3:, 1::2],
         x[x > 1],
         x.gather(1, x.argsort(1)),
-        *written(x),
+        *indexed_writes(x),
     ],
     "pooling": lambda x: [
         F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
@@ -137,6 +137,13 @@ FAMILIES = {
         x, F.affine_grid(x[:, :2, 0, :3], x.shape, align_corners=False), align_corners=False
     ),
 }
+
+
+def over_pixels(sequence_layer):
+    """Wraps a sequence layer so that it takes an image, as a sequence of pixels."""
+    return Apply(lambda x, layer: layer(x.flatten(2).mT), layer=sequence_layer)
+
+
 LAYERS = {
     "convolutions": lambda: nn.Sequential(
         nn.Conv2d(4, 6, (2, 3), padding="same", groups=2),
@@ -152,24 +159,23 @@ LAYERS = {
         shifts=nn.Conv2d(4, 54, 3, 2, 1),
         conv=torchvision.ops.DeformConv2d(4, 6, 3, 2, 1, groups=2),
     ),
-    **{
-        name: lambda build=build: Apply(lambda x, layer: layer(x.flatten(2).mT), layer=build())
-        for name, build in {
-            "LSTM": lambda: nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True),
-            "GRU": lambda: nn.GRU(4, 3, bias=False),
-            "RNN": lambda: nn.RNN(4, 3, nonlinearity="relu", bidirectional=True),
-            "transformer": lambda: nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), nn.RMSNorm(4)),
-        }.items()
-    },
+    "LSTM": lambda: over_pixels(nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True)),
+    "GRU": lambda: over_pixels(nn.GRU(4, 3, bias=False)),
+    "RNN": lambda: over_pixels(nn.RNN(4, 3, nonlinearity="relu", bidirectional=True)),
+    "transformer": lambda: over_pixels(
+        nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), nn.RMSNorm(4))
+    ),
 }
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_functions(tmp_path, name):
-    repairs = convert_right(tmp_path, FAMILIES[name], SHAPES, IMAGE).repairs
-    assert not any("torch.onnx.export" in repair for repair in repairs)
+def test_functions_convert_without_the_fallback_exporter(tmp_path, name):
+    result = convert_right(tmp_path, FAMILIES[name], SHAPES, IMAGE)
+    assert not any("torch.onnx.export" in repair for repair in result.repairs)
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers(tmp_path, name):
-    assert not convert_right(tmp_path, Apply(lambda x, layer: layer(x), layer=LAYERS[name]()), SHAPES, IMAGE).repairs
+def test_layers_convert_without_a_repair(tmp_path, name):
+    model = Apply(lambda x, layer: layer(x), layer=LAYERS[name]())
+    result = convert_right(tmp_path, model, SHAPES, IMAGE)
+    assert not result.repairs

@@ -29,7 +29,7 @@ def resized_if_needed(x):
     return small + x
 
 
-def typed(x):
+def checking_the_type(x):
     width = x.shape[3]
     return x * width if type(width) is int and isinstance(width, int) else -x
 
@@ -39,7 +39,7 @@ def ramp(length):
     return torch.arange(length).float()
 
 
-def chatty(x):
+def printing_sizes(x):
     print("shape", x.shape, f"{x.shape[2]} rows")
     torch._assert(x.shape[1] == 3, f"got {x.shape[2]}")
     return x + 1
@@ -71,27 +71,26 @@ IDIOMS = {
     "groups": lambda x: F.conv2d(
         x.reshape(1, -1, *x.shape[2:]), x[..., :1, :1].expand(-1, -1, 2, 2), groups=x.shape[0]
     ),
-    "type": typed,
+    "type": checking_the_type,
     "lru_cache": lambda x: x + ramp(x.shape[3]),
-    "messages": chatty,
+    "messages": printing_sizes,
     "padding": padded_if_needed,
     "resizing": resized_if_needed,
 }
 
 
 @pytest.mark.parametrize("name", IDIOMS)
-def test_no_size_is_frozen_and_no_if_is_needed(tmp_path, name):
+def test_no_size_is_specialized_and_no_if_is_needed(tmp_path, name):
     result = convert_right(tmp_path, IDIOMS[name], SHAPES, IMAGE)
     assert "If" not in op_types(result.files[0])
 
 
 def test_axes_of_size_one_in_the_example_stay_dynamic(tmp_path):
-    convert_right(
-        tmp_path, lambda x: (x + x.mean((2, 3), True)).flatten(2).transpose(1, 2), [(1, 3, 1, 1), (4, 3, 5, 2)], IMAGE
-    )
+    model = Apply(lambda x: (x + x.mean((2, 3), True)).flatten(2).transpose(1, 2))
+    convert_right(tmp_path, model, [(1, 3, 1, 1), (4, 3, 5, 2)], IMAGE)
 
 
-def test_a_view_that_shares_memory_only_at_size_one(tmp_path):
+def test_a_write_that_aliases_the_input_only_at_size_one_matches_at_every_size(tmp_path):
     def write_to_copy(x):
         x.t().contiguous().mul_(2)
         return x + 0
@@ -102,7 +101,8 @@ def test_a_view_that_shares_memory_only_at_size_one(tmp_path):
 class Cached(nn.Module):
     def __init__(self):
         super().__init__()
-        self.grid, self.tables = torch.zeros(0), {}
+        self.grid = torch.zeros(0)
+        self.tables = {}
 
     def forward(self, x):
         if self.grid.shape != x.shape[1:]:
@@ -113,13 +113,14 @@ class Cached(nn.Module):
         return x * self.grid + self.tables[key]
 
 
-def test_a_failure_after_a_warm_cache(tmp_path):
+def test_a_warm_cache_does_not_hide_a_shape_constraint(tmp_path):
     model = Apply(lambda x, cached: cached(x).view(len(x), 2, -1), cached=Cached())
     model(torch.zeros(2, 7 * 2))
-    assert limits(convert_right(tmp_path, model, [(2, 4), (1, 14)], ROWS)) == ["length is a multiple of 2"]
+    result = convert_right(tmp_path, model, [(2, 4), (1, 14)], ROWS)
+    assert limits(result) == ["length is a multiple of 2"]
 
 
-def test_warm_caches_vanish(tmp_path):
+def test_a_warm_cache_leaves_no_if(tmp_path):
     model = Cached()
     model(torch.zeros(2, 5))
     result = convert_right(tmp_path, model, [(2, 5), (1, 9), (3, 5)], ROWS)
@@ -135,7 +136,7 @@ class Switch(nn.Module):
         return x.sin() if x.shape[1] > self.threshold else x.cos() if x.shape[0] == self.threshold else x * 2
 
 
-def test_branches_in_blocks_join_at_each_return(tmp_path):
+def test_paths_join_where_each_module_returns(tmp_path):
     model = nn.Sequential(*(Switch(threshold) for threshold in range(2, 12)))
     result = convert_right(tmp_path, model, [(2, 5), (7, 3), (4, 30), (11, 1), (9, 9)], {"input": ROWS["x"]})
     assert op_types(result.files[0]).count("If") == 10
@@ -151,7 +152,7 @@ def test_a_branch_at_one_large_size_is_found(tmp_path):
     convert_right(tmp_path, lambda x: -x if x.shape[1] // 32 == 301 else x, [(1, 5), (1, 9640), (1, 9700)], ROWS)
 
 
-def test_many_branches_in_a_row_that_one_graph_covers(tmp_path):
+def test_many_branches_in_a_row_that_one_graph_covers_leave_no_if(tmp_path):
     def pyramid(x):
         for _ in range(5):
             if x.shape[2] % 2 == 1 or x.shape[3] % 2 == 1:
@@ -163,10 +164,9 @@ def test_many_branches_in_a_row_that_one_graph_covers(tmp_path):
     assert "If" not in op_types(result.files[0])
 
 
-def test_a_range_settles_a_branch(tmp_path):
-    result = convert_right(
-        tmp_path, lambda x: -x if x.shape[1] > 99 else x + 1, [(2, 5), (1, 64)], ROWS, ranges={"length": (2, 64)}
-    )
+def test_a_range_removes_a_branch_outside_it(tmp_path):
+    model = Apply(lambda x: -x if x.shape[1] > 99 else x + 1)
+    result = convert_right(tmp_path, model, [(2, 5), (1, 64)], ROWS, ranges={"length": (2, 64)})
     assert "If" not in op_types(result.files[0])
     assert limits(result) == ["length is between 2 and 64"]
 
@@ -182,13 +182,13 @@ def test_what_pytorch_rejects_becomes_a_limit(tmp_path):
         run(x=np.zeros((2, 12), np.float32))
 
 
-def test_an_axis_that_the_weights_fix(tmp_path):
+def test_an_axis_that_the_weights_fix_becomes_static_with_a_warning(tmp_path):
     result = convert_right(tmp_path, nn.Linear(4, 2), [(3, 4), (1, 4)], {"input": {0: "batch", 1: "features"}})
     assert result.inputs[0]["shape"] == ["batch", 4]
     assert any("features" in warning for warning in result.warnings)
 
 
-def looping(x):
+def collecting_pairs(x):
     pairs = []
     for step in range(1, x.shape[1]):
         pairs.append((x[:, step - 1], x[:, step]))
@@ -196,18 +196,19 @@ def looping(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "line"), [(looping, "for step in range"), (lambda x: x * len(str(x.shape[1])), "len(str(")]
+    ("function", "line"), [(collecting_pairs, "for step in range"), (lambda x: x * len(str(x.shape[1])), "len(str(")]
 )
-def test_a_size_that_leaves_as_a_number_is_refused_with_its_line(tmp_path, function, line):
+def test_code_that_would_specialize_a_size_is_refused_with_its_line(tmp_path, function, line):
     with pytest.raises(torchferry.ConversionError) as raised:
         torchferry.convert(Apply(function), torch.randn(2, 4), tmp_path / "m.onnx", dynamic=ROWS)
-    assert "test_sizes.py" in raised.value.where and line in raised.value.where
+    assert "test_sizes.py" in raised.value.where
+    assert line in raised.value.where
     assert "--accept-limits" in raised.value.hint
     assert not list(tmp_path.iterdir())
 
 
 def test_an_accepted_limit_makes_the_file_fail_outside_it(tmp_path):
-    result = convert_right(tmp_path, looping, [(2, 4), (5, 4)], ROWS, accept_limits=True)
+    result = convert_right(tmp_path, collecting_pairs, [(2, 4), (5, 4)], ROWS, accept_limits=True)
     assert any("length" in text for text in limits(result))
     with pytest.raises(Exception, match="out of data bounds"):
         run_file(result.files[0], torch.randn(2, 9))
@@ -221,17 +222,26 @@ def test_branches_on_data_become_ifs(tmp_path):
         assert_matches(result.files[0], model, torch.rand(2, 3) * factor)
 
 
-def test_a_side_that_no_probe_reaches_is_named(tmp_path):
-    model = Apply(lambda x: -x if x.sum() == 12345 else x + 1)
+def with_a_rare_branch(x):
+    return -x if x.sum() == 12345 else x + 1
+
+
+RARE_INPUT = torch.tensor([12345.0, 0, 0])
+
+
+def test_a_branch_that_no_probe_reaches_is_captured_with_a_warning(tmp_path):
+    model = Apply(with_a_rare_branch)
     result = torchferry.convert(model, torch.rand(3), tmp_path / "m.onnx")
     assert any("No probe reached" in warning for warning in result.warnings)
-    assert_matches(result.files[0], model, torch.tensor([12345.0, 0, 0]))
-    assert not torchferry.convert(
-        model, torch.rand(3), tmp_path / "m.onnx", samples=[torch.tensor([12345.0, 0, 0])]
-    ).warnings
+    assert_matches(result.files[0], model, RARE_INPUT)
 
 
-def test_values_as_numbers_stay_in_the_graph(tmp_path):
+def test_a_sample_that_reaches_the_branch_removes_the_warning(tmp_path):
+    result = torchferry.convert(Apply(with_a_rare_branch), torch.rand(3), tmp_path / "m.onnx", samples=[RARE_INPUT])
+    assert not result.warnings
+
+
+def test_tensors_used_as_python_numbers_stay_inputs(tmp_path):
     class Step(nn.Module):
         def forward(self, x, step, strength):
             return x * float(strength) * [0.5, 1.5, 4.0, 8.0][step] + x[: int(step) + 1].sum()
@@ -252,12 +262,12 @@ def keyed_on_text(x):
     return x + GRIDS[str(x.size())] * GRIDS[name]
 
 
-def test_caches_keyed_on_the_text_of_a_size(tmp_path):
+def test_a_cache_keyed_on_the_text_of_a_size_stays_dynamic_and_keeps_plain_keys(tmp_path):
     convert_right(tmp_path, keyed_on_text, SHAPES, IMAGE)
     assert all(isinstance(key, str) and key.isascii() for key in GRIDS)
 
 
-def test_a_crop_that_is_a_copy_only_where_it_cuts(tmp_path):
+def test_a_write_to_a_crop_that_is_a_copy_only_where_it_cuts_matches_at_every_size(tmp_path):
     def write_to_crop(x):
         y = x * 1
         y[:, :32].contiguous().sub_(0.5)
@@ -273,7 +283,8 @@ def test_an_error_that_the_model_catches_is_a_branch(tmp_path):
         except RuntimeError:
             return x * 2
 
-    assert not convert_right(tmp_path, with_fallback, [(2, 9), (1, 64), (2, 110)], ROWS).valid_for
+    result = convert_right(tmp_path, with_fallback, [(2, 9), (1, 64), (2, 110)], ROWS)
+    assert not result.valid_for
 
 
 @pytest.mark.parametrize(
@@ -284,5 +295,5 @@ def test_an_error_that_the_model_catches_is_a_branch(tmp_path):
         lambda x: x * (x.shape[1] // 0.1) / 1000,
     ],
 )
-def test_float_arithmetic_on_sizes_is_pythons(tmp_path, function):
+def test_float_arithmetic_on_sizes_rounds_as_python_does(tmp_path, function):
     convert_right(tmp_path, function, [(1, 9), (1, 62), (1, 123), (1, 1000)], ROWS)

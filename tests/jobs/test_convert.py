@@ -1,3 +1,5 @@
+"""`convert` and `export` as a Python caller sees them: arguments, side effects and the files that they leave."""
+
 import builtins
 import collections
 import dataclasses
@@ -5,6 +7,7 @@ import io
 import json
 import random
 import threading
+import types
 
 import numpy as np
 import onnx
@@ -31,7 +34,7 @@ class Nested(nn.Module):
         return [{"hm": total * scale if mode == "scale" else total, "wh": Pair(total + 1, None)}], Batch(total - 1)
 
 
-class Two(nn.Module):
+class TwoInputs(nn.Module):
     def forward(self, image, sigma):
         return image * sigma[:, None]
 
@@ -40,22 +43,23 @@ def names(ports):
     return [port["name"] for port in ports]
 
 
-def test_containers_in_and_out(tmp_path):
+def test_nested_inputs_and_outputs_are_flattened_and_named(tmp_path):
     x = torch.randn(2, 3)
     inputs = {"scale": x, "mode": "scale", "levels": [x, x], "pair": Pair(x, x), "batch": Batch(x)}
     dynamic = {name: {0: "n"} for name in ("batch", "pair", "levels", "scale")}
     result = torchferry.convert(Nested(), inputs, tmp_path / "new" / "folder" / "m.onnx", dynamic=dynamic)
     assert names(result.inputs) == ["tokens", "left", "right", "levels_0", "levels_1", "scale"]
     assert names(result.outputs) == ["hm", "left_out", "tokens_out"]
-    a, b, c, d, e, f = np.random.default_rng(0).random((6, 5, 3), np.float32)
-    np.testing.assert_allclose(
-        torchferry.load(result.files[0])(a, b, c, d, e, f)["hm"], (a + b * c + d - e) * f, atol=1e-6
-    )
     assert json.dumps(dataclasses.asdict(result))
+
+    arrays = np.random.default_rng(0).random((6, 5, 3), np.float32)
+    tokens, left, right, level_0, level_1, scale = arrays
+    outputs = torchferry.load(result.files[0])(*arrays)
+    np.testing.assert_allclose(outputs["hm"], (tokens + left * right + level_0 - level_1) * scale, atol=1e-6)
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("options", "message"),
     [
         ({"dynamic": {"imge": {0: "n"}}}, "Did you mean 'image'"),
         ({"dynamic": {"image": {2: "n"}}}, "only 2 axes"),
@@ -72,20 +76,23 @@ def test_containers_in_and_out(tmp_path):
         ({"to": "coreml"}, "coreml"),
     ],
 )
-def test_wrong_calls(tmp_path, options, words):
-    with pytest.raises(UsageError, match=words):
-        torchferry.convert(
-            **{"model": Two(), "inputs": (torch.ones(2, 3), torch.ones(2)), "path": tmp_path / "m.onnx"} | options
-        )
+def test_a_wrong_call_says_why_and_writes_nothing(tmp_path, options, message):
+    arguments = {"model": TwoInputs(), "inputs": (torch.ones(2, 3), torch.ones(2)), "path": tmp_path / "m.onnx"}
+    with pytest.raises(UsageError, match=message):
+        torchferry.convert(**(arguments | options))
     assert not list(tmp_path.iterdir())
 
 
-class Restless(nn.Module):
+class WithSideEffects(nn.Module):
+    """Each call changes the module, its input and the global random generators."""
+
     def __init__(self):
         super().__init__()
-        self.norm, self.frozen = nn.BatchNorm1d(3), nn.Dropout().eval()
+        self.norm = nn.BatchNorm1d(3)
+        self.frozen = nn.Dropout().eval()
         self.register_buffer("calls", torch.zeros(1))
-        self.seen, self.weight = [], nn.Parameter(torch.full([3], 2.0))
+        self.seen = []
+        self.weight = nn.Parameter(torch.full([3], 2.0))
 
     def forward(self, x):
         self.calls += 1
@@ -96,54 +103,81 @@ class Restless(nn.Module):
         return self.norm(x.mul_(2)) * self.weight / int(x.shape[0])
 
 
-def patched_places():
+def patched_objects():
+    """What stands now in the places that a conversion patches."""
     return [
         builtins.__import__,
         nn.Module.__call__,
-        Restless.forward.__code__,
+        WithSideEffects.forward.__code__,
         torch.cuda.FloatTensor,
         vars(np).get("__getattr__"),
     ]
 
 
-def test_everything_comes_back_as_it_was(tmp_path):
-    model, x = Restless(), torch.ones(2, 3)
-    states, places = (random.getstate(), np.random.get_state()[1:3], torch.get_rng_state()), patched_places()
-    torchferry.convert(model, x, tmp_path / "m.onnx", dynamic={"x": {0: "n"}})
-    assert model.training and model.norm.training and not model.frozen.training
-    assert model.calls == 0 and model.seen == [] and not hasattr(model, "last") and not model.norm._forward_hooks
-    assert (model.weight == 2).all() and (x == 1).all()
-    assert (
-        random.getstate() == states[0]
-        and np.random.get_state()[2] == states[1][1]
-        and torch.get_rng_state().equal(states[2])
-    )
-    assert patched_places() == places and not torch.compiler.is_exporting()
-    model(x).sum().backward()
+def random_states():
+    _, _, numpy_position, *_ = np.random.get_state()
+    return {"python": random.getstate(), "numpy": numpy_position, "torch": torch.get_rng_state().tolist()}
 
 
-def unfaithful(x):
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """One conversion of WithSideEffects, with the global state just before and just after it."""
+    run = types.SimpleNamespace(model=WithSideEffects(), example=torch.ones(2, 3))
+    path = tmp_path_factory.mktemp("converted") / "m.onnx"
+    run.random_before = random_states()
+    run.patched_before = patched_objects()
+    torchferry.convert(run.model, run.example, path, dynamic={"x": {0: "n"}})
+    run.random_after = random_states()
+    run.patched_after = patched_objects()
+    return run
+
+
+def test_the_model_is_restored_and_can_still_be_trained(converted):
+    model = converted.model
+    assert model.training
+    assert model.norm.training
+    assert not model.frozen.training
+    assert model.calls == 0
+    assert model.seen == []
+    assert not hasattr(model, "last")
+    assert not model.norm._forward_hooks
+    assert (model.weight == 2).all()
+    model(converted.example.clone()).sum().backward()
+
+
+def test_the_example_is_not_changed(converted):
+    assert (converted.example == 1).all()
+
+
+def test_the_random_generators_are_restored(converted):
+    assert converted.random_after == converted.random_before
+
+
+def test_no_patch_is_left_behind(converted):
+    assert converted.patched_after == converted.patched_before
+    assert not torch.compiler.is_exporting()
+
+
+def differs_when_traced(x):
     return x + torch.compiler.is_compiling() + (torch.is_inference_mode_enabled())
 
 
 def test_a_refusal_leaves_the_old_file(tmp_path):
     (tmp_path / "m.onnx").write_text("old")
     with pytest.raises(torchferry.ConversionError, match="does not match"):
-        torchferry.convert(Apply(unfaithful), torch.ones(2), tmp_path / "m.onnx")
+        torchferry.convert(Apply(differs_when_traced), torch.ones(2), tmp_path / "m.onnx")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
 def test_keep_unverified_marks_the_file(tmp_path):
-    result = torchferry.convert(Apply(unfaithful), torch.ones(2), tmp_path / "m.onnx", keep_unverified=True)
-    assert result.verified is False and "NOT VERIFIED" in result.warnings[-1]
-    assert json.loads(onnx.load(result.files[0]).metadata_props[0].value) == {
-        "version": 1,
-        "valid_for": [],
-        "verified": False,
-    }
+    result = torchferry.convert(Apply(differs_when_traced), torch.ones(2), tmp_path / "m.onnx", keep_unverified=True)
+    assert result.verified is False
+    assert "NOT VERIFIED" in result.warnings[-1]
+    metadata = json.loads(onnx.load(result.files[0]).metadata_props[0].value)
+    assert metadata == {"version": 1, "valid_for": [], "verified": False}
 
 
-def test_metadata_from_a_later_release_is_named(tmp_path):
+def test_metadata_of_a_later_version_is_refused(tmp_path):
     path = torchferry.convert(nn.ReLU(), torch.ones(2), tmp_path / "m.onnx").files[0]
     proto = onnx.load(path)
     proto.metadata_props[0].value = '{"version": 2}'
@@ -153,54 +187,63 @@ def test_metadata_from_a_later_release_is_named(tmp_path):
 
 
 def test_the_file_names_modules_and_lines_but_no_folder(tmp_path):
-    path = torchferry.convert(Restless(), torch.ones(2, 3), tmp_path / "m.onnx").files[0]
+    path = torchferry.convert(WithSideEffects(), torch.ones(2, 3), tmp_path / "m.onnx").files[0]
     node = next(node for node in onnx.load(path).graph.node if node.op_type == "BatchNormalization")
-    assert node.name == "norm/BatchNormalization" and node.doc_string.startswith("test_convert.py:")
+    assert node.name == "norm/BatchNormalization"
+    assert node.doc_string.startswith("test_convert.py:")
 
 
 def test_two_threads_convert_at_once(tmp_path):
     models = [nn.Linear(3, 2), nn.Sequential(nn.Linear(3, 4), nn.Tanh())]
+    paths = [tmp_path / "first.onnx", tmp_path / "second.onnx"]
     threads = [
-        threading.Thread(target=torchferry.convert, args=(m, torch.ones(2, 3), tmp_path / f"{i}.onnx"))
-        for i, m in enumerate(models)
+        threading.Thread(target=torchferry.convert, args=(model, torch.ones(2, 3), path))
+        for model, path in zip(models, paths)
     ]
-    [thread.start() for thread in threads]
-    [thread.join() for thread in threads]
-    for index, model in enumerate(models):
-        assert_matches(tmp_path / f"{index}.onnx", model, torch.randn(2, 3))
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for model, path in zip(models, paths):
+        assert_matches(path, model, torch.randn(2, 3))
 
 
-def test_export_takes_the_old_options(tmp_path):
-    axes = {"a": {0: "n"}, "b": {0: "n"}, "out": {0: "n"}}
-    args = (torch.ones(2, 3), {"sigma": torch.ones(2)})
+def test_export_takes_the_torchscript_exporters_options(tmp_path):
+    path = tmp_path / "m.pb"  # `export` writes ONNX whatever the suffix
     torchferry.export(
-        Two(),
-        args,
-        str(tmp_path / "m.pb"),
-        True,
-        False,
+        TwoInputs(),
+        (torch.ones(2, 3), {"sigma": torch.ones(2)}),
+        str(path),
+        True,  # export_params
+        False,  # verbose
         input_names=["a", "b"],
         output_names=["out"],
-        dynamic_axes=axes,
+        dynamic_axes={"a": {0: "n"}, "b": {0: "n"}, "out": {0: "n"}},
     )
-    (tmp_path / "m.pb").rename(tmp_path / "m.onnx")
-    assert_matches(tmp_path / "m.onnx", Two(), torch.randn(5, 3), torch.randn(5))
+    onnx_path = path.rename(tmp_path / "m.onnx")
+    assert_matches(onnx_path, TwoInputs(), torch.randn(5, 3), torch.randn(5))
 
 
-def test_export_takes_the_new_options_and_a_stream():
-    rows, stream = torch.export.Dim("rows", max=64), io.BytesIO()
+def test_export_takes_the_dynamo_exporters_options_and_a_stream():
+    rows = torch.export.Dim("rows", max=64)
     shapes = {"image": {0: rows, 1: torch.export.Dim.AUTO}, "sigma": (rows,)}
+    stream = io.BytesIO()
     result = torchferry.export(
-        Two(), (torch.ones(2, 3),), stream, kwargs={"sigma": torch.ones(2)}, dynamic_shapes=shapes, dynamo=True
+        TwoInputs(), (torch.ones(2, 3),), stream, kwargs={"sigma": torch.ones(2)}, dynamic_shapes=shapes, dynamo=True
     )
-    assert result.inputs[0]["shape"] == ["rows", "image_axis_1"] and limits(result) == ["rows is between 1 and 64"]
+    assert result.inputs[0]["shape"] == ["rows", "image_axis_1"]
+    assert limits(result) == ["rows is between 1 and 64"]
     assert len(onnx.load_from_string(stream.getvalue()).graph.input) == 2
 
 
-def test_weights_past_the_limit_go_beside_the_file(tmp_path, monkeypatch):
+def test_weights_too_large_for_one_file_become_external_data(tmp_path, monkeypatch):
     monkeypatch.setattr("torchferry.graph.files.LARGEST_FILE", 1000)
     model = nn.Linear(40, 40)
     result = torchferry.convert(model, torch.ones(2, 40), tmp_path / "m.onnx")
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"] and len(result.files) == 2
-    assert torchferry.convert(result.files[0], None, result.files[0], opset=11).verified
-    assert_matches(result.files[0], model, torch.randn(2, 40))
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
+    assert len(result.files) == 2
+
+    # Converting the file onto itself must not lose the weights that it is reading.
+    path = result.files[0]
+    assert torchferry.convert(path, None, path, opset=11).verified
+    assert_matches(path, model, torch.randn(2, 40))

@@ -17,114 +17,94 @@ from torchferry.shapes.axes import broken_limit
 from torchferry.sources.inputs.images import ImagePreprocessing
 from torchferry.sources.models import checkpoints, loading
 
-PIECES = [
-    "x",
-    "=",
-    "1",
-    "0",
-    "3x",
-    ":",
-    ",",
-    "_",
-    "[",
-    "]",
-    "(",
-    ")",
-    "-",
-    ".",
-    "e999",
-    "int64",
-    "tensor:",
-    "'",
-    " ",
-    "\0",
-    "²",
+TEXT_PIECES = [
+    *"x=10:,_[]()-.' \0²猫",
+    *["3x", "e999", "int64", "tensor:", "None", "{}", "1j"],
+    "9" * 40,
+    "[" * 300,
 ]
-PIECES += ["9" * 40, "[" * 300, "None", "猫", "{}", "1j"]
-TEXTS = st.lists(st.sampled_from(PIECES), max_size=6).map("".join) | st.text(max_size=12)
-WORDS = st.sampled_from(
+OPTION_TEXTS = st.lists(st.sampled_from(TEXT_PIECES), max_size=6).map("".join) | st.text(max_size=12)
+
+MODEL_STRING_PIECES = ["a", ".", ":", "/", "\\", "C:", ".py", ".pt", ".onnx", " ", "\0", "猫", "torch", "x" * 300]
+
+METADATA_KEYS = st.sampled_from(["version", "valid_for", "inputs", "image", "labels", "precision"])
+METADATA_WORDS = st.sampled_from(
     ["eq", "mod", "add", "not", "where", "n", "text", "condition", "name", "shape", "dtype", "mean", "crop"]
 )
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 3) | st.floats() | WORDS,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 3) | st.floats() | METADATA_WORDS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(METADATA_WORDS, inner, max_size=3),
     max_leaves=6,
 )
-in_a_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+CHECKPOINT_KEYS = st.sampled_from(["weight", "bias", "module.weight", "model", "state_dict", "", ".", 0, None, ("a",)])
+CHECKPOINT_LEAVES = [
+    torch.ones(2, 2),
+    torch.ones(2),
+    torch.ones(()),
+    torch.ones(2).long(),
+    torch.eye(2).to_sparse(),
+    np.ones(2),
+    1,
+    "a",
+]
+CHECKPOINTS = st.recursive(
+    st.sampled_from(CHECKPOINT_LEAVES),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(CHECKPOINT_KEYS, inner, max_size=3),
+    max_leaves=5,
+)
+
+#: Lets all the examples of one test use the same `tmp_path`.
+shares_tmp_path = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
-def is_clear(function, *args):
+@contextlib.contextmanager
+def succeeds_or_explains():
+    """The block may raise a ConversionError that has a message, and nothing else."""
     try:
-        function(*args)
+        yield
     except torchferry.ConversionError as error:
-        return bool(error.message)
-    return True
+        assert error.message
 
 
-@pytest.mark.parametrize(
-    "parse", [parsers.inputs, parsers.dynamic, parsers.ranges, parsers.names, lambda x: parsers.numbers(x[0], "--crop")]
-)
-@given(texts=st.lists(TEXTS, min_size=1, max_size=2))
-def test_options(parse, texts):
-    assert is_clear(parse, texts)
+def parse_crop(texts):
+    return parsers.numbers(texts[0], "--crop")
 
 
-@in_a_folder
-@given(
-    st.lists(
-        st.sampled_from(["a", ".", ":", "/", "\\", "C:", ".py", ".pt", ".onnx", " ", "\0", "猫", "torch", "x" * 300]),
-        max_size=5,
-    )
-)
-def test_model_strings(tmp_path, pieces):
-    with contextlib.chdir(tmp_path):
-        assert is_clear(torchferry.convert, "".join(pieces), torch.ones(1), "m.onnx")
+@pytest.mark.parametrize("parse", [parsers.inputs, parsers.dynamic, parsers.ranges, parsers.names, parse_crop])
+@given(texts=st.lists(OPTION_TEXTS, min_size=1, max_size=2))
+def test_any_option_text_is_parsed_or_refused(parse, texts):
+    with succeeds_or_explains():
+        parse(texts)
 
 
-def test_a_drive_letter_is_no_separator():
+@shares_tmp_path
+@given(st.lists(st.sampled_from(MODEL_STRING_PIECES), max_size=5))
+def test_any_model_string_is_loaded_or_refused(tmp_path, pieces):
+    with contextlib.chdir(tmp_path), succeeds_or_explains():
+        torchferry.convert("".join(pieces), torch.ones(1), "m.onnx")
+
+
+def test_the_colon_of_a_drive_letter_does_not_split_a_model_string():
     assert loading._split(r"C:\repo\net.py:Net") == (r"C:\repo\net.py", "Net")
     assert loading._split(r"C:\repo\net.pt") == (r"C:\repo\net.pt", "")
 
 
-@given(
-    st.dictionaries(
-        st.sampled_from(["version", "valid_for", "inputs", "image", "labels", "precision"]), VALUES, max_size=1
-    ),
-    VALUES,
-)
-def test_metadata(damage, condition):
-    def use():
-        stored = {"version": 1, "valid_for": [{"text": "", "condition": condition}]} | damage
-        interface = read_interface([], [], json.dumps(stored), "m.onnx")
+@given(st.dictionaries(METADATA_KEYS, JSON_VALUES, max_size=1), JSON_VALUES)
+def test_any_metadata_is_read_or_refused(damage, condition):
+    metadata = {"version": 1, "valid_for": [{"text": "", "condition": condition}]} | damage
+    with succeeds_or_explains():
+        interface = read_interface([], [], json.dumps(metadata), "m.onnx")
         broken_limit(interface.valid_for, {"n": 2})
         ImagePreprocessing.of(interface.image)
 
-    assert is_clear(use)
 
-
-KEYS = st.sampled_from(["weight", "bias", "module.weight", "model", "state_dict", "", ".", 0, None, ("a",)])
-TENSORS = st.sampled_from(
-    [
-        torch.ones(2, 2),
-        torch.ones(2),
-        torch.ones(()),
-        torch.ones(2).long(),
-        torch.eye(2).to_sparse(),
-        np.ones(2),
-        1,
-        "a",
-    ]
-)
-
-
-@in_a_folder
-@given(
-    st.recursive(
-        TENSORS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3), max_leaves=5
-    ),
-    st.integers(0, 4),
-)
-def test_checkpoints(tmp_path, content, cut):
-    torch.save(content, path := tmp_path / "weights.pt", _use_new_zipfile_serialization=cut % 2)
-    path.write_bytes(path.read_bytes()[: -40 if cut > 2 else None])
-    assert is_clear(checkpoints.load_weights, torch.nn.Linear(2, 2), path, Diagnostics(), None, False)
+@shares_tmp_path
+@given(content=CHECKPOINTS, zipped=st.booleans(), truncated=st.booleans())
+def test_any_checkpoint_is_loaded_or_refused(tmp_path, content, zipped, truncated):
+    path = tmp_path / "weights.pt"
+    torch.save(content, path, _use_new_zipfile_serialization=zipped)
+    if truncated:
+        path.write_bytes(path.read_bytes()[:-40])
+    with succeeds_or_explains():
+        checkpoints.load_weights(torch.nn.Linear(2, 2), path, Diagnostics(), key=None, trust=False)

@@ -1,3 +1,5 @@
+"""Models are loaded from source files, saved programs and hubs; their arguments and inputs are parsed from text."""
+
 import sys
 
 import numpy as np
@@ -40,31 +42,41 @@ def make_repo(folder, factor):
     return folder / "repo"
 
 
-def output(model, folder, **options):
-    result = torchferry.convert(model, torch.ones(1), folder / "m.onnx", **options)
-    return torchferry.load(result.files[0])(x=[1.0])["output"].item(), result
+def convert(model, folder, **options):
+    return torchferry.convert(model, torch.ones(1), folder / "m.onnx", **options)
 
 
-def test_two_repos_with_the_same_module_names(tmp_path):
-    path = list(sys.path)
-    for factor, name in (2, "build"), (3, "ready"):
-        repo = make_repo(tmp_path / f"ünï côde {factor}", factor)
-        assert output(f"{repo}/models/net.py:{name}", tmp_path)[0] == factor
-    assert output("models.net:build", tmp_path, paths=[repo])[0] == 3
-    assert sys.path == path and "models.net" not in sys.modules
+def output_at_one(result):
+    """What the converted Net gives for x = 1, which is FACTOR + shift."""
+    return torchferry.load(result.files[0])(x=[1.0])["output"].item()
 
 
-def test_all_arguments_are_shown_and_a_stray_one_is_named(tmp_path):
-    value, result = output(f"{make_repo(tmp_path, 2)}/models/net.py:Net", tmp_path, args={"shift": 5, "gian": 2})
-    assert value == 7 and "Net(shift=5, gain=1, gian=2)" in result.notes[0] and "'gian'" in result.warnings[0]
+def test_two_repos_with_the_same_module_names_stay_apart(tmp_path):
+    path_before = list(sys.path)
+    doubling = make_repo(tmp_path / "ünï côde 2", factor=2)
+    tripling = make_repo(tmp_path / "ünï côde 3", factor=3)
+    assert output_at_one(convert(f"{doubling}/models/net.py:build", tmp_path)) == 2
+    assert output_at_one(convert(f"{tripling}/models/net.py:ready", tmp_path)) == 3
+    assert output_at_one(convert("models.net:build", tmp_path, paths=[tripling])) == 3
+    assert sys.path == path_before
+    assert "models.net" not in sys.modules
+
+
+def test_all_constructor_arguments_are_shown_and_a_stray_one_is_named(tmp_path):
+    repo = make_repo(tmp_path, factor=2)
+    result = convert(f"{repo}/models/net.py:Net", tmp_path, args={"shift": 5, "gian": 2})
+    assert output_at_one(result) == 7
+    assert "Net(shift=5, gain=1, gian=2)" in result.notes[0]
+    assert "'gian'" in result.warnings[0]
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [(":Nett", "Did you mean 'Net'"), (":Net", "--arg shift="), ("", "Say which model")]
+    ("suffix", "message"), [(":Nett", "Did you mean 'Net'"), (":Net", "--arg shift="), ("", "Say which model")]
 )
-def test_a_wrong_model_string(tmp_path, name, words):
-    with pytest.raises(UsageError, match=words):
-        output(f"{make_repo(tmp_path, 2)}/models/net.py{name}", tmp_path)
+def test_a_wrong_model_string_says_how_to_mend_it(tmp_path, suffix, message):
+    repo = make_repo(tmp_path, factor=2)
+    with pytest.raises(UsageError, match=message):
+        convert(f"{repo}/models/net.py{suffix}", tmp_path)
 
 
 class Flat(nn.Module):
@@ -76,71 +88,87 @@ class Flat(nn.Module):
         return self.conv(x).view(x.size(0), -1) / x.size(2)
 
 
-SAVERS = {
-    "scripted.pt": lambda model, x, path: torch.jit._script.script(model).save(path),
-    "traced.pt": lambda model, x, path: torch.jit._trace.trace(model, x).save(path),
-    "exported.pt2": lambda model, x, path: torch.export.save(
-        torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC},)),
-        path,
-    ),
-}
+def save_scripted(model, x, path):
+    torch.jit._script.script(model).save(path)
+
+
+def save_traced(model, x, path):
+    torch.jit._trace.trace(model, x).save(path)
+
+
+def save_exported(model, x, path):
+    axes = {0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC}
+    torch.export.save(torch.export.export(model, (x,), dynamic_shapes=(axes,)), path)
+
+
+SAVERS = {"scripted.pt": save_scripted, "traced.pt": save_traced, "exported.pt2": save_exported}
 
 
 @pytest.mark.parametrize("name", SAVERS)
 def test_saved_programs_keep_their_axes_dynamic(tmp_path, name):
-    model, x = Flat().eval(), torch.randn(2, 2, 5)
-    SAVERS[name](model, x, str(tmp_path / name))
-    result = torchferry.convert(
-        tmp_path / name, None if "pt2" in name else x, tmp_path / "m.onnx", dynamic={"x": {0: "n", 2: "t"}}
-    )
+    model = Flat().eval()
+    x = torch.randn(2, 2, 5)
+    path = tmp_path / name
+    SAVERS[name](model, x, str(path))
+    example = None if path.suffix == ".pt2" else x  # an exported program holds its own example
+    result = torchferry.convert(path, example, tmp_path / "m.onnx", dynamic={"x": {0: "n", 2: "t"}})
     assert_matches(result.files[0], model, torch.randn(3, 2, 9))
 
 
-def test_a_whole_model_needs_trust_only_for_its_own_classes(tmp_path, monkeypatch):
-    layers = nn.Sequential(nn.Linear(1, 1), nn.ReLU())
-    torch.save(layers, tmp_path / "layers.pt")
-    assert_matches(
-        torchferry.convert(tmp_path / "layers.pt", torch.ones(1), tmp_path / "m.onnx").files[0], layers, torch.randn(1)
-    )
+def test_a_pickled_model_of_torchs_own_layers_needs_no_trust(tmp_path):
+    model = nn.Sequential(nn.Linear(1, 1), nn.ReLU())
+    torch.save(model, tmp_path / "layers.pt")
+    result = convert(tmp_path / "layers.pt", tmp_path)
+    assert_matches(result.files[0], model, torch.randn(1))
+
+
+def test_a_pickled_model_of_a_users_class_needs_trust(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, __name__, sys.modules[__name__])
-    torch.save(Flat(), tmp_path / "own.pt")
+    path = tmp_path / "own.pt"
+    torch.save(Flat(), path)
     with pytest.raises(UsageError, match="--trust-pickle"):
-        torchferry.convert(tmp_path / "own.pt", torch.ones(1, 2, 3), tmp_path / "m.onnx")
-    assert torchferry.convert(tmp_path / "own.pt", torch.ones(1, 2, 3), tmp_path / "m.onnx", trust_pickle=True).verified
+        torchferry.convert(path, torch.ones(1, 2, 3), tmp_path / "m.onnx")
+    assert torchferry.convert(path, torch.ones(1, 2, 3), tmp_path / "m.onnx", trust_pickle=True).verified
 
 
-def test_torchvision_by_name(tmp_path):
-    result = torchferry.convert(
-        "torchvision:squeezenet1_1", None, tmp_path / "m.onnx", args={"pretrained": False, "num_classes": 7}
-    )
+def test_a_torchvision_model_is_built_by_name_with_arguments(tmp_path):
+    args = {"pretrained": False, "num_classes": 7}
+    result = torchferry.convert("torchvision:squeezenet1_1", None, tmp_path / "m.onnx", args=args)
     assert result.outputs[0]["shape"] == [1, 7]
 
 
-def test_input_specs():
-    texts = ["a=1x3", "b=2x4:int64", "c=5:float32", "d=[0.1]", "e=tensor:3", "f=3", "g=True", "h=None"]
-    values = parsers.inputs(texts)[1]
-    described = [
-        (value.shape, value.dtype.name) if isinstance(value, np.ndarray) else value for value in values.values()
-    ]
-    assert described == [
-        ((1, 3), "float32"),
-        ((2, 4), "int64"),
-        ((5,), "float32"),
-        ((1,), "float32"),
-        ((), "int64"),
-        3,
-        True,
-        None,
-    ]
+@pytest.mark.parametrize(
+    ("spec", "shape", "dtype"),
+    [
+        ("1x3", (1, 3), "float32"),
+        ("2x4:int64", (2, 4), "int64"),
+        ("5:float32", (5,), "float32"),
+        ("[0.1]", (1,), "float32"),
+        ("tensor:3", (), "int64"),
+    ],
+)
+def test_an_input_spec_gives_an_array(spec, shape, dtype):
+    _, named = parsers.inputs([f"x={spec}"])
+    assert isinstance(named["x"], np.ndarray)
+    assert named["x"].shape == shape
+    assert named["x"].dtype.name == dtype
 
 
-def test_constructor_arguments():
+def test_a_scalar_input_spec_stays_a_python_value():
+    _, named = parsers.inputs(["count=3", "flag=True", "mask=None"])
+    assert list(named.values()) == [3, True, None]
+    assert not any(isinstance(value, np.ndarray) for value in named.values())
+
+
+def test_a_constructor_argument_is_a_literal_a_string_or_an_expression():
     values = parsers.arguments(["a=[1, 2]", "b=relu", "c:=argparse.Namespace(n=os.path.basename('x/y'))"])
-    assert values["a"] == [1, 2] and values["b"] == "relu" and values["c"].n == "y"
+    assert values["a"] == [1, 2]
+    assert values["b"] == "relu"
+    assert values["c"].n == "y"
 
 
 @given(st.text("0123x:=[],.- tensorfla_N\0'", max_size=9))
-def test_a_spec_is_read_or_refused(text):
+def test_any_spec_is_parsed_or_refused(text):
     for parse in (parsers.inputs, parsers.dynamic, parsers.ranges):
         try:
             assert parse([f"x={text}"])
@@ -149,10 +177,8 @@ def test_a_spec_is_read_or_refused(text):
 
 
 @pytest.mark.parametrize("name", ["net.PY", "net.v2.py", "random.py"])
-def test_a_file_that_import_cannot_name(tmp_path, name):
-    (tmp_path / name).write_bytes("\ufeffimport torch  # Größe\r\nNet = torch.nn.Tanh\r\n".encode())
-    assert_matches(
-        torchferry.convert(f"{tmp_path / name}:Net", torch.ones(2), tmp_path / "m.onnx").files[0],
-        nn.Tanh(),
-        torch.randn(2),
-    )
+def test_a_file_that_an_import_statement_cannot_name_is_loaded(tmp_path, name):
+    path = tmp_path / name
+    path.write_bytes("\ufeffimport torch  # Größe\r\nNet = torch.nn.Tanh\r\n".encode())
+    result = torchferry.convert(f"{path}:Net", torch.ones(2), tmp_path / "m.onnx")
+    assert_matches(result.files[0], nn.Tanh(), torch.randn(2))

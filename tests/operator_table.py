@@ -7,7 +7,7 @@ import textwrap
 import onnx
 
 from torchferry.capture import ops
-from torchferry.lower.rules import DECOMPOSITIONS, LOWERINGS
+from torchferry.lower.registry import DECOMPOSITIONS, LOWERINGS
 from torchferry.lower.target import OpsetTarget
 from torchferry.targets.caffe2 import supported_ops as caffe2
 from torchferry.targets.tensorflow import supported_ops as tensorflow
@@ -64,8 +64,8 @@ def _target_table():
         "TensorFlow": tensorflow.TENSORFLOW,
         "TFLite": tflite.LITE,
         "Caffe2": caffe2.CPU,
-        "TensorRT 7": tensorrt.engine("7"),
-        "TensorRT 8.6": tensorrt.engine("8.6"),
+        "TensorRT 7": tensorrt.target_for_version("7"),
+        "TensorRT 8.6": tensorrt.target_for_version("8.6"),
     }
     lines = [f"| | {' | '.join(targets)} |", "|---" * (len(targets) + 1) + "|"]
     op_types = {*DECOMPOSITIONS, *LOWERINGS, *tensorflow.TENSORFLOW.kernels, *caffe2.CPU.kernels}

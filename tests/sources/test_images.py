@@ -99,4 +99,4 @@ def test_preprocessing_is_stored_in_the_file_and_can_be_inverted(tmp_path, png):
     scaled_bgr = centre[..., ::-1] / 127.5 - 1
     expected = (scaled_bgr - [0.1, 0.2, 0.3]) / 0.5
     np.testing.assert_allclose(preprocessed[0].transpose(1, 2, 0), expected, atol=1e-5)
-    assert np.array_equal(ImagePreprocessing.of(settings).picture(preprocessed), centre)
+    assert np.array_equal(ImagePreprocessing.of(settings).to_picture(preprocessed), centre)

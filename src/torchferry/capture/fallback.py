@@ -32,7 +32,7 @@ class _FlatModel(torch.nn.Module):
         self.invoke = bound_model.invoke
 
     def forward(self, tensors: list[torch.Tensor]) -> Any:
-        return [leaf for _, leaf in pytree.results(self.invoke(tensors))]
+        return [leaf for _, leaf in pytree.output_tensors(self.invoke(tensors))]
 
 
 def export(bound_model: BoundModel, axes: Axes) -> ir.Model | None:
@@ -41,7 +41,7 @@ def export(bound_model: BoundModel, axes: Axes) -> ir.Model | None:
         dict.fromkeys(axes.labels.get(name, {}), torch.export.Dim.DYNAMIC) for name in bound_model.example
     ]
     try:
-        with bound_model.fresh(), _silenced():
+        with bound_model.isolated_run(), _silenced():
             program = torch.onnx.export(
                 _FlatModel(bound_model),
                 (bound_model.tensors(bound_model.example),),

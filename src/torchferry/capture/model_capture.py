@@ -49,9 +49,9 @@ def capture(bound_model: BoundModel, trace_options: TraceOptions, accept_limits:
         except MissingOperatorError as error:
             return _capture_with_fallback(explorer, error)
         except refusals.UnreplayedRandomness:
-            if bound_model.replay or not random_ops.follows_global_seed(bound_model.run, bound_model.example):
+            if bound_model.replay_noise or not random_ops.follows_global_seed(bound_model.run, bound_model.example):
                 raise
-            bound_model.replay = random_ops.Replay
+            bound_model.replay_noise = random_ops.Replay
             bound_model.expected = bound_model.run(bound_model.example)
             continue
         fixed_axes = _axes_with_one_valid_size(coverage)
@@ -84,7 +84,7 @@ def _axes_with_one_valid_size(coverage: Coverage) -> list[str]:
 def _probe_plan(explorer: Explorer, coverage: Coverage | None) -> ProbePlan:
     conditions = coverage.conditions() if coverage else {}
     conditions |= dict.fromkeys(explorer.accepted_limits)
-    return ProbePlan(explorer.domain, valid_for.summarise(explorer.domain, conditions), explorer.probes)
+    return ProbePlan(explorer.domain, valid_for.summarize(explorer.domain, conditions), explorer.probes)
 
 
 def _capture_with_fallback(explorer: Explorer, error: MissingOperatorError) -> CapturedGraph:
@@ -207,9 +207,9 @@ def _add_stand_in_for_custom_nodes(
     stand_in_outputs = dict(outputs)
     for call in calls:
         captured.diagnostics.repair(f"Kept {call.name} as a custom node.")
-        stand_in_inputs += call.inputs
+        stand_in_inputs += call.stand_in_inputs
         stand_in_outputs |= call.arguments
-        for join, extra_input in zip(call.joins, call.inputs):
+        for join, extra_input in zip(call.joins, call.stand_in_inputs):
             join.target = extra_input
     captured.diagnostics.warn(
         "No runtime here has the custom nodes, so only the rest was checked, with PyTorch's results in their place."

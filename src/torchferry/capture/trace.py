@@ -50,15 +50,15 @@ class Trace:
 
     def guards(self) -> list[Guard]:
         """The guards of all calls, in the order of execution."""
-        return [step for step in self.root.flat() if isinstance(step, Guard)]
+        return [step for step in self.root.all_steps() if isinstance(step, Guard)]
 
     def checks(self) -> list[Guard | ShapeConstraint]:
         """The guards and the shape constraints of all calls, in the order of execution."""
-        return [step for step in self.root.flat() if not isinstance(step, CallFrame)]
+        return [step for step in self.root.all_steps() if not isinstance(step, CallFrame)]
 
     def calls(self) -> list[CallFrame]:
         """The nested calls that have branches inside."""
-        return [step for step in self.root.flat() if isinstance(step, CallFrame)]
+        return [step for step in self.root.all_steps() if isinstance(step, CallFrame)]
 
     def nodes(self) -> list[Node]:
         """The nodes that the outputs of this trace need, in topological order."""
@@ -84,7 +84,7 @@ class Trace:
         The guards alone then decide that it is raised. An operator may fail for reasons of its own.
         """
         raised_in = self._traceback()[-1].tb_frame.f_code
-        return not origin.is_own_code(raised_in.co_filename) and not self._failed_inside(Recorder._run)
+        return not origin.is_own_code(raised_in.co_filename) and not self._failed_inside(Recorder.run_operator)
 
     @property
     def failed_deliberately(self) -> bool:

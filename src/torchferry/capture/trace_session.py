@@ -24,7 +24,7 @@ from torchferry.capture.ir.builder import FLOAT, GraphBuilder, Untranslatable
 from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import INPUT, Node, Value
 from torchferry.capture.rewrite.function_rewriter import Rewriter
-from torchferry.capture.symbolic import numpy_arrays, python_builtins
+from torchferry.capture.symbolic import numpy_arrays, python_data
 from torchferry.capture.symbolic.guards import CallExit, CallFrame, GuardRecorder, ShapeConstraint
 from torchferry.capture.trace import Trace
 from torchferry.capture.tracer import custom_ops, join_points, torchscript
@@ -54,16 +54,6 @@ class TraceOptions:
     exporting: bool = True
     #: Axes for which size 1 is a path of its own, since whether a view shares memory can depend on that.
     branch_on_size_one: tuple[str, ...] = ()
-
-    @classmethod
-    def after(cls, error: MismatchError, axes: Axes) -> list[TraceOptions]:
-        """The options to try, in order, after a file traced with the defaults did not match the model."""
-        options = [cls(exporting=False)]
-        failing_sizes = error.sizes or {}
-        suspects = tuple(name for name, size in failing_sizes.items() if (size == 1) != (axes.example[name] == 1))
-        if suspects:
-            options.append(cls(exporting=False, branch_on_size_one=suspects))
-        return options
 
 
 class TraceSession:
@@ -114,7 +104,7 @@ class TraceSession:
         loop_plans = self.rewriter.interceptors.plans
         for _ in range(_MAX_REWRITE_ROUNDS):
             run = _TraceRun(self, feed, forced_outcomes or {}, forced_sizes or {})
-            loop_plans.deleted.clear()
+            loop_plans.deleted_temporaries.clear()
             trace = run.run()
             loop_plans.learn_from(trace.error)
             suspects = run.guards.specializing_functions
@@ -136,10 +126,12 @@ class _TraceRun:
         self.feed = feed
         self.sizes = session.axes.sizes(feed)
         self.guards = GuardRecorder(self.sizes, session.histories, forced_outcomes)
-        self.aliases = AliasTracker(session.builder, self.bound_model.snapshot, session.weight_names, self.guards.test)
+        self.aliases = AliasTracker(
+            session.builder, self.bound_model.snapshot, session.weight_names, self.guards.guard_on_condition
+        )
         self.recorder = Recorder(session.builder, self.guards, self.aliases, self.bound_model.compat.kernels)
         self.recorder.function_mode = SizeFunctionMode(self.recorder)
-        self.recorder.replays = self.bound_model.replay is not None
+        self.recorder.replays_noise = self.bound_model.replay_noise is not None
         self.guards.forced_sizes = forced_sizes
         self.guards.was_forced = bool(forced_sizes)
         self.guards.hints.known |= forced_sizes
@@ -150,9 +142,9 @@ class _TraceRun:
     def run(self) -> Trace:
         root = self.guards.frames[0]
         error = None
-        self.guards.base = sys._getframe()  # searches of the stack for the model's lines stop at this frame
+        self.guards.base_frame = sys._getframe()  # searches of the stack for the model's lines stop at this frame
         try:
-            with self.bound_model.fresh(), torch.inference_mode():
+            with self.bound_model.isolated_run(), torch.inference_mode():
                 tensors = self._bind_inputs()
                 with self._tracing():
                     result = self.bound_model.invoke(tensors)
@@ -193,7 +185,7 @@ class _TraceRun:
 
     def _output_values(self, result: Any) -> list[Value]:
         """The graph's values for what the model returned. NumPy has no bfloat16, so that becomes float32."""
-        tensors = [torch.as_tensor(leaf) for _, leaf in pytree.results(_arrays_as_tensors(result))]
+        tensors = [torch.as_tensor(leaf) for _, leaf in pytree.output_tensors(_arrays_as_tensors(result))]
         values = [self.aliases.value_of(tensor) for tensor in tensors]
         for index, value in enumerate(values):
             if value.dtype == ir.DataType.BFLOAT16:
@@ -237,10 +229,10 @@ class _TraceRun:
             caller_name = self.guards.frames[-1].module
             frame = self.guards.enter(self.session.module_names.get(id(module), caller_name))
             start_time = next(self.aliases.clock)
-            earlier_writes = len(self.aliases.written)
+            earlier_writes = len(self.aliases.written_roots)
             try:
                 result = original(module, *args, **kwargs)
-                if frame.branches:
+                if frame.has_guards:
                     with self.recorder.untraced():
                         frame.call_exit = join_points.join_at_return(
                             self.recorder, frame, result, [args, kwargs], start_time, earlier_writes
@@ -287,7 +279,7 @@ class _TraceRun:
 
     def _call_kernel(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Traces a custom kernel through its PyTorch equivalent, or as a custom node if the user keeps it."""
-        if not kernel.keep or self.recorder.is_paused:
+        if not kernel.is_kept_op or self.recorder.is_paused:
             return kernel.run_equivalent(args, kwargs)
         with patched(kernel.owner, "interceptor", None), patched(self.session.rewriter.interceptors, "recorder", None):
             result, call = custom_ops.record_kept_call(self.recorder, kernel, args, kwargs, len(self.kept_calls))
@@ -313,10 +305,10 @@ def _check_output_count(trace: Trace, expected: int) -> None:
 def _arrays_as_tensors(result: Any) -> Any:
     """Finds the outputs as an untraced run does: in a result that holds no tensor, they are the NumPy arrays."""
     leaves = [leaf for _, leaf in pytree.leaves(result)]
-    if any(isinstance(leaf, torch.Tensor) for leaf in leaves) or not any(map(python_builtins.is_traced_array, leaves)):
+    if any(isinstance(leaf, torch.Tensor) for leaf in leaves) or not any(map(python_data.is_traced_array, leaves)):
         return result
-    arrays = [leaf for leaf in leaves if python_builtins.is_traced_array(leaf) or pytree.is_array(leaf)]
-    return [torch.as_tensor(python_builtins.unwrap(array)) for array in arrays]
+    arrays = [leaf for leaf in leaves if python_data.is_traced_array(leaf) or pytree.is_array(leaf)]
+    return [torch.as_tensor(python_data.unwrap(array)) for array in arrays]
 
 
 def _drop_broken_constraints(frame: CallFrame, guards: GuardRecorder) -> None:

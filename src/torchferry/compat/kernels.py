@@ -74,10 +74,10 @@ class Kernel:
         #: The operator itself. None if it is not installed, or has failed to run here.
         self.original = original
         #: The `autograd.Function` whose `forward` this is, if any.
-        self.function = function
+        self.autograd_function = function
         self.equivalent = owner.equivalent(name)
         #: Whether the user asked for it to become a custom node.
-        self.keep = owner.is_kept(name)
+        self.is_kept_op = owner.is_kept(name)
         self._is_checked = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +90,7 @@ class Kernel:
 
     def operands(self, args: Sequence[Any]) -> Sequence[Any]:
         """The positional arguments, without the `ctx` of an `autograd.Function`."""
-        if self.function is not None and args and isinstance(args[0], torch.autograd.function.FunctionCtx):
+        if self.autograd_function is not None and args and isinstance(args[0], torch.autograd.function.FunctionCtx):
             return args[1:]
         return args
 

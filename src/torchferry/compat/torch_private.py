@@ -107,7 +107,6 @@ class SymbolicShapeTensor(torch.Tensor):
     """A placeholder for a real tensor, with symbolic sizes. It is shown only to torch's C++ code.
 
     That code either keeps the sizes symbolic or throws, so it cannot specialize one unnoticed.
-    The real tensor is in the attribute `behind`.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -115,8 +114,11 @@ class SymbolicShapeTensor(torch.Tensor):
     @staticmethod
     def __new__(cls: Any, real: torch.Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
         self = torch.Tensor._make_wrapper_subclass(cls, sizes, strides, 0, dtype=real.dtype, device=real.device)
-        vars(self)["behind"] = real
+        vars(self)["_real"] = real
         return self
+
+    def real_tensor(self) -> torch.Tensor:
+        return vars(self)["_real"]
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -42,7 +42,7 @@ class EditedModel:
             for axis, (was, now) in enumerate(zip(old, shape_of(value) or [])):
                 if was != now:
                     self.axes.setdefault(self.aliases.get(str(value.name), str(value.name)), {})[axis] = now or ""
-                    self.limits = axes.with_axis(self.limits, was, now) if isinstance(was, str) else self.limits
+                    self.limits = axes.substitute_axis(self.limits, was, now) if isinstance(was, str) else self.limits
                     if axis == 0 and isinstance(was, int):
                         surgery.free_reshapes(self.model.graph, [value])
 

@@ -18,9 +18,8 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
 from torchferry.core.interface import Port
 from torchferry.core.job_results import Timing, Timings
-from torchferry.core.request import Arguments, InputOptions, ModelOptions
 from torchferry.jobs.load import Loaded
-from torchferry.options.groups import Request
+from torchferry.options.groups import Arguments, InputOptions, ModelOptions, Request
 from torchferry.runtimes import serving
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.targets import registry
@@ -117,7 +116,7 @@ def _model(source: ModelOptions, feed: Feed, threads: int, diagnostics: Diagnost
     with (
         model_source.model_scope(diagnostics) as compat,
         model_source.open_bound_model(source, InputOptions(), compat, [feed]) as bound_model,
-        bound_model.fresh(),
+        bound_model.isolated_run(),
     ):
         tensors = bound_model.tensors(bound_model.example)
 

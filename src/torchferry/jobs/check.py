@@ -49,5 +49,5 @@ def _check_onnx(path: Path, lowering_target: OpsetTarget | None, request: Reques
         return
     # A profile's consumer reads the file as it stands. For a target, it is converted first.
     is_profile = request.target.for_ not in registry.names()
-    with custom_nodes.expansions(request.model.plugins, None):
-        review.findings = legality.findings(model, lowering_target, is_profile)
+    with custom_nodes.registered_expansions(request.model.plugins, None):
+        review.findings = legality.find_illegal_nodes(model, lowering_target, is_profile)

@@ -12,13 +12,12 @@ import onnx_ir as ir
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, suggest
-from torchferry.core.request import FilePath
 from torchferry.core.result import Result
 from torchferry.graph import editing, operators, surgery
 from torchferry.graph.edited_model import EditedModel
 from torchferry.lower import OpsetTarget, custom_nodes
-from torchferry.lower.rules import LoweringBuilder, NoEquivalent
-from torchferry.options.groups import Request
+from torchferry.lower.builder import LoweringBuilder, NoEquivalent
+from torchferry.options.groups import FilePath, Request
 from torchferry.pipeline import conversion
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.file_source import open_edited_source
@@ -131,7 +130,7 @@ def _as_operator(op: LoweringBuilder, node: ir.Node, op_type: str, attributes: d
             f"The inputs and outputs of '{node.name}' do not fit {op_type}.",
             hint="In Python, replace it with a function.",
         )
-    return op.adopt(op_type, inputs, attrs, count, opset)
+    return op.call_at_opset(op_type, inputs, attrs, count, opset)
 
 
 def edit(path: FilePath) -> Editor:

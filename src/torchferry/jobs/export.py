@@ -12,13 +12,12 @@ import torch
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError, suggest
-from torchferry.core.request import Arguments, InputOptions, ModelOptions
 from torchferry.core.result import Result
-from torchferry.options.groups import OutputOptions, Request, TargetOptions
+from torchferry.options.groups import Arguments, InputOptions, ModelOptions, OutputOptions, Request, TargetOptions
 from torchferry.pipeline import conversion
 from torchferry.pipeline.model_source import open_model_source
 from torchferry.sources import binding, pytree
-from torchferry.sources.bound_model import unwrapped
+from torchferry.sources.wrappers import unwrapped
 
 #: These tune the stock exporters, and ask for nothing that we do not do anyway.
 _WITHOUT_EFFECT = {
@@ -110,7 +109,7 @@ def example_of(
         paths = [path for path, _ in call.tensors()]
         # Old scripts name the weights too, after the inputs.
         example.input_names = binding.choose_names(
-            pytree.names(paths, "input"), list(input_names or ())[: len(paths)], "input"
+            pytree.unique_names(paths, "input"), list(input_names or ())[: len(paths)], "input"
         )
         if dynamic_shapes is not None:
             _read_dynamic_shapes(example, call, dict(zip(example.input_names, paths)), dynamic_shapes)

@@ -10,7 +10,7 @@ import numpy as np
 
 from torchferry.core.errors import UsageError, suggest
 from torchferry.core.interface import describe_sizes
-from torchferry.core.request import FilePath
+from torchferry.options.groups import FilePath
 from torchferry.runtimes.runner import Runner
 from torchferry.shapes.axes import broken_limit
 from torchferry.sources.inputs import feeding, images
@@ -45,12 +45,12 @@ class Loaded:
 
         def read(name: str, path: Path) -> np.ndarray:
             preparation = self._preparation.for_port(ports[name])
-            pixels, padding = feeding.image(path, preparation, ports[name], self.valid_for)
+            pixels, padding = feeding.fit_image(path, preparation, ports[name], self.valid_for)
             paddings.append((padding, preparation.layout))
             return pixels
 
         feeds = {
-            name: feeding.array(ports[name], value, sizes) for name, value in images.read_files(given, read).items()
+            name: feeding.fit_array(ports[name], value, sizes) for name, value in images.read_files(given, read).items()
         }
         if limit := broken_limit(self.valid_for, sizes):
             raise UsageError(

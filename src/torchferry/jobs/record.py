@@ -13,11 +13,10 @@ import torch
 from torchferry.compat.scope import Compat
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, list_briefly, suggest
-from torchferry.core.request import Arguments, InputOptions, ModelOptions
 from torchferry.core.result import Result
 from torchferry.jobs import export
 from torchferry.lower import OpsetTarget
-from torchferry.options.groups import Request, ScriptOptions
+from torchferry.options.groups import Arguments, InputOptions, ModelOptions, Request, ScriptOptions
 from torchferry.pipeline import conversion
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.model_source import ModelSource, model_scope
@@ -138,7 +137,7 @@ def _from_calls(
             norm.track_running_stats, norm.running_mean, norm.running_var = False, None, None
     tensors = [[tensor for _, tensor in call.tensors()] for call, _, _ in alike]
     names = binding.choose_names(
-        pytree.names([path for path, _ in alike[0][0].tensors()], "input"), given.input_names, "input"
+        pytree.unique_names([path for path, _ in alike[0][0].tensors()], "input"), given.input_names, "input"
     )
     bound_model = _subject(model, InputOptions(alike[0][1], _varied_axes(names, tensors)), source, given, compat)
 
@@ -146,7 +145,7 @@ def _from_calls(
         (dict(zip(names, map(to_numpy, each))), dict(zip(bound_model.output_names, call[2])))
         for each, call in zip(tensors, alike)
     ]
-    observed_calls = [pair for pair in observed_calls if bound_model.takes(pair[0])]
+    observed_calls = [pair for pair in observed_calls if bound_model.accepts_feed(pair[0])]
     if (
         watched.training_norms
         and choices.norm_stats != "input"

@@ -16,9 +16,8 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, suggest
 from torchferry.core.interface import Port
 from torchferry.core.job_results import Run, Runs, Summary
-from torchferry.core.request import Arguments
 from torchferry.jobs.load import Loaded
-from torchferry.options.groups import Request
+from torchferry.options.groups import Arguments, Request
 from torchferry.sources.inputs import feeding
 
 _BEST, _MOST_ROWS = 5, 8
@@ -105,7 +104,7 @@ def _once(loaded: Loaded, given: Mapping[str, Any], source: Path | None, place: 
     outputs = loaded(**given)
     chosen = {saving.name: outputs[saving.name]} if saving.name else outputs
     pictures = (
-        loaded._preparation.picture(array)
+        loaded._preparation.to_picture(array)
         for array in chosen.values()
         if array.ndim > 2 or saving.name or array.dtype == np.uint8
     )

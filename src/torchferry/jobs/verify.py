@@ -76,7 +76,7 @@ def _against_model(path: Path, request: Request, diagnostics: Diagnostics) -> Re
 
         with open_model_baseline(interface, request.model, request.inputs, diagnostics) as baseline:
             diagnostics.stage("Verifying")
-            verifier = Verifier(baseline, interface, runner, keeps_trials=cases_folder is not None)
+            verifier = Verifier(baseline, interface, runner, keeps_all_results=cases_folder is not None)
             verify_and_diagnose(verifier, path, diagnostics.evidence)
             interface.valid_for = baseline.plan.limits
             if cases_folder is not None and staged_cases is not None:

@@ -56,7 +56,7 @@ class LoweringBuilder(Builder):
         #: The operator of the node whose rule is running. Rules nest, so this is not always the anchor's.
         self.op_type = anchor.op_type
         #: The number of outputs of the node whose rule is running.
-        self.count = len(anchor.outputs)
+        self.output_count = len(anchor.outputs)
 
     # What a rule demands of its inputs
 
@@ -70,7 +70,7 @@ class LoweringBuilder(Builder):
             self.refuse("the rank of its input is not known")
         return len(x.shape)
 
-    def fixed(self, value: Value, name: str) -> Any:
+    def require_constant(self, value: Value, name: str) -> Any:
         """Returns a constant as a Python number or list. Otherwise it refuses the node, and calls the input `name`."""
         array = constant_value(value)
         if array is None:
@@ -166,7 +166,9 @@ class LoweringBuilder(Builder):
         results = self._fit_to_target(PendingNode(op_type, operands, _without_none(attrs), outputs))
         return results[0] if outputs == 1 else results
 
-    def adopt(self, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int, opset: int) -> Sequence[Value]:
+    def call_at_opset(
+        self, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int, opset: int
+    ) -> Sequence[Value]:
         """Writes a node that is given in the signature of `opset`: upgrades it to canonical form, and lowers that."""
         results = self._try_rules(find_rules(UPGRADES, op_type, opset), PendingNode(op_type, inputs, attrs, count))
         if results:
@@ -187,9 +189,9 @@ class LoweringBuilder(Builder):
     def _try_rules(self, rules: Sequence[Rule], node: PendingNode) -> Sequence[Value] | None:
         """Returns the results of the first rule that does not pass on the node."""
         outer_op_type = self.op_type
-        outer_count = self.count
+        outer_count = self.output_count
         self.op_type = node.op_type
-        self.count = node.count
+        self.output_count = node.output_count
         try:
             for rule in rules:
                 results = rule(self, *node.inputs, **node.attrs)
@@ -198,7 +200,7 @@ class LoweringBuilder(Builder):
             return None
         finally:
             self.op_type = outer_op_type
-            self.count = outer_count
+            self.output_count = outer_count
 
     # Nodes that no rule takes
 
@@ -214,7 +216,7 @@ class LoweringBuilder(Builder):
             reason = self.target.why_illegal(node)
         if reason is not None:
             return self._inline_or_refuse(node, reason)
-        return self.insert(node.op_type, node.inputs, dict(node.attrs), node.count, self.target.opset)
+        return self.insert(node.op_type, node.inputs, dict(node.attrs), node.output_count, self.target.opset)
 
     def _without_unknown_defaults(self, node: PendingNode) -> PendingNode:
         """Drops the attributes that the target's signature lacks, where they have their default value."""
@@ -266,7 +268,7 @@ class LoweringBuilder(Builder):
             if x is not None and operators.input_type(node.op_type, position, opset)[0] == type_variable:
                 inputs[position] = self.cast(x, substitute)
 
-        results = list(self._fit_to_target(dataclasses.replace(node, inputs=inputs))[: node.count])
+        results = list(self._fit_to_target(dataclasses.replace(node, inputs=inputs))[: node.output_count])
         formal_outputs = operators.schema(node.op_type, opset).outputs
         for position, result in enumerate(results):
             formal = formal_outputs[min(position, len(formal_outputs) - 1)]  # The last may be variadic.
@@ -285,7 +287,7 @@ class LoweringBuilder(Builder):
     def _inline_function_body(self, node: PendingNode) -> Sequence[Value] | None:
         """Writes ONNX's definition of the operator in terms of others, if it has one that is free of control flow."""
         input_types = [(x.dtype, x.shape) if x and x.type else None for x in node.inputs]
-        body = operators.function_body(node.op_type, input_types, node.attrs, node.count)
+        body = operators.function_body(node.op_type, input_types, node.attrs, node.output_count)
         if body is None:
             return None
         # Maps each value of the body to ours. An optional input that is left out maps to None.
@@ -296,9 +298,9 @@ class LoweringBuilder(Builder):
             if any(isinstance(value, ir.Graph) for value in attrs.values()):
                 return None
             operands = [None if x is None else values[x] for x in inner.inputs]
-            results = self.adopt(inner.op_type, operands, attrs, len(inner.outputs), body.opset_imports[""])
+            results = self.call_at_opset(inner.op_type, operands, attrs, len(inner.outputs), body.opset_imports[""])
             values.update(zip(inner.outputs, results))
-        outputs: list[Any] = [values[output] for output in body.outputs[: node.count]]
+        outputs: list[Any] = [values[output] for output in body.outputs[: node.output_count]]
         return outputs
 
 

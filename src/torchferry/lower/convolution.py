@@ -33,7 +33,7 @@ class Window:
     after: np.ndarray
 
     @classmethod
-    def of(cls, attrs: Mapping[str, Any]) -> Window:
+    def from_attributes(cls, attrs: Mapping[str, Any]) -> Window:
         """Reads the attributes of a node, which must include `kernel_shape`. `auto_pad` is ignored."""
         rank = len(attrs["kernel_shape"])
         before, after = np.reshape(attrs.get("pads", [0] * 2 * rank), (2, rank))
@@ -68,13 +68,13 @@ class Window:
 def with_explicit_window(op: LoweringBuilder, x: Value, *others: Value | None, **attrs: Any) -> Any:
     """Spells out `kernel_shape` and `pads`, where the weights, `auto_pad` or `output_shape` implied them."""
     if "kernel_shape" not in attrs and others[0] is not None:
-        attrs["kernel_shape"] = op.fixed(op.shape(*op.sizes(others[0])[2:]), "kernel's shape")
+        attrs["kernel_shape"] = op.require_constant(op.shape(*op.sizes(others[0])[2:]), "kernel's shape")
     auto_pad = attrs.pop("auto_pad", "NOTSET")
     output_shape = attrs.pop("output_shape", None)
     if auto_pad in ("NOTSET", "VALID") and output_shape is None:
-        return op.call(op.op_type, x, *others, outputs=op.count, **attrs)
+        return op.call(op.op_type, x, *others, outputs=op.output_count, **attrs)
 
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     sizes = op.shape(*op.sizes(x)[2:])
     if op.op_type == "ConvTranspose":
         total = _total_transposed_padding(op, sizes, window, attrs.get("output_padding", 0), output_shape)
@@ -91,9 +91,9 @@ def with_explicit_window(op: LoweringBuilder, x: Value, *others: Value | None, *
         pad_value = None if op.op_type == "Conv" else -np.inf
         x = op.Pad(x, pads, pad_value, window.axes)
     else:
-        attrs["pads"] = op.fixed(pads, "padding")
+        attrs["pads"] = op.require_constant(pads, "padding")
     attrs.pop("ceil_mode", None)
-    return op.call(op.op_type, x, *others, outputs=op.count, **attrs)
+    return op.call(op.op_type, x, *others, outputs=op.output_count, **attrs)
 
 
 def _total_same_padding(op: LoweringBuilder, sizes: Value, window: Window) -> Value:
@@ -148,9 +148,9 @@ def group_by_group(
     return op.Concat(*results, axis=1)
 
 
-def undilated(op: LoweringBuilder, x: Value, weight: Value, bias: Value | None = None, **attrs: Any) -> Value:
+def dilation_as_zeros(op: LoweringBuilder, x: Value, weight: Value, bias: Value | None = None, **attrs: Any) -> Value:
     """Removes a dilation by writing its gaps into the kernel as zeros."""
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     with_gaps = _interleave_zeros(op, weight, window.dilations)
     weight = op.Slice(with_gaps, window.zeros, window.span, window.axes)  # No zeros follow the last tap.
     attrs.pop("dilations", None)
@@ -173,7 +173,7 @@ def conv_transpose_as_conv(
     op: LoweringBuilder, x: Value, weight: Value, bias: Value | None = None, *, group: int = 1, **attrs: Any
 ) -> Value:
     """Spreads the input out by the strides, and convolves it with the mirrored kernel."""
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     kernel_shape = window.kernel.tolist()
     weight = _mirror_kernel(op, weight, kernel_shape, group)
     x = _interleave_zeros(op, x, window.strides)
@@ -198,14 +198,14 @@ def _mirror_kernel(op: LoweringBuilder, weight: Value, kernel_shape: list[int], 
 
 def padded_first(op: LoweringBuilder, x: Value, *others: Value | None, **attrs: Any) -> Value:
     """Moves the padding of a Conv into a Pad in front of it."""
-    axes = Window.of(attrs).axes
+    axes = Window.from_attributes(attrs).axes
     pads = attrs.pop("pads")
     return op.Conv(op.Pad(x, pads, None, axes), *others, **attrs)
 
 
 def cropped_afterwards(op: LoweringBuilder, x: Value, *others: Value | None, **attrs: Any) -> Value:
     """Moves the padding of a ConvTranspose, which is what it cuts off its result, into a Slice after it."""
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     growth_at_end = np.array(attrs.pop("output_padding", window.zeros)) - window.after
     attrs.pop("pads", None)
     uncropped = op.ConvTranspose(x, *others, **attrs, output_padding=np.maximum(growth_at_end, 0).tolist())
@@ -215,7 +215,7 @@ def cropped_afterwards(op: LoweringBuilder, x: Value, *others: Value | None, **a
 
 def strided_afterwards(op: LoweringBuilder, x: Value, *others: Value | None, **attrs: Any) -> Value:
     """Convolves with stride 1, and keeps only the positions that the strides reach."""
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     attrs.pop("strides", None)
     dense = op.Conv(x, *others, **attrs)
     return op.Slice(dense, window.zeros, [END] * len(window.axes), window.axes, window.strides)

@@ -49,7 +49,7 @@ def expands(op_type: str) -> Callable[[Rule], Rule]:
 
 
 @contextlib.contextmanager
-def expansions(plugins: Sequence[Any], dcn_mask: str | None) -> Iterator[None]:
+def registered_expansions(plugins: Sequence[Any], dcn_mask: str | None) -> Iterator[None]:
     """Registers the built-in expansion and those in the plugin files, until the block ends. The user's take priority.
 
     `dcn_mask` says what the mask of a DCNv2 node holds: "logits", the default, or "probabilities".

@@ -85,7 +85,7 @@ def _power_by_squaring(op: LoweringBuilder, base: Value, exponent: Value) -> Val
     return op.Where(op.And(op.Equal(base, 0), op.Greater(exponent, 0)), 0, result)
 
 
-def remainder(op: LoweringBuilder, a: Value, b: Value, **_: int) -> Value:
+def fmod_from_mod(op: LoweringBuilder, a: Value, b: Value, **_: int) -> Value:
     """Writes a Mod with `fmod=1`, which has the dividend's sign, for an engine whose Mod has the divisor's."""
     magnitude = op.native("Mod", op.Abs(a), op.Abs(b))
     return op.Where(op.Less(a, 0), op.Neg(magnitude), magnitude)

@@ -54,7 +54,7 @@ def _unsupported_floats(op: LoweringBuilder) -> set[DataType]:
     floats = {DataType.FLOAT16, DataType.BFLOAT16, DataType.DOUBLE}
     if op.anchor.op_type == "Cast":  # A cast to half precision rounds, so it must stay.
         floats = {DataType.DOUBLE}
-    return floats.difference(op.target.kernels["Add"])
+    return floats.difference(op.target.kernels.get("Add", ()))
 
 
 def _cast_back(op: LoweringBuilder, results: list[Value], unsupported: set[DataType]) -> list[Value]:

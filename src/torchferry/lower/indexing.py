@@ -99,7 +99,7 @@ def _flat_index(op: LoweringBuilder, x: Value, coordinates: Sequence[Value]) -> 
 def _nd_coordinates(op: LoweringBuilder, x: Value, indices: Value, first_axis: int) -> list[Value]:
     """Splits the indices of a GatherND or ScatterND into a coordinate for each axis of x from `first_axis` on."""
     tuple_axis = op.rank(indices) - 1
-    [tuple_length] = op.fixed(op.size(indices, tuple_axis), "number of coordinates")
+    [tuple_length] = op.require_constant(op.size(indices, tuple_axis), "number of coordinates")
     coordinates = []
     for position in range(tuple_length):
         coordinate = op.take(indices, position, tuple_axis)

@@ -221,8 +221,8 @@ def inference_dropout(
     op: LoweringBuilder, x: Value, ratio: Value | None = None, training: Value | None = None, **_: Any
 ) -> list[Value]:
     """Returns the input, and a mask that keeps everything."""
-    is_training = training is not None and op.fixed(training, "training_mode")
-    if is_training and (ratio is None or op.fixed(ratio, "ratio")):
+    is_training = training is not None and op.require_constant(training, "training_mode")
+    if is_training and (ratio is None or op.require_constant(ratio, "ratio")):
         op.refuse("it is in training mode")
     return [op.Identity(x), op.Expand(np.array(True), op.Shape(x))]
 

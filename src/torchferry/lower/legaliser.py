@@ -48,7 +48,7 @@ def legalise(model: ir.Model, target: OpsetTarget, imported: bool = False) -> No
     refused = rewrite_nodes(model, target, imported)
     if refused:
         node, reason = next(iter(refused.items()))
-        raise refusal(node, target, reason, _suggest_way_out(list(refused), target, source_opset))
+        raise no_equivalent_error(node, target, reason, _suggest_way_out(list(refused), target, source_opset))
     model.opset_imports[""] = target.opset
     editing.clean_up(model)
 
@@ -81,10 +81,10 @@ def _lower_node(op: LoweringBuilder, source_opset: int, imported: bool) -> list[
     pending = PendingNode(node.op_type, operators.given_inputs(node), attrs, len(node.outputs))
 
     def emit(inputs: Inputs) -> list[ir.Value]:
-        return list(op.emit(node.op_type, inputs, attrs, pending.count))
+        return list(op.emit(node.op_type, inputs, attrs, pending.output_count))
 
     def adopt(inputs: Inputs) -> list[ir.Value]:
-        return list(op.adopt(node.op_type, inputs, attrs, pending.count, source_opset))
+        return list(op.call_at_opset(node.op_type, inputs, attrs, pending.output_count, source_opset))
 
     if node.domain == operators.OWN_DOMAIN:
         return with_float32_fallback(op, pending.inputs, emit)
@@ -127,7 +127,7 @@ def _keep_control_flow(op: LoweringBuilder, node: PendingNode) -> None:
         op.refuse(reason)
 
 
-def refusal(node: ir.Node, target: OpsetTarget, reason: str, way_out: str | None = None) -> ConversionError:
+def no_equivalent_error(node: ir.Node, target: OpsetTarget, reason: str, way_out: str | None = None) -> ConversionError:
     """Builds the error for a node that has no equivalent. `way_out` is advice to put before that of cutting it off."""
     cut = "the graph before this node (torchferry edit --cut-outputs)."
     return ConversionError(

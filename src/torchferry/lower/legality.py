@@ -35,7 +35,7 @@ _MEANING_CHANGES_AT = {
 }
 
 
-def findings(model: ir.Model, target: OpsetTarget, as_it_stands: bool) -> list[Finding]:
+def find_illegal_nodes(model: ir.Model, target: OpsetTarget, as_it_stands: bool) -> list[Finding]:
     """Returns the nodes that the target rejects, grouped by operator and reason, with the unrepairable ones first.
 
     With `as_it_stands`, the target is to read this very file, so every illegal node counts. A target that reads no ONNX

@@ -39,7 +39,7 @@ class _Carried:
     body_output: Value
 
 
-def as_whiles(model: ir.Model, target: OpsetTarget) -> None:
+def replace_loops_with_whiles(model: ir.Model, target: OpsetTarget) -> None:
     """Replaces every Loop of a lowered model by a While."""
     for node in list(model.graph.all_nodes()):
         if node.op_type == "Loop":

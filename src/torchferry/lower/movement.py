@@ -11,7 +11,6 @@ from torchferry.graph.builder import Value, constant
 from torchferry.lower.builder import LoweringBuilder
 from torchferry.lower.convolution import Window
 from torchferry.lower.registry import decomposes
-from torchferry.lower.slicing import slice_axis_by_axis as slice_axis_by_axis
 
 
 @decomposes("EyeLike")
@@ -71,8 +70,8 @@ def col2im(op: LoweringBuilder, x: Value, image_shape: Value, block_shape: Value
 
     x is [batch, channels * taps, patches]. Each channel of the image is treated as a batch item of its own.
     """
-    kernel_shape = op.fixed(block_shape, "block_shape")
-    window = Window.of({**attrs, "kernel_shape": kernel_shape})
+    kernel_shape = op.require_constant(block_shape, "block_shape")
+    window = Window.from_attributes({**attrs, "kernel_shape": kernel_shape})
     taps = int(np.prod(kernel_shape))
     room = op.Add(image_shape, window.before + window.after - window.span)
     patch_counts = op.Add(op.Div(room, window.strides), 1)

@@ -35,13 +35,13 @@ class AxisPadding(NamedTuple):
 NO_PADDING = AxisPadding(0, 0)
 
 
-def sides_of(op: LoweringBuilder, x: Value, pads: Value, axes: Value | None) -> list[AxisPadding]:
+def axis_paddings(op: LoweringBuilder, x: Value, pads: Value, axes: Value | None) -> list[AxisPadding]:
     """Reads the `pads` and `axes` of a Pad as the padding of every axis of x."""
     amounts = elements(op, pads)
     if not amounts:
         op.refuse("the length of its pads is not known")
     rank = op.rank(x)
-    padded_axes = range(rank) if axes is None else op.fixed(axes, "axes")
+    padded_axes = range(rank) if axes is None else op.require_constant(axes, "axes")
     paddings = [NO_PADDING] * rank
     for axis, before, after in zip(padded_axes, amounts, amounts[len(padded_axes) :]):
         paddings[axis % rank] = AxisPadding(before, after)
@@ -67,7 +67,7 @@ def pad(
     has_mode = mode != "wrap"
     if has_mode and axes is None and op.target.opset >= 11:
         return None
-    amounts = _as_pads(sides_of(op, x, pads, axes))
+    amounts = _as_pads(axis_paddings(op, x, pads, axes))
     if has_mode and op.target.opset >= 11:
         return op.Pad(x, op.shape(*amounts), value, mode=mode)
 
@@ -90,7 +90,7 @@ def pad_as_gathers(
     *,
     mode: str = "constant",
 ) -> Value:
-    for axis, padding in enumerate(sides_of(op, x, pads, axes)):
+    for axis, padding in enumerate(axis_paddings(op, x, pads, axes)):
         if padding != NO_PADDING:
             x = _pad_axis_by_gather(op, x, axis, op.shape(padding.before), op.shape(padding.after), mode, value)
     return x
@@ -140,7 +140,7 @@ def pad_then_crop(
     def at_least_zero(amount: Value) -> Value:
         return amount if is_never_negative(amount) else op.Max(amount, 0)
 
-    wanted = [AxisPadding(op.shape(before), op.shape(after)) for before, after in sides_of(op, x, pads, axes)]
+    wanted = [AxisPadding(op.shape(before), op.shape(after)) for before, after in axis_paddings(op, x, pads, axes)]
     applied = [AxisPadding(at_least_zero(before), at_least_zero(after)) for before, after in wanted]
     x = op.Pad(x, op.shape(*_as_pads(applied)), value, **attrs)
     for axis in range(len(wanted)):

@@ -33,7 +33,7 @@ def drop_unit_dilations(op: LoweringBuilder, x: Value, *, dilations: Sequence[in
     """These opsets lack the attribute, which has no effect if it is all ones."""
     if not dilations or set(dilations) != {1}:
         return None
-    return op.call(op.op_type, x, outputs=op.count, **attrs)
+    return op.call(op.op_type, x, outputs=op.output_count, **attrs)
 
 
 @lowers("LpPool", before=18)
@@ -52,14 +52,14 @@ def ceil_mode_as_padding(op: LoweringBuilder, x: Value, *, ceil_mode: int = 0, *
         # A last window that would start in the padding is dropped, so the padding stays shorter than the kernel.
         pads[rank + axis] = min(pads[rank + axis] + stride - 1, kernel[axis] - 1)
     attrs["pads"] = pads
-    return op.call(op.op_type, x, outputs=op.count, **attrs)
+    return op.call(op.op_type, x, outputs=op.output_count, **attrs)
 
 
 @decomposes("MaxPool")
 def max_pool(op: LoweringBuilder, x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **attrs: Any) -> Any:
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     lowest: Any = -np.inf if x.dtype is None or is_float(x) else x.dtype.min
-    if op.count > 1:
+    if op.output_count > 1:
         if storage_order:  # Indices in column-major order are not supported.
             return None
         return _max_pool_with_indices(op, x, window, ceil_mode, lowest)
@@ -93,7 +93,7 @@ def average_pool(
     op: LoweringBuilder, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **attrs: Any
 ) -> Value:
     """Averages over the zero-padded input, and divides by the share of each window that is meant to count."""
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     means = _pool_unpadded(op, _pad(op, x, window, ceil_mode, 0.0), window, "AveragePool")
     overhang = _ceil_mode_padding(window, ceil_mode)
     if not overhang.any() and (count_include_pad or not window.is_padded):
@@ -107,7 +107,7 @@ def average_pool(
 
 @decomposes("LpPool")
 def lp_pool(op: LoweringBuilder, x: Value, *, ceil_mode: int = 0, p: int = 2, **attrs: Any) -> Value:
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     powers = _pad(op, op.Pow(op.Abs(x), p), window, ceil_mode, 0.0)
     sums = op.Mul(_pool_unpadded(op, powers, window, "AveragePool"), window.kernel.prod())
     return op.Pow(sums, 1 / p)
@@ -116,7 +116,7 @@ def lp_pool(op: LoweringBuilder, x: Value, *, ceil_mode: int = 0, p: int = 2, **
 @decomposes("MaxUnpool")
 def max_unpool(op: LoweringBuilder, x: Value, indices: Value, shape: Value | None = None, **attrs: Any) -> Value:
     """Scatters x into a flat vector of zeros."""
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     sizes = op.sizes(x)
     strided_sizes = op.Mul(op.shape(*sizes[2:]), window.strides)
     if shape is None:

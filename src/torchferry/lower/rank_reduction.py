@@ -46,7 +46,7 @@ def slice_(
     op: LoweringBuilder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
     bounds = [_split_vector(op, vector) for vector in (starts, ends, steps) if vector is not None]
-    sliced_axes = range(op.rank(x)) if axes is None else op.fixed(axes, "axes")
+    sliced_axes = range(op.rank(x)) if axes is None else op.require_constant(axes, "axes")
     for axis, start, end, *optional_step in zip(sliced_axes, *bounds):
         view = _ThreeAxisView(op, x, axis)
         x = view.restore(op.Slice(view.tensor, start, end, [1], *optional_step))
@@ -64,7 +64,7 @@ def _split_vector(op: LoweringBuilder, vector: Value) -> list[Value]:
 def pad(
     op: LoweringBuilder, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, **attrs: Any
 ) -> Value:
-    for axis, amounts in enumerate(padding.sides_of(op, x, pads, axes)):
+    for axis, amounts in enumerate(padding.axis_paddings(op, x, pads, axes)):
         if amounts != padding.NO_PADDING:
             view = _ThreeAxisView(op, x, axis)
             x = view.restore(op.Pad(view.tensor, op.shape(*amounts), value, [1], **attrs))

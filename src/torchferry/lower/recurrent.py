@@ -46,7 +46,7 @@ def batch_first_as_time_first(
     for index, x in enumerate(inputs):
         if x is not None and index in _BATCHED_INPUTS:
             time_first[index] = op.Transpose(x, perm=[1, 0, 2])
-    sequence, *states = op.call(op.op_type, *time_first, outputs=max(op.count, 2), **attrs)
+    sequence, *states = op.call(op.op_type, *time_first, outputs=max(op.output_count, 2), **attrs)
     sequence = op.Transpose(sequence, perm=[2, 0, 1, 3])
     return [sequence, *(op.Transpose(state, perm=[1, 0, 2]) for state in states)]
 

@@ -56,7 +56,7 @@ def reduce_with_axes_attribute(
 def _constant_axes(op: LoweringBuilder, axes: Value | None) -> list[int]:
     if axes is None or axes.shape == (0,):
         return []
-    return np.ravel(op.fixed(axes, "axes")).tolist()
+    return np.ravel(op.require_constant(axes, "axes")).tolist()
 
 
 def _reduce_no_axis(op: LoweringBuilder, x: Value) -> Value:
@@ -96,7 +96,7 @@ def _unrolled_product(op: LoweringBuilder, x: Value, axes: list[int], keepdims: 
     if not all(isinstance(length, int) and 0 < length <= _MAX_UNROLLED_LENGTH for length in lengths):
         return None
     for axis in axes:
-        [length] = op.fixed(op.size(x, axis), "size")
+        [length] = op.require_constant(op.size(x, axis), "size")
         x = op.product([op.Gather(x, [index], axis=axis) for index in range(length)])
     return x if keepdims else op.Squeeze(x, axes)
 
@@ -136,7 +136,7 @@ def softmax(op: LoweringBuilder, x: Value, *, axis: int = -1) -> Value:
     return on_last_axis(op, x, axis, lambda y: op.native(op.op_type, y, axis=op.rank(x) - 1))
 
 
-def softmax_last(op: LoweringBuilder, x: Value, *, axis: int = -1) -> Value:
+def softmax_on_last_axis(op: LoweringBuilder, x: Value, *, axis: int = -1) -> Value:
     """For an engine whose softmax is right only on the last axis."""
     return on_last_axis(op, x, axis, lambda y: op.call(op.op_type, y, axis=-1))
 
@@ -191,10 +191,12 @@ def top_k(op: LoweringBuilder, x: Value, k: Value, *, axis: int = -1, largest: i
     if op.target.opset == 10:
         values, indices = op.native("TopK", scores, k, axis=axis, outputs=2)
     elif constant_value(k) is not None:
-        values, indices = op.native("TopK", scores, k=np.ravel(op.fixed(k, "K")).item(), axis=axis, outputs=2)
+        values, indices = op.native(
+            "TopK", scores, k=np.ravel(op.require_constant(k, "K")).item(), axis=axis, outputs=2
+        )
     else:
         # An axis of fixed length can be sorted entirely, and the first k taken from that.
-        [length] = op.fixed(op.size(x, axis), "K")
+        [length] = op.require_constant(op.size(x, axis), "K")
         values, indices = op.native("TopK", scores, k=length, axis=axis, outputs=2)
         values = op.Slice(values, [0], k, [axis])
         indices = op.Slice(indices, [0], k, [axis])
@@ -206,7 +208,7 @@ def top_k(op: LoweringBuilder, x: Value, k: Value, *, axis: int = -1, largest: i
 @decomposes("CumSum", before=11)
 def cumsum(op: LoweringBuilder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
     """Multiplies by a triangular matrix, whose entry [i, j] is 1 if input i counts toward output j."""
-    summed_axis = np.ravel(op.fixed(axis, "axis")).item()
+    summed_axis = np.ravel(op.require_constant(axis, "axis")).item()
     positions = op.arange(op.size(x, summed_axis))
     inputs = op.Unsqueeze(positions, [1])
     outputs = op.Unsqueeze(positions, [0])

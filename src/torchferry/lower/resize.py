@@ -312,7 +312,7 @@ def _interpolate(
     # Antialiasing widens the filter by the factor by which the axis shrinks.
     filter_scale = 1.0
     if options.antialias:
-        filter_scale = min(op.fixed(axis.scale, "scale")[0], 1.0)
+        filter_scale = min(op.require_constant(axis.scale, "scale")[0], 1.0)
     filter_radius = 1 if options.mode == "linear" else 2
     radius = math.ceil(filter_radius / filter_scale)
     floor = op.Floor(positions)

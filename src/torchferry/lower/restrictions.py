@@ -28,7 +28,7 @@ from torchferry.lower.registry import Rule
 from torchferry.lower.target import PendingNode, Restriction
 
 #: The operators that slide a window over spatial axes.
-WINDOWS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
+WINDOW_OPERATORS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
 #: The reductions from which ONNX defines the others.
 BASIC_REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 #: Element-wise operators that broadcast their inputs.
@@ -53,10 +53,10 @@ def constant_inputs(op_types: Collection[str], name: str, *indices: int) -> Rest
     def refuse(op: LoweringBuilder, *_inputs: Any, **_attrs: Any) -> NoReturn:
         op.refuse(reason)
 
-    return Restriction(op_types, reason, lambda node: node.varies(*indices), refuse)
+    return Restriction(op_types, reason, lambda node: node.has_non_constant(*indices), refuse)
 
 
-FIXED_AXES = [
+CONSTANT_AXES = [
     constant_inputs([*BASIC_REDUCTIONS, "Squeeze", "Unsqueeze", "CumSum"], "axes", 1),
     constant_inputs(["Slice", "Pad"], "axes", 3),
 ]
@@ -65,7 +65,7 @@ FIXED_AXES = [
 # Limits on rank
 
 
-def highest_ranks(broadcast: int, slice_: int, pad: int, transpose: int) -> list[Restriction]:
+def rank_limits(broadcast: int, slice_: int, pad: int, transpose: int) -> list[Restriction]:
     """Returns the restrictions of an engine whose operators of each kind take at most this many axes."""
     return [
         _rank_limit([*BROADCASTING, "MatMul"], broadcast, rank_reduction.broadcasting),
@@ -160,9 +160,9 @@ def _has_vector_input(node: PendingNode) -> bool:
     return any(x and x.shape is not None and len(x.shape) == 1 for x in node.inputs)
 
 
-WHOLE_RELU = Restriction(["Relu"], "it takes floats", lambda node: node.x.dtype and node.x.dtype.is_integer())
-VARYING_CLIP = Restriction(
-    ["Clip"], "it takes floats, and constant bounds", lambda node: node.varies(1, 2) or not is_float(node.x)
+INTEGER_RELU = Restriction(["Relu"], "it takes floats", lambda node: node.x.dtype and node.x.dtype.is_integer())
+NON_CONSTANT_CLIP = Restriction(
+    ["Clip"], "it takes floats, and constant bounds", lambda node: node.has_non_constant(1, 2) or not is_float(node.x)
 )
 MIXED_POWER = Restriction(["Pow"], "it takes floats of one type", _has_mixed_or_integer_inputs)
 VECTOR_PRODUCT = Restriction(["MatMul"], "it takes no vector", _has_vector_input)
@@ -176,10 +176,13 @@ def _has_implicit_window(node: PendingNode) -> bool:
 
 
 IMPLICIT_WINDOW = Restriction(
-    WINDOWS, "its padding is automatic", _has_implicit_window, convolution.with_explicit_window
+    WINDOW_OPERATORS, "its padding is automatic", _has_implicit_window, convolution.with_explicit_window
 )
 ONE_SPATIAL_AXIS = Restriction(
-    WINDOWS, "it has one spatial axis", lambda node: node.rank == 3 and node.count == 1, convolution.in_two_dimensions
+    WINDOW_OPERATORS,
+    "it has one spatial axis",
+    lambda node: node.rank == 3 and node.output_count == 1,
+    convolution.in_two_dimensions,
 )
 
 
@@ -209,8 +212,8 @@ NEGATIVE_PADS = Restriction(
 COPIED_SIZE = Restriction(["Reshape"], "a zero in its shape copies no size", _may_copy_a_size)
 
 # Every node violates these two. The decomposition writes the one form that engines take, with `op.native`.
-WHOLE_ROWS = Restriction(["ScatterND"], "it writes the rows of a matrix", lambda node: True)
-WHOLE_SHAPE = Restriction(["Expand"], "it takes the whole shape of its result", lambda node: True)
+SCATTER_ROWS_ONLY = Restriction(["ScatterND"], "it writes the rows of a matrix", lambda node: True)
+EXPAND_NEEDS_FULL_SHAPE = Restriction(["Expand"], "it takes the whole shape of its result", lambda node: True)
 
 
 # Reductions
@@ -225,4 +228,4 @@ UNLISTED_AXES = Restriction(BASIC_REDUCTIONS, "its axes must be listed", _has_no
 LAST_INDEX = Restriction(
     ["ArgMax", "ArgMin"], "it finds the first of equals", lambda node: node.attrs.get("select_last_index")
 )
-SMALLEST = Restriction(["TopK"], "it finds the largest", lambda node: not node.attrs.get("largest", 1))
+TOP_K_SMALLEST = Restriction(["TopK"], "it finds the largest", lambda node: not node.attrs.get("largest", 1))

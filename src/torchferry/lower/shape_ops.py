@@ -48,7 +48,7 @@ def squeeze_or_unsqueeze(op: LoweringBuilder, x: Value, axes: Value | None = Non
     """Before opset 13, the axes are an attribute."""
     if axes is None:
         return op.native(op.op_type, x)
-    return op.native(op.op_type, x, axes=sorted(np.ravel(op.fixed(axes, "axes")).tolist()))
+    return op.native(op.op_type, x, axes=sorted(np.ravel(op.require_constant(axes, "axes")).tolist()))
 
 
 @decomposes("Flatten")
@@ -65,7 +65,7 @@ def reshape_without_allowzero(op: LoweringBuilder, x: Value, shape: Value, *, al
     empties those axes afterwards: [0, 3, 0] is reached by way of [-1, 3, 1].
     """
     is_constant = constant_value(shape) is not None
-    if not allowzero or (is_constant and 0 not in op.fixed(shape, "shape")):
+    if not allowzero or (is_constant and 0 not in op.require_constant(shape, "shape")):
         return op.native("Reshape", x, shape)
     sizes = elements(op, shape)
     if not sizes:

@@ -50,7 +50,7 @@ def dft(
 
     real = times(0, cosines)
     imaginary = times(0, sines)
-    is_complex = op.fixed(op.size(x, complex_axis), "last size") == [2]
+    is_complex = op.require_constant(op.size(x, complex_axis), "last size") == [2]
     if is_complex:
         real = op.Sub(real, times(1, sines))
         imaginary = op.Add(imaginary, times(1, cosines))

@@ -54,7 +54,7 @@ def slice_(
     if axes is None:
         axis_list = list(range(len(start_list)))
     else:
-        axis_list = [axis if axis >= 0 else axis + op.rank(x) for axis in op.fixed(axes, "axes")]
+        axis_list = [axis if axis >= 0 else axis + op.rank(x) for axis in op.require_constant(axes, "axes")]
     if op.target.opset == 10:
         return op.native("Slice", x, starts, ends, axis_list, steps)
 
@@ -84,7 +84,7 @@ def slice_axis_by_axis(
     start_list = _bounds(op, starts)
     end_list = _bounds(op, ends)
     step_list = None if steps is None else _bounds(op, steps)
-    axis_list = range(op.rank(x)) if axes is None else op.fixed(axes, "axes")
+    axis_list = range(op.rank(x)) if axes is None else op.require_constant(axes, "axes")
     for piece in _axis_slices(axis_list, start_list, end_list, step_list):
         size = op.size(x, piece.axis)
         known_size = constant_value(size)
@@ -156,9 +156,9 @@ def split(
     if sizes is None:
         sizes = _equal_sizes(op, x, axis)
     if op.target.opset >= 13:
-        return op.native("Split", x, sizes, axis=axis, outputs=op.count)
+        return op.native("Split", x, sizes, axis=axis, outputs=op.output_count)
     if constant_value(sizes) is not None:
-        return op.native("Split", x, split=op.fixed(sizes, "split"), axis=axis, outputs=op.count)
+        return op.native("Split", x, split=op.require_constant(sizes, "split"), axis=axis, outputs=op.output_count)
     return split_as_slices(op, x, sizes, axis=axis)
 
 
@@ -168,16 +168,18 @@ def split_as_slices(
 ) -> list[Value]:
     if sizes is None:
         sizes = _equal_sizes(op, x, axis)
-    lengths = (op.take(sizes, [index]) for index in range(op.count))
+    lengths = (op.take(sizes, [index]) for index in range(op.output_count))
     ends = list(itertools.accumulate(lengths, op.Add))
     starts = [[0], *ends[:-1]]
     return [op.Slice(x, start, end, [axis]) for start, end in zip(starts, ends)]
 
 
 def _equal_sizes(op: LoweringBuilder, x: Value, axis: int) -> Value:
-    """Returns the sizes of an even split into `op.count` pieces. They are rounded up, and the last gets the rest."""
+    """Returns the sizes of an even split into `op.output_count` pieces. They are rounded up, and the last gets the
+    rest.
+    """
     total = op.size(x, axis)
-    full_pieces = op.count - 1
-    full_size = op.Div(op.Add(total, full_pieces), op.count)
+    full_pieces = op.output_count - 1
+    full_size = op.Div(op.Add(total, full_pieces), op.output_count)
     last_size = op.Sub(total, op.Mul(full_size, full_pieces))
     return op.shape(*[full_size] * full_pieces, last_size)

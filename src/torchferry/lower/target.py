@@ -93,7 +93,7 @@ class PendingNode:
     inputs: Inputs
     attrs: Mapping[str, Any]
     #: The number of outputs.
-    count: int
+    output_count: int
 
     @property
     def x(self) -> Value:
@@ -110,12 +110,12 @@ class PendingNode:
         """Returns an input, or None if it is left out."""
         return self.inputs[index] if index < len(self.inputs) else None
 
-    def varies(self, *indices: int) -> bool:
+    def has_non_constant(self, *indices: int) -> bool:
         """Whether any of these inputs is given and is not a constant."""
         inputs = [self.input(index) for index in indices]
         return any(x is not None and x.const_value is None for x in inputs)
 
-    def above_one(self, attribute: str) -> bool:
+    def exceeds_one(self, attribute: str) -> bool:
         """Whether an attribute that defaults to 1, such as `group` or `dilations`, has a larger entry."""
         return bool(np.max(self.attrs.get(attribute, 1)) > 1)
 
@@ -258,7 +258,7 @@ class EngineTarget(OpsetTarget):
         """Names the float types of the model's inputs and weights, scalars aside, that the engine's MatMul lacks."""
         tensors = [*model.graph.inputs, *model.graph.initializers.values()]
         used = {x.dtype for x in tensors if x.shape not in ((), (1,))}
-        unsupported = used.difference(self.kernels["MatMul"])
+        unsupported = used.difference(self.kernels.get("MatMul", ()))
         floats = (DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16)
         return [dtype.numpy().name for dtype in floats if dtype in unsupported]
 
@@ -269,7 +269,7 @@ class EngineTarget(OpsetTarget):
         return None
 
 
-def kernels(*groups: tuple[str, Collection[DataType]]) -> dict[str, Collection[DataType]]:
+def kernel_table(*groups: tuple[str, Collection[DataType]]) -> dict[str, Collection[DataType]]:
     """Builds an engine's table of kernels from groups like `("Add Mul", {FLOAT})`. Later groups override earlier."""
     return {op_type: dtypes for names, dtypes in groups for op_type in names.split()}
 
@@ -298,7 +298,7 @@ def _check_attributes(node: PendingNode, schema: onnx.defs.OpSchema) -> str | No
 
 
 def _check_arity(node: PendingNode, schema: onnx.defs.OpSchema) -> str | None:
-    if node.count > schema.max_output:
+    if node.output_count > schema.max_output:
         return "it has fewer outputs"
     if len(node.inputs) > schema.max_input:
         return f"it takes {schema.max_input} of its {len(node.inputs)} inputs"

@@ -25,7 +25,7 @@ def _attributes_to_inputs(*names: str) -> Rule:
 
     def rule(op: LoweringBuilder, x: Value, **attrs: Any) -> Any:
         inputs = [attrs.pop(name, None) for name in names]
-        return op.call(op.op_type, x, *inputs, outputs=op.count, **attrs)
+        return op.call(op.op_type, x, *inputs, outputs=op.output_count, **attrs)
 
     return rule
 
@@ -84,8 +84,8 @@ def split(
 ) -> Any:
     """The lengths are an attribute before opset 13. Without lengths, opset 18 wants `num_outputs`."""
     lengths = sizes or split
-    num_outputs = None if lengths else op.count
-    return op.Split(x, lengths, axis=axis, num_outputs=num_outputs, outputs=op.count)
+    num_outputs = None if lengths else op.output_count
+    return op.Split(x, lengths, axis=axis, num_outputs=num_outputs, outputs=op.output_count)
 
 
 @upgrades(*SOFTMAXES, before=13)
@@ -147,7 +147,7 @@ def grid_sample(op: LoweringBuilder, x: Value, grid: Value, *, mode: str = "line
 @upgrades("DFT", since=20)
 def dft(op: LoweringBuilder, x: Value, length: Value | None = None, axis: Value | None = None, **attrs: Any) -> Value:
     """From opset 20, the axis is an input, and defaults to -2."""
-    signal_axis = -2 if axis is None else op.fixed(axis, "axis")
+    signal_axis = -2 if axis is None else op.require_constant(axis, "axis")
     return op.DFT(x, length, axis=signal_axis % op.rank(x), **attrs)
 
 
@@ -174,4 +174,4 @@ def group_norm_scaled_per_group(
 @upgrades("Attention")
 def standard_attention(op: LoweringBuilder, *inputs: Value | None, **attrs: Any) -> Any:
     """Keeps ONNX's Attention away from the rules for ours, which has the same name but far fewer options."""
-    return op.native("Attention", *inputs, outputs=op.count, **attrs)
+    return op.native("Attention", *inputs, outputs=op.output_count, **attrs)

@@ -62,7 +62,7 @@ def open_file_source(request: Request, context: ConversionContext) -> Iterator[G
     _apply_input_options(edited, request.inputs)
     _report_dcn_nodes(edited, request, context.diagnostics)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(custom_nodes.expansions(request.model.plugins, request.onnx_source.dcn_mask))
+        stack.enter_context(custom_nodes.registered_expansions(request.model.plugins, request.onnx_source.dcn_mask))
         if has_reference:
             yield stack.enter_context(_against_model(edited, request, context))
         else:
@@ -80,13 +80,13 @@ def open_edited_source(edited: EditedModel, inputs: InputOptions, context: Conve
     with Runner(registry.ONNX.runtime()) as runner, tempfile.TemporaryDirectory() as folder:
         reference = original_file.as_reference(edited, inputs, runner, Path(folder), diagnostics)
         if reference is None:
-            plan = ProbePlan(Domain(Axes(), {}), list(edited.limits), [], learns=False)
+            plan = ProbePlan(Domain(Axes(), {}), list(edited.limits), [], keeps_learned_limits=False)
         else:
             shapes = {name: array.shape for name, array in reference.example.items()}
             limits = list(edited.limits)
             limits += [limit for limit in range_limits(reference.axes) if limit not in limits]
             has_freed_axes = original_file.check_freed_axes(edited, reference, diagnostics)
-            plan = ProbePlan(Domain(reference.axes, shapes), limits, [], learns=has_freed_axes)
+            plan = ProbePlan(Domain(reference.axes, shapes), limits, [], keeps_learned_limits=has_freed_axes)
             if edited.may_change_values and original_file.report_changes(
                 edited, reference, context.staged_path, context.runner, diagnostics
             ):
@@ -159,7 +159,7 @@ def _with_files_read(edited: EditedModel, inputs: InputOptions) -> InputOptions:
 
     def read_image(key: Any, path: Path) -> Any:
         port = port_by_position_or_name.get(key, ports[0])
-        pixels, _ = feeding.image(path, preprocessing.for_port(port), port, edited.limits)
+        pixels, _ = feeding.fit_image(path, preprocessing.for_port(port), port, edited.limits)
         return pixels
 
     return dataclasses.replace(inputs, inputs=images.read_files(inputs.inputs, read_image))

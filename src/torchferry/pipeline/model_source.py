@@ -23,11 +23,12 @@ from torchferry.options.groups import InputOptions, ModelOptions, Request
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.source import Attempt, GraphSource
 from torchferry.sources import binding
-from torchferry.sources.bound_model import BoundModel, unwrapped
+from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.inputs import images
 from torchferry.sources.inputs.images import ImagePreprocessing
 from torchferry.sources.models import loading
 from torchferry.sources.snapshot import private_randomness
+from torchferry.sources.wrappers import unwrapped
 from torchferry.verification import model_state, port_matching, synthetic_inputs
 from torchferry.verification.captured_graph import Baseline, CapturedGraph
 from torchferry.verification.model_reference import ModelReference
@@ -82,7 +83,7 @@ def open_model_baseline(
         bound_model.add_samples(inputs.samples)
         model_state.check_for_state(bound_model)
         plan = model_capture.plan_probes(bound_model)
-        plan.adopt(interface.valid_for)
+        plan.add_stored_limits(interface.valid_for)
         yield Baseline(plan, ModelReference(bound_model), aliases=input_names | output_names)
 
 
@@ -120,7 +121,7 @@ def open_bound_model(
         example = loaded.example if inputs.inputs is None else inputs.inputs
         examples: Iterable[Any]
         if example is None:
-            examples = (binding.from_feed(unwrapped(loaded.model), feed) for feed in made_up)
+            examples = (binding.inputs_from_feed(unwrapped(loaded.model), feed) for feed in made_up)
         else:
             examples = _with_images_read(example, preprocessing, compat.diagnostics)
         bound_model = _bind_first_accepted(loaded.model, examples, inputs, compat)

@@ -12,9 +12,9 @@ from torchferry.core import staging
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError
 from torchferry.core.interface import describe_shape
-from torchferry.core.request import InputOptions
 from torchferry.graph import files, surgery
 from torchferry.graph.edited_model import EditedModel
+from torchferry.options.groups import InputOptions
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.targets.onnx import backend as onnx_backend
 from torchferry.verification.file_reference import FileReference
@@ -93,9 +93,12 @@ def check_freed_axes(draft: EditedModel, reference: FileReference, diagnostics: 
             if not axis or not draft.was_fixed(name, axis):
                 continue
             old, found = draft.original_inputs[name]["shape"][axis], True
-            if isinstance(size, str) and not reference.takes_another(reference.axes.labels[name][axis], int(str(old))):
+            if isinstance(size, str) and not reference.accepts_other_size(
+                reference.axes.labels[name][axis], int(str(old))
+            ):
                 raise ConversionError(
-                    f"Axis {axis} of '{name}' cannot be freed: its size is built into the graph. {reference.complaint}"
+                    f"Axis {axis} of '{name}' cannot be freed: its size is built into the graph. "
+                    f"{reference.last_rejection}"
                 )
             diagnostics.warn(
                 f"The original takes only {old} on axis {axis} of '{name}'. At other sizes its graph runs, "
@@ -112,7 +115,7 @@ def report_changes(
         onnx_backend.write(draft.model, stage)
     onnx_backend.check(stage, draft.model)
     changed: dict[str, str] = {}
-    for feed, expected, slack in reference.trials():
+    for feed, expected, slack in reference.runs_to_compare_edits():
         try:
             runner.open(stage)
             got = runner.run(

@@ -65,7 +65,7 @@ def write_and_verify(graph: CapturedGraph, context: ConversionContext) -> Verifi
         if graph.reference is None:
             return None
         context.diagnostics.stage("Verifying")
-        verifier = Verifier(graph, interface, context.runner, keeps_trials=keeps_results)
+        verifier = Verifier(graph, interface, context.runner, keeps_all_results=keeps_results)
         verify_and_diagnose(verifier, context.staged_path, context.diagnostics.evidence)
         # A probe may have added to `valid_for`. The file stores that, and it is the final bytes that must pass.
         if graph.plan.limits == limits:
@@ -80,7 +80,7 @@ def write_final_file(graph: CapturedGraph, verifier: Verifier | None, context: C
         return _write(graph.model, context.backend, graph, context, verified=False)
     # The stand-in differed only in where its random numbers came from, so the real file need only run.
     interface = _write(graph.model, context.backend, graph, context, verified=True)
-    verifier.try_once(context.staged_path)
+    verifier.check_runs_on_example(context.staged_path)
     return interface
 
 

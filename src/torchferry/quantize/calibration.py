@@ -22,9 +22,9 @@ _FEW = 6
 
 def gather(wanted: QuantizationSettings, verifier: Verifier, diagnostics: Diagnostics) -> tuple[list[Feed], list[Feed]]:
     """For calibration, and for judging: every third of the real ones. Without real ones, fp16 takes the probes."""
-    probes, folder = [trial.probe for trial in verifier.trials], _Folder(verifier)
-    example, *others = map(verifier.as_fed, probes)
-    real = [verifier.as_fed(probe) for probe in probes if probe.is_given] + list(map(folder.read, wanted.files))
+    probes, folder = [trial.probe for trial in verifier.probe_results], _Folder(verifier)
+    example, *others = map(verifier.file_feed, probes)
+    real = [verifier.file_feed(probe) for probe in probes if probe.is_given] + list(map(folder.read, wanted.files))
     if not real and wanted.kind == "int8":
         hint = "Give a folder of images or .npz files with --calibration DIR. A few dozen will do."
         raise UsageError("int8 needs real inputs beside the example, to calibrate on and to be judged on.", hint=hint)
@@ -67,7 +67,7 @@ class _Folder:
             for index, label in axes.labels.get(verifier.inputs[name], {}).items()
         }
         rest = verifier.reference.expected | probe_values.repeated(example, axes, sizes)
-        feed = {name: verifier.as_in_file(given.get(name, rest[ours])) for name, ours in verifier.inputs.items()}
+        feed = {name: verifier.to_file_layout(given.get(name, rest[ours])) for name, ours in verifier.inputs.items()}
         try:
             verifier.runner.run(feed)
         except RuntimeFailure as failure:
@@ -81,13 +81,13 @@ class _Folder:
             named = arrays.read(path)
         elif images.is_image(path):
             preparation = images.ImagePreprocessing.of(self.interface.image).for_port(port)
-            named = {port["name"]: feeding.image(path, preparation, port, self.interface.valid_for)[0]}
+            named = {port["name"]: feeding.fit_image(path, preparation, port, self.interface.valid_for)[0]}
         else:
             named = {port["name"]: images.read_array(path)}
         if unknown := [name for name in named if name not in self.ports]:
             raise UsageError(f"{path} holds '{unknown[0]}', which is no input.", hint=suggest(unknown[0], self.ports))
         sizes: Sizes = {}
         try:
-            return {name: feeding.array(self.ports[name], array, sizes) for name, array in named.items()}
+            return {name: feeding.fit_array(self.ports[name], array, sizes) for name, array in named.items()}
         except UsageError as error:
             raise UsageError(f"{path} does not fit. {error.message}") from error

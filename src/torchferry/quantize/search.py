@@ -50,7 +50,7 @@ class PrecisionSearch:
     def __init__(self, wanted: QuantizationSettings, model: ir.Model, path: Path, verifier: Verifier) -> None:
         self.wanted, self.model, self.path = wanted, model, path
         self.verifier, self.runner, self.form = verifier, verifier.runner, wanted.quantization.quantizer
-        self.probes = [verifier.as_fed(trial.probe) for trial in verifier.trials]
+        self.probes = [verifier.file_feed(trial.probe) for trial in verifier.probe_results]
 
     def run(self, diagnostics: Diagnostics) -> Interface:
         self.runner.open(self.path)

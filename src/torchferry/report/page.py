@@ -78,7 +78,7 @@ def _pictures(evidence: Evidence) -> Iterator[dict[str, Any]]:
     """Both are shown on one scale: as the preparation says where they fit it, and else over the model's own range."""
     preparation = ImagePreprocessing.of(evidence.interface.image if evidence.interface else None)
     for name, (expected, got) in evidence.outputs.items():
-        if expected.shape != got.shape or expected.ndim < 3 or (plain := preparation.picture(expected)) is None:
+        if expected.shape != got.shape or expected.ndim < 3 or (plain := preparation.to_picture(expected)) is None:
             continue
         expected, got = (
             np.nan_to_num(each[:1] if each.ndim == 4 else each).astype(np.float64) for each in (expected, got)
@@ -90,8 +90,10 @@ def _pictures(evidence: Evidence) -> Iterator[dict[str, Any]]:
                 value_range=(low, max(high, low + 1e-30)), layout=preparation.layout, bgr=preparation.bgr
             )
         difference = np.abs(got - expected)
-        heat = ImagePreprocessing(value_range=(0, difference.max() or 1), layout=preparation.layout).picture(difference)
-        images = [shown.picture(expected), shown.picture(got), heat]
+        heat = ImagePreprocessing(value_range=(0, difference.max() or 1), layout=preparation.layout).to_picture(
+            difference
+        )
+        images = [shown.to_picture(expected), shown.to_picture(got), heat]
         yield {"name": name, "images": [_inline(each) for each in images if each], "largest": difference.max()}
 
 

@@ -91,7 +91,7 @@ def range_limits(axes: Axes) -> list[Limit]:
     ]
 
 
-def with_axis(limits: Sequence[Limit], old: str, new: int | str | None) -> list[Limit]:
+def substitute_axis(limits: Sequence[Limit], old: str, new: int | str | None) -> list[Limit]:
     """Returns the limits that remain once the axis `old` is renamed to `new`, or fixed at that size.
 
     A limit that no longer depends on any axis is dropped if it holds, and raises UsageError if it does not.

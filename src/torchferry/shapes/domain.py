@@ -9,7 +9,8 @@ no complete solver. So we evaluate them on many points at once, and a set of siz
     domain.nearest(is_tall, {"h": 32, "w": 32})             # {"h": 65, "w": 32}
 
 A point that is found is a proof, but finding none is only evidence. To make that evidence strong, the sample holds
-the sizes that models tend to test for, and it grows around each trace (`visit`) and each guard (`study`).
+the sizes that models tend to test for, and it grows around each trace (`add_point`) and each guard
+(`add_points_around`).
 
 This module keeps these things true:
 
@@ -69,7 +70,7 @@ class Domain:
         self._evaluate: Evaluator
         self._lowest = np.array([axes.bounds(name)[0] for name in self.names], np.int64)
         self._highest = np.array([min(axes.bounds(name)[1], _MAX_SIZE) for name in self.names], np.int64)
-        #: The conditions that `study` has seen, and the constants in them.
+        #: The conditions that `add_points_around` has seen, and the constants in them.
         self._studied: set[Expr] = set()
         self._constants: set[int] = set()
 
@@ -102,7 +103,7 @@ class Domain:
         budget = 2**22 if most_dynamic_axes > 2 else 2**17
         return np.asarray(self.elements <= max(8 * self.elements[0], budget))
 
-    def modest(self) -> Sizes:
+    def cheap_sizes(self) -> Sizes:
         """Returns sizes at which a run costs a small part of the example's, or the example's if that is cheap.
 
         Each long axis shrinks to about a third, and to an odd size.
@@ -124,7 +125,7 @@ class Domain:
         best = np.where(mask, score, np.inf).argmin()
         return dict(zip(self.names, self.rows[best].tolist()))
 
-    def visit(self, sizes: Sizes, neighbours: bool = True) -> None:
+    def add_point(self, sizes: Sizes, neighbours: bool = True) -> None:
         """Adds a point and, with `neighbours`, points that differ from it in one axis.
 
         That axis takes the small sizes, those near any size of the point, and those near the constants seen so far.
@@ -137,7 +138,7 @@ class Domain:
             blocks.append(_vary_each_axis(row, np.concatenate([small, *nearby, _around(self._constants)])))
         self._add(blocks)
 
-    def study(self, tests: Iterable[Sym], anchor: Sizes) -> None:
+    def add_points_around(self, tests: Iterable[Sym], anchor: Sizes) -> None:
         """Adds points that tell the outcomes of these conditions apart, starting from the sizes `anchor`.
 
         These are points around each constant in them, and on both sides of where each comparison changes its outcome.

@@ -37,7 +37,7 @@ class _Statement(NamedTuple):
     condition: Sym
 
 
-def summarise(domain: Domain, conditions: Mapping[Sym, Origin | None]) -> list[Limit]:
+def summarize(domain: Domain, conditions: Mapping[Sym, Origin | None]) -> list[Limit]:
     """Returns the limits for a file: the user's ranges, and a summary of the conditions.
 
     `conditions` maps each condition to the source line that needs it, where that is known.

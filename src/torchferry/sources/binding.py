@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from torchferry.core.errors import MissingArgumentsError, UsageError, suggest
-from torchferry.core.request import Arguments
+from torchferry.options.groups import Arguments
 from torchferry.shapes.axes import Axes
 from torchferry.sources import pytree, signatures
 from torchferry.sources.wrappers import unwrapped
@@ -182,7 +182,7 @@ def _describe_forward(model: torch.nn.Module) -> str:
     return signatures.describe(f"{type(model).__name__}.forward", parameters(model))
 
 
-def from_feed(model: torch.nn.Module, feed: Mapping[str, Any]) -> dict[str, Any] | tuple[Any, ...]:
+def inputs_from_feed(model: torch.nn.Module, feed: Mapping[str, Any]) -> dict[str, Any] | tuple[Any, ...]:
     """Turns a file's inputs into the model's: by name if `forward` has all the names, and else by position."""
     if feed.keys() <= {parameter.name for parameter in parameters(model)}:
         return dict(feed)

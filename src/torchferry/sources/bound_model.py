@@ -28,8 +28,8 @@ from torchferry.core.errors import (
     describe_exception,
 )
 from torchferry.core.interface import describe_shape
-from torchferry.core.request import InputOptions
 from torchferry.core.resource_limits import ELEMENTS
+from torchferry.options.groups import InputOptions
 from torchferry.sources import binding, pytree
 from torchferry.sources.call_log import CallLog
 from torchferry.sources.snapshot import Snapshot
@@ -55,13 +55,13 @@ class BoundModel:
             raise UsageError("The example holds no tensor, so a file would have no input.")
         #: Where each input is in those arguments.
         self.paths = [path for path, _ in found]
-        names = binding.choose_names(pytree.names(self.paths, "input"), given.input_names, "input")
+        names = binding.choose_names(pytree.unique_names(self.paths, "input"), given.input_names, "input")
         tensors = {name: tensor for name, (_, tensor) in zip(names, found)}
         _check_weights(self.model)
         _check_inputs(tensors)
         self._devices = [tensor.device for tensor in tensors.values()]
         #: The inputs and outputs that are bfloat16 for the model, and float32 for a file.
-        self.bfloats = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16}
+        self.bfloat16_names = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16}
         self.example: Feed = {name: to_numpy(tensor) for name, tensor in tensors.items()}
         self.axes = binding.bind_axes(tensors, self.paths, given.dynamic, given.ranges)
 
@@ -75,9 +75,9 @@ class BoundModel:
         #: The state from which each run starts.
         self.snapshot = self._state_as_given
         #: Whether any run so far has changed the model's state.
-        self.changes_itself = False
+        self.mutates_state = False
         #: Makes the context in which a plain run's random numbers are the same each time.
-        self.replay: Callable[[], Any] | None = None
+        self.replay_noise: Callable[[], Any] | None = None
 
         #: For the file's metadata: how an image is preprocessed, and the names of the classes.
         self.image: dict[str, Any] = {}
@@ -85,7 +85,7 @@ class BoundModel:
 
         self.output_names: list[str] = []
         #: The functions that the example goes through.
-        self.called = CallLog()
+        self.call_log = CallLog()
         #: The model's outputs for the example.
         self.expected = self._first_run(given.output_names)
 
@@ -95,7 +95,7 @@ class BoundModel:
             raise UsageError("`samples` must be a list, of inputs in the form of the example.")
         self.samples += [self._read_sample(number, sample) for number, sample in enumerate(samples or [], 1)]
 
-    def takes(self, feed: Feed) -> bool:
+    def accepts_feed(self, feed: Feed) -> bool:
         """Whether a file with these axes and ranges can be fed these tensors."""
         try:
             self._read_sample(0, feed)
@@ -105,11 +105,11 @@ class BoundModel:
 
     def run(self, feed: Feed) -> Outputs:
         """Runs the model from its snapshot. Raises `InputRejected` if the model's own code fails."""
-        with self.fresh():
+        with self.isolated_run():
             return self.evaluate(feed)
 
     @contextlib.contextmanager
-    def fresh(self) -> Iterator[None]:
+    def isolated_run(self) -> Iterator[None]:
         """Sets the model up for inference, and restores its snapshot after the block."""
         try:
             with contextlib.suppress(NotImplementedError):  # an exported program has one mode only
@@ -117,16 +117,16 @@ class BoundModel:
             with torch.no_grad(), self.compat.running():
                 yield
         finally:
-            self.changes_itself |= self.snapshot.restore()
+            self.mutates_state |= self.snapshot.restore()
 
     def evaluate(self, feed: Feed) -> Outputs:
-        """The model's outputs on copies of the inputs. For use inside `fresh`."""
-        randomness = self.replay() if self.replay else contextlib.nullcontext()
+        """The model's outputs on copies of the inputs. For use inside `isolated_run`."""
+        randomness = self.replay_noise() if self.replay_noise else contextlib.nullcontext()
         with randomness:
             return self._as_outputs(self.invoke(self.tensors(feed)))
 
     def invoke(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Calls the model on these very tensors, and returns its result as it is. For use inside `fresh`."""
+        """Calls the model on these very tensors, and returns its result as it is. For use inside `isolated_run`."""
         arguments = self.call.with_tensors(tensors)
         try:
             return self.model(*arguments.args, **arguments.kwargs)
@@ -140,17 +140,17 @@ class BoundModel:
         tensors = []
         for (name, array), device in zip(feed.items(), self._devices):
             tensor = torch.tensor(array, device=device)
-            if name in self.bfloats and tensor.dtype == torch.float32:
+            if name in self.bfloat16_names and tensor.dtype == torch.float32:
                 tensor = tensor.bfloat16()
             tensors.append(tensor)
         return tensors
 
     def warm_up(self) -> None:
         """Makes all later runs start from the state in which the example leaves the model, with its caches filled."""
-        with self.fresh():
+        with self.isolated_run():
             self.evaluate(self.example)
             self.snapshot = Snapshot(self.model)
-        with self.fresh(), self.called.watched():
+        with self.isolated_run(), self.call_log.logging_calls():
             self.evaluate(self.example)
 
     def close(self) -> None:
@@ -160,8 +160,8 @@ class BoundModel:
     def _first_run(self, output_names: Sequence[str] | None) -> Outputs:
         """Runs the example and names the outputs. If a repair can cure a failure, it tries again with that."""
         try:
-            with self.fresh():
-                with self.called.watched():
+            with self.isolated_run():
+                with self.call_log.logging_calls():
                     result = self.invoke(self.tensors(self.example))
                 self._name_outputs(result, output_names)
                 return self._as_outputs(result)
@@ -174,19 +174,19 @@ class BoundModel:
             raise UsageError(f"The model rejects the example. {rejection}", origin.of_exception(cause), hint) from cause
 
     def _name_outputs(self, result: Any, given_names: Sequence[str] | None) -> None:
-        outputs = pytree.results(result)
+        outputs = pytree.output_tensors(result)
         if not outputs:
             raise UsageError(f"The model returns no tensor, but {type(result).__name__}.")
         paths = [path for path, _ in outputs]
         self._warn_of_dropped_results(result, paths)
 
         input_names = list(self.example)
-        default_names = pytree.names(paths, "output", input_names)
+        default_names = pytree.unique_names(paths, "output", input_names)
         self.output_names = binding.choose_names(default_names, given_names, "output", input_names)
         for name, (_, output) in zip(self.output_names, outputs):
             if output.dtype == torch.bfloat16:
-                self.bfloats.add(name)
-        if self.bfloats:
+                self.bfloat16_names.add(name)
+        if self.bfloat16_names:
             self.diagnostics.note("Runtimes take and return no bfloat16, so such inputs and outputs are float32.")
 
     def _warn_of_dropped_results(self, result: Any, output_paths: Sequence[pytree.Path]) -> None:
@@ -197,7 +197,7 @@ class BoundModel:
                 self.diagnostics.warn(f"result{place} is no tensor but {type(leaf).__name__}, so it is not an output.")
 
     def _as_outputs(self, result: Any) -> Outputs:
-        outputs = [output for _, output in pytree.results(result)]
+        outputs = [output for _, output in pytree.output_tensors(result)]
         if len(outputs) != len(self.output_names):
             raise ConversionError(
                 f"The model returns {len(self.output_names)} tensors for the example, and {len(outputs)} "

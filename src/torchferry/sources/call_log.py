@@ -23,28 +23,28 @@ def kernel_name(function: Any) -> str | None:
 
 
 class CallLog:
-    """The code objects of the Python functions that ran inside `watched`."""
+    """The code objects of the Python functions that ran inside `logging_calls`."""
 
     def __init__(self) -> None:
         # The key is the identity, as two code objects from different files can be equal.
         self._python: dict[int, types.CodeType] = {}
         #: The functions that called a compiled kernel.
-        self.compiled: set[types.CodeType] = set()
+        self.kernel_callers: set[types.CodeType] = set()
 
     @property
-    def python(self) -> list[types.CodeType]:
+    def python_functions(self) -> list[types.CodeType]:
         """All the functions, in the order of their first calls."""
         return list(self._python.values())
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
+    def logging_calls(self) -> Iterator[None]:
         """Logs the calls inside the block, unless a profiler written in C is active, which could not be put back."""
 
         def profile(frame: types.FrameType, event: str, function: Any) -> None:
             if event == "call":
                 self._python[id(frame.f_code)] = frame.f_code
             elif event == "c_call" and kernel_name(function):
-                self.compiled.add(frame.f_code)
+                self.kernel_callers.add(frame.f_code)
 
         previous = sys.getprofile()
         if previous is not None and not callable(previous):

@@ -94,7 +94,7 @@ def arrays(value: Any) -> list[tuple[Path, Any]]:
     return [(path, leaf) for path, leaf in leaves(value, attributes) if is_array(leaf)]
 
 
-def results(value: Any) -> list[tuple[Path, Any]]:
+def output_tensors(value: Any) -> list[tuple[Path, Any]]:
     """The outputs in what a model returned: the tensors in its containers.
 
     NumPy arrays, and the tensors in plain objects such as a cache, count only when there is nothing else.
@@ -135,7 +135,7 @@ def _with_items(container: Any, items: Items) -> Any:
     return result
 
 
-def names(paths: Sequence[Path], default: str, taken: Sequence[str] = ()) -> list[str]:
+def unique_names(paths: Sequence[Path], default: str, taken: Sequence[str] = ()) -> list[str]:
     """Gives each path a name of its own, which is not among `taken`.
 
     The name is the path's last string key with the indices after it, or the whole path where that would not be unique.

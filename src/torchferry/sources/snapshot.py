@@ -78,7 +78,7 @@ class Snapshot:
         """The model's own floating-point tensors: parameters, buffers and plain attributes."""
         return [saved.tensor for saved in self._tensors.values() if saved.tensor.is_floating_point()]
 
-    def unchanged(self, tensor: torch.Tensor) -> TensorCopy | None:
+    def copy_if_unchanged(self, tensor: torch.Tensor) -> TensorCopy | None:
         """The snapshot's copy of a tensor, if the tensor still equals it. Nothing ever writes to that copy."""
         saved = self._tensors.get(id(tensor))
         if saved is None or not saved.is_unchanged():

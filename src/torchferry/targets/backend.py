@@ -71,7 +71,7 @@ class NativeBackend(Backend):
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         super().lower(model, imported, diagnostics)
-        loops.as_whiles(model, self.lowering_target)
+        loops.replace_loops_with_whiles(model, self.lowering_target)
         if files.weight_bytes(model) > files.LARGEST_FILE:
             message = f"The weights are over 2 GB, more than a file of {self.lowering_target} holds."
             raise ConversionError(message, hint="Write ONNX.")

@@ -31,8 +31,8 @@ import onnx_ir as ir
 from torchferry.graph import editing, operators
 from torchferry.graph.builder import Builder, Value, constant, constant_value
 from torchferry.lower import OpsetTarget
-from torchferry.lower.legaliser import refusal
-from torchferry.lower.rules import NoEquivalent
+from torchferry.lower.builder import NoEquivalent
+from torchferry.lower.legaliser import no_equivalent_error
 
 T = ir.DataType
 Rule = Callable[..., Any]
@@ -187,7 +187,7 @@ def translate(model: ir.Model, target: OpsetTarget, rule: Callable[[EngineBuilde
         try:
             results = rule(EngineBuilder(node, target), node)
         except NoEquivalent as reason:
-            raise refusal(node, target, str(reason)) from None
+            raise no_equivalent_error(node, target, str(reason)) from None
         if isinstance(results, Value):
             _replace(node, [results])
         elif results is not None:

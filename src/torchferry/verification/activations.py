@@ -23,7 +23,7 @@ from torchferry.sources.bound_model import BoundModel, to_numpy
 
 def record_activations(bound_model: BoundModel, feed: Feed) -> list[Activation]:
     """Runs the model once, and returns its activations in the order of computation."""
-    with bound_model.fresh(), contextlib.ExitStack() as hooks:
+    with bound_model.isolated_run(), contextlib.ExitStack() as hooks:
         inputs = bound_model.tensors(feed)
         recorder = _ActivationRecorder(bound_model.model, inputs)
         hooks.enter_context(register_module_forward_pre_hook(recorder.enter_module))
@@ -31,7 +31,7 @@ def record_activations(bound_model: BoundModel, feed: Feed) -> list[Activation]:
         with recorder:
             result = bound_model.invoke(inputs)
 
-    for name, (_, tensor) in zip(bound_model.output_names, pytree.results(result)):
+    for name, (_, tensor) in zip(bound_model.output_names, pytree.output_tensors(result)):
         for index in recorder.writers_of(tensor):
             recorder.activations[index].outputs.append(name)
     return recorder.activations

@@ -27,27 +27,34 @@ def save(verifier: Verifier, staged_folder: Path, folder: Path, diagnostics: Dia
     """Writes the verifier's probes to `staged_folder`, which the caller's transaction publishes as `folder`."""
     with staging.writing(folder):
         _save(verifier, staged_folder)
-    diagnostics.note(f"Saved {len(verifier.trials)} cases in {folder}.")
+    diagnostics.note(f"Saved {len(verifier.probe_results)} cases in {folder}.")
 
 
 def _save(verifier: Verifier, stage: Path) -> None:
     """Under the file's names and in its layout. Another engine rounds otherwise, so the limits are measured in full."""
     stage.mkdir()
     listed = []
-    for number, trial in enumerate(verifier.trials):
+    for number, trial in enumerate(verifier.probe_results):
         feed, expected = trial.probe.feed, trial.probe.feed | trial.probe.expected
         variants = [
             *itertools.islice(verifier.reference.ulp_perturbed(feed), _VARIANTS),
             *verifier.reference.with_ties_broken(feed),
-            *trial.variants,
+            *trial.perturbed_runs,
         ]
-        parts: dict[str, Outputs] = {"inputs": verifier.as_fed(trial.probe), "expected": {}, "limits": {}, "ties": {}}
+        parts: dict[str, Outputs] = {
+            "inputs": verifier.file_feed(trial.probe),
+            "expected": {},
+            "limits": {},
+            "ties": {},
+        }
         for theirs, ours in verifier.outputs.items():
-            limit, others = Tolerance().allowance(expected[ours], [(feed | each)[ours] for each in variants])
-            limit = np.maximum(limit, np.minimum(distance(trial.got[ours], expected[ours]), trial.limits[ours]))
-            parts["expected"][theirs], parts["limits"][theirs] = map(verifier.as_in_file, (expected[ours], limit))
+            limit, others = Tolerance().tolerances_and_jumps(expected[ours], [(feed | each)[ours] for each in variants])
+            limit = np.maximum(
+                limit, np.minimum(distance(trial.got[ours], expected[ours]), trial.worst_tolerances[ours])
+            )
+            parts["expected"][theirs], parts["limits"][theirs] = map(verifier.to_file_layout, (expected[ours], limit))
             if others := others + [trial.got[ours]] * (ours in trial.excused):
-                parts["ties"][theirs] = np.stack([verifier.as_in_file(each) for each in others])
+                parts["ties"][theirs] = np.stack([verifier.to_file_layout(each) for each in others])
         for part, named in parts.items():
             if named or part != "ties":
                 arrays.write(stage / f"{number:02}_{part}.npz", named, compressed=part != "inputs")
@@ -93,8 +100,12 @@ class SavedCases:
                 verdicts[output] = Verdict.of(got[output], truth, error, limits[output])
             for verdict in verdicts.values():
                 self.largest_error = self.largest_error.combined(verdict.largest)
-            output, worst = max(verdicts.items(), key=lambda item: item[1].share)
-            yield Check(probe=probe, sizes=sizes, output=output, error=worst.error, limit=worst.limit), expected, got
+            output, worst = max(verdicts.items(), key=lambda item: item[1].share_of_tolerance)
+            yield (
+                Check(probe=probe, sizes=sizes, output=output, error=worst.error, limit=worst.tolerance),
+                expected,
+                got,
+            )
             if not worst.passed:
                 raise MismatchError(f"On case {name} ({probe}), '{output}' {worst}")
 

@@ -27,7 +27,7 @@ def verify_and_diagnose(verifier: Verifier, path: Path, evidence: Evidence) -> N
         evidence.largest_error = verifier.largest_error
 
     if evidence.is_wanted:
-        example_result = verifier.trials[0]
+        example_result = verifier.probe_results[0]
         _compare_layers(verifier, example_result, path, None, evidence)
 
 
@@ -40,7 +40,7 @@ def _explain(error: MismatchError, verifier: Verifier, path: Path, evidence: Evi
         error.hint = "It was quantized with --precision, and `verify` checks every file with the tolerances of float32."
         return
 
-    failed_result = verifier.trials[-1]
+    failed_result = verifier.probe_results[-1]
     found = _compare_layers(verifier, failed_result, path, error.output, evidence)
     error.first_wrong = found
     error.message = f"{error.message} {divergence.describe(found, evidence.layers)}".strip()
@@ -60,7 +60,7 @@ def _compare_layers(
     perturbed_feed = probe_values.ulp_perturbed_feed(probe.feed, np.random.default_rng(7))
     try:
         perturbed = verifier.reference.activations(perturbed_feed)
-        in_file = tracing.activations(path, verifier.runner, verifier.as_fed(probe))
+        in_file = tracing.activations(path, verifier.runner, verifier.file_feed(probe))
         activations = verifier.reference.activations(probe.feed)
     except (ConversionError, InputRejected):  # the verdict stands without a diagnosis
         return None

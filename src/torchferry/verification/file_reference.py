@@ -12,12 +12,12 @@ from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.errors import InputRejected, UsageError, suggest
 from torchferry.core.evidence import Activation
 from torchferry.core.interface import Limit, Port, describe_shape
-from torchferry.core.request import Arguments, InputOptions
+from torchferry.options.groups import Arguments, InputOptions
 from torchferry.runtimes import tracing
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.shapes.axes import Axes, contradicts_port
 from torchferry.verification import probe_values
-from torchferry.verification.synthetic_inputs import candidate_feeds, labels_of
+from torchferry.verification.synthetic_inputs import candidate_feeds, dynamic_axis_names
 
 #: There are this many runs with ULP-perturbed inputs, and then as many with perturbed weights too.
 _PERTURBED_RUNS = 4
@@ -58,7 +58,7 @@ class FileReference:
         self._random = np.random.default_rng(5)
         self.observed_calls: list[tuple[Feed, Outputs]] = []
         #: The runtime's message for the last input that the file rejected.
-        self.complaint = ""
+        self.last_rejection = ""
 
         runner.open(self._path)
         if given.inputs is not None:
@@ -75,7 +75,7 @@ class FileReference:
                 return self._run_in_chunks(feed, *self._batch)
             return self._runner.run(feed)
         except RuntimeFailure as failure:
-            self.complaint = failure.message
+            self.last_rejection = failure.message
             if not self._runner.is_alive:  # the input crashed the runtime
                 self._runner.open(self._path)
             raise InputRejected(failure.message) from failure
@@ -103,7 +103,7 @@ class FileReference:
     def activations(self, feed: Feed) -> list[Activation]:
         return tracing.activations(self._path, self._runner, feed)
 
-    def trials(self) -> Iterator[tuple[Feed, Outputs, float]]:
+    def runs_to_compare_edits(self) -> Iterator[tuple[Feed, Outputs, float]]:
         """Yields runs that show whether an edit changes the outputs: the example, the samples, and huge values.
 
         Each is an input, its outputs, and the share of their scale up to which a difference may be rounding.
@@ -116,7 +116,7 @@ class FileReference:
             if outputs is not None:
                 yield feed, outputs, tolerance
 
-    def takes_another(self, label: str, size: int) -> bool:
+    def accepts_other_size(self, label: str, size: int) -> bool:
         """Whether the file runs with the axis `label` at any of a few sizes around `size`."""
         for other_size in (2 * size, size + 32, size + 1, size // 2):
             sizes = self.axes.example | {label: max(other_size, 1)}
@@ -137,7 +137,7 @@ class FileReference:
             if outputs is not None:
                 return feed, outputs
         raise UsageError(
-            f"The original file rejects {description}. {self.complaint}",
+            f"The original file rejects {description}. {self.last_rejection}",
             hint="Give inputs that it takes, with --input.",
         )
 
@@ -202,7 +202,7 @@ def _dynamic_axes(ports: Sequence[Port], example: Feed, given: InputOptions) -> 
     first_sizes: dict[str, int] = {}
     for port in ports:
         name = port["name"]
-        for index, label in labels_of(port).items():
+        for index, label in dynamic_axis_names(port).items():
             size = example[name].shape[index]
             if first_sizes.setdefault(label, size) != size:  # the example shows that it is another axis
                 label = f"{name}_axis_{index}"

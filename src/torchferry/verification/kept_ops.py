@@ -39,7 +39,7 @@ def watching(kernels: Kernels) -> Iterator[Outputs]:
     call_numbers = itertools.count()
 
     def intercept(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not kernel.keep:
+        if not kernel.is_kept_op:
             return kernel.run(args, kwargs)
         call = next(call_numbers)
         for index, tensor in enumerate(_tensors_in((list(kernel.operands(args)), kwargs))):
@@ -67,7 +67,7 @@ class _RegisteredOperatorMode(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         packet = getattr(function, "overloadpacket", function)
-        name = getattr(packet, "_qualified_op_name", None)
+        name = torch_private.qualified_name_of(packet)
         if name:
             function = self._kernels.for_operator(name, function) or function
         return function(*args, **(kwargs or {}))

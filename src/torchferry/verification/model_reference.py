@@ -58,7 +58,7 @@ class ModelReference:
             self.expected = self.run(self.example)
 
     def run(self, feed: Feed) -> Outputs:
-        with self.bound_model.fresh():
+        with self.bound_model.isolated_run():
             return self._evaluate(feed)
 
     def ulp_perturbed(self, feed: Feed) -> Iterator[Outputs]:
@@ -66,14 +66,14 @@ class ModelReference:
         runs: list[Callable[[Feed], Outputs]] = []
         if probe_values.has_floats(feed):
             runs += [self._with_perturbed_inputs] * 2
-        if self.bound_model.bfloats:
+        if self.bound_model.bfloat16_names:
             runs.append(self._with_bfloat16_rounding)
         runs += [self._with_perturbed_weights, self._in_float64]
         runs += [self._with_perturbed_weights] * 6
 
         for run in runs:
             try:
-                with self.bound_model.fresh():
+                with self.bound_model.isolated_run():
                     outputs = run(feed)
             except InputRejected:  # many models cannot run in float64
                 continue
@@ -82,7 +82,7 @@ class ModelReference:
     def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
         """Yields nothing for a model that ranks nothing."""
         for slope in _TIE_SLOPES:
-            with self.bound_model.fresh(), _TieBreakingMode(slope, self._torch_random) as mode:
+            with self.bound_model.isolated_run(), _TieBreakingMode(slope, self._torch_random) as mode:
                 outputs = self._evaluate(feed)
             if not mode.saw_ranking:
                 return
@@ -91,7 +91,8 @@ class ModelReference:
     def activations(self, feed: Feed) -> list[Activation]:
         return activations.record_activations(self.bound_model, feed)
 
-    # The methods below must be called inside `BoundModel.fresh`, which also restores the weights that they change.
+    # The methods below must be called inside `BoundModel.isolated_run`, which also restores the weights that they
+    # change.
 
     def _evaluate(self, feed: Feed) -> Outputs:
         if not self._watches_kept_ops:
@@ -106,7 +107,7 @@ class ModelReference:
         """Moves each bfloat16 output by its rounding error, which the float32 array that holds it does not show."""
         outputs = self._evaluate(feed)
         for name, array in outputs.items():
-            if name in self.bound_model.bfloats:
+            if name in self.bound_model.bfloat16_names:
                 outputs[name] = array * (1 + _BFLOAT16_ROUNDING)
         return outputs
 
@@ -134,7 +135,7 @@ class ModelReference:
 
 @contextlib.contextmanager
 def _changed_weights(bound_model: BoundModel, change: _WeightChange) -> Iterator[None]:
-    """Applies `change` to every weight. The enclosing `BoundModel.fresh` restores them.
+    """Applies `change` to every weight. The enclosing `BoundModel.isolated_run` restores them.
 
     To save memory in a large model, each large weight is changed only while its layer runs.
     """

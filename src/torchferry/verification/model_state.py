@@ -20,11 +20,11 @@ def check_for_state(bound_model: BoundModel) -> None:
     - If only the other input's outputs differ from those of a first call on it, the model initializes itself from
       its first input, as ActNorm does. The file stands for the state in which the example leaves it.
     """
-    if not bound_model.changes_itself:
+    if not bound_model.mutates_state:
         return
     other_feed, other_as_first_call = _other_run(bound_model)
 
-    with bound_model.fresh():
+    with bound_model.isolated_run():
         try:
             bound_model.evaluate(bound_model.example)
             other_as_second_call = bound_model.evaluate(other_feed)

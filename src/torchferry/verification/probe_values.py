@@ -78,7 +78,7 @@ def resized(example: Feed, axes: Axes, sizes: Sizes, random: Random) -> Iterator
     yield _cast_like(example, tiled)
 
 
-def changed(example: Feed, name: str, random: Random) -> Iterator[Feed]:
+def with_other_values(example: Feed, name: str, random: Random) -> Iterator[Feed]:
     """Yields the example with other values in the input `name`: random ones first, and then ones close to its own."""
     array = example[name]
     candidates = [_random_like(array, array, random) for _ in range(4)]

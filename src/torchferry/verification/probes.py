@@ -75,9 +75,9 @@ class ProbePlan:
     #: Inputs on the other sides of the guards, which capture found.
     guard_probes: list[Probe]
     #: Whether learned limits are kept for the file. Otherwise they only guide the later probes.
-    learns: bool = True
+    keeps_learned_limits: bool = True
 
-    def adopt(self, stored: list[Limit]) -> None:
+    def add_stored_limits(self, stored: list[Limit]) -> None:
         """Adds the limits that a file stores, so that it is probed only where it claims to be valid."""
         for limit in stored:
             try:
@@ -112,7 +112,7 @@ class Prober:
             if probe is not None:
                 self._accepted.append(self._axes.sizes(probe.feed))
                 yield probe
-        if not self._plan.learns:
+        if not self._plan.keeps_learned_limits:
             self.dropped_limits = [limit for limit in self._plan.limits if limit not in original_limits]
             self._plan.limits = original_limits
 
@@ -145,7 +145,7 @@ class Prober:
     # Probes of other values
 
     def _probe_other_values(self, name: str) -> Probe | None:
-        feeds = probe_values.changed(self._reference.example, name, self._random)
+        feeds = probe_values.with_other_values(self._reference.example, name, self._random)
         probe = self._first_accepted(f"other values of {name}", feeds)
         if probe is not None:
             probe.changed = name
@@ -166,7 +166,7 @@ class Prober:
     def _probe_wider_values(self) -> Probe | None:
         """Tries cheap sizes that the reference is known to accept, and then the example's."""
         example = self._reference.example
-        cheap = self._domain.modest()
+        cheap = self._domain.cheap_sizes()
         sizes = min(self._accepted, key=lambda accepted: _log_distance(accepted, cheap))
         cheap_feed = example
         if sizes != self._axes.example:
@@ -196,7 +196,7 @@ class Prober:
     def _probe_one_axis(self, name: str, size: int, far_size: int) -> Probe | None:
         """Moves one axis to `size`. If the example is costly, it first tries `far_size` with the other axes short."""
         example = self._axes.example
-        cheap = self._domain.modest()
+        cheap = self._domain.cheap_sizes()
         if cheap != example:
             probe = self._probe_near(cheap | {name: far_size}, [name], learns=False)
             if probe is not None:
@@ -208,7 +208,7 @@ class Prober:
         example = self._axes.example
         lowest = self._lowest_sizes()
         odd = _odd_sizes(example)
-        cheap = self._domain.modest()
+        cheap = self._domain.cheap_sizes()
 
         if cheap != example:  # the example is costly, so the long axes grow only while the others are at their lowest
             long_axes = [name for name in example if cheap[name] != example[name]]
@@ -227,7 +227,7 @@ class Prober:
     def _probe_near(self, goal: Sizes, moving: Sequence[str], learns: bool = True) -> Probe | None:
         """Probes the valid sizes nearest to the goal, among those at which a `moving` axis has moved towards it."""
         example = self._axes.example
-        self._domain.visit(goal, neighbours=False)
+        self._domain.add_point(goal, neighbours=False)
         attempts = _ATTEMPTS_PER_GOAL if learns else 1
         for _ in range(attempts):
             eligible = self._valid_points() & self._domain.affordable() & self._points_towards(goal, moving)

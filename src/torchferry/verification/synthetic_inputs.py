@@ -10,7 +10,7 @@ import numpy as np
 
 from torchferry.core.arrays import Feed
 from torchferry.core.interface import Limit, Port, Sizes
-from torchferry.core.request import InputOptions
+from torchferry.options.groups import InputOptions
 from torchferry.shapes.axes import broken_limit, is_fixed_size
 
 #: The sizes to try for dynamic axes: two cheap ones, the usual sizes of images, and then ever smaller ones.
@@ -19,7 +19,7 @@ _SIZES = (32, 64, 224, 256, 416, 512, 640, 16, 8, 3, 1)
 _BATCH_SIZES = (2, 1)
 
 
-def labels_of(port: Port) -> dict[int, str]:
+def dynamic_axis_names(port: Port) -> dict[int, str]:
     """Returns the name of each dynamic axis by its index. Unnamed axes of the same index share a name in all ports."""
     labels = {}
     for index, size in enumerate(port["shape"]):
@@ -49,8 +49,10 @@ def candidate_feeds(
 
 def _guess_sizes(ports: Sequence[Port]) -> Iterator[Sizes]:
     """The first of several axes is taken to be the batch. All other dynamic axes get one and the same size."""
-    all_labels = {label for port in ports for label in labels_of(port).values()}
-    batch_labels = {labels_of(port)[0] for port in ports if len(port["shape"]) > 1 and 0 in labels_of(port)}
+    all_labels = {label for port in ports for label in dynamic_axis_names(port).values()}
+    batch_labels = {
+        dynamic_axis_names(port)[0] for port in ports if len(port["shape"]) > 1 and 0 in dynamic_axis_names(port)
+    }
     other_labels = all_labels - batch_labels
 
     sizes = _SIZES if other_labels else _SIZES[:1]
@@ -61,7 +63,7 @@ def _guess_sizes(ports: Sequence[Port]) -> Iterator[Sizes]:
 
 def _shape_at(port: Port, sizes: Sizes) -> list[Any]:
     shape: list[Any] = list(port["shape"])
-    for index, label in labels_of(port).items():
+    for index, label in dynamic_axis_names(port).items():
         shape[index] = sizes[label]
     return shape
 

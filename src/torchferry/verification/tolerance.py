@@ -54,7 +54,7 @@ class Verdict:
 
     error: float
     #: The tolerance of that element.
-    limit: float
+    tolerance: float
     index: tuple[int, ...]
     got: float
     expected: float
@@ -69,13 +69,13 @@ class Verdict:
     def of(cls, got: np.ndarray, expected: np.ndarray, error: np.ndarray, tolerance: np.ndarray) -> Verdict:
         """Finds the worst element. All four arrays have one shape, and `error` is 0 for excused elements."""
         if not expected.size:
-            return cls(error=0.0, limit=0.0, index=(), got=0.0, expected=0.0)
+            return cls(error=0.0, tolerance=0.0, index=(), got=0.0, expected=0.0)
         with np.errstate(all="ignore"):
             shares = np.where(error == 0, 0.0, error / tolerance)
         index = tuple(map(int, np.unravel_index(shares.argmax(), shares.shape)))
         return cls(
             error=float(error[index]),
-            limit=float(tolerance[index]),
+            tolerance=float(tolerance[index]),
             index=index,
             got=got[index].item(),
             expected=expected[index].item(),
@@ -86,18 +86,18 @@ class Verdict:
         """Continues a sentence that begins with the name of the output."""
         return (
             f"is {self.got:.6g} at {list(self.index)}, where the model gives {self.expected:.6g}. "
-            f"The error is {self.error:.3g}, and its tolerance {self.limit:.3g}."
+            f"The error is {self.error:.3g}, and its tolerance {self.tolerance:.3g}."
         )
 
     @property
     def passed(self) -> bool:
-        return self.error <= self.limit
+        return self.error <= self.tolerance
 
     @property
-    def share(self) -> float:
+    def share_of_tolerance(self) -> float:
         """The error as a share of the tolerance. Above 1, the output fails."""
-        if self.limit:
-            return self.error / self.limit
+        if self.tolerance:
+            return self.error / self.tolerance
         return np.inf if self.error else 0.0
 
 
@@ -140,7 +140,9 @@ class Tolerance:
         verdict.excused = bool((failing & (error == 0)).any())
         return verdict
 
-    def allowance(self, expected: np.ndarray, variants: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    def tolerances_and_jumps(
+        self, expected: np.ndarray, variants: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
         """Returns what is needed to judge this output later, without the reference.
 
         That is the tolerance of each element, and those of the reference's other outputs that jump, whose values are

@@ -51,9 +51,9 @@ class ProbeResult:
     #: The file's outputs.
     got: Outputs = field(default_factory=dict)
     #: The reference's outputs from as many ULP-perturbed runs as the verdict needed.
-    variants: list[Outputs] = field(default_factory=list)
+    perturbed_runs: list[Outputs] = field(default_factory=list)
     #: For each output, the tolerance of its worst element.
-    limits: dict[str, float] = field(default_factory=dict)
+    worst_tolerances: dict[str, float] = field(default_factory=dict)
     #: The outputs in which an element was excused by a tie or a threshold.
     excused: set[str] = field(default_factory=set)
 
@@ -68,10 +68,12 @@ class _PendingRun(NamedTuple):
 class Verifier:
     """Verifies one file once, and then holds the results for reports, saved cases and quantization.
 
-    Its caller owns the runner. With `keeps_trials`, the result of every probe is kept, which takes memory.
+    Its caller owns the runner. With `keeps_all_results`, the result of every probe is kept, which takes memory.
     """
 
-    def __init__(self, baseline: Baseline, interface: Interface, runner: Runner, keeps_trials: bool = False) -> None:
+    def __init__(
+        self, baseline: Baseline, interface: Interface, runner: Runner, keeps_all_results: bool = False
+    ) -> None:
         assert baseline.reference is not None
         self.reference = baseline.reference
         self.plan = baseline.plan
@@ -82,12 +84,12 @@ class Verifier:
         self.inputs = _reference_names(interface.inputs, baseline.aliases)
         self.outputs = _reference_names(interface.outputs, baseline.aliases)
         #: The results of all probes, or only those of the first and the latest.
-        self.trials: list[ProbeResult] = []
+        self.probe_results: list[ProbeResult] = []
         #: One summary for each probe that was compared.
         self.checks: list[Check] = []
         #: Over the float outputs of all those probes, leaving out excused elements.
         self.largest_error = LargestError()
-        self._keeps_all_results = keeps_trials
+        self._keeps_all_results = keeps_all_results
         self._tolerances: dict[str, Tolerance] = collections.defaultdict(Tolerance)
         #: The outputs whose expected values have differed from the example's in some probe.
         self._varying_outputs: set[str] = set()
@@ -101,8 +103,8 @@ class Verifier:
         for run in self._run_file(path, prober):
             result = ProbeResult(run.probe, axes.sizes(run.probe.feed))
             if not self._keeps_all_results:
-                del self.trials[1:]
-            self.trials.append(result)
+                del self.probe_results[1:]
+            self.probe_results.append(result)
             try:
                 result.got = self._await_outputs(run)
                 self._check(result)
@@ -115,23 +117,23 @@ class Verifier:
         self._warn_of_trivial_outputs()
         return self.checks
 
-    def try_once(self, path: Path) -> None:
+    def check_runs_on_example(self, path: Path) -> None:
         """Checks only that a file runs on the example. This is for a file whose stand-in graph has been verified."""
-        example = self.trials[0].probe
+        example = self.probe_results[0].probe
         try:
             self.runner.open(path)
-            self.runner.run(self.as_fed(example))
+            self.runner.run(self.file_feed(example))
         except RuntimeFailure as failure:
             raise MismatchError(f"The file fails on the example. {failure.message}") from failure
 
-    def as_in_file(self, array: np.ndarray) -> np.ndarray:
+    def to_file_layout(self, array: np.ndarray) -> np.ndarray:
         """Converts an array from the reference's layout to the file's, which may be channels-last."""
         return permute_4d(array, self.interface.to_file)
 
-    def as_fed(self, probe: Probe) -> Feed:
+    def file_feed(self, probe: Probe) -> Feed:
         """Returns the probe's inputs with the file's names and layout."""
         tensors = probe.tensors()
-        return {file_name: self.as_in_file(tensors[name]) for file_name, name in self.inputs.items()}
+        return {file_name: self.to_file_layout(tensors[name]) for file_name, name in self.inputs.items()}
 
     # Running the file
 
@@ -144,7 +146,7 @@ class Verifier:
         loading = self.runner.later(self.runner.open, path)
         try:
             for probe in probes:
-                pending.append(_PendingRun(probe, self.runner.later(self.runner.run, self.as_fed(probe))))
+                pending.append(_PendingRun(probe, self.runner.later(self.runner.run, self.file_feed(probe))))
                 while pending and (len(pending) > _MAX_PENDING or pending[0].outputs.done()):
                     self._await_loading(loading)
                     yield pending.popleft()
@@ -188,15 +190,15 @@ class Verifier:
         if verdicts is None:
             raise _wrong_shape(result, expected)
         for name, verdict in verdicts.items():
-            result.limits[name] = verdict.limit
+            result.worst_tolerances[name] = verdict.tolerance
             if verdict.excused:
                 result.excused.add(name)
             self.largest_error = self.largest_error.combined(verdict.largest)
 
-        worst_output = max(verdicts, key=lambda name: verdicts[name].share)
+        worst_output = max(verdicts, key=lambda name: verdicts[name].share_of_tolerance)
         worst = verdicts[worst_output]
         self.checks.append(
-            Check(probe=probe.label, sizes=result.sizes, output=worst_output, error=worst.error, limit=worst.limit)
+            Check(probe=probe.label, sizes=result.sizes, output=worst_output, error=worst.error, limit=worst.tolerance)
         )
         if not worst.passed:
             raise _wrong_output(probe, worst_output, str(worst))
@@ -214,7 +216,7 @@ class Verifier:
 
         self._require_deterministic(result.probe, expected)
         feed = result.probe.feed
-        sources = [(self.reference.ulp_perturbed, result.variants), (self.reference.with_ties_broken, tie_broken)]
+        sources = [(self.reference.ulp_perturbed, result.perturbed_runs), (self.reference.with_ties_broken, tie_broken)]
         for run_variants, collected in sources:
             for outputs in run_variants(feed):
                 variant = feed | outputs
@@ -237,7 +239,7 @@ class Verifier:
             verdicts[name] = self._tolerances[name].judge(
                 array,
                 expected[name],
-                perturbed=[outputs[name] for outputs in result.variants],
+                perturbed=[outputs[name] for outputs in result.perturbed_runs],
                 tie_broken=[outputs[name] for outputs in tie_broken],
             )
         return verdicts

@@ -80,7 +80,7 @@ class GraphBuilder:
         #: The dtype of the result of the torch operator that is being translated.
         self.dtype = FLOAT
         #: For the variable of each captured loop over an ascending `range`, the start and the stop of that range.
-        self.spans: dict[Expr, tuple[Sym, ...]] = {}
+        self.loop_ranges: dict[Expr, tuple[Sym, ...]] = {}
         self._interned: dict[Hashable, _CallResult] = {}
         self._constants_by_sample: dict[Hashable, list[Value]] = {}
 
@@ -110,15 +110,15 @@ class GraphBuilder:
             self._interned[key] = _CallResult(_add_outputs(node, types), [])
         return list(self._interned[key].values)
 
-    def constant(self, array: np.ndarray, name: str | None = None, lasting: bool = True) -> Value:
+    def constant(self, array: np.ndarray, name: str | None = None, is_immutable: bool = True) -> Value:
         """The constant with these numbers. Arrays with equal bytes give one value, which keeps the first name.
 
-        `lasting` promises that the array will not change. Otherwise it is copied.
+        `is_immutable` promises that the array will not change. Otherwise it is copied.
         """
         if array.dtype.kind == "c":
             real = self.constant(array.real.copy(), name)
             imaginary = self.constant(array.imag.copy(), name)
-            return complex_values.pair(self, real, imaginary if array.imag.any() else None)
+            return complex_values.from_parts(self, real, imaginary if array.imag.any() else None)
         sample = array.flat[:: array.size // _SAMPLE_SIZE + 1].tobytes()
         sample_is_whole = array.size < _SAMPLE_SIZE
         candidates = self._constants_by_sample.setdefault((array.dtype, array.shape, sample), [])
@@ -126,7 +126,7 @@ class GraphBuilder:
             if sample_is_whole or _same_bytes(candidate.content, array):
                 return candidate
         node = Node(CONSTANT)
-        content = array if lasting else array.copy()
+        content = array if is_immutable else array.copy()
         value = Value(node, ir.DataType.from_numpy(array.dtype), array.shape, content, name)
         node.outputs = [value]
         candidates.append(value)
@@ -177,7 +177,7 @@ class GraphBuilder:
     def with_dims(self, x: Value, dims: Sequence[Sym]) -> Value:
         """The same tensor, under simpler expressions for its sizes. The caller knows that they are equal."""
         if complex_values.is_complex(x.dtype):
-            return complex_values.mapped(self, x, lambda part: self.with_dims(part, dims))
+            return complex_values.map_parts(self, x, lambda part: self.with_dims(part, dims))
         return self.intern_node(("as", x, tuple(dims)), Node("Identity", (x,)), [(x.dtype, dims)])[0]
 
     def full(self, dims: Sequence[Sym], value: Any, dtype: ir.DataType | None = None) -> Value:
@@ -197,7 +197,7 @@ class GraphBuilder:
             return self.Slice(x, starts, ends, axes)
         return self.Slice(x, starts, ends, axes, steps)
 
-    def carried(self, key: Hashable, types: Sequence[ValueType]) -> list[Value]:
+    def loop_body_inputs(self, key: Hashable, types: Sequence[ValueType]) -> list[Value]:
         """The inputs of a Loop's body: the index of the iteration, and loop-carried values of the given types."""
         return self.intern_node((CARRIED, key, *types), Node(CARRIED, origin=self.origin()), [(INT64, ()), *types])
 
@@ -211,7 +211,8 @@ class GraphBuilder:
     ) -> list[Value]:
         """The results of a Loop: the final loop-carried values, and then the scan outputs.
 
-        `body_inputs` come from `carried`. As in ONNX, `body_outputs` are the condition to go on, the next loop-carried
+        `body_inputs` come from `loop_body_inputs`. As in ONNX, `body_outputs` are the condition to go on, the next
+        loop-carried
         values, and an item for each scan output. `scan_length` is the number of iterations, if a formula gives it.
         """
         inputs = (max_trip_count, self.literal(True), *initial_values)
@@ -260,7 +261,7 @@ class GraphBuilder:
             simpler = peephole.simplify(self, results[0])
             if simpler is not None:
                 results = [simpler]
-        return _CallResult(results, node.conditions)
+        return _CallResult(results, node.shape_constraints)
 
     def _build_complex(self, op_type: str, inputs: list[Any], attrs: dict[str, Any]) -> _CallResult:
         conditions: list[Any] = []  # those of all the calls on the parts
@@ -301,7 +302,7 @@ def _infer_types(node: Node, output_count: int) -> list[ValueType]:
 
     def require(condition: Sym) -> None:
         if isinstance(condition, Expr):
-            node.conditions.append(condition)
+            node.shape_constraints.append(condition)
 
     rule = shape_inference.RULES.get(node.op)
     dims = rule(require, *node.inputs, **node.attrs) if rule else None

@@ -45,14 +45,14 @@ def are_involved(inputs: Sequence[Value | None], attrs: dict[str, Any]) -> bool:
     return is_complex(attrs.get("to")) or any(x is not None and is_complex(x.dtype) for x in inputs)
 
 
-def pair(op: GraphBuilder, real: Value, imaginary: Value | None) -> Value:
+def from_parts(op: GraphBuilder, real: Value, imaginary: Value | None) -> Value:
     """The complex value with these parts. None is an imaginary part of zero."""
     node = Node(REFUSED, (real, imaginary), {"error": refusals.complex_result(op.origin())})
     dtype = DataType.COMPLEX128 if real.dtype == DataType.DOUBLE else DataType.COMPLEX64
     return op.intern_node(("complex", real, imaginary), node, [(dtype, real.dims)])[0]
 
 
-def held(z: Value) -> tuple[Value, Value | None]:
+def sparse_parts(z: Value) -> tuple[Value, Value | None]:
     """The real and the imaginary part of any value, with None for an imaginary part of zero."""
     if not is_complex(z.dtype):
         return z, None
@@ -62,45 +62,45 @@ def held(z: Value) -> tuple[Value, Value | None]:
     return z.first_input, z.node.inputs[1]
 
 
-def parts(op: GraphBuilder, z: Value) -> tuple[Value, Value]:
+def dense_parts(op: GraphBuilder, z: Value) -> tuple[Value, Value]:
     """The real and the imaginary part of any value, with a tensor of zeros for an imaginary part of zero."""
-    real, imaginary = held(z)
+    real, imaginary = sparse_parts(z)
     if imaginary is None:
         imaginary = op.full(real.dims, 0, real.dtype)
     return real, imaginary
 
 
-def mapped(op: GraphBuilder, z: Value, function: Callable[[Value], Value]) -> Value:
+def map_parts(op: GraphBuilder, z: Value, function: Callable[[Value], Value]) -> Value:
     """Applies a function to each part. It must map zero to zero."""
-    real, imaginary = held(z)
+    real, imaginary = sparse_parts(z)
     if imaginary is None:
-        return pair(op, function(real), None)
-    return pair(op, function(real), function(imaginary))
+        return from_parts(op, function(real), None)
+    return from_parts(op, function(real), function(imaginary))
 
 
 def conjugate(op: GraphBuilder, z: Value) -> Value:
-    real, imaginary = held(z)
+    real, imaginary = sparse_parts(z)
     if imaginary is None:
         return z
-    return pair(op, real, op.Neg(imaginary))
+    return from_parts(op, real, op.Neg(imaginary))
 
 
-def squared_length(op: GraphBuilder, z: Value) -> Value:
-    real, imaginary = parts(op, z)
+def squared_magnitude(op: GraphBuilder, z: Value) -> Value:
+    real, imaginary = dense_parts(op, z)
     return op.Add(op.Mul(real, real), op.Mul(imaginary, imaginary))
 
 
 def product(op: GraphBuilder, times: Callable[[Value, Value], Value], left: Value, right: Value) -> Value:
     """(a + bi)(c + di), where `times` is any bilinear function of real values."""
-    a, b = held(left)
-    c, d = held(right)
+    a, b = sparse_parts(left)
+    c, d = sparse_parts(right)
     if b is not None and d is not None:
-        return pair(op, op.Sub(times(a, c), times(b, d)), op.Add(times(a, d), times(b, c)))
+        return from_parts(op, op.Sub(times(a, c), times(b, d)), op.Add(times(a, d), times(b, c)))
     if b is not None:
-        return pair(op, times(a, c), times(b, c))
+        return from_parts(op, times(a, c), times(b, c))
     if d is not None:
-        return pair(op, times(a, c), times(a, d))
-    return pair(op, times(a, c), None)
+        return from_parts(op, times(a, c), times(a, d))
+    return from_parts(op, times(a, c), None)
 
 
 def call(op: GraphBuilder, op_type: str, inputs: Sequence[Any], attrs: dict[str, Any]) -> Value | None:
@@ -112,22 +112,22 @@ def call(op: GraphBuilder, op_type: str, inputs: Sequence[Any], attrs: dict[str,
         return product(op, lambda a, b: op.call(op_type, a, b, **attrs), *inputs)
     match op_type:
         case "Cast" if is_complex(attrs["to"]):
-            return mapped(op, z, lambda part: op.cast(part, _PART_DTYPES[attrs["to"]]))
+            return map_parts(op, z, lambda part: op.cast(part, _PART_DTYPES[attrs["to"]]))
         case "Cast" if attrs["to"] == DataType.BOOL:
-            real, imaginary = parts(op, z)
+            real, imaginary = dense_parts(op, z)
             return op.Or(op.cast(real, DataType.BOOL), op.cast(imaginary, DataType.BOOL))
         case "Equal":
-            a, b = parts(op, z)
-            c, d = parts(op, inputs[1])
+            a, b = dense_parts(op, z)
+            c, d = dense_parts(op, inputs[1])
             return op.And(op.Equal(a, c), op.Equal(b, d))
         case "Reciprocal":
             return op.Div(1, z)
         case "Div":
             return _divide(op, z, inputs[1])
         case "Exp":
-            real, angle = parts(op, z)
+            real, angle = dense_parts(op, z)
             magnitude = op.Exp(real)
-            return pair(op, op.Mul(magnitude, op.Cos(angle)), op.Mul(magnitude, op.Sin(angle)))
+            return from_parts(op, op.Mul(magnitude, op.Cos(angle)), op.Mul(magnitude, op.Sin(angle)))
     return None
 
 
@@ -137,18 +137,18 @@ def _call_linear(op: GraphBuilder, op_type: str, inputs: Sequence[Value | None],
     imaginary_inputs = list(inputs)
     for index, x in enumerate(inputs):
         if x is not None and is_complex(x.dtype):
-            real_inputs[index], imaginary_inputs[index] = parts(op, x)
+            real_inputs[index], imaginary_inputs[index] = dense_parts(op, x)
     real = op.call(op_type, *real_inputs, **attrs)
     imaginary = op.call(op_type, *imaginary_inputs, **attrs)
     if imaginary.dims != real.dims:  # each call has made its own symbols for the unbacked sizes
         imaginary = op.with_dims(imaginary, real.dims)
-    return pair(op, real, imaginary)
+    return from_parts(op, real, imaginary)
 
 
 def _divide(op: GraphBuilder, dividend: Value, divisor: Value) -> Value:
     """z / w is z * conj(w) / |w|^2, unless w is real."""
-    real_divisor, imaginary = held(divisor)
+    real_divisor, imaginary = sparse_parts(divisor)
     if imaginary is not None:
         dividend = op.Mul(dividend, conjugate(op, divisor))
-        real_divisor = squared_length(op, divisor)
-    return mapped(op, dividend, lambda part: op.Div(part, real_divisor))
+        real_divisor = squared_magnitude(op, divisor)
+    return map_parts(op, dividend, lambda part: op.Div(part, real_divisor))

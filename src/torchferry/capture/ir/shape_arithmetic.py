@@ -90,7 +90,7 @@ def resolve_reshape(require: Require, dims: Dims, shape: Sequence[Sym]) -> list[
     return [inferred if size == -1 else size for size in shape]
 
 
-def clamped(index: Sym, size: Sym) -> Sym:
+def clamp_slice_bound(index: Sym, size: Sym) -> Sym:
     """A slice's bound as a position from 0 to `size`. A negative bound counts from the end."""
     if index == 0:
         return 0
@@ -108,8 +108,8 @@ def is_nonnegative(size: Sym) -> bool:
 def slice_length(size: Sym, start: Sym, end: Sym, step: Sym) -> Sym:
     """The length of `[start:end:step]` on an axis of `size`, for a positive step."""
     # A start beyond the axis needs no clamping, since the span is then negative and the length 0 either way.
-    first = start if is_nonnegative(start) else clamped(start, size)
-    span = sym.sub(clamped(end, size), first)
+    first = start if is_nonnegative(start) else clamp_slice_bound(start, size)
+    span = sym.sub(clamp_slice_bound(end, size), first)
     length = sym.ceildiv(span, step)
     return length if first == 0 else sym.maximum(length, 0)
 

@@ -22,7 +22,6 @@ from torchferry.capture.ir.shape_arithmetic import (
     Require,
     broadcast,
     broadcast_size,
-    clamped,
     is_nonnegative,
     range_length,
     require_broadcasts_to,
@@ -34,8 +33,6 @@ from torchferry.capture.ir.shape_arithmetic import (
 from torchferry.capture.ir.values import Value
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Sym
-
-__all__ = ["END", "RULES", "broadcast", "clamped", "infers_shape", "range_length", "resolve_reshape"]
 
 Shape = Sequence[Sym] | None
 Rule = Callable[..., Shape]

@@ -65,7 +65,7 @@ class Node:
     domain: str = ""
     outputs: list[Value] = field(default_factory=list)
     #: The shape constraints that must hold for the node to run.
-    conditions: list[Expr] = field(default_factory=list)
+    shape_constraints: list[Expr] = field(default_factory=list)
     #: False where not even the rank of the results is the same for every input.
     has_static_rank: bool = True
 

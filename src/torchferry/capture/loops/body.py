@@ -91,7 +91,7 @@ class LoopBody:
             for path in (*plan.variables, *plan.mutated):
                 value = self.entry.get(path)
                 if isinstance(value, Tensor):
-                    roots[path] = self.recorder.aliases.cell(value).root
+                    roots[path] = self.recorder.aliases.state_of(value).root
         for path in plan.variables:
             if path in roots and any(roots[path] is roots[mutated] for mutated in plan.mutated):
                 raise plan.peel_another(
@@ -101,7 +101,7 @@ class LoopBody:
     def _find_mutated_roots(self) -> list[Tensor]:
         """The tensors that own the memory which is written to. They are carried whole, so that all views follow."""
         with self.recorder.untraced():
-            roots = [self.recorder.aliases.cell(self.entry.get(path)).root.tensor for path in self.plan.mutated]
+            roots = [self.recorder.aliases.state_of(self.entry.get(path)).root.tensor for path in self.plan.mutated]
         if any(root is None for root in roots):
             raise CannotCaptureLoop("it writes to a view of a tensor that is gone")
         return roots
@@ -118,14 +118,14 @@ class LoopBody:
         state = self._flatten(self.entry, nothing_appended, earlier={})
         with self.recorder.untraced():
             self._initial_values = [aliases.value_of(tensor) for tensor in state]
-            key = (self.site, guards.frames[-1].history, guards.frames[-1].calls, *self._initial_values)
-            self._body_inputs = self.recorder.builder.carried(key, self._state_types())
+            key = (self.site, guards.frames[-1].history, guards.frames[-1].call_count, *self._initial_values)
+            self._body_inputs = self.recorder.builder.loop_body_inputs(key, self._state_types())
             self._start_time = next(aliases.clock)
         index, *placeholders = self._bound_copies([torch.tensor(0), *state], self._body_inputs)
         self._frame = guards.enter(guards.frames[-1].module, self._body_inputs[0])
         try:
             assignments = self._unflatten(self.entry, placeholders, appended={})
-            self._earlier_writes = len(aliases.written)
+            self._earlier_writes = len(aliases.written_roots)
             self._before_iteration = ReachableState(self.entry.variables)
             yield index.item(), assignments
         finally:
@@ -136,7 +136,7 @@ class LoopBody:
         aliases = self.recorder.aliases
         changes = TracedChanges(self.plan, self._before_iteration, after, aliases, self._start_time)
         with self.recorder.untraced():
-            changes.check(aliases.written[self._earlier_writes :], self._mutated_roots)
+            changes.check(aliases.written_roots[self._earlier_writes :], self._mutated_roots)
         self._after_iteration = after
         self._appended = {path: changes.appended(path) for path in self.plan.lists}
         state = self._flatten(after, self._appended, earlier=self._packed)
@@ -144,7 +144,7 @@ class LoopBody:
         with self.recorder.untraced():
             condition = self.recorder.builder.literal(continues)
             outputs = [condition, *(aliases.value_of(tensor) for tensor in [*state, *scan_items])]
-        if self._frame.branches:
+        if self._frame.has_guards:
             self._body_outputs = self._join_placeholders(outputs)
             self._frame.call_exit = CallExit(_END_OF_ITERATION, outputs, self._body_outputs)
         else:
@@ -186,7 +186,7 @@ class LoopBody:
         """
         for path, original in self._original_lists.items():
             with self.recorder.untraced():
-                error = refusals.shared_list(as_source(path), self.recorder.guards.here())
+                error = refusals.shared_list(as_source(path), self.recorder.guards.current_origin())
                 original.append(self.recorder.refused(torch.zeros(()), (), error))
 
     def _state_types(self) -> list[ValueType]:
@@ -252,7 +252,7 @@ class LoopBody:
         return [tensor, as_tensor(earlier_length + len(items))]
 
     def _empty_list_tensor(self, planned: AppendedList) -> Tensor:
-        sizes = [0 if size is None else self.recorder.number(size) for size in planned.item_dims]
+        sizes = [0 if size is None else self.recorder.symbolic_number(size) for size in planned.item_dims]
         if planned.ragged_axis is None:
             sizes.insert(0, 0)
         return torch.zeros(sizes, dtype=planned.dtype)

@@ -175,7 +175,7 @@ class TracedChanges(_StateChanges):
         """Accounts for an in-place write to a tensor that is not among the plan's mutated ones."""
         paths = self._paths_to(root, self.before)
         if not paths:
-            if root.born < self.start_time:
+            if root.created_at < self.start_time:
                 raise CannotCaptureLoop("it writes to a tensor that none of its variables leads to")
             return  # the iteration made this tensor itself
         path = paths[0]
@@ -197,21 +197,21 @@ class TracedChanges(_StateChanges):
 
     def _is_new_and_unshared(self, tensor: Tensor) -> bool:
         """Whether the iteration allocated the tensor, and only one access path leads to its memory."""
-        root = self.aliases.cell(tensor).root
-        if root.born < self.start_time or len(self._paths_to(root, self.after)) > 1:
+        root = self.aliases.state_of(tensor).root
+        if root.created_at < self.start_time or len(self._paths_to(root, self.after)) > 1:
             return False
         return not any(self._is_alias_of(item, root) for item in self._all_appended())
 
     def _require_no_aliases(self, mutated_roots: Sequence[Tensor], lists: Sequence[AccessPath]) -> None:
         """Refuses a loop-carried variable or an appended item that shares the memory of a mutated tensor."""
-        roots = [self.aliases.cell(tensor) for tensor in mutated_roots]
+        roots = [self.aliases.state_of(tensor) for tensor in mutated_roots]
         kept = []
         for state in (self.before, self.after):
             kept += [(path, leaf) for path, leaf in state.leaves.items() if path in self.plan.variables]
         for path in lists:
             kept += [(path, item) for item in self.appended(path)]
         for path, value in kept:
-            if isinstance(value, Tensor) and self.aliases.cell(value).root in roots:
+            if isinstance(value, Tensor) and self.aliases.state_of(value).root in roots:
                 raise CannotCaptureLoop(
                     f"`{as_source(path)}` shares its memory with a tensor that later iterations write to"
                 )
@@ -224,7 +224,7 @@ class TracedChanges(_StateChanges):
         return [path for path, leaf in state.leaves.items() if self._is_alias_of(leaf, root)]
 
     def _is_alias_of(self, value: Any, root: TensorState) -> bool:
-        return isinstance(value, Tensor) and self.aliases.cell(value).root is root
+        return isinstance(value, Tensor) and self.aliases.state_of(value).root is root
 
 
 class UntracedChanges(_StateChanges):

@@ -24,11 +24,11 @@ import torch
 from torch import Tensor
 
 from torchferry.capture.loops.lists import LoopList
-from torchferry.capture.symbolic import python_builtins
+from torchferry.capture.symbolic import lazy_lists, python_data
 from torchferry.capture.symbolic.sym_node import compute, is_symbolic
 
 
-class IndexedSequence(python_builtins.LazyList):
+class IndexedSequence(python_data.LazyList):
     """The list `[item(0), item(1), ...]`, where both `size` and the index may be symbolic. Size None is endless."""
 
     def __init__(self, size: Any, item: Callable[[Any], Any]) -> None:
@@ -39,7 +39,7 @@ class IndexedSequence(python_builtins.LazyList):
         return [self.item(index) for index in range(self.size)]
 
     def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
-        return python_builtins.tensor(self.data, dtype, device)
+        return python_data.tensor(self.data, dtype, device)
 
     def length(self) -> Any:
         return self.size if self.is_lazy else len(self.data)
@@ -65,10 +65,10 @@ def as_indexed(iterable: Any) -> IndexedSequence | None:
         return IndexedSequence(None, lambda index: first + index * (second - first))
     if isinstance(iterable, Tensor) and iterable.dim():
         return _unbind(iterable)
-    if isinstance(iterable, python_builtins.LazyRange) and iterable.is_lazy:
+    if isinstance(iterable, lazy_lists.LazyRange) and iterable.is_lazy:
         start, _, step = iterable.bounds
         return IndexedSequence(iterable.length(), lambda index: start + index * step)
-    if isinstance(iterable, IndexedSequence | LoopList | python_builtins.Values) and iterable.is_lazy:
+    if isinstance(iterable, IndexedSequence | LoopList | lazy_lists.LazyTensorList) and iterable.is_lazy:
         return IndexedSequence(iterable.length(), iterable.__getitem__)
     return None
 
@@ -131,10 +131,10 @@ def _split(x: Tensor, size: Any, dim: int = 0) -> IndexedSequence | None:
     return IndexedSequence((x.shape[dim] + size - 1) // size, piece)
 
 
-def _to_list(x: Tensor) -> python_builtins.Values | None:
+def _to_list(x: Tensor) -> lazy_lists.LazyTensorList | None:
     if x.dim() == 0:
         return None
-    return python_builtins.Values(x.clone())
+    return lazy_lists.LazyTensorList(x.clone())
 
 
 def _zip(*iterables: Any, **_: Any) -> IndexedSequence | None:
@@ -155,7 +155,7 @@ def _enumerate(iterable: Any, start: Any = 0) -> IndexedSequence | None:
 
 def _reversed(iterable: Any) -> IndexedSequence | None:
     # A `LazyRange` has a substitute of its own, whose result is still a range.
-    if not has_dynamic_length(iterable) or isinstance(iterable, python_builtins.LazyRange):
+    if not has_dynamic_length(iterable) or isinstance(iterable, lazy_lists.LazyRange):
         return None
     sequence = as_indexed(iterable)
     if sequence is None:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchferry.capture.symbolic import python_builtins
+from torchferry.capture.symbolic import python_builtins, python_data
 
 #: The dtype that keeps all the digits of each type of Python number, from the narrowest type to the widest.
 NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -52,7 +52,7 @@ class PackedItems(NamedTuple):
         return self.tensor
 
 
-class LoopList(python_builtins.LazyList):
+class LoopList(python_data.LazyList):
     """What the model holds in place of a list that a captured loop appends to.
 
     Each of its `segments` is a single item or `PackedItems`. `on_read` is called before the packed items or their
@@ -111,7 +111,7 @@ class LoopList(python_builtins.LazyList):
     def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
         stacked = self.stacked(0)
         if dtype is None:
-            dtype = python_builtins.tensor(real_items_of(self)[:1]).dtype
+            dtype = python_data.tensor(real_items_of(self)[:1]).dtype
         return stacked.to(device, dtype)
 
     def stacked(self, dim: int) -> Tensor:

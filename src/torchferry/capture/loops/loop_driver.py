@@ -27,7 +27,7 @@ from torchferry.capture.loops.body import Assignments, LoopBody
 from torchferry.capture.loops.iterables import IndexedSequence
 from torchferry.capture.loops.plans import CannotCaptureLoop, LoopPlan, LoopPlans, LoopSite, Replan
 from torchferry.capture.loops.reachable_state import ReachableState
-from torchferry.capture.symbolic.python_builtins import LazyRange
+from torchferry.capture.symbolic.lazy_lists import LazyRange
 from torchferry.capture.symbolic.sym_node import expression, hint, is_symbolic
 from torchferry.capture.tracer.dispatch_mode import Recorder
 
@@ -99,12 +99,12 @@ class LoopDriver:
         try:
             yield from self._run_captured(self.recorder, sequence)
         except CannotCaptureLoop as reason:
-            self.plans.given_up[self.site] = str(reason)
+            self.plans.unrolled_reasons[self.site] = str(reason)
             raise Replan from None
 
     def _sequence_to_capture(self, iterable: Any) -> IndexedSequence | None:
         """The loop's items by index, or None if the loop is to be unrolled."""
-        if self.recorder is None or self.site in self.plans.given_up:
+        if self.recorder is None or self.site in self.plans.unrolled_reasons:
             return None
         if self.site in self.plans.requested or iterables.has_dynamic_length(iterable):
             return iterables.as_indexed(iterable)
@@ -137,7 +137,7 @@ class LoopDriver:
     def _run_as_loop_node(self, recorder: Recorder, sequence: IndexedSequence, plan: LoopPlan) -> Iterations:
         """Runs the iterations after the peeled ones, of which there is at least one."""
         temporaries = self.site.assigned - plan.live_out
-        self.plans.deleted |= dict.fromkeys(temporaries, plan)
+        self.plans.deleted_temporaries |= dict.fromkeys(temporaries, plan)
         trip_count = None if sequence.size is None else sequence.size - plan.peeled
         globals_on_entry = self._global_counters()
         body = LoopBody(recorder, self.site, plan, self._snapshot(temporaries), trip_count)
@@ -173,7 +173,7 @@ class LoopDriver:
         else:
             return
         if not is_symbolic(step) and step > 0:
-            recorder.builder.spans[expression(sequence.item(index))] = (expression(start), expression(stop))
+            recorder.builder.loop_ranges[expression(sequence.item(index))] = (expression(start), expression(stop))
 
     def _global_counters(self) -> set[tuple[str, Any]]:
         """The global numbers of the function's module, and the lengths of its global lists, each with its name."""
@@ -221,7 +221,7 @@ def _holds_state(variable: str) -> bool:
 def _calling_context(recorder: Recorder) -> Hashable:
     """Identifies the point that the run has reached, by the branches taken and the calls made so far."""
     frame = recorder.guards.frames[-1]
-    return frame.history, frame.calls
+    return frame.history, frame.call_count
 
 
 def _has_item(sequence: IndexedSequence, index: int) -> bool:

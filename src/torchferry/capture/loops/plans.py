@@ -140,9 +140,9 @@ class LoopPlans:
         #: The loops that the explorer wants captured, even though no dynamic size gives their trip count.
         self.requested: set[LoopSite] = set()
         #: The loops that stay unrolled, each with the reason.
-        self.given_up: dict[LoopSite, str] = {}
+        self.unrolled_reasons: dict[LoopSite, str] = {}
         #: The variables that the latest trace deleted as temporaries, each with the plan of its loop.
-        self.deleted: dict[str, LoopPlan] = {}
+        self.deleted_temporaries: dict[str, LoopPlan] = {}
         self._plans: dict[Hashable, LoopPlan] = {}
 
     def plan_for(self, site: LoopSite, context: Hashable) -> LoopPlan:
@@ -153,7 +153,7 @@ class LoopPlans:
         """Marks a variable as live-out and raises `Replan`, if the trace failed because that variable was deleted."""
         if not isinstance(error, NameError):
             return
-        for name, plan in self.deleted.items():
+        for name, plan in self.deleted_temporaries.items():
             if f"'{name}'" in str(error):
                 plan.live_out.add(name)
                 raise Replan

@@ -10,8 +10,8 @@ from typing import Any
 
 from torchferry.capture.ir import complex_values
 from torchferry.capture.ir.builder import BOOL, GraphBuilder
-from torchferry.capture.ir.complex_values import pair, parts
-from torchferry.capture.ir.shape_inference import broadcast
+from torchferry.capture.ir.complex_values import dense_parts, from_parts
+from torchferry.capture.ir.shape_arithmetic import broadcast
 from torchferry.capture.ir.values import Value
 from torchferry.capture.ops import elementwise
 from torchferry.capture.ops.registry import inverts, translates, translates_complex
@@ -20,7 +20,7 @@ from torchferry.core.patching import patched
 
 @translates("real")
 def real_part(op: GraphBuilder, z: Value) -> Value:
-    real, _ = complex_values.held(z)
+    real, _ = complex_values.sparse_parts(z)
     return real
 
 
@@ -28,19 +28,19 @@ def real_part(op: GraphBuilder, z: Value) -> Value:
 def real_part_back(op: GraphBuilder, old: Value, new: Value) -> Value:
     if not complex_values.is_complex(old.dtype):
         return new
-    _, imaginary = complex_values.held(old)
-    return pair(op, new, imaginary)
+    _, imaginary = complex_values.sparse_parts(old)
+    return from_parts(op, new, imaginary)
 
 
 @translates("imag")
 def imaginary_part(op: GraphBuilder, z: Value) -> Value:
-    _, imaginary = parts(op, z)
+    _, imaginary = dense_parts(op, z)
     return imaginary
 
 
 @inverts("imag")
 def imaginary_part_back(op: GraphBuilder, old: Value, new: Value) -> Value:
-    return pair(op, real_part(op, old), new)
+    return from_parts(op, real_part(op, old), new)
 
 
 @translates("conj", "_conj", "conj_physical", "_conj_physical")
@@ -62,17 +62,17 @@ def resolve(op: GraphBuilder, z: Value) -> Value:
 @translates("complex")
 def complex_(op: GraphBuilder, real: Value, imaginary: Value) -> Value:
     dims = broadcast(op.require, real.dims, imaginary.dims)
-    return pair(op, op.expand(real, dims), op.expand(imaginary, dims))
+    return from_parts(op, op.expand(real, dims), op.expand(imaginary, dims))
 
 
 @translates("polar")
 def polar(op: GraphBuilder, radius: Value, phase: Value) -> Value:
-    return pair(op, op.Mul(radius, op.Cos(phase)), op.Mul(radius, op.Sin(phase)))
+    return from_parts(op, op.Mul(radius, op.Cos(phase)), op.Mul(radius, op.Sin(phase)))
 
 
 @translates("view_as_real")
 def view_as_real(op: GraphBuilder, z: Value) -> Value:
-    columns = [op.Unsqueeze(part, [z.rank]) for part in parts(op, z)]
+    columns = [op.Unsqueeze(part, [z.rank]) for part in dense_parts(op, z)]
     return op.Concat(*columns, axis=z.rank)
 
 
@@ -83,7 +83,7 @@ def view_as_real_back(op: GraphBuilder, old: Value, new: Value) -> Value:
 
 @translates("view_as_complex")
 def view_as_complex(op: GraphBuilder, x: Value) -> Value:
-    return pair(op, op.Gather(x, 0, axis=x.rank - 1), op.Gather(x, 1, axis=x.rank - 1))
+    return from_parts(op, op.Gather(x, 0, axis=x.rank - 1), op.Gather(x, 1, axis=x.rank - 1))
 
 
 @inverts("view_as_complex")
@@ -93,12 +93,12 @@ def view_as_complex_back(op: GraphBuilder, old: Value, new: Value) -> Value:
 
 @translates_complex("abs", "absolute")
 def magnitude(op: GraphBuilder, z: Value) -> Value:
-    return op.Sqrt(complex_values.squared_length(op, z))
+    return op.Sqrt(complex_values.squared_magnitude(op, z))
 
 
 @translates_complex("angle")
 def angle(op: GraphBuilder, z: Value) -> Value:
-    real, imaginary = parts(op, z)
+    real, imaginary = dense_parts(op, z)
     # `atan2` computes in the result's dtype, which is complex when `log` is the caller.
     with patched(op, "dtype", real.dtype):
         return elementwise.atan2(op, imaginary, real)
@@ -106,7 +106,7 @@ def angle(op: GraphBuilder, z: Value) -> Value:
 
 @translates_complex("log")
 def log(op: GraphBuilder, z: Value) -> Value:
-    return pair(op, op.Log(magnitude(op, z)), angle(op, z))
+    return from_parts(op, op.Log(magnitude(op, z)), angle(op, z))
 
 
 @translates_complex("pow")
@@ -130,7 +130,7 @@ def sqrt(op: GraphBuilder, z: Value) -> Value:
 
 @translates_complex("isnan")
 def isnan(op: GraphBuilder, z: Value) -> Value:
-    real, imaginary = parts(op, z)
+    real, imaginary = dense_parts(op, z)
     return op.Or(op.IsNaN(real), op.IsNaN(imaginary))
 
 

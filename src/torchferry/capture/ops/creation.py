@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchferry.capture.ir import shape_inference
+from torchferry.capture.ir import shape_arithmetic
 from torchferry.capture.ir.builder import DOUBLE, FLOAT, INT64, GraphBuilder
 from torchferry.capture.ir.values import Value
 from torchferry.capture.ops.registry import decomposition, translates
@@ -41,7 +41,7 @@ def arange(op: GraphBuilder, start: Sym, end: Sym = None, step: Sym = 1, **_: An
     if is_integral and min(sym.bounds(start)[0], sym.bounds(step)[0]) >= 0:
         bounds = [op.literal(bound, INT64) for bound in (start, end, step)]
         return op.cast(op.Range(*bounds))
-    count = shape_inference.range_length(sym.sub(end, start), step)
+    count = shape_arithmetic.range_length(sym.sub(end, start), step)
     indices = op.arange(count, INT64 if is_integral else DOUBLE)
     return op.cast(op.Add(op.Mul(indices, step), start))
 

@@ -23,7 +23,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from torchferry.capture.ir import shape_inference
+from torchferry.capture.ir import shape_arithmetic
 from torchferry.capture.ir.builder import BOOL, INT64, GraphBuilder
 from torchferry.capture.ir.peephole import as_arange
 from torchferry.capture.ir.values import Dims, Value
@@ -104,7 +104,7 @@ def _indices_by_axis(op: GraphBuilder, x: Value, indices: Indices) -> dict[int, 
 
 
 def _broadcast_dims(op: GraphBuilder, by_axis: dict[int, Value]) -> Dims:
-    return shape_inference.broadcast(op.require, *(indices.dims for indices in by_axis.values()))
+    return shape_arithmetic.broadcast(op.require, *(indices.dims for indices in by_axis.values()))
 
 
 class _StackedIndices(NamedTuple):

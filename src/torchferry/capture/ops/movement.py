@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchferry.capture.ir import shape_inference
+from torchferry.capture.ir import shape_arithmetic
 from torchferry.capture.ir.builder import BOOL, INT64, GraphBuilder
 from torchferry.capture.ir.values import Value
 from torchferry.capture.ops.registry import decomposition, translates
-from torchferry.capture.ops.views import reshape_back as reshape_back
 from torchferry.capture.ops.views import unsqueeze
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Sym
@@ -74,7 +73,7 @@ def flip(op: GraphBuilder, x: Value, dims: Sequence[int]) -> Value:
         return x
     axes = [dim % x.rank for dim in dims]
     starts = [-1] * len(axes)
-    ends = [-shape_inference.END] * len(axes)
+    ends = [-shape_arithmetic.END] * len(axes)
     steps = [-1] * len(axes)
     return op.Slice(x, starts, ends, axes, steps)
 

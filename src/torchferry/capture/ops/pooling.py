@@ -243,7 +243,7 @@ def max_unpool(x: Tensor, indices: Tensor, size: Sequence[int], *_: Any) -> Tens
     return planes.scatter(-1, indices.flatten(-rank), x.flatten(-rank)).unflatten(-1, size)
 
 
-def pool_by_size(
+def pool_with_symbolic_window(
     rank: int, reduce: Callable[..., Tensor], x: Tensor, kernel_size: Sizes, stride: Sizes, padding: Sizes
 ) -> Tensor:
     """Pools with a symbolic window, as in `avg_pool2d(x, x.shape[2:])`, which ONNX's attributes cannot express.

@@ -180,7 +180,7 @@ def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]
     return rows, batch_sizes
 
 
-def unpack(
+def pad_packed_sequence(
     rows: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: Any
 ) -> tuple[Tensor, Tensor]:
     """Returns the padded batch and the lengths. The function mode calls this in place of `_pad_packed_sequence`."""

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchferry.capture.ir import shape_inference
+from torchferry.capture.ir import shape_arithmetic
 from torchferry.capture.ir.builder import INT64, GraphBuilder
 from torchferry.capture.ir.values import Value
 from torchferry.capture.ops.registry import decomposition, inverts, translates
@@ -34,7 +34,7 @@ aten = torch.ops.aten
 @translates("slice")
 def slice_(op: GraphBuilder, x: Value, dim: int, start: Sym, end: Sym, step: Sym) -> Value:
     onnx_start = 0 if start is None else start
-    onnx_end = shape_inference.END if end is None else end
+    onnx_end = shape_arithmetic.END if end is None else end
     result = op.slice(x, dim, onnx_start, onnx_end, step)
     if step == 1 and start is not None and end is not None and _window_stays_inside(op, start, end, x.dims[dim]):
         dims = list(x.dims)
@@ -48,7 +48,7 @@ def _window_stays_inside(op: GraphBuilder, start: Sym, end: Sym, size: Sym) -> b
 
     That holds for `x[i : i + 3]` in `for i in range(len(x) - 2)`, so this slice has the static size 3.
     """
-    for loop_index, (loop_start, loop_stop) in op.spans.items():
+    for loop_index, (loop_start, loop_stop) in op.loop_ranges.items():
         offset = sym.sub(start, loop_index)
         width = sym.sub(end, start)
         if type(offset) is int and type(width) is int and width >= 0:
@@ -62,7 +62,7 @@ def _window_stays_inside(op: GraphBuilder, start: Sym, end: Sym, size: Sym) -> b
 def slice_back(op: GraphBuilder, old: Value, new: Value, dim: int, start: Sym, end: Sym, step: Sym) -> Value:
     dim %= old.rank
     size = old.dims[dim]
-    first = shape_inference.clamped(0 if start is None else start, size)
+    first = shape_arithmetic.clamp_slice_bound(0 if start is None else start, size)
     if step != 1:
         return _write_strided(op, old, new, dim, first, step)
     if isinstance(size, Expr) and old.dtype.is_floating_point():
@@ -85,7 +85,7 @@ def _fill_box(
     far, to whose condition this axis is added.
     """
     size = old.dims[dim]
-    end = size if end is None else shape_inference.clamped(end, size)
+    end = size if end is None else shape_arithmetic.clamp_slice_bound(end, size)
     while new.node.op == "Identity":
         new = new.first_input
     inner_conditions = []
@@ -145,7 +145,7 @@ def select(op: GraphBuilder, x: Value, dim: int, index: Sym) -> Value:
     dim %= x.rank
     if x.node.op == "Concat" and x.node.attrs["axis"] == dim and type(index) is int:
         # If the builder can take this slice from one input of the Concat, the other inputs need not be computed.
-        end = shape_inference.END if index == -1 else index + 1
+        end = shape_arithmetic.END if index == -1 else index + 1
         piece = op.slice(x, dim, index, end)
         was_simplified = piece.node.op != "Slice" or piece.first_input is not x
         if was_simplified:

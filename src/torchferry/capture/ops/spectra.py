@@ -80,7 +80,7 @@ def _along_any_axis(transform: Callable[..., Value]) -> Callable[..., Value]:
     def rule(op: GraphBuilder, x: Value, length: Sym | None, dim: int, norm: str | None) -> Value:
         if not complex_values.is_complex(x.dtype):
             real = x if x.dtype.is_floating_point() else op.cast(x, FLOAT)
-            x = complex_values.pair(op, real, None)
+            x = complex_values.from_parts(op, real, None)
         result = transform(op, transpose(op, x, dim, -1), length, norm)
         return transpose(op, result, dim, -1)
 
@@ -175,7 +175,7 @@ decomposition("fft_fftshift")(functools.partial(_shift, False))
 decomposition("fft_ifftshift")(functools.partial(_shift, True))
 
 
-def frequencies(onesided: bool, n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+def fft_frequencies(onesided: bool, n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
     """Computes `fftfreq`, or `rfftfreq` if `onesided`. The function mode calls this, so that `n` stays symbolic."""
     if onesided:
         bins = torch.arange(n // 2 + 1, device=device)
@@ -223,7 +223,7 @@ def stft(
     imaginary = op.slice(spectrum, 1, bins, 2 * bins)
     real = op.reshape(real, real.dims[2 - x.rank :])
     imaginary = op.reshape(imaginary, imaginary.dims[2 - x.rank :])
-    result = complex_values.pair(op, real, imaginary)
+    result = complex_values.from_parts(op, real, imaginary)
     return result if return_complex else view_as_real(op, result)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchferry.capture.ir import shape_inference
+from torchferry.capture.ir import shape_arithmetic
 from torchferry.capture.ir.builder import GraphBuilder
 from torchferry.capture.ir.values import Value
 from torchferry.capture.ops.registry import as_list, decomposition, inverts, translates
@@ -41,7 +41,7 @@ def flatten(op: GraphBuilder, x: Value, first_dim: int, last_dim: int) -> Value:
 @translates("unflatten")
 def unflatten(op: GraphBuilder, x: Value, dim: int, sizes: Sequence[Sym]) -> Value:
     dim %= x.rank
-    resolved_sizes = shape_inference.resolve_reshape(op.require, (x.dims[dim],), sizes)
+    resolved_sizes = shape_arithmetic.resolve_reshape(op.require, (x.dims[dim],), sizes)
     return op.reshape(x, [*x.dims[:dim], *resolved_sizes, *x.dims[dim + 1 :]])
 
 
@@ -145,7 +145,7 @@ def expand_as(x: Tensor, other: Tensor) -> Tensor:
 
 @translates("broadcast_tensors")
 def broadcast_tensors(op: GraphBuilder, tensors: Sequence[Value]) -> list[Value]:
-    dims = shape_inference.broadcast(op.require, *(x.dims for x in tensors))
+    dims = shape_arithmetic.broadcast(op.require, *(x.dims for x in tensors))
     return [op.expand(x, dims) for x in tensors]
 
 

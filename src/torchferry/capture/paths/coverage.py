@@ -216,14 +216,14 @@ class Coverage:
             sides.append(_Side(tests[outcome], segment, replace(flow, mask=mask, condition=condition)))
             remaining = remaining & ~mask
         if remaining.any():
-            forced_outcomes = flow.forced_outcomes | branch.guard.route
+            forced_outcomes = flow.forced_outcomes | branch.guard.prior_outcomes
             condition = sym.all_of(flow.condition, *map(sym.negate, tests.values()))
             self.unexplored.append(UnexploredPath(branch, remaining, forced_outcomes, condition))
         return sides
 
     def _split_on_data(self, branch: Branch, tests: Mapping[Any, Sym], flow: _Flow) -> list[_Side]:
         expression = branch.guard.expression
-        forced_outcomes = flow.forced_outcomes | branch.guard.route
+        forced_outcomes = flow.forced_outcomes | branch.guard.prior_outcomes
         if _has_untraced_outcome(branch, flow.known_outcomes):
             to_other_side = forced_outcomes | {expression: not branch.guard.value}
             self.unexplored.append(UnexploredPath(branch, flow.mask, to_other_side, flow.condition))

@@ -73,7 +73,7 @@ def covers(
         y = _skip_no_ops(y, region, resolve_special)
         if x is y and (same_resolver or not x.node.inputs):
             continue
-        if not region.all_hold(x.node.conditions):  # the general graph would fail at some of the special sizes
+        if not region.all_hold(x.node.shape_constraints):  # the general graph would fail at some of the special sizes
             return False
 
         if x.content is not None and y.content is not None and SIZES in (x.node.op, y.node.op):
@@ -130,7 +130,7 @@ def _unchanged_source(value: Value, region: Region) -> Value | None:
     if node.domain or not node.inputs or subgraph_results(node):
         return None
     if node.op in RESHAPES or node.op == "Identity":
-        is_no_op = region.all_hold(node.conditions)
+        is_no_op = region.all_hold(node.shape_constraints)
     else:
         is_no_op = region.all_equal(value.dims, value.first_input.dims) and _is_no_op_at_same_shape(node, region)
     return value.first_input if is_no_op else None

@@ -74,7 +74,7 @@ class Explorer:
         self._random = np.random.default_rng(1)
         self._odd_sizes = size_choice.odd_sizes(self.domain)
         for sizes in self._odd_sizes:
-            self.domain.visit(sizes, neighbours=False)
+            self.domain.add_point(sizes, neighbours=False)
         self._reset()
 
     def _reset(self) -> None:
@@ -129,7 +129,7 @@ class Explorer:
     # The main loop.
 
     def _explore_once(self) -> Coverage:
-        self._rewrite_called_functions(self.bound_model.called)
+        self._rewrite_called_functions(self.bound_model.call_log)
         first = self.session.trace(self.bound_model.example, runs_untraced=True)
         if first.error is not None:
             _refuse_unless_deliberate(first)
@@ -176,11 +176,11 @@ class Explorer:
             guard = path.branch.guard
             refusal = self._refusal_for(path, untried)
             may_need_loop = refusal is not None or _repeats_like_a_loop(path.branch)
-            if may_need_loop and rewriter.roll(guard.callers, guard.expression.kind is bool):
+            if may_need_loop and rewriter.capture_enclosing_loop(guard.callers, guard.expression.kind is bool):
                 raise Replan
             if refusal is None:
                 continue
-            for site, reason in rewriter.interceptors.plans.given_up.items():
+            for site, reason in rewriter.interceptors.plans.unrolled_reasons.items():
                 refusal.message += f" The loop at line {site.line} cannot become a Loop, as {reason}."
             if not self.accept_limits or guard.expression.data_dependent:
                 raise refusal
@@ -272,7 +272,7 @@ class Explorer:
         """Runs the model in plain PyTorch. Returns the input with its outputs, or None if the model rejects it."""
         called = CallLog()
         try:
-            with self.bound_model.fresh(), called.watched():
+            with self.bound_model.isolated_run(), called.logging_calls():
                 return Probe(label, feed, self.bound_model.evaluate(feed))
         except InputRejected:
             return None
@@ -283,8 +283,10 @@ class Explorer:
         """Rewrites those functions of an untraced run that will need interceptors, before they are traced."""
         suspects = set()
         if self.domain.names:
-            suspects = {code for code in called.python if not _NAMES_TO_INTERCEPT.isdisjoint(code.co_names)}
-        self.session.rewriter.add(code for code in suspects | called.compiled if origin.is_user_code(code.co_filename))
+            suspects = {code for code in called.python_functions if not _NAMES_TO_INTERCEPT.isdisjoint(code.co_names)}
+        self.session.rewriter.add(
+            code for code in suspects | called.kernel_callers if origin.is_user_code(code.co_filename)
+        )
 
     # Adding a trace to what is known.
 
@@ -301,8 +303,8 @@ class Explorer:
 
     def _add(self, trace: Trace) -> None:
         """Adds a trace to the tree, and adds points to the domain around its sizes and wherever its tests flip."""
-        self.domain.visit(trace.sizes)
-        self.domain.study(_tested_expressions(trace), trace.sizes)
+        self.domain.add_point(trace.sizes)
+        self.domain.add_points_around(_tested_expressions(trace), trace.sizes)
         last_segment = path_tree.insert(self.root, trace)
         if trace.error is not None:
             self._note_failure(trace, last_segment)

@@ -136,7 +136,7 @@ def _call_at_end(segment: PathSegment, frame: CallFrame) -> ModuleCall:
     if _is_unfinished(segment):
         segment.end = ModuleCall()
     if not isinstance(segment.end, ModuleCall):
-        first_guard = next(step for step in frame.flat() if isinstance(step, Guard))
+        first_guard = next(step for step in frame.all_steps() if isinstance(step, Guard))
         raise _not_repeatable(first_guard.origin)
     return segment.end
 

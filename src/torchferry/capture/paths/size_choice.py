@@ -31,7 +31,7 @@ def odd_sizes(domain: Domain) -> list[Sizes]:
     """
     points = []
     for offset in (1, -1):
-        sizes = domain.modest()
+        sizes = domain.cheap_sizes()
         for name, size in sizes.items():
             if size >= _SMALLEST_SPATIAL_SIZE:
                 sizes[name] = 2 ** round(math.log2(size)) + offset
@@ -71,7 +71,7 @@ def choose_sizes(
     small_enough = candidates & (domain.elements <= _MAX_GROWTH * example_elements)
     if attempt <= _AMBITIOUS_ATTEMPTS and small_enough.any():
         candidates = small_enough & (new_outcomes == new_outcomes[small_enough].max())
-    sizes = domain.nearest(candidates, domain.modest())
+    sizes = domain.nearest(candidates, domain.cheap_sizes())
     assert sizes is not None
     return sizes
 

@@ -229,7 +229,7 @@ def _can_be_neutral(value: Value, region: Region) -> bool:
     """Whether the value's node has a version that runs in the region and leaves the elements as they are."""
     node = value.node
     if node.op in RESHAPES:
-        return region.all_hold(node.conditions)
+        return region.all_hold(node.shape_constraints)
     return node.op in ("Roll", "Add") and bool(node.inputs) and value.dims == value.first_input.dims
 
 

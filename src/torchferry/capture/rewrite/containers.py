@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchferry.capture.symbolic import numpy_arrays, python_builtins, source_analysis
+from torchferry.capture.symbolic import numpy_arrays, python_data, source_analysis
 from torchferry.capture.symbolic.dict_keys import SymbolicKey
 from torchferry.capture.symbolic.sym_node import is_symbolic
 from torchferry.shapes.expr import is_data_dependent
@@ -32,7 +32,7 @@ def is_symbolic_key(key: Any) -> bool:
     """Whether the key holds a symbolic number, or is a string into which one was formatted."""
     if isinstance(key, tuple):
         return any(is_symbolic_key(part) for part in key)
-    return is_symbolic(key) or (isinstance(key, str) and source_analysis.MARK in key)
+    return is_symbolic(key) or (isinstance(key, str) and source_analysis.CACHE_KEY_MARK in key)
 
 
 class DictProxy:
@@ -115,12 +115,12 @@ class SequenceProxy(TensorProxy):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(self.container, np.ndarray):
             return _read_array(self.container, index)
-        position = python_builtins.number(index)
+        position = python_data.number(index)
         if not is_symbolic(position) or not self.container:
             return self.container[index]
         dtype = _dtype_of_numbers(self.container)
         if dtype is not None:
-            return python_builtins.tensor(list(self.container), dtype)[position].item()
+            return python_data.tensor(list(self.container), dtype)[position].item()
         if is_data_dependent(position.node.expr):
             return _choose_by_branching(self.container, position)
         return self.container[position]
@@ -129,9 +129,9 @@ class SequenceProxy(TensorProxy):
 def _as_tensor_index(index: Any) -> Any:
     if type(index) is tuple:
         return tuple(_as_tensor_index(part) for part in index)
-    if isinstance(index, python_builtins.LazyList):
-        return python_builtins.tensor(index)
-    return python_builtins.unwrap(index)
+    if isinstance(index, python_data.LazyList):
+        return python_data.tensor(index)
+    return python_data.unwrap(index)
 
 
 def _read_array(array: np.ndarray, index: Any) -> Any:
@@ -143,7 +143,7 @@ def _read_array(array: np.ndarray, index: Any) -> Any:
             positions += [part.start, part.stop]
         else:
             positions.append(part)
-    if python_builtins.holds_symbols(positions):
+    if python_data.holds_symbols(positions):
         return numpy_arrays.wrap(torch.tensor(array))[index]
     return array[index]
 

@@ -88,7 +88,7 @@ class Rewriter:
                 self._versions[function] = _CodeVersions(function.__code__, match.rewritten)
         return self._versions != before
 
-    def roll(self, callers: Sequence[tuple[CodeType, int]], is_test: bool) -> bool:
+    def capture_enclosing_loop(self, callers: Sequence[tuple[CodeType, int]], is_test: bool) -> bool:
         """Lets one more loop be captured, in order to get rid of a guard. Returns False if none is left to try.
 
         `callers` are the functions that were running at the guard, from the innermost, each with its line.

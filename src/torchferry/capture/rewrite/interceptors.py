@@ -25,7 +25,7 @@ from torchferry.capture.loops import iterables, lists
 from torchferry.capture.loops.loop_driver import LoopDriver, drive_comprehension
 from torchferry.capture.loops.plans import LoopPlans, LoopSite
 from torchferry.capture.rewrite.containers import DictProxy, SequenceProxy, SymbolicEntry, TensorProxy, is_symbolic_key
-from torchferry.capture.symbolic import numpy_arrays, python_builtins
+from torchferry.capture.symbolic import lazy_lists, numpy_arrays, python_builtins, python_data, source_analysis
 from torchferry.capture.symbolic.sym_node import is_symbolic
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.compat import torch_private
@@ -36,7 +36,7 @@ _SUBSTITUTES = python_builtins.SUBSTITUTES | lists.SUBSTITUTES
 _CACHED_FUNCTION_TYPE = type(functools.cache(len))
 
 
-class Interceptors:
+class Interceptors(source_analysis.RewriteMarker):
     """The object through which all rewritten code calls. The `Rewriter` owns it, and it lasts for all the traces."""
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class Interceptors:
     def repeat_list(self, items: list[Any], count: Any) -> Any:
         """Computes `[...] * count`."""
         if is_symbolic(count):
-            return python_builtins.Repeated(items, count)
+            return lazy_lists.LazyRepeat(items, count)
         return items * count
 
     def arithmetic_items(self, iterable: Any) -> Any:
@@ -101,7 +101,7 @@ class Interceptors:
         For a lazy range, that is two items: its first number, which shows the type of the results, and a tensor of all
         its numbers, which gives all the results at once.
         """
-        is_lazy = type(iterable) is python_builtins.LazyRange and iterable.is_lazy
+        is_lazy = type(iterable) is lazy_lists.LazyRange and iterable.is_lazy
         # One flag for each thread is enough. The element makes no call, so no other comprehension starts meanwhile.
         self._arithmetic.is_lazy = is_lazy
         if not is_lazy:
@@ -111,7 +111,7 @@ class Interceptors:
     def arithmetic_result(self, results: list[Any]) -> Any:
         """The value of the comprehension that `arithmetic_items` began."""
         if self._arithmetic.is_lazy:
-            return python_builtins.Computed(*results)
+            return lazy_lists.LazyComprehension(*results)
         return results
 
     def loop(self, site_index: int, iterable: Any) -> LoopDriver:
@@ -163,9 +163,9 @@ class Interceptors:
         assert self.recorder is not None
         with self.recorder.untraced():
             leaves = torch_private.tree_leaves((args, kwargs))
-            depends_on_inputs = any(self.recorder.depends_on_inputs(python_builtins.unwrap(leaf)) for leaf in leaves)
+            depends_on_inputs = any(self.recorder.depends_on_inputs(python_data.unwrap(leaf)) for leaf in leaves)
         if depends_on_inputs:
-            raise refusals.unknown_kernel(name, self.recorder.guards.here())
+            raise refusals.unknown_kernel(name, self.recorder.guards.current_origin())
         return function(*args, **kwargs)
 
 

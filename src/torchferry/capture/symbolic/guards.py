@@ -72,7 +72,7 @@ class Guard:
     value: Any
     origin: Origin | None
     #: The outcomes of the data-dependent tests that came before this guard.
-    route: dict[Expr, bool]
+    prior_outcomes: dict[Expr, bool]
     #: The model's functions that were running, innermost first, each with its current line.
     callers: list[tuple[CodeType, int]]
 
@@ -103,7 +103,7 @@ class CallFrame:
     #: The tests of the shape constraints in `steps`.
     required: set[Expr] = field(default_factory=set)
     #: How many calls this one has made so far. Together with `history`, it identifies a call across traces.
-    calls: int = 0
+    call_count: int = 0
     #: How many tensors of noise this call has made so far, which identifies each of them in the same way.
     noise_count: int = 0
     #: How often each test was given an outcome other than its true one.
@@ -112,17 +112,17 @@ class CallFrame:
     iteration: Value | None = None
 
     @property
-    def branches(self) -> bool:
+    def has_guards(self) -> bool:
         """Whether there is a guard in this call, or in a call below it."""
         return not all(isinstance(step, ShapeConstraint) for step in self.steps)
 
-    def flat(self) -> list[ShapeConstraint | Guard | CallFrame]:
+    def all_steps(self) -> list[ShapeConstraint | Guard | CallFrame]:
         """Returns the steps at all depths, in order. Each nested frame comes just before its own steps."""
         steps: list[ShapeConstraint | Guard | CallFrame] = []
         for step in self.steps:
             steps.append(step)
             if isinstance(step, CallFrame):
-                steps += step.flat()
+                steps += step.all_steps()
         return steps
 
 
@@ -148,20 +148,20 @@ class GuardRecorder:
         #: The functions in which a symbolic number was specialized. Rewriting them may avoid that.
         self.specializing_functions: set[CodeType] = set()
         #: The Python frame that started the trace. Searches of the stack stop there.
-        self.base: FrameType | None = None
+        self.base_frame: FrameType | None = None
         self._histories = histories
         self._forced_outcomes = forced
         self._data_dependent_outcomes: dict[Expr, bool] = {}
 
-    def here(self) -> Origin | None:
+    def current_origin(self) -> Origin | None:
         """Returns the line of the model that is running."""
-        return origin.of_caller(self.base, self.frames[-1].module)
+        return origin.of_caller(self.base_frame, self.frames[-1].module)
 
     def enter(self, module: str, iteration: Value | None = None) -> CallFrame:
         """Opens the frame of a module call or, given an iteration number, of a loop's iteration."""
         caller = self.frames[-1]
-        caller.calls += 1
-        history = self._extend_history(caller.history, (caller.calls, iteration, None))
+        caller.call_count += 1
+        history = self._extend_history(caller.history, (caller.call_count, iteration, None))
         frame = CallFrame(module, history, iteration=iteration)
         self.frames.append(frame)
         return frame
@@ -174,10 +174,10 @@ class GuardRecorder:
     def _leave_innermost(self) -> None:
         frame = self.frames.pop()
         caller = self.frames[-1]
-        if frame.branches:
+        if frame.has_guards:
             caller.steps.append(frame)
             # Only the signature enters the caller's history, so paths that end alike join again here.
-            caller.history = self._extend_history(caller.history, (caller.calls, frame.call_exit.signature))
+            caller.history = self._extend_history(caller.history, (caller.call_count, frame.call_exit.signature))
         else:
             caller.steps += frame.steps
             caller.required |= frame.required
@@ -198,7 +198,7 @@ class GuardRecorder:
                 self._branch_on_failure(test)
             elif not test.data_dependent:
                 self.frames[-1].required.add(test)
-                self.frames[-1].steps.append(ShapeConstraint(test, self.here()))
+                self.frames[-1].steps.append(ShapeConstraint(test, self.current_origin()))
 
     def is_caught(self) -> bool:
         """Whether the model would catch an error that is raised here, and go on."""
@@ -206,7 +206,7 @@ class GuardRecorder:
 
     def _branch_on_failure(self, test: Expr) -> None:
         """Guards on an operator's condition, and raises in the operator's place if that is forced to be false."""
-        self.test(test)
+        self.guard_on_condition(test)
         if test.data_dependent and self.was_forced and not self._holds_on_this_path(test):
             raise SimulatedFailure("This would fail on the path that is being traced.")
 
@@ -215,7 +215,7 @@ class GuardRecorder:
             return not self._holds_on_this_path(test.args[0])
         return self._data_dependent_outcomes.get(test, True)
 
-    def test(self, condition: Sym) -> None:
+    def guard_on_condition(self, condition: Sym) -> None:
         """Guards on a condition whose outcome the caller does not know, by evaluating it for this run."""
         # An unbacked size that exists only inside an operator's translation has no hint, and cannot be guarded on.
         with contextlib.suppress(KeyError):
@@ -266,7 +266,7 @@ class GuardRecorder:
         """
         frames = self._foreign_frames(stop_at_checkout=True)
         if isinstance(value, Expr) and self.active and frames and source_analysis.makes_cache_key(frames[0]):
-            return f"{source_analysis.MARK}{value.serial};"
+            return f"{source_analysis.CACHE_KEY_MARK}{value.serial};"
         return format(self.specialize(value, hint, as_text=True), spec)
 
     def _add_guard(self, expression: Expr, value: Any) -> None:
@@ -279,7 +279,9 @@ class GuardRecorder:
         ]
         frame = self.frames[-1]
         frame.guarded.add(expression)
-        frame.steps.append(Guard(expression, value, self.here(), dict(self._data_dependent_outcomes), callers))
+        frame.steps.append(
+            Guard(expression, value, self.current_origin(), dict(self._data_dependent_outcomes), callers)
+        )
         frame.history = self._extend_history(frame.history, (expression, value))
 
     def _extend_history(self, history: int, event: Hashable) -> int:
@@ -293,7 +295,7 @@ class GuardRecorder:
         """
         frames: list[FrameType] = []
         frame: FrameType | None = sys._getframe()
-        while frame is not None and frame is not self.base:
+        while frame is not None and frame is not self.base_frame:
             file = frame.f_code.co_filename
             if not origin.is_own_code(file):
                 frames.append(frame)

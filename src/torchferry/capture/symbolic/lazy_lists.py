@@ -22,7 +22,7 @@ from torchferry.capture.symbolic.sym_node import compute, expression
 from torchferry.shapes.expr import is_data_dependent
 
 
-class Repeated(LazyList):
+class LazyRepeat(LazyList):
     """The list `items * times`, where `times` is symbolic."""
 
     def __init__(self, items: list[Any], times: Any) -> None:
@@ -44,7 +44,7 @@ class Repeated(LazyList):
         return once.repeat(repeats)
 
 
-class Computed(LazyList):
+class LazyComprehension(LazyList):
     """The list `[arithmetic for i in range(size)]`, where `size` is symbolic.
 
     The interceptors evaluate the arithmetic twice. On the first index it gives `first`, whose type is that of the
@@ -101,7 +101,7 @@ class LazyRange(LazyList):
         return LazyRange(last, start - step, -step)
 
 
-class Values(LazyList):
+class LazyTensorList(LazyList):
     """The `tolist()` of a tensor whose first size is symbolic."""
 
     def __init__(self, elements: Tensor) -> None:
@@ -134,5 +134,5 @@ def to_list(x: Tensor) -> Any:
     if x.dim() == 0:
         return x.item()
     if is_data_dependent(expression(x.shape[0])):
-        return Values(x.clone())  # The list must not see later writes to `x`.
+        return LazyTensorList(x.clone())  # The list must not see later writes to `x`.
     return [to_list(row) for row in x.unbind()]

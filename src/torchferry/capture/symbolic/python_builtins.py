@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry.capture.symbolic.lazy_lists import Computed, LazyRange, Repeated, Values
+from torchferry.capture.symbolic.lazy_lists import LazyRange
 from torchferry.capture.symbolic.python_data import (
     LazyList,
     holds_symbols,
@@ -30,8 +30,6 @@ from torchferry.capture.symbolic.python_data import (
 )
 from torchferry.capture.symbolic.sym_node import compute, expression, is_symbolic
 from torchferry.shapes.expr import is_data_dependent
-
-__all__ = ["SUBSTITUTES", "Computed", "Repeated", "Values"]
 
 #: Adding this to a logarithm and subtracting it again rounds away the last bits, in which its error lies.
 _ROUNDING_OFFSET = 4096

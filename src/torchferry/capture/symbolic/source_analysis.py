@@ -22,7 +22,7 @@ from typing import NamedTuple
 from torchferry.core import origin
 
 #: Starts the text of a symbolic size inside a cache key. It is a private-use character, which no ordinary key has.
-MARK = "\ue000"
+CACHE_KEY_MARK = "\ue000"
 
 #: Text is taken to be a message if it is passed to a function, or assigned to a variable, with such a name.
 _MESSAGE_NAME = re.compile(r"print|log|warn|assert|check|debug|info|error|write|message|msg", re.IGNORECASE)
@@ -63,10 +63,7 @@ def makes_cache_key(frame: FrameType) -> bool:
 
     Only a rewritten function counts, because its interceptors remove the entry from the table again after the trace.
     """
-    is_rewritten = any(
-        isinstance(constant, RewriteMarker) or type(constant).__name__ == "Interceptors"
-        for constant in frame.f_code.co_consts
-    )
+    is_rewritten = any(isinstance(constant, RewriteMarker) for constant in frame.f_code.co_consts)
     return is_rewritten and frame.f_lineno in _cache_key_lines(_source_of(frame))
 
 

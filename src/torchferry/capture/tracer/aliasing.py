@@ -70,7 +70,7 @@ class TensorState:
     #: None once a sweep has released the tensor. The state lives on as the parent of its views.
     tensor: torch.Tensor | None
     #: The tick of `AliasTracker.clock` at which the tensor was made, or 0 if the trace did not see it being made.
-    born: int
+    created_at: int
     #: None for a constant. A view's value may be out of date, so use `AliasTracker.read`.
     value: Value | None = None
     #: None for a root.
@@ -144,7 +144,7 @@ class AliasTracker:
         #: Ticks for each new tensor. A caller takes a tick of its own to tell later which tensors are newer.
         self.clock = itertools.count(1)
         #: The root of each write so far, in order.
-        self.written: list[TensorState] = []
+        self.written_roots: list[TensorState] = []
         self._weight_names = names
         self._guard = guard
         self._states: dict[int, TensorState] = {}
@@ -152,23 +152,23 @@ class AliasTracker:
         self._may_aliases_by_root: dict[TensorState, list[MayAlias]] = collections.defaultdict(list)
         self._bytes_since_sweep = 0
 
-    def cell(self, tensor: torch.Tensor) -> TensorState:
+    def state_of(self, tensor: torch.Tensor) -> TensorState:
         """Returns the tensor's state. One not seen before is a constant, unless it shares a traced one's memory."""
         key = torch_private.tensor_identity(tensor)
         if key not in self._states:
             view = self._find_untraced_view(tensor)
             version = 0 if view is None else _OUT_OF_DATE
-            self._states[key] = TensorState(tensor, born=0, view=view, version=version)
+            self._states[key] = TensorState(tensor, created_at=0, view=view, version=version)
         return self._states[key]
 
     def depends_on_inputs(self, tensor: torch.Tensor) -> bool:
         """Whether the tensor holds a graph value, and so is not a constant."""
-        state = self.cell(tensor)
+        state = self.state_of(tensor)
         return state.value is not None or state.root.value is not None
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         """Returns the value that the model reads from the tensor, and adds the guards that this read needs."""
-        state = self.cell(tensor)
+        state = self.state_of(tensor)
         for may_alias in self._may_aliases_by_root.get(state.root, ()):
             if may_alias.affects_read_of(state):
                 for test in may_alias.tests:
@@ -190,7 +190,7 @@ class AliasTracker:
 
     def dims(self, tensor: torch.Tensor) -> Dims:
         """Returns the tensor's sizes as expressions. Unlike `value_of(tensor).dims`, it does not copy a constant."""
-        state = self.cell(tensor)
+        state = self.state_of(tensor)
         if state.value is not None:
             return state.value.dims
         if state.root.value is not None:
@@ -202,9 +202,9 @@ class AliasTracker:
         if tensor.dtype not in DTYPES:
             raise Untranslatable(f"a tensor of {tensor.dtype}")
         name = self._weight_names.get(torch_private.tensor_identity(tensor))
-        saved = self.snapshot.unchanged(tensor)
+        saved = self.snapshot.copy_if_unchanged(tensor)
         if saved is None:
-            return self.builder.constant(_to_numpy(tensor), name, lasting=False)
+            return self.builder.constant(_to_numpy(tensor), name, is_immutable=False)
         raw_bytes = saved.as_bytes()
         if raw_bytes is None:
             return self.builder.constant(_to_numpy(saved.tensor), name)
@@ -224,14 +224,14 @@ class AliasTracker:
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         """Makes the tensor an alias of `source`. Call it before the real tensor takes on that memory and shape."""
         # Views of the old memory keep the old state as their parent, so that state needs a tensor of its own.
-        self.cell(tensor).tensor = tensor.detach()
-        parent = self.cell(source)
+        self.state_of(tensor).tensor = tensor.detach()
+        parent = self.state_of(source)
         value = self.read(parent) if self.depends_on_inputs(source) else None
         self.bind(tensor, value, _identity_view(parent, is_reshape=True))
 
     def write(self, tensor: torch.Tensor, value: Value | None) -> None:
         """Notes that the tensor was overwritten with a value. None is for a write that keeps it a constant."""
-        target = self.cell(tensor)
+        target = self.state_of(tensor)
         root = target.root
         root.value = None if value is None else self._root_value_after_write(target, value)
         root.version += 1
@@ -239,7 +239,7 @@ class AliasTracker:
         target.version = root.version
 
         self._roots_by_storage[torch_private.storage_identity(tensor)] = root
-        self.written.append(root)
+        self.written_roots.append(root)
         for may_alias in self._may_aliases_by_root.get(root, ()):
             may_alias.note_write(target)
 
@@ -268,7 +268,7 @@ class AliasTracker:
 
         The list is empty for a root, and for a view that only reshapes one. Data-dependent tests are left out.
         """
-        lineage = self.cell(tensor).lineage()
+        lineage = self.state_of(tensor).lineage()
         strided_views = [state for state in lineage if state.view is not None and not state.view.is_reshape]
         if not strided_views:
             return []
@@ -285,7 +285,7 @@ class AliasTracker:
 
     def note_may_alias(self, source: torch.Tensor, result: torch.Tensor, tests: list[Sym]) -> None:
         """Notes that the tests decide whether `result` is a view of `source` or a copy."""
-        may_alias = MayAlias(self.cell(source), self.cell(result), tests)
+        may_alias = MayAlias(self.state_of(source), self.state_of(result), tests)
         for root in {may_alias.source.root, may_alias.result.root}:
             self._may_aliases_by_root[root].append(may_alias)
 

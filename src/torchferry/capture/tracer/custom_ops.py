@@ -43,10 +43,11 @@ class KeptCall:
     name: str
     #: The tensor arguments that are not constants, by the names that they have as outputs of the stand-in graph.
     arguments: dict[str, Value]
-    #: A placeholder for each result. Its target is the custom node's result, until it is pointed at one of `inputs`.
+    #: A placeholder for each result. Its target is the custom node's result, until it is pointed at one of
+    #: `stand_in_inputs`.
     joins: list[Value]
     #: For each result, the input that replaces it in the stand-in graph.
-    inputs: list[Value]
+    stand_in_inputs: list[Value]
 
 
 def record_kept_call(
@@ -65,7 +66,7 @@ def record_kept_call(
         if not outputs:
             message = f"{kernel.name} returns no tensor, so it cannot be a node."
             hint = "Name the autograd.Function around it, or the function that returns its result."
-            raise ConversionError(message, recorder.guards.here(), hint)
+            raise ConversionError(message, recorder.guards.current_origin(), hint)
 
         types = [(DTYPES[output.dtype], _guess_dims(output, tensors, values)) for output in outputs]
         joins = recorder.builder.intern_node(("kept", number, *values), Node(JOIN), types)
@@ -123,7 +124,7 @@ def _build_nodes(
     graph: _SymbolicGraph, kernel: Kernel, args: list[Any], kwargs: dict[str, Any], result_count: int
 ) -> list[Value]:
     """Builds the nodes that stand for the kernel in the file, and returns their results."""
-    symbolic = getattr(kernel.function, "symbolic", None)
+    symbolic = getattr(kernel.autograd_function, "symbolic", None)
     if symbolic is None:
         built = _build_default_node(graph, kernel, args, kwargs, result_count)
     else:
@@ -132,7 +133,7 @@ def _build_nodes(
             built = symbolic(graph, *wrapped_args, **kwargs)
         except Exception as error:
             message = f"The symbolic method of {kernel.name} fails. {describe_exception(error)}"
-            raise ConversionError(message, graph.recorder.guards.here()) from error
+            raise ConversionError(message, graph.recorder.guards.current_origin()) from error
 
     results = [wrapper.value for wrapper in tree_leaves(built)]
     if len(results) != result_count:
@@ -166,7 +167,7 @@ def _parameter_names(kernel: Kernel, count: int) -> list[str]:
     function = kernel.equivalent or kernel.original
     if inspect.isfunction(function):
         names = list(inspect.signature(function).parameters)
-        is_autograd_forward = kernel.function is not None and not kernel.equivalent
+        is_autograd_forward = kernel.autograd_function is not None and not kernel.equivalent
         if is_autograd_forward:
             names = names[1:]  # The first parameter is `ctx`.
     return [*names, *(f"arg{index}" for index in range(len(names), count))]
@@ -207,7 +208,7 @@ class _SymbolicGraph:
         if domain == "onnx":
             domain = ""
         values = tuple(map(self._input_value, inputs))
-        node = Node(op_type, values, attributes, self.recorder.guards.here(), domain, has_static_rank=False)
+        node = Node(op_type, values, attributes, self.recorder.guards.current_origin(), domain, has_static_rank=False)
         key = (name, values, hashable_attributes(attributes))
         results = builder.intern_node(key, node, [(ir.DataType.UNDEFINED, ())] * outputs)
         if outputs == 1:

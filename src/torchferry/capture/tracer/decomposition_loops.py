@@ -37,7 +37,7 @@ def _record_loop(recorder: Recorder, count: Any, real_count: int, step: Step, st
     aliases = recorder.aliases
     with recorder.untraced():
         initial = [aliases.value_of(x) for x in state]
-        carried = op.carried((step.__code__, *initial), [(value.dtype, value.dims) for value in initial])
+        carried = op.loop_body_inputs((step.__code__, *initial), [(value.dtype, value.dims) for value in initial])
         placeholders = [torch.tensor(0), *(x.clone() for x in state)]
         for tensor, value in zip(placeholders, carried):
             aliases.bind(tensor, value)

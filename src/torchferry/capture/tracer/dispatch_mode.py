@@ -79,7 +79,7 @@ class Recorder(torch_private.DispatchMode):
         self.function_mode: Any = contextlib.nullcontext()
         self.is_paused = False
         #: Whether random ops are recorded with replayed noise. Otherwise they are refused.
-        self.replays = False
+        self.replays_noise = False
         #: The operators whose decompositions are running, outermost first.
         self._decomposing: list[Any] = []
         #: Whether operators are being called by C++ code that must get `SymbolicShapeTensor`s back.
@@ -87,7 +87,7 @@ class Recorder(torch_private.DispatchMode):
 
         # The builder serves all traces of the session, and reports to this one from here on.
         builder.require = guards.require
-        builder.origin = guards.here
+        builder.origin = guards.current_origin
         builder.specialize = lambda value: guards.specialize(value, guards.hints(value))
 
     @contextlib.contextmanager
@@ -111,7 +111,7 @@ class Recorder(torch_private.DispatchMode):
             return self.aliases.depends_on_inputs(value)
         return is_symbolic(value) and value.node.is_symbolic()
 
-    def number(self, value: Sym, known: Any = None) -> Any:
+    def symbolic_number(self, value: Sym, known: Any = None) -> Any:
         """Returns the number that the model gets for an expression. `known` is its hint, if the caller has that."""
         if known is None:
             known = self.guards.hints(value)
@@ -122,7 +122,9 @@ class Recorder(torch_private.DispatchMode):
         with self.untraced():
             dims = self.aliases.dims(tensor)
             real_shape = tensor.shape
-        return [self.number(size, real) if isinstance(size, Expr) else real for size, real in zip(dims, real_shape)]
+        return [
+            self.symbolic_number(size, real) if isinstance(size, Expr) else real for size, real in zip(dims, real_shape)
+        ]
 
     def item(self, tensor: Tensor) -> Any:
         """Returns `tensor.item()`, as a symbolic number if the tensor depends on the inputs."""
@@ -137,7 +139,7 @@ class Recorder(torch_private.DispatchMode):
         item = expr.make("item", type(real), scalar) if scalar.content is None else scalar.content.item()
         if expr.is_data_dependent(item):
             self.guards.hints.known[item] = real
-        return self.number(item, real)
+        return self.symbolic_number(item, real)
 
     def refused(self, result: Any, args: Args, error: ConversionError) -> Any:
         """Returns the result of a call on `args`, bound so that an output which depends on it raises the error."""
@@ -194,7 +196,7 @@ class Recorder(torch_private.DispatchMode):
             return result
 
         is_random = _is_random(call)
-        if is_random and self.replays:
+        if is_random and self.replays_noise:
             args = (self._make_noise, call.name, *call.args)
             result = self.record_as(call.operator, random_ops.decompose, args, call.kwargs)
             if result is not NotImplemented:
@@ -209,7 +211,7 @@ class Recorder(torch_private.DispatchMode):
             if result is not NotImplemented:
                 return result
 
-        result = self._run(call, ops.RULES.get(call.name))
+        result = self.run_operator(call, ops.RULES.get(call.name))
         if not depends_on_inputs:
             self.translator.bind_constants(call, result)
             return result
@@ -235,12 +237,12 @@ class Recorder(torch_private.DispatchMode):
             # The real operator raises for some values, and its decomposition does not. An `_ex` operator reports
             # failure in a result instead.
             if self.guards.is_caught() and not call.name.endswith("_ex"):
-                raise refusals.caught_operator_error(call.name, self.guards.here())
-            self._run(call, None)
+                raise refusals.caught_operator_error(call.name, self.guards.current_origin())
+            self.run_operator(call, None)
         full_call = call.with_defaults()
         return self.record_as(call.operator, ops.DECOMPOSITIONS[call.name], full_call.args, full_call.kwargs)
 
-    def _run(self, call: OperatorCall, rule: Rule | None) -> Any:
+    def run_operator(self, call: OperatorCall, rule: Rule | None) -> Any:
         """Runs the real operator.
 
         `Trace` looks for this method in a traceback, to tell that an operator raised and not the model's Python code.
@@ -259,7 +261,7 @@ class Recorder(torch_private.DispatchMode):
         try:
             return self.translator.translate(call, result)
         except Untranslatable as reason:
-            if isinstance(reason, RandomOperator) and not self.replays:
+            if isinstance(reason, RandomOperator) and not self.replays_noise:
                 return self._refuse_random(call, result)
             decomposed = self._record_torch_decomposition(call)
             if decomposed is not NotImplemented:
@@ -267,10 +269,10 @@ class Recorder(torch_private.DispatchMode):
             return self._refuse_missing(call, result, reason)
 
     def _refuse_random(self, call: OperatorCall, result: Any) -> Any:
-        return self.refused(result, call.args, refusals.random_numbers(call.name, self.guards.here()))
+        return self.refused(result, call.args, refusals.random_numbers(call.name, self.guards.current_origin()))
 
     def _refuse_missing(self, call: OperatorCall, result: Any, reason: Untranslatable) -> Any:
-        error = refusals.missing_operator(call.name, str(reason), self.guards.here())
+        error = refusals.missing_operator(call.name, str(reason), self.guards.current_origin())
         if not tensors_in(result):
             raise error  # A plain result cannot carry the error until it is known whether an output needs it.
         data_dependent_shape = call.has_tag(torch.Tag.dynamic_output_shape)
@@ -321,7 +323,9 @@ class Recorder(torch_private.DispatchMode):
             return value
         dims = self.aliases.dims(value)
         strides = [sym.product(dims[axis + 1 :]) for axis in range(len(dims))]
-        return SymbolicShapeTensor(value, list(map(self.number, dims)), list(map(self.number, strides)))
+        return SymbolicShapeTensor(
+            value, list(map(self.symbolic_number, dims)), list(map(self.symbolic_number, strides))
+        )
 
     def _make_noise(self, kind: str, shape: Sequence[Any]) -> Tensor:
         """Returns replayed uniform or normal noise, bound to a random node. Random ops are decomposed into this."""
@@ -332,7 +336,9 @@ class Recorder(torch_private.DispatchMode):
         iterations = [outer.iteration for outer in self.guards.frames if outer.iteration is not None]
         with self.untraced():
             inputs = (self.builder.literal(dims, INT64), *iterations)
-            node = Node(RANDOM, inputs, {"kind": kind, "offset": random_ops.table_offset()}, self.guards.here())
+            node = Node(
+                RANDOM, inputs, {"kind": kind, "offset": random_ops.table_offset()}, self.guards.current_origin()
+            )
             noise = random_ops.replayed_noise(kind, [hint(size) for size in shape])
             # The key is the same for this point of the program in every trace, and differs between any two points.
             key = (RANDOM, frame.history, frame.noise_count, *inputs)
@@ -350,7 +356,7 @@ def _is_random(call: OperatorCall) -> bool:
 def _from_cpp(value: Any) -> Any:
     """Returns the real tensor behind a `SymbolicShapeTensor`, and our own number for a `torch.SymInt` from C++."""
     if isinstance(value, SymbolicShapeTensor):
-        return vars(value)["behind"]
+        return value.real_tensor()
     if is_symbolic(value):
         return wrap(value.node)
     return value

@@ -105,9 +105,9 @@ class SizeFunctionMode(TorchFunctionMode):
             torch_private.functional.pad: _pad,
             repeating.repeat: functools.partial(decomposition_loops.record, self.recorder),
             torch.istft: spectra.istft,
-            torch.fft.fftfreq: functools.partial(spectra.frequencies, False),
-            torch.fft.rfftfreq: functools.partial(spectra.frequencies, True),
-            torch_private.pad_packed_sequence: recurrent.unpack,
+            torch.fft.fftfreq: functools.partial(spectra.fft_frequencies, False),
+            torch.fft.rfftfreq: functools.partial(spectra.fft_frequencies, True),
+            torch_private.pad_packed_sequence: recurrent.pad_packed_sequence,
         }
         for rank in (1, 2, 3):
             max_pool = getattr(torch, f"max_pool{rank}d")
@@ -147,7 +147,7 @@ class SizeFunctionMode(TorchFunctionMode):
 
     def _data_ptr(self, x: Tensor) -> Any:
         """Refuses to give out the address of a traced tensor, except on a line that seems to compare addresses."""
-        where = self.recorder.guards.here()
+        where = self.recorder.guards.current_origin()
         if not self._depends_on_inputs(x):
             return NotImplemented
         if where is not None and ("==" in where.source or "!=" in where.source):
@@ -229,7 +229,7 @@ def _pool(rank: int, reduce: Callable[..., Tensor], parameters: list[str], *args
         return NotImplemented
     if not python_data.holds_symbols(window):
         return NotImplemented
-    return pooling.pool_by_size(rank, reduce, given["input"], *window)
+    return pooling.pool_with_symbolic_window(rank, reduce, given["input"], *window)
 
 
 def _materialized(arg: Any) -> Any:

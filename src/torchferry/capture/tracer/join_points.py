@@ -77,7 +77,7 @@ def join_at_return(
 
     results = [aliases.value_of(tensor) for tensor in joined]
     caller = recorder.guards.frames[-2]
-    key = (JOIN, caller.history, caller.calls, signature)
+    key = (JOIN, caller.history, caller.call_count, signature)
     joins = recorder.builder.intern_node(key, Node(JOIN), [(value.dtype, value.dims) for value in results])
     _bind_to_joins(recorder, joined, joins, local_sizes)
     return CallExit(signature, results, joins)
@@ -97,17 +97,17 @@ def _joinable_tensors(
 ) -> list[Tensor]:
     """Returns the tensors of the result for which a placeholder loses nothing."""
     visible = _distinct_tensors([*returned, *also_visible])
-    tensors_per_root = collections.Counter(aliases.cell(tensor).root for tensor in visible)
+    tensors_per_root = collections.Counter(aliases.state_of(tensor).root for tensor in visible)
 
     joinable = []
     for tensor in _distinct_tensors(returned):
         if not aliases.depends_on_inputs(tensor) or tensor.is_complex():  # An If cannot return a complex value.
             continue
-        state = aliases.cell(tensor)
+        state = aliases.state_of(tensor)
         if aliases.read(state).content is not None:  # The elements are known, and the caller may use them as sizes.
             continue
         # A join has memory of its own, so it would hide that the tensor is an alias of another.
-        if state.root.born > start and tensors_per_root[state.root] == 1:
+        if state.root.created_at > start and tensors_per_root[state.root] == 1:
             joinable.append(tensor)
     return joinable
 
@@ -121,7 +121,7 @@ def _local_sizes(
     they occur, so the paths still join, with one new unbacked size. That applies only after a data-dependent guard.
     """
     outer_sizes = {size for tensor in _distinct_tensors(also_visible) for size in aliases.dims(tensor)}
-    if not any(isinstance(step, Guard) and step.expression.data_dependent for step in frame.flat()):
+    if not any(isinstance(step, Guard) and step.expression.data_dependent for step in frame.all_steps()):
         return {}
     local_sizes: dict[Sym, _JoinedAxis] = {}
     for position, tensor in enumerate(joined):
@@ -133,8 +133,8 @@ def _local_sizes(
 
 def _values_written_to_older_tensors(aliases: AliasTracker, start: int, writes: int) -> list[Value]:
     """Returns what the tensors from before the call that it wrote to hold, without duplicates."""
-    roots = aliases.written[writes:]
-    values = [aliases.read(root) for root in roots if root.born < start and root.value is not None]
+    roots = aliases.written_roots[writes:]
+    values = [aliases.read(root) for root in roots if root.created_at < start and root.value is not None]
     return list(dict.fromkeys(values))
 
 
@@ -151,7 +151,7 @@ def _describe_leaves(
         if not isinstance(item, Tensor):
             return _describe_object(item)
         if aliases.depends_on_inputs(item) or item.numel() < _LARGE_CONSTANT:
-            return aliases.read(aliases.cell(item))
+            return aliases.read(aliases.state_of(item))
         return item.dtype, item.shape
 
     return [(_describe_object(leaf.path), describe_item(leaf.item)) for leaf in leaves]

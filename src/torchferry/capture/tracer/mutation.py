@@ -84,7 +84,7 @@ def _run_untranslated(
             aliases.write(target, None)
         return result
 
-    where = translator.guards.here()
+    where = translator.guards.current_origin()
     error = refusals.random_numbers(call.name, where) if is_random else refusals.missing_operator(call.name, "", where)
     for target in tensors_in(targets):
         aliases.write(target, translator.refused_value(error, target, aliases.dims(target)))

@@ -23,7 +23,7 @@ from torchferry.capture import ops, refusals
 from torchferry.capture.ir.builder import BOOL, FLOAT, GraphBuilder, Untranslatable
 from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import REFUSED, Node, Value
-from torchferry.capture.ops.movement import reshape_back
+from torchferry.capture.ops.views import reshape_back
 from torchferry.capture.symbolic.guards import GuardRecorder
 from torchferry.capture.symbolic.sym_node import expression, is_symbolic
 from torchferry.capture.tracer import torch_lib
@@ -73,7 +73,7 @@ class Translator:
 
         for index, (output, value) in enumerate(zip(outputs, values)):
             if value is None:
-                error = refusals.missing_operator(f"result {index} of {call.name}", "", self.guards.here())
+                error = refusals.missing_operator(f"result {index} of {call.name}", "", self.guards.current_origin())
                 self.bind_refused(output, call.args, error)
             else:
                 self.aliases.bind(output, value, self._view_of(call, output, index))
@@ -229,7 +229,7 @@ class Translator:
         """Returns a view that is read by translating the operator again, and written through its inverse, if any."""
         rule = ops.RULES.get(call.name)
         inverse = ops.INVERSES.get(call.name)
-        parent = self.aliases.cell(call.args[0])
+        parent = self.aliases.state_of(call.args[0])
         # The view must not refer to the parent's real tensor, or no sweep could release that.
         placeholder = torch.empty(0, dtype=call.args[0].dtype)
         template = OperatorCall(call.operator, call.name, [placeholder, *call.args[1:]], call.kwargs)
@@ -257,7 +257,7 @@ class Translator:
             selected = tree_leaves(call.operator(flat_indices, *call.args[1:], **call.kwargs))[index]
             return self.builder.Gather(self.builder.reshape(parent_value, [-1]), self.aliases.constant(selected))
 
-        return View(self.aliases.cell(call.args[0]), read, None)
+        return View(self.aliases.state_of(call.args[0]), read, None)
 
 
 def _wrong_shape(value: Value) -> Untranslatable:

@@ -1,7 +1,7 @@
 """Fits what a user gives to the inputs that a file declares.
 
 A file may be valid only for some sizes, such as heights that are multiples of 32. An image of 100 rows is then padded
-to 128 by `image`, and `unpadded` cuts an output of 256 rows back to 200.
+to 128 by `fit_image`, and `unpadded` cuts an output of 256 rows back to 200.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Padding(NamedTuple):
     padded: tuple[int, int]
 
 
-def array(port: Port, value: Any, sizes: Sizes) -> np.ndarray:
+def fit_array(port: Port, value: Any, sizes: Sizes) -> np.ndarray:
     """Checks an array or a tensor against a declared input, and casts it to the declared dtype.
 
     `sizes` holds the sizes of the dynamic axes in the other inputs so far. They must agree, and this one's are added.
@@ -54,7 +54,7 @@ def array(port: Port, value: Any, sizes: Sizes) -> np.ndarray:
     return given.astype(port["dtype"], copy=False)
 
 
-def image(
+def fit_image(
     path: Path, preparation: ImagePreprocessing, port: Port, limits: Sequence[Limit]
 ) -> tuple[np.ndarray, Padding]:
     """Reads an image for a declared input, and pads its dynamic sides to sizes for which the file is valid."""

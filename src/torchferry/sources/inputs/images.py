@@ -18,7 +18,7 @@ from PIL import Image, ImageOps
 
 from torchferry.core.errors import UsageError, describe_exception, suggest
 from torchferry.core.interface import Port
-from torchferry.core.request import Arguments
+from torchferry.options.groups import Arguments
 
 #: A larger image is refused, as a small file can hold one that fills the memory.
 _MAX_PIXELS = 2**27
@@ -175,7 +175,7 @@ class ImagePreprocessing:
         pads = [(0, wanted.get(axis, size) - size) for axis, size in zip(self.layout, array.shape)]
         return np.pad(array, pads, "edge")
 
-    def picture(self, array: np.ndarray) -> Image.Image | None:
+    def to_picture(self, array: np.ndarray) -> Image.Image | None:
         """The first image in an output, with the normalization undone. None if it is not shaped like an image."""
         layout = layout_of(array.shape, self.layout)
         if layout is None or not array.size:

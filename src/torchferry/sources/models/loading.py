@@ -29,7 +29,7 @@ from torchferry.compat import moved_names
 from torchferry.compat.scope import Compat
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import MissingArgumentsError, UsageError, list_briefly, suggest
-from torchferry.core.request import Arguments, FilePath, ModelOptions
+from torchferry.options.groups import Arguments, FilePath, ModelOptions
 from torchferry.sources import signatures
 from torchferry.sources.models import checkpoints, import_roots, pickles
 from torchferry.sources.models.hubs import HUBS, BuiltModel, preprocessing_and_labels

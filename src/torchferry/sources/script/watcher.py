@@ -22,7 +22,7 @@ from torch.nn import Module
 
 from torchferry.compat import torch_private
 from torchferry.compat.torch_private import MODULE_CALL_CODE
-from torchferry.core.request import Arguments
+from torchferry.options.groups import Arguments
 from torchferry.sources import pytree
 from torchferry.sources.bound_model import to_numpy
 from torchferry.sources.snapshot import Snapshot
@@ -146,7 +146,7 @@ class Watcher:
         self._running = None
         for module in call.training_modules:
             module.training = True
-        outputs = [output for _, output in pytree.results(result)]
+        outputs = [output for _, output in pytree.output_tensors(result)]
         if not outputs:  # as when the call raised
             return
         watched = call.watched

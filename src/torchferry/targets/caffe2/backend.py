@@ -22,9 +22,9 @@ class Caffe2Backend(NativeBackend):
 
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
         translated = model.clone()
-        operators.to_engine(translated, self.lowering_target)
+        operators.translate_model(translated, self.lowering_target)
         metadata = write_metadata(interface, with_ports=True)
-        contents = nets.serialised(translated.graph, metadata, self._on_cuda)
+        contents = nets.serialize(translated.graph, metadata, self._on_cuda)
         for file, content in zip(net_files.nets_of(path), contents):
             file.write_bytes(content)
 

@@ -105,7 +105,7 @@ def _net_class() -> type[NetDef]:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("NetDef"))
 
 
-def serialised(graph: ir.Graph, metadata: str, on_cuda: bool) -> tuple[bytes, bytes]:
+def serialize(graph: ir.Graph, metadata: str, on_cuda: bool) -> tuple[bytes, bytes]:
     """Returns the init net and the predict net."""
     init = _net_class()(name="init")
     for weight in graph.initializers.values():

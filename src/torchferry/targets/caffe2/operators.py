@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from torchferry.graph import operators
 from torchferry.graph.builder import Value, constant_value
+from torchferry.lower.builder import NoEquivalent
 from torchferry.lower.convolution import Window
-from torchferry.lower.rules import NoEquivalent
 from torchferry.lower.target import OpsetTarget
 from torchferry.targets.caffe2.supported_ops import CUDA, has_scalar_operand
 from torchferry.targets.translation import STRUCTURAL_OPS, EngineBuilder, Rules, T, constant_list, translate
@@ -28,7 +28,7 @@ rules.keep(
 rules.rename(Neg="Negative", Equal="EQ", Less="LT", LessOrEqual="LE", Greater="GT", GreaterOrEqual="GE")
 
 
-def to_engine(model: ir.Model, target: OpsetTarget) -> None:
+def translate_model(model: ir.Model, target: OpsetTarget) -> None:
     """Translates the model in place."""
     translate(model, target, _translate_node)
 
@@ -284,7 +284,7 @@ def conv_or_pool(
     net: EngineBuilder, *inputs: Value, group: int = 1, output_padding: Sequence[int] | None = None, **attrs: Any
 ) -> Value:
     """Arguments that are None are left out."""
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     return net.call(
         net.op_type,
         *inputs,

@@ -10,21 +10,21 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
+from onnx_ir import DataType as T
 
 from torchferry.graph.builder import Value, constant_value, shape_of
-from torchferry.lower import indexing, movement, reductions
+from torchferry.lower import indexing, reductions, slicing
 from torchferry.lower import restrictions as shared
 from torchferry.lower.convolution import Window
 from torchferry.lower.resize import optional_input
-from torchferry.lower.rules import T
-from torchferry.lower.target import EngineTarget, PendingNode, Restriction, kernels
+from torchferry.lower.target import EngineTarget, PendingNode, Restriction, kernel_table
 
 #: The opset that a graph is lowered to before it is translated. It is the first with Gelu.
 _OPSET = 20
 
 _NUMBERS = {T.FLOAT, T.DOUBLE, T.INT32, T.INT64}
 _MOVABLE_TYPES = {T.BOOL, T.UINT8, T.INT8, T.INT16, T.UINT16, *_NUMBERS}
-_KERNELS = kernels(
+_KERNELS = kernel_table(
     ("Abs Acos Asin Atan AveragePool BatchNormalization Ceil Clip Conv ConvTranspose Cos Cosh Elu Erf", {T.FLOAT}),
     ("Exp Floor Gelu HardSigmoid InstanceNormalization LeakyRelu Log MatMul MaxPool Pad Pow", {T.FLOAT}),
     ("ReduceMean Relu Resize Sigmoid Sin Sinh Softmax Sqrt Tan Tanh TopK", {T.FLOAT}),
@@ -65,7 +65,7 @@ def _is_unsupported_pad(node: PendingNode) -> bool:
     if node.rank != 4 or node.x.dtype != T.FLOAT or node.attrs.get("mode") == "wrap":
         return True
     pads = constant_value(node.inputs[1])
-    if pads is None or node.varies(2):
+    if pads is None or node.has_non_constant(2):
         return True
     axes = constant_value(node.input(3))
     padded_axes = np.arange(4) if axes is None else axes % 4
@@ -74,18 +74,18 @@ def _is_unsupported_pad(node: PendingNode) -> bool:
 
 
 def _is_unsupported_pool(node: PendingNode) -> bool:
-    if node.rank != 4 or node.count > 1 or node.above_one("dilations") or node.attrs.get("ceil_mode"):
+    if node.rank != 4 or node.output_count > 1 or node.exceeds_one("dilations") or node.attrs.get("ceil_mode"):
         return True
-    window = Window.of(node.attrs)
+    window = Window.from_attributes(node.attrs)
     counts_padding = node.attrs.get("count_include_pad") and window.is_padded
     pads_a_whole_kernel = (np.maximum(window.before, window.after) >= window.kernel).any()
     return bool(counts_padding or pads_a_whole_kernel)
 
 
 def _is_unsupported_conv_transpose(node: PendingNode) -> bool:
-    if node.rank != 4 or node.above_one("group") or node.above_one("dilations"):
+    if node.rank != 4 or node.exceeds_one("group") or node.exceeds_one("dilations"):
         return True
-    window = Window.of(node.attrs)
+    window = Window.from_attributes(node.attrs)
     has_large_output_padding = (node.attrs.get("output_padding", 0) > window.strides).any()
     has_negative_padding = min(*window.before, *window.after) < 0
     return bool(has_large_output_padding or has_negative_padding)
@@ -109,22 +109,22 @@ CPU = EngineTarget(
     "Caffe2",
     _KERNELS,
     [
-        *shared.FIXED_AXES,
+        *shared.CONSTANT_AXES,
         shared.IMPLICIT_WINDOW,
         shared.ONE_SPATIAL_AXIS,
         shared.VECTOR_PRODUCT,
         shared.NEGATIVE_INDEX,
         shared.UNLISTED_AXES,
         shared.LAST_INDEX,
-        shared.SMALLEST,
+        shared.TOP_K_SMALLEST,
         shared.MIXED_POWER,
-        shared.VARYING_CLIP,
-        shared.WHOLE_RELU,
+        shared.NON_CONSTANT_CLIP,
+        shared.INTEGER_RELU,
         shared.ROUNDED_SIZE,
         Restriction(
             ["ScatterND", "ScatterElements"], "it replaces, or adds floats", _is_unsupported_scatter, shared.no_remedy
         ),
-        shared.WHOLE_ROWS,
+        shared.SCATTER_ROWS_ONLY,
         Restriction(
             ["ConvTranspose"], "it ignores dilations, and older ones groups too", _is_unsupported_conv_transpose
         ),
@@ -135,7 +135,7 @@ CPU = EngineTarget(
         ),
         Restriction(["Pad"], "it pads images by fixed amounts", _is_unsupported_pad),
         Restriction(["Resize"], "it only repeats pixels", _is_unsupported_resize),
-        Restriction(["Slice"], "it cuts one axis, within its size", lambda node: True, movement.slice_axis_by_axis),
+        Restriction(["Slice"], "it cuts one axis, within its size", lambda node: True, slicing.slice_axis_by_axis),
         Restriction(["Range"], "it miscounts other steps than 1", _has_step_other_than_one),
         Restriction(["Abs", "Max", "Min"], "it takes floats", lambda node: node.x.dtype != T.FLOAT),
         Restriction(["NonZero"], "it takes a vector of bools", lambda node: node.rank != 1 or node.x.dtype != T.BOOL),
@@ -148,7 +148,7 @@ CPU = EngineTarget(
             ["Softmax"],
             "it works on all axes from its own on",
             lambda node: node.attrs.get("axis", -1) not in (-1, node.rank - 1),
-            reductions.softmax_last,
+            reductions.softmax_on_last_axis,
         ),
         Restriction(
             ["Max", "Min", "Pow", "Where"], "it does not broadcast", _may_broadcast, indexing.without_broadcasting

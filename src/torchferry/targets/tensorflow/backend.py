@@ -34,7 +34,7 @@ class ChannelsLastBackend(NativeBackend):
         model = model.clone()
         Layout(self.lowering_target, layout_rules.RULES).arrange(model.graph, self.channels_last)
         editing.clean_up(model)
-        operators.to_engine(model, self.lowering_target, rules)
+        operators.translate_model(model, self.lowering_target, rules)
         return model
 
 

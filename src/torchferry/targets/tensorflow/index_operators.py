@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph.builder import Value, constant, constant_value
-from torchferry.lower.rules import NoEquivalent
+from torchferry.lower.builder import NoEquivalent
 from torchferry.targets.int32 import INT32_MAX
 from torchferry.targets.tensorflow.layout import dims
 from torchferry.targets.translation import EngineBuilder, Rules, T, cast_input, constant_list, int32

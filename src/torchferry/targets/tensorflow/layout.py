@@ -35,8 +35,8 @@ import onnx_ir as ir
 from torchferry.graph import operators
 from torchferry.graph.builder import Made, Value, constant_value, elements, shape_of
 from torchferry.lower import OpsetTarget
-from torchferry.lower.legaliser import refusal
-from torchferry.lower.rules import LoweringBuilder, NoEquivalent
+from torchferry.lower.builder import LoweringBuilder, NoEquivalent
+from torchferry.lower.legaliser import no_equivalent_error
 
 Perm = tuple[int, ...]
 
@@ -112,7 +112,7 @@ class Layout:
             try:
                 self._visit(node)
             except NoEquivalent as reason:
-                raise refusal(node, self.target, str(reason)) from None
+                raise no_equivalent_error(node, self.target, str(reason)) from None
         self._replace_outputs(graph, images_last)
         for index, old in enumerate(list(graph.inputs)):
             graph.inputs[index] = nhwc_inputs.get(old, old)

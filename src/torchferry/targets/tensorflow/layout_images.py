@@ -23,7 +23,7 @@ def _with_channels_last(layout: Layout, x: Value) -> tuple[Value, Perm]:
 
 
 def _window_attributes(layout: Layout, x: Value, attrs: dict[str, Any]) -> dict[str, Any]:
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     return {
         "padding": padding_name(layout.op.anchor.op_type, dims(x)[2:], attrs),
         "kernel": window.kernel.tolist(),
@@ -64,7 +64,7 @@ def _conv_weight_perm(layout: Layout, rank: int, is_depthwise: bool) -> Perm:
 def conv_transpose(layout: Layout, x: Value, w: Value, bias: Value | None = None, **attrs: Any) -> None:
     """The new node has a fourth input, the NHWC shape of its result, which both engines need."""
     op = layout.op
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     growth = window.span - window.strides - window.before - window.after + attrs.get("output_padding", 0)
     input_sizes = op.shape(layout.size(x, 2), layout.size(x, 3))
     output_sizes = op.Add(op.Mul(input_sizes, window.strides), growth)

@@ -41,7 +41,7 @@ class AxisGroup(NamedTuple):
 
 def constant_axes(layout: Layout, axes: Value) -> list[int]:
     """Returns an `axes` input as a list. The node is refused if it is not a constant."""
-    return list(np.ravel(layout.op.fixed(axes, "axes")).tolist())
+    return list(np.ravel(layout.op.require_constant(axes, "axes")).tolist())
 
 
 def perm_without(perm: Perm, removed: Sequence[int]) -> Perm:

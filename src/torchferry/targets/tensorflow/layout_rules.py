@@ -22,10 +22,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from onnx_ir import DataType as T
 
 from torchferry.graph.builder import Value, constant_value, entries
 from torchferry.lower import padding, restrictions
-from torchferry.lower.rules import T
 from torchferry.targets.int32 import INT32_MAX, fits_int32
 from torchferry.targets.tensorflow import layout_images, layout_reshape
 from torchferry.targets.tensorflow.layout import Layout, LayoutRule, Perm, dims, estimated_elements, identity_perm
@@ -171,7 +171,7 @@ def split(layout: Layout, x: Value, *_sizes: Value, axis: int = 0, **_: Any) -> 
 @layout_rule("CumSum")
 def cumsum(layout: Layout, x: Value, axis: Value, **attrs: Any) -> None:
     tensor, perm = layout.stored(x)
-    constant_axis = np.ravel(layout.op.fixed(axis, "axis"))[0]
+    constant_axis = np.ravel(layout.op.require_constant(axis, "axis"))[0]
     layout.emit(perm, tensor, _position(perm, constant_axis), **attrs)
 
 
@@ -254,7 +254,7 @@ def slice_(
     layout: Layout, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> None:
     tensor, perm = layout.stored(x)
-    given_axes = range(len(perm)) if axes is None else layout.op.fixed(axes, "axes")
+    given_axes = range(len(perm)) if axes is None else layout.op.require_constant(axes, "axes")
     sliced_axes = [axis % len(perm) for axis in given_axes]
 
     def for_every_axis(vector: Value | None, default: int) -> Value:
@@ -284,7 +284,7 @@ def pad(
     """The amounts come out as TensorFlow takes them: a matrix with a row (before, after) for each axis."""
     op = layout.op
     tensor, perm = layout.stored(x)
-    sides = padding.sides_of(op, x, layout.materialize(pads), axes)
+    sides = padding.axis_paddings(op, x, layout.materialize(pads), axes)
     if all(before_and_after == (0, 0) for before_and_after in sides):
         layout.store(layout.result, tensor, perm)
         return

@@ -37,7 +37,7 @@ _HELD_AS_INT32 = "held_as_int32"
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
-def to_engine(model: ir.Model, target: OpsetTarget, table: Rules) -> None:
+def translate_model(model: ir.Model, target: OpsetTarget, table: Rules) -> None:
     """Translates the model in place by the rules in `table`.
 
     Arithmetic on sizes and indices is done in int32. Any other node gets those values cast back to int64.

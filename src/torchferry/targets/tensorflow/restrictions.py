@@ -13,7 +13,7 @@ from torchferry.lower import convolution, elementary
 from torchferry.lower import restrictions as shared
 from torchferry.lower.convolution import Window
 from torchferry.lower.resize import optional_input
-from torchferry.lower.target import EngineTarget, PendingNode, Restriction, kernels
+from torchferry.lower.target import EngineTarget, PendingNode, Restriction, kernel_table
 
 T = ir.DataType
 
@@ -30,7 +30,7 @@ ReduceMax ReduceMin ReduceProd ReduceSum Sign Sub TopK Where"""
 FLOAT_OPS = """Atan Ceil Clip Conv ConvTranspose Cos Elu Exp Floor LeakyRelu Log LogSoftmax MatMul Pow ReduceMean Relu
 Round Sigmoid Sin Softmax Sqrt Tanh"""
 
-COMMON_KERNELS = kernels(
+COMMON_KERNELS = kernel_table(
     ("AveragePool DepthToSpace MaxPool NonMaxSuppression Resize SpaceToDepth", {T.FLOAT}),
     ("And If Loop Not Or", {T.BOOL, T.INT64}),
     ("Identity Shape ConstantOfShape", set(T)),
@@ -50,7 +50,7 @@ def padding_name(op_type: str, spatial_sizes: Iterable[Any], attrs: Mapping[str,
 
     For a dynamic size, the name has to be right at every length.
     """
-    window = Window.of(attrs)
+    window = Window.from_attributes(attrs)
     if op_type == "ConvTranspose":
         return _transposed_padding_name(window, attrs.get("output_padding", 0))
     is_valid = not window.is_padded
@@ -114,7 +114,7 @@ def unsupported_groups(applies: Callable[[PendingNode], bool]) -> Restriction:
     return Restriction(["Conv"], "it has no such groups", applies, convolution.group_by_group)
 
 
-GROUPED_CONV_3D = unsupported_groups(lambda conv: conv.rank == 5 and conv.above_one("group"))
+GROUPED_CONV_3D = unsupported_groups(lambda conv: conv.rank == 5 and conv.exceeds_one("group"))
 
 
 def resize_flags(attrs: Mapping[str, Any]) -> dict[str, int] | None:
@@ -164,7 +164,7 @@ def _may_split_unevenly(node: PendingNode) -> bool:
     if node.x.shape is None:
         return True
     length = node.x.shape[node.attrs.get("axis", 0)]
-    if not isinstance(length, int) or length % node.count > 0 or node.varies(1):
+    if not isinstance(length, int) or length % node.output_count > 0 or node.has_non_constant(1):
         return True
     sizes = constant_value(node.input(1))
     return sizes is not None and len(set(sizes)) > 1
@@ -177,11 +177,11 @@ def _is_unsupported_suppression(node: PendingNode) -> bool:
 
 
 def _is_unsupported_conv_transpose(node: PendingNode) -> bool:
-    return node.rank != 4 or node.above_one("group") or node.above_one("dilations")
+    return node.rank != 4 or node.exceeds_one("group") or node.exceeds_one("dilations")
 
 
 def _is_unsupported_pool(node: PendingNode) -> bool:
-    return node.rank != 4 or node.count > 1 or node.above_one("dilations") or _has_explicit_padding(node)
+    return node.rank != 4 or node.output_count > 1 or node.exceeds_one("dilations") or _has_explicit_padding(node)
 
 
 # The first restriction that applies to a node is remedied, and the new nodes are then checked again. So the order
@@ -189,7 +189,7 @@ def _is_unsupported_pool(node: PendingNode) -> bool:
 
 #: These bring a node into the explicit form that the later restrictions expect.
 NORMALIZING_RESTRICTIONS = [
-    *shared.FIXED_AXES,
+    *shared.CONSTANT_AXES,
     shared.IMPLICIT_WINDOW,
     shared.ONE_SPATIAL_AXIS,
     shared.VECTOR_PRODUCT,
@@ -212,17 +212,17 @@ COMMON_RESTRICTIONS = [
     Restriction(["Pad"], "it has other modes", lambda node: node.attrs.get("mode") in ("edge", "wrap")),
     shared.NEGATIVE_PADS,
     Restriction(["Split"], "its pieces are equal", _may_split_unevenly),
-    Restriction(["Mod"], "it takes the divisor's sign", lambda node: node.attrs.get("fmod"), elementary.remainder),
+    Restriction(["Mod"], "it takes the divisor's sign", lambda node: node.attrs.get("fmod"), elementary.fmod_from_mod),
     Restriction(["Elu"], "it takes no alpha", lambda node: node.attrs.get("alpha", 1) != 1),
-    shared.VARYING_CLIP,
-    shared.WHOLE_RELU,
+    shared.NON_CONSTANT_CLIP,
+    shared.INTEGER_RELU,
     Restriction(["NonMaxSuppression"], "it takes the corners of one class in one image", _is_unsupported_suppression),
     shared.NEGATIVE_INDEX,
     shared.COPIED_SIZE,
     shared.UNLISTED_AXES,
     shared.LAST_INDEX,
-    shared.SMALLEST,
-    shared.WHOLE_ROWS,
-    shared.WHOLE_SHAPE,
+    shared.TOP_K_SMALLEST,
+    shared.SCATTER_ROWS_ONLY,
+    shared.EXPAND_NEEDS_FULL_SHAPE,
     shared.MIXED_POWER,
 ]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from torchferry.lower import convolution
 from torchferry.lower import restrictions as shared
-from torchferry.lower.target import EngineTarget, PendingNode, Restriction, kernels
+from torchferry.lower.target import EngineTarget, PendingNode, Restriction, kernel_table
 from torchferry.targets.tensorflow import restrictions
 from torchferry.targets.tensorflow.restrictions import (
     ARITHMETIC_OPS,
@@ -18,11 +18,10 @@ from torchferry.targets.tensorflow.restrictions import (
     SMALL_TYPES,
     is_depthwise,
 )
-from torchferry.targets.tflite.supported_ops import LITE as LITE
 
 T = ir.DataType
 
-_KERNELS = restrictions.COMMON_KERNELS | kernels(
+_KERNELS = restrictions.COMMON_KERNELS | kernel_table(
     (MOVEMENT_OPS, {T.FLOAT16, T.FLOAT, T.DOUBLE, T.UINT16, *INTEGERS, *SMALL_TYPES}),
     (f"{ARITHMETIC_OPS} Equal ScatterND BitwiseAnd BitwiseOr BitwiseXor BitwiseNot", {T.FLOAT, T.DOUBLE, *INTEGERS}),
     (f"{FLOAT_OPS} Acos Acosh Asin Asinh Atanh Cosh Erf IsNaN Sinh Softplus Tan", {T.FLOAT, T.DOUBLE}),
@@ -33,9 +32,9 @@ _KERNELS = restrictions.COMMON_KERNELS | kernels(
 
 def _has_unsupported_dilation(conv: PendingNode) -> bool:
     """There is no dilation in 3-D, nor together with strides in a depthwise convolution."""
-    if not conv.above_one("dilations"):
+    if not conv.exceeds_one("dilations"):
         return False
-    return conv.rank == 5 or (is_depthwise(conv) and conv.above_one("strides"))
+    return conv.rank == 5 or (is_depthwise(conv) and conv.exceeds_one("strides"))
 
 
 def _is_depthwise_with_unequal_strides(conv: PendingNode) -> bool:
@@ -53,9 +52,9 @@ TENSORFLOW = EngineTarget(
     _KERNELS,
     [
         *restrictions.NORMALIZING_RESTRICTIONS,
-        *shared.highest_ranks(broadcast=5, slice_=7, pad=5, transpose=8),
+        *shared.rank_limits(broadcast=5, slice_=7, pad=5, transpose=8),
         restrictions.GROUPED_CONV_3D,
-        Restriction(["Conv"], "it has no such dilation", _has_unsupported_dilation, convolution.undilated),
+        Restriction(["Conv"], "it has no such dilation", _has_unsupported_dilation, convolution.dilation_as_zeros),
         Restriction(
             ["Conv"],
             "its strides are equal where it is depthwise",

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.interface import Interface, Sizes
 from torchferry.lower import EngineTarget, legality
-from torchferry.lower.legaliser import refusal
+from torchferry.lower.legaliser import no_equivalent_error
 from torchferry.quantize.quantizer import Quantization
 from torchferry.shapes.axes import broken_limit
 from torchferry.targets.backend import Backend
@@ -25,7 +25,7 @@ class TensorRtBackend(OnnxBackend):
         super().lower(model, imported, diagnostics)
         for node in model.graph.all_nodes():
             if reason := legality.why_illegal(node, self.lowering_target.opset, self.lowering_target):
-                raise refusal(node, self.lowering_target, reason)
+                raise no_equivalent_error(node, self.lowering_target, reason)
 
     def quantization(self, precision: str) -> Quantization:
         """TensorRT needs other forms of fp16 and int8 than those that we write for ONNX Runtime."""

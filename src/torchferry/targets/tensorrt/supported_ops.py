@@ -15,16 +15,17 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir import DataType as T
 
 from torchferry.core.errors import UsageError
 from torchferry.graph.builder import constant_value
 from torchferry.lower import convolution
 from torchferry.lower import restrictions as shared
+from torchferry.lower.builder import LoweringBuilder
 from torchferry.lower.reductions import REDUCTIONS
 from torchferry.lower.resize import optional_input
 from torchferry.lower.restrictions import constant_inputs
-from torchferry.lower.rules import LoweringBuilder, T
-from torchferry.lower.target import EngineTarget, PendingNode, Restriction, kernels
+from torchferry.lower.target import EngineTarget, PendingNode, Restriction, kernel_table
 
 #: The words that the table's keys are made of. The operators under `float_int` take the types of both words.
 _TYPE_GROUPS = {
@@ -117,20 +118,22 @@ def _has_too_large_k(node: PendingNode) -> bool:
 
 def _as_2d_window(op: LoweringBuilder, *inputs: Any, **attrs: Any) -> Any:
     """Writes a 1-D convolution or pool as a 2-D one. It declines a MaxPool that also gives its indices."""
-    if op.count != 1:
+    if op.output_count != 1:
         return None
     return convolution.in_two_dimensions(op, *inputs, **attrs)
 
 
 #: By the names under `gains` and `loses` in the table.
 _RESTRICTIONS: dict[str, list[Restriction]] = {
-    "clip_bounds": [Restriction(["Clip"], "its bounds must be constants", lambda node: node.varies(1, 2))],
+    "clip_bounds": [Restriction(["Clip"], "its bounds must be constants", lambda node: node.has_non_constant(1, 2))],
     "conv_weights": [constant_inputs(["Conv"], "W", 1, 2)],
     "cumsum_axis": [constant_inputs(["CumSum"], "axis", 1)],
     "einsum_forms": [Restriction(["Einsum"], "it takes no ellipsis and no diagonal", _has_ellipsis_or_diagonal)],
     "float_range": [
         Restriction(
-            ["Range"], "its floats must be constants", lambda node: node.x.dtype == T.FLOAT and node.varies(0, 1, 2)
+            ["Range"],
+            "its floats must be constants",
+            lambda node: node.x.dtype == T.FLOAT and node.has_non_constant(0, 1, 2),
         )
     ],
     "grid_rank": [Restriction(["GridSample"], "it takes four axes", lambda node: node.rank != 4)],
@@ -140,18 +143,20 @@ _RESTRICTIONS: dict[str, list[Restriction]] = {
         shared.NEGATIVE_INDEX,
         Restriction(["GatherElements"], "it takes no negative index", _has_negative_index),
     ],
-    "norm_outputs": [Restriction(["LayerNormalization"], "it has one output", lambda node: node.count > 1)],
+    "norm_outputs": [Restriction(["LayerNormalization"], "it has one output", lambda node: node.output_count > 1)],
     "norm_rank": [Restriction(["InstanceNormalization"], "it takes up to five axes", lambda node: node.rank > 5)],
     "norm_weights": [
-        Restriction(["InstanceNormalization"], "its scale and bias must be constants", lambda node: node.varies(1, 2))
+        Restriction(
+            ["InstanceNormalization"], "its scale and bias must be constants", lambda node: node.has_non_constant(1, 2)
+        )
     ],
-    "one_hot_depth": [Restriction(["OneHot"], "its 'depth' must be a constant", lambda node: node.varies(1))],
+    "one_hot_depth": [Restriction(["OneHot"], "its 'depth' must be a constant", lambda node: node.has_non_constant(1))],
     "pad_axes": [constant_inputs(["Pad"], "axes", 3)],
     "padding": [
         Restriction(["Pad"], "it pads the last two of four axes with zeros, by constants", _is_unsupported_pad)
     ],
-    "pool_dilations": [Restriction(_POOLS, "it takes no dilations", lambda node: node.above_one("dilations"))],
-    "pool_indices": [Restriction(["MaxPool"], "it gives no indices", lambda node: node.count > 1)],
+    "pool_dilations": [Restriction(_POOLS, "it takes no dilations", lambda node: node.exceeds_one("dilations"))],
+    "pool_indices": [Restriction(["MaxPool"], "it gives no indices", lambda node: node.output_count > 1)],
     "quantisation_constants": [constant_inputs(["QuantizeLinear", "DequantizeLinear"], "scale", 1, 2)],
     "reduction_axes": [constant_inputs(REDUCTIONS, "axes", 1)],
     "resize_modes": [
@@ -184,10 +189,14 @@ _RESTRICTIONS: dict[str, list[Restriction]] = {
     ],
     "slice_axes": [constant_inputs(["Slice"], "axes", 3)],
     "spatial_axes": [
-        Restriction(shared.WINDOWS, "it has two or three spatial axes", lambda node: node.rank == 3, _as_2d_window),
-        Restriction(shared.WINDOWS, "it has two or three spatial axes", lambda node: node.rank > 5, shared.no_remedy),
+        Restriction(
+            shared.WINDOW_OPERATORS, "it has two or three spatial axes", lambda node: node.rank == 3, _as_2d_window
+        ),
+        Restriction(
+            shared.WINDOW_OPERATORS, "it has two or three spatial axes", lambda node: node.rank > 5, shared.no_remedy
+        ),
     ],
-    "split_sizes": [Restriction(["Split"], "its 'split' must be a constant", lambda node: node.varies(1))],
+    "split_sizes": [Restriction(["Split"], "its 'split' must be a constant", lambda node: node.has_non_constant(1))],
     "squeeze_axes": [constant_inputs(["Squeeze", "Unsqueeze"], "axes", 1)],
     "top_k_count": [constant_inputs(["TopK"], "K", 1)],
     "top_k_largest": [
@@ -203,7 +212,7 @@ _RESTRICTIONS: dict[str, list[Restriction]] = {
         Restriction(
             ["QuantizeLinear", "DequantizeLinear"],
             "its zero point must be 0",
-            lambda node: node.varies(2) or np.any(constant_value(node.input(2))),
+            lambda node: node.has_non_constant(2) or np.any(constant_value(node.input(2))),
             shared.no_remedy,
         )
     ],
@@ -216,7 +225,7 @@ def _releases() -> dict[str, dict[str, Any]]:
     return tomllib.loads(resources.files(__package__).joinpath("releases.toml").read_text(encoding="utf-8"))
 
 
-def engine(version: str) -> EngineTarget:
+def target_for_version(version: str) -> EngineTarget:
     """Returns the target for the newest release in the table that is not newer than `version`."""
     releases = _releases_up_to(version)
     if not releases:
@@ -255,7 +264,7 @@ def _kernels_of(release: dict[str, Any]) -> dict[str, Collection[ir.DataType]]:
         words = key.split("_")
         if words[0] in _TYPE_GROUPS:
             groups.append((op_types, {dtype for word in words for dtype in _TYPE_GROUPS[word]}))
-    return kernels(*groups)
+    return kernel_table(*groups)
 
 
 def _restrictions_for(supported: dict[str, Collection[ir.DataType]], names: set[str]) -> list[Restriction]:

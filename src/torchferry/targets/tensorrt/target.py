@@ -19,4 +19,4 @@ class TensorRtProfile(OnnxProfile):
         from torchferry.targets.tensorrt import supported_ops
         from torchferry.targets.tensorrt.backend import TensorRtBackend
 
-        return TensorRtBackend(supported_ops.engine(argument), runtime)
+        return TensorRtBackend(supported_ops.target_for_version(argument), runtime)

@@ -12,9 +12,8 @@ from torchferry.core.interface import Interface, write_metadata
 from torchferry.graph.origins import source_line
 from torchferry.quantize.quantizer import Quantization
 from torchferry.runtimes.runner import Runner
-from torchferry.targets.tensorflow import supported_ops
 from torchferry.targets.tensorflow.backend import ChannelsLastBackend
-from torchferry.targets.tflite import operators
+from torchferry.targets.tflite import operators, supported_ops
 from torchferry.targets.tflite.quantizers import TFLiteFp16, TFLiteInt8
 
 
@@ -54,6 +53,6 @@ class TFLiteBackend(ChannelsLastBackend):
         # It imports LiteRT's schema, which is an extra. `check --for tflite` works without that.
         from torchferry.targets.tflite import flatbuffer
 
-        file = flatbuffer.File(model.graph, interface.example)
+        file = flatbuffer.TFLiteFile(model.graph, interface.example)
         file.save(path, write_metadata(interface, with_ports=True))
         self._nodes = file.main.nodes

@@ -59,7 +59,7 @@ class _AlignedBuffer(schema.BufferT):
         return int(super().Pack(builder))
 
 
-class File:
+class TFLiteFile:
     """A .tflite file in memory, which the backend builds from a graph and then saves.
 
     It holds what the subgraphs share: the buffers of the constants, and the table of operator codes.
@@ -111,9 +111,11 @@ def _tensor_maps(values: Sequence[Value], indices: Sequence[int]) -> list[schema
 
 
 class _Subgraph:
-    """The main graph of a `File`, a branch, or the condition or body of a loop. It adds itself to the file."""
+    """The main graph of a `TFLiteFile`, a branch, or the condition or body of a loop. It adds itself to the file."""
 
-    def __init__(self, file: File, inputs: Sequence[Value], nodes: Iterable[ir.Node], outputs: Sequence[Value]) -> None:
+    def __init__(
+        self, file: TFLiteFile, inputs: Sequence[Value], nodes: Iterable[ir.Node], outputs: Sequence[Value]
+    ) -> None:
         self.file = file
         self.index = len(file.model.subgraphs)
         self.table = schema.SubGraphT(tensors=[], operators=[], name=f"graph_{self.index}" if self.index else "main")

@@ -6,14 +6,14 @@ import onnx_ir as ir
 
 from torchferry.lower import elementary
 from torchferry.lower import restrictions as shared
-from torchferry.lower.target import PendingNode, Restriction, kernels
+from torchferry.lower.target import PendingNode, Restriction, kernel_table
 from torchferry.targets.int32 import fits_int32
 from torchferry.targets.tensorflow import restrictions
 from torchferry.targets.tensorflow.restrictions import ARITHMETIC_OPS, FLOAT_OPS, INTEGERS, MOVEMENT_OPS, SMALL_TYPES
 
 T = ir.DataType
 
-_KERNELS = restrictions.COMMON_KERNELS | kernels(
+_KERNELS = restrictions.COMMON_KERNELS | kernel_table(
     (MOVEMENT_OPS, {T.FLOAT, T.BOOL, *INTEGERS}),
     (f"{ARITHMETIC_OPS} ScatterND", {T.FLOAT, *INTEGERS}),
     (f"{FLOAT_OPS} Gelu HardSwish PRelu", {T.FLOAT}),
@@ -32,13 +32,13 @@ LITE = restrictions.LiteTarget(
     _KERNELS,
     [
         *restrictions.NORMALIZING_RESTRICTIONS,
-        *shared.highest_ranks(broadcast=5, slice_=5, pad=5, transpose=6),
+        *shared.rank_limits(broadcast=5, slice_=5, pad=5, transpose=6),
         restrictions.GROUPED_CONV_3D,
         *restrictions.COMMON_RESTRICTIONS,
         Restriction(["Div"], "it takes no int64", _needs_int64, elementary.long_division),
         Restriction(["Abs", "Sign", "ArgMax", "ArgMin"], "it takes no int64", _needs_int64),
         Restriction(["Split"], "it takes floats", lambda node: node.x.dtype != T.FLOAT),
-        Restriction(["PRelu"], "its slope is a constant", lambda node: node.varies(1) or node.rank > 4),
+        Restriction(["PRelu"], "its slope is a constant", lambda node: node.has_non_constant(1) or node.rank > 4),
         shared.ROUNDED_SIZE,
     ],
 )

@@ -1,5 +1,0 @@
-"""TEMPORARY"""
-
-from torchferry.options.groups import Arguments, FilePath, InputOptions, ModelOptions
-
-__all__ = ["Arguments", "FilePath", "InputOptions", "ModelOptions"]

@@ -68,6 +68,10 @@ class InputRejected(Exception):
     """The reference itself fails on an input. The reference's own exception is the `__cause__`."""
 
 
+class ResourcesExhausted(InputRejected):
+    """The reference ran out of memory or stack. That is a fact about this machine, and says nothing of the input."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Returns a hint for a name that is not among the known ones."""
     names = list(known)

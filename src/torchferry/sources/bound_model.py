@@ -24,6 +24,7 @@ from torchferry.core.errors import (
     ConversionError,
     InputRejected,
     MissingArgumentsError,
+    ResourcesExhausted,
     UsageError,
     describe_exception,
 )
@@ -34,6 +35,9 @@ from torchferry.sources import binding, pytree
 from torchferry.sources.call_log import CallLog
 from torchferry.sources.snapshot import Snapshot
 from torchferry.sources.wrappers import unwrapped
+
+#: On the CPU, torch reports a failed allocation as a plain `RuntimeError`, with one of these in its message.
+_ALLOCATION_FAILURES = ("DefaultCPUAllocator", "std::bad_alloc", "Cannot allocate memory", "out of memory")
 
 
 class BoundModel:
@@ -133,6 +137,8 @@ class BoundModel:
         except ConversionError:
             raise
         except (Exception, SystemExit) as error:
+            if _is_exhaustion(error):
+                raise ResourcesExhausted(describe_exception(error)) from error
             raise InputRejected(describe_exception(error)) from error
 
     def tensors(self, feed: Feed) -> list[torch.Tensor]:
@@ -260,6 +266,20 @@ class BoundModel:
                 f"file takes {describe_shape(declared)} {example.dtype}.",
                 hint="Samples have the example's dtypes, and differ from it only on dynamic axes.",
             )
+
+
+def _is_exhaustion(error: BaseException) -> bool:
+    """Whether memory or stack ran out, even if the model then raised an error of its own in place of that one."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        if isinstance(link, MemoryError | RecursionError | torch.OutOfMemoryError):
+            return True
+        if isinstance(link, RuntimeError | OSError) and any(text in str(link) for text in _ALLOCATION_FAILURES):
+            return True
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    return False
 
 
 def _check_weights(model: torch.nn.Module) -> None:

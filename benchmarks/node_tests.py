@@ -1,22 +1,29 @@
-"""Lowers ONNX's own operator tests to old opsets and other targets, and holds each result to its test.
+"""Counts how many of ONNX's own operator tests are lowered correctly to old opsets and to other targets.
 
-The legaliser is measured alone, with no verification behind it to turn a wrong file into a refusal.
+    python benchmarks/node_tests.py --jobs 2
+    python benchmarks/node_tests.py --for tf --sample 400
+    python benchmarks/node_tests.py --for opset:9 test_hardswish
+
+The cases are the tests that have plain tensors, are valid as opset 18, and pass as such in ONNX Runtime. Each lowered
+file is run, and held to the outputs that its test expects. Lowering is measured alone, with no verification behind it
+to turn a wrong file into a refusal. `sweeps.py` says when the exit status is 1.
 """
 
 import argparse
-import collections
-import itertools
-import random
+import functools
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
+import sweeps
+from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
+from sweeps import Outcome, Verdict
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError
@@ -24,13 +31,16 @@ from torchferry.graph import files
 from torchferry.options.groups import TargetOptions
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.targets import registry
-from torchferry.targets.backend import Backend
 from torchferry.targets.selection import choose_backend
 
-GOALS = {"opset:13": 0.95, "opset:11": 0.90, "opset:9": 0.75, "tf": 0.85}
+DEFAULT_TARGETS = ["opset:13", "opset:11", "opset:9"]
 
-#: Axes, sizes and scales are given as constants, as they are in real models.
-SETTINGS = {
+#: The opset that lowering starts from, and the IR version that goes with it.
+SOURCE_OPSET = 18
+SOURCE_IR_VERSION = 8
+
+#: Operator inputs that the tests feed at run time. Here they become constants, as they are in real models.
+CONSTANT_INPUTS = {
     "axes",
     "axis",
     "block_shape",
@@ -42,6 +52,7 @@ SETTINGS = {
     "image_shape",
     "k",
     "pads",
+    "ratio",
     "repeats",
     "roi",
     "scales",
@@ -52,116 +63,134 @@ SETTINGS = {
     "starts",
     "steps",
     "training_mode",
-    "ratio",
 }
 
 
 @dataclass
-class Case:
-    name: str
+class NodeCase:
+    """One of ONNX's tests, as a model of `SOURCE_OPSET`."""
+
     model: onnx.ModelProto
     feed: dict[str, np.ndarray]
     expected: list[np.ndarray]
 
     def passes(self, path: Path, runner: Runner) -> bool:
+        """Whether the file gives the expected outputs."""
         runner.open(path)
         results = runner.run(self.feed)
-        return all(
-            got.shape == want.shape and got.dtype == want.dtype and _close(got, want)
-            for got, want in zip((results[port.name] for port in self.model.graph.output), self.expected, strict=True)
-        )
+        outputs = [results[port.name] for port in self.model.graph.output]
+        return all(_matches(got, wanted) for got, wanted in zip(outputs, self.expected, strict=True))
 
 
-def _close(got: np.ndarray, want: np.ndarray) -> bool:
-    if want.dtype.kind != "f":
-        return np.array_equal(got, want)
-    return np.allclose(
-        got, want, rtol=1e-3, atol=1e-5 * max(1, np.abs(want[np.isfinite(want)]).max(initial=0)), equal_nan=True
-    )
+def _matches(got: np.ndarray, wanted: np.ndarray) -> bool:
+    if got.shape != wanted.shape or got.dtype != wanted.dtype:
+        return False
+    if wanted.dtype.kind != "f":
+        return np.array_equal(got, wanted)
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+    # ONNX's own test runner allows 1e-3. In float16 that is a single rounding, and a test may have many nodes.
+    rtol = max(1e-3, 2 * float(np.finfo(wanted.dtype).eps))
+    return np.allclose(got, wanted, rtol=rtol, atol=1e-5 * scale, equal_nan=True)
 
 
-def cases(folder: Path, runner: Runner, seed: int | None = None) -> Iterator[Case]:
-    """Those with plain tensors that are valid as opset 18 and pass there."""
+def select_cases(options: argparse.Namespace) -> dict[str, NodeCase]:
     with warnings.catch_warnings(action="ignore"):
-        tests = list(load_model_tests(kind="node"))
-    if seed is not None:
-        random.Random(seed).shuffle(tests)
-    for test in tests:
-        inputs, outputs = test.data_sets[0]
-        if not all(
-            isinstance(each, np.ndarray | np.generic) and each.dtype.isbuiltin == 1 and each.dtype.kind in "biuf"
-            for each in (*inputs, *outputs)
-        ):
-            continue
-        model = onnx.ModelProto.FromString(test.model.SerializeToString())
-        case = Case(
-            test.name,
-            model,
-            {port.name: np.asarray(x) for port, x in zip(model.graph.input, inputs)},
-            list(map(np.asarray, outputs)),
-        )
-        if [entry.domain for entry in model.opset_import] != [""]:
-            continue
-        model.opset_import[0].version, model.ir_version = 18, 8
-        try:
-            onnx.checker.check_model(model, full_check=True)
-            _fix_settings(case)
-            onnx.save(model, folder / "case.onnx")
-            if case.passes(folder / "case.onnx", runner):
-                yield case
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeFailure):
-            continue
+        tests = {test.name: test for test in load_model_tests(kind="node")}
+    with tempfile.TemporaryDirectory() as folder, Runner(registry.ONNX.runtime()) as runner:
+
+        @functools.cache
+        def case_named(name: str) -> NodeCase | None:
+            return _build_case(tests[name], Path(folder), runner)
+
+        names = sweeps.select(tests, options, is_usable=lambda name: case_named(name) is not None)
+        return {name: case_named(name) for name in names}
 
 
-def _fix_settings(case: Case) -> None:
+def _build_case(test: TestCase, folder: Path, runner: Runner) -> NodeCase | None:
+    """Returns None for a test that is not a case."""
+    inputs, outputs = test.data_sets[0]
+    if not all(_is_plain_tensor(value) for value in (*inputs, *outputs)):
+        return None
+    if [entry.domain for entry in test.model.opset_import] != [""]:
+        return None
+
+    model = onnx.ModelProto()
+    model.CopyFrom(test.model)
+    model.opset_import[0].version = SOURCE_OPSET
+    model.ir_version = SOURCE_IR_VERSION
+    feed = {port.name: np.asarray(value) for port, value in zip(model.graph.input, inputs)}
+    case = NodeCase(model, feed, [np.asarray(value) for value in outputs])
+    path = folder / "source.onnx"
+    try:
+        onnx.checker.check_model(model, full_check=True)
+        _make_inputs_constant(case)
+        onnx.save(model, path)
+        return case if case.passes(path, runner) else None
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeFailure):
+        return None
+
+
+def _is_plain_tensor(value: object) -> bool:
+    """Whether it holds booleans or real numbers, of a dtype that NumPy itself has."""
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.isbuiltin == 1 and value.dtype.kind in "biuf"
+
+
+def _make_inputs_constant(case: NodeCase) -> None:
     graph = case.model.graph
+    ports = {port.name: port for port in graph.input}
     for node in graph.node:
-        for name, formal in zip(node.input, onnx.defs.get_schema(node.op_type, 18).inputs):
-            if formal.name.lower() in SETTINGS and name in case.feed:
+        parameters = onnx.defs.get_schema(node.op_type, SOURCE_OPSET).inputs
+        for name, parameter in zip(node.input, parameters):
+            if parameter.name.lower() in CONSTANT_INPUTS and name in case.feed:
                 graph.initializer.append(onnx.numpy_helper.from_array(case.feed.pop(name), name))
-                graph.input.remove(next(port for port in graph.input if port.name == name))
+                graph.input.remove(ports[name])
 
 
-def verdict(case: Case, backend: Backend, folder: Path, runner: Runner) -> tuple[str, str]:
-    """Right, refused, or WRONG. A file that is invalid or does not run counts as wrong."""
-    onnx.save(case.model, folder / "case.onnx")
-    model = files.normalize(files.read(folder / "case.onnx"))
+@functools.cache
+def _runner_for(target: str) -> Runner:
+    """Each worker starts a target's runtime once. The sweep ends both together."""
+    return Runner(choose_backend(TargetOptions(for_=target)).runtime)
+
+
+def judge(cases: Mapping[str, NodeCase], target: str, name: str, folder: Path) -> Outcome:
+    case = cases[name]
+    backend = choose_backend(TargetOptions(for_=target))
+    runner = _runner_for(target)
+    source = folder / "source.onnx"
+    lowered = folder / "lowered"
+    onnx.save(case.model, source)
+    model = files.normalize(files.read(source))
     try:
-        backend.lower(model, True, Diagnostics())
-        path = folder / f"lowered_{type(backend).__name__}"
-        backend.write(model, path, files.interface(model, path), runner)
+        backend.lower(model, imported=True, diagnostics=Diagnostics())
+        backend.write(model, lowered, files.interface(model, lowered), runner)
+    except RuntimeFailure as failure:  # Some runtimes write their own files, and this one rejects the lowered graph.
+        return Outcome(Verdict.WRONG, failure.message)
     except ConversionError as error:
-        return "WRONG" if isinstance(error, RuntimeFailure) else "refused", error.message
+        return Outcome(Verdict.REFUSED, error.message)
     try:
-        backend.check(path, model)
-        return ("right", "") if case.passes(path, runner) else ("WRONG", "other values")
+        backend.check(lowered, model)
+        if case.passes(lowered, runner):
+            return Outcome(Verdict.RIGHT)
     except ConversionError as error:
-        return "WRONG", error.message
+        return Outcome(Verdict.WRONG, error.message)
+    return Outcome(Verdict.WRONG, "The outputs are not those that the test expects.")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    sweeps.add_options(parser)
     parser.add_argument("--for", dest="targets", action="append", help="as for convert; by default opsets 13, 11 and 9")
-    parser.add_argument("--count", type=int, help="only so many, drawn with a fixed seed")
-    parser.add_argument("--verbose", action="store_true", help="list the refused cases too")
     options = parser.parse_args()
-    failed = False
-    with tempfile.TemporaryDirectory() as name, Runner(registry.ONNX.runtime()) as reference:
-        drawn = list(itertools.islice(cases(Path(name), reference, 0 if options.count else None), options.count))
-        for target in options.targets or list(GOALS)[:3]:
-            backend, count = choose_backend(TargetOptions(for_=target)), collections.Counter()
-            with Runner(backend.runtime) as runner:
-                for case in drawn:
-                    word, reason = verdict(case, backend, Path(name), runner)
-                    count[word] += 1
-                    if word == "WRONG" or (word == "refused" and options.verbose):
-                        print(word, target, case.name, reason[:300], flush=True)
-            share = count["right"] / count.total()
-            rest = f"{count['refused']} refused, {count['WRONG']} wrong"
-            print(f"{target}: {count['right']} of {count.total()} right ({share:.1%}), {rest}")
-            failed |= count["WRONG"] > 0 or share < GOALS.get(target, 0)
-    sys.exit(failed)
+    cases = select_cases(options)
+    status = 0
+    for target in options.targets or DEFAULT_TARGETS:
+        known = sweeps.known_failures("node_tests", target)
+        if not sweeps.run(
+            f"node_tests, {target}", list(cases), functools.partial(judge, cases, target), known, options
+        ):
+            status = 1
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,7 +1,19 @@
-"""Our time to convert, and our files' latency and size, against the stock exporters'. Every figure is a ratio.
+"""Measures our time to convert, and our files' latency and size, as ratios to those of `torch.onnx.export`.
+
+    python benchmarks/against_stock.py
+    python benchmarks/against_stock.py --only zoo torchvision:resnet18 text:bert
 
 Both converters are timed in one process, after each has converted a small model, so imports count for neither.
-Latency is the median CPU time of alternating rounds on one thread. Ours is timed twice, which shows the noise.
+Latency is the median CPU time of shuffled rounds on one thread. The columns for each model are:
+
+    converting   our whole conversion, with verification, against the stock export (dynamo)
+    capturing    the same, up to where our graph is ready to be written
+    latency      our file against the fastest stock file: of either exporter, with or without onnxslim
+    twice        our file against itself, which shows the noise
+    fused        as latency, for a text model that is converted with `--for onnxruntime`
+
+The other parts are `depth` (how our time grows with the number of layers), `memory` (peak_memory.py) and `int8`
+(int8_resnet.py).
 """
 
 import argparse
@@ -12,151 +24,228 @@ import io
 import logging
 import signal
 import statistics
-import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import cases
 import numpy as np
 import onnx
-import onnxruntime
 import onnxslim
 import torch
+from judging import Feed, open_session
 
 import torchferry
 from torchferry.pipeline import stages
 
-PATIENCE = 120  # seconds for one stock export
+STOCK_TIMEOUT_SECONDS = 120
+FEWEST_ROUNDS = 9
+#: A run that is shorter than this is timed after another run has warmed the caches.
+SHORT_RUN_SECONDS = 0.005
+RATIOS = ("converting", "capturing", "latency", "twice", "fused")
 
 
-def timed(function):
-    gc.collect()
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
+@dataclass
+class ConversionTime:
+    total: float
+    #: The seconds until the graph is ready to be written.
+    capturing: float
 
 
-def ours(case, path, **options):
-    """The seconds in all, and those until the graph is ready to be written."""
-    plain, ready = stages.write_and_verify, []
-    stages.write_and_verify = lambda *args: (ready.append(time.perf_counter()), plain(*args))[1]
+class StockTimeout(BaseException):
+    """Stops a stock export. It is no `Exception`, because the exporter catches those and tries another way."""
+
+
+def convert_with_torchferry(case: cases.Case, path: Path, **options: Any) -> ConversionTime:
+    write_and_verify = stages.write_and_verify
+    ready_times = []
+
+    def note_time_and_write(*args: Any) -> Any:
+        ready_times.append(time.perf_counter())
+        return write_and_verify(*args)
+
+    with mock.patch.object(stages, "write_and_verify", note_time_and_write):
+        gc.collect()
+        start = time.perf_counter()
+        torchferry.convert(case.model, case.example, path, dynamic=case.dynamic, **options)
+        return ConversionTime(time.perf_counter() - start, ready_times[0] - start)
+
+
+def export_with_torch(case: cases.Case, path: Path, dynamo: bool) -> float | None:
+    """Returns the seconds, or None if the export fails. One that is stopped counts with the time that it had."""
+    model = copy.deepcopy(case.model)
+    options = {"kwargs": case.example, "input_names": list(case.example), "opset_version": 18, "dynamo": dynamo}
+    options["dynamic_shapes" if dynamo else "dynamic_axes"] = case.dynamic
     try:
-        total = timed(lambda: torchferry.convert(case.model, case.samples[0], path, dynamic=case.dynamic, **options))
-    finally:
-        stages.write_and_verify = plain
-    return total, total - (time.perf_counter() - ready[0])
+        with time_limit(STOCK_TIMEOUT_SECONDS), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
+            gc.collect()
+            start = time.perf_counter()
+            torch.onnx.export(model, (), path, verbose=False, external_data=False, **options)
+            return time.perf_counter() - start
+    except StockTimeout:
+        return STOCK_TIMEOUT_SECONDS
+    except Exception:
+        return None
 
 
-def stock(case, path, dynamo):
-    """The seconds, or None if it fails. One that is stopped counts with the time that it had."""
-    model, example = copy.deepcopy(case.model), case.samples[0]
-    axes = {"dynamic_shapes" if dynamo else "dynamic_axes": case.dynamic}
-    options = {"kwargs": example, "input_names": list(example), "opset_version": 18, "dynamo": dynamo, **axes}
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit())
-    signal.alarm(PATIENCE)
+@contextlib.contextmanager
+def time_limit(seconds: int) -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise StockTimeout
+
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.alarm(seconds)
     try:
-        with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
-            return timed(lambda: torch.onnx.export(model, (), path, verbose=False, external_data=False, **options))
-    except SystemExit:
-        return PATIENCE
+        yield
     finally:
         signal.alarm(0)
 
 
-def session(path):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(path, options)
-
-
-def rivals(paths, feed, expected):
-    """Each stock file with and without onnxslim, where it loads and gives our values."""
-    for path in paths:
+def usable_stock_files(exported: Sequence[Path], feed: Feed, expected: np.ndarray) -> list[Path]:
+    """Returns each stock file and its copy after onnxslim, where they load and give our first output."""
+    usable = []
+    for path in exported:
+        slimmed = path.with_suffix(".slim")
         with contextlib.suppress(Exception):
-            onnx.save(onnxslim.slim(str(path)), path.with_suffix(".slim"), format="protobuf")
-        for each in path, path.with_suffix(".slim"):
+            onnx.save(onnxslim.slim(str(path)), slimmed, format="protobuf")
+        for candidate in (path, slimmed):
             with contextlib.suppress(Exception):
-                if np.allclose(session(each).run(None, feed)[0], expected, atol=1e-3 * np.abs(expected).max()):
-                    yield each
+                output = open_session(candidate).run(None, feed)[0]
+                if np.allclose(output, expected, atol=1e-3 * np.abs(expected).max()):
+                    usable.append(candidate)
+    return usable
 
 
-def latencies(paths, feed, seconds):
-    sessions = [session(path) for path in paths]
-    times, end = [[] for _ in paths], time.perf_counter() + seconds
-    while time.perf_counter() < end or len(times[0]) < 9:
-        for index in np.random.default_rng(len(times[0])).permutation(len(paths)):
-            sessions[index].run(None, feed) if times[index] and times[index][-1] < 0.005 else None  # warms the caches
+def median_latencies(paths: dict[str, Path], feed: Feed, seconds: float) -> dict[str, float]:
+    sessions = {label: open_session(path) for label, path in paths.items()}
+    timings: dict[str, list[float]] = {label: [] for label in paths}
+    end = time.perf_counter() + seconds
+    rounds = 0
+    while rounds < FEWEST_ROUNDS or time.perf_counter() < end:
+        for label in np.random.default_rng(rounds).permutation(list(paths)):
+            if rounds and timings[label][-1] < SHORT_RUN_SECONDS:
+                sessions[label].run(None, feed)
             start = time.thread_time()
-            sessions[index].run(None, feed)
-            times[index].append(time.thread_time() - start)
-    return [statistics.median(each[1:]) for each in times]
+            sessions[label].run(None, feed)
+            timings[label].append(time.thread_time() - start)
+        rounds += 1
+    # A session's first run also allocates its memory.
+    return {label: statistics.median(times[1:]) for label, times in timings.items()}
 
 
-def nodes(path):
-    def count(graph):
-        return sum(1 + sum(count(each.g) for each in node.attribute) for node in graph.node)
-
-    return count(onnx.load(path, format="protobuf").graph)
-
-
-def measure(name, folder, seconds):
-    case, own, fused = cases.load(name), folder / "ours.onnx", folder / "fused.onnx"
-    total, recording = ours(case, own)
-    theirs = {path: stock(case, path, path.stem == "new") for path in (folder / "new.onnx", folder / "old.onnx")}
-    feed = {key: tensor.numpy() for key, tensor in case.samples[0].items()}
-    others = list(rivals([path for path in theirs if theirs[path]], feed, session(own).run(None, feed)[0]))
-    row, is_text = {}, name.startswith("text:")
-    if base := theirs[folder / "new.onnx"]:
-        row |= {"converting": total / base, "recording": recording / base}
-    if others:
-        ours(case, fused, for_="onnxruntime") if is_text else None
-        first, again, *rest = latencies([own, own, *others, *[fused] * is_text], feed, seconds)
-        best = min(rest[: len(others)])
-        row |= {"latency": first / best, "twice": again / first} | ({"fused": rest[-1] / best} if is_text else {})
-    if slimmed := [path for path in others if path.suffix == ".slim"]:
-        row |= {"nodes": nodes(own), "stock nodes": nodes(slimmed[0])}
-    print(f"{name:42}", *(f"{key} {value:.4g}" for key, value in row.items()), sep="  ", flush=True)
-    return row
+def latency_ratios(
+    ours: Path, fused: Path | None, stock_files: Sequence[Path], feed: Feed, seconds: float
+) -> dict[str, float]:
+    paths = {"ours": ours, "again": ours} | {path.name: path for path in stock_files}
+    if fused:
+        paths["fused"] = fused
+    latencies = median_latencies(paths, feed, seconds)
+    best = min(latencies[path.name] for path in stock_files)
+    ratios = {"latency": latencies["ours"] / best, "twice": latencies["again"] / latencies["ours"]}
+    if fused:
+        ratios["fused"] = latencies["fused"] / best
+    return ratios
 
 
-def zoo(names, seconds):
+def count_nodes(graph: onnx.GraphProto) -> int:
+    """Counts those of subgraphs too."""
+    nested = sum(count_nodes(attribute.g) for node in graph.node for attribute in node.attribute)
+    return len(graph.node) + nested
+
+
+def measure_model(name: str, folder: Path, seconds: float) -> dict[str, float]:
+    """Returns the figures for which there is a stock file to compare with."""
+    case = cases.load(name)
+    ours = folder / "ours.onnx"
+    dynamo_file = folder / "dynamo.onnx"
+    torchscript_file = folder / "torchscript.onnx"
+    figures = {}
+    exported = []
+
+    our_time = convert_with_torchferry(case, ours)
+    stock_seconds = export_with_torch(case, dynamo_file, dynamo=True)
+    if stock_seconds:
+        exported.append(dynamo_file)
+        figures["converting"] = our_time.total / stock_seconds
+        figures["capturing"] = our_time.capturing / stock_seconds
+    if export_with_torch(case, torchscript_file, dynamo=False):
+        exported.append(torchscript_file)
+
+    feed = {key: tensor.numpy() for key, tensor in case.example.items()}
+    stock_files = usable_stock_files(exported, feed, open_session(ours).run(None, feed)[0])
+    if stock_files:
+        fused = None
+        if name.startswith("text:"):
+            fused = folder / "fused.onnx"
+            convert_with_torchferry(case, fused, for_="onnxruntime")
+        figures |= latency_ratios(ours, fused, stock_files, feed, seconds)
+
+    slimmed = [path for path in stock_files if path.suffix == ".slim"]
+    if slimmed:
+        figures["nodes"] = count_nodes(onnx.load(ours).graph)
+        figures["stock nodes"] = count_nodes(onnx.load(slimmed[0], format="protobuf").graph)
+    return figures
+
+
+def measure_zoo(names: Sequence[str], seconds: float) -> None:
     rows = []
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            rows.append(measure(name, Path(folder), seconds))
-    for key in ("converting", "recording", "latency", "twice", "fused"):
-        if column := [row[key] for row in rows if key in row]:
+            row = measure_model(name, Path(folder), seconds)
+        print(f"{name:42}", *(f"{key} {value:.4g}" for key, value in row.items()), sep="  ", flush=True)
+        rows.append(row)
+    for key in RATIOS:
+        column = [row[key] for row in rows if key in row]
+        if column:
             mean = statistics.geometric_mean(column)
             print(f"{key}: {mean:.3f} over {len(column)} models, from {min(column):.2f} to {max(column):.2f}")
-    print("nodes:", *(sum(row.get(key, 0) for row in rows) for key in ("nodes", "stock nodes")))
+    our_nodes = sum(row.get("nodes", 0) for row in rows)
+    stock_nodes = sum(row.get("stock nodes", 0) for row in rows)
+    print(f"nodes: {our_nodes} against {stock_nodes}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def measure_depth() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        shallow = convert_with_torchferry(cases.text_case("llama", layers=20), path)
+        deep = convert_with_torchferry(cases.text_case("llama", layers=200), path)
+    print(f"200 layers against 20: {deep.total / shallow.total:.1f}")
+
+
+def warm_up() -> None:
+    """Has both converters import what they need."""
+    case = cases.text_case("bert", layers=1)
+    with tempfile.TemporaryDirectory() as folder:
+        convert_with_torchferry(case, Path(folder, "ours.onnx"))
+        export_with_torch(case, Path(folder, "stock.onnx"), dynamo=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=cases.ZOO)
     parser.add_argument("--seconds", type=float, default=4, help="of timing for each model")
     parser.add_argument("--only", choices=["zoo", "depth", "memory", "int8"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    with tempfile.TemporaryDirectory() as name:
-        path, small = Path(name, "model.onnx"), cases.text("bert", 1)
-        ours(small, path), stock(small, path, True)
-        if options.only in (None, "zoo"):
-            zoo(options.names, options.seconds)
-        if options.only in (None, "depth"):
-            few, many = (ours(cases.text("llama", layers), path)[0] for layers in (20, 200))
-            print(f"200 layers against 20: {many / few:.1f}")
-        if options.only in (None, "memory"):
-            import peak_memory
+    warm_up()
+    if options.only in (None, "zoo"):
+        measure_zoo(options.names, options.seconds)
+    if options.only in (None, "depth"):
+        measure_depth()
+    if options.only in (None, "memory"):
+        import peak_memory
 
-            peak_memory.main()
-        if options.only in (None, "int8"):
-            import int8_resnet
+        peak_memory.main()
+    if options.only in (None, "int8"):
+        import int8_resnet
 
-            int8_resnet.main()
+        int8_resnet.main()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
-"""Runs our opset 9 and 11 files and frozen graphs in other runtimes, against PyTorch (1e-4 of the scale).
+"""Checks our opset 9 and 11 files and frozen graphs against PyTorch, in runtimes that we do not verify with.
 
-Each runtime is named by the Python that has it, such as one with onnxruntime 1.6 on Python 3.8.
+    python benchmarks/old_runtimes.py --onnxruntime PYTHON --opencv PYTHON --tensorflow PYTHON [MODEL...]
+
+Each runtime is named by the Python that has it, such as one with onnxruntime 1.6 on Python 3.8, or with TensorFlow 1.
+Any may be left out. Each file is written with fixed and with dynamic axes. Exits with 1 unless all are right.
 """
 
 import argparse
@@ -8,73 +11,111 @@ import itertools
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import cases
+import judging
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 import torchferry
 
-_START = "import sys, numpy as np; path, feed = sys.argv[1], dict(np.load(sys.argv[2]))\n"
+#: The programs must run in old Pythons. They take the file, its inputs, where to save its outputs, and their names.
+_PREAMBLE = """
+import sys
+import numpy as np
+path, feed_path, outputs_path, *output_names = sys.argv[1:]
+feed = dict(np.load(feed_path))
+"""
 PROGRAMS = {
-    "onnxruntime": _START
-    + "import onnxruntime; np.savez(sys.argv[3], *onnxruntime.InferenceSession(path).run(None, feed))",
-    "opencv": _START
-    + "import cv2; net = cv2.dnn.readNetFromONNX(path); [net.setInput(array, name) for name, array in feed.items()]\n"
-    + "np.savez(sys.argv[3], net.forward())",
-    "tensorflow": _START
-    + "import tensorflow as tf; tf.import_graph_def(tf.GraphDef.FromString(open(path, 'rb').read()), name='')\n"
-    + "got = tf.Session().run([n + ':0' for n in sys.argv[4:]], {n + ':0': x for n, x in feed.items()})\n"
-    + "np.savez(sys.argv[3], *got)",
+    "onnxruntime": """
+import onnxruntime
+np.savez(outputs_path, *onnxruntime.InferenceSession(path).run(None, feed))
+""",
+    "opencv": """
+import cv2
+net = cv2.dnn.readNetFromONNX(path)
+for name, array in feed.items():
+    net.setInput(array, name)
+np.savez(outputs_path, net.forward())
+""",
+    "tensorflow": """
+import tensorflow as tf
+tf.import_graph_def(tf.GraphDef.FromString(open(path, "rb").read()), name="")
+fetches = [name + ":0" for name in output_names]
+np.savez(outputs_path, *tf.Session().run(fetches, {name + ":0": array for name, array in feed.items()}))
+""",
 }
-FILES = {"opset9.onnx": {"opset": 9}, "opset11.onnx": {"opset": 11}, "frozen.pb": {}}
 
 
-def outcome(python: str, runtime: str, result: torchferry.Result, case: cases.Case, samples: list[dict]) -> str:
-    path, names = Path(result.files[0]), [port["name"] for port in result.outputs]
-    for sample in samples:
-        np.savez(feed := path.with_name("feed.npz"), **{name: tensor.numpy() for name, tensor in sample.items()})
-        done = subprocess.run(
-            [python, "-c", PROGRAMS[runtime], path, feed, path.with_name("got.npz"), *names],
-            capture_output=True,
-            text=True,
-        )
-        if done.returncode:
-            return f"FAILS: {' '.join(done.stderr.split())[-300:]}"
+@dataclass
+class FileKind:
+    name: str
+    opset: int | None
+    #: The runtimes that read it.
+    runtimes: tuple[str, ...]
+
+
+FILE_KINDS = [
+    FileKind("opset9.onnx", 9, ("onnxruntime", "opencv")),
+    FileKind("opset11.onnx", 11, ("onnxruntime", "opencv")),
+    FileKind("frozen.pb", None, ("tensorflow",)),
+]
+
+
+def judge_file(python: str, runtime: str, result: torchferry.Result, case: cases.Case) -> str:
+    """Returns "right", or what is wrong."""
+    path = Path(result.files[0])
+    feed_path = path.with_name("feed.npz")
+    outputs_path = path.with_name("outputs.npz")
+    output_names = [port["name"] for port in result.outputs]
+    command = [python, "-c", _PREAMBLE + PROGRAMS[runtime], path, feed_path, outputs_path, *output_names]
+    for sample in case.samples:
+        np.savez(feed_path, **{name: tensor.numpy() for name, tensor in sample.items()})
+        process = subprocess.run(command, capture_output=True, text=True)
+        if process.returncode:
+            message = " ".join(process.stderr.split())
+            return f"FAILS: {message[-300:]}"
         with torch.no_grad():
-            truths = [tensor.numpy() for tensor in tree_leaves(case.model(**sample))]
-        for got, expected in zip(np.load(path.with_name("got.npz")).values(), truths, strict=True):
-            if got.shape != expected.shape or not np.abs(got - expected).max() <= 1e-4 * max(1, np.abs(expected).max()):
-                return "WRONG"
+            expected = judging.arrays_in(case.model(**sample))
+        with np.load(outputs_path) as outputs:
+            difference = judging.find_difference(list(outputs.values()), expected)
+        if difference:
+            return f"WRONG: {difference}"
     return "right"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def judge_model(name: str, pythons: dict[str, str | None]) -> Iterator[str]:
+    """Prints and yields a verdict for each kind of file, kind of axes, and runtime."""
+    dynamic_case = cases.load(name)
+    variants = {"fixed": dynamic_case.with_fixed_axes(), "dynamic": dynamic_case}
+    for kind, (axes, case) in itertools.product(FILE_KINDS, variants.items()):
+        runtimes = [runtime for runtime in kind.runtimes if pythons[runtime]]
+        if not runtimes:
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, kind.name)
+            result = torchferry.convert(case.model, case.example, path, opset=kind.opset, dynamic=case.dynamic)
+            for runtime in runtimes:
+                verdict = judge_file(pythons[runtime], runtime, result, case)
+                print(f"{Path(name).stem}, {kind.name}, {axes} axes, {runtime}: {verdict}", flush=True)
+                yield verdict
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=["torchvision:resnet18"], help="as for cases.load")
     for runtime in PROGRAMS:
         parser.add_argument(f"--{runtime}", metavar="PYTHON")
-    options, outcomes = parser.parse_args(), []
+    options = parser.parse_args()
+    pythons = {runtime: getattr(options, runtime) for runtime in PROGRAMS}
+    verdicts = set()
     for name in options.names:
-        case = cases.load(name)
-        for file, axes in itertools.product(FILES, ("fixed", "dynamic")):
-            runtimes = [
-                each for each in PROGRAMS if vars(options)[each] and (each == "tensorflow") == file.endswith(".pb")
-            ]
-            if not runtimes:
-                continue
-            dynamic, samples = (
-                (case.dynamic, [case.samples[0], case.samples[-1]]) if axes == "dynamic" else (None, case.samples[:1])
-            )
-            with tempfile.TemporaryDirectory() as folder:
-                result = torchferry.convert(case.model, samples[0], Path(folder, file), dynamic=dynamic, **FILES[file])
-                for runtime in runtimes:
-                    outcomes.append(outcome(vars(options)[runtime], runtime, result, case, samples))
-                    print(f"{Path(name).stem}, {file}, {axes} axes, {runtime}: {outcomes[-1]}", flush=True)
-    sys.exit(set(outcomes) != {"right"})
+        verdicts.update(judge_model(name, pythons))
+    return 0 if verdicts == {"right"} else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

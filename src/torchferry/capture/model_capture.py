@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from torchferry.capture import fallback, refusals
 from torchferry.capture.ir.builder import INT64, GraphBuilder
 from torchferry.capture.ir.values import CARRIED, RANDOM, Node, Value, resolved, topological_order
 from torchferry.capture.ops import random_ops
+from torchferry.capture.paths import proofs
 from torchferry.capture.paths.coverage import Coverage
 from torchferry.capture.paths.explorer import Explorer
 from torchferry.capture.paths.merge import Merger
@@ -24,8 +23,9 @@ from torchferry.capture.trace import Trace
 from torchferry.capture.trace_session import TraceOptions
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, MissingOperatorError, list_briefly
+from torchferry.core.interface import Limit
 from torchferry.shapes import algebra as sym
-from torchferry.shapes import valid_for
+from torchferry.shapes import expr, valid_for
 from torchferry.shapes.expr import Expr
 from torchferry.sources.bound_model import BoundModel
 from torchferry.verification.captured_graph import CapturedGraph
@@ -58,7 +58,8 @@ def capture(bound_model: BoundModel, trace_options: TraceOptions, accept_limits:
         if not fixed_axes:
             return _build_graph(explorer, coverage, diagnostics)
         for name in fixed_axes:
-            diagnostics.warn(f"The model takes {name}={axes.example[name]} only, so that axis is fixed.")
+            subject = "The file" if explorer.accepted_limits else "The model"
+            diagnostics.warn(f"{subject} takes {name}={axes.example[name]} only, so that axis is fixed.")
         axes = axes.without(fixed_axes)
 
 
@@ -68,7 +69,11 @@ def plan_probes(bound_model: BoundModel) -> ProbePlan:
     explorer = Explorer(bound_model, bound_model.axes, TraceOptions(exporting=False), accept_limits=False)
     try:
         explorer.explore()
-    except ConversionError:  # the probes then find by trial what the traces could not tell
+    except ConversionError as error:  # the probes then find by trial what the traces could not tell
+        bound_model.diagnostics.warn(
+            "Not all of the model's guards could be seen, so the probes may miss a branch that the file lacks. "
+            + " ".join(filter(None, [error.message, error.where]))
+        )
         return _probe_plan(explorer, explorer.coverage() if explorer.traces else None)
     if any(guard.expression.data_dependent for trace in explorer.traces for guard in trace.guards()):
         explorer.probe_data_branches()
@@ -78,13 +83,28 @@ def plan_probes(bound_model: BoundModel) -> ProbePlan:
 def _axes_with_one_valid_size(coverage: Coverage) -> list[str]:
     domain = coverage.domain
     valid = coverage.possibly_valid()
-    return [name for name in domain.names if len(np.unique(domain.column(name)[valid])) == 1]
+    fixed = []
+    for name in domain.names:
+        has_example_size = sym.eq(domain.axes.symbol(name), domain.axes.example[name])
+        if domain.values(has_example_size)[valid].all() and domain.solver.proves(
+            has_example_size, coverage.covered_facts
+        ):
+            fixed.append(name)
+    return fixed
 
 
 def _probe_plan(explorer: Explorer, coverage: Coverage | None) -> ProbePlan:
     conditions = coverage.conditions() if coverage else {}
     conditions |= dict.fromkeys(explorer.accepted_limits)
-    return ProbePlan(explorer.domain, valid_for.summarize(explorer.domain, conditions), explorer.probes)
+    limits = valid_for.summarize(explorer.domain, conditions)
+    for condition, branch in explorer.run_time_checks.items():
+        # The summary leaves out a condition that no point of the domain breaks.
+        if explorer.domain.values(condition).all():
+            limit = Limit(text=expr.to_text(condition), condition=expr.to_json(condition))
+            if branch is not None and branch.guard.origin is not None:
+                limit["where"] = branch.guard.origin.place
+            limits.append(limit)
+    return ProbePlan(explorer.domain, limits, explorer.probes)
 
 
 def _capture_with_fallback(explorer: Explorer, error: MissingOperatorError) -> CapturedGraph:
@@ -97,7 +117,8 @@ def _capture_with_fallback(explorer: Explorer, error: MissingOperatorError) -> C
     if explorer.root.end is None or explorer.traces:
         raise error
     coverage = explorer.coverage()
-    if coverage.unexplored:
+    attempt = proofs.attempt_proofs(coverage, coverage.obligations)
+    if coverage.unexplored or attempt.counterexamples or attempt.undecided:
         raise error
     model = fallback.export(bound_model, explorer.domain.axes)
     if model is None:
@@ -105,7 +126,8 @@ def _capture_with_fallback(explorer: Explorer, error: MissingOperatorError) -> C
     diagnostics = Diagnostics()
     diagnostics.repair(f"Used torch.onnx.export for the whole model. {error.message}")
     plan = _probe_plan(explorer, coverage)
-    return CapturedGraph(plan, ModelReference(bound_model), diagnostics, model=model, imported=True)
+    guards = proofs.guard_outcomes(coverage, checked=[], merged=[])
+    return CapturedGraph(plan, ModelReference(bound_model), diagnostics, model=model, imported=True, guards=guards)
 
 
 def _build_graph(explorer: Explorer, coverage: Coverage, diagnostics: Diagnostics) -> CapturedGraph:
@@ -114,27 +136,44 @@ def _build_graph(explorer: Explorer, coverage: Coverage, diagnostics: Diagnostic
     session = explorer.session
     merger = Merger(session.builder, coverage)
     outputs = merger.merge()
-    if any(branch.guard.expression.data_dependent for branch in merger.kept_branches):
-        explorer.probe_data_branches()
-    _report_control_flow(outputs, merger.kept_branches, coverage, diagnostics)
+    if explorer.run_time_checks:
+        _report_run_time_checks(explorer, diagnostics)
+        passes_checks = sym.all_of(*explorer.run_time_checks)
+        outputs = [_fail_unless(session.builder, passes_checks, output) for output in outputs]
 
-    if explorer.accepted_limits:
-        for refusal in explorer.accepted_limits.values():
-            diagnostics.warn(f"Accepted a limit, outside which the file fails: {refusal.where}")
-        within_limits = sym.all_of(*explorer.accepted_limits)
-        outputs = [_fail_unless(session.builder, within_limits, output) for output in outputs]
-
-    valid = Region(explorer.domain, coverage.covered)
+    guards = proofs.guard_outcomes(coverage, explorer.run_time_checks.values(), explorer.dropped_guards)
+    valid = coverage.region()
     named_outputs = dict(zip(bound_model.output_names, outputs))
     captured = CapturedGraph(
         _probe_plan(explorer, coverage),
         ModelReference(bound_model),
         diagnostics,
         model=to_onnx(session.inputs, named_outputs, valid),
+        guards=guards,
     )
     _add_stand_in_for_noise(captured, session.inputs, named_outputs, valid)
     _add_stand_in_for_custom_nodes(captured, explorer, named_outputs, valid)
+
+    # This adds points to the domain, so it comes after all that reads the coverage's masks.
+    if any(branch.guard.expression.data_dependent for branch in merger.kept_branches):
+        explorer.probe_data_branches()
+    _report_control_flow(outputs, merger.kept_branches, coverage, diagnostics)
     return captured
+
+
+def _report_run_time_checks(explorer: Explorer, diagnostics: Diagnostics) -> None:
+    for condition, branch in explorer.run_time_checks.items():
+        if condition in explorer.accepted_limits:
+            diagnostics.warn(
+                f"Accepted a limit, outside which the file fails: {explorer.accepted_limits[condition].where}"
+            )
+            continue
+        place = "in the model"
+        if branch is not None and branch.guard.origin is not None:
+            place = f"at {branch.guard.origin.place}"
+        diagnostics.warn(
+            f"A guard {place} could be neither proved nor crossed. The file tests it, and fails unless `{condition}`."
+        )
 
 
 def _report_control_flow(

@@ -77,6 +77,12 @@ def unexplored_branch(expression: Expr, where: Origin | None, why: str) -> Conve
     return ConversionError(f"The model branches on {what} here, and {why}.", where, _remedy_for_guard(expression))
 
 
+def false_constraint(condition: Expr, sizes: str, where: Origin | None) -> ConversionError:
+    """Refuses a shape constraint that is the tracer's own. `sizes` describes an input that PyTorch takes without it."""
+    message = f"The model runs at {sizes}, but this line could be traced only for sizes where `{condition}`."
+    return ConversionError(message, where, _remedy_for_guard(condition))
+
+
 def _remedy_for_guard(expression: Expr) -> str:
     if expression.data_dependent:
         return "Convert the part of the model that comes before or after this line."

@@ -40,6 +40,17 @@ class Limit(TypedDict):
     where: NotRequired[str]
 
 
+class GuardOutcome(TypedDict):
+    """A test that the model makes on sizes or values, and how the file accounts for it.
+
+    `outcome` is `proved`, `merged`, `limit` or `checked`. docs/verification.md says what each means.
+    """
+
+    where: str | None
+    condition: str
+    outcome: str
+
+
 class QuantizationError(TypedDict):
     """For a file in fp16 or int8: how far it is from the float file, and how far it was allowed to be."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from torchferry.core.evidence import Check
-from torchferry.core.interface import Limit, Port, QuantizationError
+from torchferry.core.interface import GuardOutcome, Limit, Port, QuantizationError
 
 
 @dataclass
@@ -23,3 +23,4 @@ class Result:
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
     precision: QuantizationError | None = None
+    guards: list[GuardOutcome] = field(default_factory=list)

@@ -39,7 +39,10 @@ def build(request: Request, open_source: SourceOpener, transaction: Transaction,
         while attempts:
             graph = None
             try:
-                graph = source.capture(attempts.pop(0))
+                attempt = attempts.pop(0)
+                graph = source.capture(attempt)
+                if attempt.repair:
+                    graph.diagnostics.repair(attempt.repair)
                 return _build_graph(graph, context)
             except MismatchError as error:
                 context.backend.locate(error)
@@ -65,12 +68,14 @@ def _retries(source: GraphSource, error: MismatchError) -> Iterator[Attempt]:
     """The further attempts after a first mismatch, in order."""
     if source.traced_axes is not None:
         # Libraries take other paths when they are told that they are being exported, and those may compute otherwise.
-        yield Attempt(exporting=False)
+        retraced = "The first attempt failed, so the model was traced again, without being told of the export"
+        yield Attempt(f"{retraced}. {error.message}", exporting=False)
         # Whether a view shares memory can depend on a size being 1, and no guard shows that.
         example = source.traced_axes.example
         axes = tuple(axis for axis, size in (error.sizes or {}).items() if (size == 1) != (example[axis] == 1))
         if axes:
-            yield Attempt(exporting=False, size_one_axes=axes)
+            repair = f"{retraced}, and with {' and '.join(axes)} of size 1 as a case of its own. {error.message}"
+            yield Attempt(repair, exporting=False, size_one_axes=axes)
     if source.edits_may_change_values and not isinstance(error.__cause__, RuntimeFailure):
         # An edit may be meant to change the values. The file is then written with a warning, and is not verified.
         yield Attempt(accepted_mismatch=error)

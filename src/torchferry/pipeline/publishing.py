@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchferry.core.diagnostics import Diagnostics, make_result
 from torchferry.core.evidence import Check
-from torchferry.core.interface import Interface
+from torchferry.core.interface import GuardOutcome, Interface
 from torchferry.core.result import Result
 from torchferry.core.staging import Transaction
 
@@ -20,10 +20,16 @@ class BuiltFile:
     path: Path
     interface: Interface
     checks: list[Check]
+    guards: list[GuardOutcome]
     diagnostics: Diagnostics
 
 
 def publish(transaction: Transaction, built: Sequence[BuiltFile]) -> list[Result]:
     """Commits the transaction, with any side files in it, and returns the result for each built file."""
     published = transaction.commit()
-    return [make_result(file.diagnostics, file.interface, published[file.path], file.checks) for file in built]
+    results = []
+    for file in built:
+        result = make_result(file.diagnostics, file.interface, published[file.path], file.checks)
+        result.guards = file.guards
+        results.append(result)
+    return results

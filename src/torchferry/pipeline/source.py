@@ -18,6 +18,8 @@ from torchferry.verification.captured_graph import CapturedGraph
 class Attempt:
     """How to get a graph from a source. The defaults suit nearly all; `conversion.py` says when others are tried."""
 
+    #: For a retry: what the user is told, if it is this attempt that succeeds.
+    repair: str | None = None
     #: Whether torch tells the model that it is being exported.
     exporting: bool = True
     #: The axes for which size 1 is traced as a case of its own.

@@ -110,8 +110,12 @@ def finish(
     suffix = context.backend.suffix
     if suffix is not None and suffix not in (each.lower() for each in context.path.suffixes):
         diagnostics.warn(f"Whatever its name says, {context.path.name} is a {suffix} file. --to chooses the format.")
+    if not context.backend.can_fail and any(guard["outcome"] == "checked" for guard in graph.guards):
+        diagnostics.warn(
+            f"{context.backend.lowering_target} cannot fail at run time. Keep the inputs within `valid_for`."
+        )
     checks = [] if verifier is None else verifier.checks
-    return BuiltFile(context.path, interface, checks, diagnostics)
+    return BuiltFile(context.path, interface, checks, graph.guards, diagnostics)
 
 
 @dataclass

@@ -1,16 +1,16 @@
 """A sample of thousands of sizes for the dynamic axes, on which conditions are evaluated with no run of the model.
 
 Capture has many questions about sizes. Does any valid input take the other side of `if h > 64`? Are these two
-formulas equal wherever this branch is taken? Guards hold floor divisions, products and floats, for which there is
-no complete solver. So we evaluate them on many points at once, and a set of sizes is a mask over those points:
+formulas equal wherever this branch is taken? We evaluate them on many points at once, and a set of sizes is a mask
+over those points:
 
     domain = Domain(axes, {"x": (1, 3, 32, 32)})            # the example has h=32 and w=32
     is_tall = domain.values(algebra.gt(h, 64))              # a bool for each point
     domain.nearest(is_tall, {"h": 32, "w": 32})             # {"h": 65, "w": 32}
 
-A point that is found is a proof, but finding none is only evidence. To make that evidence strong, the sample holds
-the sizes that models tend to test for, and it grows around each trace (`add_point`) and each guard
-(`add_points_around`).
+A point that is found is a proof, but finding none is only evidence, which `solver` then turns into a proof or a
+counterexample. The sample is what keeps the questions to the solver few: it holds the sizes that models tend to test
+for, and it grows around each trace (`add_point`) and each guard (`add_points_around`).
 
 This module keeps these things true:
 
@@ -33,6 +33,7 @@ from torchferry.core.interface import Sizes
 from torchferry.shapes import expr
 from torchferry.shapes.axes import Axes
 from torchferry.shapes.expr import Evaluator, Expr, Sym
+from torchferry.shapes.solver import MAX_ELEMENTS, Solver
 
 #: A set of points, as one bool for each point of a domain.
 Mask = NDArray[np.bool_]
@@ -43,8 +44,6 @@ Rows = NDArray[np.int64]
 _DENSE_SIZES = 1100
 #: No larger size of one axis is sampled.
 _MAX_SIZE = 2**24
-#: Points whose inputs would hold this many elements are left out. No such input fits in memory.
-_MAX_ELEMENTS = 2.0**40
 #: An example with up to this many elements in its inputs runs so fast that smaller sizes would save little.
 _CHEAP_ELEMENTS = 2**15
 #: How many points are taken from each family of random sizes.
@@ -76,6 +75,8 @@ class Domain:
 
         example = self.rows[0]
         self._add([_random_points(example), self._corners(example), _vary_each_axis(example, _sweep_sizes())])
+        self._budget = self._affordable_elements()
+        self.solver = Solver(axes, shapes, self._budget)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -97,11 +98,21 @@ class Domain:
 
     def affordable(self) -> Mask:
         """Returns the points at which a run of the model is small enough to wait for."""
-        # Inputs with three dynamic axes are taken to be images, which may be large. Others may be sequences, which
-        # may not, as attention is quadratic in their length.
-        most_dynamic_axes = max((len(labels) for labels in self.axes.labels.values()), default=0)
-        budget = 2**22 if most_dynamic_axes > 2 else 2**17
-        return np.asarray(self.elements <= max(8 * self.elements[0], budget))
+        return np.asarray(self.elements <= self._budget)
+
+    def limit_cost_below(self, sizes: Sizes) -> None:
+        """After a run at these sizes has run out of memory: no point that is as large counts as affordable."""
+        elements = self._count_elements(self._row(sizes)[None])[0]
+        self._budget = min(self._budget, int(elements) - 1)
+
+    def _affordable_elements(self) -> int:
+        """An image may be large. A sequence may not, as attention is quadratic in its length."""
+        has_image = any(
+            len(labels) > 2 or (len(labels) == 2 and len(self.shapes[name]) > 2 and 0 not in labels)
+            for name, labels in self.axes.labels.items()
+        )
+        budget = 2**22 if has_image else 2**17
+        return max(8 * int(self.elements[0]), budget)
 
     def cheap_sizes(self) -> Sizes:
         """Returns sizes at which a run costs a small part of the example's, or the example's if that is cheap.
@@ -137,6 +148,10 @@ class Domain:
             nearby = [size + np.arange(-4, 5) for size in row]
             blocks.append(_vary_each_axis(row, np.concatenate([small, *nearby, _around(self._constants)])))
         self._add(blocks)
+
+    def add_counterexample(self, sizes: Sizes) -> None:
+        """Adds a point from the solver, which may be larger than any that is sampled."""
+        self._append(self._row(sizes)[None])
 
     def add_points_around(self, tests: Iterable[Sym], anchor: Sizes) -> None:
         """Adds points that tell the outcomes of these conditions apart, starting from the sizes `anchor`.
@@ -212,7 +227,10 @@ class Domain:
         """Appends those of the points that are new, within the bounds of the axes, and not absurdly large."""
         added = np.concatenate(blocks)
         added = added[((added >= self._lowest) & (added <= self._highest)).all(axis=1)]
-        added = added[self._count_elements(added) < _MAX_ELEMENTS]
+        added = added[self._count_elements(added) < MAX_ELEMENTS]
+        self._append(added)
+
+    def _append(self, added: Rows) -> None:
         self.rows = _unique_rows(np.concatenate([self.rows, added]))
         self.elements = self._count_elements(self.rows)
         columns = self.rows.T.copy()  # contiguous, for speed

@@ -28,6 +28,8 @@ class Backend(abc.ABC):
     suffix: str | None = None
     #: Whether OUT names a folder.
     is_folder = False
+    #: Whether an index that is out of bounds is an error in its runtime. That is how a graph tests a guard.
+    can_fail = True
     #: For files that cannot run here, such as CUDA nets: the backend whose files are verified in their place.
     stand_in: Backend | None = None
     #: What verifying that stand-in leaves open.

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.interface import GuardOutcome
 from torchferry.verification.probes import ProbePlan
 from torchferry.verification.reference import Reference
 
@@ -39,6 +40,8 @@ class CapturedGraph(Baseline):
     stand_in_is_complete: bool = False
     #: Whether the graph comes from an ONNX file or from torch's exporter, and so is not in canonical form.
     imported: bool = False
+    #: The model's guards, each with how the graph accounts for it.
+    guards: list[GuardOutcome] = field(default_factory=list)
     #: For the file's metadata: how an image is preprocessed, and the names of the classes.
     image: Mapping[str, Any] = field(default_factory=dict)
     labels: Sequence[str] = ()

@@ -11,6 +11,8 @@ the points with h < 3 are invalid, those with 3 <= h <= 64 are covered, and thos
 Invariant: where all branches are on sizes, each point ends up in exactly one of these three classes. A branch on data
 cannot be decided from sizes, so all the points that reach it go down each of its sides.
 
+Where no point goes some way, the walk leaves an `Obligation` to prove that no size does. `proofs` takes those up.
+
 The walk also reduces the path tree to a `DecisionTree` for the merger. That keeps only the branches at which more than
 one side is taken by valid inputs and returns.
 """
@@ -23,11 +25,25 @@ from typing import Any, NamedTuple
 
 from torchferry.capture.paths import unbacked
 from torchferry.capture.paths.path_tree import Branch, ModuleCall, PathSegment, RaisesHere
+from torchferry.capture.paths.region import Region
 from torchferry.capture.symbolic.guards import CallExit
 from torchferry.core.origin import Origin
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.domain import Domain, Mask
 from torchferry.shapes.expr import Expr, Sym
+
+#: Conditions on sizes that all hold.
+Facts = tuple[Sym, ...]
+
+
+@dataclass
+class Obligation:
+    """The claim that no sizes which meet `facts` also meet `condition`. No point of the domain does."""
+
+    condition: Sym
+    facts: Facts
+    #: The last branch on the way there, if there is any.
+    branch: Branch | None
 
 
 @dataclass
@@ -38,6 +54,8 @@ class Decision:
     branch: Branch
     #: The points at which the test is true, and those at which it is false.
     masks: tuple[Mask, Mask]
+    #: What all the sizes on each of those sides meet.
+    facts: tuple[Facts, Facts]
     #: What follows if it is true, and if it is false.
     subtrees: tuple[DecisionTree, DecisionTree]
 
@@ -61,6 +79,8 @@ class UnexploredPath:
     forced_outcomes: dict[Expr, bool]
     #: The condition on sizes under which the path is taken.
     condition: Sym
+    #: The same, together with the shape constraints on the way.
+    facts: Facts
 
 
 @dataclass
@@ -71,6 +91,8 @@ class _Flow:
     #: The conjunction of the tests on sizes that split them from other inputs.
     condition: Sym
     last_branch: Branch | None = None
+    #: Each test and shape constraint on the way that has turned some point away.
+    facts: Facts = ()
     #: What a trace must force to get here. That includes the tests on data inside calls that have returned.
     forced_outcomes: dict[Expr, bool] = field(default_factory=dict)
     #: The outcomes of tests on data that all these inputs are known to share.
@@ -110,6 +132,12 @@ class Coverage:
         self.call_trees: list[DecisionTree] = []
         #: The branches on data that have a side on which the model raises.
         self.data_rejections: list[Origin | None] = []
+        self.obligations: list[Obligation] = []
+        #: For each branch that was met: `proved` if it has one side only, `merged` if several sides return, and
+        #: `limit` if the others raise. That holds once there is no unexplored path and no open obligation.
+        self.outcomes: list[tuple[Branch, str]] = []
+        #: The paths on which every trace failed for no known reason, so that other sizes on them may be valid.
+        self.presumed_invalid: list[Obligation] = []
         self._requirements: list[_Requirement] = []
 
         exits: _Exits = {}
@@ -119,6 +147,31 @@ class Coverage:
         self.covered: Mask = ~domain.everywhere()
         for flow in exits.values():
             self.covered |= flow.mask
+        #: What the sizes meet for which some traced path runs to the end.
+        self.covered_facts = _either([flow.facts for flow in exits.values()])
+        for tree in (*self.call_trees, self.tree):
+            self._note_sides_that_fail_later(tree)
+
+    def region(self) -> Region:
+        """The sizes at which the model runs."""
+        return Region(self.domain, self.covered, self.covered_facts)
+
+    def regions(self, decision: Decision) -> list[Region]:
+        """The sizes at which the model runs, on each side of a decision."""
+        return [
+            Region(self.domain, mask & self.covered, (*facts, *self.covered_facts))
+            for mask, facts in zip(decision.masks, decision.facts)
+        ]
+
+    def _note_sides_that_fail_later(self, tree: DecisionTree) -> None:
+        """The merger leaves out a side of a call whose points all fail after the call has returned."""
+        if not isinstance(tree, Decision):
+            return
+        for mask, facts, subtree in zip(tree.masks, tree.facts, tree.subtrees):
+            if (mask & self.covered).any():
+                self._note_sides_that_fail_later(subtree)
+            else:
+                self.obligations.append(Obligation(sym.all_of(*facts), self.covered_facts, tree.branch))
 
     def possibly_valid(self) -> Mask:
         """The points at which the model is not known to raise: the covered ones and the unexplored ones."""
@@ -156,7 +209,10 @@ class Coverage:
                 sides = self._split(end, flow)
                 if len(sides) != 1:
                     subtrees = [self._walk(side.segment, side.flow, exits) for side in sides]
+                    returning = sum(subtree is not None for subtree in subtrees)
+                    self.outcomes.append((end, "merged" if returning > 1 else "limit"))
                     return _chain_decisions(end, sides, subtrees)
+                self.outcomes.append((end, "proved"))
                 segment = sides[0].segment
                 flow = sides[0].flow
             elif isinstance(end, ModuleCall):
@@ -167,7 +223,7 @@ class Coverage:
                     return _graft(inside, self._walk_after_call(end, flow, returns, exits))
                 [(signature, returned)] = returns.items()
                 segment = end.after[signature]
-                flow = replace(flow, mask=returned.mask, last_branch=returned.last_branch)
+                flow = replace(flow, mask=returned.mask, last_branch=returned.last_branch, facts=returned.facts)
             elif isinstance(end, CallExit):
                 _add_exit(exits, end.signature, flow)
                 return end
@@ -191,12 +247,14 @@ class Coverage:
             holds = self.domain.values(test)
             if not holds[flow.mask].all():
                 self._requirements.append(_Requirement(flow.condition, test, where))
-                flow = replace(flow, mask=flow.mask & holds)
+                if not holds[flow.mask].any():
+                    self.obligations.append(Obligation(test, flow.facts, flow.last_branch))
+                flow = replace(flow, mask=flow.mask & holds, facts=(*flow.facts, test))
         return flow
 
     def _split(self, branch: Branch, flow: _Flow) -> list[_Side]:
         """The traced sides of a branch that the flow takes. What takes none of them is noted as unexplored."""
-        tests = {outcome: _test_for(branch.guard.expression, outcome) for outcome in branch.sides}
+        tests = {outcome: condition_for(branch.guard.expression, outcome) for outcome in branch.sides}
         flow = replace(flow, last_branch=branch)
         if branch.guard.expression.data_dependent:
             return self._split_on_data(branch, tests, flow)
@@ -211,14 +269,21 @@ class Coverage:
             if not mask.any():
                 continue
             condition = flow.condition
+            facts = flow.facts
             if mask.sum() != flow.mask.sum():  # a test that turns no point away would only clutter the condition
                 condition = sym.all_of(condition, tests[outcome])
-            sides.append(_Side(tests[outcome], segment, replace(flow, mask=mask, condition=condition)))
+                facts = (*facts, tests[outcome])
+            sides.append(_Side(tests[outcome], segment, replace(flow, mask=mask, condition=condition, facts=facts)))
             remaining = remaining & ~mask
-        if remaining.any():
+        takes_no_side = sym.all_of(*(sym.negate(side.test) for side in sides))
+        if not remaining.any():
+            self.obligations.append(Obligation(takes_no_side, flow.facts, branch))
+        else:
             forced_outcomes = flow.forced_outcomes | branch.guard.prior_outcomes
             condition = sym.all_of(flow.condition, *map(sym.negate, tests.values()))
-            self.unexplored.append(UnexploredPath(branch, remaining, forced_outcomes, condition))
+            self.unexplored.append(
+                UnexploredPath(branch, remaining, forced_outcomes, condition, (*flow.facts, takes_no_side))
+            )
         return sides
 
     def _split_on_data(self, branch: Branch, tests: Mapping[Any, Sym], flow: _Flow) -> list[_Side]:
@@ -226,7 +291,7 @@ class Coverage:
         forced_outcomes = flow.forced_outcomes | branch.guard.prior_outcomes
         if _has_untraced_outcome(branch, flow.known_outcomes):
             to_other_side = forced_outcomes | {expression: not branch.guard.value}
-            self.unexplored.append(UnexploredPath(branch, flow.mask, to_other_side, flow.condition))
+            self.unexplored.append(UnexploredPath(branch, flow.mask, to_other_side, flow.condition, flow.facts))
         sides = []
         for outcome, segment in branch.sides.items():
             onward = replace(
@@ -242,16 +307,18 @@ class Coverage:
         branch = flow.last_branch
         assert branch is not None, "the example itself gets through"
         if end is None:
-            self.unexplored.append(UnexploredPath(branch, flow.mask, flow.forced_outcomes, flow.condition))
+            self.unexplored.append(UnexploredPath(branch, flow.mask, flow.forced_outcomes, flow.condition, flow.facts))
         elif branch.guard.expression.data_dependent:
             self.data_rejections.append(branch.guard.origin)
         else:
+            if not end.is_certain:
+                self.presumed_invalid.append(Obligation(sym.all_of(*flow.facts), (), branch))
             # "a and b raises" is the same as "where a holds, b must not".
             *earlier, last = _conjuncts(flow.condition)
             self._requirements.append(_Requirement(sym.all_of(*earlier), sym.negate(last), end.origin))
 
 
-def _test_for(expression: Expr, outcome: Any) -> Sym:
+def condition_for(expression: Expr, outcome: Any) -> Sym:
     """The test that the expression has this outcome."""
     if expression.kind is not bool:
         return sym.eq(expression, outcome)
@@ -276,12 +343,24 @@ def _has_untraced_outcome(branch: Branch, known_outcomes: unbacked.Outcomes) -> 
 
 def _add_exit(exits: _Exits, signature: Hashable, flow: _Flow) -> None:
     """Joins a flow with those that have already left the call with the same signature."""
-    joined = _Flow(flow.mask, flow.condition, flow.last_branch)
+    joined = _Flow(flow.mask, flow.condition, flow.last_branch, flow.facts)
     earlier = exits.get(signature)
     if earlier is not None:
         joined.mask = flow.mask | earlier.mask
         joined.condition = sym.any_of(flow.condition, earlier.condition)
+        joined.facts = _either([earlier.facts, flow.facts])
     exits[signature] = joined
+
+
+def _either(alternatives: Sequence[Facts]) -> Facts:
+    """Returns the facts that hold if those of any one alternative do: what they share, and an "or" of the rest."""
+    if not alternatives:
+        return (False,)
+    shared = set(alternatives[0]).intersection(*alternatives)
+    rests = [sym.all_of(*(fact for fact in facts if fact not in shared)) for facts in alternatives]
+    either = sym.any_of(*rests)
+    common = tuple(fact for fact in alternatives[0] if fact in shared)
+    return common if either is True else (*common, either)
 
 
 def _chain_decisions(branch: Branch, sides: Sequence[_Side], subtrees: Sequence[DecisionTree]) -> DecisionTree:
@@ -291,8 +370,10 @@ def _chain_decisions(branch: Branch, sides: Sequence[_Side], subtrees: Sequence[
         return None
     last_side, tree = returning.pop()
     else_mask = last_side.flow.mask
+    else_facts = last_side.flow.facts
     for side, subtree in reversed(returning):
-        tree = Decision(side.test, branch, (side.flow.mask, else_mask), (subtree, tree))
+        tree = Decision(side.test, branch, (side.flow.mask, else_mask), (side.flow.facts, else_facts), (subtree, tree))
+        else_facts = _either([else_facts, side.flow.facts])
         else_mask = else_mask | side.flow.mask
     return tree
 
@@ -309,4 +390,4 @@ def _graft(inside: DecisionTree, continuations: Mapping[Hashable, DecisionTree])
         return if_false
     if if_false is None or if_false is if_true:
         return if_true
-    return Decision(inside.test, inside.branch, inside.masks, (if_true, if_false))
+    return Decision(inside.test, inside.branch, inside.masks, inside.facts, (if_true, if_false))

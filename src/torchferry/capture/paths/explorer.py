@@ -10,9 +10,12 @@ the path tree, ask `Coverage` for the paths that are still unexplored, and trace
 - For a `while` that keeps branching, or a `range(h)` that specializes h, it asks the rewriter to turn the loop into a
   Loop, and starts over.
 
-Invariant: when `explore` returns, each point of the domain is covered by a trace, or is a size at which PyTorch failed,
-or lies outside a limit that the user accepted. Otherwise the model is refused, with the line of the branch. The one
-shortcut is `generalization`, which lets a single trace stand for paths that were never run.
+When no path is left, the solver looks for sizes that the sample has missed (`proofs`), and each limit on the sizes is
+tried on PyTorch itself (`limits`).
+
+Invariant: when `explore` returns, each valid size is covered by a trace, or makes PyTorch raise, or breaks one of the
+`run_time_checks`. Otherwise the model is refused, with the line of the branch. The one shortcut is `generalization`,
+which lets a single trace stand for paths that were never run.
 """
 
 from __future__ import annotations
@@ -26,16 +29,16 @@ import numpy as np
 from torchferry.capture import refusals
 from torchferry.capture.ir.values import REFUSED
 from torchferry.capture.loops.plans import Replan
-from torchferry.capture.paths import generalization, path_tree, size_choice, unbacked
-from torchferry.capture.paths.coverage import Coverage, UnexploredPath
+from torchferry.capture.paths import generalization, limits, path_tree, proofs, size_choice, unbacked
+from torchferry.capture.paths.coverage import Coverage, Obligation, UnexploredPath
 from torchferry.capture.paths.path_tree import Branch, PathSegment, RaisesHere
-from torchferry.capture.symbolic.guards import ShapeConstraint
+from torchferry.capture.symbolic.guards import Guard, ShapeConstraint
 from torchferry.capture.trace import Trace
 from torchferry.capture.trace_session import TraceOptions, TraceSession
 from torchferry.core import origin
 from torchferry.core.arrays import Feed
-from torchferry.core.errors import ConversionError, InputRejected, MismatchError, describe_exception
-from torchferry.core.interface import Sizes
+from torchferry.core.errors import ConversionError, InputRejected, MismatchError, ResourcesExhausted, describe_exception
+from torchferry.core.interface import Sizes, describe_sizes
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.axes import Axes
 from torchferry.shapes.domain import Domain, Mask
@@ -75,6 +78,7 @@ class Explorer:
         self._odd_sizes = size_choice.odd_sizes(self.domain)
         for sizes in self._odd_sizes:
             self.domain.add_point(sizes, neighbours=False)
+        self._may_generalize = True
         self._reset()
 
     def _reset(self) -> None:
@@ -88,6 +92,10 @@ class Explorer:
         self.accepted_limits: dict[Sym, ConversionError] = {}
         #: Sizes at which the model failed for no known reason. They are not tried again.
         self._failed_sizes: list[Sizes] = []
+        #: The branches whose other side was neither traced nor ruled out, by the condition that keeps sizes off it.
+        self.run_time_checks: dict[Sym, Branch | None] = {}
+        #: The guards that no longer matter, since one trace stands for all paths.
+        self.dropped_guards: list[Guard] = []
 
     def coverage(self) -> Coverage:
         """The coverage of the traces so far."""
@@ -110,7 +118,10 @@ class Explorer:
         candidates = [(f"sample {number}", feed) for number, feed in enumerate(samples, 1)]
         candidates += probe_values.extremes(self.bound_model.example, self._random)
         for label, feed in candidates:
-            probe = self._run_untraced(feed, label)
+            try:
+                probe = self._run_untraced(feed, label)
+            except ResourcesExhausted:
+                continue
             if probe is None:
                 continue
             try:
@@ -135,34 +146,92 @@ class Explorer:
             _refuse_unless_deliberate(first)
         self._add(first)
         while True:
-            open_paths = self._open_paths()
-            if not open_paths or self._finish_by_generalizing(open_paths):
-                return self.coverage()
-            if not self._give_up_on_one(open_paths):
-                self._trace_one(open_paths)
+            coverage = self.coverage()
+            open_paths = self._open_paths(coverage)
+            if open_paths:
+                self._advance(open_paths)
+            elif not self._add_counterexamples(coverage):
+                self._check_limits(coverage)
+                return coverage
 
-    def _open_paths(self) -> dict[UnexploredPath, Mask]:
+    def _advance(self, open_paths: Mapping[UnexploredPath, Mask]) -> None:
+        if self.dropped_guards:  # That trace lacks guards, so no other fits into its tree.
+            self._may_generalize = False
+            raise Replan
+        if not self._generalize(open_paths) and not self._give_up_on_one(open_paths):
+            self._trace_one(open_paths)
+
+    def _open_paths(self, coverage: Coverage) -> dict[UnexploredPath, Mask]:
         """The unexplored paths that are still worth a trace, each with its points that have not been tried."""
         failed = ~self.domain.everywhere()
         for sizes in self._failed_sizes:
             failed |= self.domain.at(sizes)
         open_paths = {}
-        for path in self.coverage().unexplored:
+        for path in coverage.unexplored:
             untried = path.mask & ~failed
             if sym.negate(path.condition) not in self.accepted_limits and untried.any():
                 open_paths[path] = untried
         return open_paths
 
-    def _finish_by_generalizing(self, open_paths: Iterable[UnexploredPath]) -> bool:
-        """Replaces all traces with one that covers them, if there is one. Returns whether that leaves no path open."""
-        if len(self.traces) < _TRACES_BEFORE_GENERALIZING:
+    def _generalize(self, open_paths: Iterable[UnexploredPath]) -> bool:
+        """Replaces all traces with one that covers them. Returns whether there is such a trace."""
+        if not self._may_generalize or len(self.traces) < _TRACES_BEFORE_GENERALIZING:
             return False
         general = generalization.generalize(self.root, self.traces, open_paths, self.domain)
         if general is None:
             return False
         self.root = general.root
         self.traces = [general.trace]
-        return not self._open_paths()
+        self.dropped_guards = general.dropped_guards
+        return True
+
+    # From the sample to all sizes.
+
+    def _add_counterexamples(self, coverage: Coverage) -> bool:
+        """Adds to the domain the sizes that go where none of its points does. Returns whether there are any."""
+        obligations = [*coverage.obligations, *self._other_sizes_on_failed_paths(coverage)]
+        attempt = proofs.attempt_proofs(coverage, obligations)
+        for sizes in attempt.counterexamples:
+            self.domain.add_counterexample(sizes)
+        if attempt.counterexamples:
+            return True
+        for obligation in (*attempt.undecided, *coverage.presumed_invalid):
+            self.run_time_checks[proofs.run_time_check(obligation, coverage)] = obligation.branch
+        return False
+
+    def _other_sizes_on_failed_paths(self, coverage: Coverage) -> list[Obligation]:
+        """PyTorch has rejected every point of these paths, which says nothing about their other sizes."""
+        failed = [self._condition_for_point(sizes) for sizes in self._failed_sizes]
+        is_untried = sym.negate(sym.any_of(*failed))
+        return [
+            Obligation(sym.all_of(*path.facts, is_untried), (), path.branch)
+            for path in coverage.unexplored
+            if sym.negate(path.condition) not in self.accepted_limits
+        ]
+
+    def _condition_for_point(self, sizes: Sizes) -> Sym:
+        return sym.all_of(*(sym.eq(self.domain.axes.symbol(name), size) for name, size in sizes.items()))
+
+    def _check_limits(self, coverage: Coverage) -> None:
+        """Refuses a limit that is not PyTorch's own, unless the user accepts limits."""
+        conditions = coverage.conditions()
+        found = limits.find_false_constraint(self.domain, conditions, self._runs_at)
+        if found is None:
+            return
+        condition, sizes = found
+        refusal = refusals.false_constraint(condition, describe_sizes(sizes), conditions[condition])
+        if not self.accept_limits:
+            raise refusal
+        self.accepted_limits[sym.all_of(*conditions)] = refusal
+        self.run_time_checks[sym.all_of(*conditions)] = None
+
+    def _runs_at(self, sizes: Sizes) -> bool:
+        feeds = probe_values.resized(self.bound_model.example, self.domain.axes, sizes, np.random.default_rng(8))
+        try:
+            self.bound_model.run(next(feeds))
+        except (InputRejected, ConversionError):
+            return False
+        return True
 
     # Paths that more traces would not finish.
 
@@ -185,6 +254,7 @@ class Explorer:
             if not self.accept_limits or guard.expression.data_dependent:
                 raise refusal
             self.accepted_limits[sym.negate(path.condition)] = refusal
+            self.run_time_checks[sym.negate(path.condition)] = path.branch
             return True
         return False
 
@@ -226,7 +296,11 @@ class Explorer:
         sizes = size_choice.choose_sizes(self.domain, candidates, open_paths, self.traces, branch.attempts)
         feeds = list(probe_values.resized(self.bound_model.example, self.domain.axes, sizes, self._random))
         place = branch.guard.origin.place if branch.guard.origin else "a branch"
-        trace, probe = self._trace_first_accepted(feeds, f"the other side of {place}", path.forced_outcomes, {})
+        try:
+            trace, probe = self._trace_first_accepted(feeds, f"the other side of {place}", path.forced_outcomes, {})
+        except ResourcesExhausted:
+            self.domain.limit_cost_below(sizes)
+            return
         self._learn_from(trace, probe)
 
     def _force_other_side(self, path: UnexploredPath) -> None:
@@ -269,11 +343,16 @@ class Explorer:
         return self.session.trace(feeds[0], forced_outcomes, forced_sizes, runs_untraced=False), None
 
     def _run_untraced(self, feed: Feed, label: str) -> Probe | None:
-        """Runs the model in plain PyTorch. Returns the input with its outputs, or None if the model rejects it."""
+        """Runs the model in plain PyTorch. Returns the input with its outputs, or None if the model rejects it.
+
+        Raises ResourcesExhausted, which is no rejection.
+        """
         called = CallLog()
         try:
             with self.bound_model.isolated_run(), called.logging_calls():
                 return Probe(label, feed, self.bound_model.evaluate(feed))
+        except ResourcesExhausted:
+            raise
         except InputRejected:
             return None
         finally:
@@ -321,11 +400,9 @@ class Explorer:
         if not all(self.domain.values(test)[point].all() for test in segment.constraints):
             return  # a shape constraint explains the error, and already rules out all such sizes
         segment.unexplained_failures += 1
-        path_raises = (
-            trace.failed_in_python or trace.was_forced or segment.unexplained_failures >= _FAILURES_TO_CLOSE_PATH
-        )
-        if segment.end is None and path_raises:
-            segment.end = RaisesHere(origin.of_exception(trace.error))
+        is_certain = trace.failed_in_python or trace.was_forced
+        if segment.end is None and (is_certain or segment.unexplained_failures >= _FAILURES_TO_CLOSE_PATH):
+            segment.end = RaisesHere(origin.of_exception(trace.error), is_certain)
         else:
             self._failed_sizes.append(trace.sizes)
 

@@ -13,17 +13,22 @@ zero wherever a size is even. That trace is accepted for every path, and its gua
 - its graph covers that of every other trace so far (see `equivalence`), and
 - each branch that still has an unexplored side is a test on sizes, and has been seen with both outcomes on some paths.
 
-This is an induction: the remaining combinations of outcomes are not traced.
+The remaining combinations of outcomes are not traced, so no later code may be able to tell them apart. A flag or a
+count would let it, as in `if all([h % 2, w % 2, ...]):`. So only the guards of an `if` statement whose every assignment
+has the form `x = f(x, ...)` or `x = x[...]` are dropped.
 """
 
 from __future__ import annotations
 
+import ast
 import collections
+import functools
+import linecache
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torchferry.capture.paths import path_tree
-from torchferry.capture.paths.coverage import Coverage, UnexploredPath
+from torchferry.capture.paths.coverage import Coverage, UnexploredPath, condition_for
 from torchferry.capture.paths.equivalence import covers
 from torchferry.capture.paths.path_tree import Branch, PathSegment
 from torchferry.capture.paths.region import Region
@@ -38,6 +43,7 @@ class Generalization(NamedTuple):
 
     trace: Trace
     root: PathSegment
+    dropped_guards: list[Guard]
 
 
 class _GuardSite(NamedTuple):
@@ -54,14 +60,15 @@ def generalize(
 
     Only the trace with the most nodes is tried. If that does not qualify, nothing is changed and the result is None.
     """
-    two_sided = _sites_with_several_outcomes(traces)
+    two_sided = {site for site in _sites_with_several_outcomes(traces) if _only_transforms(site.origin)}
     if not all(_can_be_skipped(path.branch, two_sided) for path in open_paths):
         return None
     general = max(traces, key=lambda trace: len(trace.nodes()))
     if not all(_covers_trace(general, other, domain) for other in traces if other is not general):
         return None
+    dropped = [guard for site, guard in _guard_sites(general) if site in two_sided]
     _drop_guards(general, two_sided)
-    return Generalization(general, _tree_of(general, root, domain))
+    return Generalization(general, _tree_of(general, root, domain), dropped)
 
 
 def _guard_sites(trace: Trace) -> Iterator[tuple[_GuardSite, Guard]]:
@@ -79,6 +86,36 @@ def _sites_with_several_outcomes(traces: Sequence[Trace]) -> set[_GuardSite]:
     return {site for site, outcomes in seen.items() if len(outcomes) > 1}
 
 
+def _only_transforms(where: Origin | None) -> bool:
+    """Whether the line is in the test of an `if` statement that does nothing but pass variables through functions."""
+    if where is None:
+        return False
+    return where.line in _lines_of_transforming_tests("".join(linecache.getlines(where.file)))
+
+
+@functools.lru_cache(16)
+def _lines_of_transforming_tests(source: str) -> set[int]:
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:
+        return set()
+    lines: set[int] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and _is_transform(node):
+            lines.update(range(node.test.lineno, (node.test.end_lineno or node.test.lineno) + 1))
+    return lines
+
+
+def _is_transform(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.If(test=test, body=body, orelse=orelse):
+            assigns_in_test = any(isinstance(node, ast.NamedExpr) for node in ast.walk(test))
+            return not assigns_in_test and all(map(_is_transform, body + orelse))
+        case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call() | ast.Subscript() as value):
+            return any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(value))
+    return False
+
+
 def _can_be_skipped(branch: Branch, two_sided: set[_GuardSite]) -> bool:
     """Whether the branch is a test on sizes whose two sides have both been traced, if on other paths."""
     site = next(site for site, guard in _guard_sites(branch.first_trace) if guard is branch.guard)
@@ -91,12 +128,14 @@ def _covers_trace(general: Trace, special: Trace, domain: Domain) -> bool:
     if any(guard.expression.data_dependent for guard in special.guards()):
         return False
     mask = domain.everywhere()
+    facts = []
     for check in special.checks():
-        if isinstance(check, ShapeConstraint):
-            mask &= domain.values(check.test).astype(bool)
-        else:
-            mask &= domain.values(check.expression) == check.value
-    return covers(general.outputs, special.outputs, Region(domain, mask), general.resolver(), special.resolver())
+        fact = check.test if isinstance(check, ShapeConstraint) else condition_for(check.expression, check.value)
+        holds = domain.values(fact).astype(bool)
+        if not holds[mask].all():
+            facts.append(fact)
+            mask &= holds
+    return covers(general.outputs, special.outputs, Region(domain, mask, facts), general.resolver(), special.resolver())
 
 
 def _drop_guards(trace: Trace, sites: set[_GuardSite]) -> None:

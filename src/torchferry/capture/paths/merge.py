@@ -22,7 +22,6 @@ from torchferry.capture.ir.values import Value
 from torchferry.capture.paths.coverage import Coverage, Decision, DecisionTree
 from torchferry.capture.paths.equivalence import covers
 from torchferry.capture.paths.path_tree import Branch
-from torchferry.capture.paths.region import Region
 from torchferry.capture.paths.tail_merge import TailMerger
 from torchferry.capture.symbolic.guards import CallExit
 
@@ -64,7 +63,7 @@ class Merger:
             return None
         if not isinstance(tree, Decision):
             return tree.results if is_wanted(tree) else None
-        then_region, else_region = (Region(self.coverage.domain, mask & self.coverage.covered) for mask in tree.masks)
+        then_region, else_region = self.coverage.regions(tree)
         then_tree, else_tree = tree.subtrees
         then_results = self._merge_tree(then_tree, is_wanted) if then_region.mask.any() else None
         else_results = self._merge_tree(else_tree, is_wanted) if else_region.mask.any() else None

@@ -74,6 +74,8 @@ class RaisesHere:
     """The end of a path on which PyTorch, or the model itself, raises. Inputs that take this path are invalid."""
 
     origin: Origin | None
+    #: False if that is only presumed, from a few inputs that an operator rejected for no known reason.
+    is_certain: bool
 
 
 def insert(root: PathSegment, trace: Trace) -> PathSegment:

@@ -19,6 +19,7 @@ from torchferry.targets.onnx.backend import OnnxBackend
 
 class TensorRtBackend(OnnxBackend):
     lowering_target: EngineTarget
+    can_fail = False
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         """Rules for old opsets write nodes past the restrictions, so the result is looked at once more."""

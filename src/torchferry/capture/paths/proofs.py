@@ -1,0 +1,86 @@
+"""Accounts for every guard: by a proof, by merging its sides, as a limit of PyTorch's own, or by a check in the file.
+
+`Coverage` works on a sample of sizes. Wherever it finds that no point goes some way, it leaves an `Obligation`: to
+show that no size at all does. Take a model that was traced at h=20, w=24:
+
+    if h * w == 105 * 181:      # No point of the sample takes this side.
+        y = y - self.dark
+
+The solver finds h=105, w=181. That point joins the sample, the side becomes an unexplored path, and the explorer
+traces it. For `if h % 2 == 2:` the solver finds a proof instead. If it can do neither, the file tests the condition
+when it runs, and fails where it does not hold.
+
+Invariant: once `attempt_proofs` finds no counterexample, every valid size is covered by a trace, or makes PyTorch
+raise, or breaks one of the conditions that the file checks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torchferry.capture.paths.coverage import Coverage, Obligation
+from torchferry.capture.paths.path_tree import Branch
+from torchferry.capture.symbolic.guards import Guard
+from torchferry.core.interface import GuardOutcome, Sizes
+from torchferry.shapes import algebra as sym
+from torchferry.shapes import expr
+from torchferry.shapes.expr import Sym
+from torchferry.shapes.solver import Verdict
+
+#: A guard may be met on several paths. The one that says the most about the file is reported.
+_OUTCOMES_BY_WEIGHT = ["proved", "limit", "merged", "checked"]
+
+
+@dataclass
+class ProofAttempt:
+    """What came of the obligations of one coverage."""
+
+    #: Valid sizes that go where no point of the sample does.
+    counterexamples: list[Sizes] = field(default_factory=list)
+    undecided: list[Obligation] = field(default_factory=list)
+
+
+def attempt_proofs(coverage: Coverage, obligations: Iterable[Obligation]) -> ProofAttempt:
+    domain = coverage.domain
+    attempt = ProofAttempt()
+    for obligation in obligations:
+        answer = domain.solver.find(obligation.condition, obligation.facts)
+        if answer is Verdict.IMPOSSIBLE:
+            continue
+        # A point that the sample has already cannot change the coverage, so asking again would never end.
+        if isinstance(answer, Verdict) or domain.at(answer).any():
+            attempt.undecided.append(obligation)
+        else:
+            attempt.counterexamples.append(answer)
+    return attempt
+
+
+def run_time_check(obligation: Obligation, coverage: Coverage) -> Sym:
+    """Returns the condition that the file must test in place of an undecided obligation."""
+    if not coverage.domain.values(obligation.condition)[coverage.covered].any():
+        return sym.negate(obligation.condition)
+    # Sizes on other paths meet the condition, and must not fail.
+    return sym.negate(sym.all_of(*obligation.facts, obligation.condition))
+
+
+def guard_outcomes(coverage: Coverage, checked: Iterable[Branch | None], merged: Iterable[Guard]) -> list[GuardOutcome]:
+    """Lists each guard once. The file tests `checked` at run time, and `merged` were dropped from the path tree."""
+    found = [(branch.guard, outcome) for branch, outcome in coverage.outcomes]
+    found += [(branch.guard, "checked") for branch in checked if branch is not None]
+    found += [(guard, "merged") for guard in merged]
+    outcomes: dict[tuple[str, str], str] = {}
+    for guard, outcome in found:
+        key = (guard.origin.place if guard.origin else "", _condition_text(guard))
+        outcomes[key] = max(outcome, outcomes.get(key, outcome), key=_OUTCOMES_BY_WEIGHT.index)
+    return [
+        GuardOutcome(where=where or None, condition=condition, outcome=outcome)
+        for (where, condition), outcome in outcomes.items()
+    ]
+
+
+def _condition_text(guard: Guard) -> str:
+    """The guard as it held in the trace that met it first."""
+    if guard.expression.kind is not bool:
+        return f"{expr.to_text(guard.expression)} == {guard.value}"
+    return expr.to_text(guard.expression if guard.value else sym.negate(guard.expression))

@@ -1,0 +1,158 @@
+"""Decides whether any valid sizes meet a condition. This is how "no sample does" becomes "no size does".
+
+A sample of sizes can find a counterexample, but never show that there is none: no random point has `h == 45 and
+w == 77`. So whatever capture concludes from the sample, it then asks here:
+
+    solver.find(eq(h * w, 720 * 1280), facts=[h >= 9, w >= 9])      # {"h": 960, "w": 960}, to be traced next
+    solver.find(ne((h + -h % 7) % 7, 0), facts=[])                  # Verdict.IMPOSSIBLE, which is a proof
+
+The *facts* are what the sizes are known to meet, and may be hundreds. Few of them matter to one question, and
+products among the others would make it hard. So the solver starts without any, and takes in a fact only once a
+candidate breaks it.
+
+This module keeps these things true:
+
+- Sizes that are returned were checked by plain evaluation against the condition and every fact.
+- IMPOSSIBLE is a proof for all valid sizes: within the user's ranges, below 2**31 on each axis, and with fewer than
+  2**40 elements in the inputs.
+- The work is bounded by a count of Z3's steps and not by the clock, so the same question always has the same answer.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchferry.core.interface import Sizes
+from torchferry.shapes import algebra, expr
+from torchferry.shapes.axes import Axes
+from torchferry.shapes.expr import Evaluator, Expr, Sym
+
+#: Runtimes index an axis with 32 bits.
+LARGEST_SIZE = 2**31 - 1
+#: No input with this many elements fits in memory.
+MAX_ELEMENTS = 2**40
+#: Z3's steps for one check. That is about a third of a second; most guards take a hundredth of it.
+_RESOURCE_LIMIT = 1_000_000
+#: Candidates that plain evaluation may reject before the solver gives up. They come from floats, which Z3 only bounds.
+_MAX_FALSE_CANDIDATES = 12
+#: If Z3 gives up, and the ranges of the axes hold at most this many points, each of them is tried.
+_MAX_ENUMERATED_POINTS = 2**22
+
+
+class Verdict(enum.Enum):
+    IMPOSSIBLE = enum.auto()
+    UNDECIDED = enum.auto()
+
+
+class Solver:
+    """Answers questions about the sizes of one model's inputs. The domain owns it."""
+
+    def __init__(self, axes: Axes, shapes: Mapping[str, Sequence[int]], affordable_elements: int) -> None:
+        """`shapes` holds the shape of each input in the example. Sizes within `affordable_elements` are preferred."""
+        self._axes = axes
+        self._shapes = shapes
+        self._affordable_elements = affordable_elements
+        self._context: Any = None
+        #: For each condition, the sets of facts under which it was proved impossible.
+        self._proofs: dict[Expr, list[frozenset[Sym]]] = {}
+        self._undecided: set[tuple[Expr, frozenset[Sym]]] = set()
+
+    def proves(self, claim: Sym, facts: Sequence[Sym]) -> bool:
+        """Whether the claim holds at all valid sizes that meet the facts. False if the solver cannot tell."""
+        return self._decide(algebra.negate(claim), facts) is Verdict.IMPOSSIBLE
+
+    def find(self, condition: Sym, facts: Sequence[Sym]) -> Sizes | Verdict:
+        """Returns valid sizes that meet the condition and the facts, small enough to run if there are such."""
+        answer = self._decide(condition, facts)
+        if isinstance(answer, Verdict):
+            return answer
+        is_affordable = algebra.le(self._elements(), self._affordable_elements)
+        if Evaluator(answer)(is_affordable):
+            return answer
+        smaller = self._decide(condition, [is_affordable, *facts])
+        return answer if isinstance(smaller, Verdict) else smaller
+
+    def _decide(self, condition: Sym, facts: Sequence[Sym]) -> Sizes | Verdict:
+        known = frozenset(facts)
+        if condition is False or False in known or algebra.negate(condition) in known:
+            return Verdict.IMPOSSIBLE
+        if any(used <= known for used in self._proofs.get(condition, ())):
+            return Verdict.IMPOSSIBLE
+        if (condition, known) in self._undecided:
+            return Verdict.UNDECIDED
+        fits_in_memory = algebra.lt(self._elements(), MAX_ELEMENTS)
+        used = [condition]
+        answer = self._search(used, [*facts, fits_in_memory])
+        if answer is Verdict.UNDECIDED:
+            used = [condition, *facts]
+            answer = self._enumerate(used)
+        if answer is Verdict.IMPOSSIBLE:
+            self._proofs.setdefault(condition, []).append(known.intersection(used))
+        if answer is Verdict.UNDECIDED:
+            self._undecided.add((condition, known))
+        return answer
+
+    def _search(self, used: list[Sym], facts: Sequence[Sym]) -> Sizes | Verdict:
+        """Asks Z3 for sizes that meet all of `used`, and appends to that each fact that a candidate breaks."""
+        import z3
+
+        from torchferry.shapes.smt import Encoder
+
+        if self._context is None:
+            self._context = z3.Context()
+        encoder = Encoder(self._context, LARGEST_SIZE)
+        exclusions: list[Any] = []
+        while len(exclusions) <= _MAX_FALSE_CANDIDATES:
+            formulas = [encoder.encode(condition) for condition in used]
+            solver = z3.SimpleSolver(ctx=self._context)
+            solver.set("rlimit", _RESOURCE_LIMIT)
+            solver.add(*formulas, *encoder.side_conditions, *exclusions)
+            status = solver.check()
+            if status != z3.sat:
+                return Verdict.IMPOSSIBLE if status == z3.unsat else Verdict.UNDECIDED
+            model = solver.model()
+            chosen = {name: model.eval(size, model_completion=True).as_long() for name, size in encoder.axes.items()}
+            candidate = self._axes.example | chosen
+            broken = self._first_broken([*facts, *used], candidate)
+            if broken is None:
+                return candidate
+            if broken in used:
+                exclusions.append(z3.Or([encoder.axes[name] != chosen[name] for name in expr.axis_names(broken)]))
+            else:
+                used.append(broken)
+        return Verdict.UNDECIDED
+
+    def _first_broken(self, conditions: Sequence[Sym], sizes: Sizes) -> Sym | None:
+        # Beyond this many elements, evaluating in int64 could overflow.
+        elements = sum(math.prod(self._axes.shape(name, shape, sizes)) for name, shape in self._shapes.items())
+        if elements >= MAX_ELEMENTS:
+            return algebra.lt(self._elements(), MAX_ELEMENTS)
+        evaluate = Evaluator(sizes)
+        return next((condition for condition in conditions if not evaluate(condition)), None)
+
+    def _enumerate(self, conditions: Sequence[Sym]) -> Sizes | Verdict:
+        """Tries every point, if the user's ranges are narrow enough."""
+        names = sorted(expr.axis_names(*conditions))
+        ranges = [self._axes.bounds(name) for name in names]
+        if math.prod(highest - lowest + 1 for lowest, highest in ranges) > _MAX_ENUMERATED_POINTS:
+            return Verdict.UNDECIDED
+        grids = np.meshgrid(*(np.arange(lowest, int(highest) + 1) for lowest, highest in ranges), indexing="ij")
+        columns = {name: grid.ravel() for name, grid in zip(names, grids)}
+        for condition in conditions:
+            holds = np.asarray(Evaluator(columns)(condition), bool)
+            if not holds.any():
+                return Verdict.IMPOSSIBLE
+            if not holds.all():
+                columns = {name: column[holds] for name, column in columns.items()}
+        return self._axes.example | {name: int(column[0]) for name, column in columns.items()}
+
+    def _elements(self) -> Sym:
+        """The number of elements in all the inputs."""
+        symbols = {name: self._axes.symbol(name) for name in self._axes.example}
+        counts = [algebra.product(self._axes.shape(name, shape, symbols)) for name, shape in self._shapes.items()]
+        return algebra.total(*counts)

@@ -1,3 +1,5 @@
+"""The README and the pages in docs/ stay true: commands run, links lead somewhere, and tables are current."""
+
 import json
 import re
 import shlex
@@ -14,9 +16,10 @@ from PIL import Image
 import torchferry
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-#: What only a checkout of somebody's repo, an engine of the reader's or a long download provides.
-OUTSIDE = re.compile(r"record |:Darknet|:FFDNet|:SwinTransformer|ffdnet\.onnx|--outputs|--install|torchvision:")
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+#: Matches the commands that need a checkout of somebody's repo, an engine of the reader's, or a long download.
+NEEDS_MORE = re.compile(r"record |:Darknet|:FFDNet|:SwinTransformer|ffdnet\.onnx|--outputs|--install|torchvision:")
 NET = """
     import torch
 
@@ -30,53 +33,72 @@ NET = """
 
 
 def commands(page):
+    """Lists the `torchferry` commands in a page's shell blocks, each on one line."""
     text = page.read_text(encoding="utf-8").replace("\\\n", "")
-    return [
-        line
-        for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
-        for line in block.splitlines()
-        if line.startswith("torchferry ")
-    ]
+    blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+    return [line for block in blocks for line in block.splitlines() if line.startswith("torchferry ")]
+
+
+def runnable_commands(page):
+    return [line for line in commands(page) if not NEEDS_MORE.search(line)]
+
+
+def pages_with_runnable_commands():
+    """`make test` runs the README's commands, and the other pages are a sweep."""
+    for page in PAGES:
+        if runnable_commands(page):
+            marks = [] if page == README else [pytest.mark.sweep]
+            yield pytest.param(page, id=page.name, marks=marks)
+
+
+def anchors(page):
+    """Lists the anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.fixture
-def desk(tmp_path):
-    """The files that the pages speak of."""
+def readers_folder(tmp_path):
+    """A folder with the files that the pages' commands name."""
     write(tmp_path, {"models.py": NET})
-    model, x = f"{tmp_path}/models.py:Net", torch.rand(1, 3, 32, 32)
+    model = f"{tmp_path}/models.py:Net"
+    x = torch.rand(1, 3, 32, 32)
     torchferry.convert(model, x, tmp_path / "model.onnx", dynamic=IMAGE, opset=11)
     torchferry.convert(model, x, tmp_path / "in.onnx", input_names=["input.1"])
     shutil.copy(tmp_path / "model.onnx", tmp_path / "old.onnx")
+
     (tmp_path / "photos").mkdir()
-    for index, name in enumerate(["cat.jpg", *(f"photos/{number}.jpg" for number in range(6))]):
+    photos = ["cat.jpg", *(f"photos/{number}.jpg" for number in range(6))]
+    for index, name in enumerate(photos):
         Image.fromarray(skimage.data.chelsea()[index * 9 :]).save(tmp_path / name)
     return tmp_path
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(not OUTSIDE.search(x) for x in commands(page))], ids=lambda page: page.name
-)
-def test_the_commands_run(page, desk):
-    for line in (line for line in commands(page) if not OUTSIDE.search(line)):
-        done = command(
-            *shlex.split(line.replace("MODEL", "models.py:Net --input 1x3x8x8"), comments=True)[1:], cwd=desk
-        )
+@pytest.mark.parametrize("page", list(pages_with_runnable_commands()))
+def test_the_commands_run(page, readers_folder):
+    for line in runnable_commands(page):
+        words = shlex.split(line.replace("MODEL", "models.py:Net --input 1x3x8x8"), comments=True)
+        done = command(*words[1:], cwd=readers_folder)
         assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
 
 
-def test_the_other_commands_have_only_flags_that_exist():
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_has_only_flags_that_exist(page):
     public = json.loads((ROOT / "tests/public.json").read_text(encoding="utf-8"))
-    for words in (shlex.split(line.partition(" -- ")[0], comments=True) for page in PAGES for line in commands(page)):
-        assert {word for word in words if word.startswith("--")} <= set(public[" ".join(words[:2])]), words
+    for line in commands(page):
+        # The words after `--` are a recorded script's.
+        words = shlex.split(line.partition(" -- ")[0], comments=True)
+        known_flags = public[" ".join(words[:2])]
+        assert {word for word in words if word.startswith("--")} <= set(known_flags), line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
-        headings = re.findall(
-            r"^#+ (.*)", (page.parent / (file or page.name)).read_text(encoding="utf-8"), re.MULTILINE
-        )
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+        linked = page.parent / (file or page.name)
+        assert linked.is_file()
+        if anchor:
+            assert anchor in anchors(linked)
 
 
 def test_the_table_of_operators_follows_the_rules():

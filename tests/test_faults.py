@@ -6,13 +6,13 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
 import time
 
 import psutil
 import pytest
 import torch
 from helpers import Apply, assert_matches, command_json, write
+from processes import environment_with_real_workers, run_python, start_python
 from torch import nn
 
 import torchferry
@@ -21,188 +21,272 @@ from torchferry.runtimes import runner
 from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.onnx import runtime as onnx_runtime
 
-OLD = b"the old file"
+OLD_CONTENT = b"the old file"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX signals or limits")
 
 
 @pytest.fixture
-def old(tmp_path):
-    (tmp_path / "out").mkdir()
-    (path := tmp_path / "out" / "model.onnx").write_bytes(OLD)
+def old_file(tmp_path):
+    """The output path. A file is already there, alone in its folder."""
+    path = tmp_path / "out" / "model.onnx"
+    path.parent.mkdir()
+    path.write_bytes(OLD_CONTENT)
     return path
 
 
-def python(program, *words, **options):
-    return psutil.Popen([sys.executable, "-c", textwrap.dedent(program), *map(str, words)], **options)
+def assert_alone_in_its_folder(path):
+    assert list(path.parent.iterdir()) == [path]
 
 
-PAUSING = """
-    import importlib, signal, sys, time, torch, torchferry
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
-    def pause(*_):
-        print(flush=True)
-        time.sleep(60)
-    setattr(importlib.import_module(f"torchferry.{sys.argv[2]}"), sys.argv[3], pause)
-    torchferry.convert(torch.nn.Linear(2, 2), torch.ones(1, 2), sys.argv[1])
+def assert_all_end(processes, seconds=30):
+    deadline = time.monotonic() + seconds
+    while any(map(is_running, processes)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+#: Converts to a path, but prints a line and sleeps when it reaches the named function.
+CONVERT_UNTIL = """
+import importlib, signal, sys, time, torch, torchferry
+
+path, module, function = sys.argv[1:]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+
+def pause(*_):
+    print(flush=True)
+    time.sleep(60)
+
+setattr(importlib.import_module(f"torchferry.{module}"), function, pause)
+torchferry.convert(torch.nn.Linear(2, 2), torch.ones(1, 2), path)
 """
 
 
 @posix_only
-@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+@pytest.mark.parametrize("signal_name", ["SIGINT", "SIGKILL"])
 @pytest.mark.parametrize(
-    "stage",
+    ("module", "function"),
     [
-        "capture.model_capture:capture",
-        "pipeline.stages:optimize",
-        "pipeline.stages:verify_and_diagnose",
-        "pipeline.stages:finish",
+        ("capture.model_capture", "capture"),
+        ("pipeline.stages", "optimize"),
+        ("pipeline.stages", "verify_and_diagnose"),
+        ("pipeline.stages", "finish"),
     ],
 )
-def test_an_interruption_at_any_stage(old, stage, name):
-    process = python(PAUSING, old, *stage.split(":"), stdout=subprocess.PIPE)
-    process.stdout.readline()
-    children = process.children(recursive=True)
-    process.send_signal(getattr(signal, name))
-    assert children and process.wait(30) != 0
-    end = time.monotonic() + 30
-    while any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children):
-        assert time.monotonic() < end
-        time.sleep(0.05)
-    assert old.read_bytes() == OLD
-    assert name == "SIGKILL" or list(old.parent.iterdir()) == [old]
+def test_an_interruption_at_any_stage_leaves_the_old_file_and_no_worker(old_file, module, function, signal_name):
+    arguments = ("-c", CONVERT_UNTIL, old_file, module, function)
+    with start_python(*arguments, stdout=subprocess.PIPE, env=environment_with_real_workers()) as process:
+        process.stdout.readline()
+        workers = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(getattr(signal, signal_name))
+        assert process.wait(30) != 0
+
+    assert workers
+    assert_all_end(workers)
+    assert old_file.read_bytes() == OLD_CONTENT
+    # A killed process has no chance to remove its temporary files.
+    if signal_name != "SIGKILL":
+        assert_alone_in_its_folder(old_file)
+
+
+#: Runs the code in its argument, then converts into the current folder and prints the error.
+CONVERT_AFTER = """
+import os, resource, sys, torch, torchferry
+
+model = torch.nn.Linear(99, 99)
+torchferry.convert(model, torch.ones(1, 99), "../first.onnx")  # which imports all that is needed
+exec(sys.argv[1])
+try:
+    torchferry.convert(model, torch.ones(1, 99), "model.onnx")
+except torchferry.ConversionError as error:
+    print(error)
+"""
 
 
 @posix_only
 @pytest.mark.parametrize(
-    ("hindrance", "words"),
+    ("hindrance", "reason"),
     [
-        ("resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999))", "File too large"),
-        ("os.chmod('.', 0o555); os.getuid() or os.seteuid(65534)", "Permission denied"),
+        pytest.param("resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999))", "File too large", id="full disk"),
+        # Root may write anywhere, so it becomes the user `nobody`.
+        pytest.param("os.chmod('.', 0o555); os.getuid() or os.seteuid(65534)", "Permission denied", id="read-only"),
     ],
 )
-def test_a_full_disk_and_a_read_only_folder(old, hindrance, words):
-    program = f"""
-        import os, resource, sys, torch, torchferry
-        convert, model = torchferry.convert, torch.nn.Linear(99, 99)
-        convert(model, torch.ones(1, 99), "../first.onnx")  # which imports all that is needed
-        {hindrance}
-        try:
-            convert(model, torch.ones(1, 99), "model.onnx")
-        except torchferry.ConversionError as error:
-            print(error)
-    """
-    said = python(program, cwd=old.parent, stdout=subprocess.PIPE, text=True).communicate()[0]
-    assert "Cannot write" in said and words in said
-    assert old.read_bytes() == OLD and list(old.parent.iterdir()) == [old]
+def test_a_failed_write_is_explained_and_leaves_the_old_file(old_file, hindrance, reason):
+    done = run_python("-c", CONVERT_AFTER, hindrance, cwd=old_file.parent, env=environment_with_real_workers())
+    assert "Cannot write" in done.stdout
+    assert reason in done.stdout
+    assert old_file.read_bytes() == OLD_CONTENT
+    assert_alone_in_its_folder(old_file)
 
 
 @pytest.mark.parametrize(
-    ("program", "words"), [("import os; os.abort()", "crashed"), ("import time; time.sleep(99)", "no answer")]
+    ("worker", "message"), [("import os; os.abort()", "crashed"), ("import time; time.sleep(99)", "no answer")]
 )
-def test_a_runtime_that_crashes_or_hangs(old, monkeypatch, program, words):
-    monkeypatch.setattr(onnx_runtime, "ONNX_RUNTIME", Runtime("It", [sys.executable, "-c", program]))
-    monkeypatch.setattr(runner.Runner.__init__, "__defaults__", (1.0,))
-    before = set(psutil.Process().children())
-    with pytest.raises(torchferry.ConversionError, match=words):
-        torchferry.convert(nn.Linear(2, 2), torch.ones(1, 2), old)
-    assert old.read_bytes() == OLD and set(psutil.Process().children()) <= before
+def test_a_runtime_that_crashes_or_hangs_leaves_the_old_file_and_no_worker(old_file, monkeypatch, worker, message):
+    monkeypatch.setattr(onnx_runtime, "ONNX_RUNTIME", Runtime("It", [sys.executable, "-c", worker]))
+    one_second_of_patience = (1.0,)
+    monkeypatch.setattr(runner.Runner.__init__, "__defaults__", one_second_of_patience)
+    children_before = set(psutil.Process().children())
+
+    with pytest.raises(torchferry.ConversionError, match=message):
+        torchferry.convert(nn.Linear(2, 2), torch.ones(1, 2), old_file)
+
+    assert old_file.read_bytes() == OLD_CONTENT
+    assert set(psutil.Process().children()) <= children_before
 
 
-def test_two_processes_that_write_one_path_leave_one_whole_file(old):
+def test_two_processes_that_write_one_path_leave_one_whole_file(old_file):
     program = "import sys, torch, torchferry; torchferry.convert(torch.nn.ReLU(), torch.randn(4), sys.argv[1])"
-    assert [process.wait() for process in [python(program, old), python(program, old)]] == [0, 0]
-    assert_matches(old, nn.ReLU(), torch.randn(4))
-    assert list(old.parent.iterdir()) == [old]
+    with start_python("-c", program, old_file) as first, start_python("-c", program, old_file) as second:
+        assert first.wait() == 0
+        assert second.wait() == 0
+    assert_matches(old_file, nn.ReLU(), torch.randn(4))
+    assert_alone_in_its_folder(old_file)
 
 
-@pytest.mark.parametrize(("ending", "status"), [("return x + 1", 0), ("sys.exit(3)", 2), ("raise KeyError('猫')", 2)])
-def test_json_survives_the_model(tmp_path, ending, status):
+@pytest.mark.parametrize(
+    ("last_line", "expected_status"), [("return x + 1", 0), ("sys.exit(3)", 2), ("raise KeyError('猫')", 2)]
+)
+def test_the_json_stays_valid_whatever_the_model_prints_or_raises(tmp_path, last_line, expected_status):
     source = f"""
         import os, sys, torch
+
         class Net(torch.nn.Module):
             def forward(self, x):
-                print("{{ noise"), os.write(1, b"from C")
-                {ending}
+                print("{{ noise")
+                os.write(1, b"from C")
+                {last_line}
     """
     write(tmp_path, {"net.py": source})
-    found, result = command_json("convert", "net.py:Net", "--input", "2x3", "-o", "m.onnx", cwd=tmp_path)
-    assert (found, result["verified"]) == (status, not status)
+    status, report = command_json("convert", "net.py:Net", "--input", "2x3", "-o", "m.onnx", cwd=tmp_path)
+    assert status == expected_status
+    assert report["verified"] == (expected_status == 0)
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("cp1251", "\n")])
-def test_a_source_as_people_save_it_on_a_console_that_is_not_utf8(tmp_path, encoding, newline):
-    lines = ["# coding: cp1251"] * (encoding == "cp1251") + [
-        "import torch",
-        "class Net(torch.nn.Module):",
-        "\tdef forward(self, x):  # сумма",
-        "\t\treturn {'итог': sum(x[i] for i in range(len(x)))}",
-    ]
-    (folder := tmp_path / "мои модели").mkdir()
-    (folder / "net.py").write_bytes(newline.join(lines).encode(encoding))
-    words = [
-        "-m",
-        "torchferry",
-        "convert",
-        f"{folder}/net.py:Net",
-        "--input",
-        "3x2",
-        "--dynamic",
-        "x=n",
-        "-o",
-        folder / "猫.onnx",
-    ]
-    done = subprocess.run([sys.executable, *words], capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp437"})
-    assert done.returncode == 0 and b"became a Loop" in done.stdout, done.stderr
+#: The loop makes the converter read the source itself.
+CYRILLIC_SOURCE = """\
+import torch
+class Net(torch.nn.Module):
+\tdef forward(self, x):  # сумма
+\t\treturn {'итог': sum(x[i] for i in range(len(x)))}"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param(CYRILLIC_SOURCE.replace("\n", "\r\n").encode("utf-8-sig"), id="byte order mark and CRLF"),
+        pytest.param(f"# coding: cp1251\n{CYRILLIC_SOURCE}".encode("cp1251"), id="cp1251"),
+    ],
+)
+def test_a_source_in_any_encoding_converts_on_a_console_that_is_not_utf8(tmp_path, source):
+    folder = tmp_path / "мои модели"
+    folder.mkdir()
+    (folder / "net.py").write_bytes(source)
+    words = ["convert", f"{folder}/net.py:Net", "--input", "3x2", "--dynamic", "x=n", "-o", folder / "猫.onnx"]
+    environment = os.environ | {"PYTHONIOENCODING": "cp437"}
+
+    done = subprocess.run([sys.executable, "-m", "torchferry", *words], capture_output=True, env=environment)
+
+    assert done.returncode == 0, done.stderr
+    assert b"became a Loop" in done.stdout
     with torchferry.load(folder / "猫.onnx") as loaded:
         assert loaded(torch.ones(7, 2))["итог"].tolist() == [7, 7]
 
 
-def test_a_hundred_conversions_leave_no_patch_and_no_memory(tmp_path):
-    def convert():
+def convert_repeatedly(folder, times):
+    """Each model has 1 MiB of weights."""
+    for _ in range(times):
         model = Apply(lambda x, layer: layer(x) / int(x.shape[0]), layer=nn.Linear(512, 512))
-        torchferry.convert(model, torch.randn(2, 512), tmp_path / "m.onnx", dynamic={"x": {0: "batch"}})
-
-    def state():
-        gc.collect()
-        owners = torch, torch.Tensor, torch.nn.Module, torch.nn.Parameter, torch.nn.functional, torch.cuda
-        return [dict(vars(owner)) for owner in owners], list(sys.path), list(sys.meta_path), psutil.Process().children()
-
-    for _ in range(10):
-        convert()
-    before, memory = state(), psutil.Process().memory_info().rss
-    for _ in range(90):
-        convert()
-    assert state() == before
-    assert psutil.Process().memory_info().rss - memory < 45 * 2**20  # half of what the weights alone would be
+        torchferry.convert(model, torch.randn(2, 512), folder / "m.onnx", dynamic={"x": {0: "batch"}})
 
 
-def test_converting_opens_no_connection(tmp_path):
-    """Python's audit hook sees this process. The runtime's is watched from outside."""
-    program = """
-        import json, psutil, sys, torch, torchferry
-        from torchferry.pipeline import stages
-        seen, finish = [], stages.finish
-        sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and seen.append(event))
-        def watched(*arguments):
-            child = psutil.Process(arguments[-1].runner.pid)
-            seen.extend([*map(str, child.net_connections("inet")), child.environ()["ORT_DISABLE_TELEMETRY"]])
-            return finish(*arguments)
-        stages.finish = watched
-        torchferry.convert(torch.nn.Linear(2, 2), torch.ones(1, 2), sys.argv[1], report=sys.argv[1] + ".html")
-        print(json.dumps(seen))
-    """
-    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
-    process = python(program, tmp_path / "m.onnx", stdout=subprocess.PIPE, env=environment)
-    assert json.loads(process.communicate()[0]) == ["1"]
+def process_state():
+    """What a conversion changes while it runs: torch's attributes, the import system, and the child processes."""
+    gc.collect()
+    patched = (torch, torch.Tensor, torch.nn.Module, torch.nn.Parameter, torch.nn.functional, torch.cuda)
+    return {
+        "attributes": [dict(vars(owner)) for owner in patched],
+        "path": list(sys.path),
+        "meta_path": list(sys.meta_path),
+        "children": psutil.Process().children(),
+    }
 
 
-def test_past_a_ceiling_comes_a_refusal(tmp_path, monkeypatch):
-    nest = torch.ones(1)
+def test_a_conversion_leaves_no_patch_and_no_worker(tmp_path, real_workers):
+    convert_repeatedly(tmp_path, 1)  # which imports all that is needed
+    before = process_state()
+    convert_repeatedly(tmp_path, 2)
+    assert process_state() == before
+
+
+@pytest.mark.sweep
+def test_a_hundred_conversions_leave_no_patch_and_no_memory(tmp_path, real_workers):
+    convert_repeatedly(tmp_path, 10)
+    state_before = process_state()
+    memory_before = psutil.Process().memory_info().rss
+
+    convert_repeatedly(tmp_path, 90)
+
+    assert process_state() == state_before
+    half_of_the_weights = 45 * 2**20
+    assert psutil.Process().memory_info().rss - memory_before < half_of_the_weights
+
+
+#: Python's audit hook sees this process. The worker is looked at from outside, just before the file is published.
+CONVERT_AND_WATCH = """
+import json, psutil, sys, torch, torchferry
+from torchferry.pipeline import stages
+
+seen = {"own connections": [], "workers": []}
+finish = stages.finish
+
+def audit(event, _):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        seen["own connections"].append(event)
+
+def watch_and_finish(*arguments):
+    worker = psutil.Process(arguments[-1].runner.pid)
+    connections = [str(connection) for connection in worker.net_connections("inet")]
+    seen["workers"].append({"connections": connections, "no telemetry": worker.environ()["ORT_DISABLE_TELEMETRY"]})
+    return finish(*arguments)
+
+sys.addaudithook(audit)
+stages.finish = watch_and_finish
+torchferry.convert(torch.nn.Linear(2, 2), torch.ones(1, 2), sys.argv[1], report=sys.argv[1] + ".html")
+print(json.dumps(seen))
+"""
+
+
+def test_converting_opens_no_connection(tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    done = run_python("-c", CONVERT_AND_WATCH, tmp_path / "m.onnx", fresh=True)
+    assert done.returncode == 0, done.stderr
+    seen = json.loads(done.stdout)
+    assert seen["own connections"] == []
+    assert seen["workers"] == [{"connections": [], "no telemetry": "1"}]
+
+
+def test_an_input_that_is_nested_too_deeply_is_refused(tmp_path):
+    nested = torch.ones(1)
     for _ in range(2000):
-        nest = [nest]
-    for example, words in ({"x": nest}, "nested more than 100"), (torch.zeros(1).expand(2**32), "elements"):
-        with pytest.raises(torchferry.ConversionError, match=words):
-            torchferry.convert(Apply(lambda x: x), example, tmp_path / "m.onnx")
+        nested = [nested]
+    with pytest.raises(torchferry.ConversionError, match="nested more than 100"):
+        torchferry.convert(Apply(lambda x: x), {"x": nested}, tmp_path / "m.onnx")
+
+
+def test_an_input_with_too_many_elements_is_refused(tmp_path):
+    with pytest.raises(torchferry.ConversionError, match="elements"):
+        torchferry.convert(Apply(lambda x: x), torch.zeros(1).expand(2**32), tmp_path / "m.onnx")
+
+
+def test_a_graph_with_too_many_nodes_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(resource_limits, "NODES", 20)
     with pytest.raises(torchferry.ConversionError, match="more than 20 nodes"):
         torchferry.convert(Apply(lambda x: sum(x.unbind())), torch.ones(30, 2), tmp_path / "m.onnx")

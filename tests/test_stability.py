@@ -1,4 +1,7 @@
-"""What programs may rely on. `public.json` only ever gains entries."""
+"""What programs may rely on: names, parameters, flags, JSON fields and exit statuses.
+
+`public.json` lists all but the last. It only ever gains entries.
+"""
 
 import dataclasses
 import inspect
@@ -7,72 +10,90 @@ import typing
 from pathlib import Path
 
 import typer
-from helpers import command
+from helpers import command_json
 
 import torchferry
 from torchferry.cli.main import make_app
 from torchferry.core import job_results, result
 from torchferry.jobs import edit, load
 
-PINNED = Path(__file__).with_name("public.json")
+PUBLIC = Path(__file__).with_name("public.json")
+#: The classes whose objects the public functions return, and whose methods are therefore public.
+RETURNED_CLASSES = (edit.Editor, load.Loaded)
+#: What the commands print with `--json`.
+JSON_TYPES = (
+    result.Result,
+    job_results.Review,
+    job_results.Runs,
+    job_results.Contents,
+    job_results.Diagnosis,
+    job_results.Timings,
+)
 
 
-def _parameters(function):
-    listed = enumerate(inspect.signature(function).parameters.values())
-    return [
-        f"{'*' if each.kind == each.KEYWORD_ONLY else place} {each.name}"
-        + ("" if each.default is each.empty else f"={each.default!r}")
-        for place, each in listed
-    ]
+def describe_parameters(function):
+    """Gives entries such as `0 model` and `* opset=None`: the position, or a star if there is none, then the name."""
+    entries = []
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        place = "*" if parameter.kind == parameter.KEYWORD_ONLY else position
+        entry = f"{place} {parameter.name}"
+        if parameter.default is not parameter.empty:
+            entry += f"={parameter.default!r}"
+        entries.append(entry)
+    return entries
 
 
-def _fields(kind, prefix=""):
-    if dataclasses.is_dataclass(kind) or typing.is_typeddict(kind):
-        for name, inner in typing.get_type_hints(kind).items():
-            yield from [prefix + name, *_fields(inner, f"{prefix}{name}.")]
-    for inner in typing.get_args(kind):
-        yield from _fields(inner, prefix)
+def json_fields(annotation, prefix=""):
+    """Yields the dotted path of every field, at any depth."""
+    if dataclasses.is_dataclass(annotation) or typing.is_typeddict(annotation):
+        for name, field_annotation in typing.get_type_hints(annotation).items():
+            yield prefix + name
+            yield from json_fields(field_annotation, f"{prefix}{name}.")
+    for argument in typing.get_args(annotation):
+        yield from json_fields(argument, prefix)
 
 
-def surface():
-    found = {"names": torchferry.__all__}
-    found |= {name: _parameters(getattr(torchferry, name)) for name in torchferry.__all__ if name != "Result"}
-    for kind in edit.Editor, load.Loaded:
-        found |= {
-            f"{kind.__name__}.{name}": _parameters(each)
-            for name, each in vars(kind).items()
-            if inspect.isfunction(each) and name[0] != "_"
-        }
-    for name, each in typer.main.get_command(make_app()).commands.items():
-        found[f"torchferry {name}"] = [flag for parameter in each.params for flag in parameter.opts if flag[0] == "-"]
-    kinds = (
-        result.Result,
-        job_results.Review,
-        job_results.Runs,
-        job_results.Contents,
-        job_results.Diagnosis,
-        job_results.Timings,
-    )
-    return found | {f"JSON of {kind.__name__}": list(_fields(kind)) for kind in kinds}
+def public_surface():
+    """Returns what `public.json` should hold, read from the code."""
+    surface = {"names": torchferry.__all__}
+    for name in torchferry.__all__:
+        if name != "Result":
+            surface[name] = describe_parameters(getattr(torchferry, name))
+    for cls in RETURNED_CLASSES:
+        for name, member in vars(cls).items():
+            if inspect.isfunction(member) and not name.startswith("_"):
+                surface[f"{cls.__name__}.{name}"] = describe_parameters(member)
+    for name, subcommand in typer.main.get_command(make_app()).commands.items():
+        spellings = [spelling for parameter in subcommand.params for spelling in parameter.opts]
+        surface[f"torchferry {name}"] = [spelling for spelling in spellings if spelling.startswith("-")]
+    for json_type in JSON_TYPES:
+        surface[f"JSON of {json_type.__name__}"] = list(json_fields(json_type))
+    return surface
 
 
-def _in_any_order(entries):
-    return {name: sorted(listed) for name, listed in entries.items()}
+def in_any_order(surface):
+    return {name: sorted(entries) for name, entries in surface.items()}
 
 
-def test_the_public_surface_is_the_pinned_one():
+def test_the_public_surface_is_the_listed_one():
     """No program can depend on the order of flags or keywords. A positional parameter's entry holds its position."""
-    pinned = json.loads(PINNED.read_text(encoding="utf-8"))
-    assert _in_any_order(surface()) == _in_any_order(pinned)
+    listed = json.loads(PUBLIC.read_text(encoding="utf-8"))
+    assert in_any_order(public_surface()) == in_any_order(listed)
 
 
-def test_exit_statuses_and_the_fields_of_an_error(tmp_path):
-    start = ["convert", "torch.nn:Softmax", "--arg", "dim=1", "--input", "2x3", "--json", "-o", tmp_path / "m.onnx"]
-    ended = (
-        command(*start),
-        command("verify", tmp_path / "m.onnx", "torch.nn:ReLU", "--json"),
-        command(*start, "--opset=1"),
-    )
-    assert [done.returncode for done in ended] == [0, 1, 2]
-    assert json.loads(ended[2].stdout).keys() == {"files", "verified", "error"}
-    assert json.loads(ended[2].stdout)["error"].keys() == {"message", "where", "hint"}
+def convert_softmax(path, *options):
+    return command_json("convert", "torch.nn:Softmax", "--arg", "dim=1", "--input", "2x3", "-o", path, *options)
+
+
+def test_a_success_exits_with_0_and_a_mismatch_with_1(tmp_path):
+    status, _ = convert_softmax(tmp_path / "m.onnx")
+    assert status == 0
+    status, _ = command_json("verify", tmp_path / "m.onnx", "torch.nn:ReLU")
+    assert status == 1
+
+
+def test_a_usage_error_exits_with_2_and_prints_the_fields_of_an_error(tmp_path):
+    status, report = convert_softmax(tmp_path / "m.onnx", "--opset=1")
+    assert status == 2
+    assert report.keys() == {"files", "verified", "error"}
+    assert report["error"].keys() == {"message", "where", "hint"}

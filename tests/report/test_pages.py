@@ -1,102 +1,151 @@
+"""The HTML report and `torchferry view`, as a real browser shows them."""
+
 import contextlib
 import http.client
 import shutil
 import subprocess
-import sys
 import urllib.parse
 
 import pytest
 import torch
 from helpers import IMAGE, Apply, command, needs_caffe2, write
 from playwright.sync_api import expect, sync_playwright
+from processes import start_python
 from torch import nn
 
 import torchferry
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium"),
+    pytest.mark.xdist_group("browser"),
+]
 
+#: The name of a layer and of an output. A page that fails to escape it shows one image too many.
 MARKUP = "<img src=x onerror=alert(1)>"
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+#: These keep the browser itself off the network.
+OFFLINE_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as driver:
+        chromium = driver.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE_FLAGS)
+        yield chromium
+        chromium.close()
 
 
 @contextlib.contextmanager
-def opened(url):
-    """No request may leave localhost, or be stopped on its way there."""
-    with (
-        sync_playwright() as driver,
-        driver.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET) as browser,
-    ):
-        page, hosts, blocked = browser.new_page(), set(), []
-        page.on("request", lambda request: hosts.add(urllib.parse.urlsplit(request.url).hostname))
-        page.on("console", lambda line: "Content Security Policy" in line.text and blocked.append(line.text))
+def open_page(browser, url):
+    """Fails if the page requests anything beyond localhost, or anything that its own security policy blocks."""
+    requested = []
+    logged = []
+    with browser.new_page() as page:
+        page.on("request", lambda request: requested.append(request.url))
+        page.on("console", lambda message: logged.append(message.text))
         page.goto(url)
         yield page
-        assert hosts <= {"127.0.0.1", None} and not blocked
+    assert {urllib.parse.urlsplit(url).hostname for url in requested} <= {"127.0.0.1", None}
+    assert not [line for line in logged if "Content Security Policy" in line]
 
 
-def _model():
+def two_convolutions():
+    def forward(x, **layers):
+        hidden = layers["first"](x).relu()
+        return layers[MARKUP](hidden).sigmoid()
+
     layers = {"first": nn.Conv2d(3, 4, 3, padding=1), MARKUP: nn.Conv2d(4, 3, 1)}
-    return Apply(lambda x, **own: own[MARKUP](own["first"](x).relu()).sigmoid(), **layers)
+    return Apply(forward, **layers)
 
 
-def test_the_report_of_a_success_and_of_a_mismatch(tmp_path):
-    model, x, report = _model(), torch.rand(1, 3, 16, 16), tmp_path / "r.html"
-    result = torchferry.convert(
-        model, x, tmp_path / "m.onnx", dynamic=IMAGE, ranges={"batch": (1, 3)}, output_names=[MARKUP], report=report
-    )
-    with opened(report.as_uri()) as page:
-        assert page.inner_text("body").startswith("Verified") and "batch is between 1 and 3" in page.inner_text(
-            "#validity"
-        )
-        assert (
-            page.locator("#probes tr").count() == len(result.checks) + 1 and page.locator("#layers circle").count() == 4
-        )
+def convert_with_report(folder, model, x):
+    options = {"dynamic": IMAGE, "ranges": {"batch": (1, 3)}, "output_names": [MARKUP]}
+    return torchferry.convert(model, x, folder / "m.onnx", report=folder / "r.html", **options)
+
+
+def test_the_report_of_a_success_shows_the_probes_the_layers_and_the_images(browser, tmp_path):
+    result = convert_with_report(tmp_path, two_convolutions(), torch.rand(1, 3, 16, 16))
+    torch_release = torch.__version__.partition("+")[0]
+    with open_page(browser, (tmp_path / "r.html").as_uri()) as page:
+        assert page.inner_text("body").startswith("Verified")
+        assert "batch is between 1 and 3" in page.inner_text("#validity")
+        assert page.locator("#probes tr").count() == len(result.checks) + 1
+        assert MARKUP in page.inner_text("#probes")
+        assert page.locator("#layers circle").count() == 4
         assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [16] * 3
-        assert MARKUP in page.inner_text(
-            "#probes"
-        ) and f"torch {torch.__version__.partition('+')[0]}" in page.inner_text("#versions")
+        assert f"torch {torch_release}" in page.inner_text("#versions")
+
+
+def test_the_report_of_a_mismatch_names_the_first_wrong_layer(browser, tmp_path):
+    model = two_convolutions()
+    x = torch.rand(1, 3, 16, 16)
+    convert_with_report(tmp_path, model, x)
     model.layers[MARKUP].bias.data += 0.01
+
     with pytest.raises(torchferry.ConversionError):
-        torchferry.verify(tmp_path / "m.onnx", model, x, report=report)
-    with opened(report.as_uri()) as page:
-        assert page.inner_text("h1") == "Does not match" and f"first diverge in 'layers.{MARKUP}'" in page.inner_text(
-            "header"
-        )
-        assert "fails" in page.inner_text("#probes tr.bad") and f"first wrong: layers.{MARKUP}" in page.text_content(
-            "#layers"
-        )
+        torchferry.verify(tmp_path / "m.onnx", model, x, report=tmp_path / "r.html")
+
+    with open_page(browser, (tmp_path / "r.html").as_uri()) as page:
+        assert page.inner_text("h1") == "Does not match"
+        assert f"first diverge in 'layers.{MARKUP}'" in page.inner_text("header")
+        assert "fails" in page.inner_text("#probes tr.bad")
+        assert f"first wrong: layers.{MARKUP}" in page.text_content("#layers")
         assert page.locator("img").count() == 3
 
 
-def test_a_refusal_has_a_report_with_its_line_and_its_command(tmp_path):
-    write(
-        tmp_path,
-        {"my net.py": "import torch\nclass Net(torch.nn.Module):\n    def forward(self, x): return x.no_such()"},
-    )
-    assert (
-        command(
-            "convert", "my net.py:Net", "--input", "2x3", "-o", "m.onnx", "--report", "r.html", cwd=tmp_path
-        ).returncode
-        == 2
-    )
-    with opened((tmp_path / "r.html").as_uri()) as page:
-        assert page.inner_text("h1") == "Refused" and "x.no_such()" in page.inner_text("header pre")
+def test_the_report_of_a_refusal_has_its_line_and_its_command(browser, tmp_path):
+    source = """
+        import torch
+
+        class Net(torch.nn.Module):
+            def forward(self, x):
+                return x.no_such()
+    """
+    write(tmp_path, {"my net.py": source})
+
+    done = command("convert", "my net.py:Net", "--input", "2x3", "-o", "m.onnx", "--report", "r.html", cwd=tmp_path)
+
+    assert done.returncode == 2
+    with open_page(browser, (tmp_path / "r.html").as_uri()) as page:
+        assert page.inner_text("h1") == "Refused"
+        assert "x.no_such()" in page.inner_text("header pre")
         assert page.inner_text("#command").startswith("torchferry convert 'my net.py:Net' --input 2x3")
 
 
-@pytest.mark.parametrize("target", ["onnx", "tf", "tf-frozen", "tflite", pytest.param("caffe2", marks=needs_caffe2)])
-def test_view_draws_the_graph_and_serves_nothing_else(tmp_path, target):
-    name = 'a "b" & #c' + {"onnx": ".onnx", "tf-frozen": ".pb", "tflite": ".tflite"}.get(target, "")
-    path = torchferry.convert(_model(), torch.rand(1, 3, 8, 8), tmp_path / name, target).files[0]
+@contextlib.contextmanager
+def viewer(path):
+    """Runs `torchferry view` for the block, and yields its URL."""
+    with start_python("-m", "torchferry", "view", path, "--no-browser", stdout=subprocess.PIPE) as server:
+        try:
+            yield server.stdout.readline().decode().split()[2]
+        finally:
+            server.kill()
+
+
+def http_status(url, path, host):
+    """Asks the server at `url` for a path, with `host` in the Host header."""
+    with contextlib.closing(http.client.HTTPConnection(urllib.parse.urlsplit(url).netloc)) as connection:
+        connection.request("GET", path, headers={"Host": host})
+        return connection.getresponse().status
+
+
+@pytest.mark.parametrize(
+    ("target", "suffix"),
+    [
+        ("onnx", ".onnx"),
+        ("tf", ""),
+        pytest.param("tf-frozen", ".pb", marks=pytest.mark.sweep),
+        pytest.param("tflite", ".tflite", marks=pytest.mark.sweep),
+        pytest.param("caffe2", "", marks=[needs_caffe2, pytest.mark.sweep]),
+    ],
+)
+def test_view_draws_the_graph_and_serves_nothing_else(browser, tmp_path, target, suffix):
+    awkward_path = tmp_path / f'a "b" & #c{suffix}'
+    result = torchferry.convert(two_convolutions(), torch.rand(1, 3, 8, 8), awkward_path, target)
     write(tmp_path, {"secret.txt": "mine"})
-    words = [sys.executable, "-m", "torchferry", "view", path, "--no-browser"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server, contextlib.ExitStack() as stack:
-        stack.callback(server.kill)
-        url = server.stdout.readline().split()[2]
-        with opened(url) as page:
-            expect(page.locator(".graph-node", has_text="Conv").first).to_be_visible(timeout=120_000)
-            assert page.locator(".graph-node", has_text="Conv").count() >= 2
-        for place, host, status in ("/data/secret.txt", "localhost", 404), ("/", "elsewhere.example", 403):
-            connection = http.client.HTTPConnection(urllib.parse.urlsplit(url).netloc)
-            connection.request("GET", place, headers={"Host": host})
-            assert connection.getresponse().status == status
+    with viewer(result.files[0]) as url:
+        with open_page(browser, url) as page:
+            convolutions = page.locator(".graph-node", has_text="Conv")
+            expect(convolutions.first).to_be_visible(timeout=120_000)
+            assert convolutions.count() >= 2
+        assert http_status(url, "/data/secret.txt", host="localhost") == 404
+        assert http_status(url, "/", host="elsewhere.example") == 403

@@ -1,4 +1,7 @@
+"""ONNX for a release of TensorRT. No engine is built: the files are judged by `check` and by ONNX Runtime."""
+
 import shlex
+from typing import NamedTuple
 
 import onnx
 import pytest
@@ -13,65 +16,95 @@ from torchferry.jobs import check
 from torchferry.options.groups import Request
 
 
-def findings(path, version):
-    return check.run(path, Request.from_keywords(for_=f"tensorrt:{version}"), Diagnostics()).findings
+def findings(path, release):
+    request = Request.from_keywords(for_=f"tensorrt:{release}")
+    return check.run(path, request, Diagnostics()).findings
 
 
-#: What it is about, the release that objects, one that does not, the opset, the inputs, and the node.
-CASES = {
-    "there is no such operator": ("7", "8.2", 11, "float[2] x", "Round(x)"),
-    "takes no int32": ("8.5", "8.6", 13, "int32[2] x", "ArgMax(x)"),
-    "takes no bool": ("7", "8.0", 11, "bool[2] x", "Concat<axis=0>(x, x)"),
-    "two or three spatial axes": ("10.1", None, 13, "float[1, 1, 8] x", "MaxPool<kernel_shape=[2]>(x)"),
-    "at most 8 axes": ("10.1", None, 13, "float[1, 1, 1, 1, 1, 1, 1, 1, 2] x", "Relu(x)"),
-    "bounds must be constants": ("7", "8.2", 11, "float[2] x, float low", "Clip(x, low)"),
-    "'W' must be a constant": ("8.4", "8.5", 13, "float[1, 1, 4, 4] x, float[1, 1, 2, 2] w", "Conv(x, w)"),
-    "asymmetric": ("7", "8.0", 11, "float[1, 1, 2, 2] x", 'Resize<mode="linear">(x, none, scales)'),
-    "with zeros": ("8.0", "8.2", 13, "float[1, 1, 3, 3] x", 'Pad<mode="reflect">(x, pads)'),
-    "negative index": ("8.0", "8.2", 13, "float[3] x", "Gather(x, last)"),
+class Restriction(NamedTuple):
+    """A node that one release rejects. Its inputs and the node itself are in ONNX's text format."""
+
+    rejected_by: str
+    accepted_by: str | None
+    opset: int
+    inputs: str
+    node: str
+
+
+#: Each is listed under words from the reason that `check` gives.
+RESTRICTIONS = {
+    "there is no such operator": Restriction("7", "8.2", 11, "float[2] x", "Round(x)"),
+    "takes no int32": Restriction("8.5", "8.6", 13, "int32[2] x", "ArgMax(x)"),
+    "takes no bool": Restriction("7", "8.0", 11, "bool[2] x", "Concat<axis=0>(x, x)"),
+    "two or three spatial axes": Restriction("10.1", None, 13, "float[1, 1, 8] x", "MaxPool<kernel_shape=[2]>(x)"),
+    "at most 8 axes": Restriction("10.1", None, 13, "float[1, 1, 1, 1, 1, 1, 1, 1, 2] x", "Relu(x)"),
+    "bounds must be constants": Restriction("7", "8.2", 11, "float[2] x, float low", "Clip(x, low)"),
+    "'W' must be a constant": Restriction("8.4", "8.5", 13, "float[1, 1, 4, 4] x, float[1, 1, 2, 2] w", "Conv(x, w)"),
+    "asymmetric": Restriction("7", "8.0", 11, "float[1, 1, 2, 2] x", 'Resize<mode="linear">(x, none, scales)'),
+    "with zeros": Restriction("8.0", "8.2", 13, "float[1, 1, 3, 3] x", 'Pad<mode="reflect">(x, pads)'),
+    "negative index": Restriction("8.0", "8.2", 13, "float[3] x", "Gather(x, last)"),
 }
 
 
-@pytest.mark.parametrize("reason", CASES)
+@pytest.mark.parametrize("reason", RESTRICTIONS)
 def test_each_kind_of_restriction_names_its_node(tmp_path, reason):
-    strict, lenient, opset, inputs, call = CASES[reason]
-    text = f"""<ir_version: 7, opset_import: ["": {opset}]> main ({inputs}) => (int64[n] y)
+    restriction = RESTRICTIONS[reason]
+    text = f"""
+        <ir_version: 7, opset_import: ["": {restriction.opset}]>
+        main ({restriction.inputs}) => (int64[n] y)
         <float[0] none = {{}}, float[4] scales = {{1, 1, 2, 2}}, int64[8] pads = {{0, 0, 1, 1, 0, 0, 1, 1}}>
-        {{ [index] last = Constant<value=int64 {{-1}}>()  [culprit] z = {call}  [fine] y = Shape(z) }}"""
-    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
-    found = [each for each in findings(tmp_path / "m.onnx", strict) if each["op_type"] != "Shape"]
-    assert [[node["name"] for node in each["nodes"]] for each in found] == [["culprit"]] and reason in found[0][
-        "reason"
-    ]
-    assert lenient is None or not findings(tmp_path / "m.onnx", lenient)
+        {{
+            [index] last = Constant<value=int64 {{-1}}>()
+            [culprit] z = {restriction.node}
+            [fine] y = Shape(z)
+        }}
+    """
+    path = tmp_path / "m.onnx"
+    onnx.save(onnx.parser.parse_model(text), path)
+
+    [finding] = [finding for finding in findings(path, restriction.rejected_by) if finding["op_type"] != "Shape"]
+
+    assert [node["name"] for node in finding["nodes"]] == ["culprit"]
+    assert reason in finding["reason"]
+    if restriction.accepted_by is not None:
+        assert not findings(path, restriction.accepted_by)
 
 
-def test_a_newer_opset_and_a_line_of_the_users_are_named(tmp_path):
+def test_check_names_an_opset_that_is_too_new_and_the_users_line(tmp_path):
     torchferry.convert(Apply(lambda x: x.round()), torch.randn(3), tmp_path / "m.onnx")
     status, review = command_json("check", tmp_path / "m.onnx", "--for", "tensorrt:7")
-    by_type = {each["op_type"]: each for each in review["findings"]}
-    assert status == 1 and "reads up to 11" in by_type["opset"]["reason"]
-    assert "test_tensorrt.py" in by_type["Round"]["nodes"][0]["where"] and by_type["Round"]["repairable"]
+    by_type = {finding["op_type"]: finding for finding in review["findings"]}
+    assert status == 1
+    assert "reads up to 11" in by_type["opset"]["reason"]
+    assert "test_tensorrt.py" in by_type["Round"]["nodes"][0]["where"]
+    assert by_type["Round"]["repairable"]
 
 
-@pytest.mark.parametrize(("version", "opset"), [("7", 11), ("8.6", 17), ("10.3", 20)])
+@pytest.mark.parametrize(
+    ("release", "opset"),
+    [("7", 11), pytest.param("8.6", 17, marks=pytest.mark.sweep), pytest.param("10.3", 20, marks=pytest.mark.sweep)],
+)
 @pytest.mark.parametrize("name", ["convolutions", "movements"])
-def test_converted_files_pass_the_check(tmp_path, name, version, opset):
+def test_a_converted_file_passes_the_check(tmp_path, name, release, opset):
     build, shapes, options = MODELS[name]
-    torchferry.convert(
-        model := build(), torch.randn(shapes[0]), tmp_path / "m.onnx", for_=f"tensorrt:{version}", **options
-    )
-    assert onnx.load(tmp_path / "m.onnx").opset_import[0].version == opset
-    assert not findings(tmp_path / "m.onnx", version)
-    assert_matches(tmp_path / "m.onnx", model, torch.randn(shapes[1]))
+    model = build()
+    path = tmp_path / "m.onnx"
+    torchferry.convert(model, torch.randn(shapes[0]), path, for_=f"tensorrt:{release}", **options)
+    assert onnx.load(path).opset_import[0].version == opset
+    assert not findings(path, release)
+    assert_matches(path, model, torch.randn(shapes[1]))
 
 
-def test_the_trtexec_line_keeps_to_the_ranges_and_to_what_is_valid(tmp_path):
-    ranges, path = {"height": (5, 99), "batch": (1, 4)}, tmp_path / "my model.onnx"
+def test_the_trtexec_command_keeps_to_the_ranges_and_to_valid_sizes(tmp_path):
     model = Apply(lambda x, fold: fold(x), fold=nn.PixelUnshuffle(4))
+    path = tmp_path / "my model.onnx"
+    ranges = {"height": (5, 99), "batch": (1, 4)}
+
     result = torchferry.convert(
         model, torch.randn(2, 3, 16, 8), path, dynamic=IMAGE, ranges=ranges, for_="tensorrt:8.6"
     )
-    words = shlex.split(next(note for note in result.notes if "trtexec" in note).partition("To build one: ")[2])
+
+    note = next(note for note in result.notes if "trtexec" in note)
+    words = shlex.split(note.partition("To build one: ")[2])
     assert words[:2] == ["trtexec", f"--onnx={path}"]
     assert words[3:] == ["--minShapes=x:1x3x8x8", "--optShapes=x:2x3x16x8", "--maxShapes=x:4x3x96x8"]

@@ -18,9 +18,9 @@ test: .venv/.test
 
 test-all: .venv/.test
 	$(PYTEST)
-	$(BIN)/python benchmarks/zoo.py
-	$(BIN)/python benchmarks/opinfo.py
-	$(BIN)/python benchmarks/node_tests.py
+	$(BIN)/python benchmarks/zoo.py --jobs 2
+	$(BIN)/python benchmarks/opinfo.py --jobs 2
+	$(BIN)/python benchmarks/node_tests.py --jobs 2
 
 lint: .venv/.test
 	$(BIN)/ruff check .

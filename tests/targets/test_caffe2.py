@@ -82,7 +82,7 @@ def test_cuda_nets_are_checked_through_their_cpu_version_and_marked_so(tmp_path)
 
     assert not result.verified
     assert result.checks
-    assert any("twin on the CPU" in warning for warning in result.warnings)
+    assert any("the same operators on the CPU" in warning for warning in result.warnings)
     operators = in_caffe2(LIST_OPERATORS, result.files)
     assert {device for _, device in operators} == {CUDA}
     # Caffe2 has these only for the CPU.

@@ -1,7 +1,15 @@
-"""The inputs that a narrower file is calibrated and judged on."""
+"""Gathers the inputs on which a quantized file is calibrated, and those on which its error is measured.
+
+*Real* inputs are the user's samples and the files in `--calibration DIR`. Every third of them, from the first on, is
+held out of calibration to measure the error. Of seven, the numbers 1, 2, 4 and 5 calibrate, and 0, 3 and 6 measure.
+
+Without real inputs, fp16 is calibrated on the example and measured on the other probes. int8 is refused, since its
+scales would fit only values that were made up.
+"""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,77 +25,125 @@ from torchferry.sources.inputs import feeding, images
 from torchferry.verification import probe_values
 from torchferry.verification.verifier import Verifier
 
-_FEW = 6
+#: One real input in this many is held out.
+_HELD_OUT_PERIOD = 3
+#: With fewer real inputs than this, int8 gets a warning.
+_ENOUGH_REAL_INPUTS = 6
 
 
-def gather(wanted: QuantizationSettings, verifier: Verifier, diagnostics: Diagnostics) -> tuple[list[Feed], list[Feed]]:
-    """For calibration, and for judging: every third of the real ones. Without real ones, fp16 takes the probes."""
-    probes, folder = [trial.probe for trial in verifier.probe_results], _Folder(verifier)
-    example, *others = map(verifier.file_feed, probes)
-    real = [verifier.file_feed(probe) for probe in probes if probe.is_given] + list(map(folder.read, wanted.files))
-    if not real and wanted.kind == "int8":
-        hint = "Give a folder of images or .npz files with --calibration DIR. A few dozen will do."
-        raise UsageError("int8 needs real inputs beside the example, to calibrate on and to be judged on.", hint=hint)
+@dataclass
+class CalibrationData:
+    """Inputs with the file's names and layout. Neither list is empty."""
+
+    calibration: list[Feed]
+    held_out: list[Feed]
+
+
+def gather(settings: QuantizationSettings, verifier: Verifier, diagnostics: Diagnostics) -> CalibrationData:
+    """Reads and splits the inputs. The verifier's runner must have the float file open."""
+    probes = [result.probe for result in verifier.probe_results]
+    example, *other_probes = [verifier.file_feed(probe) for probe in probes]
+    reader = _FileReader(verifier)
+    real = [verifier.file_feed(probe) for probe in probes if probe.is_given]
+    real += [reader.read(path) for path in settings.files]
+
     if not real:
-        return [example], others or [example]
-    calibration = [feed for index, feed in enumerate(real) if index % 3] or [example]
-    if wanted.kind == "int8" and len(real) < _FEW:
-        diagnostics.warn(f"With so few real inputs ({len(real)}), the error of int8 says little. Give a few dozen.")
-    for name in [name for name, array in example.items() if array.dtype.kind == "f" and wanted.kind == "int8"]:
-        if name in folder.made_up or (real[1:] and all(np.array_equal(feed[name], real[0][name]) for feed in real)):
-            diagnostics.warn(
-                f"int8 may be far off unless '{name}' stays near its values in calibration, {span(name, calibration)}. "
-                "To cover more, give .npz files that vary it."
+        if settings.kind == "int8":
+            raise UsageError(
+                "int8 needs real inputs beside the example, to calibrate on and to be judged on.",
+                hint="Give a folder of images or .npz files with --calibration DIR. A few dozen will do.",
             )
-    return calibration, real[::3]
+        return CalibrationData(calibration=[example], held_out=other_probes or [example])
+
+    calibration = [feed for index, feed in enumerate(real) if index % _HELD_OUT_PERIOD]
+    if not calibration:
+        calibration = [example]
+    if settings.kind == "int8":
+        if len(real) < _ENOUGH_REAL_INPUTS:
+            diagnostics.warn(f"With so few real inputs ({len(real)}), the error of int8 says little. Give a few dozen.")
+        for name in float_inputs(example):
+            if name in reader.made_up_inputs or _never_varies(name, real):
+                diagnostics.warn(
+                    f"int8 may be far off unless '{name}' stays near its values in calibration, "
+                    f"{describe_range(name, calibration)}. To cover more, give .npz files that vary it."
+                )
+    return CalibrationData(calibration, held_out=real[::_HELD_OUT_PERIOD])
 
 
-def span(name: str, feeds: list[Feed]) -> str:
-    numbers = np.concatenate([feed[name].reshape(-1) for feed in feeds])
-    return f"from {numbers.min():.3g} to {numbers.max():.3g}" if numbers.size else "empty"
+def float_inputs(feed: Feed) -> list[str]:
+    return [name for name, array in feed.items() if array.dtype.kind == "f"]
 
 
-class _Folder:
-    """Reads calibration files, which are in the model's layout, like samples."""
+def describe_range(name: str, feeds: list[Feed]) -> str:
+    """Describes the values that one input has over the feeds, as in `from -2.1 to 2.6`."""
+    values = np.concatenate([feed[name].reshape(-1) for feed in feeds])
+    if not values.size:
+        return "empty"
+    return f"from {values.min():.3g} to {values.max():.3g}"
+
+
+def _never_varies(name: str, feeds: list[Feed]) -> bool:
+    """Whether there are several feeds, and this input is the same in all of them."""
+    return len(feeds) > 1 and all(np.array_equal(feed[name], feeds[0][name]) for feed in feeds)
+
+
+class _FileReader:
+    """Turns calibration files into feeds. Like samples, the files are in the model's layout."""
 
     def __init__(self, verifier: Verifier) -> None:
-        self.verifier, self.interface = verifier, verifier.interface
-        self.ports = {port["name"]: port for port in permute_ports(self.interface.inputs, self.interface.to_model)}
+        self._verifier = verifier
+        self._interface = verifier.interface
+        ports = permute_ports(self._interface.inputs, self._interface.to_model)
+        self._ports = {port["name"]: port for port in ports}
         #: The inputs that some file lacked.
-        self.made_up: set[str] = set()
+        self.made_up_inputs: set[str] = set()
 
     def read(self, path: Path) -> Feed:
-        """Inputs that it lacks get the example's values, in the sizes that go with its own."""
-        verifier, given = self.verifier, self._given(path)
-        self.made_up |= self.ports.keys() - given.keys()
-        axes, example = verifier.plan.domain.axes, verifier.reference.example
-        sizes = axes.example | {
-            label: array.shape[index]
-            for name, array in given.items()
-            for index, label in axes.labels.get(verifier.inputs[name], {}).items()
-        }
-        rest = verifier.reference.expected | probe_values.repeated(example, axes, sizes)
-        feed = {name: verifier.to_file_layout(given.get(name, rest[ours])) for name, ours in verifier.inputs.items()}
+        """Returns a whole feed, which the float file has been shown to take."""
+        given = self._read_checked(path)
+        self.made_up_inputs |= self._ports.keys() - given.keys()
+        feed = self._completed(given)
         try:
-            verifier.runner.run(feed)
+            self._verifier.runner.run(feed)
         except RuntimeFailure as failure:
             raise UsageError(f"The float file rejects {path} as '{', '.join(given)}'. {failure.message}") from failure
         return feed
 
-    def _given(self, path: Path) -> Feed:
-        """An image or a .npy is for the input that has the most axes."""
-        port = max(self.ports.values(), key=lambda each: len(each["shape"]))
-        if path.suffix.lower() == ".npz":
-            named = arrays.read(path)
-        elif images.is_image(path):
-            preparation = images.ImagePreprocessing.of(self.interface.image).for_port(port)
-            named = {port["name"]: feeding.fit_image(path, preparation, port, self.interface.valid_for)[0]}
-        else:
-            named = {port["name"]: images.read_array(path)}
-        if unknown := [name for name in named if name not in self.ports]:
-            raise UsageError(f"{path} holds '{unknown[0]}', which is no input.", hint=suggest(unknown[0], self.ports))
+    def _completed(self, given: Feed) -> Feed:
+        """Fills in the inputs that are not given with the example's values, repeated to the sizes of the others."""
+        verifier = self._verifier
+        axes = verifier.plan.domain.axes
+        sizes = dict(axes.example)
+        for name, array in given.items():
+            for index, label in axes.labels.get(verifier.inputs[name], {}).items():
+                sizes[label] = array.shape[index]
+        # A graph that was cut starts at tensors that are outputs of its reference.
+        defaults = verifier.reference.expected | probe_values.repeated(verifier.reference.example, axes, sizes)
+
+        feed = {}
+        for name, reference_name in verifier.inputs.items():
+            feed[name] = verifier.to_file_layout(given.get(name, defaults[reference_name]))
+        return feed
+
+    def _read_checked(self, path: Path) -> Feed:
+        """Returns the file's arrays, checked against the declared inputs and cast to their dtypes."""
+        named = self._read_arrays(path)
+        for name in named:
+            if name not in self._ports:
+                raise UsageError(f"{path} holds '{name}', which is no input.", hint=suggest(name, self._ports))
         sizes: Sizes = {}
         try:
-            return {name: feeding.fit_array(self.ports[name], array, sizes) for name, array in named.items()}
+            return {name: feeding.fit_array(self._ports[name], array, sizes) for name, array in named.items()}
         except UsageError as error:
             raise UsageError(f"{path} does not fit. {error.message}") from error
+
+    def _read_arrays(self, path: Path) -> Feed:
+        """A .npz names its inputs. An image or a .npy is taken to be for the input that has the most axes."""
+        port = max(self._ports.values(), key=lambda port: len(port["shape"]))
+        if path.suffix.lower() == ".npz":
+            return arrays.read(path)
+        if not images.is_image(path):
+            return {port["name"]: images.read_array(path)}
+        preprocessing = images.ImagePreprocessing.of(self._interface.image).for_port(port)
+        pixels, _ = feeding.fit_image(path, preprocessing, port, self._interface.valid_for)
+        return {port["name"]: pixels}

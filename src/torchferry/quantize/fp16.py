@@ -1,8 +1,6 @@
-"""fp16, for ONNX and for TFLite."""
+"""What the fp16 quantizers of ONNX and TFLite share."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +9,10 @@ from torchferry.graph.builder import Value, constant
 LARGEST_FP16 = float(np.finfo(np.float16).max)
 
 
-def as_fp16(x: Any) -> Value:
-    half = constant(x.const_value.numpy().astype(np.float16))
-    half.name = x.name and f"{x.name}_fp16"
-    return half
+def as_fp16(weight: Value) -> Value:
+    """Returns a float16 copy of a constant."""
+    assert weight.const_value is not None
+    copy = constant(weight.const_value.numpy().astype(np.float16))
+    if weight.name:
+        copy.name = f"{weight.name}_fp16"
+    return copy

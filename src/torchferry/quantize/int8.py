@@ -1,81 +1,171 @@
-"""int8, for ONNX and for TFLite."""
+"""Static int8 quantization, as far as ONNX and TFLite share it.
+
+A float is stored as an integer `q`, and stands for `(q - zero_point) * scale`. The problem is to choose those two
+parameters for every tensor of a layer, such that the runtime can use its integer kernel:
+
+- An activation has one scale. Its calibrated range is spread over the 256 levels. In uint8, the range from -1 to
+  4.1 gets the scale 5.1 / 255 = 0.02 and the zero point 50.
+- A weight has one scale for each output channel, and is symmetric. A channel whose largest magnitude is 0.254 gets
+  the scale 0.254 / 127 = 0.002.
+- A bias is int32, and has the scale of the sums that it is added to: here 0.02 * 0.002.
+
+The search chooses only among layers with weights. Pooling, sums and reshapes follow where all their float inputs
+are quantized already, so that `Conv -> MaxPool -> Conv` stays in integers throughout.
+
+This module keeps these things true:
+
+- Zero is exact in every tensor, as padding needs.
+- No bias overflows int32. A channel's weights get a coarser scale instead.
+- Every quantized value has its `QuantizationParameters` in `meta["scale"]`, where the TFLite writer reads them too.
+"""
 
 from __future__ import annotations
 
 import abc
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from torchferry.graph.builder import Value, constant
-from torchferry.quantize.quantizer import Quantizer, T
+from torchferry.graph.builder import Value, constant, constant_value
+from torchferry.quantize.quantizer import Quantizer, input_of
+
+# A tensor or a channel that is all zeros must not get a scale of zero.
+_SMALLEST_RANGE = 1e-6
+_SMALLEST_WEIGHT_SCALE = 1e-12
+#: Half of what int32 holds, which leaves room for the products that are added to it.
+_LARGEST_BIAS = 2**30
 
 
-class Int8(Quantizer):
-    """Weights are scaled by channel, and activations by tensor. Pooling and sums between such layers follow."""
+class QuantizationParameters(NamedTuple):
+    """What the integers of a tensor stand for. The scale and zero point are scalars, or vectors along `axis`."""
 
-    WEIGHTED: ClassVar[set[str]]
-    #: These keep their input's scale; those need one of their own.
-    MOVING: ClassVar[set[str]]
-    MIXING: ClassVar[set[str]]
-    dtype: ClassVar[T]
+    scale: np.ndarray | np.float32
+    zero_point: np.ndarray
+    axis: int = 0
+
+
+def parameters_of(quantized: Value) -> QuantizationParameters:
+    return quantized.meta["scale"]
+
+
+def set_parameters(quantized: Value, parameters: QuantizationParameters) -> None:
+    quantized.meta["scale"] = parameters
+
+
+class Int8Quantizer(Quantizer):
+    """Chooses the parameters and rounds the weights. A target's subclass names its operators, and writes the nodes."""
+
+    #: The layers that the search chooses among. Their inputs are an activation, a weight and perhaps a bias.
+    WEIGHTED_OPS: ClassVar[set[str]]
+    #: Operators that only move or select elements, so that the result keeps the input's parameters.
+    SCALE_KEEPING_OPS: ClassVar[set[str]]
+    #: Operators without weights whose result needs parameters of its own.
+    RESCALING_OPS: ClassVar[set[str]]
+    #: The type of activations and weights: int8 or uint8.
+    DTYPE: ClassVar[ir.DataType]
 
     @abc.abstractmethod
-    def axis(self, node: Any) -> int:
-        """That of the weight which the result's channels follow."""
+    def channel_axis(self, node: ir.Node) -> int:
+        """Returns the axis of the node's weight that runs over the output channels."""
 
     @abc.abstractmethod
-    def quantised(self, node: ir.Node, x: Value, scale: Any) -> Value: ...
+    def quantize_input(self, node: ir.Node, x: Value, parameters: QuantizationParameters) -> Value:
+        """Inserts the quantization of a float activation in front of the node, and returns the quantized copy."""
 
     @abc.abstractmethod
-    def read(self, node: ir.Node, x: Value) -> Value:
-        """What a narrow layer takes for a narrow value."""
+    def as_operand(self, node: ir.Node, quantized: Value) -> Value:
+        """Returns what the node must take as its input, in order to read a quantized value."""
 
     @abc.abstractmethod
-    def finish(self, node: Any, scale: Any) -> None:
-        """Makes the result narrow: with this scale and zero point, or else with those of its range."""
+    def quantize_result(self, node: ir.Node, parameters: QuantizationParameters | None) -> None:
+        """Quantizes the node's result with these parameters, or else with those of its calibrated range."""
 
-    def can_narrow(self, node: Any) -> bool:
-        if node.op_type not in self.WEIGHTED or node.inputs[0].dtype != T.FLOAT:
+    def can_quantize(self, node: ir.Node) -> bool:
+        if node.op_type not in self.WEIGHTED_OPS:
             return False
-        x, weight, *bias = node.inputs
-        is_fixed = all(each is None or each.const_value is not None for each in (weight, *bias))
-        is_plain = is_fixed and len(weight.shape) > 1 and all(each is None or len(each.shape) == 1 for each in bias)
-        return is_plain and None not in (self.range_of(x), self.range_of(node.outputs[0]))
+        x = input_of(node, 0)
+        if x.dtype != ir.DataType.FLOAT or not _has_constant_weights(node):
+            return False
+        return self.range_of(x) is not None and self.range_of(node.outputs[0]) is not None
 
-    def scale_of(self, x: Value) -> tuple[Any, Any, int]:
-        low, high = self.range_of(x) or (0, 0)
-        step, limits = max(max(high, 0) - min(low, 0), 1e-6) / 255, np.iinfo(self.dtype.numpy())
-        return np.float32(step), np.asarray(limits.min + round(-min(low, 0) / step), limits.dtype), 0
-
-    def rewrite(self, node: Any, is_chosen: bool) -> None:
-        data = [x for x in node.inputs if x and x.dtype == T.FLOAT]
-        follows = node.op_type in self.MOVING | self.MIXING and data and all(x in self.narrow for x in data)
-        if not (is_chosen or (follows and self.range_of(node.outputs[0]) and node.outputs[0].dtype == T.FLOAT)):
+    def rewrite(self, node: ir.Node, is_chosen: bool) -> None:
+        floats = [x for x in node.inputs if x is not None and x.dtype == ir.DataType.FLOAT]
+        if not is_chosen and not self._follows_its_inputs(node, floats):
             return
-        if data[0] not in self.narrow:
-            self.narrow[data[0]] = self.quantised(node, data[0], self.scale_of(data[0]))
-        given = self.narrow[data[0]].meta["scale"]
-        twins = dict(zip(data[1:], self._weights(node, given[0], *data[1:]))) if is_chosen else {}
-        for index, x in enumerate(node.inputs):
-            if x in data:
-                node.replace_input_with(index, self.read(node, twins.get(x) or self.narrow[x]))
-        self.finish(node, given if node.op_type in self.MOVING else None)
+        activation, *others = floats
+        if activation not in self.quantized_copies:
+            parameters = self.calibrated_parameters(activation)
+            self.quantized_copies[activation] = self.quantize_input(node, activation, parameters)
+        input_parameters = parameters_of(self.quantized_copies[activation])
 
-    def _weights(self, node: Any, step: float, weight: Any, bias: Any = None) -> list[Value]:
-        array, axis = weight.const_value.numpy(), self.axis(node)
-        others = tuple(each for each in range(array.ndim) if each != axis)
-        offsets = np.zeros(array.shape[axis]) if bias is None else bias.const_value.numpy()
-        steps = np.maximum(np.abs(array).max(others) / 127, np.abs(offsets) / step / 2**30)  # so that the bias fits
-        steps = np.maximum(steps, 1e-12).astype(np.float32)
-        middle = np.iinfo(self.dtype.numpy()).min + 128
-        wholes = [
-            (np.rint(array / np.expand_dims(steps, others)) + middle).astype(self.dtype.numpy()),
-            np.rint(offsets / (steps * step)).astype(np.int32),
-        ]
-        twins = list(map(constant, wholes))
-        twins[0].meta["scale"] = steps, np.full(len(steps), middle, wholes[0].dtype), axis
-        twins[1].meta["scale"] = steps * np.float32(step), np.zeros(len(steps), np.int32), 0
-        twins[0].name = weight.name and f"{weight.name}_int8"
-        return twins
+        # These are the layer's own, and not in `quantized_copies`, as they depend on the scale of its input.
+        weights = {}
+        if is_chosen:
+            weights = dict(zip(others, self._quantize_weights(node, input_parameters.scale, *others)))
+        for index, x in enumerate(node.inputs):
+            if x is not None and x in floats:
+                quantized = weights[x] if x in weights else self.quantized_copies[x]
+                node.replace_input_with(index, self.as_operand(node, quantized))
+
+        keeps_scale = node.op_type in self.SCALE_KEEPING_OPS
+        self.quantize_result(node, input_parameters if keeps_scale else None)
+
+    def calibrated_parameters(self, activation: Value) -> QuantizationParameters:
+        """Spreads the activation's range, widened to include zero, over the 256 levels."""
+        low, high = self.range_of(activation) or (0, 0)
+        low = min(low, 0)
+        high = max(high, 0)
+        scale = max(high - low, _SMALLEST_RANGE) / 255
+        levels = np.iinfo(self.DTYPE.numpy())
+        zero_point = levels.min + round(-low / scale)
+        return QuantizationParameters(np.float32(scale), np.asarray(zero_point, levels.dtype))
+
+    def _follows_its_inputs(self, node: ir.Node, floats: list[Value]) -> bool:
+        """Whether a node without weights is quantized because all its float inputs are."""
+        if node.op_type not in self.SCALE_KEEPING_OPS | self.RESCALING_OPS:
+            return False
+        if not floats or any(x not in self.quantized_copies for x in floats):
+            return False
+        y = node.outputs[0]
+        return y.dtype == ir.DataType.FLOAT and self.range_of(y) is not None
+
+    def _quantize_weights(
+        self, node: ir.Node, input_scale: np.ndarray | np.float32, weight: Value, bias: Value | None = None
+    ) -> tuple[Value, Value]:
+        """Returns quantized copies of the weight and the bias. A missing bias counts as zeros."""
+        weights = constant_value(weight)
+        assert weights is not None
+        axis = self.channel_axis(node)
+        other_axes = tuple(other for other in range(weights.ndim) if other != axis)
+        channels = weights.shape[axis]
+        biases = constant_value(bias)
+        if biases is None:
+            biases = np.zeros(channels)
+
+        scales_for_weights = np.abs(weights).max(other_axes) / 127
+        scales_for_biases = np.abs(biases) / input_scale / _LARGEST_BIAS
+        scales = np.maximum(scales_for_weights, scales_for_biases)
+        scales = np.maximum(scales, _SMALLEST_WEIGHT_SCALE).astype(np.float32)
+
+        dtype = self.DTYPE.numpy()
+        zero_point = np.iinfo(dtype).min + 128  # the middle level: 0 in int8, and 128 in uint8
+        levels = np.rint(weights / np.expand_dims(scales, other_axes)) + zero_point
+        quantized_weight = constant(levels.astype(dtype))
+        set_parameters(quantized_weight, QuantizationParameters(scales, np.full(len(scales), zero_point, dtype), axis))
+        if weight.name:
+            quantized_weight.name = f"{weight.name}_int8"
+
+        bias_scales = scales * input_scale
+        quantized_bias = constant(np.rint(biases / bias_scales).astype(np.int32))
+        set_parameters(quantized_bias, QuantizationParameters(bias_scales, np.zeros(len(scales), np.int32)))
+        return quantized_weight, quantized_bias
+
+
+def _has_constant_weights(node: ir.Node) -> bool:
+    """Whether the weight is a constant of at least two axes, and the bias, if there is one, a constant vector."""
+    weight = input_of(node, 1).const_value
+    if weight is None or len(weight.shape) < 2:
+        return False
+    biases = [bias.const_value for bias in node.inputs[2:] if bias is not None]
+    return all(bias is not None and len(bias.shape) == 1 for bias in biases)

@@ -1,8 +1,8 @@
-"""fp16 and int8 for ONNX."""
+"""Rewrites an ONNX graph to fp16 or int8. `quantize/quantizer.py` and `quantize/int8.py` explain the scheme."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import onnx
@@ -11,109 +11,198 @@ import onnx_ir as ir
 from torchferry.graph import operators
 from torchferry.graph.builder import Value, constant, constant_value
 from torchferry.quantize.fp16 import LARGEST_FP16, as_fp16
-from torchferry.quantize.int8 import Int8
-from torchferry.quantize.quantizer import Quantizer, Ranges, T, new_node, put_before
+from torchferry.quantize.int8 import Int8Quantizer, QuantizationParameters, parameters_of, set_parameters
+from torchferry.quantize.quantizer import Quantizer, Ranges, input_of, new_node, put_before
 
-_TINY = float(np.finfo(np.float16).smallest_normal)
-_SUMS = {"ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceProd"}
-_PASSING = {"Sqrt", "Reciprocal", "Pow", "Expand", "Reshape", "Unsqueeze", "Floor", "Clip"}
+_FLOAT = ir.DataType.FLOAT
+_FLOAT16 = ir.DataType.FLOAT16
+
+_SMALLEST_NORMAL_FP16 = float(np.finfo(np.float16).smallest_normal)
+#: A value may be float16 only if calibration saw it stay below this, which leaves room for larger inputs.
+_LARGEST_CALIBRATED = LARGEST_FP16 / 4
+
+#: Control flow, and operators that work on positions, ranks or statistics, for which float16 has too few digits.
+_ALWAYS_FLOAT32_OPS = {
+    "BatchNormalization", "Cast", "CumSum", "GridSample", "If", "Loop", "NonMaxSuppression", "Range", "RoiAlign",
+    "TopK",
+}  # fmt: skip
+#: Their results grow with the number of elements.
+_ACCUMULATING_OPS = {"ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceProd"}
+#: If float16 is unsafe for an input of one of these, it is so for the result too.
+_PROPAGATING_OPS = {"Sqrt", "Reciprocal", "Pow", "Expand", "Reshape", "Unsqueeze", "Floor", "Clip"}
 
 
 class OnnxFp16(Quantizer):
-    """All that is computed from the inputs' values, unless it comes near float16's limit. Positions stay float32."""
+    """Computes in float16 what depends on the inputs' values, unless it may leave float16's range.
 
-    _EXACT: ClassVar = {"Cast", "CumSum", "GridSample", "If", "Loop", "NonMaxSuppression", "Range", "RoiAlign", "TopK"}
+    Positions, such as a grid that is computed from the sizes alone, stay in float32.
+    """
 
     def __init__(self, model: ir.Model, ranges: Ranges) -> None:
         super().__init__(model, ranges)
-        self._live = set(model.graph.inputs)
-        for node in model.graph:
-            if node.op_type in ("If", "Loop") or (node.op_type != "Shape" and self._live.intersection(node.inputs)):
-                self._live.update(node.outputs)
-        #: Values that may be too small or too large for float16 at other inputs. What makes or reads one stays float32.
-        self._delicate: set[Value] = set()
-        for node in model.graph:
-            tiny = any(
-                x.size == 1 and 0 < abs(x.item()) < _TINY for x in map(constant_value, node.inputs) if x is not None
-            )
-            is_open = node.op_type in _SUMS and not (node.inputs[0].shape and node.inputs[0].shape.is_static())  # type: ignore[union-attr]
-            is_position = node.outputs[0] not in self._live and node.outputs[0].dtype == T.FLOAT
-            if (
-                tiny
-                or is_open
-                or is_position
-                or (node.op_type in _PASSING and self._delicate.intersection(node.inputs))
-            ):
-                self._delicate.update(node.outputs)
+        self._input_dependent = _input_dependent_values(model.graph)
+        #: A node that makes or reads one of these stays in float32.
+        self._unsafe = _unsafe_values(model.graph, self._input_dependent)
 
-    def _data(self, node: Any) -> list[int]:
-        """The inputs that have the type of the result."""
+    def can_quantize(self, node: ir.Node) -> bool:
+        is_standard = not node.domain and onnx.defs.has(node.op_type)
+        if not is_standard or node.op_type in _ALWAYS_FLOAT32_OPS:
+            return False
+        y = node.outputs[0]
+        if y not in self._input_dependent or y.dtype != _FLOAT:
+            return False
+        operands = [input_of(node, index) for index in self._data_indices(node)]
+        if not operands or self._unsafe.intersection([*operands, y]):
+            return False
+        return all(self._is_in_range(value) for value in (*operands, y))
+
+    def rewrite(self, node: ir.Node, is_chosen: bool) -> None:
+        if not is_chosen:
+            return
+        for index in self._data_indices(node):
+            node.replace_input_with(index, self._fp16_copy(node, input_of(node, index)))
+        for y in node.outputs:
+            if y.dtype == _FLOAT:
+                y.type = ir.TensorType(_FLOAT16)
+                cast = new_node(node, "Cast", [y], _FLOAT, to=_FLOAT)
+                self.convert_back(y, cast)
+                self.quantized_copies[cast.outputs[0]] = y
+
+    def _fp16_copy(self, reader: ir.Node, x: Value) -> Value:
+        if x in self.quantized_copies:
+            return self.quantized_copies[x]
+        is_constant = x.const_value is not None
+        copy = as_fp16(x) if is_constant else put_before(reader, "Cast", [x], _FLOAT16, to=_FLOAT16)
+        self.quantized_copies[x] = copy
+        return copy
+
+    def _data_indices(self, node: ir.Node) -> list[int]:
+        """Returns the positions of the inputs that share the result's type variable, if that allows float16."""
         opset = self.model.opset_imports[""]
-        variable = operators.schema(node.op_type, opset).outputs[0].type_str
-        types = {index: operators.input_type(node.op_type, index, opset) for index, x in enumerate(node.inputs) if x}
-        return [index for index, (name, allowed) in types.items() if name == variable and T.FLOAT16 in allowed]
+        result_variable = operators.schema(node.op_type, opset).outputs[0].type_str
+        indices = []
+        for index, x in enumerate(node.inputs):
+            if x is None:
+                continue
+            variable, allowed = operators.input_type(node.op_type, index, opset)
+            if variable == result_variable and _FLOAT16 in allowed:
+                indices.append(index)
+        return indices
 
-    def can_narrow(self, node: Any) -> bool:
-        y, is_standard = node.outputs[0], not node.domain and onnx.defs.has(node.op_type)
-        if not is_standard or node.op_type in self._EXACT or y not in self._live or y.dtype != T.FLOAT:
+    def _is_in_range(self, value: Value) -> bool:
+        """Whether a constant's finite elements, or an activation's calibrated range, fit well into float16."""
+        array = constant_value(value)
+        extremes = self.range_of(value) if array is None else array[np.isfinite(array)]
+        return extremes is not None and bool(np.abs(extremes).max(initial=0) < _LARGEST_CALIBRATED)
+
+
+def _input_dependent_values(graph: ir.Graph) -> set[Value]:
+    """Returns what depends on the values of the inputs, and not only on their sizes."""
+    dependent = set(graph.inputs)
+    for node in graph:
+        reads_dependent = node.op_type != "Shape" and not dependent.isdisjoint(node.inputs)
+        # A subgraph can read values that are not among its node's inputs.
+        if reads_dependent or node.op_type in ("If", "Loop"):
+            dependent.update(node.outputs)
+    return dependent
+
+
+def _unsafe_values(graph: ir.Graph, input_dependent: set[Value]) -> set[Value]:
+    """Returns the values that may be too small or too large for float16 on inputs that calibration has not seen."""
+    unsafe: set[Value] = set()
+    for node in graph:
+        y = node.outputs[0]
+        is_position = y not in input_dependent and y.dtype == _FLOAT
+        inherits = node.op_type in _PROPAGATING_OPS and not unsafe.isdisjoint(node.inputs)
+        if is_position or inherits or _has_tiny_constant(node) or _accumulates_dynamic_tensor(node):
+            unsafe.update(node.outputs)
+    return unsafe
+
+
+def _has_tiny_constant(node: ir.Node) -> bool:
+    """Whether it reads a number, such as the epsilon of a normalization, that would underflow in float16."""
+    for x in node.inputs:
+        array = constant_value(x)
+        if array is not None and array.size == 1 and 0 < abs(array.item()) < _SMALLEST_NORMAL_FP16:
+            return True
+    return False
+
+
+def _accumulates_dynamic_tensor(node: ir.Node) -> bool:
+    if node.op_type not in _ACCUMULATING_OPS:
+        return False
+    shape = input_of(node, 0).shape
+    return not shape or not shape.is_static()
+
+
+class OnnxInt8(Int8Quantizer):
+    """Puts QuantizeLinear and DequantizeLinear around float operators. Runtimes fuse those into integer operators."""
+
+    WEIGHTED_OPS: ClassVar = {"Conv", "Gemm", "MatMul"}
+    SCALE_KEEPING_OPS: ClassVar = {"MaxPool", "Flatten", "Reshape"}
+    RESCALING_OPS: ClassVar = {"Add", "GlobalAveragePool"}
+    #: Weights are unsigned too. With signed ones, sums saturate on x86 without VNNI, and only there.
+    DTYPE = ir.DataType.UINT8
+
+    def can_quantize(self, node: ir.Node) -> bool:
+        if not super().can_quantize(node):
             return False
-        data = [node.inputs[index] for index in self._data(node)]
-        if self._delicate.intersection([*data, y]):
-            return False
-        bounds = [
-            self.range_of(x) if (array := constant_value(x)) is None else array[np.isfinite(array)] for x in (*data, y)
-        ]
-        fits = all(each is not None and np.abs(each).max(initial=0) < LARGEST_FP16 / 4 for each in bounds)
-        return bool(data) and fits and node.op_type != "BatchNormalization"
+        return node.op_type == "Conv" or _weight_rank(node) == 2
 
-    def rewrite(self, node: Any, is_chosen: bool) -> None:
-        for index in self._data(node) if is_chosen else ():
-            if (x := node.inputs[index]) not in self.narrow:
-                is_fixed = x.const_value is not None
-                self.narrow[x] = as_fp16(x) if is_fixed else put_before(node, "Cast", [x], T.FLOAT16, to=T.FLOAT16)
-            node.replace_input_with(index, self.narrow[x])
-        for y in [y for y in node.outputs if is_chosen and y.dtype == T.FLOAT]:
-            y.type = ir.TensorType(T.FLOAT16)
-            self.restore(y, back := new_node(node, "Cast", [y], T.FLOAT, to=T.FLOAT))
-            self.narrow[back.outputs[0]] = y
+    def channel_axis(self, node: ir.Node) -> int:
+        if node.op_type == "Conv" or node.attributes.get_int("transB"):
+            return 0
+        return _weight_rank(node) - 1
 
+    def quantize_input(self, node: ir.Node, x: Value, parameters: QuantizationParameters) -> Value:
+        quantize = _conversion(node, "QuantizeLinear", x, parameters, self.DTYPE)
+        node.prepend(quantize)
+        return quantize.outputs[0]
 
-class OnnxInt8(Int8):
-    """QuantizeLinear and DequantizeLinear around float operators, which runtimes fuse into integer ones."""
+    def as_operand(self, node: ir.Node, quantized: Value) -> Value:
+        dequantize = _conversion(node, "DequantizeLinear", quantized, parameters_of(quantized), _FLOAT)
+        node.prepend(dequantize)
+        return dequantize.outputs[0]
 
-    WEIGHTED: ClassVar = {"Conv", "Gemm", "MatMul"}
-    MOVING: ClassVar = {"MaxPool", "Flatten", "Reshape"}
-    MIXING: ClassVar = {"Add", "GlobalAveragePool"}
-    dtype = T.UINT8  # for the weights too: with signed ones, sums saturate on x86 without VNNI, and only there
-
-    def axis(self, node: Any) -> int:
-        return 0 if node.op_type == "Conv" or node.attributes.get_int("transB") else len(node.inputs[1].shape) - 1
-
-    def can_narrow(self, node: Any) -> bool:
-        return super().can_narrow(node) and (node.op_type == "Conv" or len(node.inputs[1].shape) == 2)
-
-    def _step(self, node: ir.Node, op_type: str, x: Value, scale: Any, dtype: T) -> ir.Node:
-        step, zero, axis = scale
-        operands, attrs = [x, constant(np.asarray(step)), constant(zero)], {"axis": axis} if np.ndim(step) else {}
-        made = new_node(node, op_type, operands, dtype, **attrs)
-        made.outputs[0].meta["scale"] = scale
-        return made
-
-    def quantised(self, node: ir.Node, x: Value, scale: Any) -> Value:
-        node.prepend(made := self._step(node, "QuantizeLinear", x, scale, self.dtype))
-        return made.outputs[0]
-
-    def read(self, node: ir.Node, x: Value) -> Value:
-        node.prepend(made := self._step(node, "DequantizeLinear", x, x.meta["scale"], T.FLOAT))
-        return made.outputs[0]
-
-    def finish(self, node: Any, scale: Any) -> None:
-        """Products of matrices can give floats. A ReLU that follows is part of the rounding, which starts at 0."""
-        y, readers = node.outputs[0], node.outputs[0].consumers()
+    def quantize_result(self, node: ir.Node, parameters: QuantizationParameters | None) -> None:
+        y = node.outputs[0]
+        # The integer kernels for products of matrices can give floats, so those results need no rounding.
         if node.op_type in ("Gemm", "MatMul") or y.is_graph_output():
             return
-        if len(readers) == 1 and readers[0].op_type in ("Relu", "Clip") and readers[0].graph is node.graph:
-            y = readers[0].outputs[0]
-        down = self._step(node, "QuantizeLinear", y, scale := scale or self.scale_of(y), self.dtype)
-        self.restore(y, down, up := self._step(node, "DequantizeLinear", down.outputs[0], scale, T.FLOAT))
-        self.narrow[up.outputs[0]] = down.outputs[0]
+        y = _after_activation(y)
+        if parameters is None:
+            parameters = self.calibrated_parameters(y)
+        quantize = _conversion(node, "QuantizeLinear", y, parameters, self.DTYPE)
+        dequantize = _conversion(node, "DequantizeLinear", quantize.outputs[0], parameters, _FLOAT)
+        self.convert_back(y, quantize, dequantize)
+        self.quantized_copies[dequantize.outputs[0]] = quantize.outputs[0]
+
+
+def _weight_rank(node: ir.Node) -> int:
+    shape = input_of(node, 1).shape
+    assert shape is not None
+    return len(shape)
+
+
+def _after_activation(y: Value) -> Value:
+    """Returns the result of a Relu or Clip that alone reads `y`, and else `y`.
+
+    Quantization clamps to its range, which after a Relu starts at 0. So the runtime can fuse the activation too.
+    """
+    readers = y.consumers()
+    if len(readers) == 1 and readers[0].op_type in ("Relu", "Clip") and readers[0].graph is y.graph:
+        return readers[0].outputs[0]
+    return y
+
+
+def _conversion(
+    anchor: ir.Node, op_type: str, x: Value, parameters: QuantizationParameters, dtype: ir.DataType
+) -> ir.Node:
+    """Returns a QuantizeLinear or a DequantizeLinear that is in no graph yet."""
+    operands = [x, constant(np.asarray(parameters.scale)), constant(parameters.zero_point)]
+    attrs = {}
+    if np.ndim(parameters.scale) > 0:
+        attrs["axis"] = parameters.axis
+    node = new_node(anchor, op_type, operands, dtype, **attrs)
+    set_parameters(node.outputs[0], parameters)
+    return node

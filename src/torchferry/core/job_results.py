@@ -9,6 +9,8 @@ from torchferry.core.interface import Port
 
 
 class Place(TypedDict):
+    """A node's name, and the line of the model's source that it came from."""
+
     name: str
     where: str | None
 
@@ -18,6 +20,7 @@ class Finding(TypedDict):
 
     op_type: str
     reason: str
+    #: Whether `convert` can rewrite them into what the target takes.
     repairable: bool
     nodes: list[Place]
 
@@ -30,25 +33,32 @@ class Review:
     opset: int | None
     #: What ONNX's checker and the runtime have against the file.
     problems: list[str]
+    #: The target that `--for` named, and the nodes that it cannot take.
     target: str | None = None
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 class Summary(TypedDict):
-    """One output of a run. `classes` has the best of each row of scores, with `index`, `label` and `score`."""
+    """One output of a run."""
 
     name: str
     shape: list[int]
     dtype: str
+    #: The range of its finite elements, or None if it has none.
     lowest: float | None
     highest: float | None
+    #: For a classifier's scores: the top classes of each row, each with `index`, `label` and `score`.
     classes: list[list[dict[str, Any]]]
 
 
 class Run(TypedDict):
+    """One call of a file."""
+
+    #: The input file, if a folder of them was given.
     input: str | None
     outputs: list[Summary]
+    #: Where the outputs were saved.
     files: list[str]
     error: str | None
 
@@ -62,6 +72,8 @@ class Runs:
 
 
 class Node(TypedDict):
+    """One node of a file. `where` is the line of the model's source that it came from."""
+
     name: str
     op_type: str
     inputs: list[Port]
@@ -75,18 +87,22 @@ class Contents:
 
     file: str
     target: str
+    #: In bytes.
     size: int
     inputs: list[Port]
     outputs: list[Port]
     parameters: int
     opset: int | None = None
+    #: The number of nodes of each type.
     operators: dict[str, int] = field(default_factory=dict)
-    #: What we stored in it.
+    #: The metadata that torchferry stored in the file. None for a file from another tool.
     metadata: dict[str, Any] | None = None
     nodes: list[Node] = field(default_factory=list)
 
 
 class Item(TypedDict):
+    """A package, target, provider or problem that `doctor` reports. `fix` is a shell command."""
+
     name: str
     works: bool
     detail: str
@@ -101,19 +117,24 @@ class Diagnosis:
     packages: list[Item]
     targets: list[Item]
     providers: list[Item]
+    #: The opsets that this ONNX Runtime runs.
     opsets: list[int]
-    #: What is wrong, as opposed to absent.
+    #: What is broken or needed, as opposed to optional and absent.
     problems: list[Item]
 
 
 class Timing(TypedDict):
-    """In seconds and bytes. `spread` is the range of the rounds' middle half, over their median."""
+    """The speed of one file or model."""
 
     name: str
     runtime: str
+    #: The seconds of one run, as the median over the rounds.
     median: float
+    #: The interquartile range of the rounds, divided by their median.
     spread: float
+    #: The median, divided by that of the first file.
     ratio: float
+    #: The most resident bytes that the runtime's process had after a round. None for PyTorch, which runs in ours.
     peak_memory: int | None
     #: The costliest types of operator, each with its share of the time.
     operators: dict[str, float]

@@ -1,4 +1,4 @@
-"""Process-wide patches, made by one thread at a time and always undone."""
+"""Temporary patches of what the whole process shares. They are made by one thread at a time, and always undone."""
 
 from __future__ import annotations
 
@@ -15,14 +15,18 @@ _ABSENT = object()
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets an attribute of a module, class or object for the duration of the block."""
+    """Sets an attribute of a module, class or object for the duration of the block.
+
+    The old value is read from the owner's own `__dict__`. So a descriptor such as a staticmethod is put back as it
+    was, and an attribute that was only inherited is inherited again.
+    """
     with LOCK:
-        before = vars(owner).get(name, _ABSENT)
+        original = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
         try:
             yield
         finally:
-            if before is _ABSENT:
+            if original is _ABSENT:
                 delattr(owner, name)
             else:
-                setattr(owner, name, before)
+                setattr(owner, name, original)

@@ -12,14 +12,23 @@ from torchferry.core.interface import Limit, Port, QuantizationError
 class Result:
     """The outcome of a job. Its attributes are the fields of `--json`, with the same plain values."""
 
+    #: The paths that were written, or for `verify` the one that was checked.
     files: list[str]
+    #: Whether the file was shown to match its reference.
     verified: bool
     inputs: list[Port]
     outputs: list[Port]
+    #: The conditions that the sizes of the dynamic axes must meet.
     valid_for: list[Limit] = field(default_factory=list)
+    #: What was in the way, and was dealt with.
     repairs: list[str] = field(default_factory=list)
+    #: What the user should look at.
     warnings: list[str] = field(default_factory=list)
+    #: One summary for each probe.
     checks: list[Check] = field(default_factory=list)
+    #: Facts that need no action.
     notes: list[str] = field(default_factory=list)
+    #: The time that the job took.
     seconds: float = 0.0
+    #: For a file in fp16 or int8, the error that quantization added.
     precision: QuantizationError | None = None

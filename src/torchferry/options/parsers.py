@@ -1,4 +1,4 @@
-"""From the text of a flag to the value that a Python caller would give.
+"""Turns the text of a flag into the value that a Python caller would give.
 
 NumPy is imported only inside the functions that need it, as `--help` and `doctor` import this module.
 """
@@ -22,54 +22,87 @@ if TYPE_CHECKING:
     import numpy as np
 
 _DTYPES = ("float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
-_NO_LITERAL = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
-_SHAPE = re.compile(r"(\d{1,30}(?:x\d{1,30})+)(?::(\w+))?|(\d{1,30}):(\w+)", re.ASCII | re.IGNORECASE)
-_SPECS = "A SPEC is a shape (1x3x224x224, 2x16:int64), an image or .npy file, or a literal ([0.1], tensor:3, True)."
+#: The most that NumPy 1 allows.
+_MAX_AXES = 32
+#: All that `ast.literal_eval` raises for a text that is no literal.
+_LITERAL_ERRORS = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
+_SPEC_HINT = "A SPEC is a shape (1x3x224x224, 2x16:int64), an image or .npy file, or a literal ([0.1], tensor:3, True)."
+
+# The numbers in these have a bounded length, since `int` refuses very long ones.
+_SHAPE = re.compile(r"(?P<sizes>\d{1,30}(?:x\d{1,30})*)(?::(?P<dtype>\w+))?", re.ASCII | re.IGNORECASE)
+_RANGE = re.compile(r"\s*(\d{1,15}):(\d{1,15})\s*")
+_STARTS_WITH_NAME = re.compile(r"[\w./:-]+\s*=")
 
 
 def assignments(texts: Sequence[str], option: str, form: str) -> dict[str, str]:
-    found: dict[str, str] = {}
+    """Splits each `NAME=VALUE`. The flag `option` and the `form` that it takes are for error messages."""
+    values: dict[str, str] = {}
     for text in texts:
-        name, sign, value = text.partition("=")
-        if not sign or not name.strip():
+        name, equals_sign, value = text.partition("=")
+        name = name.strip()
+        if not equals_sign or not name:
             raise UsageError(f"{option} takes {form}, not '{text}'.")
-        if name.strip() in found:
-            raise UsageError(f"{option} names '{name.strip()}' twice.")
-        found[name.strip()] = value
-    return found
+        if name in values:
+            raise UsageError(f"{option} names '{name}' twice.")
+        values[name] = value
+    return values
+
+
+# --input
 
 
 def inputs(texts: Sequence[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Positional and named inputs. A SPEC with no `NAME=` in front is positional, and a file stays a path."""
+    """Returns the positional and the named inputs. A SPEC with no `NAME=` in front is positional.
+
+    A shape becomes an array of random values, which are the same in every run. A file stays a path.
+    """
     import numpy as np
 
-    named = [text for text in texts if re.match(r"[\w./:-]+\s*=", text) and not os.path.exists(text)]
+    positional = []
+    named = []
+    for text in texts:
+        # The name of a file may have an equals sign too.
+        if _STARTS_WITH_NAME.match(text) and not os.path.exists(text):
+            named.append(text)
+        else:
+            positional.append(text)
+
     random = np.random.default_rng(0)
-    return (
-        tuple(_value(text.strip(), random) for text in texts if text not in named),
-        {name: _value(spec.strip(), random) for name, spec in assignments(named, "--input", "NAME=SPEC").items()},
-    )
+    args = tuple(_input_value(spec.strip(), random) for spec in positional)
+    named_specs = assignments(named, "--input", "NAME=SPEC")
+    kwargs = {name: _input_value(spec.strip(), random) for name, spec in named_specs.items()}
+    return args, kwargs
 
 
-def _value(spec: str, random: np.random.Generator) -> Any:
-    import numpy as np
-
-    if match := _SHAPE.fullmatch(spec):
-        shape = [int(size) for size in (match[1] or match[3]).lower().split("x")]
-        return _random_array(shape, match[2] or match[4] or "float32", random)
+def _input_value(spec: str, random: np.random.Generator) -> Any:
+    """Reads a SPEC as a shape, else as a literal, else as a path."""
+    match = _SHAPE.fullmatch(spec)
+    # A number alone is a literal. A shape of one axis needs its dtype, as in `16:float32`.
+    if match and not spec.isdigit():
+        shape = [int(size) for size in match["sizes"].lower().split("x")]
+        return _random_array(shape, match["dtype"] or "float32", random)
     try:
         value = ast.literal_eval(spec.removeprefix("tensor:"))
-    except _NO_LITERAL:
+    except _LITERAL_ERRORS:
         if not os.path.exists(spec):
-            raise UsageError(f"'{spec}' is neither a shape, a literal nor an existing file.", hint=_SPECS) from None
+            raise UsageError(f"'{spec}' is neither a shape, a literal nor an existing file.", hint=_SPEC_HINT) from None
         return Path(spec)
-    if not spec.startswith(("tensor:", "[")):
-        return value
+    if spec.startswith(("tensor:", "[")):
+        return _literal_array(value, spec)
+    return value
+
+
+def _literal_array(value: Any, spec: str) -> np.ndarray:
+    """A plain list is always float32. After `tensor:`, integers and bools keep their kind."""
+    import numpy as np
+
     try:
         array = np.array(value)
-        return array.astype(np.float32 if spec.startswith("[") or array.dtype.kind not in "bi" else array.dtype)
+        if spec.startswith("tensor:") and array.dtype.kind in "bi":
+            return array
+        return array.astype(np.float32)
     except (ValueError, TypeError, OverflowError) as error:
-        raise UsageError(f"'{spec}' is not a tensor of numbers.", hint=_SPECS) from error
+        raise UsageError(f"'{spec}' is not a tensor of numbers.", hint=_SPEC_HINT) from error
 
 
 def _random_array(shape: list[int], dtype: str, random: np.random.Generator) -> np.ndarray:
@@ -77,8 +110,10 @@ def _random_array(shape: list[int], dtype: str, random: np.random.Generator) -> 
 
     if dtype not in _DTYPES:
         raise UsageError(f"There is no dtype '{dtype}'.", hint=suggest(dtype, _DTYPES))
-    if len(shape) > 32 or math.prod(max(size, 1) for size in shape) > ELEMENTS:
-        raise UsageError(f"An input may have 32 axes and {ELEMENTS:,} elements, and one of shape {shape} has more.")
+    if len(shape) > _MAX_AXES or math.prod(max(size, 1) for size in shape) > ELEMENTS:
+        raise UsageError(
+            f"An input may have {_MAX_AXES} axes and {ELEMENTS:,} elements, and one of shape {shape} has more."
+        )
     if dtype.startswith("float"):
         return random.random(shape, np.float32).astype(dtype)
     if dtype == "uint8":
@@ -89,7 +124,11 @@ def _random_array(shape: list[int], dtype: str, random: np.random.Generator) -> 
     return values.astype(dtype)
 
 
+# Other flags on inputs
+
+
 def samples(paths: Sequence[Path]) -> list[dict[str, np.ndarray]]:
+    """Reads the files of `--sample`."""
     from torchferry.core import arrays
 
     hint = "A sample is a .npz with one array for each input, under its name."
@@ -97,61 +136,83 @@ def samples(paths: Sequence[Path]) -> list[dict[str, np.ndarray]]:
 
 
 def numbers(text: str, option: str) -> list[float]:
-    """As in 224x224, 0.5,0.5,0.5 and -1:1."""
+    """Reads a list of numbers, such as `224x224`, `0.5,0.5,0.5` or `-1:1`. Those of digits alone become ints."""
+    parts = re.split("[x,:]", text.lower())
     try:
-        return [int(part) if part.strip().isdigit() else float(part) for part in re.split("[x,:]", text.lower())]
+        return [int(part) if part.strip().isdigit() else float(part) for part in parts]
     except ValueError:
         raise UsageError(f"{option} takes numbers, not '{text}'.") from None
 
 
 def dynamic(texts: Sequence[str], option: str = "--dynamic") -> dict[str, dict[int, str]]:
-    return {
-        name: {index: label.strip() for index, label in enumerate(labels.split(",")) if label.strip() not in ("", "_")}
-        for name, labels in assignments(texts, option, "NAME=batch,_,height,width").items()
-    }
+    """Reads `x=batch,_,height` as `{"x": {0: "batch", 2: "height"}}`."""
+    axes = {}
+    for name, text in assignments(texts, option, "NAME=batch,_,height,width").items():
+        labels = [label.strip() for label in text.split(",")]
+        axes[name] = {axis: label for axis, label in enumerate(labels) if label not in ("", "_")}
+    return axes
 
 
 def ranges(texts: Sequence[str]) -> dict[str, tuple[int, int]]:
-    found = {}
-    for name, bounds in assignments(texts, "--range", "AXIS=LOWEST:HIGHEST").items():
-        if not (match := re.fullmatch(r"\s*(\d{1,15}):(\d{1,15})\s*", bounds)):
-            raise UsageError(f"--range takes AXIS=LOWEST:HIGHEST, not '{name}={bounds}'.")
-        found[name] = int(match[1]), int(match[2])
-    return found
+    """Reads `batch=1:8` as `{"batch": (1, 8)}`."""
+    bounds = {}
+    for name, text in assignments(texts, "--range", "AXIS=LOWEST:HIGHEST").items():
+        match = _RANGE.fullmatch(text)
+        if match is None:
+            raise UsageError(f"--range takes AXIS=LOWEST:HIGHEST, not '{name}={text}'.")
+        bounds[name] = (int(match[1]), int(match[2]))
+    return bounds
 
 
 def names(texts: Sequence[str]) -> list[str] | None:
-    return [name.strip() for text in texts for name in text.split(",")] or None
+    """Joins lists such as `a,b` into one. Returns None if there is no text."""
+    if not texts:
+        return None
+    return [name.strip() for text in texts for name in text.split(",")]
+
+
+# --arg
 
 
 def arguments(texts: Sequence[str]) -> dict[str, Any]:
-    """`KEY=VALUE` is a Python literal, else a string. `KEY:=EXPR` is evaluated."""
-    return {
-        key.removesuffix(":"): _evaluate(value) if key.endswith(":") else _literal(value)
-        for key, value in assignments(texts, "--arg", "KEY=VALUE or KEY:=EXPR").items()
-    }
+    """In `KEY=VALUE`, the value is a Python literal, or else a string. In `KEY:=EXPR`, it is evaluated."""
+    values = {}
+    for key, text in assignments(texts, "--arg", "KEY=VALUE or KEY:=EXPR").items():
+        if key.endswith(":"):
+            values[key.removesuffix(":")] = _evaluate(text)
+        else:
+            values[key] = _literal_or_string(text)
+    return values
 
 
-def _literal(text: str) -> Any:
+def _literal_or_string(text: str) -> Any:
     try:
         return ast.literal_eval(text)
-    except _NO_LITERAL:
+    except _LITERAL_ERRORS:
         return text
 
 
 def _evaluate(text: str) -> Any:
-    """Imports each dotted name in the expression as far as it names a module."""
+    """Evaluates an expression such as `torch.nn.ReLU()`, after importing the modules that it names."""
     try:
-        tree, scope = ast.parse(text.strip(), mode="eval"), dict[str, Any]()
+        tree = ast.parse(text.strip(), mode="eval")
+        scope: dict[str, Any] = {}
         for node in ast.walk(tree):
-            parts = ast.unparse(node).split(".") if isinstance(node, ast.Name | ast.Attribute) else []
-            for count in range(1, len(parts) + 1):
-                if not parts[count - 1].isidentifier() or not importlib.util.find_spec(name := ".".join(parts[:count])):
-                    break
-                module = importlib.import_module(name)
-                scope.setdefault(parts[0], module)
-                if not hasattr(module, "__path__"):
-                    break
+            if isinstance(node, ast.Name | ast.Attribute):
+                _import_modules(ast.unparse(node), scope)
         return eval(compile(tree, "<--arg>", "eval"), scope)
     except (Exception, SystemExit) as error:
         raise UsageError(f"Cannot evaluate '{text}'. {describe_exception(error)}") from error
+
+
+def _import_modules(dotted_name: str, scope: dict[str, Any]) -> None:
+    """Imports a dotted name as far as it names modules, and puts the outermost of them into the scope."""
+    parts = dotted_name.split(".")
+    for index, part in enumerate(parts):
+        module_name = ".".join(parts[: index + 1])
+        if not part.isidentifier() or importlib.util.find_spec(module_name) is None:
+            return
+        module = importlib.import_module(module_name)
+        scope.setdefault(parts[0], module)
+        if not hasattr(module, "__path__"):  # only a package has modules inside it
+            return

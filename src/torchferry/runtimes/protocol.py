@@ -1,32 +1,52 @@
-"""Messages between a runner and its worker: a JSON header, then the arrays that it names."""
+"""The messages between a runner and its worker. Workers of old runtimes import this, so keep it valid Python 3.8.
+
+A message is one line of JSON, followed by arrays in the .npy format. The line holds a header, and the name and the
+length in bytes of each array:
+
+    [{"time": 0.05}, {"x": 152}]
+    <152 bytes>
+
+Nothing is pickled, so the two sides may have different versions of Python and NumPy. `serving.py` lists the headers.
+"""
 
 from __future__ import annotations
 
 import io
 import json
 from collections.abc import Mapping
-from typing import IO, Any, Dict, Tuple  # noqa: UP035  Old runtimes read this file in Python 3.8.
+from typing import IO, Any, Dict, NamedTuple  # noqa: UP035
 
 import numpy as np
 
-Arrays = Dict[str, np.ndarray]  # noqa: UP006
-Message = Tuple[Dict[str, Any], Arrays]  # noqa: UP006
+Arrays = Dict[str, np.ndarray]  # noqa: UP006  An alias is evaluated, and `dict[...]` needs Python 3.9.
+
+
+class Message(NamedTuple):
+    """A request or a reply."""
+
+    header: dict[str, Any]
+    arrays: Arrays
 
 
 def send(pipe: IO[bytes], header: Mapping[str, Any], arrays: Mapping[str, np.ndarray] | None = None) -> None:
-    blobs = {name: io.BytesIO() for name in arrays or {}}
+    """Writes one message. All is encoded first, so an array that cannot be sent leaves no half message behind."""
+    buffers = {}
     for name, array in (arrays or {}).items():
-        np.save(blobs[name], array, allow_pickle=False)
-    pipe.write(json.dumps([header, {name: blob.tell() for name, blob in blobs.items()}]).encode() + b"\n")
-    for blob in blobs.values():
-        pipe.write(blob.getbuffer())
+        buffers[name] = io.BytesIO()
+        np.save(buffers[name], array, allow_pickle=False)
+    lengths = {name: buffer.tell() for name, buffer in buffers.items()}
+
+    pipe.write(json.dumps([header, lengths]).encode() + b"\n")
+    for buffer in buffers.values():
+        pipe.write(buffer.getbuffer())
     pipe.flush()
 
 
 def receive(pipe: IO[bytes]) -> Message | None:
-    """None once the other side has gone, even in the middle of a message."""
+    """Waits for one message. Returns None once the other side has gone, even in the middle of a message."""
     try:
         header, lengths = json.loads(pipe.readline())
-        return header, {name: np.load(io.BytesIO(pipe.read(length))) for name, length in lengths.items()}
+        arrays = {name: np.load(io.BytesIO(pipe.read(length))) for name, length in lengths.items()}
     except (ValueError, EOFError, OSError):
         return None
+    return Message(header, arrays)

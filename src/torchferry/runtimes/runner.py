@@ -1,8 +1,17 @@
-"""Runs a file in its real runtime. That lives in a child process, so its crash or hang is only a message."""
+"""Runs a file in its real runtime, which lives in a child process called the worker.
+
+A runtime can crash or hang on a bad file, and may need another Python than ours. With a worker, a crash or a hang
+is only a `RuntimeFailure`:
+
+    with Runner(runtime) as runner:
+        runner.open(path)
+        outputs = runner.run({"x": array})
+
+`serving.py` is the worker's side, and `protocol.py` has the format of the messages.
+"""
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import os
 import re
@@ -11,6 +20,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
@@ -21,7 +31,13 @@ from torchferry.runtimes import protocol
 from torchferry.runtimes.runtime import Runtime
 
 T = TypeVar("T")
-PATIENCE = 600.0  # seconds for one load or one run
+
+#: The seconds that one load or one run may take, before the worker counts as hung.
+PATIENCE = 600.0
+#: The seconds that a worker gets to end, once its pipe has closed.
+_EXIT_TIMEOUT = 5
+#: A runtime's error is cut to this many characters.
+_MAX_ERROR_LENGTH = 600
 
 
 class RuntimeFailure(ConversionError):
@@ -29,80 +45,98 @@ class RuntimeFailure(ConversionError):
 
 
 class Runner:
-    """Starts at once, so that the runtime loads while the caller does other work."""
+    """Owns one worker, which has one file open at a time.
+
+    The worker starts at once, so that the runtime loads while the caller does other work. It is killed when the
+    runner is closed or garbage collected. After that or a crash, `open` and `write` start a new one.
+    """
 
     def __init__(self, runtime: Runtime, patience: float = PATIENCE) -> None:
         runtime.require()
-        self.name, self.runtime, self._patience = runtime.name, runtime, patience
-        #: For the user, on how the file that is open runs.
+        self.name = runtime.name
+        self.runtime = runtime
+        #: Notes for the user on how the open file runs.
         self.notes: list[str] = []
-        self._turn, self._background = threading.Lock(), concurrent.futures.ThreadPoolExecutor(1)
-        self._start()
+        self._patience = patience
+        #: Held from a request until its reply.
+        self._lock = threading.Lock()
+        self._background = ThreadPoolExecutor(1)
+        self._start_worker()
 
     @property
     def is_alive(self) -> bool:
-        return self._stop.alive
+        """False once the runner has been closed, or a request has found that the worker crashed or hangs."""
+        return self._finalizer.alive
 
     @property
     def pid(self) -> int:
         return self._process.pid
 
     def open(self, path: Path) -> dict[str, Any]:
-        """Gives what the runtime has to say of the file."""
-        facts = self._command({"open": str(path.absolute())})
+        """Loads a file, and returns what the runtime knows of it, such as its inputs, outputs and metadata."""
+        self._restart_if_stopped()
+        facts = self._request({"open": str(path.absolute())}).header
         self.notes = [facts["note"]] if "note" in facts else []
         return facts
 
     def write(self, **arguments: Any) -> None:
-        """For a runtime that writes its own files."""
-        self._command({"write": arguments})
+        """Calls the worker's `write`. This is for a runtime that writes its own files."""
+        self._restart_if_stopped()
+        self._request({"write": arguments})
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> protocol.Arrays:
-        return self._ask({}, feeds)[1]
+        """Runs the open file, and returns its outputs."""
+        return self._request({}, feeds).arrays
 
     def time(self, feeds: Mapping[str, np.ndarray], seconds: float) -> float:
-        """The median of as many runs as fit into the seconds, taken inside the runtime's process."""
-        return self._ask({"time": seconds}, feeds)[0]["median"]
+        """Runs the open file for that many seconds, and returns the median time of a run, measured in the worker."""
+        return self._request({"time": seconds}, feeds).header["median"]
 
     def costs(self, path: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, float]:
-        """The time of each type of operator, if the runtime tells."""
-        return self._ask({"costs": str(path.absolute())}, feeds)[0]
+        """Returns the time that a file spends in each type of operator, or nothing if the runtime cannot tell."""
+        return self._request({"costs": str(path.absolute())}, feeds).header
 
     def trace(self, path: Path, feeds: Mapping[str, np.ndarray]) -> protocol.Arrays:
-        """Every tensor in a run of a file, in order."""
-        return self._ask({"trace": str(path.absolute())}, feeds)[1]
+        """Returns every tensor in a run of a file, in order."""
+        return self._request({"trace": str(path.absolute())}, feeds).arrays
 
-    def later(self, method: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
+    def later(self, method: Callable[..., T], *args: Any) -> Future[T]:
         """Calls a method in the background, after those that were given before."""
         return self._background.submit(method, *args)
 
     def close(self) -> None:
-        self._stop()
+        """Kills the worker."""
+        self._finalizer()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        # A background call may be waiting for the worker, so that is killed before the thread is joined.
         self._background.shutdown(wait=False, cancel_futures=True)
         self.close()
         self._background.shutdown()
 
-    def _start(self) -> None:
+    def _start_worker(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed with the process.
-        command, environment = self.runtime.command, {**os.environ, **self.runtime.environment}
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
+            self.runtime.command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, **self.runtime.environment},
         )
-        self._stop = weakref.finalize(self, _stop, self._process, self._log)
+        self._finalizer = weakref.finalize(self, _stop_worker, self._process, self._log)
 
-    def _command(self, header: dict[str, Any]) -> dict[str, Any]:
+    def _restart_if_stopped(self) -> None:
         if not self.is_alive:
-            self._start()
-        return self._ask(header)[0]
+            self._start_worker()
 
-    def _ask(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray] | None = None) -> protocol.Message:
-        with self._turn, concurrent.futures.ThreadPoolExecutor(1) as pool:
-            if not self._stop.alive:
+    def _request(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray] | None = None) -> protocol.Message:
+        """Sends a request and returns the reply. Raises RuntimeFailure for an error, a crash or a timeout."""
+        # Reading a pipe has no portable timeout, so a thread does it. Killing the worker is what ends that thread.
+        with self._lock, ThreadPoolExecutor(1) as pool:
+            if not self.is_alive:
                 raise RuntimeFailure(f"{self.name} has been closed.")
             try:
                 reply = pool.submit(self._exchange, header, arrays).result(self._patience)
@@ -113,31 +147,41 @@ class Runner:
                 self.close()
                 raise
         if reply is None:
-            raise RuntimeFailure(self._obituary())
-        if "error" in reply[0]:
-            words = re.split("Exception raised from|frame #0", reply[0]["error"])[0].split()  # less a stack of C++
-            raise RuntimeFailure(f"{self.name} failed: {' '.join(words)[:600]}")
+            raise self._close_after_crash()
+        if "error" in reply.header:
+            raise RuntimeFailure(f"{self.name} failed: {_shortened(reply.header['error'])}")
         return reply
 
     def _exchange(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray] | None) -> protocol.Message | None:
         assert self._process.stdin and self._process.stdout
-        with contextlib.suppress(OSError):  # a dead process shows when its reply is read
+        with contextlib.suppress(OSError):  # a dead worker shows when its reply is read
             protocol.send(self._process.stdin, header, arrays)
         return protocol.receive(self._process.stdout)
 
-    def _obituary(self) -> str:
+    def _close_after_crash(self) -> RuntimeFailure:
+        """Returns the error to raise, with the worker's exit status and the last line that it printed."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+            self._process.wait(_EXIT_TIMEOUT)
         self._log.seek(0)
-        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
         self.close()
-        return " ".join([f"{self.name} crashed with exit status {self._process.returncode}.", *last_words])
+        message = f"{self.name} crashed with exit status {self._process.returncode}."
+        if lines:
+            message += f" {lines[-1]}"
+        return RuntimeFailure(message)
 
 
-def _stop(process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+def _shortened(error: str) -> str:
+    """Returns a runtime's error on one line, without the C++ stack that may follow it."""
+    before_stack = re.split("Exception raised from|frame #0", error)[0]
+    return " ".join(before_stack.split())[:_MAX_ERROR_LENGTH]
+
+
+def _stop_worker(process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+    """This is no method, as a finalizer must not keep its runner alive."""
     process.kill()
     process.wait()
     for pipe in (process.stdin, process.stdout, log):
+        assert pipe is not None
         with contextlib.suppress(OSError):
-            assert pipe is not None
             pipe.close()

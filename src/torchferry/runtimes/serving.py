@@ -1,4 +1,18 @@
-"""The loop of every worker. It ends when its input does, even in the middle of a run. Keep it valid Python 3.8."""
+"""The main loop of every worker. Workers of old runtimes import this, so keep it valid Python 3.8.
+
+A worker calls `replies`, imports its runtime, and calls `serve`. It then answers each request of its `Runner`:
+
+    header of the request    its arrays    the reply
+    {"open": path}                         what the runtime knows of the file, which later requests run
+    {}                       inputs        the outputs
+    {"time": seconds}        inputs        {"median": the seconds of one run}
+    {"trace": path}          inputs        every tensor of a run of that file
+    {"costs": path}          inputs        the time of each type of operator, or {} if the runtime cannot tell
+    {"write": arguments}                   {}
+
+A request that raises gets the reply {"error": message}. The worker ends when its input does, even in the middle of a
+run, so it does not outlive its parent.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +22,23 @@ import statistics
 import sys
 import threading
 import time
-from typing import Any, Callable, Iterable  # noqa: UP035
+from typing import IO, Any, Callable, Iterable, Mapping  # noqa: UP035
 
 from torchferry.runtimes import protocol
+from torchferry.runtimes.protocol import Message
 
-#: Set by `bench`. Without it, a runtime chooses for itself.
+#: The number of threads that a runtime is to use. `bench` sets it. With 0, the runtime chooses for itself.
 THREADS = int(os.environ.get("TORCHFERRY_THREADS", "0"))
 
 
 def port(name: str, shape: Iterable[Any] | None, dtype: str) -> dict[str, Any]:
-    return {
-        "name": name,
-        "shape": [None if size is None or size < 0 else int(size) for size in shape or ()],
-        "dtype": dtype,
-    }
+    """Describes an input or output as a `Port`. Runtimes mark a dynamic axis with None or a negative size."""
+    sizes = [None if size is None or size < 0 else int(size) for size in shape or ()]
+    return {"name": name, "shape": sizes, "dtype": dtype}
 
 
 def median_time(run: Callable[[Any], Any], feeds: Any, seconds: float) -> float:
+    """Repeats `run(feeds)` until the runs add up to `seconds`, and returns the median of their times."""
     times: list[float] = []
     while sum(times) < seconds:
         start = time.perf_counter()
@@ -33,41 +47,66 @@ def median_time(run: Callable[[Any], Any], feeds: Any, seconds: float) -> float:
     return statistics.median(times)
 
 
-def _listen(requests: queue.SimpleQueue[protocol.Message]) -> None:
-    while (message := protocol.receive(sys.stdin.buffer)) is not None:
-        requests.put(message)
-    os._exit(0)
+def replies() -> IO[bytes]:
+    """Returns the pipe for replies, which is the original stdout, and sends all further printing to stderr.
 
-
-def replies() -> Any:
-    """Call it before the runtime is imported: whatever that prints must stay out of the replies."""
+    Call it before the runtime is imported, as whatever that prints must stay out of the replies.
+    """
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     return pipe
 
 
-def serve(pipe: Any, open_file: Callable[[str], Any], **commands: Callable[..., Any]) -> None:
-    """`open_file` gives a function that runs a feed, and what it has to say of the file. A command may give arrays."""
-    requests: queue.SimpleQueue[protocol.Message] = queue.SimpleQueue()
+def serve(pipe: IO[bytes], open_file: Callable[[str], Any], **commands: Callable[..., Any]) -> None:
+    """Answers requests until the process ends.
+
+    `open_file` takes a path. It returns a function from inputs to outputs, and what the runtime knows of the file.
+    `commands` are those of `trace`, `costs` and `write` that the runtime has.
+    """
+    requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
-    run: Any = None
+    session = _Session(open_file, commands)
     while True:
-        header, feeds = requests.get()
+        request = requests.get()
         try:
-            facts, results = {}, {}
-            if "open" in header:
-                run = None  # frees the previous file's weights first
-                run, facts = open_file(header["open"])
-            elif "trace" in header:
-                results = commands["trace"](header["trace"], feeds)
-            elif "time" in header:
-                facts = {"median": median_time(run, feeds, header["time"])}
-            elif "costs" in header:
-                facts = commands["costs"](header["costs"], feeds) if "costs" in commands else {}
-            elif "write" in header:
-                commands["write"](**header["write"])
-            else:
-                results = run(feeds)
-            protocol.send(pipe, facts, results)
+            protocol.send(pipe, *session.answer(request))
         except Exception as error:  # the runtimes' exceptions share no base class
             protocol.send(pipe, {"error": str(error) or type(error).__name__})
+
+
+def _listen(requests: queue.SimpleQueue[Message]) -> None:
+    """Reads requests on a thread of its own, so that it sees the end of the input while the runtime is busy."""
+    while True:
+        request = protocol.receive(sys.stdin.buffer)
+        if request is None:
+            os._exit(0)
+        requests.put(request)
+
+
+class _Session:
+    """The state of a worker, which is the one file that it has open."""
+
+    def __init__(self, open_file: Callable[[str], Any], commands: Mapping[str, Callable[..., Any]]) -> None:
+        self._open_file = open_file
+        self._commands = commands
+        #: Runs the open file.
+        self._run: Any = None
+
+    def answer(self, request: Message) -> Message:
+        header, feeds = request
+        if "open" in header:
+            self._run = None  # frees the previous file's weights first
+            self._run, facts = self._open_file(header["open"])
+            return Message(facts, {})
+        if "trace" in header:
+            return Message({}, self._commands["trace"](header["trace"], feeds))
+        if "time" in header:
+            return Message({"median": median_time(self._run, feeds, header["time"])}, {})
+        if "costs" in header:
+            if "costs" not in self._commands:
+                return Message({}, {})
+            return Message(self._commands["costs"](header["costs"], feeds), {})
+        if "write" in header:
+            self._commands["write"](**header["write"])
+            return Message({}, {})
+        return Message({}, self._run(feeds))

@@ -1,11 +1,24 @@
-"""Probes on disk, so that a file or another engine can be judged where there is no torch and no model."""
+"""Saves probes to a folder, so that a file or another engine can be verified where there is no torch and no model.
+
+    cases.json         the version, the file's interface, and the list of cases
+    00_inputs.npz      the inputs of the first probe
+    00_expected.npz    the reference's outputs
+    00_limits.npz      the tolerance of each element of those
+    00_ties.npz        other outputs that are as right, stacked on a new first axis; only if there are any
+
+All arrays have the file's names and layout. An element passes if it is within its tolerance of the expected value,
+or of one of the ties. The verifier measures tolerances only as far as its own file needs them. Another engine rounds
+otherwise, and by then the reference is gone. So the tolerances are measured anew before they are saved.
+"""
 
 from __future__ import annotations
 
 import itertools
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,104 +27,173 @@ from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import MismatchError, UsageError, describe_exception
 from torchferry.core.evidence import Check, LargestError
-from torchferry.core.interface import Interface, describe_shape, read_interface, write_metadata
+from torchferry.core.interface import Interface, Port, Sizes, describe_shape, read_interface, write_metadata
 from torchferry.verification.tolerance import Tolerance, Verdict, distance
-from torchferry.verification.verifier import Verifier
+from torchferry.verification.verifier import ProbeResult, Verifier
 
+#: The version of the folder's format.
 VERSION = 1
 _INDEX = "cases.json"
-_VARIANTS = 4  # of the model's other roundings: enough to include float64
+#: The number of the reference's perturbed runs for each case. It is enough to include the run in float64.
+_PERTURBED_RUNS = 4
+
+
+@dataclass
+class _Expectations:
+    """What the outputs of one case are judged by. Each dict has the file's names."""
+
+    expected: Outputs = field(default_factory=dict)
+    tolerances: Outputs = field(default_factory=dict)
+    #: Only for the outputs that have any.
+    ties: Outputs = field(default_factory=dict)
 
 
 def save(verifier: Verifier, staged_folder: Path, folder: Path, diagnostics: Diagnostics) -> None:
     """Writes the verifier's probes to `staged_folder`, which the caller's transaction publishes as `folder`."""
     with staging.writing(folder):
-        _save(verifier, staged_folder)
+        staged_folder.mkdir()
+        entries = []
+        for number, result in enumerate(verifier.probe_results):
+            entries.append(_save_case(verifier, result, staged_folder, f"{number:02}"))
+        metadata = json.loads(write_metadata(verifier.interface, with_ports=True))
+        index = {"version": VERSION, "file": metadata, "cases": entries}
+        (staged_folder / _INDEX).write_text(json.dumps(index, indent=1), encoding="utf-8")
     diagnostics.note(f"Saved {len(verifier.probe_results)} cases in {folder}.")
 
 
-def _save(verifier: Verifier, stage: Path) -> None:
-    """Under the file's names and in its layout. Another engine rounds otherwise, so the limits are measured in full."""
-    stage.mkdir()
-    listed = []
-    for number, trial in enumerate(verifier.probe_results):
-        feed, expected = trial.probe.feed, trial.probe.feed | trial.probe.expected
-        variants = [
-            *itertools.islice(verifier.reference.ulp_perturbed(feed), _VARIANTS),
-            *verifier.reference.with_ties_broken(feed),
-            *trial.perturbed_runs,
-        ]
-        parts: dict[str, Outputs] = {
-            "inputs": verifier.file_feed(trial.probe),
-            "expected": {},
-            "limits": {},
-            "ties": {},
-        }
-        for theirs, ours in verifier.outputs.items():
-            limit, others = Tolerance().tolerances_and_jumps(expected[ours], [(feed | each)[ours] for each in variants])
-            limit = np.maximum(
-                limit, np.minimum(distance(trial.got[ours], expected[ours]), trial.worst_tolerances[ours])
-            )
-            parts["expected"][theirs], parts["limits"][theirs] = map(verifier.to_file_layout, (expected[ours], limit))
-            if others := others + [trial.got[ours]] * (ours in trial.excused):
-                parts["ties"][theirs] = np.stack([verifier.to_file_layout(each) for each in others])
-        for part, named in parts.items():
-            if named or part != "ties":
-                arrays.write(stage / f"{number:02}_{part}.npz", named, compressed=part != "inputs")
-        listed.append(
-            {"name": f"{number:02}", "probe": trial.probe.label, "sizes": trial.sizes, "ties": bool(parts["ties"])}
-        )
-    index = {
-        "version": VERSION,
-        "file": json.loads(write_metadata(verifier.interface, with_ports=True)),
-        "cases": listed,
-    }
-    (stage / _INDEX).write_text(json.dumps(index, indent=1), encoding="utf-8")
+def _save_case(verifier: Verifier, result: ProbeResult, folder: Path, name: str) -> dict[str, Any]:
+    """Writes the arrays of one case, and returns its entry in the index."""
+    expectations = _measure_expectations(verifier, result)
+    arrays.write(folder / f"{name}_inputs.npz", verifier.file_feed(result.probe))
+    arrays.write(folder / f"{name}_expected.npz", expectations.expected, compressed=True)
+    arrays.write(folder / f"{name}_limits.npz", expectations.tolerances, compressed=True)
+    if expectations.ties:
+        arrays.write(folder / f"{name}_ties.npz", expectations.ties, compressed=True)
+    return {"name": name, "probe": result.probe.label, "sizes": result.sizes, "ties": bool(expectations.ties)}
+
+
+def _measure_expectations(verifier: Verifier, result: ProbeResult) -> _Expectations:
+    feed = result.probe.feed
+    variants = [
+        *itertools.islice(verifier.reference.ulp_perturbed(feed), _PERTURBED_RUNS),
+        *verifier.reference.with_ties_broken(feed),
+        *result.perturbed_runs,
+    ]
+    # An input may be an output too, so the outputs are looked up among both.
+    tensors = feed | result.probe.expected
+    variants = [feed | outputs for outputs in variants]
+
+    expectations = _Expectations()
+    for file_name, name in verifier.outputs.items():
+        expected = tensors[name]
+        got = result.got[name]
+        tolerance, ties = Tolerance().tolerances_and_jumps(expected, [variant[name] for variant in variants])
+        # The file that was just verified must pass its own cases, so whatever it was allowed is allowed here too.
+        accepted_error = np.minimum(distance(got, expected), result.worst_tolerances[name])
+        tolerance = np.maximum(tolerance, accepted_error)
+        if name in result.excused:
+            ties = [*ties, got]
+
+        expectations.expected[file_name] = verifier.to_file_layout(expected)
+        expectations.tolerances[file_name] = verifier.to_file_layout(tolerance)
+        if ties:
+            expectations.ties[file_name] = np.stack([verifier.to_file_layout(tie) for tie in ties])
+    return expectations
+
+
+@dataclass
+class _Case:
+    """An entry of the index."""
+
+    #: The start of its files' names.
+    name: str
+    probe: str
+    sizes: Sizes
+    has_ties: bool
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> _Case:
+        name = Path(entry["name"]).name  # an index must not lead out of its folder
+        return cls(name, str(entry["probe"]), dict(entry["sizes"]), entry["ties"])
+
+    def __str__(self) -> str:
+        return f"case {self.name} ({self.probe})"
+
+
+class CaseResult(NamedTuple):
+    """One judged case. The outputs have the names and the layout of the saved cases."""
+
+    check: Check
+    expected: Outputs
+    got: Outputs
 
 
 class SavedCases:
+    """A folder of cases, opened by `verify --cases`. The arrays are read one case at a time."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         #: Over the cases that `judge` has gone through.
         self.largest_error = LargestError()
+        index_path = folder / _INDEX
         try:
-            index = json.loads((folder / _INDEX).read_bytes())
+            index = json.loads(index_path.read_bytes())
             if index["version"] > VERSION:
                 message = f"{folder} holds cases of version {index['version']}; this release reads up to {VERSION}."
                 raise UsageError(message, hint="Upgrade torchferry.")
-            self.interface: Interface = read_interface([], [], json.dumps(index["file"]), folder / _INDEX)
-            self._cases = [(Path(c["name"]).name, str(c["probe"]), dict(c["sizes"]), c["ties"]) for c in index["cases"]]
+            #: That of the file for which the cases were saved.
+            self.interface: Interface = read_interface([], [], json.dumps(index["file"]), index_path)
+            self._cases = [_Case.from_json(entry) for entry in index["cases"]]
         except (OSError, ValueError, KeyError, TypeError) as error:
             hint = "Cases are written by --save-cases."
-            raise UsageError(f"Cannot read {folder / _INDEX}. {describe_exception(error)}", hint=hint) from error
+            raise UsageError(f"Cannot read {index_path}. {describe_exception(error)}", hint=hint) from error
         if not self._cases:
-            raise UsageError(f"{folder / _INDEX} lists no case.")
+            raise UsageError(f"{index_path} lists no case.")
 
-    def judge(self, run: Callable[[str, Feed], Outputs]) -> Iterator[tuple[Check, Outputs, Outputs]]:
-        """Gives each check with what was expected and got, and raises after a bad one. `run` gets a name and inputs."""
-        for name, probe, sizes, has_ties in self._cases:
-            inputs, expected, limits = (self._read(name, part) for part in ("inputs", "expected", "limits"))
-            got, ties, verdicts = run(name, inputs), self._read(name, "ties") if has_ties else {}, {}
-            for output, truth in expected.items():
-                if got[output].shape != truth.shape:
-                    shapes = f"{describe_shape(got[output].shape)}, not {describe_shape(truth.shape)}"
-                    raise MismatchError(f"On case {name} ({probe}), '{output}' has the shape {shapes}.")
-                error = np.min([distance(got[output], each) for each in (truth, *ties.get(output, ()))], 0)
-                verdicts[output] = Verdict.of(got[output], truth, error, limits[output])
+    def judge(self, run: Callable[[str, Feed], Outputs]) -> Iterator[CaseResult]:
+        """Yields the result of each case. `run` gets the name and the inputs of a case, and returns its outputs.
+
+        A case with wrong values is yielded too, so that a report can show it. MismatchError is raised after that.
+        """
+        for case in self._cases:
+            inputs = self._read(case, "inputs", self.interface.inputs)
+            expected = self._read(case, "expected", self.interface.outputs)
+            tolerances = self._read(case, "limits", self.interface.outputs)
+            got = run(case.name, inputs)
+            ties = self._read(case, "ties", required=[]) if case.has_ties else {}
+
+            verdicts = _judge_outputs(case, got, _Expectations(expected, tolerances, ties))
             for verdict in verdicts.values():
                 self.largest_error = self.largest_error.combined(verdict.largest)
-            output, worst = max(verdicts.items(), key=lambda item: item[1].share_of_tolerance)
-            yield (
-                Check(probe=probe, sizes=sizes, output=output, error=worst.error, limit=worst.tolerance),
-                expected,
-                got,
+            worst_output = max(verdicts, key=lambda name: verdicts[name].share_of_tolerance)
+            worst = verdicts[worst_output]
+            check = Check(
+                probe=case.probe, sizes=case.sizes, output=worst_output, error=worst.error, limit=worst.tolerance
             )
+            yield CaseResult(check, expected, got)
             if not worst.passed:
-                raise MismatchError(f"On case {name} ({probe}), '{output}' {worst}")
+                raise MismatchError(f"On {case}, '{worst_output}' {worst}")
 
-    def _read(self, name: str, part: str) -> Outputs:
-        found = arrays.read(self.folder / f"{name}_{part}.npz")
-        ports = {"inputs": self.interface.inputs, "ties": []}.get(part, self.interface.outputs)
-        if missing := [port["name"] for port in ports if port["name"] not in found]:
-            raise UsageError(f"{self.folder / name}_{part}.npz lacks '{missing[0]}'.")
-        return found
+    def _read(self, case: _Case, part: str, required: list[Port]) -> Outputs:
+        path = self.folder / f"{case.name}_{part}.npz"
+        stored = arrays.read(path)
+        for port in required:
+            if port["name"] not in stored:
+                raise UsageError(f"{path} lacks '{port['name']}'.")
+        return stored
+
+
+def _judge_outputs(case: _Case, got: Outputs, expectations: _Expectations) -> dict[str, Verdict]:
+    """Judges each element by its distance to the nearest right value. Raises MismatchError for a wrong shape."""
+    verdicts = {}
+    for name, expected in expectations.expected.items():
+        array = got[name]
+        if array.shape != expected.shape:
+            raise MismatchError(
+                f"On {case}, '{name}' has the shape {describe_shape(array.shape)}, "
+                f"not {describe_shape(expected.shape)}."
+            )
+        right_values = [expected, *expectations.ties.get(name, ())]
+        error = np.min([distance(array, right) for right in right_values], axis=0)
+        verdicts[name] = Verdict.of(array, expected, error, expectations.tolerances[name])
+    return verdicts

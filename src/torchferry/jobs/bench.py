@@ -1,4 +1,8 @@
-"""The job of `torchferry bench`."""
+"""The job of `torchferry bench`: times files, and perhaps their PyTorch model, on the same input.
+
+A machine's speed drifts with its load and temperature. So all contenders are loaded at once, and timed in many short
+rounds, in another order each round. Drift then hits them alike, and their ratio is steadier than any one time.
+"""
 
 from __future__ import annotations
 
@@ -18,123 +22,191 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
 from torchferry.core.interface import Port
 from torchferry.core.job_results import Timing, Timings
-from torchferry.jobs.load import Loaded
+from torchferry.jobs.load import FileSession
 from torchferry.options.groups import Arguments, InputOptions, ModelOptions, Request
 from torchferry.runtimes import serving
 from torchferry.runtimes.runner import Runner, RuntimeFailure
+from torchferry.runtimes.runtime import Runtime
 from torchferry.targets import registry
 from torchferry.verification import synthetic_inputs
 from torchferry.verification.verifier import permute_4d
 
-_TURN = 0.05  # seconds that each has in a round
-_COSTLIEST = 5
+#: The time that each contender has in a round.
+_SECONDS_PER_ROUND = 0.05
+_WARM_UP_ROUNDS = 2
+#: The quartiles of fewer rounds would say nothing.
+_MIN_ROUNDS = 3
+#: The number of operator types that are listed for each contender.
+_COSTLIEST_OPERATORS = 5
 
 
 @dataclass
-class _Entrant:
+class _Contender:
+    """A file or a model that is being timed, with its measurements so far."""
+
     name: str
     runtime: str
-    time: Callable[[float], float]
-    costs: Callable[[], Mapping[str, float]]
+    #: Runs it for that many seconds, and returns the median time of a run.
+    measure_time: Callable[[float], float]
+    #: Returns the time that it spends in each type of operator.
+    measure_operators: Callable[[], Mapping[str, float]]
+    #: The worker that runs it. PyTorch runs in our own process, whose memory says little.
     process: psutil.Process | None = None
     times: list[float] = field(default_factory=list)
-    memory: int = 0
+    peak_memory: int = 0
 
 
 def run(paths: Sequence[Path], request: Request, threads: int, rounds: int, diagnostics: Diagnostics) -> Timings:
-    source = request.model if request.model.model else None
-    inputs, provider = request.inputs.inputs, request.target.provider
-    for option, value, least in ("--threads", threads, 1), ("--rounds", rounds, 3):
-        if value < least:
-            raise UsageError(f"{option} is at least {least}, not {value}.")
+    """The first file decides the input, and the others' times are given as ratios to its time."""
+    _require_at_least("--threads", threads, 1)
+    _require_at_least("--rounds", rounds, _MIN_ROUNDS)
+    provider = request.target.provider
     diagnostics.stage("Loading")
-    feed = _feed(paths[0], inputs, _provider_for(paths[0], provider))
+    feed = _shared_feed(paths[0], request.inputs.inputs, provider)
+
     with contextlib.ExitStack() as stack:
-        entrants = [stack.enter_context(_file(path, feed, threads, provider)) for path in paths]
-        entrants += [stack.enter_context(_model(source, feed, threads, diagnostics))] if source else []
-        for done in range(-2, rounds):  # the first two warm up
-            diagnostics.stage(*(("Timing", done, rounds) if done >= 0 else ("Warming up",)))
-            for index in np.random.default_rng(done + 2).permutation(len(entrants)):
-                entrant = entrants[index]
-                entrant.times += [entrant.time(_TURN)][: done >= 0]
-                entrant.memory = max(entrant.memory, _memory(entrant.process) if entrant.process else 0)
-        timings = [_timing(entrant, statistics.median(entrants[0].times)) for entrant in entrants]
+        contenders = [stack.enter_context(_open_file(path, feed, threads, provider)) for path in paths]
+        if request.model.model:
+            contenders.append(stack.enter_context(_open_model(request.model, feed, threads, diagnostics)))
+        _measure(contenders, rounds, diagnostics)
+        baseline = statistics.median(contenders[0].times)
+        timings = [_timing(contender, baseline) for contender in contenders]
     ports = [Port(name=name, shape=list(array.shape), dtype=array.dtype.name) for name, array in feed.items()]
     return Timings(timings, ports, threads)
 
 
+def _require_at_least(flag: str, value: int, least: int) -> None:
+    if value < least:
+        raise UsageError(f"{flag} is at least {least}, not {value}.")
+
+
+# The input
+
+
+def _shared_feed(path: Path, inputs: Arguments | None, provider: str | None) -> Feed:
+    """Returns the user's input for the first file, or else one that is made up. It is in PyTorch's layout."""
+    with contextlib.closing(FileSession(path, _provider_for(path, provider))) as session:
+        feed = _made_up_feed(session, path) if inputs is None else session.prepare(inputs.args, inputs.kwargs).feed
+        return {name: permute_4d(array, session.interface.to_model) for name, array in feed.items()}
+
+
+def _made_up_feed(session: FileSession, path: Path) -> Feed:
+    interface = session.interface
+    for feed in synthetic_inputs.candidate_feeds(interface.inputs, interface.valid_for, InputOptions(), {}):
+        with contextlib.suppress(RuntimeFailure):
+            session.run((), feed)
+            return feed
+    hint = "Give one, such as --input x=1x3x224x224."
+    raise UsageError(f"{path} takes none of the inputs that we made up.", hint=hint)
+
+
+# The contenders
+
+
 def _provider_for(path: Path, provider: str | None) -> str | None:
-    """Files of several targets are timed together, and the provider is for those that take one."""
-    return provider if "provider" in registry.of_file(path).options else None
+    """Files of several targets are timed together, and the provider is only for those that take one."""
+    if "provider" in registry.of_file(path).options:
+        return provider
+    return None
 
 
-def _memory(process: psutil.Process) -> int:
-    """On Windows, a virtual environment's Python is a launcher with a child."""
-    return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
-
-
-def _feed(path: Path, inputs: Arguments | None, provider: str | None) -> Feed:
-    """For the first file, in PyTorch's layout."""
-    with Loaded(path, provider) as loaded:
-        order = loaded._interface.to_model
-        if inputs is not None:
-            return {
-                name: permute_4d(array, order) for name, array in loaded._feeds(inputs.args, inputs.kwargs)[0].items()
-            }
-        for feed in synthetic_inputs.candidate_feeds(loaded.inputs, loaded.valid_for, InputOptions(), {}):
-            with contextlib.suppress(RuntimeFailure):
-                loaded(**feed)
-                return {name: permute_4d(array, order) for name, array in feed.items()}
-    raise UsageError(
-        f"{path} takes none of the inputs that we made up.", hint="Give one, such as --input x=1x3x224x224."
-    )
+def _with_threads(runtime: Runtime, threads: int) -> Runtime:
+    """Sets the variables by which each runtime's worker chooses its number of threads."""
+    environment = {
+        **runtime.environment,
+        "TORCHFERRY_THREADS": str(threads),
+        "TF_NUM_INTRAOP_THREADS": str(threads),
+        "OMP_NUM_THREADS": str(threads),
+        "TF_NUM_INTEROP_THREADS": "1",
+    }
+    return replace(runtime, environment=environment)
 
 
 @contextlib.contextmanager
-def _file(path: Path, feed: Feed, threads: int, provider: str | None) -> Iterator[_Entrant]:
+def _open_file(path: Path, feed: Feed, threads: int, provider: str | None) -> Iterator[_Contender]:
+    """The file gets the shared inputs by name if it has the same names, and else in order."""
     runtime = registry.runtime_of(path, _provider_for(path, provider))
-    limits = dict.fromkeys(["TORCHFERRY_THREADS", "TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"], str(threads))
-    with Runner(
-        replace(runtime, environment={**runtime.environment, **limits, "TF_NUM_INTEROP_THREADS": "1"})
-    ) as runner:
+    with Runner(_with_threads(runtime, threads)) as runner:
         interface = registry.of_file(path).open(path, runner)
-        names, order = [port["name"] for port in interface.inputs], interface.to_file
+        names = [port["name"] for port in interface.inputs]
         if len(names) != len(feed):
             raise UsageError(f"{path} takes {len(names)} inputs, and the first file {len(feed)}.")
-        arrays = [feed[name] for name in names] if feed.keys() == set(names) else feed.values()
-        own = {name: permute_4d(array, order) for name, array in zip(names, arrays)}
-        time, costs = functools.partial(runner.time, own), functools.partial(runner.costs, path, own)
-        yield _Entrant(str(path), runner.name, time, costs, psutil.Process(runner.pid))
+        if feed.keys() != set(names):
+            feed = dict(zip(names, feed.values()))
+        file_feed = {name: permute_4d(feed[name], interface.to_file) for name in names}
+        yield _Contender(
+            name=str(path),
+            runtime=runner.name,
+            measure_time=functools.partial(runner.time, file_feed),
+            measure_operators=functools.partial(runner.costs, path, file_feed),
+            process=psutil.Process(runner.pid),
+        )
 
 
 @contextlib.contextmanager
-def _model(source: ModelOptions, feed: Feed, threads: int, diagnostics: Diagnostics) -> Iterator[_Entrant]:
+def _open_model(options: ModelOptions, feed: Feed, threads: int, diagnostics: Diagnostics) -> Iterator[_Contender]:
+    # Timing files alone needs no torch.
     import torch
 
     from torchferry.pipeline import model_source
 
     with (
         model_source.model_scope(diagnostics) as compat,
-        model_source.open_bound_model(source, InputOptions(), compat, [feed]) as bound_model,
+        model_source.open_bound_model(options, InputOptions(), compat, [feed]) as bound_model,
         bound_model.isolated_run(),
     ):
         tensors = bound_model.tensors(bound_model.example)
 
-        def costs() -> dict[str, float]:
+        def measure_operators() -> dict[str, float]:
             with torch.autograd.profiler.profile() as profile:
                 bound_model.invoke(tensors)
-            return {each.key: each.self_cpu_time_total for each in profile.key_averages()}
+            return {event.key: event.self_cpu_time_total for event in profile.key_averages()}
 
         torch.set_num_threads(threads)
-        yield _Entrant(
-            str(source.model), "PyTorch", functools.partial(serving.median_time, bound_model.invoke, tensors), costs
+        yield _Contender(
+            name=str(options.model),
+            runtime="PyTorch",
+            measure_time=functools.partial(serving.median_time, bound_model.invoke, tensors),
+            measure_operators=measure_operators,
         )
 
 
-def _timing(entrant: _Entrant, first: float) -> Timing:
-    (low, median, high), costs = statistics.quantiles(entrant.times), collections.Counter(entrant.costs())
+# Measuring
+
+
+def _measure(contenders: Sequence[_Contender], rounds: int, diagnostics: Diagnostics) -> None:
+    """Fills in each contender's times and peak memory."""
+    for round_number in range(_WARM_UP_ROUNDS + rounds):
+        is_warm_up = round_number < _WARM_UP_ROUNDS
+        if is_warm_up:
+            diagnostics.stage("Warming up")
+        else:
+            diagnostics.stage("Timing", round_number - _WARM_UP_ROUNDS, rounds)
+        for index in np.random.default_rng(round_number).permutation(len(contenders)):
+            contender = contenders[index]
+            seconds = contender.measure_time(_SECONDS_PER_ROUND)
+            if not is_warm_up:
+                contender.times.append(seconds)
+            if contender.process is not None:
+                contender.peak_memory = max(contender.peak_memory, _resident_memory(contender.process))
+
+
+def _resident_memory(process: psutil.Process) -> int:
+    """Counts the children too, since on Windows a virtual environment's Python is only a launcher."""
+    family = [process, *process.children(recursive=True)]
+    return sum(member.memory_info().rss for member in family)
+
+
+def _timing(contender: _Contender, baseline: float) -> Timing:
+    lower_quartile, median, upper_quartile = statistics.quantiles(contender.times)
+    costs = collections.Counter(contender.measure_operators())
+    costliest = costs.most_common(_COSTLIEST_OPERATORS)
     return Timing(
-        name=entrant.name, runtime=entrant.runtime, median=median, spread=(high - low) / median, ratio=median / first,
-        peak_memory=entrant.memory or None,
-        operators={name: cost / costs.total() for name, cost in costs.most_common(_COSTLIEST) if cost},
-    )  # fmt: skip
+        name=contender.name,
+        runtime=contender.runtime,
+        median=median,
+        spread=(upper_quartile - lower_quartile) / median,
+        ratio=median / baseline,
+        peak_memory=contender.peak_memory or None,
+        operators={op_type: cost / costs.total() for op_type, cost in costliest if cost},
+    )

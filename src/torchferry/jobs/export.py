@@ -1,10 +1,13 @@
-"""`export`: the signature of `torch.onnx.export`, old and new."""
+"""`export`: a conversion to ONNX with the signature of `torch.onnx.export`, both the old and the new one.
+
+It lets a script switch by changing one name. `record` also reads a script's own call of `torch.onnx.export` with it.
+"""
 
 from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +22,8 @@ from torchferry.pipeline.model_source import open_model_source
 from torchferry.sources import binding, pytree
 from torchferry.sources.wrappers import unwrapped
 
-#: These tune the stock exporters, and ask for nothing that we do not do anyway.
-_WITHOUT_EFFECT = {
+#: These tune torch's own exporters, and ask for nothing that we do not do anyway. They are accepted without a warning.
+_OPTIONS_WITHOUT_EFFECT = {
     "dynamo", "external_data", "report", "optimize", "verify", "profile", "dump_exported_program", "artifacts_dir",
     "fallback", "autograd_inlining", "example_outputs", "strip_doc_string", "enable_onnx_checker", "_retain_param_name",
     "use_external_data_format", "aten", "export_raw_ir", "propagate",
@@ -50,46 +53,63 @@ def export(
     **options: Any,
 ) -> Result:
     """Does what `convert` does, for a call that was written for `torch.onnx.export`. `f` is a path or a binary file."""
-    if unknown := options.keys() - _WITHOUT_EFFECT:
-        raise UsageError(
-            f"export has no option '{min(unknown)}'.",
-            hint=suggest(min(unknown), [*_WITHOUT_EFFECT, *export.__annotations__]),
-        )
-    if not export_params or training is True or getattr(training, "name", None) == "TRAINING":
+    _reject_unknown_options(options)
+    # `training` is a bool in the oldest releases, and a `TrainingMode` after those.
+    is_training = training is True or getattr(training, "name", None) == "TRAINING"
+    if not export_params or is_training:
         raise UsageError(
             "A file without its weights, or in training mode, cannot be verified.",
             hint="Leave out `export_params` and `training`.",
         )
     if f is None:
         raise UsageError("export needs `f`, the file to write.")
+
     diagnostics = Diagnostics()
     ignored = {
         "keep_initializers_as_inputs": keep_initializers_as_inputs,
         "export_modules_as_functions": export_modules_as_functions,
         "custom_translation_table": custom_translation_table,
     }
-    for name in filter(ignored.get, ignored):
-        diagnostics.warn(f"`{name}` has no effect here.")
-    example = example_of(model, args, kwargs, input_names, output_names, dynamic_axes, dynamic_shapes)
-    is_path = isinstance(f, str | os.PathLike)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(f) if is_path else Path(folder, "model.onnx")
+    for name, value in ignored.items():
+        if value:
+            diagnostics.warn(f"`{name}` has no effect here.")
+    inputs = input_options(model, args, kwargs, input_names, output_names, dynamic_axes, dynamic_shapes)
+    return _convert(model, inputs, opset_version, f, diagnostics)
+
+
+def _reject_unknown_options(options: Mapping[str, Any]) -> None:
+    unknown = options.keys() - _OPTIONS_WITHOUT_EFFECT
+    if unknown:
+        name = min(unknown)
+        known = [*_OPTIONS_WITHOUT_EFFECT, *export.__annotations__]
+        raise UsageError(f"export has no option '{name}'.", hint=suggest(name, known))
+
+
+def _convert(model: Any, inputs: InputOptions, opset: int | None, file: Any, diagnostics: Diagnostics) -> Result:
+    """`file` is a path or a binary file. Verification needs a path, so the latter is filled from a temporary one."""
+
+    def convert_to(path: Path) -> Result:
         request = Request(
             model=ModelOptions(model),
-            inputs=example,
-            target=TargetOptions(to="onnx", opset=opset_version),
+            inputs=inputs,
+            target=TargetOptions(to="onnx", opset=opset),
             output=OutputOptions(path),
         )
-        result = conversion.convert(request, open_model_source, diagnostics)
-        if not is_path:
-            if len(result.files) > 1:
-                raise UsageError("A model of over 2 GB needs a second file for its weights, so `f` must be a path.")
-            f.write(path.read_bytes())
-            result.files = []
+        return conversion.convert(request, open_model_source, diagnostics)
+
+    if isinstance(file, str | os.PathLike):
+        return convert_to(Path(file))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        result = convert_to(path)
+        if len(result.files) > 1:
+            raise UsageError("A model of over 2 GB needs a second file for its weights, so `f` must be a path.")
+        file.write(path.read_bytes())
+    result.files = []
     return result
 
 
-def example_of(
+def input_options(
     model: Any,
     args: Any,
     kwargs: Mapping[str, Any] | None,
@@ -98,64 +118,108 @@ def example_of(
     dynamic_axes: Mapping[str, Any] | None,
     dynamic_shapes: Any,
 ) -> InputOptions:
-    """What a call of the stock exporter says about the inputs."""
-    module = unwrapped(model) if isinstance(model, torch.nn.Module) else None
-    inputs = _arguments(module, args, kwargs) if module is not None or args or kwargs else None
-    outputs = set(output_names or ()) - set(input_names or ())
-    example = InputOptions(inputs, {name: axes for name, axes in (dynamic_axes or {}).items() if name not in outputs})
-    example.input_names, example.output_names = input_names, output_names
-    if module is not None and inputs is not None:
-        call = binding.bind(module, inputs)
-        paths = [path for path, _ in call.tensors()]
-        # Old scripts name the weights too, after the inputs.
-        example.input_names = binding.choose_names(
-            pytree.unique_names(paths, "input"), list(input_names or ())[: len(paths)], "input"
-        )
-        if dynamic_shapes is not None:
-            _read_dynamic_shapes(example, call, dict(zip(example.input_names, paths)), dynamic_shapes)
-    return example
+    """Translates what a call of `torch.onnx.export` says about inputs and outputs."""
+    # The dynamic axes of outputs follow from those of the inputs.
+    only_outputs = set(output_names or ()) - set(input_names or ())
+    dynamic = {name: axes for name, axes in (dynamic_axes or {}).items() if name not in only_outputs}
+    options = InputOptions(dynamic=dynamic, input_names=input_names, output_names=output_names)
+    if not isinstance(model, torch.nn.Module):
+        if args or kwargs:
+            options.inputs = Arguments(_as_positional(args), dict(kwargs or {}))
+        return options
+
+    module = unwrapped(model)
+    options.inputs = _example_arguments(module, args, kwargs)
+    call = binding.bind(module, options.inputs)
+    paths = [path for path, _ in call.tensors()]
+    # Old scripts name the weights too, after the inputs.
+    given_names = list(input_names or ())[: len(paths)]
+    options.input_names = binding.choose_names(pytree.unique_names(paths, "input"), given_names, "input")
+    if dynamic_shapes is not None:
+        _add_dynamic_shapes(options, call, dict(zip(options.input_names, paths)), dynamic_shapes)
+    return options
 
 
-def _arguments(model: torch.nn.Module | None, args: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
-    if (
-        model is not None
-        and isinstance(args, list)
-        and sum(p.default is p.empty for p in binding.parameters(model)) > 1
-    ):
-        args = tuple(args)
-    positional = args if isinstance(args, tuple) and not hasattr(args, "_fields") else (args,)
-    # In the old form, a dict at the end holds the keyword arguments.
-    if kwargs is None and model is not None and positional and isinstance(positional[-1], Mapping):
-        declared = binding.parameters(model)[len(positional) - 1 :]
-        takes_any = declared and all(p.default is not p.empty or p.kind == p.VAR_KEYWORD for p in declared)
-        if takes_any or set(positional[-1]) <= {p.name for p in declared}:
-            return Arguments(positional[:-1], dict(positional[-1]))
+def _as_positional(args: Any) -> tuple[Any, ...]:
+    """A plain tuple holds the arguments. Anything else, a named tuple included, is the only argument."""
+    if isinstance(args, tuple) and not hasattr(args, "_fields"):
+        return args
+    return (args,)
+
+
+def _example_arguments(module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
+    if isinstance(args, list):
+        required = [parameter for parameter in binding.parameters(module) if parameter.default is parameter.empty]
+        if len(required) > 1:  # the list cannot be the only argument
+            args = tuple(args)
+    positional = _as_positional(args)
+    if kwargs is None and _ends_in_keywords(module, positional):
+        return Arguments(positional[:-1], dict(positional[-1]))
     return Arguments(positional, dict(kwargs or {}))
 
 
-def _read_dynamic_shapes(example: InputOptions, call: binding.Call, paths: dict[str, pytree.Path], shapes: Any) -> None:
-    by_name = shapes if isinstance(shapes, Mapping) else dict(zip(call.values, shapes))
-    if unknown := [key for key in by_name if key not in call.values and key not in paths]:
-        raise UsageError(
-            f"`dynamic_shapes` names '{unknown[0]}', which is no input.", hint=suggest(str(unknown[0]), call.values)
-        )
-    dynamic, ranges = dict(example.dynamic or {}), {}
+def _ends_in_keywords(module: torch.nn.Module, positional: tuple[Any, ...]) -> bool:
+    """Whether a dict at the end holds keyword arguments, as in the old signature, and is not an argument itself."""
+    if not positional or not isinstance(positional[-1], Mapping):
+        return False
+    remaining = binding.parameters(module)[len(positional) - 1 :]
+    are_optional = all(
+        parameter.default is not parameter.empty or parameter.kind == parameter.VAR_KEYWORD for parameter in remaining
+    )
+    if remaining and are_optional:
+        return True
+    return set(positional[-1]) <= {parameter.name for parameter in remaining}
+
+
+def _add_dynamic_shapes(
+    options: InputOptions, call: binding.Call, paths: Mapping[str, pytree.Path], dynamic_shapes: Any
+) -> None:
+    """Turns `dynamic_shapes` into dynamic axes and ranges. `paths` says where each input is among the arguments.
+
+    `{"x": {0: Dim("batch", max=8)}}` gives the axis `{"x": {0: "batch"}}` and the range `{"batch": (1, 8)}`.
+    """
+    specs = dynamic_shapes if isinstance(dynamic_shapes, Mapping) else dict(zip(call.values, dynamic_shapes))
+    for key in specs:
+        if key not in call.values and key not in paths:
+            raise UsageError(f"`dynamic_shapes` names '{key}', which is no input.", hint=suggest(str(key), call.values))
+
+    dynamic = dict(options.dynamic or {})
+    ranges = {}
     for name, path in paths.items():
-        spec = by_name.get(path[0], by_name.get(name))
-        for key in path[1:] if path[0] in by_name else ():
-            spec = spec and (
-                spec.get(key)
-                if isinstance(spec, Mapping)
-                else getattr(spec, key)
-                if isinstance(key, str)
-                else spec[key]
-            )
-        for index, dim in spec.items() if isinstance(spec, Mapping) else enumerate(spec or ()):
-            if dim is None or isinstance(dim, int) or dim == torch.export.Dim.STATIC:
-                continue
-            label = dim if isinstance(dim, str) else getattr(dim, "__name__", f"{name}_axis_{index}")
-            dynamic.setdefault(name, {})[index] = label
-            lowest, highest = getattr(dim, "min", None), getattr(dim, "max", None)
+        for axis, dim in _dynamic_dims(_spec_of(name, path, specs)):
+            # `Dim.AUTO` and `Dim.DYNAMIC` have no name.
+            label = dim if isinstance(dim, str) else getattr(dim, "__name__", f"{name}_axis_{axis}")
+            dynamic.setdefault(name, {})[axis] = label
+            highest = getattr(dim, "max", None)
             if isinstance(highest, int):
-                ranges[label] = (max(lowest or 1, 1), highest)
-    example.dynamic, example.ranges = dynamic, ranges
+                lowest = getattr(dim, "min", None) or 1
+                ranges[label] = (max(lowest, 1), highest)
+    options.dynamic = dynamic
+    options.ranges = ranges
+
+
+def _spec_of(name: str, path: pytree.Path, specs: Mapping[Any, Any]) -> Any:
+    """Finds the spec of one tensor: within that of its parameter, which is nested like the argument, or by its name."""
+    parameter, *keys = path
+    if parameter not in specs:
+        return specs.get(name)
+    spec = specs[parameter]
+    for key in keys:
+        if not spec:
+            return None
+        if isinstance(spec, Mapping):
+            spec = spec.get(key)
+        elif isinstance(key, str):
+            spec = getattr(spec, key)
+        else:
+            spec = spec[key]
+    return spec
+
+
+def _dynamic_dims(spec: Any) -> Iterator[tuple[int, Any]]:
+    """Yields each dynamic axis of one tensor with its `Dim` or name. The spec is a dict by axis, a sequence or None."""
+    dims = spec.items() if isinstance(spec, Mapping) else enumerate(spec or ())
+    for axis, dim in dims:
+        is_static = dim is None or isinstance(dim, int) or dim == torch.export.Dim.STATIC
+        if not is_static:
+            yield axis, dim

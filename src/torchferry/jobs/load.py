@@ -1,15 +1,17 @@
-"""`load`: run a converted file, with no torch."""
+"""`load`: runs a converted file in its real runtime, with no torch."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.errors import UsageError, suggest
-from torchferry.core.interface import describe_sizes
+from torchferry.core.interface import Sizes, describe_sizes
 from torchferry.options.groups import FilePath
 from torchferry.runtimes.runner import Runner
 from torchferry.shapes.axes import broken_limit
@@ -17,50 +19,97 @@ from torchferry.sources.inputs import feeding, images
 from torchferry.targets import registry
 
 
-class Loaded:
-    """Call it with arrays or the `Path`s of images, by name or in order. It returns each output's array by name."""
+class _PaddedImage(NamedTuple):
+    padding: feeding.Padding
+    layout: str
+
+
+@dataclass
+class PreparedInputs:
+    """The arrays for one run, and how each image among them was padded."""
+
+    feed: Feed
+    images: list[_PaddedImage]
+
+
+class FileSession:
+    """A file of any target that is open in its runtime. It owns the runner, and whoever makes it closes it.
+
+    `run` and `bench` use it directly. Users get it wrapped in a `Loaded`.
+    """
 
     def __init__(self, path: Path, provider: str | None = None, image: Mapping[str, Any] | None = None) -> None:
-        self._runner = Runner(registry.runtime_of(path, provider))
-        self._interface = interface = registry.of_file(path).open(path, self._runner)
-        self.inputs, self.outputs, self.valid_for = interface.inputs, interface.outputs, interface.valid_for
-        layout = {"layout": "nhwc"} if interface.channels_last else None
-        self._preparation = images.ImagePreprocessing.of(interface.image, layout, image)
+        self.runner = Runner(registry.runtime_of(path, provider))
+        self.interface = registry.of_file(path).open(path, self.runner)
+        self.input_ports = {port["name"]: port for port in self.interface.inputs}
+        layout = {"layout": "nhwc"} if self.interface.channels_last else None
+        #: The settings that the file stores, overridden by the caller's.
+        self.preprocessing = images.ImagePreprocessing.of(self.interface.image, layout, image)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
-        feeds, paddings = self._feeds(args, kwargs)
-        results = self._runner.run(feeds)
-        outputs = {port["name"]: results[port["name"]] for port in self.outputs}
-        return {name: feeding.unpadded(array, *paddings[0]) for name, array in outputs.items()} if paddings else outputs
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outputs:
+        """Runs the file. If the first image among the inputs was padded, that padding is cut off the outputs."""
+        inputs = self.prepare(args, kwargs)
+        results = self.runner.run(inputs.feed)
+        outputs = {port["name"]: results[port["name"]] for port in self.interface.outputs}
+        if not inputs.images:
+            return outputs
+        padding, layout = inputs.images[0]
+        return {name: feeding.unpadded(array, padding, layout) for name, array in outputs.items()}
 
-    def _feeds(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], list[Any]]:
-        """And for each image, how it was padded."""
-        ports = {port["name"]: port for port in self.inputs}
-        given = dict(zip(ports, args)) | dict(kwargs)
-        if unknown := [name for name in kwargs if name not in ports]:
-            raise UsageError(f"The file has no input '{unknown[0]}'.", hint=suggest(unknown[0], ports))
-        if len(args) + len(kwargs) != len(ports) or len(given) != len(ports):
-            raise UsageError(f"The file takes each of these inputs once: {', '.join(ports)}.")
-        paddings, sizes = [], dict[str, int]()
+    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PreparedInputs:
+        """Reads the paths among the inputs. Raises UsageError for inputs that the file is not valid for."""
+        valid_for = self.interface.valid_for
+        padded_images = []
 
-        def read(name: str, path: Path) -> np.ndarray:
-            preparation = self._preparation.for_port(ports[name])
-            pixels, padding = feeding.fit_image(path, preparation, ports[name], self.valid_for)
-            paddings.append((padding, preparation.layout))
+        def read_image(name: str, path: Path) -> np.ndarray:
+            port = self.input_ports[name]
+            preprocessing = self.preprocessing.for_port(port)
+            pixels, padding = feeding.fit_image(path, preprocessing, port, valid_for)
+            padded_images.append(_PaddedImage(padding, preprocessing.layout))
             return pixels
 
-        feeds = {
-            name: feeding.fit_array(ports[name], value, sizes) for name, value in images.read_files(given, read).items()
-        }
-        if limit := broken_limit(self.valid_for, sizes):
+        values = images.read_files(self._by_name(args, kwargs), read_image)
+        sizes: Sizes = {}
+        feed = {name: feeding.fit_array(self.input_ports[name], value, sizes) for name, value in values.items()}
+        limit = broken_limit(valid_for, sizes)
+        if limit:
             raise UsageError(
                 f"The file is valid only where {limit['text']}, and these inputs have {describe_sizes(sizes)}."
             )
-        return feeds, paddings
+        return PreparedInputs(feed, padded_images)
+
+    def close(self) -> None:
+        self.runner.close()
+
+    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        names = list(self.input_ports)
+        for name in kwargs:
+            if name not in names:
+                raise UsageError(f"The file has no input '{name}'.", hint=suggest(name, names))
+        named = dict(zip(names, args)) | dict(kwargs)
+        if len(args) + len(kwargs) != len(names) or len(named) != len(names):
+            raise UsageError(f"The file takes each of these inputs once: {', '.join(names)}.")
+        return named
+
+
+class Loaded:
+    """A file that `load` has opened.
+
+    Call it with arrays or the `Path`s of images, by name or in order. It returns each output's array by name.
+    """
+
+    def __init__(self, path: Path, provider: str | None = None, image: Mapping[str, Any] | None = None) -> None:
+        self._session = FileSession(path, provider, image)
+        self.inputs = self._session.interface.inputs
+        self.outputs = self._session.interface.outputs
+        self.valid_for = self._session.interface.valid_for
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
+        return self._session.run(args, kwargs)
 
     def close(self) -> None:
         """Ends the runtime's process. That also happens when the object is no longer used."""
-        self._runner.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self

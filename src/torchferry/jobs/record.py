@@ -1,4 +1,13 @@
-"""The job of `torchferry record`: from what a script did to a conversion."""
+"""The job of `torchferry record`: runs the user's own script, and converts the model that it uses.
+
+A script already knows how to build its model and what to feed it. If it calls `torch.onnx.export`, that call gives
+the model, the example and the options. Otherwise the module that did the most work is taken, with its calls:
+
+    model(torch.rand(1, 3, 32, 32))      the example
+    model(torch.rand(4, 3, 32, 32))      shows that the batch is dynamic, and is verified on too
+
+The user's options always go before what the script shows. `sources/script/` runs and watches the script.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +16,19 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from torchferry.compat.scope import Compat
+from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, list_briefly, suggest
 from torchferry.core.result import Result
 from torchferry.jobs import export
 from torchferry.lower import OpsetTarget
-from torchferry.options.groups import Arguments, InputOptions, ModelOptions, Request, ScriptOptions
+from torchferry.options.groups import Arguments, InputOptions, Request
 from torchferry.pipeline import conversion
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.model_source import ModelSource, model_scope
@@ -28,12 +40,17 @@ from torchferry.sources.models import import_roots, loading
 from torchferry.sources.script import execution
 from torchferry.sources.script.watcher import WatchedModel, Watcher
 from torchferry.targets.backend import Backend
-from torchferry.targets.onnx import backend as onnx_backend
+from torchferry.targets.onnx.backend import LOWEST_OPSET, OnnxBackend
 from torchferry.verification.tolerance import differing_outputs
+
+#: Past this many arguments of `torch.onnx.export`, the positions differ from one old release to the next.
+_STABLE_POSITIONS = 12
+#: The usual names of the axes of a tensor of four axes.
+_IMAGE_AXES = {2: "height", 3: "width"}
 
 
 def run(words: Sequence[str], request: Request, diagnostics: Diagnostics) -> Result:
-    """`words` are what the user would give to python. The user's options go before what the script shows."""
+    """`words` are what the user would give to python: a script or `-m module`, and its arguments."""
     script = execution.Script.parse(words)
     return conversion.convert(request, functools.partial(_open_script_source, script), diagnostics)
 
@@ -52,138 +69,209 @@ def _open_script_source(
         export_call = execution.run(script, watcher, compat, request.model.trust_pickle)
         diagnostics.stage("Loading")
         if export_call is not None and request.script.module is None:
-            bound_model = _from_export(export_call, request, context.backend, compat)
+            bound_model = _bind_exported_model(export_call, request, context.backend, compat)
         else:
-            bound_model = _from_calls(
-                _chosen(watcher, diagnostics), request.script, request.model, request.inputs, compat
-            )
+            bound_model = _bind_called_model(_busiest_model(watcher, diagnostics), request, compat)
         yield ModelSource(bound_model, request.output.accept_limits)
 
 
-def _subject(
-    model: torch.nn.Module, seen: InputOptions, source: ModelOptions, given: InputOptions, compat: Compat
-) -> BoundModel:
-    loading.load_weights(model, source, compat.diagnostics)
-    options = {name: value or getattr(seen, name) for name, value in vars(given).items() if name != "inputs"}
-    inputs = images.read_files(given.inputs, lambda _, path: images.ImagePreprocessing().read(path))
-    return BoundModel(model, InputOptions(inputs=seen.inputs if inputs is None else inputs, **options), compat)
+def _bind(model: torch.nn.Module, from_script: InputOptions, request: Request, compat: Compat) -> BoundModel:
+    """Loads the user's weights, if any, and binds the model. The script supplies each option that the user left out."""
+    loading.load_weights(model, request.model, compat.diagnostics)
+    inputs = images.read_files(request.inputs.inputs, lambda _, path: images.ImagePreprocessing().read(path))
+    if inputs is None:
+        inputs = from_script.inputs
+    others = {
+        name: value or getattr(from_script, name) for name, value in vars(request.inputs).items() if name != "inputs"
+    }
+    return BoundModel(model, InputOptions(inputs=inputs, **others), compat)
 
 
-def _from_export(call: Arguments, request: Request, backend: Backend, compat: Compat) -> BoundModel:
-    source, given = request.model, request.inputs
-    takes_opset = (
-        isinstance(backend, onnx_backend.OnnxBackend) and request.target.opset is None and request.target.for_ is None
+# A script that calls torch.onnx.export
+
+
+def _bind_exported_model(call: Arguments, request: Request, backend: Backend, compat: Compat) -> BoundModel:
+    arguments = _export_arguments(call)
+    from_script = export.input_options(
+        model=arguments["model"],
+        args=arguments.get("args"),
+        kwargs=arguments.get("kwargs"),
+        input_names=arguments.get("input_names"),
+        output_names=arguments.get("output_names"),
+        dynamic_axes=arguments.get("dynamic_axes"),
+        dynamic_shapes=arguments.get("dynamic_shapes"),
     )
+    if request.inputs.input_names and from_script.input_names:
+        # The script's dynamic axes follow their inputs to the user's names.
+        new_names = dict(zip(from_script.input_names, request.inputs.input_names))
+        from_script.dynamic = {new_names.get(name, name): axes for name, axes in (from_script.dynamic or {}).items()}
+
+    opset = arguments.get("opset_version")
+    user_chose_opset = request.target.opset is not None or request.target.for_ is not None
+    if isinstance(opset, int) and isinstance(backend, OnnxBackend) and not user_chose_opset:
+        backend.lowering_target = OpsetTarget(max(opset, LOWEST_OPSET))
+        if opset < LOWEST_OPSET:
+            compat.diagnostics.warn(
+                f"The script asks for opset {opset}; the file has {LOWEST_OPSET}, the lowest that can be written."
+            )
+
+    model = arguments["model"]
+    compat.diagnostics.note(f"Took {type(model).__name__} and its options from the script's call of torch.onnx.export.")
+    return _bind(model, from_script, request, compat)
+
+
+def _export_arguments(call: Arguments) -> dict[str, Any]:
+    """Returns the arguments that the script gave, by their parameters' names."""
     try:
-        # Past these, the positions differ from one old release to the next.
-        options = inspect.signature(export.export).bind(*call.args[:12], **call.kwargs).arguments
+        return inspect.signature(export.export).bind(*call.args[:_STABLE_POSITIONS], **call.kwargs).arguments
     except TypeError as error:
         raise UsageError(f"The script's call of torch.onnx.export is not one that we know: {error}.") from error
-    names = ("model", "args", "kwargs", "input_names", "output_names", "dynamic_axes", "dynamic_shapes")
-    seen = export.example_of(*map(options.get, names))
-    if given.input_names and seen.input_names:
-        renamed = dict(zip(seen.input_names, given.input_names))
-        seen.dynamic = {renamed.get(name, name): axes for name, axes in (seen.dynamic or {}).items()}
-    if takes_opset and isinstance(asked := options.get("opset_version"), int):
-        backend.lowering_target = OpsetTarget(max(asked, onnx_backend.LOWEST_OPSET))
-        if asked < onnx_backend.LOWEST_OPSET:
-            compat.diagnostics.warn(
-                f"The script asks for opset {asked}; the file has {onnx_backend.LOWEST_OPSET}, the lowest "
-                f"that can be written."
-            )
-    compat.diagnostics.note(
-        f"Took {type(options['model']).__name__} and its options from the script's call of torch.onnx.export."
-    )
-    return _subject(options["model"], seen, source, given, compat)
 
 
-def _chosen(watcher: Watcher, diagnostics: Diagnostics) -> WatchedModel:
-    called = sorted((each for each in watcher.models.values() if each.calls), key=lambda each: -each.work)
-    if not called and watcher.wanted is not None and watcher.names:
-        raise UsageError(f"The script calls no module '{watcher.wanted}'.", hint=suggest(watcher.wanted, watcher.names))
+# A script that only calls its model
+
+
+@dataclass
+class _ScriptCall:
+    """One of the script's calls of the model."""
+
+    arguments: Arguments
+    #: The same arguments, by the names of `forward`'s parameters.
+    bound: binding.Call
+    outputs: Sequence[Any]
+
+
+def _busiest_model(watcher: Watcher, diagnostics: Diagnostics) -> WatchedModel:
+    """Returns the module that did the most work, of those that the script called."""
+    called = [watched for watched in watcher.models.values() if watched.calls]
     if not called:
+        if watcher.wanted is not None and watcher.names:
+            hint = suggest(watcher.wanted, watcher.names)
+            raise UsageError(f"The script calls no module '{watcher.wanted}'.", hint=hint)
         raise UsageError(
             "The script ended without calling a torch.nn.Module.",
             hint="Give it the arguments that make it run inference.",
         )
-    name, others = type(called[0].model).__name__, dict.fromkeys(type(each.model).__name__ for each in called[1:])
-    diagnostics.note(f"Model: {name}, from {len(called[0].calls)} of the script's calls.")
+    busiest, *others = sorted(called, key=lambda watched: -watched.work)
+    name = type(busiest.model).__name__
+    diagnostics.note(f"Model: {name}, from {len(busiest.calls)} of the script's calls.")
     if others:
+        other_names = dict.fromkeys(type(other.model).__name__ for other in others)
         diagnostics.note(
-            f"{name} did the most work. The script also called {list_briefly(others)}; --module NAME picks another."
+            f"{name} did the most work. The script also called {list_briefly(other_names)}; "
+            "--module NAME picks another."
         )
-    return called[0]
+    return busiest
 
 
-def _from_calls(
-    watched: WatchedModel, choices: ScriptOptions, source: ModelOptions, given: InputOptions, compat: Compat
-) -> BoundModel:
-    model, diagnostics = watched.model, compat.diagnostics
+def _bind_called_model(watched: WatchedModel, request: Request, compat: Compat) -> BoundModel:
     if watched.snapshot is not None:
         watched.snapshot.restore()
-    groups = collections.defaultdict(list)
-    for arguments, outputs in watched.calls:
-        call = binding.bind(model, arguments)
-        groups[_form(call)].append((call, arguments, outputs))
-    alike = max(groups.values(), key=len)
-    if len(groups) > 1:
-        held = list_briefly(f"{path[0]}={value!r}" for path, value in alike[0][0].constants())
-        diagnostics.warn(
-            f"The calls differ in more than their tensors' values and sizes. The file is for {len(alike)} of "
-            f"{len(watched.calls)}" + (f", and holds {held}." if held else ".")
-        )
-    if choices.norm_stats == "input":
-        for norm in watched.training_norms:
-            norm.track_running_stats, norm.running_mean, norm.running_var = False, None, None
-    tensors = [[tensor for _, tensor in call.tensors()] for call, _, _ in alike]
-    names = binding.choose_names(
-        pytree.unique_names([path for path, _ in alike[0][0].tensors()], "input"), given.input_names, "input"
-    )
-    bound_model = _subject(model, InputOptions(alike[0][1], _varied_axes(names, tensors)), source, given, compat)
+    calls = _most_common_calls(watched, compat.diagnostics)
+    norm_stats = request.script.norm_stats
+    if norm_stats == "input":
+        _use_input_statistics(watched.training_norms)
 
-    observed_calls = [
-        (dict(zip(names, map(to_numpy, each))), dict(zip(bound_model.output_names, call[2])))
-        for each, call in zip(tensors, alike)
-    ]
-    observed_calls = [pair for pair in observed_calls if bound_model.accepts_feed(pair[0])]
-    if (
-        watched.training_norms
-        and choices.norm_stats != "input"
-        and observed_calls
-        and differing_outputs(bound_model.run(observed_calls[0][0]), observed_calls[0][1])
-    ):
-        if choices.norm_stats is None:
-            raise ConversionError(
-                f"The script runs {type(model).__name__} in train mode, where its normalisation layers use each "
-                "input's own statistics. In eval mode they use their running ones, and the outputs differ.",
-                hint="Choose: --norm-stats input gives what the script gives; --norm-stats running gives eval mode.",
-            )
-        diagnostics.warn("With the running statistics, the file gives other outputs than the script got.")
-    elif source.weights is None:
+    tensors_by_call = [[tensor for _, tensor in call.bound.tensors()] for call in calls]
+    paths = [path for path, _ in calls[0].bound.tensors()]
+    names = binding.choose_names(pytree.unique_names(paths, "input"), request.inputs.input_names, "input")
+    from_script = InputOptions(inputs=calls[0].arguments, dynamic=_varied_axes(names, tensors_by_call))
+    bound_model = _bind(watched.model, from_script, request, compat)
+
+    observed_calls: list[tuple[Feed, Outputs]] = []
+    for call, tensors in zip(calls, tensors_by_call):
+        feed = {name: to_numpy(tensor) for name, tensor in zip(names, tensors)}
+        if bound_model.accepts_feed(feed):
+            observed_calls.append((feed, dict(zip(bound_model.output_names, call.outputs))))
+
+    eval_mode_differs = False
+    if watched.training_norms and norm_stats != "input" and observed_calls:
+        feed, outputs = observed_calls[0]
+        eval_mode_differs = bool(differing_outputs(bound_model.run(feed), outputs))
+    if eval_mode_differs:
+        _require_running_statistics(watched.model, norm_stats, compat.diagnostics)
+
+    if eval_mode_differs or request.model.weights is not None:
+        # The file is not meant to give what the script got, so only the script's inputs are of use.
+        bound_model.samples += [feed for feed, _ in observed_calls]
+    else:
         bound_model.observed_calls = observed_calls
-        return bound_model
-    bound_model.samples += [feed for feed, _ in observed_calls]
     return bound_model
 
 
-def _form(call: binding.Call) -> str:
-    constants = [
-        (path, value if isinstance(value, int | float | str | None) else type(value))
-        for path, value in call.constants()
-    ]
-    return repr([constants, [(path, tensor.dtype, tensor.dim()) for path, tensor in call.tensors()]])
+def _most_common_calls(watched: WatchedModel, diagnostics: Diagnostics) -> list[_ScriptCall]:
+    """Returns the largest group of calls that one file can serve."""
+    groups = collections.defaultdict(list)
+    for arguments, outputs in watched.calls:
+        bound = binding.bind(watched.model, arguments)
+        groups[_signature(bound)].append(_ScriptCall(arguments, bound, outputs))
+    calls = max(groups.values(), key=len)
+
+    if len(groups) > 1:
+        constants = list_briefly(f"{path[0]}={value!r}" for path, value in calls[0].bound.constants())
+        ending = f", and holds {constants}." if constants else "."
+        diagnostics.warn(
+            "The calls differ in more than their tensors' values and sizes. "
+            f"The file is for {len(calls)} of {len(watched.calls)}{ending}"
+        )
+    return calls
 
 
-def _varied_axes(names: Sequence[str], calls: Sequence[Sequence[torch.Tensor]]) -> dict[str, dict[int, str]]:
-    """The same axis of two inputs gets one name if their sizes agreed in every call."""
-    labels: dict[tuple[int, tuple[int, ...]], str] = {}
+def _signature(call: binding.Call) -> str:
+    """Describes what a file would fix of a call: its constants, and the dtypes and ranks of its tensors.
+
+    Of a constant that is no plain number or string, only the type counts.
+    """
+    constants = []
+    for path, value in call.constants():
+        is_plain = isinstance(value, int | float | str | None)
+        constants.append((path, value if is_plain else type(value)))
+    tensors = [(path, tensor.dtype, tensor.dim()) for path, tensor in call.tensors()]
+    return repr([constants, tensors])
+
+
+def _use_input_statistics(norms: Sequence[Any]) -> None:
+    """Without running statistics, a normalization layer uses each input's own, in eval mode too."""
+    for norm in norms:
+        norm.track_running_stats = False
+        norm.running_mean = None
+        norm.running_var = None
+
+
+def _require_running_statistics(model: torch.nn.Module, norm_stats: str | None, diagnostics: Diagnostics) -> None:
+    """Where train mode and eval mode give different outputs, only the user can say which of them is meant."""
+    if norm_stats is None:
+        raise ConversionError(
+            f"The script runs {type(model).__name__} in train mode, where its normalisation layers use each "
+            "input's own statistics. In eval mode they use their running ones, and the outputs differ.",
+            hint="Choose: --norm-stats input gives what the script gives; --norm-stats running gives eval mode.",
+        )
+    diagnostics.warn("With the running statistics, the file gives other outputs than the script got.")
+
+
+def _varied_axes(names: Sequence[str], tensors_by_call: Sequence[Sequence[torch.Tensor]]) -> dict[str, dict[int, str]]:
+    """Returns the axes whose sizes differed between calls, as `InputOptions.dynamic` has them.
+
+    The same axis of two inputs gets one name if their sizes agreed in every call.
+    """
+    labels: dict[tuple[int, tuple[int, ...]], str] = {}  # by the axis and its size in each call
     dynamic: dict[str, dict[int, str]] = {}
-    for name, tensors in zip(names, zip(*calls)):
-        for index, sizes in enumerate(zip(*(tensor.shape for tensor in tensors))):
-            if len(set(sizes)) > 1:
-                usual = (
-                    "batch" if index == 0 else {2: "height", 3: "width"}.get(index) if tensors[0].dim() == 4 else None
-                )
-                label = usual if usual and usual not in labels.values() else f"{name}_axis_{index}"
-                dynamic.setdefault(name, {})[index] = labels.setdefault((index, sizes), label)
+    for name, tensors in zip(names, zip(*tensors_by_call)):
+        rank = tensors[0].dim()
+        for axis in range(rank):
+            sizes = tuple(tensor.shape[axis] for tensor in tensors)
+            if len(set(sizes)) == 1:
+                continue
+            label = _usual_label(axis, rank)
+            if label is None or label in labels.values():
+                label = f"{name}_axis_{axis}"
+            dynamic.setdefault(name, {})[axis] = labels.setdefault((axis, sizes), label)
     return dynamic
+
+
+def _usual_label(axis: int, rank: int) -> str | None:
+    if axis == 0:
+        return "batch"
+    if rank == 4:
+        return _IMAGE_AXES.get(axis)
+    return None

@@ -1,10 +1,17 @@
-"""The job of `torchferry verify`. Against saved cases, it imports no torch."""
+"""The job of `torchferry verify`, which has three forms:
+
+    verify FILE MODEL                     runs both on probes
+    verify FILE --cases DIR               runs the file on saved cases
+    verify --cases DIR --outputs GOT      judges what another engine made of saved cases
+
+Only the first imports torch.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +19,7 @@ from torchferry.core import arrays
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.diagnostics import Diagnostics, make_result
 from torchferry.core.errors import MismatchError, UsageError
-from torchferry.core.interface import TO_NCHW, TO_NHWC, Interface, Port
+from torchferry.core.interface import SAME_ORDER, Interface, Port
 from torchferry.core.result import Result
 from torchferry.core.staging import Transaction
 from torchferry.jobs.reporting import describe_call, with_report
@@ -44,22 +51,22 @@ def verify(path: FilePath | None = None, model: Any = None, inputs: Any = None, 
 
 def run(path: Path | None, request: Request, diagnostics: Diagnostics) -> Result:
     """Verifies in whichever of the three forms the request has."""
-    saved = request.saved_cases
+    cases_folder = request.saved_cases.cases
+    outputs_folder = request.saved_cases.outputs
     has_model = request.model.model is not None
-    if path is not None and has_model and saved.cases is None and saved.outputs is None:
-        return _against_model(path, request, diagnostics)
-    if saved.cases is not None and not has_model and request.output.save_cases is None:
-        if path is not None and saved.outputs is None:
-            with _opened(path, request.target) as (interface, runner):
-                return _of_file(cases.SavedCases(Path(saved.cases)), path, interface, runner, diagnostics)
-        if path is None and saved.outputs is not None:
-            return _of_outputs(cases.SavedCases(Path(saved.cases)), Path(saved.outputs), diagnostics)
+    if path is not None and has_model and cases_folder is None and outputs_folder is None:
+        return _file_against_model(path, request, diagnostics)
+    if cases_folder is not None and not has_model and request.output.save_cases is None:
+        if path is not None and outputs_folder is None:
+            return _file_against_cases(path, Path(cases_folder), request.target, diagnostics)
+        if path is None and outputs_folder is not None:
+            return _outputs_against_cases(Path(outputs_folder), Path(cases_folder), diagnostics)
     raise UsageError("verify takes FILE MODEL, or FILE --cases DIR, or --cases DIR --outputs GOT.")
 
 
 @contextlib.contextmanager
-def _opened(path: Path, options: TargetOptions) -> Iterator[tuple[Interface, Runner]]:
-    """Starts the file's runtime, and reads its interface."""
+def _start_runtime(path: Path, options: TargetOptions) -> Iterator[tuple[Interface, Runner]]:
+    """Starts the file's runtime, and reads the file's interface. The file need not be loaded by that."""
     with Runner(registry.runtime_of(path, options.provider)) as runner:
         interface = registry.of_file(path).describe(path, runner)
         interface.verified = True  # A result is made of it only once the file has passed.
@@ -67,10 +74,12 @@ def _opened(path: Path, options: TargetOptions) -> Iterator[tuple[Interface, Run
         yield interface, runner
 
 
-def _against_model(path: Path, request: Request, diagnostics: Diagnostics) -> Result:
+def _file_against_model(path: Path, request: Request, diagnostics: Diagnostics) -> Result:
     cases_folder = request.output.save_cases
-    with Transaction() as transaction, _opened(path, request.target) as (interface, runner):
-        staged_cases = None if cases_folder is None else transaction.stage(Path(cases_folder), is_folder=True)
+    with Transaction() as transaction, _start_runtime(path, request.target) as (interface, runner):
+        staged_cases = None
+        if cases_folder is not None:
+            staged_cases = transaction.stage(Path(cases_folder), is_folder=True)
         # This imports torch, while the runtime starts.
         from torchferry.pipeline.model_source import open_model_baseline
 
@@ -86,57 +95,80 @@ def _against_model(path: Path, request: Request, diagnostics: Diagnostics) -> Re
     return make_result(diagnostics, interface, [str(path)], verifier.checks)
 
 
-def _of_file(
-    saved: cases.SavedCases, path: Path, interface: Interface, runner: Runner, diagnostics: Diagnostics
-) -> Result:
-    inputs = port_matching.match_ports(interface.inputs, [port["name"] for port in saved.interface.inputs], "input")
-    outputs = port_matching.match_ports(interface.outputs, [port["name"] for port in saved.interface.outputs], "output")
-    there, back = {(True, False): (TO_NHWC, TO_NCHW), (False, True): (TO_NCHW, TO_NHWC)}.get(
-        (interface.channels_last, saved.interface.channels_last), ((0, 1, 2, 3), (0, 1, 2, 3))
-    )
+def _file_against_cases(path: Path, cases_folder: Path, options: TargetOptions, diagnostics: Diagnostics) -> Result:
+    """The cases may have been saved for another file, with other names and another layout."""
+    with _start_runtime(path, options) as (interface, runner):
+        saved = cases.SavedCases(cases_folder)
+        # These map the file's names to the saved ones.
+        inputs = port_matching.match_ports(interface.inputs, _names(saved.interface.inputs), "input")
+        outputs = port_matching.match_ports(interface.outputs, _names(saved.interface.outputs), "output")
+        to_file = _layout_change(saved.interface, interface)
+        to_saved = _layout_change(interface, saved.interface)
 
-    def run(name: str, feed: Feed) -> Outputs:
-        try:
-            results = runner.run({theirs: permute_4d(feed[ours], there) for theirs, ours in inputs.items()})
-        except RuntimeFailure as failure:
-            raise MismatchError(f"The file fails on case {name}. {failure.message}") from failure
-        return {ours: permute_4d(results[theirs], back) for theirs, ours in outputs.items()}
+        def run_file(case_name: str, feed: Feed) -> Outputs:
+            file_feed = {file_name: permute_4d(feed[name], to_file) for file_name, name in inputs.items()}
+            try:
+                results = runner.run(file_feed)
+            except RuntimeFailure as failure:
+                raise MismatchError(f"The file fails on case {case_name}. {failure.message}") from failure
+            return {name: permute_4d(results[file_name], to_saved) for file_name, name in outputs.items()}
 
-    runner.open(path)
-    diagnostics.notes += runner.notes
-    diagnostics.evidence.runtime = runner.name
-    return _judged(saved, run, interface, path, diagnostics)
-
-
-def _of_outputs(saved: cases.SavedCases, folder: Path, diagnostics: Diagnostics) -> Result:
-    def read(name: str, _: Feed) -> Outputs:
-        hint = f"Run the engine on {name}_inputs.npz, and save its outputs there under their names."
-        got = arrays.read(folder / f"{name}_outputs.npz", hint)
-        if odd := [key for key, array in got.items() if array.dtype.kind not in "biuf"]:
-            raise UsageError(f"In {folder / name}_outputs.npz, '{odd[0]}' does not hold numbers.")
-        ports = [Port(name=key, shape=[], dtype="") for key in got]
-        names = port_matching.match_ports(ports, [port["name"] for port in saved.interface.outputs], "output")
-        return {ours: got[theirs] for theirs, ours in names.items()}
-
-    return _judged(saved, read, dataclasses.replace(saved.interface, verified=True), folder, diagnostics)
+        runner.open(path)
+        diagnostics.notes += runner.notes
+        diagnostics.evidence.runtime = runner.name
+        return _judge_cases(saved, run_file, interface, path, diagnostics)
 
 
-def _judged(
+def _outputs_against_cases(outputs_folder: Path, cases_folder: Path, diagnostics: Diagnostics) -> Result:
+    saved = cases.SavedCases(cases_folder)
+
+    def read_outputs(case_name: str, _: Feed) -> Outputs:
+        path = outputs_folder / f"{case_name}_outputs.npz"
+        hint = f"Run the engine on {case_name}_inputs.npz, and save its outputs there under their names."
+        got = arrays.read(path, hint)
+        for name, array in got.items():
+            if array.dtype.kind not in "biuf":
+                raise UsageError(f"In {path}, '{name}' does not hold numbers.")
+        ports = [Port(name=name, shape=[], dtype="") for name in got]
+        saved_names = port_matching.match_ports(ports, _names(saved.interface.outputs), "output")
+        return {saved_name: got[name] for name, saved_name in saved_names.items()}
+
+    interface = dataclasses.replace(saved.interface, verified=True)
+    return _judge_cases(saved, read_outputs, interface, outputs_folder, diagnostics)
+
+
+def _judge_cases(
     saved: cases.SavedCases,
-    run: Callable[[str, Feed], Outputs],
+    get_outputs: Callable[[str, Feed], Outputs],
     interface: Interface,
     path: Path,
     diagnostics: Diagnostics,
 ) -> Result:
+    """Judges every case, and keeps the evidence for a report. Raises MismatchError at the first that fails."""
     diagnostics.stage("Verifying")
-    evidence, back = diagnostics.evidence, TO_NCHW if saved.interface.channels_last else (0, 1, 2, 3)
+    evidence = diagnostics.evidence
     evidence.interface = interface
-    for check, expected, got in saved.judge(run):
+    to_model = saved.interface.to_model
+    for check, expected, got in saved.judge(get_outputs):
         evidence.checks.append(check)
+        # A report shows the outputs of the case that failed, or else those of the first.
         if evidence.probe is None or check["error"] > check["limit"]:
             evidence.probe = check["probe"]
             evidence.outputs = {
-                name: (permute_4d(array, back), permute_4d(got[name], back)) for name, array in expected.items()
+                name: (permute_4d(expected[name], to_model), permute_4d(got[name], to_model)) for name in expected
             }
     evidence.largest_error = saved.largest_error
     return make_result(diagnostics, interface, [str(path)], evidence.checks)
+
+
+def _names(ports: Sequence[Port]) -> list[str]:
+    return [port["name"] for port in ports]
+
+
+def _layout_change(source: Interface, destination: Interface) -> Sequence[int]:
+    """Returns the permutation that takes four axes from one file's layout to another's."""
+    if source.channels_last == destination.channels_last:
+        return SAME_ORDER
+    if destination.channels_last:
+        return destination.to_file
+    return source.to_model

@@ -1,4 +1,4 @@
-"""Results and errors for programs: one JSON object."""
+"""Results and errors for programs: the one JSON object that `--json` prints."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ from torchferry.core.errors import ConversionError, MismatchError
 
 
 def of_result(outcome: Any) -> str:
+    """`outcome` is a `Result`, or one of the dataclasses in `core/job_results.py`."""
     return json.dumps(dataclasses.asdict(outcome))
 
 
 def of_error(error: ConversionError) -> str:
-    fields = {"message": error.message, "where": error.where, "hint": error.hint}
-    parting = {"first_wrong": error.first_wrong} if isinstance(error, MismatchError) and error.first_wrong else {}
-    return json.dumps({"files": [], "verified": False, "error": fields | parting})
+    """The object has `files` and `verified` as a result does, so that a program can read those in either case."""
+    fields: dict[str, Any] = {"message": error.message, "where": error.where, "hint": error.hint}
+    if isinstance(error, MismatchError) and error.first_wrong:
+        fields["first_wrong"] = error.first_wrong
+    return json.dumps({"files": [], "verified": False, "error": fields})

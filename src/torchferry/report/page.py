@@ -1,4 +1,4 @@
-"""The report: one page that needs nothing beside it."""
+"""Renders the page of `--report` from `page.html`. Its plot and pictures are inline, so it needs no other file."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import base64
 import io
 import math
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib import metadata, resources
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
 import numpy as np
@@ -19,85 +20,199 @@ from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.evidence import Evidence, LayerComparison
 from torchferry.core.interface import describe_sizes
 from torchferry.core.result import Result
-from torchferry.report.wording import port_text, validity
+from torchferry.report.wording import describe_port, describe_valid_sizes
 from torchferry.sources.inputs.images import ImagePreprocessing
 
+#: The packages whose versions the page lists, if they are installed.
 _PACKAGES = ("torchferry", "torch", "onnx", "onnxruntime", "numpy", "tensorflow", "ai-edge-litert")
-_LARGEST_PICTURE, _MOST_PICTURES = 640, 4
-_LOWEST, _HIGHEST = -8, 1  # powers of ten on the plot
+
+# These keep the page small: the pixels on a picture's longer side, and the outputs that get pictures.
+_MAX_PICTURE_SIDE = 640
+_MAX_PICTURED_OUTPUTS = 4
+#: If a larger share of a picture is pure black or white, the output is not in the value range of the input images.
+_MAX_CLIPPED_SHARE = 0.3
+
+# The plot's vertical axis is logarithmic, between these powers of ten.
+_LOWEST_POWER = -8
+_HIGHEST_POWER = 1
+#: The horizontal axis names at most this many modules.
+_MAX_LABELS = 5
+#: Stands in for zero, in a logarithm and as the width of a range.
+_TINY = 1e-30
+
+
+class _Verdict(NamedTuple):
+    """The page's heading, and the class that gives it its color."""
+
+    title: str
+    css_class: str
 
 
 def render(outcome: Result | ConversionError, diagnostics: Diagnostics, command: str) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters |= {"port": port_text, "sizes": describe_sizes, "short": lambda number: f"{number:.2g}"}
-    template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    evidence, error = diagnostics.evidence, outcome if isinstance(outcome, ConversionError) else None
-    if isinstance(outcome, Result):
-        verdict = ("Verified", "good") if outcome.verified else ("Not verified", "open")
-    else:
-        verdict = ("Does not match" if isinstance(outcome, MismatchError) else "Refused", "bad")
-    installed = {str(each.name).replace("_", "-"): each for each in metadata.distributions()}
-    return template.render(
-        verdict=verdict,
-        result=None if error else outcome,
-        error=error,
-        parting=getattr(error, "first_wrong", None),
+    """Returns the page's HTML. `command` is shown as the way to repeat the job."""
+    evidence = diagnostics.evidence
+    valid_for = None
+    if evidence.interface is not None:
+        valid_for = describe_valid_sizes(evidence.interface.inputs, evidence.interface.valid_for)
+    return _load_template().render(
+        verdict=_verdict(outcome),
+        result=outcome if isinstance(outcome, Result) else None,
+        error=outcome if isinstance(outcome, ConversionError) else None,
+        divergence=outcome.first_wrong if isinstance(outcome, MismatchError) else None,
         diagnostics=diagnostics,
         evidence=evidence,
-        valid_for=evidence.interface and validity(evidence.interface.inputs, evidence.interface.valid_for),
+        valid_for=valid_for,
         plot=_plot(evidence.layers),
-        pictures=list(_pictures(evidence))[:_MOST_PICTURES],
-        versions={"Python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
-        | {name: installed[name].version for name in _PACKAGES if name in installed},
+        pictures=_output_pictures(evidence),
+        versions=_versions(),
         command=command,
     )
 
 
-def _plot(layers: Sequence[LayerComparison]) -> dict[str, Any]:
-    """Places from 0 to 1, with the origin at the top left."""
-
-    def height(power: float) -> float:
-        return (_HIGHEST - min(max(power, _LOWEST), _HIGHEST)) / (_HIGHEST - _LOWEST)
-
-    points = [
-        {"x": (index + 0.5) / len(layers), "y": height(math.log10(layer.error or 1e-30)), "layer": layer}
-        for index, layer in enumerate(layers)
-    ]
-    named = [point for point, layer in zip(points, layers) if layer.module]
-    return {
-        "points": points,
-        "lines": [(height(power), f"1e{power}" if power else "1") for power in range(_LOWEST, _HIGHEST, 2)],
-        "ticks": named[len(named) // 10 :: math.ceil(len(named) / 5) or 1],
-        "first": next((point for point, layer in zip(points, layers) if not layer.is_right), None),
-    }
+def _load_template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["port"] = describe_port
+    environment.filters["sizes"] = describe_sizes
+    environment.filters["short"] = lambda number: f"{number:.2g}"
+    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    return environment.from_string(source)
 
 
-def _pictures(evidence: Evidence) -> Iterator[dict[str, Any]]:
-    """Both are shown on one scale: as the preparation says where they fit it, and else over the model's own range."""
-    preparation = ImagePreprocessing.of(evidence.interface.image if evidence.interface else None)
+def _verdict(outcome: Result | ConversionError) -> _Verdict:
+    if isinstance(outcome, MismatchError):
+        return _Verdict("Does not match", "bad")
+    if isinstance(outcome, ConversionError):
+        return _Verdict("Refused", "bad")
+    if outcome.verified:
+        return _Verdict("Verified", "good")
+    return _Verdict("Not verified", "open")
+
+
+def _versions() -> dict[str, str]:
+    installed = {str(package.name).replace("_", "-"): package for package in metadata.distributions()}
+    versions = {"Python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+    for name in _PACKAGES:
+        if name in installed:
+            versions[name] = installed[name].version
+    return versions
+
+
+# The plot of the error by layer
+
+
+@dataclass
+class _Point:
+    """One layer's dot. Positions go from 0 to 1, with the origin at the top left."""
+
+    x: float
+    y: float
+    layer: LayerComparison
+
+
+class _GridLine(NamedTuple):
+    y: float
+    label: str
+
+
+@dataclass
+class _Plot:
+    points: list[_Point]
+    grid_lines: list[_GridLine]
+    #: The points whose modules are named under the plot.
+    labeled_points: list[_Point]
+    first_wrong: _Point | None
+
+
+def _plot(layers: Sequence[LayerComparison]) -> _Plot:
+    points = []
+    for index, layer in enumerate(layers):
+        x = (index + 0.5) / len(layers)
+        points.append(_Point(x, _y_of_power(math.log10(layer.error or _TINY)), layer))
+
+    grid_lines = []
+    for power in range(_LOWEST_POWER, _HIGHEST_POWER, 2):
+        label = "1" if power == 0 else f"1e{power}"
+        grid_lines.append(_GridLine(_y_of_power(power), label))
+
+    # The labels are evenly spaced, and start half a step in.
+    named = [point for point in points if point.layer.module]
+    start = len(named) // (2 * _MAX_LABELS)
+    step = max(math.ceil(len(named) / _MAX_LABELS), 1)
+    first_wrong = next((point for point in points if not point.layer.is_right), None)
+    return _Plot(points, grid_lines, named[start::step], first_wrong)
+
+
+def _y_of_power(power: float) -> float:
+    clamped = min(max(power, _LOWEST_POWER), _HIGHEST_POWER)
+    return (_HIGHEST_POWER - clamped) / (_HIGHEST_POWER - _LOWEST_POWER)
+
+
+# Pictures of the outputs
+
+
+@dataclass
+class _OutputPictures:
+    name: str
+    #: The reference's output, the file's, and their difference, as data URLs.
+    images: list[str]
+    largest_difference: float
+
+
+def _output_pictures(evidence: Evidence) -> list[_OutputPictures]:
+    """Returns pictures of the first outputs that are shaped like images."""
+    settings = None if evidence.interface is None else evidence.interface.image
+    preprocessing = ImagePreprocessing.of(settings)
+    pictures = []
     for name, (expected, got) in evidence.outputs.items():
-        if expected.shape != got.shape or expected.ndim < 3 or (plain := preparation.to_picture(expected)) is None:
+        if expected.shape != got.shape or expected.ndim < 3:
             continue
-        expected, got = (
-            np.nan_to_num(each[:1] if each.ndim == 4 else each).astype(np.float64) for each in (expected, got)
-        )
-        shown, extremes = preparation, np.isin(np.asarray(plain), (0, 255)).mean()
-        if extremes > 0.3 or evidence.outputs[name][0].dtype.kind != "f":
-            low, high = (0, 255) if evidence.outputs[name][0].dtype == np.uint8 else (expected.min(), expected.max())
-            shown = ImagePreprocessing(
-                value_range=(low, max(high, low + 1e-30)), layout=preparation.layout, bgr=preparation.bgr
-            )
-        difference = np.abs(got - expected)
-        heat = ImagePreprocessing(value_range=(0, difference.max() or 1), layout=preparation.layout).to_picture(
-            difference
-        )
-        images = [shown.to_picture(expected), shown.to_picture(got), heat]
-        yield {"name": name, "images": [_inline(each) for each in images if each], "largest": difference.max()}
+        scale = _display_scale(expected, preprocessing)
+        if scale is not None:
+            pictures.append(_compare_pictures(name, _first_image(expected), _first_image(got), scale))
+    return pictures[:_MAX_PICTURED_OUTPUTS]
 
 
-def _inline(image: Image.Image) -> str:
-    image.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
-    image.convert("RGB").save(content := io.BytesIO(), "PNG")
-    return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
+def _first_image(array: np.ndarray) -> np.ndarray:
+    """Cuts a batch down to one image, of finite float64 values."""
+    if array.ndim == 4:
+        array = array[:1]
+    return np.nan_to_num(array).astype(np.float64)
+
+
+def _display_scale(expected: np.ndarray, preprocessing: ImagePreprocessing) -> ImagePreprocessing | None:
+    """Returns how an output's values become pixels, or None if it is not shaped like an image.
+
+    An output that fits the preprocessing of the inputs is shown by undoing that. Any other is shown over its own range.
+    """
+    picture = preprocessing.to_picture(expected)
+    if picture is None:
+        return None
+    clipped_share = np.isin(np.asarray(picture), (0, 255)).mean()
+    if expected.dtype.kind == "f" and clipped_share <= _MAX_CLIPPED_SHARE:
+        return preprocessing
+
+    if expected.dtype == np.uint8:
+        value_range = (0, 255)
+    else:
+        image = _first_image(expected)
+        low = image.min()
+        value_range = (low, max(image.max(), low + _TINY))
+    return ImagePreprocessing(value_range=value_range, layout=preprocessing.layout, bgr=preprocessing.bgr)
+
+
+def _compare_pictures(name: str, expected: np.ndarray, got: np.ndarray, scale: ImagePreprocessing) -> _OutputPictures:
+    """Shows both outputs on one scale, and their difference on a scale of its own."""
+    difference = np.abs(got - expected)
+    largest = difference.max()
+    difference_scale = ImagePreprocessing(value_range=(0, largest or 1), layout=scale.layout)
+    pictures = [scale.to_picture(expected), scale.to_picture(got), difference_scale.to_picture(difference)]
+    return _OutputPictures(name, [_data_url(picture) for picture in pictures if picture is not None], largest)
+
+
+def _data_url(picture: Image.Image) -> str:
+    picture.thumbnail((_MAX_PICTURE_SIDE, _MAX_PICTURE_SIDE))
+    png = io.BytesIO()
+    picture.convert("RGB").save(png, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"

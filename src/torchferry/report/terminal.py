@@ -1,4 +1,4 @@
-"""The summary and the errors, for a person at a terminal."""
+"""Prints progress, outcomes and errors for a person at a terminal. Piped output has the same text, without styles."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
@@ -16,191 +16,49 @@ from rich.text import Text
 from torchferry.core.errors import ConversionError, list_briefly
 from torchferry.core.evidence import LargestError
 from torchferry.core.interface import Port, describe_shape
-from torchferry.core.job_results import Contents, Diagnosis, Item, Review, Runs, Timings
+from torchferry.core.job_results import Contents, Diagnosis, Finding, Item, Node, Review, Run, Runs, Summary, Timings
 from torchferry.core.result import Result
 from torchferry.core.staging import size_of
-from torchferry.report.wording import largest_error_text, port_text, size_text, validity
+from torchferry.report.wording import describe_bytes, describe_largest_error, describe_port, describe_valid_sizes
+
+#: Output that is piped gets this width, so that no line is wrapped.
+_UNLIMITED_WIDTH = 10_000
+
+#: The lines under each title of a listing. A title without lines is left out.
+_Sections = Mapping[str, Sequence[str | Text]]
 
 
 def console(stream: IO[str]) -> Console:
-    """Names from the user's model are printed as they are, never as markup."""
-    return Console(file=stream, markup=False, highlight=False, emoji=False, width=None if stream.isatty() else 10_000)
+    """Returns a console that prints names from the user's model as they are, and never reads them as markup."""
+    width = None if stream.isatty() else _UNLIMITED_WIDTH
+    return Console(file=stream, markup=False, highlight=False, emoji=False, width=width)
 
 
 @contextlib.contextmanager
 def progress(screen: Console) -> Iterator[Callable[..., None]]:
-    """Gives a function that takes a stage, and perhaps how much of how much is done."""
+    """Gives a function for `Diagnostics.stage`. It moves a bar on a terminal, and elsewhere prints a line."""
     if not screen.is_terminal:
-        yield lambda stage, done=0, total=None: screen.print(
-            f"{stage} {done + 1} of {total}..." if total else f"{stage}..."
-        )
+        yield functools.partial(_print_stage, screen)
         return
-    columns = SpinnerColumn(), TextColumn("{task.description}..."), BarColumn(), TaskProgressColumn()
+    columns = [SpinnerColumn(), TextColumn("{task.description}..."), BarColumn(), TaskProgressColumn()]
     with Progress(*columns, console=screen, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
         task = bar.add_task("Starting", total=None)
-        yield lambda stage, done=0, total=None: bar.update(task, description=stage, completed=done, total=total)
+
+        def move_bar(stage: str, done: int = 0, total: int | None = None) -> None:
+            bar.update(task, description=stage, completed=done, total=total)
+
+        yield move_bar
 
 
-@functools.singledispatch
-def show(outcome: object, screen: Console) -> None:
-    raise NotImplementedError
-
-
-def show_result(result: Result, largest_error: LargestError | None, screen: Console) -> None:
-    verdict = Text("Verified", "bold green") if result.verified else Text("Not verified", "bold yellow")
-    size = sum(size_of(Path(file)) for file in result.files)
-    screen.print(
-        verdict + Text(f": {', '.join(result.files)} ({size_text(size)}, {result.seconds:.1f} s)", "default not bold")
-    )
-    rows = {
-        "inputs": list(map(port_text, result.inputs)),
-        "outputs": list(map(port_text, result.outputs)),
-        "valid for": validity(result.inputs, result.valid_for),
-        "largest error": _largest_error(result, largest_error),
-        "notes": result.notes,
-        "repairs": result.repairs,
-        "warnings": result.warnings,
-    }
-    _table(screen, rows)
-
-
-def _table(screen: Console, rows: Mapping[str, Sequence[str | Text]]) -> None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="dim", no_wrap=True)
-    table.add_column(overflow="fold")
-    for title, lines in rows.items():
-        for index, line in enumerate(lines):
-            styled = Text(line, "yellow" if title == "warnings" else "") if isinstance(line, str) else line
-            table.add_row(Text("" if index else f"  {title}"), styled)
-    if screen.is_terminal:
-        screen.print(table)
-        return
-    with screen.capture() as captured:
-        screen.print(table)
-    screen.print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-
-@show.register
-def _runs(outcome: Runs, screen: Console) -> None:
-    for run in outcome.runs:
-        if run["input"]:
-            screen.print(run["input"], style="bold")
-        rows: dict[str, list[str | Text]] = {"outputs": [], "top classes": [], "saved": [*run["files"]]}
-        for output in run["outputs"]:
-            span = "" if output["lowest"] is None else f", from {output['lowest']:.4g} to {output['highest']:.4g}"
-            rows["outputs"].append(
-                port_text(Port(name=output["name"], shape=[*output["shape"]], dtype=output["dtype"])) + span
-            )
-            rows["top classes"] += [
-                f"{each['score']:6.1%}  {each['index']}  {each['label'] or ''}"
-                for row in output["classes"]
-                for each in row
-            ]
-        _table(screen, rows | {"failed": [Text(run["error"], "red")] if run["error"] else []})
-    if len(outcome.runs) > 1:
-        screen.print(f"{sum(not run['error'] for run in outcome.runs)} of {len(outcome.runs)} files ran.")
-    for note in outcome.notes:
-        screen.print(note, soft_wrap=True)
-
-
-@show.register
-def _timings(outcome: Timings, screen: Console) -> None:
-    screen.print(f"{', '.join(map(port_text, outcome.inputs))}; threads: {outcome.threads}", soft_wrap=True)
-    table = Table("", "runtime", "median", "spread", "ratio", "peak memory", "costliest operators", box=None)
-    for each in outcome.timings:
-        figures = f"{each['median'] * 1000:.3g} ms", f"{each['spread']:.1%}", f"{each['ratio']:.2f}"
-        costs = ", ".join(f"{name} {share:.0%}" for name, share in each["operators"].items())
-        table.add_row(
-            each["name"],
-            each["runtime"],
-            *figures,
-            size_text(each["peak_memory"] or 0) * bool(each["peak_memory"]),
-            costs,
-        )
-    screen.print(table)
-
-
-@show.register
-def _contents(contents: Contents, screen: Console) -> None:
-    kind, stored = (
-        f"{contents.target}, opset {contents.opset}" if contents.opset else contents.target,
-        contents.metadata or {},
-    )
-    screen.print(Text(contents.file, "bold") + Text(f" ({kind}, {size_text(contents.size)})", "not bold"))
-    counts = ", ".join(f"{count} {name}" for name, count in contents.operators.items())
-    rows = {
-        "inputs": list(map(port_text, contents.inputs)),
-        "outputs": list(map(port_text, contents.outputs)),
-        "parameters": [f"{contents.parameters:,}"],
-        "operators": [f"{sum(contents.operators.values())}: {counts}"],
-        "verified": ["yes" if stored.get("verified") else "no"] if stored else [],
-        "precision": [f"{name}: {value}" for name, value in stored.get("precision", {}).items()],
-        "valid for": [limit["text"] for limit in stored.get("valid_for", [])],
-        "images": [f"{name}: {value}" for name, value in stored.get("image", {}).items()],
-        "classes": [list_briefly(stored["labels"], 3)] if "labels" in stored else [],
-    }
-    _table(screen, rows)
-    for node in contents.nodes:
-        inputs, outputs = (", ".join(map(_shape, node[end])) for end in ("inputs", "outputs"))
-        line = Text.assemble((node["op_type"], "bold"), f" {node['name']}  ({inputs}) -> {outputs}")
-        screen.print(line + Text(f"  {node['where']}" if node["where"] else "", "dim"), soft_wrap=True)
-
-
-@show.register
-def _diagnosis(diagnosis: Diagnosis, screen: Console) -> None:
-    def lines(items: Sequence[Item], colour: str = "yellow") -> list[Text]:
-        return [
-            Text.assemble(
-                (item["name"], "green" if item["works"] else colour),
-                f": {item['detail']}",
-                (f"\n  {item['fix']}" if item["fix"] else "", "bold"),
-            )
-            for item in items
-        ]
-
-    screen.print(diagnosis.python, soft_wrap=True)
-    opsets = [f"{min(diagnosis.opsets)} to {max(diagnosis.opsets)}" if diagnosis.opsets else "none"]
-    rows: dict[str, Sequence[str | Text]] = {
-        "packages": lines(diagnosis.packages),
-        "targets": lines(diagnosis.targets),
-        "opsets": opsets,
-    }
-    _table(
-        screen,
-        {**rows, "providers": lines(diagnosis.providers), "problems": lines(diagnosis.problems, "red") or ["none"]},
-    )
-
-
-@show.register
-def _review(review: Review, screen: Console) -> None:
-    state = Text("has problems", "bold red") if review.problems else Text("is valid, and loads", "bold green")
-    screen.print(
-        Text(f"{review.file} (opset {review.opset}) " if review.opset else f"{review.file} ") + state, soft_wrap=True
-    )
-    for problem in (*review.problems, *review.notes):
-        screen.print(f"  {problem}", soft_wrap=True)
-    if review.target is None:
-        return
-    count = sum(len(finding["nodes"]) for finding in review.findings)
-    verb = f"cannot take {count} of its nodes:" if count else "takes every node."
-    screen.print(f"{review.target[0].upper()}{review.target[1:]} {verb}")
-    for finding in review.findings:
-        verdict = (
-            Text("convert repairs this", "green")
-            if finding["repairable"]
-            else Text("convert cannot repair this", "red")
-        )
-        screen.print(
-            Text(f"  {len(finding['nodes']) or 'its'} {finding['op_type']}: {finding['reason']}; ") + verdict,
-            soft_wrap=True,
-        )
-        for node in finding["nodes"]:
-            screen.print(
-                f"      {node['name']}" + (f"  ({node['where']})" if node["where"] else ""), style="dim", soft_wrap=True
-            )
+def _print_stage(screen: Console, stage: str, done: int = 0, total: int | None = None) -> None:
+    if total:
+        screen.print(f"{stage} {done + 1} of {total}...")
+    else:
+        screen.print(f"{stage}...")
 
 
 def show_error(screen: Console, error: ConversionError) -> None:
+    """Prints what went wrong, where in the user's code, and what to do."""
     screen.print(Text(error.message, "bold red"), soft_wrap=True)
     if error.where:
         screen.print(f"  {error.where}", soft_wrap=True)
@@ -208,12 +66,228 @@ def show_error(screen: Console, error: ConversionError) -> None:
         screen.print(error.hint, soft_wrap=True)
 
 
-def _shape(port: Port) -> str:
-    return describe_shape(port["shape"]) if port["dtype"] else port["name"]
+def show_result(result: Result, largest_error: LargestError | None, screen: Console) -> None:
+    """Prints the outcome of a conversion or a verification."""
+    verdict = Text("Verified", "bold green") if result.verified else Text("Not verified", "bold yellow")
+    size = sum(size_of(Path(file)) for file in result.files)
+    files = f": {', '.join(result.files)} ({describe_bytes(size)}, {result.seconds:.1f} s)"
+    screen.print(verdict + Text(files, "default not bold"))
+
+    error_lines = []
+    # A quantized file has a note on its error instead, as the probes were compared on the float file.
+    if largest_error is not None and result.checks and not result.precision:
+        error_lines.append(describe_largest_error(largest_error, len(result.checks), result.outputs))
+    sections: _Sections = {
+        "inputs": [describe_port(port) for port in result.inputs],
+        "outputs": [describe_port(port) for port in result.outputs],
+        "valid for": describe_valid_sizes(result.inputs, result.valid_for),
+        "largest error": error_lines,
+        "notes": result.notes,
+        "repairs": result.repairs,
+        "warnings": [Text(warning, "yellow") for warning in result.warnings],
+    }
+    _print_sections(screen, sections)
 
 
-def _largest_error(result: Result, largest: LargestError | None) -> list[str]:
-    """A quantized file has a note on its error instead, as the probes were run on the float file."""
-    if largest is None or not result.checks or result.precision:
-        return []
-    return [largest_error_text(largest, len(result.checks), result.outputs)]
+@functools.singledispatch
+def show(outcome: object, screen: Console) -> None:
+    """Prints the outcome of any other job. Each kind of outcome registers its function below."""
+    raise NotImplementedError
+
+
+def _print_sections(screen: Console, sections: _Sections) -> None:
+    """Prints two columns, with each title beside the first of its lines."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for title, lines in sections.items():
+        for index, line in enumerate(lines):
+            heading = f"  {title}" if index == 0 else ""
+            table.add_row(Text(heading), Text(line) if isinstance(line, str) else line)
+    if screen.is_terminal:
+        screen.print(table)
+        return
+    # The table pads each line to its full width, which is only clutter in a log.
+    with screen.capture() as captured:
+        screen.print(table)
+    screen.print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+# run
+
+
+@show.register
+def _show_runs(outcome: Runs, screen: Console) -> None:
+    for run in outcome.runs:
+        _show_run(run, screen)
+    if len(outcome.runs) > 1:
+        succeeded = [run for run in outcome.runs if not run["error"]]
+        screen.print(f"{len(succeeded)} of {len(outcome.runs)} files ran.")
+    for note in outcome.notes:
+        screen.print(note, soft_wrap=True)
+
+
+def _show_run(run: Run, screen: Console) -> None:
+    if run["input"]:
+        screen.print(run["input"], style="bold")
+    classes = []
+    for output in run["outputs"]:
+        for row in output["classes"]:
+            classes += [f"{entry['score']:6.1%}  {entry['index']}  {entry['label'] or ''}" for entry in row]
+    sections: dict[str, Sequence[str | Text]] = {
+        "outputs": [_describe_output(output) for output in run["outputs"]],
+        "top classes": classes,
+        "saved": run["files"],
+    }
+    if run["error"]:
+        sections["failed"] = [Text(run["error"], "red")]
+    _print_sections(screen, sections)
+
+
+def _describe_output(output: Summary) -> str:
+    text = describe_port(Port(name=output["name"], shape=list(output["shape"]), dtype=output["dtype"]))
+    if output["lowest"] is None:
+        return text
+    return f"{text}, from {output['lowest']:.4g} to {output['highest']:.4g}"
+
+
+# bench
+
+
+@show.register
+def _show_timings(outcome: Timings, screen: Console) -> None:
+    inputs = ", ".join(describe_port(port) for port in outcome.inputs)
+    screen.print(f"{inputs}; threads: {outcome.threads}", soft_wrap=True)
+    table = Table("", "runtime", "median", "spread", "ratio", "peak memory", "costliest operators", box=None)
+    for timing in outcome.timings:
+        memory = timing["peak_memory"]
+        table.add_row(
+            timing["name"],
+            timing["runtime"],
+            f"{timing['median'] * 1000:.3g} ms",
+            f"{timing['spread']:.1%}",
+            f"{timing['ratio']:.2f}",
+            describe_bytes(memory) if memory else "",
+            ", ".join(f"{op_type} {share:.0%}" for op_type, share in timing["operators"].items()),
+        )
+    screen.print(table)
+
+
+# inspect
+
+
+@show.register
+def _show_contents(contents: Contents, screen: Console) -> None:
+    file_format = contents.target
+    if contents.opset:
+        file_format += f", opset {contents.opset}"
+    screen.print(Text(contents.file, "bold") + Text(f" ({file_format}, {describe_bytes(contents.size)})", "not bold"))
+
+    counts = ", ".join(f"{count} {op_type}" for op_type, count in contents.operators.items())
+    sections = {
+        "inputs": [describe_port(port) for port in contents.inputs],
+        "outputs": [describe_port(port) for port in contents.outputs],
+        "parameters": [f"{contents.parameters:,}"],
+        "operators": [f"{sum(contents.operators.values())}: {counts}"],
+    }
+    if contents.metadata:
+        sections |= _metadata_sections(contents.metadata)
+    _print_sections(screen, sections)
+    for node in contents.nodes:
+        screen.print(_describe_node(node), soft_wrap=True)
+
+
+def _metadata_sections(metadata: Mapping[str, Any]) -> dict[str, list[str]]:
+    sections = {
+        "verified": ["yes" if metadata.get("verified") else "no"],
+        "precision": [f"{name}: {value}" for name, value in metadata.get("precision", {}).items()],
+        "valid for": [limit["text"] for limit in metadata.get("valid_for", [])],
+        "images": [f"{name}: {value}" for name, value in metadata.get("image", {}).items()],
+    }
+    if "labels" in metadata:
+        sections["classes"] = [list_briefly(metadata["labels"], 3)]
+    return sections
+
+
+def _describe_node(node: Node) -> Text:
+    inputs = ", ".join(_shape_or_name(port) for port in node["inputs"])
+    outputs = ", ".join(_shape_or_name(port) for port in node["outputs"])
+    line = Text.assemble((node["op_type"], "bold"), f" {node['name']}  ({inputs}) -> {outputs}")
+    if node["where"]:
+        line += Text(f"  {node['where']}", "dim")
+    return line
+
+
+def _shape_or_name(port: Port) -> str:
+    """A tensor whose type the file does not state has no dtype here, and is shown by its name."""
+    if port["dtype"]:
+        return describe_shape(port["shape"])
+    return port["name"]
+
+
+# doctor
+
+
+@show.register
+def _show_diagnosis(diagnosis: Diagnosis, screen: Console) -> None:
+    screen.print(diagnosis.python, soft_wrap=True)
+    opsets = "none"
+    if diagnosis.opsets:
+        opsets = f"{min(diagnosis.opsets)} to {max(diagnosis.opsets)}"
+    problems = [_describe_item(item, failure_color="red") for item in diagnosis.problems]
+    sections: _Sections = {
+        "packages": [_describe_item(item) for item in diagnosis.packages],
+        "targets": [_describe_item(item) for item in diagnosis.targets],
+        "opsets": [opsets],
+        "providers": [_describe_item(item) for item in diagnosis.providers],
+        "problems": problems or ["none"],
+    }
+    _print_sections(screen, sections)
+
+
+def _describe_item(item: Item, failure_color: str = "yellow") -> Text:
+    color = "green" if item["works"] else failure_color
+    text = Text.assemble((item["name"], color), f": {item['detail']}")
+    if item["fix"]:
+        text.append(f"\n  {item['fix']}", "bold")
+    return text
+
+
+# check
+
+
+@show.register
+def _show_review(review: Review, screen: Console) -> None:
+    file = review.file
+    if review.opset:
+        file += f" (opset {review.opset})"
+    state = Text("has problems", "bold red") if review.problems else Text("is valid, and loads", "bold green")
+    screen.print(Text(f"{file} ") + state, soft_wrap=True)
+    for line in (*review.problems, *review.notes):
+        screen.print(f"  {line}", soft_wrap=True)
+    if review.target is None:
+        return
+
+    target = review.target[0].upper() + review.target[1:]
+    node_count = sum(len(finding["nodes"]) for finding in review.findings)
+    if node_count:
+        screen.print(f"{target} cannot take {node_count} of its nodes:")
+    else:
+        screen.print(f"{target} takes every node.")
+    for finding in review.findings:
+        _show_finding(finding, screen)
+
+
+def _show_finding(finding: Finding, screen: Console) -> None:
+    if finding["repairable"]:
+        verdict = Text("convert repairs this", "green")
+    else:
+        verdict = Text("convert cannot repair this", "red")
+    # A finding without nodes is about the file as a whole.
+    count = len(finding["nodes"]) or "its"
+    screen.print(Text(f"  {count} {finding['op_type']}: {finding['reason']}; ") + verdict, soft_wrap=True)
+    for node in finding["nodes"]:
+        line = f"      {node['name']}"
+        if node["where"]:
+            line += f"  ({node['where']})"
+        screen.print(line, style="dim", soft_wrap=True)

@@ -8,28 +8,34 @@ from torchferry.core.evidence import LargestError
 from torchferry.core.interface import Limit, Port
 
 
-def port_text(port: Port) -> str:
+def describe_port(port: Port) -> str:
+    """As in `x: float32 [batch, 3, ?, ?]`."""
     sizes = ", ".join("?" if size is None else str(size) for size in port["shape"])
-    return f"{port['name']}: {port['dtype']} {f'[{sizes}]' if sizes else 'scalar'}"
+    shape = f"[{sizes}]" if sizes else "scalar"
+    return f"{port['name']}: {port['dtype']} {shape}"
 
 
-def validity(inputs: Sequence[Port], limits: Sequence[Limit]) -> list[str]:
-    is_dynamic = any(not isinstance(size, int) for port in inputs for size in port["shape"])
-    return [limit["text"] for limit in limits] or [
-        "any size on the dynamic axes" if is_dynamic else "these shapes only"
-    ]
+def describe_valid_sizes(inputs: Sequence[Port], limits: Sequence[Limit]) -> list[str]:
+    """Returns one line for each limit in `valid_for`, or one that says why there is none."""
+    if limits:
+        return [limit["text"] for limit in limits]
+    if all(isinstance(size, int) for port in inputs for size in port["shape"]):
+        return ["these shapes only"]
+    return ["any size on the dynamic axes"]
 
 
-def largest_error_text(largest: LargestError, probes: int, outputs: Sequence[Port]) -> str:
-    """For a file that passed, whose every error is therefore within the tolerance for rounding."""
+def describe_largest_error(largest: LargestError, probes: int, outputs: Sequence[Port]) -> str:
+    """This is for a file that passed, whose every error is therefore within the tolerance for rounding."""
     if largest.absolute == 0:
         return f"none, over {probes} probes"
     dtypes = {port["dtype"] for port in outputs}
     coarsest = next((dtype for dtype in ("float16", "float32", "float64") if dtype in dtypes), "float32")
-    return (
-        f"{largest.absolute:.1e} absolute, {largest.relative:.1e} relative, over {probes} probes: {coarsest} rounding"
-    )
+    errors = f"{largest.absolute:.1e} absolute, {largest.relative:.1e} relative"
+    return f"{errors}, over {probes} probes: {coarsest} rounding"
 
 
-def size_text(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"
+def describe_bytes(count: int) -> str:
+    """As in `12.5 kB` or `0.3 MB`."""
+    if count >= 1e5:
+        return f"{count / 1e6:.1f} MB"
+    return f"{count / 1e3:.1f} kB"

@@ -1,4 +1,4 @@
-"""What is installed, what is at odds with what, and the command that mends it."""
+"""Which packages are installed, which of them conflict, and the commands that fix that. It reads only metadata."""
 
 from __future__ import annotations
 
@@ -6,86 +6,132 @@ import functools
 import operator
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from torchferry.core.job_results import Item
 from torchferry.targets import registry
 
-#: Each package with its module.
+#: The installed distributions, by their canonical names.
+Installed = Mapping[str, metadata.Distribution]
+
+#: The packages that a conversion to ONNX needs, each with a module whose import shows that it works. A package comes
+#: after those that it builds on.
 NEEDED = {
-    "numpy": "numpy", "protobuf": "google.protobuf.descriptor", "torch": "torch", "onnx": "onnx", "onnx-ir": "onnx_ir",
-    "onnxscript": "onnxscript", "onnxruntime": "onnxruntime", "pillow": "PIL.Image",
-}  # fmt: skip
-_EXTRAS = {
-    "torchvision": "torchvision", "timm": "timm", "transformers": "transformers", "netron": "netron",
-}  # fmt: skip
-#: The names on conda-forge, of those that it has.
-_CONDA = {"torch": "pytorch"} | {
-    name: name for name in (*NEEDED, "torchvision", "timm", "transformers", "tensorflow") if name != "torch"
+    "numpy": "numpy",
+    "protobuf": "google.protobuf.descriptor",
+    "torch": "torch",
+    "onnx": "onnx",
+    "onnx-ir": "onnx_ir",
+    "onnxscript": "onnxscript",
+    "onnxruntime": "onnxruntime",
+    "pillow": "PIL.Image",
 }
+#: Optional packages that belong to no target. The module of each has the package's name.
+_EXTRAS = ("torchvision", "timm", "transformers", "netron")
+#: The packages that conda-forge has, and those of them that have another name there.
+_ON_CONDA_FORGE = {*NEEDED, "torchvision", "timm", "transformers", "tensorflow"}
+_CONDA_NAMES = {"torch": "pytorch"}
+#: The endings of other builds of a package, as in onnxruntime-gpu and tensorflow-cpu.
+_BUILD_SUFFIXES = ("gpu", "cpu", "openvino", "directml", "migraphx", "rocm", "cann", "webgpu", "training", "macos")
 
 
 def optional() -> dict[str, str]:
-    """The packages that only some targets or commands need, each with its module."""
-    of_targets = {target.package.name: target.package.module for target in registry.TARGETS if target.package}
-    return {name: module for name, module in (_EXTRAS | of_targets).items() if name not in NEEDED}
+    """Returns the packages that only some targets or commands need, each with its module."""
+    modules = {name: name for name in _EXTRAS}
+    for target in registry.TARGETS:
+        if target.package is not None and target.package.name not in NEEDED:
+            modules[target.package.name] = target.package.module
+    return modules
 
 
-def installed() -> dict[str, metadata.Distribution]:
-    """The first of each name on the path."""
-    found = [each for each in metadata.distributions() if each.metadata and each.metadata["Name"]]
-    return {str(canonicalize_name(each.metadata["Name"])): each for each in reversed(found)}
+def find_installed() -> Installed:
+    """Where a name is on the path twice, the first counts, as that is the one that is imported."""
+    installed: dict[str, metadata.Distribution] = {}
+    for distribution in metadata.distributions():
+        if distribution.metadata and distribution.metadata["Name"]:
+            installed.setdefault(canonicalize_name(distribution.metadata["Name"]), distribution)
+    return installed
 
 
-def builds_of(name: str, present: dict[str, metadata.Distribution]) -> list[str]:
-    """Packages such as onnxruntime-gpu and tensorflow-cpu bring the module of the plain one."""
-    kinds = ("gpu", "cpu", "openvino", "directml", "migraphx", "rocm", "cann", "webgpu", "training", "macos")
-    return [each for each in (name, *(f"{name}-{kind}" for kind in kinds)) if each in present]
+def builds_of(name: str, installed: Installed) -> list[str]:
+    """Returns the installed distributions that provide a package's module, with the plain one first."""
+    candidates = [name, *(f"{name}-{suffix}" for suffix in _BUILD_SUFFIXES)]
+    return [candidate for candidate in candidates if candidate in installed]
 
 
-def install(name: str, versions: str = "", again: bool = False) -> str:
-    if Path(sys.prefix, "conda-meta").is_dir() and name in _CONDA:
-        return shlex.join(
-            ["conda", "install", "-c", "conda-forge", *["--force-reinstall"] * again, _CONDA[name] + versions]
-        )
-    return shlex.join(["pip", "install", *["--force-reinstall", "--no-deps"] * again, name + versions])
+def install(name: str, versions: str = "", reinstall: bool = False) -> str:
+    """Returns the command that installs a package: conda's in a conda environment if it can, and else pip's."""
+    is_conda = Path(sys.prefix, "conda-meta").is_dir()
+    if is_conda and name in _ON_CONDA_FORGE:
+        command = ["conda", "install", "-c", "conda-forge"]
+        reinstall_flags = ["--force-reinstall"]
+        name = _CONDA_NAMES.get(name, name)
+    else:
+        command = ["pip", "install"]
+        reinstall_flags = ["--force-reinstall", "--no-deps"]
+    if reinstall:
+        command += reinstall_flags
+    return shlex.join([*command, name + versions])
 
 
-def swap_runtime(old: list[str], new: str) -> str:
-    """They share their files, so removing one breaks the other."""
-    return f"pip uninstall -y {' '.join(old)} && pip install {new}" if old else f"pip install {new}"
+def swap_runtime_command(old_builds: Sequence[str], new_build: str) -> str:
+    """Builds of ONNX Runtime share their files, so removing one breaks the others. All go before the new one comes."""
+    if not old_builds:
+        return f"pip install {new_build}"
+    return f"pip uninstall -y {' '.join(old_builds)} && pip install {new_build}"
 
 
-def conflicts(present: dict[str, metadata.Distribution]) -> Iterator[Item]:
-    if len(runtimes := builds_of("onnxruntime", present)) > 1:
+def conflicts(installed: Installed) -> list[Item]:
+    """Finds several builds of ONNX Runtime, and versions that another of our packages does not accept."""
+    problems = []
+    runtimes = builds_of("onnxruntime", installed)
+    if len(runtimes) > 1:
         detail = f"{' and '.join(runtimes)} are both installed, and overwrite each other's files"
-        yield Item(name="onnxruntime", works=False, detail=detail, fix=swap_runtime(runtimes, runtimes[-1]))
-    owners = [build for name in ("torchferry", *NEEDED, *optional()) for build in builds_of(name, present)]
-    wants = [
-        (owner, wanted)
-        for owner in owners
-        for wanted in map(Requirement, present[owner].requires or ())
-        if wanted.marker is None or wanted.marker.evaluate({"extra": ""})
-    ]
-    for name in (*NEEDED, *optional()):
-        asked = {owner: wanted.specifier for owner, wanted in wants if canonicalize_name(wanted.name) == name}
-        version = present[name].version if name in present else None
-        unmet = {
-            owner: each for owner, each in asked.items() if version and not each.contains(version, prereleases=True)
-        }
-        if not unmet:
-            continue
-        detail = f"{version} is installed, but " + " and ".join(
-            f"{owner} needs {each}" for owner, each in unmet.items()
-        )
-        if name == "torch" and list(unmet) == ["torchvision"]:  # the user's model was written for this torch
-            fix = install("torch", f"=={Version(str(version)).public}") + " torchvision"
-        else:
-            fix = install(name, str(functools.reduce(operator.and_, asked.values())))
-        yield Item(name=name, works=False, detail=detail, fix=fix)
+        fix = swap_runtime_command(runtimes, runtimes[-1])
+        problems.append(Item(name="onnxruntime", works=False, detail=detail, fix=fix))
+
+    names = [*NEEDED, *optional()]
+    requirements = _requirements(["torchferry", *names], installed)
+    for name in names:
+        if name in installed and name in requirements:
+            problem = _version_conflict(name, installed[name].version, requirements[name])
+            if problem is not None:
+                problems.append(problem)
+    return problems
+
+
+def _requirements(names: Sequence[str], installed: Installed) -> dict[str, dict[str, SpecifierSet]]:
+    """Returns what these packages need, leaving out their extras: `{"torch": {"torchvision": "==2.9.0"}}`."""
+    requirements: dict[str, dict[str, SpecifierSet]] = {}
+    for name in names:
+        for dependent in builds_of(name, installed):
+            for text in installed[dependent].requires or ():
+                requirement = Requirement(text)
+                if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+                    dependency = canonicalize_name(requirement.name)
+                    requirements.setdefault(dependency, {})[dependent] = requirement.specifier
+    return requirements
+
+
+def _version_conflict(name: str, version: str, accepted: Mapping[str, SpecifierSet]) -> Item | None:
+    """`accepted` has the versions of this package that each of its dependents takes."""
+    if not version:  # its metadata is damaged
+        return None
+    unmet = [dependent for dependent, versions in accepted.items() if not versions.contains(version, prereleases=True)]
+    if not unmet:
+        return None
+    needs = " and ".join(f"{dependent} needs {accepted[dependent]}" for dependent in unmet)
+    if name == "torch" and unmet == ["torchvision"]:
+        # The user's model was written for this torch, so it is torchvision that must change.
+        fix = install("torch", f"=={Version(version).public}") + " torchvision"
+    else:
+        accepted_by_all = functools.reduce(operator.and_, accepted.values())
+        fix = install(name, str(accepted_by_all))
+    return Item(name=name, works=False, detail=f"{version} is installed, but {needs}", fix=fix)

@@ -1,4 +1,4 @@
-"""A generator of small random PyTorch programs, to fuzz the capture stage.
+"""A generator of small random PyTorch programs, to fuzz the converter.
 
 A program is the source of a module whose `forward` mixes views, arithmetic, in-place writes, branches and loops:
 
@@ -6,117 +6,72 @@ A program is the source of a module whose `forward` mixes views, arithmetic, in-
         v1 = x.transpose(1, 0)
         v1[..., ::2] += 1
         v2 = x
-        if x.size(1) > 2:
-            v2 = x.narrow(1, 0, 2)
+        if x.size(0) * x.size(1) == 24:
+            v2 = v2 - 1
         return v2, v1,
 
 `write(seed)` builds one, a statement at a time. It fills a random template with earlier tensors and small numbers,
-and keeps the statement only if PyTorch still runs the program at every test shape. `outcome(seed, folder)` converts
-the program on one shape and compares the file with PyTorch on the others. A refusal is allowed; a wrong file is not.
+and keeps the statement only if PyTorch still runs the program. `outcome(seed, folder)` converts the program on one
+shape. It compares the file with PyTorch at every shape of a small domain, and on edge values. A refusal is allowed;
+a wrong file is not.
 
 A seed always gives the same program, so a failure can be reported by its seed. Changing the templates, their order
 or the order of the random choices changes the program of every seed.
 """
 
+import contextlib
 import importlib.util
+import itertools
 import random
 import textwrap
 
 import numpy as np
+import onnxruntime
+import program_templates
 import torch
-from helpers import run_file
 
 import torchferry
 
 EXAMPLE_SHAPE = (2, 6, 4)
-SHAPES = [EXAMPLE_SHAPE, (1, 1, 4), (1, 6, 4), (3, 2, 4), (2, 7, 4), (4, 4, 4), (5, 13, 4)]
 DYNAMIC = {"x": {0: "batch", 1: "length"}}
+#: A statement is kept if the program runs at these shapes.
+TRIAL_SHAPES = [EXAMPLE_SHAPE, (1, 1, 4), (1, 6, 4), (3, 2, 4), (4, 4, 4), (5, 13, 4)]
+#: Programs test for these shapes, which a sample of sizes is unlikely to hold.
+RARE_SHAPES = [(19, 53, 4), (7, 83, 4)]
+JUDGED_SHAPES = [*itertools.product(range(1, 5), range(1, 13), [4]), *RARE_SHAPES]
 
-# In a template, {a} and {b} are earlier tensors and {v} is a new one. {d} and {e} are axes, {k} is a small number,
-# and {n} is one of _SIZES, which is computed from the shape of an earlier tensor {t}.
-_SIZES = ["{t}.size({d})", "{t}.size({d}) // 2", "({t}.shape[{d}] + {k}) % 3", "min({t}.size({d}), {k})", "{t}.dim()"]
-_VIEWS = [
-    "{v} = {a}.transpose({d}, {e})",
-    "{v} = {a}.unsqueeze({d})",
-    "{v} = {a}.flatten({d})",
-    "{v} = {a}[:, {k}:]",
-    "{v} = {a}[..., :{n}]",
-    "{v} = {a}[::2]",
-    "{v} = {a}[:, -1]",
-    "{v} = {a}.reshape(-1, {a}.size({d}))",
-    "{v} = {a}.narrow({d}, 0, ({a}.size({d}) + 1) // 2)",
-    "{v} = {a}.detach()",
-    "{v} = {a}.contiguous()",
-    "{v} = {a}[0]",
-    "{v} = {a}.diagonal(0, {d}, {e})",
-    "{v} = {a}[None].expand({k}, *{a}.shape)",
-    "{v} = {a}.chunk(2, {d})[0]",
-    "{v} = {a}.unfold({d}, 1, {k})",
-    "{v} = {a}.data",
-]
-_COMPUTATIONS = [
-    "{v} = {a} + {b}",
-    "{v} = {a} * {b}.mean({d}, keepdim=True)",
-    "{v} = {a} - {b}.sum()",
-    "{v} = torch.maximum({a}, {b})",
-    "{v} = {a}.tanh()",
-    "{v} = {a}.clone()",
-    "{v} = {a}.softmax({d})",
-    "{v} = {a}.cumsum({d})",
-    "{v} = {a}.flip({d})",
-    "{v} = {a}.roll({n}, {d})",
-    "{v} = torch.cat([{a}, {b}], {d})",
-    "{v} = {a} / ({n} + 1)",
-    "{v} = torch.where({a} > 0.1, {a}, {b})",
-    "{v} = F.pad({a}, (0, {n}))",
-    "{v} = {a} @ {b}.transpose(-1, -2)",
-    "{v} = {a}.amax({d})",
-    "{v} = {a} * {n} ** 0.5",
-    "{v} = {a} + torch.arange({a}.size(-1)) % {k}",
-    "{v} = {a}.new_zeros({n}, 4)",
-    "{v} = torch.stack([{a}, {b}], {d})",
-    "{v} = {a}.sort({d})[0]",
-    "{v} = {a}.repeat_interleave({k}, {d})",
-    "{v} = {a}[{a} > 0.1].sum() + {b}",
-    "{v} = {a}.tril({k} - 2)",
-    "{v} = {a} * int({n} / 2)",
-    "{v} = {a} * len({b})",
-]
-_WRITES = [
-    "{a}.add_({b})",
-    "{a}.mul_(0.5)",
-    "{a}[:, 0] = {b}.mean()",
-    "{a}[..., ::2] += 1",
-    "{a}.clamp_(min=-0.2)",
-    "{a}[-1].zero_()",
-    "{a}[{a} < -0.1] = 0.25",
-    "{a}.copy_({b})",
-    "{a}[:{n}] *= -1",
-    "{a}.masked_fill_({b} > 0.3, 2)",
-    "{a}.relu_()",
-    "{a} -= {b}",
-]
-_CONTROL_FLOW = [
-    "if {n} % 2:\n    {v} = {a} + 1\nelse:\n    {v} = {a} * 2",
-    "{v} = {a}\nif {a}.size({d}) > {k}:\n    {v} = {a}.narrow({d}, 0, {k})",
-    "{v} = {a}.sin() if {b}.mean() > 0.05 else {a} - 1",
-    "if {b}.sum() < 0.3:\n    {a}.neg_()",
-    "{v} = {a} * 1\nfor i in range({b}.size({d})):\n    {v} = {v} * 0.5 + {b}.select({d}, i).mean()",
-    "{v} = torch.stack([row * row.mean() for row in {a}])",
-    "{v} = {a}\nwhile {v}.abs().sum() > 1.1:\n    {v} = {v} * 0.3",
-]
-_TEMPLATE_GROUPS = [_VIEWS, _COMPUTATIONS, _WRITES, _CONTROL_FLOW]
-_GROUP_WEIGHTS = [3, 3, 2, 1]
+#: A share of an output's largest finite magnitude, or of 1 if that is more.
+TOLERANCE = 1e-4
 
 #: Many random statements do not fit the shapes of their operands. After this many, the program goes without one.
 _ATTEMPTS = 20
 
 _HEADER = """\
+import io
+import logging
+import math
+import types
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 
 
+class Total:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+    def add(self, amount):
+        self.value = self.value * 0.5 + amount
+
+
 class Program(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cache = {}
+
     def forward(self, x):
 """
 
@@ -125,13 +80,14 @@ def write(seed):
     """Returns the source of the program for this seed."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
+    groups, weights = zip(*program_templates.GROUPS, strict=True)
     statements = []
     variables = ["x"]
     for _ in range(rng.randint(4, 10)):
-        [templates] = rng.choices(_TEMPLATE_GROUPS, _GROUP_WEIGHTS)
+        [templates] = rng.choices(groups, weights)
         for _ in range(_ATTEMPTS):
             statement, new_variables = _random_statement(rng, templates, variables)
-            if _runs_at_every_shape(_source([*statements, statement], variables + new_variables)):
+            if _runs_at_trial_shapes(_source([*statements, statement], variables + new_variables)):
                 statements.append(statement)
                 variables += new_variables
                 break
@@ -139,21 +95,22 @@ def write(seed):
     return _source(statements, list(dict.fromkeys(outputs)))
 
 
-def outcome(seed, folder):
+def outcome(seed, folder, to="onnx", opset=None):
     """Converts the program, and returns "right" or the text of the refusal. A wrong file raises AssertionError."""
     source = write(seed)
     path = folder / f"program_{seed}.py"
     path.write_text(source)
     program_class = _import_file(path).Program
     example = torch.randn(EXAMPLE_SHAPE)
+    output = folder / f"program.{to}"
     try:
-        result = torchferry.convert(program_class(), example, folder / "program.onnx", dynamic=DYNAMIC)
+        torchferry.convert(program_class(), example, output, dynamic=DYNAMIC, to=to, opset=opset)
     except torchferry.ConversionError as error:
         return str(error)
 
-    for shape in SHAPES:
-        for shift in (-0.5, 0.5):  # to take both sides of branches on the data
-            _assert_file_matches(result.files[0], program_class(), torch.randn(shape) + shift, source)
+    with _opened(output) as run:
+        for x in _judged_inputs():
+            _assert_file_matches(run, program_class, x)
     return "right"
 
 
@@ -165,11 +122,13 @@ def _random_statement(rng, templates, variables):
         "k": rng.randint(1, 3),
         "a": rng.choice(variables[-3:]),  # a recent tensor, so that statements build on each other
         "b": rng.choice(variables),
+        "t": rng.choice(variables),
         "v": f"v{len(variables)}",
     }
-    size = rng.choice(_SIZES).format(t=rng.choice(variables), **fields)
+    size = rng.choice(program_templates.SIZES).format(**fields)
+    condition = rng.choice(program_templates.CONDITIONS).format(**fields)
     template = rng.choice(templates)
-    statement = template.format(n=f"({size})", **fields)
+    statement = template.format(n=f"({size})", c=condition, **fields)
     if "{v}" in template:
         return statement, [fields["v"]]
     return statement, []
@@ -180,14 +139,14 @@ def _source(statements, outputs):
     return _HEADER + textwrap.indent(body, " " * 8) + "\n"
 
 
-def _runs_at_every_shape(source):
-    """Whether PyTorch runs the program at all of SHAPES, with outputs that are small and finite."""
+def _runs_at_trial_shapes(source):
+    """Whether PyTorch runs the program at all of TRIAL_SHAPES, with outputs that are small and finite."""
     namespace = {}
     exec(source, namespace)
     program = namespace["Program"]()
     outputs = []
     try:
-        for shape in SHAPES:
+        for shape in TRIAL_SHAPES:
             outputs += program(torch.randn(shape))
     except (RuntimeError, IndexError, TypeError):
         return False
@@ -202,14 +161,66 @@ def _import_file(path):
     return module
 
 
-def _assert_file_matches(path, program, x, source):
-    try:
-        expected_outputs = program(x.clone())
-    except (RuntimeError, IndexError):
+@contextlib.contextmanager
+def _opened(path):
+    """Yields a function from the input to the list of outputs. No code of ours stands before an ONNX file."""
+    if path.suffix == ".onnx":
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4
+        session = onnxruntime.InferenceSession(path, options)
+        yield lambda x: session.run(None, {"x": x.numpy()})
+    else:
+        with torchferry.load(path) as loaded:
+            yield lambda x: list(loaded(x).values())
+
+
+def _judged_inputs():
+    # The shifts lead to both sides of branches on the data.
+    for shape, shift in zip(JUDGED_SHAPES, itertools.cycle([-0.5, 0.5, 0])):
+        yield torch.randn(shape) + shift
+    for value in (0.0, 1.0, -4.0):
+        yield torch.full(EXAMPLE_SHAPE, value)
+    yield torch.randn(EXAMPLE_SHAPE) * 100
+
+
+def _assert_file_matches(run, program_class, x):
+    expected = _run_program(program_class, x)
+    if expected is None:
         return  # PyTorch rejects this input, so there is nothing to compare with.
-    for actual, expected in zip(run_file(path, x), expected_outputs, strict=True):
-        magnitudes = expected.abs().nan_to_num(0).flatten().tolist()
-        tolerance = 1e-4 * max([1, *magnitudes])
-        np.testing.assert_allclose(
-            actual, expected.numpy(), rtol=0, atol=tolerance, err_msg=f"{x.shape}\n{source}", strict=True
-        )
+    described = f"shape {tuple(x.shape)}, with values from {x.min():.3g} to {x.max():.3g}"
+    try:
+        actual = run(x)
+    except Exception as error:
+        raise AssertionError(f"The file fails at {described}: {error}") from error
+    assert _are_close(actual, expected) or _is_ill_conditioned(program_class, x), f"The file is wrong at {described}."
+
+
+def _run_program(program_class, x):
+    try:
+        return [y.numpy() for y in program_class()(x.clone())]
+    except (RuntimeError, IndexError):
+        return None
+
+
+def _is_ill_conditioned(program_class, x):
+    """Whether rounding alone moves PyTorch's own answer, as when a sum lands right on the threshold of a branch.
+
+    All elements are scaled alike, so that a flat input stays flat and zeros stay zeros.
+    """
+    expected = _run_program(program_class, x)
+    for steps in (-3, -2, -1, 1, 2, 3):
+        moved = _run_program(program_class, x * (1 + steps * torch.finfo(x.dtype).eps))
+        if moved is None or not _are_close(moved, expected):
+            return True
+    return False
+
+
+def _are_close(outputs, expected_outputs):
+    for actual, expected in zip(outputs, expected_outputs, strict=True):
+        if actual.shape != expected.shape or actual.dtype != expected.dtype:
+            return False
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        if not np.allclose(actual, expected, rtol=0, atol=TOLERANCE * scale, equal_nan=True):
+            return False
+    return True

@@ -28,7 +28,7 @@ def load_in_worker(path):
 def serve_as_worker():
     from torchferry.runtimes import serving
 
-    serving.serve(serving.replies(), load_in_worker)
+    serving.serve(serving.claim_reply_pipe(), load_in_worker)
 
 
 def register():

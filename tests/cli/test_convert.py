@@ -55,7 +55,7 @@ def verify_against(repo, checkpoint):
 
 
 def test_progress_is_shown_and_what_the_model_prints_is_not(conversion):
-    assert "Recording" in conversion.stderr
+    assert "Capturing" in conversion.stderr
     assert "noise" not in conversion.stdout + conversion.stderr
 
 

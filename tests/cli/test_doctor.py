@@ -95,4 +95,4 @@ def test_a_file_that_is_too_new_for_the_runtime_is_the_only_problem(this_environ
 def test_under_conda_the_fix_is_a_conda_command(tmp_path, monkeypatch):
     (tmp_path / "conda-meta").mkdir()
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
-    assert packages.install("torch", ">=2.11") == "conda install -c conda-forge 'pytorch>=2.11'"
+    assert packages.install_command("torch", ">=2.11") == "conda install -c conda-forge 'pytorch>=2.11'"

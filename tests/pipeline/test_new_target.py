@@ -53,7 +53,7 @@ def test_an_operator_that_it_lacks_is_refused(toy, tmp_path):
 def test_doctor_tries_it(toy, monkeypatch):
     # The other targets and packages have a test of their own, and would each cost a process.
     monkeypatch.setattr(registry, "TARGETS", [toy])
-    monkeypatch.setattr(packages, "NEEDED", {"onnxruntime": "onnxruntime"})
-    monkeypatch.setattr(packages, "optional", dict)
+    monkeypatch.setattr(packages, "REQUIRED", {"onnxruntime": "onnxruntime"})
+    monkeypatch.setattr(packages, "optional_modules", dict)
     [item] = diagnosis.diagnose(None, Diagnostics()).targets
     assert (item["name"], item["works"]) == ("toy", True)

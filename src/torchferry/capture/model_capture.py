@@ -39,7 +39,7 @@ def capture(bound_model: BoundModel, trace_options: TraceOptions, accept_limits:
     The exploration starts over if the model turns out to need replayed noise, or to accept only one size on an axis.
     With `accept_limits`, sizes whose path cannot be explored make the graph fail at run time, and cause no refusal.
     """
-    bound_model.diagnostics.stage("Recording")
+    bound_model.diagnostics.stage("Capturing")
     axes = bound_model.axes
     diagnostics = Diagnostics()
     while True:
@@ -65,7 +65,7 @@ def capture(bound_model: BoundModel, trace_options: TraceOptions, accept_limits:
 
 def plan_probes(bound_model: BoundModel) -> ProbePlan:
     """Finds the model's valid sizes and inputs for each side of its branches, to verify a file made elsewhere."""
-    bound_model.diagnostics.stage("Recording")
+    bound_model.diagnostics.stage("Capturing")
     explorer = Explorer(bound_model, bound_model.axes, TraceOptions(exporting=False), accept_limits=False)
     try:
         explorer.explore()

@@ -33,7 +33,7 @@ def run(job: Callable[[Diagnostics], object], as_json: bool, debug: bool) -> Non
             diagnostics = Diagnostics(show_stage)
             outcome = job(diagnostics)
         if as_json:
-            print(data.of_result(outcome), file=out)
+            print(data.result_json(outcome), file=out)
         elif isinstance(outcome, Result):
             terminal.show_result(outcome, diagnostics.evidence.largest_error, terminal.console(out))
         else:
@@ -88,7 +88,7 @@ def show_failure(error: ConversionError, out: IO[str], err: IO[str], as_json: bo
     if isinstance(error, MissingArgumentsError) and error.flags:
         error.hint = f"Complete this command:\n  {_command_with(error.flags)}"
     if as_json:
-        print(data.of_error(error), file=out)
+        print(data.error_json(error), file=out)
     terminal.show_error(terminal.console(err), error)
     return _USAGE if isinstance(error, UsageError) else _REFUSED
 

@@ -28,8 +28,8 @@ def run(
     """Run a file of any target on images or arrays. An --input may also be a folder of them."""
 
     def job(diagnostics: Diagnostics) -> Runs:
-        from torchferry.jobs.run import Saving, run
+        from torchferry.jobs.run import SaveOptions, run
 
-        return run(file, read_request(flags), Saving(output, name, suffix), diagnostics)
+        return run(file, read_request(flags), SaveOptions(output, name, suffix), diagnostics)
 
     execution.run(job, as_json, debug)

@@ -138,7 +138,7 @@ def _open_file(path: Path, feed: Feed, threads: int, provider: str | None) -> It
             name=str(path),
             runtime=runner.name,
             measure_time=functools.partial(runner.time, file_feed),
-            measure_operators=functools.partial(runner.costs, path, file_feed),
+            measure_operators=functools.partial(runner.operator_times, path, file_feed),
             process=psutil.Process(runner.pid),
         )
 

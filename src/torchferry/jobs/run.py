@@ -36,7 +36,7 @@ _WRITABLE_SUFFIXES = {".npz", ".npy", *_IMAGE_SUFFIXES}
 
 
 @dataclass
-class Saving:
+class SaveOptions:
     """Where and how the user wants the outputs saved."""
 
     #: A file, or a folder for a folder of inputs. With None, nothing is saved.
@@ -47,7 +47,7 @@ class Saving:
     suffix: str | None
 
 
-def run(path: Path, request: Request, saving: Saving, diagnostics: Diagnostics) -> Runs:
+def run(path: Path, request: Request, saving: SaveOptions, diagnostics: Diagnostics) -> Runs:
     with contextlib.closing(FileSession(path, request.target.provider, request.inputs.image)) as session:
         output_names = [port["name"] for port in session.interface.outputs]
         if saving.name is not None and saving.name not in output_names:
@@ -111,7 +111,7 @@ def _run_on_folders(
     session: FileSession,
     inputs: dict[str, Any],
     folder_listings: Mapping[str, list[Path]],
-    saving: Saving,
+    saving: SaveOptions,
     diagnostics: Diagnostics,
 ) -> list[Run]:
     """Runs once for each file in the first folder. A run that fails is reported, and the others go on."""
@@ -134,7 +134,7 @@ def _run_on_folders(
     return runs
 
 
-def _check_folder_saving(saving: Saving) -> None:
+def _check_folder_saving(saving: SaveOptions) -> None:
     if saving.path is not None and saving.path.is_file():
         raise UsageError(f"A folder of inputs needs a folder of outputs, and {saving.path} is a file.")
     suffix = "." + (saving.suffix or "npz").lstrip(".").lower()
@@ -146,7 +146,7 @@ def _check_folder_saving(saving: Saving) -> None:
 def _run_once(
     session: FileSession,
     inputs: Mapping[str, Any],
-    saving: Saving,
+    saving: SaveOptions,
     destination: Path | None,
     input_file: Path | None = None,
 ) -> Run:

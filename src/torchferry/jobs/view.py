@@ -11,7 +11,7 @@ from torchferry.targets import registry
 
 def run(path: Path, port: int, opens_browser: bool) -> None:
     graph_files = registry.of_file(path).graph_files(path)
-    with viewer.server(graph_files, port) as server, contextlib.suppress(KeyboardInterrupt):
+    with viewer.make_server(graph_files, port) as server, contextlib.suppress(KeyboardInterrupt):
         address = viewer.address(server)
         print(f"Serving at {address} until Ctrl-C.", flush=True)
         if opens_browser:

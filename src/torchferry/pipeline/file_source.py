@@ -85,7 +85,7 @@ def open_edited_source(edited: EditedModel, inputs: InputOptions, context: Conve
             shapes = {name: array.shape for name, array in reference.example.items()}
             limits = list(edited.limits)
             limits += [limit for limit in range_limits(reference.axes) if limit not in limits]
-            has_freed_axes = original_file.check_freed_axes(edited, reference, diagnostics)
+            has_freed_axes = original_file.check_changed_axes(edited, reference, diagnostics)
             plan = ProbePlan(Domain(reference.axes, shapes), limits, [], keeps_learned_limits=has_freed_axes)
             if edited.may_change_values and original_file.report_changes(
                 edited, reference, context.staged_path, context.runner, diagnostics

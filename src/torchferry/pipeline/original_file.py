@@ -156,7 +156,7 @@ def _set_new_axes(original: ir.Graph, edited: EditedModel) -> None:
         surgery.set_axes(original, name, sizes)
 
 
-def check_freed_axes(edited: EditedModel, reference: FileReference, diagnostics: Diagnostics) -> bool:
+def check_changed_axes(edited: EditedModel, reference: FileReference, diagnostics: Diagnostics) -> bool:
     """Warns of each fixed axis beside the batch that was freed or resized, and returns whether there is one.
 
     A graph may have a size built in, and then fails on others. Freeing such an axis raises ConversionError.

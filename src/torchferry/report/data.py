@@ -9,12 +9,12 @@ from typing import Any
 from torchferry.core.errors import ConversionError, MismatchError
 
 
-def of_result(outcome: Any) -> str:
+def result_json(outcome: Any) -> str:
     """`outcome` is a `Result`, or one of the dataclasses in `core/job_results.py`."""
     return json.dumps(dataclasses.asdict(outcome))
 
 
-def of_error(error: ConversionError) -> str:
+def error_json(error: ConversionError) -> str:
     """The object has `files` and `verified` as a result does, so that a program can read those in either case."""
     fields: dict[str, Any] = {"message": error.message, "where": error.where, "hint": error.hint}
     if isinstance(error, MismatchError) and error.first_wrong:

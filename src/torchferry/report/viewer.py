@@ -75,7 +75,7 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         """Keeps the requests out of the user's terminal."""
 
 
-def server(graph_files: list[Path], port: int) -> http.server.ThreadingHTTPServer:
+def make_server(graph_files: list[Path], port: int) -> http.server.ThreadingHTTPServer:
     """Returns a server for Netron and the model's own files. It serves nothing else from their folder.
 
     Netron opens the last of `graph_files`.

@@ -92,7 +92,7 @@ class Runner:
         """Runs the open file for that many seconds, and returns the median time of a run, measured in the worker."""
         return self._request({"time": seconds}, feeds).header["median"]
 
-    def costs(self, path: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, float]:
+    def operator_times(self, path: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, float]:
         """Returns the time that a file spends in each type of operator, or nothing if the runtime cannot tell."""
         return self._request({"costs": str(path.absolute())}, feeds).header
 
@@ -100,7 +100,7 @@ class Runner:
         """Returns every tensor in a run of a file, in order."""
         return self._request({"trace": str(path.absolute())}, feeds).arrays
 
-    def later(self, method: Callable[..., T], *args: Any) -> Future[T]:
+    def run_in_background(self, method: Callable[..., T], *args: Any) -> Future[T]:
         """Calls a method in the background, after those that were given before."""
         return self._background.submit(method, *args)
 

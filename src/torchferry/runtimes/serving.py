@@ -1,6 +1,6 @@
 """The main loop of every worker. Workers of old runtimes import this, so keep it valid Python 3.8.
 
-A worker calls `replies`, imports its runtime, and calls `serve`. It then answers each request of its `Runner`:
+A worker calls `claim_reply_pipe`, imports its runtime, and calls `serve`. It then answers each request of its `Runner`:
 
     header of the request    its arrays    the reply
     {"open": path}                         what the runtime knows of the file, which later requests run
@@ -31,7 +31,7 @@ from torchferry.runtimes.protocol import Message
 THREADS = int(os.environ.get("TORCHFERRY_THREADS", "0"))
 
 
-def port(name: str, shape: Iterable[Any] | None, dtype: str) -> dict[str, Any]:
+def describe_port(name: str, shape: Iterable[Any] | None, dtype: str) -> dict[str, Any]:
     """Describes an input or output as a `Port`. Runtimes mark a dynamic axis with None or a negative size."""
     sizes = [None if size is None or size < 0 else int(size) for size in shape or ()]
     return {"name": name, "shape": sizes, "dtype": dtype}
@@ -47,7 +47,7 @@ def median_time(run: Callable[[Any], Any], feeds: Any, seconds: float) -> float:
     return statistics.median(times)
 
 
-def replies() -> IO[bytes]:
+def claim_reply_pipe() -> IO[bytes]:
     """Returns the pipe for replies, which is the original stdout, and sends all further printing to stderr.
 
     Call it before the runtime is imported, as whatever that prints must stay out of the replies.

@@ -33,7 +33,7 @@ def verify_and_diagnose(verifier: Verifier, path: Path, evidence: Evidence) -> N
 
 def _explain(error: MismatchError, verifier: Verifier, path: Path, evidence: Evidence) -> None:
     """Adds what can be found out about the cause to the error."""
-    verifier.runner.later(lambda: None).result()  # waits for a later probe, which may still be running
+    verifier.runner.run_in_background(lambda: None).result()  # waits for a later probe, which may still be running
     if error.output is None:  # the file failed in another way than by a wrong output
         return
     if verifier.interface.precision:

@@ -143,10 +143,12 @@ class Verifier:
         The runtime is another process. It loads the file and runs each probe while the reference runs the next.
         """
         pending: collections.deque[_PendingRun] = collections.deque()
-        loading = self.runner.later(self.runner.open, path)
+        loading = self.runner.run_in_background(self.runner.open, path)
         try:
             for probe in probes:
-                pending.append(_PendingRun(probe, self.runner.later(self.runner.run, self.file_feed(probe))))
+                pending.append(
+                    _PendingRun(probe, self.runner.run_in_background(self.runner.run, self.file_feed(probe)))
+                )
                 while pending and (len(pending) > _MAX_PENDING or pending[0].outputs.done()):
                     self._await_loading(loading)
                     yield pending.popleft()

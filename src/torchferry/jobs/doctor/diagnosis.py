@@ -61,7 +61,7 @@ def diagnose(file: Path | None, diagnostics: Diagnostics) -> Diagnosis:
     """Given an ONNX file, it also checks that the runtime is new enough for it."""
     ir_version = None if file is None else _read_ir_version(file)
     installed = packages.find_installed()
-    modules = packages.NEEDED | packages.optional()
+    modules = packages.REQUIRED | packages.optional_modules()
     diagnostics.stage("Trying packages and targets")
     trials = _run_trials({name: module for name, module in modules.items() if packages.builds_of(name, installed)})
 
@@ -71,7 +71,7 @@ def diagnose(file: Path | None, diagnostics: Diagnostics) -> Diagnosis:
         import_error = trials.import_errors.get(name)
         item = _package_item(name, import_error, installed, problems)
         package_items[name] = item
-        if import_error or (name in packages.NEEDED and not item["works"]):
+        if import_error or (name in packages.REQUIRED and not item["works"]):
             problems.append(item)
 
     first_fix = problems[0]["fix"] if problems else None
@@ -156,7 +156,7 @@ def _run_child(*arguments: str) -> dict[str, Any]:
 def _package_item(name: str, import_error: str | None, installed: Installed, earlier_problems: Sequence[Item]) -> Item:
     builds = packages.builds_of(name, installed)
     if not builds:
-        return Item(name=name, works=False, detail="not installed", fix=packages.install(name))
+        return Item(name=name, works=False, detail="not installed", fix=packages.install_command(name))
     versions = " and ".join(_describe_build(build, name, installed) for build in builds)
     if not import_error:
         return Item(name=name, works=True, detail=versions, fix=None)
@@ -166,7 +166,7 @@ def _package_item(name: str, import_error: str | None, installed: Installed, ear
         fix = earlier_problems[0]["fix"]
     else:
         build = builds[-1]
-        fix = packages.install(build, f"=={installed[build].version}", reinstall=True)
+        fix = packages.install_command(build, f"=={installed[build].version}", reinstall=True)
     return Item(name=name, works=False, detail=f"{versions}, which does not import. {import_error}", fix=fix)
 
 
@@ -206,4 +206,4 @@ def _provider_items(errors: Mapping[str, str | None] | None, installed: Installe
 
 def _upgrade_runtime_command(installed: Installed) -> str:
     build = packages.builds_of("onnxruntime", installed)[-1]
-    return packages.install(build, f">{installed[build].version}")
+    return packages.install_command(build, f">{installed[build].version}")

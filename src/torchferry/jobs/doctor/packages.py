@@ -23,7 +23,7 @@ Installed = Mapping[str, metadata.Distribution]
 
 #: The packages that a conversion to ONNX needs, each with a module whose import shows that it works. A package comes
 #: after those that it builds on.
-NEEDED = {
+REQUIRED = {
     "numpy": "numpy",
     "protobuf": "google.protobuf.descriptor",
     "torch": "torch",
@@ -36,17 +36,17 @@ NEEDED = {
 #: Optional packages that belong to no target. The module of each has the package's name.
 _EXTRAS = ("torchvision", "timm", "transformers", "netron")
 #: The packages that conda-forge has, and those of them that have another name there.
-_ON_CONDA_FORGE = {*NEEDED, "torchvision", "timm", "transformers", "tensorflow"}
+_ON_CONDA_FORGE = {*REQUIRED, "torchvision", "timm", "transformers", "tensorflow"}
 _CONDA_NAMES = {"torch": "pytorch"}
 #: The endings of other builds of a package, as in onnxruntime-gpu and tensorflow-cpu.
 _BUILD_SUFFIXES = ("gpu", "cpu", "openvino", "directml", "migraphx", "rocm", "cann", "webgpu", "training", "macos")
 
 
-def optional() -> dict[str, str]:
+def optional_modules() -> dict[str, str]:
     """Returns the packages that only some targets or commands need, each with its module."""
     modules = {name: name for name in _EXTRAS}
     for target in registry.TARGETS:
-        if target.package is not None and target.package.name not in NEEDED:
+        if target.package is not None and target.package.name not in REQUIRED:
             modules[target.package.name] = target.package.module
     return modules
 
@@ -66,7 +66,7 @@ def builds_of(name: str, installed: Installed) -> list[str]:
     return [candidate for candidate in candidates if candidate in installed]
 
 
-def install(name: str, versions: str = "", reinstall: bool = False) -> str:
+def install_command(name: str, versions: str = "", reinstall: bool = False) -> str:
     """Returns the command that installs a package: conda's in a conda environment if it can, and else pip's."""
     is_conda = Path(sys.prefix, "conda-meta").is_dir()
     if is_conda and name in _ON_CONDA_FORGE:
@@ -97,7 +97,7 @@ def conflicts(installed: Installed) -> list[Item]:
         fix = swap_runtime_command(runtimes, runtimes[-1])
         problems.append(Item(name="onnxruntime", works=False, detail=detail, fix=fix))
 
-    names = [*NEEDED, *optional()]
+    names = [*REQUIRED, *optional_modules()]
     requirements = _requirements(["torchferry", *names], installed)
     for name in names:
         if name in installed and name in requirements:
@@ -130,8 +130,8 @@ def _version_conflict(name: str, version: str, accepted: Mapping[str, SpecifierS
     needs = " and ".join(f"{dependent} needs {accepted[dependent]}" for dependent in unmet)
     if name == "torch" and unmet == ["torchvision"]:
         # The user's model was written for this torch, so it is torchvision that must change.
-        fix = install("torch", f"=={Version(version).public}") + " torchvision"
+        fix = install_command("torch", f"=={Version(version).public}") + " torchvision"
     else:
         accepted_by_all = functools.reduce(operator.and_, accepted.values())
-        fix = install(name, str(accepted_by_all))
+        fix = install_command(name, str(accepted_by_all))
     return Item(name=name, works=False, detail=f"{version} is installed, but {needs}", fix=fix)

@@ -11,7 +11,7 @@ from typing import Any, Callable  # noqa: UP035
 from torchferry.runtimes import serving
 from torchferry.targets.caffe2.net_files import ON_CPU, nets_of
 
-_REPLIES = serving.replies()
+_REPLIES = serving.claim_reply_pipe()
 
 import numpy as np  # noqa: E402
 from caffe2.proto import caffe2_pb2  # noqa: E402
@@ -45,8 +45,8 @@ def _open(path: str) -> tuple[Callable[..., dict[str, np.ndarray]], dict[str, An
 
     # A net states no shapes or types. Only our metadata has them.
     facts = {
-        "inputs": [serving.port(name, None, "float32") for name in inputs],
-        "outputs": [serving.port(name, None, "float32") for name in outputs],
+        "inputs": [serving.describe_port(name, None, "float32") for name in inputs],
+        "outputs": [serving.describe_port(name, None, "float32") for name in outputs],
         "metadata": next((argument.s.decode() for argument in predict.arg if argument.name == "torchferry"), None),
         "caveat": ON_CPU if was_for_cuda else None,
     }

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchferry.runtimes import serving
 
-_REPLIES = serving.replies()
+_REPLIES = serving.claim_reply_pipe()
 
 import numpy as np  # noqa: E402
 import onnxruntime  # noqa: E402

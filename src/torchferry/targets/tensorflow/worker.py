@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torchferry.runtimes import serving
 
-_REPLIES = serving.replies()
+_REPLIES = serving.claim_reply_pipe()
 
 import numpy as np  # noqa: E402
 import tensorflow as tf  # noqa: E402
@@ -48,7 +48,7 @@ def _ports(tensors: dict[str, Any]) -> list[dict[str, Any]]:
     ports = []
     for name, tensor in tensors.items():
         shape = tensor.shape.as_list() if tensor.shape.rank else ()
-        ports.append(serving.port(name, shape, tensor.dtype.name))
+        ports.append(serving.describe_port(name, shape, tensor.dtype.name))
     return ports
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torchferry.runtimes import serving
 
-_REPLIES = serving.replies()
+_REPLIES = serving.claim_reply_pipe()
 
 import numpy as np  # noqa: E402
 from ai_edge_litert import schema_py_generated as schema  # noqa: E402
@@ -70,7 +70,7 @@ def _open(path: str) -> tuple[Callable[[Arrays], Arrays], dict[str, Any]]:
 
 def _ports(tensors: TensorDetails) -> list[dict[str, Any]]:
     return [
-        serving.port(name, tensor["shape_signature"].tolist(), np.dtype(tensor["dtype"]).name)
+        serving.describe_port(name, tensor["shape_signature"].tolist(), np.dtype(tensor["dtype"]).name)
         for name, tensor in tensors.items()
     ]
 

@@ -132,11 +132,11 @@ def call(op: GraphBuilder, op_type: str, inputs: Sequence[Any], attrs: dict[str,
 
 
 def _call_linear(op: GraphBuilder, op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Value:
-    """Calls the operator once for each part. An input that is not complex, such as an index, goes to both calls."""
+    """Calls the operator once for each part. An input of integers or bools, such as an index, goes to both calls."""
     real_inputs = list(inputs)
     imaginary_inputs = list(inputs)
     for index, x in enumerate(inputs):
-        if x is not None and is_complex(x.dtype):
+        if x is not None and (is_complex(x.dtype) or x.dtype.is_floating_point()):
             real_inputs[index], imaginary_inputs[index] = dense_parts(op, x)
     real = op.call(op_type, *real_inputs, **attrs)
     imaginary = op.call(op_type, *imaginary_inputs, **attrs)

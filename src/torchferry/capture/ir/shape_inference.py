@@ -244,8 +244,8 @@ def _squeeze(require: Require, x: Value, axes: Value | None = None) -> Shape:
 def _unsqueeze(require: Require, x: Value, axes: Value) -> Shape:
     rank = x.rank + sym.product(axes.dims)
     inserted = _axes(axes, rank)
-    if not inserted:
-        return inserted
+    if inserted is None:
+        return None
     old_sizes = iter(x.dims)
     return [1 if axis in inserted else next(old_sizes) for axis in range(rank)]
 
@@ -270,6 +270,8 @@ def _concat(require: Require, *parts: Value, axis: int) -> Shape:
 def _slice(
     require: Require, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Shape:
+    if axes is not None and axes.const_value is None:
+        return [None] * x.rank
     count = starts.dims[0]
     unknown = [None] * count
     known_starts = starts.as_list() or unknown
@@ -326,7 +328,8 @@ def _range(require: Require, start: Value, limit: Value, delta: Value) -> Shape:
         return [None]
     span = sym.sub(limit.content.item(), start.content.item())
     step = delta.content.item()
-    if step == 1 and start.content.item() == 0 and start.dtype.is_integer():  # the limit is taken to be a size
+    if step == 1 and start.content.item() == 0 and start.dtype.is_integer():
+        # The limit is the size of some result, or the end of a `torch.arange`. PyTorch rejects a negative one.
         return [span]
     return [range_length(span, step)]
 

@@ -65,7 +65,7 @@ translates("round")(_rounding_rule("Round"))
 def trunc(op: GraphBuilder, x: Value) -> Value:
     if not x.dtype.is_floating_point():
         return x
-    return op.Mul(op.Sign(x), op.Floor(op.Abs(x)))
+    return op.Where(op.Greater(x, 0), op.Floor(x), op.Ceil(x))
 
 
 @translates("add")
@@ -108,8 +108,11 @@ def remainder(op: GraphBuilder, a: Operand, b: Operand) -> Value:
     if not op.dtype.is_floating_point():
         return op.Mod(a, b)
     fmod = op.Mod(a, b, fmod=1)
-    has_wrong_sign = op.Less(op.Mul(op.Sign(fmod), op.Sign(b)), 0)
-    return op.Where(has_wrong_sign, op.Add(fmod, b), fmod)
+    return op.Where(_have_opposite_signs(op, fmod, b), op.Add(fmod, b), fmod)
+
+
+def _have_opposite_signs(op: GraphBuilder, a: Value, b: Value) -> Value:
+    return op.Less(op.Mul(op.Sign(a), op.Sign(b)), 0)
 
 
 @translates("floor_divide")
@@ -117,12 +120,21 @@ def floor_divide(op: GraphBuilder, a: Operand, b: Operand) -> Value:
     """Takes the remainder off first. The division is then exact, so it does not matter which way Div rounds."""
     a = op.cast(a)
     b = op.cast(b)
-    quotient = op.Div(op.Sub(a, remainder(op, a, b)), b)
-    return op.Round(quotient) if op.dtype.is_floating_point() else quotient
+    if not op.dtype.is_floating_point():
+        return op.Div(op.Sub(a, remainder(op, a, b)), b)
+    fmod = op.Mod(a, b, fmod=1)
+    truncated = op.Round(op.Div(op.Sub(a, fmod), b))
+    floored = op.Sub(truncated, op.cast(_have_opposite_signs(op, fmod, b)))
+    if b.const_value is not None and b.const_value.all():
+        return floored
+    return op.Where(op.Equal(b, 0), op.Div(a, b), floored)
 
 
 @translates("pow")
 def power(op: GraphBuilder, base: Operand, exponent: Operand) -> Value:
+    """PyTorch takes a root for the number 0.5, which differs from a power at -0.0 and at minus infinity."""
+    if isinstance(exponent, float) and exponent == 0.5:
+        return op.Sqrt(op.cast(base))
     return op.Pow(op.cast(base), op.cast(exponent))
 
 
@@ -153,17 +165,48 @@ def expm1(op: GraphBuilder, x: Value) -> Value:
     for coefficient in (1 / 6, 0.5, 1):
         series = op.Mul(x, op.Add(series, coefficient))
     series_radius = 1e-3 if op.dtype == DOUBLE else 0.05
-    return op.Where(op.Less(op.Abs(x), series_radius), series, op.Sub(op.Exp(x), 1))
+    return op.Where(op.Greater(op.Abs(x), series_radius), op.Sub(op.Exp(x), 1), series)
+
+
+def _has_sign_bit(op: GraphBuilder, x: Value) -> Value:
+    """The reciprocal shows the sign of -0.0, and `x` itself that of an infinity."""
+    return op.Less(op.Add(x, op.Reciprocal(x)), 0)
+
+
+@translates("signbit")
+def signbit(op: GraphBuilder, x: Value) -> Value:
+    if x.dtype.is_floating_point():
+        return _has_sign_bit(op, x)
+    return op.Less(op.cast(x, INT64), 0)
+
+
+@translates("copysign")
+def copysign(op: GraphBuilder, x: Value, sign: Operand) -> Value:
+    """This is a product, because a Where between the two results would lose the sign of a zero in ONNX Runtime."""
+    is_negative = _has_sign_bit(op, op.cast(sign))
+    return op.Mul(op.Abs(op.cast(x)), op.Where(is_negative, op.cast(-1), op.cast(1)))
 
 
 @translates("atan2", "arctan2")
 def atan2(op: GraphBuilder, y: Value, x: Value) -> Value:
+    """Finds the angle in the first quadrant, and mirrors it by the signs of x and y. Those of zeros count too."""
     y = op.cast(y)
     x = op.cast(x)
-    is_origin = op.And(op.Equal(x, 0), op.Equal(y, 0))
-    signed_pi = op.Where(op.Less(y, 0), op.cast(-math.pi), op.cast(math.pi))
-    angle = op.Add(op.Atan(op.Div(y, x)), op.Where(op.Less(x, 0), signed_pi, 0))
-    return op.Where(is_origin, 0, angle)
+    rise = op.Abs(y)
+    run = op.Abs(x)
+    slope = op.Where(op.Equal(rise, run), op.Sign(rise), op.Div(rise, run))  # 0 / 0 is 0 here, and inf / inf is 1.
+    acute = op.Atan(slope)
+    angle = op.Where(_has_sign_bit(op, x), op.Sub(math.pi, acute), acute)
+    return op.Mul(angle, op.Where(_has_sign_bit(op, y), op.cast(-1), op.cast(1)))
+
+
+@decomposition("hypot")
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    """Squares only the ratio of the two sides, which cannot overflow."""
+    longer = torch.maximum(a.abs(), b.abs())
+    shorter = torch.minimum(a.abs(), b.abs())
+    ratio = torch.where(shorter == longer, 1, shorter / longer)
+    return longer * (1 + ratio.square()).sqrt()
 
 
 @translates("maximum")

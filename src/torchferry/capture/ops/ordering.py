@@ -51,10 +51,12 @@ def argsort(op: GraphBuilder, x: Value, dim: int, descending: bool, **_: Any) ->
 def _sort_to_last_axis(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """Moves `dim` to the end and sorts along it. Returns the values and their indices.
 
-    Runtimes put NaN anywhere, so it is sorted as if it were infinity.
+    Runtimes put NaN anywhere, so it is sorted as infinity, and infinity as the largest finite number.
     """
     x = torch.atleast_1d(x).movedim(dim, -1)
-    keys = x.masked_fill(x.isnan(), math.inf) if x.is_floating_point() else x
+    keys = x
+    if x.is_floating_point():
+        keys = x.clamp(-math.inf, torch.finfo(x.dtype).max).masked_fill(x.isnan(), math.inf)
     indices = keys.argsort(dim=-1, stable=True)
     return x.gather(-1, indices), indices
 
@@ -137,9 +139,9 @@ def _interpolate(values: Tensor, positions: Tensor, interpolation: str) -> Tenso
     below = values.gather(-1, floor.long())
     above = values.gather(-1, ceiling.long())
     if interpolation == "linear":
-        return below + (above - below) * (positions - floor)
+        return torch.lerp(below, above, positions - floor)
     if interpolation == "midpoint":
-        return below + (above - below) * 0.5
+        return torch.lerp(below, above, 0.5)
     return below
 
 

@@ -8,17 +8,19 @@ Every random op is decomposed into arithmetic on uniform or normal noise, which 
 No runtime's generator gives the same numbers as PyTorch's, so the outputs of that file cannot be compared with the
 model's. For verification, the noise is therefore *replayed* from a fixed table. The model reads the table under
 `Replay`, and a stand-in graph, which is the same graph but for its noise nodes, reads it too. The place at which a
-random op starts to read depends only on the line of the model that runs it. So the two sides agree without counting
+random op starts to read depends only on the call in the model that runs it. So the two sides agree without counting
 calls, whatever branches and loops come before.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import sys
 import zlib
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -52,15 +54,22 @@ def noise_table(kind: str) -> np.ndarray:
 
 
 def table_offset() -> int:
-    """Returns where in the table the running line of the model reads, from a hash of its function and line number."""
+    """Returns where in the table the running call in the model reads, from a hash of its place in the source."""
     frame = sys._getframe()
     while frame.f_back and not origin.is_user_code(frame.f_code.co_filename):
         frame = frame.f_back
-    return zlib.crc32(f"{frame.f_code.co_name}:{frame.f_lineno}".encode()) % _TABLE_SIZE
+    place = f"{frame.f_code.co_name}:{frame.f_lineno}:{_place_in_line(frame)}"
+    return zlib.crc32(place.encode()) % _TABLE_SIZE
+
+
+def _place_in_line(frame: FrameType) -> object:
+    """Tells the calls on one line apart. The instruction of a call moves once Python has specialized its code."""
+    positions = frame.f_code.co_positions()  # There is one for every two bytes of code.
+    return next(itertools.islice(positions, frame.f_lasti // 2, None))
 
 
 def replayed_noise(kind: str, shape: Sequence[int]) -> Tensor:
-    """Reads noise from the table, starting at the running line's offset and wrapping around at the end."""
+    """Reads noise from the table, starting at the running call's offset and wrapping around at the end."""
     table = np.roll(noise_table(kind), -table_offset())
     return torch.from_numpy(np.resize(table, math.prod(shape))).view(list(shape))
 

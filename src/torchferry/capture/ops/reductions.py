@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
@@ -54,9 +55,9 @@ def _reduce(op: GraphBuilder, op_type: str, x: Value, dim: Dim = None, keepdim: 
 
 def orderable(op: GraphBuilder, x: Value) -> Value:
     """Casts `x` to a type that runtimes can compare. They compare no bools and few of the small integer types."""
-    if x.dtype.is_floating_point() or x.dtype == INT64:
+    if x.dtype.is_floating_point() or x.dtype.bitwidth == 64:
         return x
-    return op.cast(x, INT32)
+    return op.cast(x, INT64 if x.dtype == ir.DataType.UINT32 else INT32)
 
 
 def _accumulate(op_type: str, op: GraphBuilder, x: Value, dim: Dim = None, keepdim: bool = False, **_: Any) -> Value:
@@ -66,7 +67,19 @@ def _accumulate(op_type: str, op: GraphBuilder, x: Value, dim: Dim = None, keepd
 
 translates("sum")(functools.partial(_accumulate, "ReduceSum"))
 translates("prod")(functools.partial(_accumulate, "ReduceProd"))
-translates("logsumexp")(functools.partial(_accumulate, "ReduceLogSumExp"))
+
+
+@translates("logsumexp")
+def logsumexp(op: GraphBuilder, x: Value, dim: Dim = None, keepdim: bool = False) -> Value:
+    """Takes the maximum off here. ONNX Runtime's ReduceLogSumExp does not if a row begins with minus infinity."""
+    x = op.cast(x)
+    if x.rank == 0 or 0 in x.dims or not x.dtype.is_floating_point():
+        return _reduce(op, "ReduceLogSumExp", x, dim, keepdim)
+    axes = _reduced_axes(x.rank, dim)
+    largest = float(x.dtype.max)
+    shift = op.Clip(op.ReduceMax(x, axes), -largest, largest)
+    result = op.Add(op.Log(op.ReduceSum(op.Exp(op.Sub(x, shift)), axes)), shift)
+    return result if keepdim else op.Squeeze(result, axes)
 
 
 @translates("mean")

@@ -10,6 +10,7 @@ So a Resize is written only where it agrees with PyTorch at every size:
     nearest, by whole factors    Resize
     nearest, otherwise           a Gather for each axis, at indices that are computed as PyTorch computes them
     linear and cubic             Resize, with scales adjusted so that the runtime arrives at PyTorch's output size
+    cubic, by a factor near 1    a Gather of four pixels for each axis, as a Resize that keeps the size is a mere copy
     antialiased                  a product with a matrix of filter weights for each axis
 
 Throughout, `old` and `new` are the sizes of one axis before and after, and `factor` is the model's `scale_factor` for
@@ -20,6 +21,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -27,7 +29,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchferry.capture.ir.builder import FLOAT, INT64, GraphBuilder
+from torchferry.capture.ir.builder import DOUBLE, FLOAT, INT64, GraphBuilder
 from torchferry.capture.ir.values import Value
 from torchferry.capture.ops.registry import decomposition, translates
 from torchferry.capture.ops.views import swapped_axes
@@ -36,6 +38,7 @@ from torchferry.shapes.expr import Expr, Sym
 
 _FLOAT32_ROUNDING = 2.0**-24  # The largest relative error of rounding to float32.
 _EXACT_DENOMINATOR = 64  # A factor such as 2.5 or 3/64 has so few bits that its product with a size is exact.
+_SMALL_IMAGE = 128  # PyTorch has another kernel for a result whose height and width add up to no more than this.
 
 # ONNX's names for the numbers that aten's grid samplers take.
 _GRID_MODES = ("bilinear", "nearest", "bicubic")
@@ -101,9 +104,10 @@ def nearest(exact: bool, op: GraphBuilder, x: Value, size: Sequence[Sym] | None,
             continue
         step = axis.step()
         if axis.factor is not None and not exact and x.rank == 4:
-            # For images, PyTorch ignores the factor if the size stays the same or doubles.
-            stays = sym.eq(axis.new, axis.old)
-            doubles = sym.eq(axis.new, sym.mul(axis.old, 2))
+            # For small images, PyTorch ignores the factor if the size stays the same or doubles.
+            is_small = sym.le(sym.add(axes[0].new, axes[1].new), _SMALL_IMAGE)
+            stays = sym.all_of(is_small, sym.eq(axis.new, axis.old))
+            doubles = sym.all_of(is_small, sym.eq(axis.new, sym.mul(axis.old, 2)))
             step = sym.where(stays, 1.0, sym.where(doubles, 0.5, step))
         indices = op.cast(op.Mul(op.Add(op.arange(axis.new, FLOAT), offset), step), INT64)
         x = op.Gather(x, op.Min(indices, sym.sub(axis.old, 1)), axis=axis.dim)
@@ -122,11 +126,53 @@ def interpolated(
         if new_sizes == x.dims[2:]:
             return x
         return op.Resize(x, None, None, output_dims, **attrs)
+    if mode == "cubic" and _may_resample_at_same_size(axes):
+        return _cubic_by_gathering(op, x, axes)
     scales = [_safe_scale(mode, axis) for axis in axes]
     resized = op.Resize(x, None, op.literal([1, 1, *scales], FLOAT), **attrs)
     if resized.dims[2:] == new_sizes:
         return resized
     return op.with_dims(resized, output_dims)
+
+
+def _may_resample_at_same_size(axes: Sequence[_Axis]) -> bool:
+    """Whether the result can have the input's size, and yet other pixels. A factor of 1.05 does that to 14 pixels."""
+    resamples = False
+    for axis in axes:
+        if sym.eq(axis.new, axis.old) is False:
+            return False
+        if isinstance(axis.factor, Expr):
+            resamples = True
+        elif not 1 <= axis.factor < 2:
+            return False
+        elif 1 < axis.factor < 1.5:  # A larger factor keeps only a size of 1, where all positions read the same pixel.
+            resamples = True
+    return resamples
+
+
+def _cubic_by_gathering(op: GraphBuilder, x: Value, axes: Sequence[_Axis]) -> Value:
+    """Weighs the four pixels around each position, one axis at a time. Beyond the edge, the last pixel repeats."""
+    is_integer = not x.dtype.is_floating_point()
+    x = op.cast(x, DOUBLE if x.dtype == DOUBLE else FLOAT)
+    for axis in axes:
+        centers = op.Mul(op.Add(op.arange(axis.new, x.dtype), 0.5), axis.step())
+        positions = op.Sub(centers, 0.5)
+        pixels = op.Add(op.Floor(positions), [[-1], [0], [1], [2]])
+        weights = _keys_kernel(op, op.Abs(op.Sub(pixels, positions)), a=-0.75)
+        indices = op.Min(op.cast(op.Relu(pixels), INT64), sym.sub(axis.old, 1))
+        trailing_ones = [1] * (x.rank - 1 - axis.dim)
+        terms = op.Mul(op.Gather(x, indices, axis=axis.dim), op.reshape(weights, [4, axis.new, *trailing_ones]))
+        x = op.ReduceSum(terms, [axis.dim], keepdims=0)
+    if is_integer:
+        return op.Clip(op.Round(x), 0, 255)
+    return x
+
+
+def _keys_kernel(op: GraphBuilder, distance: Value, a: float) -> Value:
+    """The weight of a pixel in cubic interpolation. It is zero from a distance of 2 on."""
+    near = op.Add(op.Mul(op.Sub(op.Mul(distance, a + 2), a + 3), op.Mul(distance, distance)), 1)
+    far = op.Mul(op.Mul(op.Sub(1, distance), -a), op.Pow(op.Relu(op.Sub(2, distance)), 2))
+    return op.Where(op.Less(distance, 1), near, far)
 
 
 def _safe_scale(mode: str, axis: _Axis) -> Sym:
@@ -135,7 +181,8 @@ def _safe_scale(mode: str, axis: _Axis) -> Sym:
     is_exact = not isinstance(factor, Expr) and Fraction(factor).denominator <= _EXACT_DENOMINATOR
     if is_exact and (factor >= 2 or factor <= 1):  # A factor in between may leave a small size as it is; see below.
         return factor
-    lowest = sym.mul(sym.div(axis.new, axis.old), 1 + _FLOAT32_ROUNDING)
+    # ONNX Runtime would drop a product with 1 + _FLOAT32_ROUNDING, because that number is 1 in float32.
+    lowest = sym.div(axis.new, sym.mul(axis.old, 1 - _FLOAT32_ROUNDING))
     highest = sym.mul(sym.div(sym.add(axis.new, 1), axis.old), 1 - 4 * _FLOAT32_ROUNDING)
     scale = sym.minimum(sym.maximum(factor, lowest), highest)
     if mode == "linear":  # PyTorch copies an axis whose size stays the same, whatever its factor.
@@ -156,10 +203,8 @@ def _filter_weights(mode: str, op: GraphBuilder, x: Value, axis: _Axis, align_co
     # When the image shrinks, the filter widens by the step. That is what removes the aliasing.
     distance = op.Abs(op.Div(op.Sub(input_centers, output_centers), sym.maximum(step, 1.0)))
     weights = op.Relu(op.Sub(1, distance))
-    if mode == "cubic":  # This is Keys' kernel with a = -0.5.
-        near = op.Add(op.Mul(op.Sub(op.Mul(distance, 1.5), 2.5), op.Mul(distance, distance)), 1)
-        far = op.Mul(op.Mul(op.Sub(1, distance), 0.5), op.Pow(op.Relu(op.Sub(2, distance)), 2))
-        weights = op.Where(op.Less(distance, 1), near, far)
+    if mode == "cubic":
+        weights = _keys_kernel(op, distance, a=-0.5)
     return op.Div(weights, op.ReduceSum(weights, [0]))
 
 
@@ -216,8 +261,8 @@ def _source_positions(coordinates: Tensor, size: Any, padding: str, align_corner
         low = 0.0 if align_corners else -0.5
         span = torch.sym_max(size - 1, 1) if align_corners else size
         positions = span - (((positions - low).abs() % (2 * span)) - span).abs() + low
-    # At -2 and at size + 1, both neighbours are outside the input.
-    positions = positions.masked_fill(positions.isnan(), -2)
+    # At -2 and at size + 1, both neighbours are outside the input. PyTorch treats NaN as beyond the far end.
+    positions = positions.masked_fill(positions.isnan(), math.inf)
     if padding == "zeros":
         return positions.clamp(-2, size + 1)
     return positions.clamp(0, size - 1)

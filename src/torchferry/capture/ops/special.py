@@ -1,4 +1,4 @@
-"""Special functions that ONNX lacks, and exact functions of a number's sign, exponent and divisors.
+"""Special functions that ONNX lacks, and exact functions of a number's exponent and divisors.
 
 The special functions are approximated with the arithmetic that every target has. They reach float32's precision, and no
 more, even for float64. The gamma functions use Stirling's series. The others use polynomials, for which there is no
@@ -73,6 +73,14 @@ def erfcx(x: Tensor) -> Tensor:
     x = _as_floating(x)
     of_magnitude = _scaled_erfcx(x.abs()) / (1 + x.abs())
     return torch.where(x < 0, 2 * x.square().exp() - of_magnitude, of_magnitude)
+
+
+@decomposition("erfc", "special_erfc")
+def erfc(x: Tensor) -> Tensor:
+    """`1 - erf(x)` would be zero from x = 4 on, and the tail is what this function is used for."""
+    x = _as_floating(x)
+    tail = _scaled_erfcx(x.abs()) / (1 + x.abs()) * (-x.square()).exp()
+    return torch.where(x < 0, 2 - tail, tail)
 
 
 @decomposition("special_log_ndtr")
@@ -163,7 +171,9 @@ def lgamma(x: Tensor) -> Tensor:
     at_z = (z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + (1 / 12 - w * (1 / 360 - w / 1260)) / z
     at_y = at_z - torch.where(is_shifted, y * (y + 1) * (y + 2) * (y + 3), 1).log()
     # The sine is taken of the distance to the nearest integer, which stays exact for a large x.
-    return torch.where(x < 0, math.log(math.pi) - (math.pi * (x - x.round())).sin().abs().log() - at_y, at_y)
+    at_negative_x = math.log(math.pi) - (math.pi * (x - x.round())).sin().abs().log() - at_y
+    is_infinite = (x == math.inf) | ((x < 0) & (x == x.round()))
+    return torch.where(x < 0, at_negative_x, at_y).masked_fill(is_infinite, math.inf)
 
 
 @decomposition("digamma", "special_digamma", "special_psi")
@@ -175,19 +185,6 @@ def digamma(x: Tensor) -> Tensor:
     at_y = at_z - torch.where(is_shifted, 1 / y + 1 / (y + 1) + 1 / (y + 2) + 1 / (y + 3), 0)
     at_negative_x = torch.where(x == x.round(), math.nan, at_y - math.pi / (math.pi * (x - x.round())).tan())
     return torch.where(x < 0, at_negative_x, at_y)
-
-
-@decomposition("signbit")
-def signbit(x: Tensor) -> Tensor:
-    if not x.is_floating_point():
-        return x < 0
-    return (x < 0) | (x.reciprocal() < 0)  # The reciprocal shows the sign of -0.0.
-
-
-@decomposition("copysign")
-def copysign(x: Tensor, sign: Tensor | float) -> Tensor:
-    magnitude = _as_floating(x.to(torch.result_type(x, sign))).abs()
-    return torch.where(signbit(torch.as_tensor(sign)), -magnitude, magnitude)
 
 
 @decomposition("frexp")

@@ -182,7 +182,7 @@ def fft_frequencies(onesided: bool, n: Any, d: Any = 1.0, *, dtype: Any = None, 
     else:
         bins = torch.arange(n, device=device)
         bins = torch.where(bins < (n + 1) // 2, bins, bins - n)
-    return bins.to(dtype or torch.float32) / (n * d)
+    return bins.to(dtype or torch.get_default_dtype()) / (n * d)
 
 
 def _as_kernels(matrix: np.ndarray) -> np.ndarray:

@@ -1,15 +1,34 @@
-"""Passes that make the canonical graph smaller without changing what it computes."""
+"""Passes on the canonical graph: some make it smaller, and some make it exact at the edges of its operators' domains.
+
+A runtime's kernel may differ from PyTorch's far from the usual values, as on a NaN or a flat frame. An exact form
+costs nodes and time, so each of those passes writes it only where the graph shows that the edge matters.
+"""
+
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from torchferry.core.arrays import Feed
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.graph import editing
+from torchferry.optimize import non_finite
 from torchferry.optimize.affine import fold_affine
+from torchferry.optimize.far_samples import bound_grids
+from torchferry.optimize.flat_frames import steady_means
 from torchferry.optimize.norms import fuse_rms_norms
+from torchferry.optimize.saturation import make_tails_exact
+from torchferry.optimize.signed_zeros import keep_signed_zeros
 from torchferry.optimize.splits import merge_slices
 
-PASSES = [fold_affine, fuse_rms_norms, merge_slices, editing.clean_up]
+FUSIONS = [fold_affine, fuse_rms_norms, merge_slices]
+EXACT_EDGES = [make_tails_exact, keep_signed_zeros, bound_grids, steady_means]
 
 
-def optimize(model: ir.Model) -> None:
-    for apply in PASSES:
+def optimize(model: ir.Model, feeds: Sequence[Feed], is_for_engine: bool, diagnostics: Diagnostics) -> None:
+    """`feeds` are the example and the samples. `is_for_engine` says that the file is not for an ONNX runtime."""
+    for apply in FUSIONS:
         apply(model)
+    non_finite.carry_non_finite(model, feeds, is_for_engine, diagnostics)
+    for apply in EXACT_EDGES:
+        apply(model)
+    editing.clean_up(model)

@@ -6,7 +6,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from torchferry.graph.builder import Value, constant_value
+from torchferry.graph.builder import Builder, Value, constant_value
+from torchferry.graph.operators import attribute_values
 
 
 def is_private(value: Value) -> bool:
@@ -27,3 +28,13 @@ def number(value: Value | None) -> float | None:
 
 def nodes_of(model: ir.Model, *op_types: str) -> list[Any]:
     return [node for node in model.graph.all_nodes() if node.op_type in op_types]
+
+
+def rebuilt(op: Builder, node: ir.Node, *inputs: Any) -> Any:
+    """Writes the node once more, with these in place of its first inputs. It returns what `Builder.call` does."""
+    other_inputs = node.inputs[len(inputs) :]
+    results = op.call(node.op_type, *inputs, *other_inputs, outputs=len(node.outputs), **attribute_values(node))
+    for result, original in zip(results if len(node.outputs) > 1 else [results], node.outputs):
+        result.type = original.type
+        result.shape = original.shape
+    return results

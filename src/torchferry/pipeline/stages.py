@@ -22,6 +22,7 @@ from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.evidence import Evidence
 from torchferry.core.interface import SAME_ORDER, TO_NHWC, Interface, permute_ports
 from torchferry.graph import files
+from torchferry.lower.target import EngineTarget
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.publishing import BuiltFile
 from torchferry.quantize.search import PrecisionSearch
@@ -36,8 +37,10 @@ def optimize(graph: CapturedGraph, context: ConversionContext) -> None:
     """Fuses and folds nodes. The passes know only the canonical form, so a graph from a file is left as it is."""
     if graph.imported:
         return
+    feeds = [] if graph.reference is None else [graph.reference.example, *graph.reference.samples]
+    is_for_engine = isinstance(context.backend.lowering_target, EngineTarget)
     for model in _models(graph):
-        optimizer.optimize(model)
+        optimizer.optimize(model, feeds, is_for_engine, graph.diagnostics)
 
 
 def lower(graph: CapturedGraph, context: ConversionContext) -> None:

@@ -27,7 +27,7 @@ from torchferry.capture.rewrite.function_rewriter import Rewriter
 from torchferry.capture.symbolic import numpy_arrays, python_data
 from torchferry.capture.symbolic.guards import CallExit, CallFrame, GuardRecorder, ShapeConstraint
 from torchferry.capture.trace import Trace
-from torchferry.capture.tracer import custom_ops, join_points, torchscript
+from torchferry.capture.tracer import custom_ops, fast_paths, join_points, torchscript
 from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.capture.tracer.function_mode import SizeFunctionMode
@@ -207,6 +207,7 @@ class _TraceRun:
             torch_private.python_functions_entered(),
             numpy_arrays.numpy_interop(),
             torchscript.interpreted(),
+            fast_paths.taken(),
             rewriter.applied(),
             patched(rewriter.interceptors, "recorder", self.recorder),
             patched(self.bound_model.compat.kernels, "interceptor", self._call_kernel),

@@ -319,3 +319,8 @@ def numpy_defaults() -> contextlib.AbstractContextManager[None]:
     """Sets NumPy's default dtypes in `torch._numpy`, which would otherwise import dynamo for them during a trace."""
     module = importlib.import_module("torch._numpy._dtypes_impl")
     return patched(module, "_default_dtypes", module.DefaultDTypes(torch.float64, torch.complex128, torch.int64))
+
+
+#: The names in `torch` of the functions with which TransformerEncoder tests its padding mask, and drops the padding.
+IS_LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"
+NESTED_TENSOR_FROM_MASK = "_nested_tensor_from_mask"

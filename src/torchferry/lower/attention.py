@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from onnx_ir import DataType
 
@@ -14,7 +13,7 @@ from torchferry.lower.registry import lowers
 
 @lowers("Attention", since=23)
 def native_attention(
-    op: LoweringBuilder, query: Value, key: Value, value: Value, mask: Value | None = None, *, scale: float
+    op: LoweringBuilder, query: Value, key: Value, value: Value, mask: Value | None = None, *, scale: float, **_: int
 ) -> Value | None:
     """Uses ONNX's Attention where there is no mask, and the batch and head sizes are equal.
 
@@ -31,8 +30,16 @@ def native_attention(
 
 @lowers("Attention")
 def attention(
-    op: LoweringBuilder, query: Value, key: Value, value: Value, mask: Value | None = None, *, scale: float
+    op: LoweringBuilder,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    *,
+    scale: float,
+    hidden_rows_are_nan: int = 0,
 ) -> Value:
+    """For a row that the mask hides entirely, PyTorch gives zeros. Its fused layers give NaN, like a plain softmax."""
     scores = op.MatMul(query, _swap_last_axes(op, key))
     if scale != 1:
         scores = op.Mul(scores, scale)
@@ -40,8 +47,7 @@ def attention(
         return op.MatMul(op.Softmax(scores, axis=-1), value)
     if mask.dtype == DataType.BOOL:
         mask = op.cast(op.Where(mask, 0.0, -math.inf), query.dtype)
-    # PyTorch gives zeros for a row that the mask hides entirely, where a plain softmax gives NaN.
-    is_hidden = _hidden_rows(op, mask)
+    is_hidden = None if hidden_rows_are_nan else _hidden_rows(op, mask)
     result = op.MatMul(op.Softmax(op.Add(scores, mask), axis=-1), value)
     if is_hidden is None:
         return result
@@ -58,12 +64,10 @@ def _hidden_rows(op: LoweringBuilder, mask: Value) -> Value | None:
 
 def _swap_last_axes(op: LoweringBuilder, x: Value) -> Value:
     """Transposes the last two axes. If x comes from a Transpose, as keys usually do, the two are merged."""
-    assert x.shape is not None
-    order: Sequence[int] | None = range(len(x.shape))
+    order = list(range(op.rank(x)))
     source: Value | None = x
     producer = x.producer()
     if producer is not None and producer.op_type == "Transpose":
         source = producer.inputs[0]
-        order = producer.attributes.get_ints("perm")
-    assert order is not None
+        order = list(producer.attributes.get_ints("perm") or reversed(order))
     return op.Transpose(source, perm=[*order[:-2], order[-1], order[-2]])

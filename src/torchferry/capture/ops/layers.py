@@ -24,6 +24,9 @@ from torchferry.shapes.expr import Expr, Sym
 _FLOAT32_EPSILON = 2.0**-23
 _FLOAT64_EPSILON = 2.0**-52
 
+# The `mask_type` with which the fused operators get a mask of [batch, keys]. Other masks broadcast with the scores.
+_KEY_PADDING_MASK = 1
+
 
 @translates("matmul", "mm", "bmm", "mv", "dot", "linalg_matmul")
 def matmul(op: GraphBuilder, a: Value, b: Value) -> Value:
@@ -196,3 +199,93 @@ def _repeat_heads(op: GraphBuilder, x: Value, query_heads: Sym) -> Value:
     grouped = op.Unsqueeze(x, [x.rank - 2])
     repeated = op.expand(grouped, [*batch, heads, sym.floordiv(query_heads, heads), length, head_size])
     return op.reshape(repeated, [*batch, query_heads, length, head_size])
+
+
+# The fused operators that torch's transformer modules run in inference. See `tracer/fast_paths.py`.
+
+
+@translates("_native_multi_head_attention")
+def fused_attention(
+    op: GraphBuilder,
+    query: Value,
+    key: Value,
+    value: Value,
+    width: int,
+    heads: int,
+    qkv_weight: Value,
+    qkv_bias: Value,
+    output_weight: Value,
+    output_bias: Value,
+    mask: Value | None = None,
+    need_weights: bool = False,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> list[Value]:
+    """Takes tensors of [batch, length, width]. Returns the result, and the attention weights if they are needed."""
+    head_size = width // heads
+    projections = []
+    for index, x in enumerate((query, key, value)):
+        projected = op.slice(linear(op, x, qkv_weight, qkv_bias), 2, index * width, (index + 1) * width)
+        projections.append(op.Transpose(op.reshape(projected, [*x.dims[:2], heads, head_size]), perm=[0, 2, 1, 3]))
+    queries, keys, values = projections
+    bias = None if mask is None else _hiding_bias(op, mask, mask_type)
+    scale = 1 / math.sqrt(head_size)
+
+    further_results = []
+    if need_weights:
+        scores = op.MatMul(op.Mul(queries, scale), op.Transpose(keys, perm=[0, 1, 3, 2]))
+        weights = op.Softmax(scores if bias is None else op.Add(scores, bias), axis=-1)
+        attended = op.MatMul(weights, values)
+        further_results.append(op.ReduceMean(weights, [1], keepdims=0) if average_weights else weights)
+    else:
+        attended = op.Attention(queries, keys, values, bias, scale=scale, hidden_rows_are_nan=True)
+    merged = op.reshape(op.Transpose(attended, perm=[0, 2, 1, 3]), query.dims)
+    return [linear(op, merged, output_weight, output_bias), *further_results]
+
+
+def _hiding_bias(op: GraphBuilder, mask: Value, mask_type: int | None) -> Value:
+    """What to add to the scores. The fused operators hide a key wherever the mask is not zero, even a float mask."""
+    if mask_type == _KEY_PADDING_MASK:
+        mask = op.Unsqueeze(mask, [1, 2])
+    return op.Where(op.cast(_before_broadcast(mask), BOOL), op.cast(-math.inf), op.cast(0))
+
+
+@translates("_transformer_encoder_layer_fwd")
+def fused_encoder_layer(
+    op: GraphBuilder,
+    x: Value,
+    width: int,
+    heads: int,
+    qkv_weight: Value,
+    qkv_bias: Value,
+    output_weight: Value,
+    output_bias: Value,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    norm1_weight: Value,
+    norm1_bias: Value,
+    norm2_weight: Value,
+    norm2_bias: Value,
+    linear1_weight: Value,
+    linear1_bias: Value,
+    linear2_weight: Value,
+    linear2_bias: Value,
+    mask: Value | None,
+    mask_type: int | None,
+) -> Value:
+    def attend(y: Value) -> Value:
+        parameters = (qkv_weight, qkv_bias, output_weight, output_bias)
+        return fused_attention(op, y, y, y, width, heads, *parameters, mask, mask_type=mask_type)[0]
+
+    def feed_forward(y: Value) -> Value:
+        hidden = linear(op, y, linear1_weight, linear1_bias)
+        hidden = op.Gelu(hidden, approximate="none") if use_gelu else op.Relu(hidden)
+        return linear(op, hidden, linear2_weight, linear2_bias)
+
+    for block, weight, bias in ((attend, norm1_weight, norm1_bias), (feed_forward, norm2_weight, norm2_bias)):
+        if norm_first:
+            x = op.Add(x, block(layer_norm(op, x, [width], weight, bias, eps)))
+        else:
+            x = layer_norm(op, op.Add(x, block(x)), [width], weight, bias, eps)
+    return x

@@ -42,7 +42,7 @@ from torchferry.capture.paths.region import Region
 from torchferry.capture.size_nodes import SizeEmitter
 from torchferry.core.origin import Origin
 from torchferry.graph import builder, editing, operators
-from torchferry.shapes import expr
+from torchferry.shapes import expr, intervals
 from torchferry.shapes.expr import Expr, Sym
 
 _IR_VERSION = 8  # the one that goes with the canonical opset
@@ -165,6 +165,8 @@ class _ModelContext:
             is_readable = not size.data_dependent and len(text) < _DIM_NAME_LIMIT and "..." not in text
             if size.op == "axis" or is_readable:
                 self._dim_names[size] = text
+            elif size.data_dependent and intervals.bounds(size)[0] < 1:  # Lowering gives these a path for no rows.
+                self._dim_names[size] = f"{builder.SELECTED}{len(self._dim_names)}"
             else:
                 self._dim_names[size] = f"size_{len(self._dim_names)}"
         return self._dim_names[size]

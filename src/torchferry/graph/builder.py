@@ -33,6 +33,14 @@ def shape_of(value: Value) -> operators.Shape | None:
     return None if value.shape is None else [dim if isinstance(dim, int) else dim.value for dim in value.shape]
 
 
+#: How the name of a size begins that the data decides and that may be zero, such as the number of detections.
+SELECTED = "selected_"
+
+
+def may_be_empty(dim: int | ir.SymbolicDim) -> bool:
+    return isinstance(dim, ir.SymbolicDim) and str(dim.value).startswith(SELECTED)
+
+
 class Builder:
     """Inserts canonical nodes in front of an existing one, whose origin they inherit.
 

@@ -11,9 +11,13 @@ from onnx_ir import DataType
 from torchferry.graph.builder import Value, constant_value
 from torchferry.lower.builder import LoweringBuilder
 from torchferry.lower.registry import decomposes, lowers
+from torchferry.lower.target import EngineTarget
 
 #: Half the weight of int64's sign bit. The whole weight does not fit in an int64, so this is applied twice.
 _HALF_SIGN_BIT = 2**62
+
+#: The product of a float32 and a whole number of this many bits is exact in float64.
+_QUOTIENT_BITS = 28
 
 
 def is_float(x: Value) -> bool:
@@ -64,6 +68,16 @@ def max_or_min_as_where(op: LoweringBuilder, *values: Value) -> Value:
     for other in others:
         best = op.Where(op.call(comparison, best, other), best, other)
     return best
+
+
+@lowers("Clip", since=11)
+def clip_with_both_bounds(
+    op: LoweringBuilder, x: Value, low: Value | None = None, high: Value | None = None
+) -> Value | None:
+    """A bound that is left out defaults to the largest finite number, which would make an infinity finite."""
+    if (low is not None and high is not None) or x.dtype != DataType.FLOAT or isinstance(op.target, EngineTarget):
+        return None
+    return op.native("Clip", x, low or -np.inf, high or np.inf)
 
 
 @lowers("Clip", before=12)
@@ -151,12 +165,18 @@ def mod(op: LoweringBuilder, a: Value, b: Value, *, fmod: int = 0) -> Value:
 
 
 def _float64_fmod(op: LoweringBuilder, a: Value, b: Value) -> Value:
-    """Computes a - trunc(a / b) * b. In float64, that product is exact for float32 operands of ordinary size."""
-    quotient = op.Div(a, b)
-    truncated = op.cast(op.cast(quotient, DataType.INT64), DataType.DOUBLE)
+    """Computes a - trunc(a / b) * b.
+
+    For float32 operands that is exact in float64 while the quotient has at most `_QUOTIENT_BITS` bits. So a large `a`
+    is first reduced by multiples of `b` that are that much larger each, which leaves the remainder as it is.
+    """
+    remainder = a
+    for bits in (2 * _QUOTIENT_BITS, _QUOTIENT_BITS, 0):
+        divisor = op.Mul(b, 2.0**bits) if bits else b
+        truncated = op.cast(op.cast(op.Div(remainder, divisor), DataType.INT64), DataType.DOUBLE)
+        remainder = op.Sub(remainder, op.Mul(truncated, divisor))
     is_own_remainder = op.Less(op.Abs(a), op.Abs(b))  # This covers an infinite divisor, where 0 * b is NaN.
-    remainder = op.Sub(a, op.Mul(truncated, b))
-    nan_unless_finite = op.Mul(quotient, 0.0)
+    nan_unless_finite = op.Mul(op.Div(a, b), 0.0)
     return op.Where(is_own_remainder, a, op.Add(remainder, nan_unless_finite))
 
 

@@ -6,7 +6,7 @@ here, until only nodes that the target accepts are left.
 
 A node goes through these steps, and stops at the first that yields a result:
 
-1. If its inputs are constants, it is folded.
+1. If its inputs are constants, it is folded. If one may be empty, it may start again with a spare row.
 2. The rules for its operator are tried, or else the remedy of the restriction that it violates.
 3. It is inserted, if it fits the target's signature. To make it fit, attributes that have their default value are
    dropped, negative axes are counted from the front, and inputs are cast to a type that the operator takes. A node that
@@ -28,12 +28,16 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from torchferry.graph import operators
-from torchferry.graph.builder import Builder, Made, Value, constant_value
+from torchferry.graph.builder import Builder, Made, Value, constant_value, is_size
+from torchferry.lower import empty_tensors
 from torchferry.lower.registry import DECOMPOSITIONS, LOWERINGS, UPGRADES, Rule, find_rules
 from torchferry.lower.target import EngineTarget, Inputs, OpsetTarget, PendingNode, Restriction, has_negative_axis
 
 #: A number that is either known now, or computed by the graph as a vector of one element.
 IntOrValue = int | Value
+
+#: A key in the `meta` of a node that has been replaced, and whose replacement computes float64 data in float32.
+LOSES_FLOAT64 = "loses_float64"
 
 
 class NoEquivalent(Exception):
@@ -76,6 +80,16 @@ class LoweringBuilder(Builder):
         if array is None:
             self.refuse(f"its '{name}' must be a constant")
         return array.tolist()
+
+    def note_float32_for_float64(self) -> None:
+        """Records, for a warning, that the anchor is computed in float32 where it has float64.
+
+        Arithmetic on sizes does not count: its result ends as a float32, or `ROUNDED_SIZE` keeps it exact.
+        """
+        inputs = [x for x in self.anchor.inputs if x is not None]
+        has_float64 = any(x.dtype == DataType.DOUBLE for x in (*inputs, *self.anchor.outputs))
+        if has_float64 and not all(map(is_size, (*inputs, *self.anchor.outputs))):
+            self.anchor.meta[LOSES_FLOAT64] = True
 
     # Idioms that many rules use
 
@@ -149,6 +163,10 @@ class LoweringBuilder(Builder):
     def emit(self, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int) -> Sequence[Value]:
         """Lowers a canonical node. A call such as `op.Mul(x, y)` arrives here unless it was folded."""
         node = PendingNode(op_type, inputs, attrs, count)
+        if empty_tensors.needs_spare_rows(node, self.target):
+            results = empty_tensors.with_spare_rows(self, node)
+            if results:
+                return results
         restriction = self.target.violated_restriction(node)
         results = self._try_rules(self._rules_for(op_type, restriction), node)
         if results:
@@ -261,6 +279,8 @@ class LoweringBuilder(Builder):
 
     def _with_casts(self, node: PendingNode, index: int, original: DataType, substitute: DataType) -> list[Value]:
         """Casts input `index` and all inputs that share its type variable, and casts the outputs that share it back."""
+        if original == DataType.DOUBLE:
+            self.note_float32_for_float64()
         opset = self.target.opset
         type_variable, _ = operators.input_type(node.op_type, index, opset)
         inputs = list(node.inputs)
@@ -297,6 +317,10 @@ class LoweringBuilder(Builder):
             attrs = _resolve_attributes(inner, caller_attrs)
             if any(isinstance(value, ir.Graph) for value in attrs.values()):
                 return None
+            if any(x is not None and x not in values for x in inner.inputs):
+                return (
+                    None  # ONNX's definition reads a value that it does not compute, as one form of Attention's does.
+                )
             operands = [None if x is None else values[x] for x in inner.inputs]
             results = self.call_at_opset(inner.op_type, operands, attrs, len(inner.outputs), body.opset_imports[""])
             values.update(zip(inner.outputs, results))

@@ -12,25 +12,35 @@ from torchferry.lower.arithmetic import is_float
 from torchferry.lower.builder import LoweringBuilder
 from torchferry.lower.registry import decomposes
 
-#: The constants of formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf. The highest power is first.
-_ERF_SCALE = 0.3275911
-_ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+#: A minimax fit, with which `erf` is off by 1e-7 of its value at most. The highest power is first.
+_ERF_COEFFICIENTS = (
+    1.41852656e-7,
+    -5.66848321e-6,
+    8.76373741e-5,
+    -6.19784784e-4,
+    -1.91830658e-4,
+    0.102769056,
+    1.12837927,
+)
+#: From here on, erf is 1 in float32.
+_ERF_IS_ONE = 4.5
 
-#: An integer power needs only this many bits of its exponent: from 2**64 on, any base but 0, 1 and -1 overflows.
-_EXPONENT_BITS = 6
+#: Below this, two terms of a series are better in float32 than a logarithm of about 1.
+_SMALL = 0.04
+#: Above this, 1 is lost next to a square in float32, and the square may overflow.
+_LARGE = 1e4
+
+#: The bits of an exponent that an integer power reads. From 64 on, any base but 0, 1 and -1 overflows anyway.
+_EXPONENT_BITS = 16
+#: Up to this constant exponent, a power is a plain product.
+_MAX_FACTORS = 64
 
 #: A float32 division gives some 22 bits of a quotient, so three of them cover an int64.
 _DIVISION_ROUNDS = 3
 
 decomposes("Reciprocal")(lambda op, x: op.Div(1.0, x))
 decomposes("Tan")(lambda op, x: op.Div(op.Sin(x), op.Cos(x)))
-decomposes("Cosh")(lambda op, x: op.Mul(op.Add(op.Exp(x), op.Exp(op.Neg(x))), 0.5))
 decomposes("Sinh")(lambda op, x: op.Mul(op.Tanh(x), op.Cosh(x)))
-decomposes("Asin")(lambda op, x: op.Atan(op.Div(x, op.Sqrt(op.Mul(op.Sub(1.0, x), op.Add(x, 1.0))))))
-decomposes("Acos")(lambda op, x: op.Sub(math.pi / 2, op.Asin(x)))
-decomposes("Acosh")(lambda op, x: op.Log(op.Add(x, op.Mul(op.Sqrt(op.Sub(x, 1.0)), op.Sqrt(op.Add(x, 1.0))))))
-decomposes("Asinh")(lambda op, x: op.Mul(op.Sign(x), op.Log(op.Add(op.Abs(x), op.Sqrt(op.Add(op.Mul(x, x), 1.0))))))
-decomposes("Atanh")(lambda op, x: op.Mul(op.Log(op.Div(op.Add(x, 1.0), op.Sub(1.0, x))), 0.5))
 decomposes("Softplus")(lambda op, x: op.Add(op.Relu(x), op.Log(op.Add(op.Exp(op.Neg(op.Abs(x))), 1.0))))
 decomposes("Abs")(lambda op, x: op.Max(x, op.Neg(x)))
 decomposes("Sign")(lambda op, x: op.Sub(op.cast(op.Greater(x, 0), x.dtype), op.cast(op.Less(x, 0), x.dtype)))
@@ -41,16 +51,63 @@ decomposes("Mean")(lambda op, *terms: op.Div(op.Sum(*terms), len(terms)))
 decomposes("PRelu")(lambda op, x, slope: op.Add(op.Relu(x), op.Mul(op.Min(x, 0), slope)))
 
 
+@decomposes("Asin")
+def asin(op: LoweringBuilder, x: Value) -> Value:
+    """Uses tan(a / 2) = sin(a) / (1 + cos(a)), whose divisor is never zero."""
+    cosine = op.Sqrt(op.Mul(op.Sub(1.0, x), op.Add(x, 1.0)))
+    return op.Mul(op.Atan(op.Div(x, op.Add(cosine, 1.0))), 2.0)
+
+
+@decomposes("Acos")
+def acos(op: LoweringBuilder, x: Value) -> Value:
+    """Uses the same identity for a / 2, whose sine and cosine follow from x. A small angle keeps all its digits."""
+    tangent = op.Div(op.Sqrt(op.Sub(1.0, x)), op.Add(op.Sqrt(op.Add(x, 1.0)), math.sqrt(2)))
+    return op.Mul(op.Atan(tangent), 4.0)
+
+
+@decomposes("Cosh")
+def cosh(op: LoweringBuilder, x: Value) -> Value:
+    """Halves before it squares, since exp(x) overflows a little before cosh(x) does."""
+    magnitude = op.Abs(x)
+    root = op.Exp(op.Mul(magnitude, 0.5))
+    return op.Add(op.Mul(op.Mul(root, 0.5), root), op.Mul(op.Exp(op.Neg(magnitude)), 0.5))
+
+
+@decomposes("Acosh")
+def acosh(op: LoweringBuilder, x: Value) -> Value:
+    """Uses acosh(x) = 2 * asinh(sqrt((x - 1) / 2)), which neither overflows nor loses digits near 1."""
+    return op.Mul(op.Asinh(op.Sqrt(op.Mul(op.Sub(x, 1.0), 0.5))), 2.0)
+
+
+@decomposes("Asinh")
+def asinh(op: LoweringBuilder, x: Value) -> Value:
+    """Computes log(|x| + sqrt(x**2 + 1)), with its series where x is small and log(2 * |x|) where it is large."""
+    magnitude = op.Abs(x)
+    square = op.Mul(x, x)
+    ordinary = op.Log(op.Add(magnitude, op.Sqrt(op.Add(square, 1.0))))
+    large = op.Add(op.Log(magnitude), math.log(2))
+    far_from_zero = op.Mul(op.Sign(x), op.Where(op.Greater(magnitude, _LARGE), large, ordinary))
+    series = op.Mul(x, op.Sub(1.0, op.Div(square, 6.0)))
+    return op.Where(op.Less(magnitude, _SMALL), series, far_from_zero)
+
+
+@decomposes("Atanh")
+def atanh(op: LoweringBuilder, x: Value) -> Value:
+    """Computes (log(1 + x) - log(1 - x)) / 2, with its series where x is small."""
+    far_from_zero = op.Mul(op.Sub(op.Log(op.Add(x, 1.0)), op.Log(op.Sub(1.0, x))), 0.5)
+    series = op.Mul(x, op.Add(op.Div(op.Mul(x, x), 3.0), 1.0))
+    return op.Where(op.Less(op.Abs(x), _SMALL), series, far_from_zero)
+
+
 @decomposes("Erf")
 def erf(op: LoweringBuilder, x: Value) -> Value:
-    """erf(|x|) is about 1 - P(t) * exp(-x**2), where t = 1 / (1 + scale * |x|) and P is a polynomial."""
-    t = op.Div(1.0, op.Add(op.Mul(op.Abs(x), _ERF_SCALE), 1.0))
-    polynomial = op.Mul(t, _ERF_COEFFICIENTS[0])
+    """erf(x) is about tanh(x * P(x**2)) for a polynomial P. In this form a small result keeps its digits."""
+    x = op.Clip(x, -_ERF_IS_ONE, _ERF_IS_ONE)
+    square = op.Mul(x, x)
+    polynomial: Value | float = _ERF_COEFFICIENTS[0]
     for coefficient in _ERF_COEFFICIENTS[1:]:
-        polynomial = op.Mul(op.Add(polynomial, coefficient), t)
-    sign = op.Sign(x)
-    gaussian = op.Exp(op.Neg(op.Mul(x, x)))
-    return op.Mul(sign, op.Sub(1.0, op.Mul(polynomial, gaussian)))
+        polynomial = op.Add(op.Mul(square, polynomial), coefficient)
+    return op.Tanh(op.Mul(x, polynomial))
 
 
 @decomposes("HardSigmoid")
@@ -67,22 +124,25 @@ def mixed_or_integer_power(op: LoweringBuilder, base: Value, exponent: Value) ->
         dtype = base.dtype if is_float(base) else exponent.dtype
         return op.cast(op.native("Pow", op.cast(base, dtype), op.cast(exponent, dtype)), base.dtype)
     known = constant_value(exponent)
-    if known is not None and known.ndim == 0 and 0 < known <= 2**_EXPONENT_BITS:
+    if known is not None and known.ndim == 0 and 0 < known <= _MAX_FACTORS:
         return op.product([base] * int(known))
     return _power_by_squaring(op, base, exponent)
 
 
 def _power_by_squaring(op: LoweringBuilder, base: Value, exponent: Value) -> Value:
+    """Reads the exponent from its highest bit: b**5 is (b**2)**2 * b. A result that overflows wraps, as in PyTorch."""
+    exponent = op.cast(exponent, DataType.INT64)
+    # A larger exponent is cut down to one of the same parity, which keeps the powers of 0, 1, -1 and every even base.
+    magnitude = op.Abs(exponent)
+    remaining = op.Min(magnitude, op.Add(op.Mod(magnitude, 2), 2**_EXPONENT_BITS - 2))
     result = op.cast(op.Equal(base, base), base.dtype)  # These are ones, in the shape of the base.
-    square = base
-    remaining_bits = op.cast(exponent, base.dtype)
-    for _ in range(_EXPONENT_BITS):
-        is_bit_set = op.Equal(op.Mod(remaining_bits, 2), 1)
-        result = op.Where(is_bit_set, op.Mul(result, square), result)
-        square = op.Mul(square, square)
-        remaining_bits = op.Div(remaining_bits, 2)
-    # A power of zero is zero even if none of the low bits of the exponent is set.
-    return op.Where(op.And(op.Equal(base, 0), op.Greater(exponent, 0)), 0, result)
+    for bit in reversed(range(_EXPONENT_BITS)):
+        is_bit_set = op.GreaterOrEqual(remaining, 2**bit)
+        remaining = op.Where(is_bit_set, op.Sub(remaining, 2**bit), remaining)
+        result = op.Mul(result, result)
+        result = op.Where(is_bit_set, op.Mul(result, base), result)
+    is_fraction = op.And(op.Less(exponent, 0), op.Not(op.Equal(op.Abs(base), 1)))
+    return op.Where(is_fraction, 0, result)
 
 
 def fmod_from_mod(op: LoweringBuilder, a: Value, b: Value, **_: int) -> Value:

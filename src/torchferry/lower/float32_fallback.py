@@ -17,6 +17,7 @@ from onnx_ir import DataType
 
 from torchferry.graph import operators
 from torchferry.graph.builder import Builder, Value
+from torchferry.lower.arithmetic import is_float
 from torchferry.lower.builder import LoweringBuilder
 from torchferry.lower.restrictions import ROUNDED_SIZE
 from torchferry.lower.target import EngineTarget, Inputs, PendingNode
@@ -36,6 +37,8 @@ def with_float32_fallback(op: LoweringBuilder, inputs: Inputs, write: Callable[[
     if op.target.violated_restriction(pending) is ROUNDED_SIZE:
         return write(inputs)  # The remedy of this restriction is exact, or else the node is refused.
 
+    if DataType.DOUBLE in unsupported and not _is_cast_between_floats(op):
+        op.note_float32_for_float64()
     float32_inputs = list(inputs)
     for index, x in enumerate(inputs):
         if x is not None and x.dtype in unsupported:
@@ -45,6 +48,12 @@ def with_float32_fallback(op: LoweringBuilder, inputs: Inputs, write: Callable[[
     else:
         results = write(float32_inputs)
     return _cast_back(op, results, unsupported)
+
+
+def _is_cast_between_floats(op: LoweringBuilder) -> bool:
+    """Such a cast, as of a float64 input to float32, gives the same by way of float32."""
+    ends = (*op.anchor.inputs, *op.anchor.outputs)
+    return op.anchor.op_type == "Cast" and all(x is not None and is_float(x) for x in ends)
 
 
 def _unsupported_floats(op: LoweringBuilder) -> set[DataType]:

@@ -181,6 +181,8 @@ def _reducing_scatter(
     """
     rank = op.rank(x)
     size = op.size(x, axis)
+    if reduction not in _SCATTER_REDUCTIONS:
+        op.refuse(f"it has no reduction '{reduction}'")
     combine, reduce = _SCATTER_REDUCTIONS[reduction]
     is_meant = op.Equal(op.Unsqueeze(indices, [axis]), op.arange_along_axis(size, axis, rank + 1))
     contributions = op.Where(is_meant, op.Unsqueeze(updates, [axis]), _neutral_element(reduction, x))

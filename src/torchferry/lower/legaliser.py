@@ -28,7 +28,7 @@ from torchferry.core.errors import ConversionError
 from torchferry.graph import editing, operators
 from torchferry.graph.builder import Made, is_size, shape_source
 from torchferry.graph.origins import source_line
-from torchferry.lower import custom_nodes
+from torchferry.lower import custom_nodes, empty_tensors
 from torchferry.lower.builder import LoweringBuilder, NoEquivalent
 from torchferry.lower.float32_fallback import with_float32_fallback
 from torchferry.lower.registry import LOWERINGS, find_rules
@@ -90,8 +90,8 @@ def _lower_node(op: LoweringBuilder, source_opset: int, imported: bool) -> list[
         return with_float32_fallback(op, pending.inputs, emit)
     if not is_standard(node):
         return _lower_custom_node(op, imported)
-    if any(isinstance(value, ir.Graph) for value in attrs.values()):
-        _keep_control_flow(op, pending)
+    if any(isinstance(value, ir.Graph | ir.TypeAndShape) for value in attrs.values()):
+        _keep_if_legal(op, pending)
         return None
     if not imported and _can_stay(pending, op.target):
         return None
@@ -105,7 +105,7 @@ def _can_stay(node: PendingNode, target: OpsetTarget) -> bool:
     """Whether a canonical node is right as it stands. For an engine, only the builder can tell."""
     if isinstance(target, EngineTarget) or find_rules(LOWERINGS, node.op_type, target.opset):
         return False
-    return target.why_illegal(node) is None
+    return target.why_illegal(node) is None and not empty_tensors.needs_spare_rows(node, target)
 
 
 def _lower_custom_node(op: LoweringBuilder, imported: bool) -> list[ir.Value] | None:
@@ -115,8 +115,8 @@ def _lower_custom_node(op: LoweringBuilder, imported: bool) -> list[ir.Value] | 
     return results
 
 
-def _keep_control_flow(op: LoweringBuilder, node: PendingNode) -> None:
-    """Refuses a node with subgraphs unless it is legal. The nodes inside it are lowered later, in their turn."""
+def _keep_if_legal(op: LoweringBuilder, node: PendingNode) -> None:
+    """For a node with a subgraph or a type as an attribute. The nodes of a subgraph are lowered in their turn."""
     if node.op_type == "Loop" and isinstance(op.target, EngineTarget):
         # The rules for the body need ranks. A carried value is taken to keep the rank of its initial value.
         for initial, carried in zip(node.inputs[2:], node.attrs["body"].inputs[2:]):

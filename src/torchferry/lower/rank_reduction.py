@@ -55,10 +55,14 @@ def slice_(
 
 def _split_vector(op: LoweringBuilder, vector: Value) -> list[Value]:
     """Splits a vector into vectors of one element."""
+    return [op.shape(part) for part in _elements(op, vector)]
+
+
+def _elements(op: LoweringBuilder, vector: Value) -> list[IntOrValue]:
     parts = elements(op, vector)
-    if not parts:
+    if parts is None:
         op.refuse("the length of an input is not known")
-    return [op.shape(part) for part in parts]
+    return parts
 
 
 def pad(
@@ -72,7 +76,7 @@ def pad(
 
 
 def tile(op: LoweringBuilder, x: Value, repeats: Value) -> Value:
-    for axis, count in enumerate(elements(op, repeats) or []):
+    for axis, count in enumerate(_elements(op, repeats)):
         if count != 1:
             view = _ThreeAxisView(op, x, axis)
             x = view.restore(op.Tile(view.tensor, op.shape(1, count, 1)))
@@ -80,7 +84,7 @@ def tile(op: LoweringBuilder, x: Value, repeats: Value) -> Value:
 
 
 def expand(op: LoweringBuilder, x: Value, shape: Value) -> Value:
-    sizes = elements(op, shape) or []
+    sizes = _elements(op, shape)
     x = _unsqueeze_to_rank(op, x, len(sizes))
     for axis, size in enumerate(sizes, start=op.rank(x) - len(sizes)):
         if size != 1 and _may_have_size_one(x, axis):

@@ -142,7 +142,7 @@ def _before_float_casts(x: Value) -> Value:
 
 
 ROUNDED_SIZE = Restriction(
-    ["Cast", "Floor", "Ceil", "Round", "Equal", "Less", "LessOrEqual", "Greater"],
+    ["Cast", "Floor", "Ceil", "Round", "Mod", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"],
     "it rounds a size that needs float64",
     _rounds_float64_size,
     _integer_square_root,

@@ -45,7 +45,8 @@ def _linear_taps(op: LoweringBuilder, positions: Value) -> list[_Tap]:
 
 
 def _clamp(op: LoweringBuilder, positions: Value, last: Value) -> Value:
-    return op.Min(op.Max(positions, 0.0), last)
+    """A NaN becomes 0, as in PyTorch. It would pass through a Max, and then be cast to an index out of range."""
+    return op.Where(op.Greater(positions, 0.0), op.Min(positions, last), 0.0)
 
 
 def _sample(op: LoweringBuilder, x: Value, batch_indices: Value, taps_by_axis: Sequence[Sequence[_Tap]]) -> Value:
@@ -75,7 +76,10 @@ def _combine_taps(op: LoweringBuilder, x: Value, axis: int, corners: list[_Tap],
     """Pairs each corner so far with each tap of one more axis. A corner has a flat index into the bordered images."""
     bordered_size = op.Add(op.size(x, axis), 2)
     last = op.cast(op.Sub(bordered_size, 1), x.dtype)
-    offsets = [_Tap(op.cast(_clamp(op, op.Add(tap.pixel, 1.0), last), DataType.INT64), tap.weight) for tap in taps]
+    offsets = []
+    for tap in taps:
+        offset = _clamp(op, op.Add(tap.pixel, 1.0), last)
+        offsets.append(_Tap(op.cast(offset, DataType.INT64), tap.weight))
     bases = [_Tap(op.Mul(corner.pixel, bordered_size), corner.weight) for corner in corners]
     return [
         _Tap(op.Add(base.pixel, offset.pixel), _multiply_weights(op, base.weight, offset.weight))
@@ -206,11 +210,11 @@ class _GridAxis:
             return [_Tap(op.Round(self._apply_padding(positions)), None)]
         # In this mode the padding applies to each neighbor, and not to the position.
         floor = op.Floor(positions)
-        neighbors = [op.Add(floor, offset) for offset in (-1.0, 0.0, 1.0, 2.0)]
+        fraction = op.Sub(positions, floor)
         taps = []
-        for neighbor in neighbors:
-            index = self._apply_padding(neighbor)
-            distance = op.Abs(op.Sub(positions, neighbor))
+        for offset in (-1.0, 0.0, 1.0, 2.0):
+            index = self._apply_padding(op.Add(floor, offset))
+            distance = op.Abs(op.Sub(fraction, offset))  # Far outside, the neighbors round to one position.
             taps.append(_Tap(index, cubic_weight(op, distance, _BICUBIC_COEFFICIENT)))
         return taps
 

@@ -134,6 +134,8 @@ def _slice_indices(op: LoweringBuilder, size: Value, piece: _AxisSlice) -> Value
         if isinstance(bound, Value):
             from_front = op.Where(op.Less(bound, 0), op.Add(bound, size), bound)
             return op.Min(op.Max(from_front, lowest), highest)
+        if bound == -1 and isinstance(piece.step, int) and piece.step < 0:  # On an empty axis, this is -1 and not 0.
+            return highest
         if bound < 0:
             return op.Max(op.Add(size, bound), lowest)
         if bound == END_INT32:

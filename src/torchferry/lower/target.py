@@ -17,7 +17,7 @@ the same target, so what one reports is what the other rewrites. Nothing here ch
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,9 +77,12 @@ _SUBSTITUTE_DTYPES = {
     **dict.fromkeys([DataType.INT32, DataType.UINT32], (DataType.INT64, DataType.DOUBLE)),
     DataType.INT64: (DataType.DOUBLE,),  # This is exact up to 2**53, which sizes and indices stay below.
     DataType.UINT64: (DataType.INT64, DataType.DOUBLE),
-    # float64 loses digits in float32. Verification says whether the result is still close enough.
+    # float64 loses digits in float32. The user is warned of that.
     **dict.fromkeys([DataType.FLOAT16, DataType.BFLOAT16, DataType.DOUBLE], (DataType.FLOAT,)),
 }
+
+#: The operators that ONNX Runtime, or the form that every target gets them in, cannot run on a selection of no rows.
+FAILS_ON_EMPTY = frozenset({"DeformConv", "Einsum", "GridSample", "GroupNorm", "GRU", "LSTM", "RNN"})
 
 #: Operators whose `axis` may be negative even before opset 11.
 _ALWAYS_TAKE_NEGATIVE_AXIS = ("TopK", "OneHot", "LpNormalization")
@@ -140,6 +143,10 @@ class OpsetTarget:
     """A target that accepts a whole ONNX opset, as far as ONNX Runtime has kernels for it."""
 
     opset: int
+    #: The operators that fail, or give garbage, on a tensor with no elements. See `empty_tensors.py`.
+    fails_on_empty: frozenset[str] = field(default=FAILS_ON_EMPTY, kw_only=True)
+    #: What these operators do with an infinity or a NaN that PyTorch does not, as a clause. See `non_finite.py`.
+    non_finite_faults: Mapping[str, str] = field(default_factory=dict, kw_only=True, compare=False)
 
     def __str__(self) -> str:
         return f"opset {self.opset}"
@@ -165,7 +172,7 @@ class OpsetTarget:
         return _SUBSTITUTE_DTYPES.get(dtype, ())
 
     def floats_without_kernels(self, model: ir.Model) -> list[str]:
-        """Names the float types that some node of the model will have to compute in float32 instead."""
+        """Names the 16-bit float types that some node of the model will have to compute in float32 instead."""
         unsupported = set()
         for node in model.graph.all_nodes():
             if node.domain or not self.has(node.op_type) or not node.inputs:
@@ -173,7 +180,7 @@ class OpsetTarget:
             x = node.inputs[0]
             if x is not None and x.dtype not in self.allowed_dtypes(node.op_type, 0):
                 unsupported.add(x.dtype)
-        return [dtype.numpy().name for dtype in (DataType.DOUBLE, DataType.BFLOAT16) if dtype in unsupported]
+        return ["bfloat16"] if DataType.BFLOAT16 in unsupported else []
 
     def violated_restriction(self, node: PendingNode) -> Restriction | None:
         """Returns the first restriction that the node violates. Only engines have any."""
@@ -255,11 +262,11 @@ class EngineTarget(OpsetTarget):
         return allowed
 
     def floats_without_kernels(self, model: ir.Model) -> list[str]:
-        """Names the float types of the model's inputs and weights, scalars aside, that the engine's MatMul lacks."""
+        """Names the 16-bit floats of the model's inputs and weights, scalars aside, that the engine's MatMul lacks."""
         tensors = [*model.graph.inputs, *model.graph.initializers.values()]
         used = {x.dtype for x in tensors if x.shape not in ((), (1,))}
         unsupported = used.difference(self.kernels.get("MatMul", ()))
-        floats = (DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16)
+        floats = (DataType.FLOAT16, DataType.BFLOAT16)
         return [dtype.numpy().name for dtype in floats if dtype in unsupported]
 
     def violated_restriction(self, node: PendingNode) -> Restriction | None:

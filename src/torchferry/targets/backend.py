@@ -11,7 +11,10 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, MismatchError, UsageError
 from torchferry.core.interface import Interface
 from torchferry.graph import files
-from torchferry.lower import OpsetTarget, legalise, loops
+from torchferry.graph.origins import source_line
+from torchferry.lower import EngineTarget, OpsetTarget, legalise, loops, non_finite, scaled_sizes
+from torchferry.lower.builder import LOSES_FLOAT64
+from torchferry.lower.restrictions import ROUNDED_SIZE
 from torchferry.quantize.quantizer import Quantization
 from torchferry.runtimes.runner import Runner
 from torchferry.runtimes.runtime import Runtime
@@ -45,7 +48,11 @@ class Backend(abc.ABC):
         dtypes = target.floats_without_kernels(model)
         if dtypes:
             diagnostics.repair(f"Where {target} has no kernel for {' and '.join(dtypes)}, it computes in float32.")
+        for warning in non_finite.warnings(model, target):
+            diagnostics.warn(warning)
+        nodes = list(model.graph.all_nodes())
         legalise(model, target, imported)
+        _warn_of_lost_float64([node for node in nodes if node.meta.get(LOSES_FLOAT64)], target, diagnostics)
 
     @abc.abstractmethod
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
@@ -72,8 +79,22 @@ class NativeBackend(Backend):
     lowering_target: OpsetTarget
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
+        target = self.lowering_target
+        if not imported and isinstance(target, EngineTarget) and ROUNDED_SIZE in target.restrictions:
+            scaled_sizes.compute_in_integers(model)
         super().lower(model, imported, diagnostics)
         loops.replace_loops_with_whiles(model, self.lowering_target)
         if files.weight_bytes(model) > files.LARGEST_FILE:
             message = f"The weights are over 2 GB, more than a file of {self.lowering_target} holds."
             raise ConversionError(message, hint="Write ONNX.")
+
+
+def _warn_of_lost_float64(nodes: list[ir.Node], target: OpsetTarget, diagnostics: Diagnostics) -> None:
+    if not nodes:
+        return
+    op_types = ", ".join(sorted({node.op_type for node in nodes}))
+    first = source_line(nodes[0]) or f"node '{nodes[0].name}'"
+    diagnostics.warn(
+        f"Where {target} has no kernel for float64 ({op_types}), it computes in float32, which keeps 7 digits and "
+        f"overflows at 3e38. The first such place is {first}"
+    )

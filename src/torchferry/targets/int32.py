@@ -77,7 +77,8 @@ def _is_only_used_in_shapes(value: Value) -> bool:
         results = [node.outputs[0] for node in value.consumers()]
         derived_sizes = [result for result in results if result.dtype == ir.DataType.INT64 and is_size(result)]
         is_used_as_number = value.is_graph_output() or any(
-            node.op_type in ("Cast", "Equal", "Less", "Greater") for node in value.consumers()
+            node.op_type in ("Cast", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+            for node in value.consumers()
         )
         value.meta["only_shapes"] = not is_used_as_number and all(map(_is_only_used_in_shapes, derived_sizes))
     return bool(value.meta["only_shapes"])

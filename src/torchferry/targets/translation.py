@@ -48,7 +48,6 @@ STRUCTURAL_OPS = ("Identity", "If", "While")
 _LOSSLESS_CASTS = {
     (T.INT32, T.INT64),
     (T.INT32, T.DOUBLE),
-    (T.INT64, T.DOUBLE),
     (T.FLOAT, T.DOUBLE),
     (T.FLOAT16, T.FLOAT),
 }

@@ -30,6 +30,10 @@ _KEY_PADDING_MASK = 1
 
 @translates("matmul", "mm", "bmm", "mv", "dot", "linalg_matmul")
 def matmul(op: GraphBuilder, a: Value, b: Value) -> Value:
+    if (
+        b.rank == 1 and a.node.op == "Transpose"
+    ):  # ONNX Runtime fuses the two, and then misreads `a` if `b` is a vector.
+        return op.Squeeze(op.MatMul(a, op.Unsqueeze(b, [1])), [a.rank - 1])
     return op.MatMul(a, b)
 
 

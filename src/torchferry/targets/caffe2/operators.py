@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph import operators
-from torchferry.graph.builder import Value, constant_value
+from torchferry.graph.builder import Value, constant_value, may_be_empty
 from torchferry.lower.builder import NoEquivalent
 from torchferry.lower.convolution import Window
 from torchferry.lower.target import OpsetTarget
@@ -147,7 +147,8 @@ def expand(net: EngineBuilder, x: Value, shape: Value) -> Value:
     Where a size may be 0, a product with ones is written instead, except on CUDA, where only Expand takes a shape.
     """
     sizes = constant_value(shape)
-    if net.target is CUDA or (sizes is not None and sizes.all()):
+    has_elements = sizes is not None and sizes.all() and not any(map(may_be_empty, x.shape or ()))
+    if net.target is CUDA or has_elements:
         return net.Expand(x, shape)
     ones = net.ConstantFill(shape, input_as_shape=1, value=1.0, dtype=T.FLOAT)
     return net.Mul(x, net.cast(ones, x.dtype or T.FLOAT))

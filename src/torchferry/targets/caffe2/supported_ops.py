@@ -17,7 +17,7 @@ from torchferry.lower import indexing, reductions, slicing
 from torchferry.lower import restrictions as shared
 from torchferry.lower.convolution import Window
 from torchferry.lower.resize import optional_input
-from torchferry.lower.target import EngineTarget, PendingNode, Restriction, kernel_table
+from torchferry.lower.target import FAILS_ON_EMPTY, EngineTarget, PendingNode, Restriction, kernel_table
 
 #: The opset that a graph is lowered to before it is translated. It is the first with Gelu.
 _OPSET = 20
@@ -154,6 +154,7 @@ CPU = EngineTarget(
             ["Max", "Min", "Pow", "Where"], "it does not broadcast", _may_broadcast, indexing.without_broadcasting
         ),
     ],
+    fails_on_empty=FAILS_ON_EMPTY | {"GatherElements", "InstanceNormalization", "RoiAlign", "ScatterElements", "TopK"},
 )
 
 #: This leaves out what the CUDA build of 1.10 does not register, and what reads a tensor that must be on the CPU.

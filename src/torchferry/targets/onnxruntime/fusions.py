@@ -168,7 +168,8 @@ def _fuse_attention(op: Builder, q: Value, k: Value, v: Value, mask: Value | Non
     if bias is not None:
         largest_in_row = op.Squeeze(op.ReduceMax(bias, [3]), [_HEADS])
         sees_nothing = op.Equal(largest_in_row, -math.inf)
-        y = op.Where(sees_nothing, 0.0, y)
+        fill = math.nan if op.anchor.attributes.get_int("hidden_rows_are_nan") else 0.0
+        y = op.Where(sees_nothing, fill, y)
         y.shape = flat_q.shape
     return _split_heads(op, y, like=q)
 

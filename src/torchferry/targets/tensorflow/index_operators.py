@@ -60,11 +60,12 @@ def slice_(tf: EngineBuilder, x: Value, starts: Value, ends: Value, _axes: Value
 @rules("Gather")
 def gather(tf: EngineBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     array = constant_value(indices)
-    if array is not None and array.shape == (1,) and len(dims(x)) == 1:
+    is_small_constant = array is not None and bool(((array >= 0) & (array < INT32_MAX)).all())
+    if array is not None and is_small_constant and array.shape == (1,) and len(dims(x)) == 1:
         return tf.StridedSlice(x, int32(array), int32(array + 1), int32([1]))
     before_cast = cast_input(indices)
     was_int32 = before_cast is not None and before_cast.dtype == T.INT32
-    if array is not None or was_int32:
+    if is_small_constant or was_int32:
         indices = tf.cast(indices, T.INT32)
     return tf.GatherV2(x, indices, int32(axis))
 

@@ -122,10 +122,19 @@ def cast(tf: EngineBuilder, x: Value, *, to: int, **_: Any) -> Value:
     return tf.cast(x, T(to))
 
 
+def _has_epsilon(x: Value | None) -> bool:
+    """Whether a positive constant keeps `x` from zero, as in a normalization. LiteRT's Rsqrt is wrong at zero."""
+    producer = x.producer() if x is not None else None
+    if producer is None or producer.op_type not in ("Add", "Maximum"):
+        return False
+    constants = map(constant_value, producer.inputs)
+    return any(array is not None and (array > 0).all() for array in constants)
+
+
 @rules("Div")
 def divide(tf: EngineBuilder, a: Value, b: Value) -> Value:
     producer = b.producer()
-    if producer is not None and producer.op_type == "Sqrt":
+    if producer is not None and producer.op_type == "Sqrt" and _has_epsilon(producer.inputs[0]):
         inverse_root = tf.Rsqrt(producer.inputs[0])
         if _is_constant(a, 1) and len(dims(a)) <= len(dims(b)):
             return inverse_root

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from torchferry.lower import convolution
 from torchferry.lower import restrictions as shared
-from torchferry.lower.target import EngineTarget, PendingNode, Restriction, kernel_table
+from torchferry.lower.target import FAILS_ON_EMPTY, EngineTarget, PendingNode, Restriction, kernel_table
 from torchferry.targets.tensorflow import restrictions
 from torchferry.targets.tensorflow.restrictions import (
     ARITHMETIC_OPS,
@@ -63,6 +63,7 @@ TENSORFLOW = EngineTarget(
         ),
         *restrictions.COMMON_RESTRICTIONS,
     ],
+    fails_on_empty=FAILS_ON_EMPTY | {"Pad"},
 )
 
 #: The target of a frozen graph, which must also run in 1.x. Grouped convolution came to the CPU in 2.x.

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from torchferry.lower import elementary
 from torchferry.lower import restrictions as shared
-from torchferry.lower.target import PendingNode, Restriction, kernel_table
+from torchferry.lower.target import FAILS_ON_EMPTY, PendingNode, Restriction, kernel_table
 from torchferry.targets.int32 import fits_int32
 from torchferry.targets.tensorflow import restrictions
 from torchferry.targets.tensorflow.restrictions import ARITHMETIC_OPS, FLOAT_OPS, INTEGERS, MOVEMENT_OPS, SMALL_TYPES
@@ -19,6 +19,18 @@ _KERNELS = restrictions.COMMON_KERNELS | kernel_table(
     (f"{FLOAT_OPS} Gelu HardSwish PRelu", {T.FLOAT}),
     ("Cast", {T.FLOAT16, T.FLOAT, T.DOUBLE, T.UINT16, *INTEGERS, *SMALL_TYPES}),
 )
+
+#: On an empty tensor, the XNNPACK delegate rejects some of these, and leaves the result's shape undefined for others.
+_FAILS_ON_EMPTY = {
+    *("AveragePool", "Conv", "ConvTranspose", "DepthToSpace", "MaxPool", "Resize", "SpaceToDepth"),
+    *("LogSoftmax", "MatMul", "Pad", "Softmax", "TopK"),
+}
+
+#: XNNPACK approximates Exp and Log for finite numbers only. The other operators are written with those two.
+_NON_FINITE_FAULTS = {
+    **dict.fromkeys(["Exp", "Cosh", "Atanh"], "gives 0 for NaN"),
+    **dict.fromkeys(["Log", "Acosh", "Asinh", "ReduceLogSumExp"], "gives a finite number for infinity and NaN"),
+}
 
 
 def _needs_int64(node: PendingNode) -> bool:
@@ -41,4 +53,6 @@ LITE = restrictions.LiteTarget(
         Restriction(["PRelu"], "its slope is a constant", lambda node: node.has_non_constant(1) or node.rank > 4),
         shared.ROUNDED_SIZE,
     ],
+    fails_on_empty=FAILS_ON_EMPTY | _FAILS_ON_EMPTY,
+    non_finite_faults=_NON_FINITE_FAULTS,
 )

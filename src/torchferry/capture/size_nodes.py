@@ -30,11 +30,10 @@ _DTYPE_OF_KIND = {int: INT64, float: DOUBLE, bool: BOOL}
 #: The operations of expressions that are a single ONNX operator.
 _ONNX_OPERATORS = {
     "add": "Add", "mul": "Mul", "div": "Div", "pow": "Pow", "min": "Min", "max": "Max", "mod": "Mod",
-    "sqrt": "Sqrt", "exp": "Exp", "log": "Log",
+    "sqrt": "Sqrt", "exp": "Exp", "log": "Log", "sin": "Sin", "cos": "Cos",
     "not": "Not", "and": "And", "or": "Or", "eq": "Equal", "lt": "Less", "le": "LessOrEqual",
 }  # fmt: skip
-# Adding this to a double below it and subtracting it again rounds away the last few bits.
-_ROUNDING_OFFSET = 4096.0
+_NARROW_FLOATS = {"float32": FLOAT, "float16": ir.DataType.FLOAT16}
 
 
 class _TensorAxis(NamedTuple):
@@ -143,8 +142,8 @@ class SizeEmitter:
                 return self._cast(self._node(DOUBLE, size.op.title(), x), INT64)
             case "log2":
                 return self._log2(x)
-            case "sin" | "cos":
-                return self._cast(self._node(FLOAT, size.op.title(), self._cast(x, FLOAT)), DOUBLE)
+            case "float32" | "float16":
+                return self._cast(self._cast(x, _NARROW_FLOATS[size.op]), DOUBLE)
         op_type = _ONNX_OPERATORS[size.op]
         if not others:
             return self._node(dtype, op_type, x)
@@ -159,10 +158,11 @@ class SizeEmitter:
         return self._node(DOUBLE, "Where", signs_differ, self._node(DOUBLE, "Add", remainder, y), remainder)
 
     def _log2(self, x: ir.Value) -> ir.Value:
-        """Rounds log(x) / log(2), which can be a last bit off at a power of two, where it must be whole."""
-        inexact = self._node(DOUBLE, "Div", self._node(DOUBLE, "Log", x), [math.log(2)])
-        shifted = self._node(DOUBLE, "Add", inexact, [_ROUNDING_OFFSET])
-        return self._node(DOUBLE, "Sub", shifted, [_ROUNDING_OFFSET])
+        """log(x) / log(2) can be a last bit off at a power of two, where the result must be whole."""
+        estimate = self._node(DOUBLE, "Div", self._node(DOUBLE, "Log", x), [math.log(2)])
+        nearest = self._node(DOUBLE, "Round", estimate)
+        is_power = self._node(BOOL, "Equal", self._node(DOUBLE, "Pow", self._vector(2.0), nearest), x)
+        return self._node(DOUBLE, "Where", is_power, nearest, estimate)
 
     def _read_size(self, tensor: ir.Value, axis: int) -> ir.Value:
         return self._node(INT64, "Shape", tensor, start=axis, end=axis + 1)

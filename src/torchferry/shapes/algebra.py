@@ -30,12 +30,14 @@ from typing import NamedTuple
 
 from torchferry.shapes import polynomial
 from torchferry.shapes.expr import OPERATIONS, Expr, Sym, kind_of, make
-from torchferry.shapes.intervals import bounds
+from torchferry.shapes.intervals import bounds, magnitude
 
 #: Integer powers up to this are multiplied out. The polynomials of higher ones grow too large.
 _MAX_EXPANDED_POWER = 4
 #: A float constant counts as a fraction up to this denominator. So 0.75 is 3/4, but 0.1, which is rounded, is not 1/10.
 _MAX_DENOMINATOR = 1024
+#: A float64 holds every integer up to this.
+_MAX_EXACT_INTEGER = 2**53
 
 
 def _constant(*values: Sym) -> bool:
@@ -161,6 +163,8 @@ def ceildiv(x: Sym, y: Sym) -> Sym:
 def mod(x: Sym, y: Sym) -> Sym:
     if _constant(x, y):
         return x % y
+    if y == 0:
+        raise ZeroDivisionError("integer modulo by zero")
     if _any_float(x, y):
         return make("mod", float, to_float(x), to_float(y))
     if _exact_quotient(x, y) is not None:
@@ -247,6 +251,7 @@ def _as_ratio(x: Sym, is_last_step: bool = True) -> _Ratio | None:
     """Returns integers whose quotient is the float `x`, or None if a step before the last one can round.
 
     `h * 0.75` is `3 * h / 4`, and `h / 3` qualifies too. `h / 3 * 3` does not, since the division rounds first.
+    Nor does `h + 1e17`: a sum or a product is exact only while its numerator fits the 53 bits of a float.
     """
     if _constant(x):
         return _constant_as_ratio(x)
@@ -258,7 +263,14 @@ def _as_ratio(x: Sym, is_last_step: bool = True) -> _Ratio | None:
     right = _as_ratio(x.args[1], is_last_step=False)
     if left is None or right is None:
         return None
+    ratio = _combine_ratios(x, left, right, is_last_step)
+    if ratio is None or any(magnitude(part) > _MAX_EXACT_INTEGER for part in ratio):
+        return None
+    return ratio
 
+
+def _combine_ratios(x: Expr, left: _Ratio, right: _Ratio, is_last_step: bool) -> _Ratio | None:
+    """The ratio for the sum, product or quotient `x`, given those for its operands."""
     if x.op == "add":
         numerator = add(mul(left.numerator, right.denominator), mul(right.numerator, left.denominator))
         return _Ratio(numerator, mul(left.denominator, right.denominator))

@@ -123,6 +123,10 @@ def _returning_int(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: np.asarray(rounding(np.asarray(x, np.float64))).astype(np.int64)
 
 
+def _rounding_to(dtype: type) -> Callable[[Any], Any]:
+    return lambda x: np.asarray(x, np.float64).astype(dtype).astype(np.float64)
+
+
 #: What each operation computes, on numbers or on arrays of them. Files store these names in their metadata.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": _variadic(np.add),
@@ -134,6 +138,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "min": np.minimum,
     "max": np.maximum,
     "float": lambda x: np.asarray(x, np.float64),
+    "float32": _rounding_to(np.float32),
+    "float16": _rounding_to(np.float16),
     "floor": _returning_int(np.floor),
     "ceil": _returning_int(np.ceil),
     "trunc": _returning_int(np.trunc),

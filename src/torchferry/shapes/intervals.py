@@ -6,8 +6,11 @@ the value for every input, but it need not be tight.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 from torchferry.shapes.expr import Expr, Sym
 
@@ -15,6 +18,8 @@ from torchferry.shapes.expr import Expr, Sym
 Interval = tuple[float, float]
 
 _UNBOUNDED: Interval = (-math.inf, math.inf)
+#: No size, and no product of different sizes, exceeds this: it would count the elements of 256 GiB of floats.
+_MAX_ELEMENTS = 2**36
 
 
 def bounds(value: Sym) -> Interval:
@@ -56,8 +61,50 @@ def _integer_bounds(value: Expr) -> Interval:
     return _UNBOUNDED
 
 
+def magnitude(value: Sym) -> float:
+    """Returns a number that the value's magnitude does not exceed, for any input that a machine can hold."""
+
+    @functools.cache  # Expressions share their parts, which a plain recursion would visit again and again.
+    def growth(part: Sym) -> _Growth:
+        if not isinstance(part, Expr):
+            return abs(part), Counter()
+        return _growth_from_operands(part, growth)
+
+    coefficient, degrees = growth(value)
+    low, high = bounds(value)
+    degree = max(degrees.values(), default=0)
+    return min(max(-low, high), coefficient * math.prod([_MAX_ELEMENTS * 1.0] * degree))
+
+
+#: A bound on a magnitude: a coefficient times a product of sizes, each to the given power.
+_Growth = tuple[float, Counter[Expr]]
+
+
+def _growth_from_operands(value: Expr, growth: Callable[[Sym], _Growth]) -> _Growth:
+    if value.op in ("float", "floor", "ceil", "trunc", "round"):
+        coefficient, degrees = growth(value.args[0])
+        return coefficient + 1, degrees
+    if value.op == "mod":
+        return growth(value.args[1])
+    if value.op in ("floordiv", "div") and not isinstance(value.args[1], Expr) and value.args[1]:
+        coefficient, degrees = growth(value.args[0])
+        return coefficient / abs(value.args[1]) + 1, degrees
+    if value.op == "floordiv" and value.kind is int:
+        return growth(value.args[0])
+    if value.op == "mul":
+        coefficients, all_degrees = zip(*map(growth, value.args))
+        return math.prod(coefficients), sum(all_degrees, Counter())
+    if value.op in ("add", "min", "max", "where"):
+        operands = value.args[1:] if value.op == "where" else value.args
+        coefficients, all_degrees = zip(*map(growth, operands))
+        return sum(coefficients), functools.reduce(operator.or_, all_degrees)
+    if value.op in ("item", "pow", "exp"):
+        return math.inf, Counter()
+    return 1, Counter([value])
+
+
 def _product_bounds(lows: Sequence[float], highs: Sequence[float]) -> Interval:
-    result = (1.0, 1.0)
+    result: Interval = (1, 1)
     for factor in zip(lows, highs):
         corners = [_multiply_ends(x, y) for x in result for y in factor]
         result = (min(corners), max(corners))

@@ -127,3 +127,30 @@ def caught_operator_error(name: str, where: Origin | None) -> ConversionError:
         where,
         "With --plugin, give an equivalent that tests with `if`, as on the `info` of linalg's `_ex` functions.",
     )
+
+
+def unknown_outcome(where: Origin | None) -> ConversionError:
+    """Refuses an operator inside a `try`, where it cannot be told for which values it fails."""
+    return ConversionError(
+        "The model goes on if this line raises, and whether it does depends on the inputs' values.",
+        where,
+        "With --plugin, give an equivalent that tests with `if`.",
+    )
+
+
+def tensor_as_text(where: Origin | None) -> ConversionError:
+    """Refuses the text of a tensor that depends on the inputs, where it is more than a message."""
+    return ConversionError(
+        "The text of a tensor is used here for more than a message, and a file cannot compute text.",
+        where,
+        "Convert the part of the model that comes before or after this line.",
+    )
+
+
+def written_array(where: Origin | None) -> ConversionError:
+    """Refuses a write that makes a real NumPy array depend on the inputs."""
+    return ConversionError(
+        "This writes to a tensor that shares its memory with a NumPy array, and reading that array cannot be traced.",
+        where,
+        "Read the result from the tensor, or call `.numpy()` on it after the write.",
+    )

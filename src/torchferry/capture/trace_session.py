@@ -274,6 +274,9 @@ class _TraceRun:
 
         def tensor_repr(tensor: torch.Tensor, **options: Any) -> Any:
             with self.recorder.untraced():
+                is_traced = threading.get_ident() == self._thread and not self.recorder.is_paused
+                if is_traced and self.aliases.depends_on_inputs(tensor):
+                    self.guards.refuse_unless_message(sys._getframe(1))
                 return original(tensor, **options)
 
         return tensor_repr

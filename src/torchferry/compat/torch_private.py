@@ -324,3 +324,18 @@ def numpy_defaults() -> contextlib.AbstractContextManager[None]:
 #: The names in `torch` of the functions with which TransformerEncoder tests its padding mask, and drops the padding.
 IS_LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"
 NESTED_TENSOR_FROM_MASK = "_nested_tensor_from_mask"
+
+
+#: torch's assertions, each with the position of its message.
+ASSERTIONS: list[tuple[Any, int]] = [
+    (torch._assert, 1),
+    (torch._check, 1),
+    (torch._check_index, 1),
+    (torch._check_value, 1),
+    (torch._check_type, 1),
+    (torch._check_tensor_all, 1),
+    (torch._check_with, 2),
+    (torch._check_tensor_all_with, 2),
+]
+#: The code in which a failed `torch._check` and its like call the function that gives their message.
+CHECK_CODE = torch._check_with.__code__

@@ -6,6 +6,9 @@ where something is called or subscripted are changed:
     int(h * scale)           interceptors.callee(int)(h * scale)
     cache[h]                 interceptors.container(cache)[h]
     h in cache               h in interceptors.container(cache)
+    cache.get(h)             interceptors.lookup_method(cache.get)(h)
+    key == "32"              interceptors.comparand(key) == "32"
+    "%d" % h                 interceptors.percent_format("%d", h)
     [0] * h                  interceptors.repeat_list([0], h)
     [i / 2 for i in items]   interceptors.arithmetic_result([i / 2 for i in interceptors.arithmetic_items(items)])
 
@@ -31,6 +34,7 @@ from typing import Any, NamedTuple
 from torchferry.capture.loops import syntax
 from torchferry.capture.loops.plans import LoopSite
 from torchferry.capture.rewrite.interceptors import Interceptors
+from torchferry.capture.symbolic.value_flow import LOOKUP_METHODS
 
 #: A syntax tree can only hold literals, so this string stands for the interceptors until the code is compiled.
 _PLACEHOLDER = "<torchferry's interceptors>"
@@ -46,10 +50,15 @@ class _CodeLocation(NamedTuple):
     file: str
     name: str
     first_line: int
+    #: The line and column at which a lambda ends, since several may start on one line.
+    end: tuple[int, int]
 
     @classmethod
     def of(cls, code: CodeType) -> _CodeLocation:
-        return cls(code.co_filename, code.co_name, code.co_firstlineno)
+        end = (0, 0)
+        if code.co_name == "<lambda>":
+            end = max((line or 0, column or 0) for _, line, _, column in code.co_positions())
+        return cls(code.co_filename, code.co_name, code.co_firstlineno, end)
 
 
 class _CodeVersions(NamedTuple):
@@ -148,9 +157,7 @@ class Rewriter:
         original = _compile(definitions, like=code)
         rewritten_definitions = [self._rewritten(definition, code.co_filename) for definition in definitions]
         rewritten = self._insert_interceptors(_compile(rewritten_definitions, like=code))
-        pairs = zip(
-            sorted(_nested_code(original), key=_CodeLocation.of), sorted(_nested_code(rewritten), key=_CodeLocation.of)
-        )
+        pairs = zip(sorted(_nested_code(original), key=_start), sorted(_nested_code(rewritten), key=_start))
         versions = [_CodeVersions(*pair) for pair in pairs]
         # The flag tells a function from the body of a module or a class.
         return [version for version in versions if version.original.co_flags & inspect.CO_OPTIMIZED]
@@ -192,7 +199,11 @@ class _InterceptorTransformer(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        if not _is_interceptor(node.func):
+        if _is_interceptor(node.func):
+            return node
+        if isinstance(node.func, ast.Attribute) and node.func.attr in LOOKUP_METHODS:
+            node.func = _intercepted("lookup_method", node.func)
+        else:
             node.func = _intercepted("lazy_callee" if self.drives_loops else "callee", node.func)
         return node
 
@@ -206,12 +217,17 @@ class _InterceptorTransformer(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.ops[-1], ast.In | ast.NotIn):
             node.comparators[-1] = _intercepted("container", node.comparators[-1])
+        elif len(node.ops) == 1 and isinstance(node.ops[0], ast.Eq | ast.NotEq):
+            node.left = _comparand(node.left)
+            node.comparators = [_comparand(node.comparators[0])]
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List):
             return _intercepted("repeat_list", node.left, node.right)
+        if isinstance(node.op, ast.Mod) and isinstance(node.left, ast.Constant) and isinstance(node.left.value, str):
+            return ast.copy_location(_intercepted("percent_format", node.left, node.right), node)
         return node
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
@@ -229,6 +245,10 @@ def _intercepted(method_name: str, first: ast.expr, *others: ast.expr) -> ast.ex
     interceptors = ast.copy_location(ast.Constant(_PLACEHOLDER), first)
     method = ast.copy_location(ast.Attribute(interceptors, method_name, ast.Load()), first)
     return ast.copy_location(ast.Call(method, [first, *others], []), first)
+
+
+def _comparand(operand: ast.expr) -> ast.expr:
+    return operand if isinstance(operand, ast.Constant) else _intercepted("comparand", operand)
 
 
 def _is_interceptor(callee: ast.expr) -> bool:
@@ -280,6 +300,10 @@ def _functions_named(names: set[str]) -> list[types.FunctionType]:
     """All the functions whose code has one of these names. A code object does not know its functions."""
     function_type = types.FunctionType  # looked up once, as the heap may have millions of objects
     return [item for item in gc.get_objects() if type(item) is function_type and item.__code__.co_name in names]
+
+
+def _start(code: CodeType) -> tuple[str, int]:
+    return code.co_name, code.co_firstlineno
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:

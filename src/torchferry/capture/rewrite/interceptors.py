@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import sys
 import threading
 import types
@@ -24,8 +25,17 @@ from torchferry.capture import refusals
 from torchferry.capture.loops import iterables, lists
 from torchferry.capture.loops.loop_driver import LoopDriver, drive_comprehension
 from torchferry.capture.loops.plans import LoopPlans, LoopSite
-from torchferry.capture.rewrite.containers import DictProxy, SequenceProxy, SymbolicEntry, TensorProxy, is_symbolic_key
-from torchferry.capture.symbolic import lazy_lists, numpy_arrays, python_builtins, python_data, source_analysis
+from torchferry.capture.rewrite import containers
+from torchferry.capture.rewrite.containers import DictProxy, SymbolicEntry, is_symbolic_key
+from torchferry.capture.symbolic import (
+    dict_keys,
+    known_functions,
+    lazy_lists,
+    numpy_arrays,
+    python_builtins,
+    python_data,
+    value_flow,
+)
 from torchferry.capture.symbolic.sym_node import is_symbolic
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.compat import torch_private
@@ -34,9 +44,10 @@ from torchferry.sources.call_log import kernel_name
 _SUBSTITUTES = python_builtins.SUBSTITUTES | lists.SUBSTITUTES
 #: The class of what `functools.lru_cache` and `functools.cache` return, which has no public name.
 _CACHED_FUNCTION_TYPE = type(functools.cache(len))
+_DICT_KEYS_TYPE: type = type({}.keys())
 
 
-class Interceptors(source_analysis.RewriteMarker):
+class Interceptors(value_flow.RewriteMarker):
     """The object through which all rewritten code calls. The `Rewriter` owns it, and it lasts for all the traces."""
 
     def __init__(self) -> None:
@@ -79,15 +90,46 @@ class Interceptors(source_analysis.RewriteMarker):
         """The object to subscript, or to search with `in`, in place of `container`."""
         if not self._is_tracing():
             return container
-        if isinstance(container, dict | set | frozenset):
-            return DictProxy(container, self._symbolic_entries)
+        numbers = self._marked_numbers()
+        if isinstance(container, dict | set | frozenset | _DICT_KEYS_TYPE):
+            return DictProxy(container, numbers, self._symbolic_entries)
         if container is np.mgrid or container is np.ogrid:
             return numpy_arrays.Grid(container)
         if isinstance(container, torch.Tensor):
-            return TensorProxy(container)
+            return containers.TensorProxy(container, numbers)
         if isinstance(container, list | tuple | np.ndarray | torch.nn.ModuleList):
-            return SequenceProxy(container)
-        return container
+            return containers.SequenceProxy(container, numbers)
+        if type(container) in (torch.nn.ModuleDict, torch.nn.ParameterDict):
+            return containers.ModuleDictProxy(container, numbers)
+        return containers.ObjectProxy(container, numbers)
+
+    def lookup_method(self, method: Any) -> Any:
+        """The function to call in place of a method such as `get`, whose first argument may be a key."""
+        if not self._is_tracing():
+            return method
+        numbers = self._marked_numbers()
+        if isinstance(method, types.BuiltinMethodType) and isinstance(method.__self__, dict):
+            return getattr(DictProxy(method.__self__, numbers, self._symbolic_entries), method.__name__)
+        function = self.callee(method)
+        return lambda *args, **kwargs: function(*dict_keys.filled_in(args, numbers), **kwargs)
+
+    def comparand(self, value: Any) -> Any:
+        """The object to compare with `==` or `!=` in place of `value`."""
+        if self._is_tracing() and dict_keys.has_marks(value):
+            return dict_keys.Comparand(value, self._marked_numbers())
+        return value
+
+    def percent_format(self, template: str, values: Any) -> str:
+        """Computes `"..." % values`. `%d` would take a size as a plain number, so `%s`, which is the same, is used."""
+        if not known_functions.is_plain_percent_template(template):
+            return template % values
+        remaining = iter(values if isinstance(values, tuple) else [values])
+
+        def as_text(field: re.Match[str]) -> str:
+            value = None if field[0] == "%%" else next(remaining, None)
+            return "%s" if is_symbolic(value) and isinstance(value, int) else field[0]
+
+        return re.sub("%.", as_text, template) % values
 
     def repeat_list(self, items: list[Any], count: Any) -> Any:
         """Computes `[...] * count`."""
@@ -137,6 +179,10 @@ class Interceptors(source_analysis.RewriteMarker):
             entry = self._symbolic_entries.pop()
             entry.table.pop(entry.key, None)
 
+    def _marked_numbers(self) -> dict[str, Any]:
+        assert self.recorder is not None
+        return self.recorder.guards.marked_numbers
+
     def _is_tracing(self) -> bool:
         return self.recorder is not None and threading.get_ident() == self._tracing_thread
 
@@ -151,8 +197,8 @@ class Interceptors(source_analysis.RewriteMarker):
         owner = function.__self__
         if isinstance(owner, torch.Size) and function.__name__ == "numel":
             return lambda: math.prod(owner)
-        if isinstance(owner, dict) and function.__name__ in ("get", "setdefault"):
-            return getattr(DictProxy(owner, self._symbolic_entries), function.__name__)
+        if isinstance(owner, dict) and function.__name__ in value_flow.LOOKUP_METHODS:
+            return self.lookup_method(function)
         name = kernel_name(function)
         if name:
             return functools.partial(self._call_unknown_kernel, name, function)
@@ -172,8 +218,8 @@ class Interceptors(source_analysis.RewriteMarker):
 def _is_numpy_function(function: Any) -> bool:
     if isinstance(function, np.ufunc):
         return True
-    is_from_numpy = str(getattr(function, "__module__", "")).startswith("numpy")
-    return is_from_numpy and not isinstance(function, type | types.MethodType)
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return package == "numpy" and not isinstance(function, type | types.MethodType)
 
 
 def _call_cached_function(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,5 +8,7 @@ The other files keep a number symbolic through code that would otherwise special
 - `lazy_lists.py` has lists of a symbolic length, such as `range(size)`.
 - `python_builtins.py` has substitutes for `int`, `len`, `max`, `math.ceil` and the like.
 - `numpy_arrays.py` runs NumPy code on tensors.
-- `dict_keys.py` and `source_analysis.py` deal with sizes that go into cache keys and messages.
+- `numpy_scalars.py` has NumPy's rules for the types of scalars.
+- `value_flow.py` tells whether text made of a size is only a message or a key, from `source_analysis.py` and
+  `known_functions.py`. `dict_keys.py` compares such keys.
 """

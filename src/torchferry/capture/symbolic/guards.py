@@ -24,15 +24,16 @@ The recorder keeps these things true:
 from __future__ import annotations
 
 import collections
-import contextlib
+import os
 import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
+from torchferry.capture import refusals
 from torchferry.capture.ir.values import Value
-from torchferry.capture.symbolic import source_analysis
+from torchferry.capture.symbolic import source_analysis, value_flow
 from torchferry.core import origin
 from torchferry.core.origin import Origin
 from torchferry.shapes.expr import Evaluator, Expr, Sym
@@ -149,6 +150,8 @@ class GuardRecorder:
         self.specializing_functions: set[CodeType] = set()
         #: The Python frame that started the trace. Searches of the stack stop there.
         self.base_frame: FrameType | None = None
+        #: The number that each mark in a text stands for. See `dict_keys`.
+        self.marked_numbers: dict[str, Any] = {}
         self._histories = histories
         self._forced_outcomes = forced
         self._data_dependent_outcomes: dict[Expr, bool] = {}
@@ -217,9 +220,12 @@ class GuardRecorder:
 
     def guard_on_condition(self, condition: Sym) -> None:
         """Guards on a condition whose outcome the caller does not know, by evaluating it for this run."""
-        # An unbacked size that exists only inside an operator's translation has no hint, and cannot be guarded on.
-        with contextlib.suppress(KeyError):
-            self.branch_on(condition, bool(self.hints(condition)))
+        try:
+            outcome = bool(self.hints(condition))
+        except KeyError:
+            # It is on an unbacked size that exists only inside an operator's translation, and so has no hint.
+            raise refusals.unknown_outcome(self.current_origin()) from None
+        self.branch_on(condition, outcome)
 
     def branch_on(self, test: Sym, hint: bool) -> bool:
         """Guards on a test and returns its outcome: the forced one if there is one, else `hint`, the true one."""
@@ -241,33 +247,41 @@ class GuardRecorder:
             self._data_dependent_outcomes[test] = outcome
         return outcome
 
-    def specialize(self, value: Sym, hint: Any, as_text: bool = False) -> Any:
-        """Returns `hint`, the plain number, and guards on the value being equal to it.
-
-        `as_text` says that the number is being formatted. One that only goes into a message needs no guard.
-        """
+    def specialize(self, value: Sym, hint: Any) -> Any:
+        """Returns `hint`, the plain number, and guards on it, unless it only feeds a message."""
         if not isinstance(value, Expr) or not self.active:
             return hint
-        frames = self._foreign_frames(stop_at_checkout=True)
-        if source_analysis.only_feeds_a_message(frames, as_text):
-            return hint
-        for frame in frames:
+        # What is done with the number on its way to the message may fail, and the model may go on after that.
+        if not self.flow(as_text=False).is_message or self.is_caught():
+            self.specialize_always(value, hint)
+        return hint
+
+    def specialize_always(self, value: Sym, hint: Any) -> None:
+        """Guards on the value being equal to `hint`, wherever it goes."""
+        if not isinstance(value, Expr) or not self.active:
+            return
+        for frame in self._foreign_frames():
             self.specializing_functions.add(frame.f_code)
             if origin.is_user_code(frame.f_code.co_filename):
                 break
         self._add_guard(value, hint)
-        return hint
 
-    def format_size(self, value: Sym, hint: Any, spec: str) -> str:
-        """Formats a symbolic number, which specializes it unless the text is a message or a cache key.
+    def refuse_unless_message(self, frame: FrameType) -> None:
+        """Refuses the text of a tensor that the frame is making, if it can change what the model computes."""
+        if not value_flow.follow(frame, as_text=True).is_message:
+            raise refusals.tensor_as_text(self.current_origin())
 
-        In a cache key such as f"{h}x{w}", the number becomes a marked name for its expression. No entry from before
-        the trace has such a key, so the lookup misses, and a miss is right at every size.
-        """
-        frames = self._foreign_frames(stop_at_checkout=True)
-        if isinstance(value, Expr) and self.active and frames and source_analysis.makes_cache_key(frames[0]):
-            return f"{source_analysis.CACHE_KEY_MARK}{value.serial};"
-        return format(self.specialize(value, hint, as_text=True), spec)
+    def is_comparing_addresses(self) -> bool:
+        """Whether the `data_ptr()` that is running is only compared with that of another tensor."""
+        frames = self._foreign_frames()
+        return bool(frames) and source_analysis.compares_addresses(frames[0])
+
+    def flow(self, as_text: bool) -> value_flow.Flow:
+        """Where the plain value goes that the running code is taking from a symbolic number."""
+        frame = sys._getframe()
+        while frame.f_back is not None and os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__):
+            frame = frame.f_back
+        return value_flow.follow(frame, as_text)
 
     def _add_guard(self, expression: Expr, value: Any) -> None:
         if any(expression in frame.guarded for frame in self.frames):
@@ -288,18 +302,12 @@ class GuardRecorder:
         """Returns the number of the history that is `history` followed by `event`. The empty history is 0."""
         return self._histories.setdefault((history, event), len(self._histories) + 1)
 
-    def _foreign_frames(self, stop_at_checkout: bool = False) -> list[FrameType]:
-        """Returns the Python frames of this trace that are not torchferry's own, innermost first.
-
-        With `stop_at_checkout`, the list ends at the first frame whose file is not part of an installed package.
-        """
+    def _foreign_frames(self) -> list[FrameType]:
+        """Returns the Python frames of this trace that are not torchferry's own, innermost first."""
         frames: list[FrameType] = []
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame is not self.base_frame:
-            file = frame.f_code.co_filename
-            if not origin.is_own_code(file):
+            if not origin.is_own_code(frame.f_code.co_filename):
                 frames.append(frame)
-                if stop_at_checkout and not origin.is_installed(file):
-                    break
             frame = frame.f_back
         return frames

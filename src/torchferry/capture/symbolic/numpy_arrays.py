@@ -22,7 +22,14 @@ import torch
 
 from torchferry.capture.symbolic import python_data
 from torchferry.capture.symbolic.python_data import holds_symbols, is_traced_array
-from torchferry.capture.symbolic.sym_node import SymbolicFloat, SymbolicInt, compute, hint, is_symbolic
+from torchferry.capture.symbolic.sym_node import (
+    SymbolicFloat,
+    SymbolicInt,
+    as_numpy_scalar,
+    compute,
+    is_symbolic,
+    numpy_type,
+)
 from torchferry.compat import torch_private
 from torchferry.core.patching import patched
 
@@ -48,6 +55,8 @@ def wrap(tensor: torch.Tensor) -> Any:
 
 def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls one of NumPy's functions on arguments of which any may be symbolic."""
+    if function in (np.asarray, np.asanyarray, np.ascontiguousarray, np.array) and args:
+        args = (_tensor_as_array(args[0]), *args[1:])
     if not any(holds_symbols(arg) for arg in (*args, *kwargs.values())):
         return function(*args, **kwargs)
 
@@ -63,12 +72,40 @@ def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # `_implementation` is NumPy's own code without the dispatch, which would hand the call back to us.
         return getattr(function, "_implementation", function)(*args, **kwargs)
 
+    if isinstance(function, np.ufunc):
+        args = _with_weak_scalars_cast(args)
     operands = args if name in _TAKE_SIZES else [_as_traced_array(arg) for arg in args]
     result = counterpart(*operands, **kwargs)
     has_array_argument = any(map(is_traced_array, torch_private.tree_leaves(args)))
     if not has_array_argument and is_traced_array(result) and result.ndim == 0:
-        return result.tensor.item()  # A number, unlike an array, can serve as a size.
+        return as_scalar(result)
     return result
+
+
+def as_scalar(array: Any) -> Any:
+    """Turns a traced array without axes into a NumPy scalar, which can serve as a size. Others stay as they are."""
+    if array.ndim:
+        return array
+    return as_numpy_scalar(array.tensor.item(), array.dtype.name, fits=True)
+
+
+def _tensor_as_array(value: Any) -> Any:
+    """NumPy reads a tensor through `numpy()`, but would not accept the traced array that this may give."""
+    return value.numpy() if isinstance(value, torch.Tensor) else value
+
+
+def _with_weak_scalars_cast(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Gives each of Python's numbers that is symbolic the type that it takes on beside the arrays."""
+    arrays = [arg for arg in args if is_traced_array(arg) or isinstance(arg, np.ndarray)]
+    if not arrays:
+        return args
+    array_type = np.result_type(*(array.dtype.name for array in arrays))
+    cast = []
+    for arg in args:
+        if is_symbolic(arg) and numpy_type(arg) is None:
+            arg = as_numpy_scalar(arg, np.result_type(array_type, type(arg.plain_hint())(0)), fits=True)
+        cast.append(arg)
+    return tuple(cast)
 
 
 def _torch_counterpart(function: Callable[..., Any]) -> Callable[..., Any] | None:
@@ -89,7 +126,9 @@ def _as_traced_array(value: Any) -> Any:
     if isinstance(value, list | tuple) and any(is_traced_array(item) and item.ndim for item in value):
         return value
     tensor = python_data.tensor(value)
-    if tensor.is_floating_point():
+    leaves = torch_private.tree_leaves(value)
+    is_narrow = all(numpy_type(leaf) is not None or is_traced_array(leaf) for leaf in leaves)
+    if tensor.is_floating_point() and not is_narrow:
         tensor = python_data.tensor(value, torch.float64)
     return wrap(tensor)
 
@@ -103,17 +142,24 @@ def _call_on_numbers(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if kwargs:
         return NotImplemented
     if name == "prod" and len(args) == 1 and isinstance(args[0], list | tuple) and all(map(_is_number, args[0])):
-        return math.prod(args[0])
+        return _as_numpy_result(math.prod(args[0]))
     if not all(map(_is_number, args)):
         return NotImplemented
     if name in _ROUNDINGS and len(args) == 1:
         [x] = args
         if isinstance(x, float):
-            return compute("sym_float", compute(_ROUNDINGS[name], x))
-        return x
+            return as_numpy_scalar(compute(_ROUNDINGS[name], x), numpy_type(_as_numpy_result(x)))
+        return _as_numpy_result(x)
     if name in _SCALAR_OPERATIONS:
-        return compute(_SCALAR_OPERATIONS[name], *args)
+        return _as_numpy_result(compute(_SCALAR_OPERATIONS[name], *args))
     return NotImplemented
+
+
+def _as_numpy_result(number: Any) -> Any:
+    """NumPy's functions return its own scalars, even for Python's numbers."""
+    if isinstance(number, bool) or numpy_type(number) is not None:
+        return number
+    return as_numpy_scalar(number, np.int64 if isinstance(number, int) else np.float64)
 
 
 def _evenly_spaced(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -179,7 +225,7 @@ def _array_ufunc(_: Any, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> 
     if any(is_traced_array(arg) or (is_symbolic(arg) and arg.node.is_symbolic()) for arg in args):
         return call(ufunc, *args, **kwargs)
     # The trace that these numbers belong to is paused or over.
-    return ufunc(*map(hint, args), **kwargs)
+    return ufunc(*(arg.plain_hint() if is_symbolic(arg) else arg for arg in args), **kwargs)
 
 
 SymbolicInt.__array_ufunc__ = _array_ufunc
@@ -197,11 +243,32 @@ def _to_real_array(array: Any, dtype: Any = None, copy: Any = None) -> np.ndarra
 
 
 @contextlib.contextmanager
+def _operators_take_symbolic_numbers(array_class: type) -> Iterator[None]:
+    """`torch._numpy` would make a float64 of a symbolic number, where NumPy gives it the type of the array."""
+
+    def with_cast(original: Callable[..., Any]) -> Callable[..., Any]:
+        def operator(array: Any, other: Any) -> Any:
+            if is_symbolic(other):
+                other = _as_traced_array(_with_weak_scalars_cast((array, other))[1])
+            return original(array, other)
+
+        return operator
+
+    arithmetic = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+    names = [prefix + name for name in arithmetic for prefix in ("", "r", "i")] + ["eq", "ne", "lt", "le", "gt", "ge"]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            stack.enter_context(patched(array_class, f"__{name}__", with_cast(getattr(array_class, f"__{name}__"))))
+        yield
+
+
+@contextlib.contextmanager
 def numpy_interop() -> Iterator[None]:
     """Inside the block, NumPy hands calls on traced arrays to `call`, and `torch._numpy` accepts NumPy's dtypes."""
     array_class = torch_private.numpy_on_torch().ndarray
     dtype_class = torch_private.numpy_dtypes_on_torch().DType
     original_dtype_init = dtype_class.__init__
+    original_astype = array_class.astype
     original_getitem = array_class.__getitem__
 
     def dtype_init(self: Any, dtype: Any) -> None:
@@ -214,14 +281,27 @@ def numpy_interop() -> Iterator[None]:
         """Returns a single int64 as a number. NumPy's integer scalars can serve as sizes, and a 0-d array cannot."""
         selected = original_getitem(self, index)
         if selected.ndim == 0 and selected.tensor.dtype == torch.int64:
-            return selected.tensor.item()
+            return as_scalar(selected)
         return selected
+
+    def astype(self: Any, dtype: Any, *args: Any, copy: bool = True, **options: Any) -> Any:
+        if not copy and self.dtype == dtype_class(dtype):
+            return self
+        converted = original_astype(self, dtype, *args, **options)
+        return converted.copy() if converted.dtype == self.dtype else converted
+
+    def flatten(self: Any, order: str = "C") -> Any:
+        return self.ravel(order).copy()
 
     def iterate(self: Any) -> Iterator[Any]:
         return (getitem(self, index) for index in range(len(self)))
 
     with (
+        _operators_take_symbolic_numbers(array_class),
         patched(array_class, "__getitem__", getitem),
+        # NumPy's methods copy, where those of `torch._numpy` may give a view.
+        patched(array_class, "astype", astype),
+        patched(array_class, "flatten", flatten),
         patched(array_class, "__iter__", iterate),
         patched(array_class, "__array_ufunc__", _array_ufunc),
         patched(array_class, "__array_function__", _array_function),

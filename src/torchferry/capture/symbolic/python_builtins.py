@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry.capture.symbolic import numpy_arrays
 from torchferry.capture.symbolic.lazy_lists import LazyRange
 from torchferry.capture.symbolic.python_data import (
     LazyList,
@@ -28,11 +29,9 @@ from torchferry.capture.symbolic.python_data import (
     tensor,
     unwrap,
 )
-from torchferry.capture.symbolic.sym_node import compute, expression, is_symbolic
+from torchferry.capture.symbolic.sym_node import as_numpy_scalar, compute, derived, expression, is_symbolic, numpy_type
+from torchferry.shapes import float_functions
 from torchferry.shapes.expr import is_data_dependent
-
-#: Adding this to a logarithm and subtracting it again rounds away the last bits, in which its error lies.
-_ROUNDING_OFFSET = 4096
 
 
 def _numeric(operation: str, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,9 +39,25 @@ def _numeric(operation: str, original: Callable[..., Any]) -> Callable[..., Any]
 
     def substitute(*args: Any, **kwargs: Any) -> Any:
         numbers = [number(arg) for arg in args]
-        if any(map(is_symbolic, numbers)):
-            return compute(operation, *numbers)
+        if any(map(is_symbolic, numbers)) and len(numbers) == 1:
+            # These functions are Python's own, so they take a NumPy scalar as a plain int or float.
+            return compute(operation, numbers[0].item())
         return original(*args, **kwargs)
+
+    return substitute
+
+
+def _numpy_scalar(scalar_type: Any) -> Callable[..., Any]:
+    """Makes the substitute for a constructor such as `np.float32`."""
+
+    def substitute(*args: Any) -> Any:
+        if len(args) == 1 and is_symbolic(args[0]):
+            # NumPy raises for one of Python's numbers that does not fit, and wraps its own around.
+            return as_numpy_scalar(args[0], scalar_type, fits=numpy_type(args[0]) is None)
+        if len(args) == 1 and (holds_symbols(args[0]) or isinstance(args[0], Tensor)):
+            array = numpy_arrays.call(np.asarray, args[0], dtype=scalar_type)
+            return numpy_arrays.as_scalar(array) if is_traced_array(array) else scalar_type(array)
+        return scalar_type(*args)
 
     return substitute
 
@@ -60,13 +75,12 @@ def _log(x: Any, *base: Any) -> Any:
 def _log10(x: Any) -> Any:
     if not is_symbolic(x):
         return math.log10(x)
-    # log(1000) / log(10) is just under 3, but `math.log10` gives a whole number at each power of ten.
-    return _log(x, 10) + _ROUNDING_OFFSET - _ROUNDING_OFFSET
+    return derived(x, float_functions.log10)
 
 
 def _pow(x: Any, y: Any) -> Any:
     if holds_symbols([x, y]):
-        return _float(x) ** y
+        return _float(x) ** _float(y)
     return math.pow(x, y)
 
 
@@ -76,7 +90,7 @@ def _fabs(x: Any) -> Any:
 
 def _isqrt(x: Any) -> Any:
     if is_symbolic(x):
-        return math.floor(compute("sqrt", x))
+        return derived(x, float_functions.isqrt)
     return math.isqrt(x)
 
 
@@ -91,7 +105,7 @@ def _min_or_max(original: Callable[..., Any]) -> Callable[..., Any]:
             return args[0].max() if is_max else args[0].min()
 
         values = list(args[0]) if len(args) == 1 else args
-        if any(map(is_symbolic, values)) and all(isinstance(value, int | float) for value in values):
+        if any(map(is_symbolic, values)) and _are_alike_numbers(values):
             return _select_number(is_max, values)
         if _fit_one_dtype(values):
             like = next(value for value in values if isinstance(value, Tensor))
@@ -99,6 +113,14 @@ def _min_or_max(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(values)
 
     return substitute
+
+
+def _are_alike_numbers(values: Sequence[Any]) -> bool:
+    """Whether they are numbers, and what follows will round in the same way whichever of them is chosen."""
+    if not all(isinstance(value, int | float) for value in values):
+        return False
+    dtypes = {numpy_type(value) for value in values}
+    return len(dtypes) == 1 or all(dtype is None or dtype.itemsize == 8 for dtype in dtypes)
 
 
 def _select_number(is_max: bool, values: Sequence[Any]) -> Any:
@@ -164,7 +186,7 @@ def _reversed(*args: Any) -> Any:
 def _type(*args: Any, **kwargs: Any) -> Any:
     """Makes `type(size) is int` true, as it is in a plain run."""
     if len(args) == 1 and is_symbolic(args[0]):
-        return args[0].__class__
+        return type(args[0].plain_hint())
     return type(*args, **kwargs)
 
 
@@ -180,7 +202,7 @@ def _cat_or_stack(join: Callable[..., Tensor]) -> Callable[..., Tensor]:
         dim = options.pop("axis", dim)
         if not isinstance(tensors, LazyList):
             return join(tensors, dim, **options)
-        if tensors.is_lazy:
+        if tensors.is_lazy and options.get("out") is None:
             return tensors.joined(join, dim)
         return join(tensors.data, dim, **options)
 
@@ -189,7 +211,7 @@ def _cat_or_stack(join: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _from_numpy(array: Any) -> Tensor:
     if is_traced_array(array):
-        return array.tensor
+        return array.tensor.detach()  # a new tensor on the same memory
     return torch.from_numpy(array)
 
 
@@ -209,6 +231,10 @@ _LEGACY_TENSOR_TYPES = [
     getattr(torch, f"{name}Tensor")
     for name in ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
 ]
+
+_NUMPY_SCALAR_TYPES = [
+    np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.float16, np.float32, np.float64,
+]  # fmt: skip
 
 #: A rewritten function calls each value in place of its key.
 SUBSTITUTES: dict[Any, Any] = {
@@ -234,10 +260,7 @@ SUBSTITUTES: dict[Any, Any] = {
     math.cos: _numeric("cos", math.cos),
     math.floor: _numeric("floor", math.floor),
     math.ceil: _numeric("ceil", math.ceil),
-    np.int64: _numeric("trunc", np.int64),
-    np.int32: _numeric("trunc", np.int32),
-    np.float64: _numeric("sym_float", np.float64),
-    np.float32: _numeric("sym_float", np.float32),
+    **{scalar_type: _numpy_scalar(scalar_type) for scalar_type in _NUMPY_SCALAR_TYPES},
     torch.cat: _cat_or_stack(torch.cat),
     torch.concat: _cat_or_stack(torch.concat),
     torch.stack: _cat_or_stack(torch.stack),

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchferry.capture.symbolic.sym_node import hint, is_symbolic
+from torchferry.capture.symbolic.sym_node import hint, is_symbolic, numpy_type
 from torchferry.compat import torch_private
 
 
@@ -138,6 +138,8 @@ def _leaf_dtypes(data: Any) -> list[torch.dtype]:
     data = unwrap(data)
     if isinstance(data, Tensor):
         return [data.dtype]
+    if is_symbolic(data) and numpy_type(data) is not None:
+        return [torch.tensor(data.plain_hint()).dtype]
     return [tensor(hint(data)).dtype]
 
 

@@ -1,174 +1,251 @@
-"""Tells from the model's source what the statement that a frame is running is for.
+"""Finds the syntax that a frame is running, and the objects that its names stand for.
 
-A symbolic number cannot see where its plain value will go, but the right guard depends on that:
+A symbolic number cannot see what surrounds its use, but the right guard depends on that:
 
-    print(f"height {h}")            # a message: no guard is needed
-    key = f"{h}x{w}"                # a cache key, if `key` is only looked up: no guard is needed
+    print(f"height {h}")            # if this is the real `print`, no guard is needed: see `value_flow`
     try: y = x.view(-1, 8)          # a failure is caught: the shape constraint is really a branch
 
-Each answer is worked out by line, once for a whole file. Where there is no source, no line is of any of these kinds.
+Nothing here goes by how a name is spelt, and nothing here runs any of the model's code. A name is looked up in the
+frame, and is `UNKNOWN` if it may stand for something else by the time that it is used.
 """
 
 from __future__ import annotations
 
 import ast
+import builtins
+import contextlib
 import functools
+import inspect
+import itertools
 import linecache
-import re
-from collections.abc import Iterable
-from types import FrameType
-from typing import NamedTuple
+import logging
+import sys
+import types
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
 
 from torchferry.core import origin
 
-#: Starts the text of a symbolic size inside a cache key. It is a private-use character, which no ordinary key has.
-CACHE_KEY_MARK = "\ue000"
+#: The value of an expression that cannot be told without running it.
+UNKNOWN: Any = object()
 
-#: Text is taken to be a message if it is passed to a function, or assigned to a variable, with such a name.
-_MESSAGE_NAME = re.compile(r"print|log|warn|assert|check|debug|info|error|write|message|msg", re.IGNORECASE)
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 _CACHED_FILES = 64
+#: Looking these up on an instance binds them, and runs no Python code.
+_PLAIN_DESCRIPTORS = (
+    types.FunctionType, types.MethodDescriptorType, types.MemberDescriptorType, staticmethod, classmethod,
+    type(functools.cache(len)),
+)  # fmt: skip
 
 
-class RewriteMarker:
-    """The base class of the interceptors. A function has been rewritten if one of these is among its constants."""
+class SourceFile:
+    """The syntax tree of one file, with the ways into it. It is empty if the source is missing or invalid."""
+
+    def __init__(self, source: str) -> None:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.nodes = list(ast.walk(ast.parse(source)))
+        except SyntaxError:
+            self.nodes = []
+
+    @functools.cached_property
+    def parents(self) -> dict[ast.AST, ast.AST]:
+        return {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
+
+    @functools.cached_property
+    def _expressions_by_end(self) -> dict[tuple[int | None, int | None], list[ast.expr]]:
+        by_end: dict[tuple[int | None, int | None], list[ast.expr]] = {}
+        for node in self.nodes:
+            if isinstance(node, ast.expr):
+                by_end.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
+        return by_end
+
+    @functools.cached_property
+    def handlers_by_line(self) -> dict[int, list[ast.Try | ast.TryStar | ast.With]]:
+        """For each line, the `try` and `with` statements that have it in their body."""
+        handlers: dict[int, list[ast.Try | ast.TryStar | ast.With]] = {}
+        for node in self.nodes:
+            if isinstance(node, ast.Try | ast.TryStar | ast.With):
+                for line in range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1):
+                    handlers.setdefault(line, []).append(node)
+        return handlers
+
+    def running_expressions(self, frame: FrameType) -> list[ast.expr]:
+        """The expressions at the position of the frame's instruction. The parts of an f-string can share one."""
+        positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
+        line, end_line, column, end_column = next(positions)
+        candidates = self._expressions_by_end.get((end_line, end_column), [])
+        exact = [node for node in candidates if (node.lineno, node.col_offset) == (line, column)]
+        # The call of a method is placed at the method's name, if that is on a later line than the object.
+        return exact or [node for node in candidates if isinstance(node, ast.Call) and node.func.end_lineno == line]
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The nodes around this one, from the innermost."""
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def function_around(self, node: ast.AST) -> Function | None:
+        return next((outer for outer in self.ancestors(node) if isinstance(outer, Function)), None)
+
+    def definition_of(self, code: CodeType) -> ast.FunctionDef | None:
+        for node in self.nodes:
+            if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+                first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+                if first_line == code.co_firstlineno:
+                    return node
+        return None
 
 
-def only_feeds_a_message(frames: list[FrameType], as_text: bool) -> bool:
-    """Whether a number goes into a message, and so cannot change what the model computes.
-
-    `frames` are the callers, innermost first. `as_text` says that the number is being formatted.
-    """
-    if not frames:
-        return as_text
-    if as_text and not origin.is_user_code(frames[0].f_code.co_filename):
-        return True  # Python, torch or NumPy is formatting it, as `logging` does.
-
-    user_frames = [frame for frame in frames if origin.is_user_code(frame.f_code.co_filename)]
-    if not as_text:
-        user_frames = user_frames[:1]
-    return any(frame.f_lineno in _message_lines(_source_of(frame), as_text) for frame in user_frames)
+_parsed = functools.lru_cache(_CACHED_FILES)(SourceFile)
 
 
-def catches_errors(frame: FrameType) -> bool:
-    """Whether the frame is model code inside a `try` that goes on after an error."""
-    code = frame.f_code
-    if not code.co_exceptiontable or not origin.is_user_code(code.co_filename):
-        return False
-    return frame.f_lineno in _lines_that_catch_errors(_source_of(frame))
+def source_of(code: CodeType) -> SourceFile:
+    return _parsed("".join(linecache.getlines(code.co_filename)))
 
 
-def makes_cache_key(frame: FrameType) -> bool:
-    """Whether the text that the frame is making is only ever looked up, in a table that the same function fills.
+@dataclass
+class Scope:
+    """One call of a function, running or yet to be made, with what is known of its variables."""
 
-    Only a rewritten function counts, because its interceptors remove the entry from the table again after the trace.
-    """
-    is_rewritten = any(isinstance(constant, RewriteMarker) for constant in frame.f_code.co_consts)
-    return is_rewritten and frame.f_lineno in _cache_key_lines(_source_of(frame))
+    code: CodeType
+    source: SourceFile
+    function: Function
+    variables: Mapping[str, Any]
+    global_variables: Mapping[str, Any]
+    #: None for a call that has not begun.
+    frame: FrameType | None = None
+
+    @classmethod
+    def of_frame(cls, frame: FrameType, node: ast.AST) -> Scope | None:
+        """The scope of the function that holds the node. A comprehension counts as part of that function."""
+        source = source_of(frame.f_code)
+        function = source.function_around(node)
+        while frame.f_code.co_name in ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"):
+            if frame.f_back is None or frame.f_code not in frame.f_back.f_code.co_consts:
+                return None
+            frame = frame.f_back
+        if function is None or getattr(function, "name", "<lambda>") != frame.f_code.co_name:
+            return None
+        return cls(frame.f_code, source, function, dict(frame.f_locals), frame.f_globals, frame)
+
+    def value_of(self, node: ast.expr) -> Any:
+        """The object that a constant, a name or a chain of attributes stands for, or `UNKNOWN`."""
+        match node:
+            case ast.Constant():
+                return node.value
+            case ast.Name():
+                return self._value_of_name(node.id)
+            case ast.Attribute():
+                return _attribute(self.value_of(node.value), node.attr)
+            case ast.Call() if self.value_of(node.func) is logging.getLogger:
+                return logging.root  # any logger has the same methods
+        return UNKNOWN
+
+    def _value_of_name(self, name: str) -> Any:
+        bindings = [node for node in ast.walk(self.function) if _binds(node, name)]
+        if not bindings:
+            if name in self.code.co_freevars:
+                return self.variables.get(name, UNKNOWN)
+            return self.global_variables.get(name, vars(builtins).get(name, UNKNOWN))
+        if len(bindings) > 1:
+            return UNKNOWN
+        [binding] = bindings
+        if isinstance(binding, ast.alias) and isinstance(self.source.parents[binding], ast.Import):
+            return sys.modules.get(binding.name if binding.asname else name, UNKNOWN)
+        for outer in self.source.ancestors(binding):
+            if outer is self.function:
+                break
+            if isinstance(outer, ast.For | ast.While | Comprehension | Function):
+                return UNKNOWN
+        return self.variables.get(name, UNKNOWN)
 
 
-def _source_of(frame: FrameType) -> str:
-    return "".join(linecache.getlines(frame.f_code.co_filename))
+def _binds(node: ast.AST, name: str) -> bool:
+    match node:
+        case ast.Name():
+            return node.id == name and not isinstance(node.ctx, ast.Load)
+        case ast.arg():
+            return node.arg == name
+        case ast.alias():
+            return (node.asname or node.name.partition(".")[0]) == name
+    return getattr(node, "name", None) == name  # a `def`, a `class`, an `except ... as`, or a pattern
 
 
-@functools.lru_cache(_CACHED_FILES)
-def _syntax_nodes(source: str) -> list[ast.AST]:
-    try:
-        return list(ast.walk(ast.parse(source)))
-    except SyntaxError:
-        return []
+def _attribute(owner: Any, name: str) -> Any:
+    """Does what `getattr` does, unless that would run Python code."""
+    if owner is UNKNOWN:
+        return UNKNOWN
+    found = inspect.getattr_static(owner, name, UNKNOWN)
+    if isinstance(found, _PLAIN_DESCRIPTORS):
+        return getattr(owner, name, UNKNOWN)
+    if hasattr(type(found), "__get__"):
+        return UNKNOWN
+    return found
 
 
-def _lines_of(nodes: Iterable[ast.stmt | ast.expr]) -> set[int]:
-    lines: set[int] = set()
-    for node in nodes:
-        last_line = node.end_lineno or node.lineno
-        lines.update(range(node.lineno, last_line + 1))
-    return lines
-
-
-@functools.lru_cache(_CACHED_FILES)
-def _message_lines(source: str, as_text: bool) -> set[int]:
-    statements = [node for node in _syntax_nodes(source) if isinstance(node, ast.stmt)]
-    return _lines_of(statement for statement in statements if _is_message(statement, as_text))
-
-
-def _is_message(statement: ast.stmt, as_text: bool) -> bool:
-    """For a plain number, only `print` and `raise` count. For text, so do `assert` and names like `logger.info`."""
-    match statement:
-        case ast.Expr(value=ast.Call(func=named)) | ast.Assign(targets=[ast.Name() as named]):
-            name = ast.unparse(named)
-            return name == "print" or (as_text and _MESSAGE_NAME.search(name) is not None)
-        case ast.Raise():
+def compares_addresses(frame: FrameType) -> bool:
+    """Whether the frame is running one side of `a.data_ptr() == b.data_ptr()`, or of the same with `!=`."""
+    source = source_of(frame.f_code)
+    match [source.parents[node] for node in source.running_expressions(frame)]:
+        case [
+            ast.Compare(
+                left=ast.Call(func=ast.Attribute(attr="data_ptr")),
+                ops=[ast.Eq() | ast.NotEq()],
+                comparators=[ast.Call(func=ast.Attribute(attr="data_ptr"))],
+            )
+        ]:
             return True
-        case ast.Assert():
-            return as_text
     return False
 
 
-@functools.lru_cache(_CACHED_FILES)
-def _lines_that_catch_errors(source: str) -> set[int]:
-    """Returns the lines in the body of each `try` that has a handler which does not end with `raise`."""
-    lines: set[int] = set()
-    for node in _syntax_nodes(source):
-        if isinstance(node, ast.Try) and any(not isinstance(handler.body[-1], ast.Raise) for handler in node.handlers):
-            lines |= _lines_of(node.body)
-    return lines
-
-
-class _Lookup(NamedTuple):
-    """One use of a key in a table: `table[key]`, `key in table` or `table.get(key)`."""
-
-    table: ast.expr
-    key: ast.expr
-
-
-@functools.lru_cache(_CACHED_FILES)
-def _cache_key_lines(source: str) -> set[int]:
-    """Returns the lines that compute a cache key, either where it is used or in an assignment to a variable."""
-    lines: set[int] = set()
-    for function in _syntax_nodes(source):
-        if not isinstance(function, ast.FunctionDef):
+def catches_errors(frame: FrameType) -> bool:
+    """Whether the frame is model code inside a `try` or a `with` that may go on after an error."""
+    code = frame.f_code
+    if not code.co_exceptiontable or not origin.is_user_code(code.co_filename):
+        return False
+    for statement in source_of(code).handlers_by_line.get(frame.f_lineno, []):
+        if not isinstance(statement, ast.With):
+            if _goes_on_after_errors(statement):
+                return True
             continue
-        nodes = list(ast.walk(function))
-        keys = _cache_keys(nodes)
-        lines |= _lines_of(key for key in keys if not isinstance(key, ast.Name | ast.Constant | ast.Slice | ast.Tuple))
-        lines |= _lines_of(_assignments_to_keys(nodes, keys))
-    return lines
+        scope = Scope.of_frame(frame, statement)
+        if scope is not None and any(_suppresses_errors(scope, item.context_expr) for item in statement.items):
+            return True
+    return False
 
 
-def _cache_keys(nodes: list[ast.AST]) -> list[ast.expr]:
-    """Returns the keys of those lookups in a function for which it also has the assignment `table[key] = ...`."""
-    stored = {
-        (ast.unparse(node.value), ast.dump(node.slice))
-        for node in nodes
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
-    }
-    keys = []
-    for lookup in _lookups(nodes):
-        table = ast.unparse(lookup.table).removesuffix(".keys()")
-        if (table, ast.dump(lookup.key)) in stored:
-            keys.append(lookup.key)
-    return keys
+def _goes_on_after_errors(statement: ast.Try | ast.TryStar) -> bool:
+    if any(not isinstance(handler.body[-1], ast.Raise) for handler in statement.handlers):
+        return True
+    parts = [part for clause in [*statement.handlers, *statement.finalbody] for part in ast.walk(clause)]
+    return any(isinstance(part, ast.Return | ast.Break | ast.Continue) for part in parts)
 
 
-def _lookups(nodes: list[ast.AST]) -> list[_Lookup]:
-    lookups = []
-    for node in nodes:
-        match node:
-            case (
-                ast.Subscript(value=table, slice=key)
-                | ast.Compare(left=key, ops=[ast.In() | ast.NotIn()], comparators=[table])
-                | ast.Call(func=ast.Attribute(value=table, attr="get"), args=[key, *_])
-            ):
-                lookups.append(_Lookup(table, key))
-    return lookups
+def _suppresses_errors(scope: Scope, context: ast.expr) -> bool:
+    """Whether a context manager is `contextlib.suppress`, or one of the model's own that can do the same."""
+    manager = scope.value_of(context.func if isinstance(context, ast.Call) else context)
+    manager_class = manager if isinstance(manager, type) else type(manager)
+    if issubclass(manager_class, contextlib.suppress):
+        return True
+    if isinstance(manager, types.FunctionType | types.MethodType):  # made by `contextlib.contextmanager`
+        tries = [node for node in _user_syntax(inspect.unwrap(manager)) if isinstance(node, ast.Try | ast.TryStar)]
+        around_yield = [node for node in tries if any(isinstance(part, ast.Yield) for part in ast.walk(node))]
+        return any(map(_goes_on_after_errors, around_yield))
+    exit_nodes = _user_syntax(getattr(manager_class, "__exit__", None))
+    results = [node.value for node in exit_nodes if isinstance(node, ast.Return) and node.value is not None]
+    return any(not isinstance(result, ast.Constant) or result.value for result in results)
 
 
-def _assignments_to_keys(nodes: list[ast.AST], keys: list[ast.expr]) -> list[ast.Assign]:
-    """Returns a function's assignments to the variables that it reads only as cache keys."""
-    key_variables = {key.id for key in keys if isinstance(key, ast.Name)}
-    for node in nodes:
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node not in keys:
-            key_variables.discard(node.id)
-    return [node for node in nodes if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in key_variables]
+def _user_syntax(function: Any) -> list[ast.AST]:
+    """All the nodes of a function of the model. Anything else has none."""
+    code = getattr(function, "__code__", None)
+    if code is None or not origin.is_user_code(code.co_filename):
+        return []
+    definition = source_of(code).definition_of(code)
+    return [] if definition is None else list(ast.walk(definition))

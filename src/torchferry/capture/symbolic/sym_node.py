@@ -23,15 +23,16 @@ This module keeps these things true:
 from __future__ import annotations
 
 import functools
-import math
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
+from torchferry.capture.symbolic import dict_keys, numpy_scalars
+from torchferry.capture.symbolic.operations import OPERATIONS, SYNONYMS
 from torchferry.shapes import algebra as sym
+from torchferry.shapes import float_functions
 from torchferry.shapes.expr import Expr, Sym, kind_of
 
 _TORCH_SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -44,68 +45,13 @@ class Guards(Protocol):
 
     def branch_on(self, test: Sym, hint: bool) -> bool: ...
     def specialize(self, value: Sym, hint: Any) -> Any: ...
-    def format_size(self, value: Sym, hint: Any, spec: str) -> str: ...
     def require(self, condition: Sym) -> None: ...
-
-
-class Operation(NamedTuple):
-    """One arithmetic or logical operation, in the two forms that a `SymNode` needs."""
-
-    on_hints: Callable[..., Any]
-    on_expressions: Callable[..., Sym]
-
-
-def _math_function(name: str) -> Operation:
-    return Operation(getattr(math, name), functools.partial(sym.function, name))
-
-
-#: The keys are the names of the methods that torch calls on a node.
-_OPERATIONS: dict[str, Operation] = {
-    "add": Operation(operator.add, sym.add),
-    "sub": Operation(operator.sub, sym.sub),
-    "mul": Operation(operator.mul, sym.mul),
-    "truediv": Operation(operator.truediv, sym.div),
-    "floordiv": Operation(operator.floordiv, sym.floordiv),
-    "mod": Operation(operator.mod, sym.mod),
-    "pow": Operation(operator.pow, sym.power),
-    "neg": Operation(operator.neg, sym.neg),
-    "abs": Operation(abs, sym.absolute),
-    "eq": Operation(operator.eq, sym.eq),
-    "ne": Operation(operator.ne, sym.ne),
-    "lt": Operation(operator.lt, sym.lt),
-    "le": Operation(operator.le, sym.le),
-    "gt": Operation(operator.gt, sym.gt),
-    "ge": Operation(operator.ge, sym.ge),
-    "floor": Operation(math.floor, sym.floor),
-    "ceil": Operation(math.ceil, sym.ceil),
-    "trunc": Operation(math.trunc, sym.trunc),
-    "round": Operation(round, sym.rounded),
-    **{name: _math_function(name) for name in ("sqrt", "exp", "log", "log2", "sin", "cos")},
-    "sym_min": Operation(min, sym.minimum),
-    "sym_max": Operation(max, sym.maximum),
-    "sym_float": Operation(float, sym.to_float),
-    "sym_and": Operation(operator.and_, sym.all_of),
-    "sym_or": Operation(operator.or_, sym.any_of),
-    "sym_not": Operation(operator.not_, sym.negate),
-    "sym_ite": Operation(lambda test, x, y: x if test else y, sym.where),
-}
-
-#: Further names under which torch calls the same operations.
-_SYNONYMS = {
-    "int_floordiv": "floordiv",
-    "int_truediv": "truediv",
-    "float_truediv": "truediv",
-    "float_pow": "pow",
-    "pow_by_natural": "pow",
-    "and_": "sym_and",
-    "or_": "sym_or",
-}
 
 
 class SymNode:
     """An expression and its hint, with the methods that torch's C++ expects of a symbolic node.
 
-    `_define_operations` adds a method for each entry of `_OPERATIONS`.
+    `_define_operations` adds a method for each entry of `OPERATIONS`.
     """
 
     def __init__(self, guards: Guards, expr: Sym, hint: Any) -> None:
@@ -119,8 +65,8 @@ class SymNode:
         return self._expr if self.guards.active else self.hint
 
     def apply(self, name: str, *others: SymNode) -> SymNode:
-        """Applies one of `_OPERATIONS`, with this node as the first operand."""
-        operation = _OPERATIONS[name]
+        """Applies one of `OPERATIONS`, with this node as the first operand."""
+        operation = OPERATIONS[name]
         if name in ("floordiv", "mod", "truediv"):
             self.guards.require(sym.ne(others[0].expr, 0))
         # An operand may be left over from an earlier trace. The result belongs to the one that is running.
@@ -240,19 +186,76 @@ def compute(name: str, *values: Any) -> Any:
 
     Like Python's own operators, it returns NotImplemented if an operand is no number.
     """
-    numbers = [_from_numpy_scalar(value) for value in values]
-    if not all(is_symbolic(number) or isinstance(number, int | float) for number in numbers):
+    numbers = [value[()] if type(value) is np.ndarray and value.ndim == 0 else value for value in values]
+    if not all(is_symbolic(number) or isinstance(number, int | float | np.number | np.bool_) for number in numbers):
         return NotImplemented
+    if not any(map(is_symbolic, numbers)):
+        return OPERATIONS[name].on_hints(*map(_as_python_number, numbers))
+    if name not in numpy_scalars.PYTHON_CONVERSIONS and any(map(_is_numpy_scalar, numbers)):
+        return _compute_as_numpy(name, numbers)
+    return _compute_as_python(name, numbers)
+
+
+def _compute_as_python(name: str, numbers: Sequence[Any]) -> Any:
+    numbers = [_as_python_number(number) for number in numbers]
     any_node = next((number.node for number in numbers if is_symbolic(number)), None)
     if any_node is None:
-        return _OPERATIONS[name].on_hints(*numbers)
+        return OPERATIONS[name].on_hints(*numbers)
     first, *others = [number.node if is_symbolic(number) else any_node.wrap_int(number) for number in numbers]
     return wrap(first.apply(name, *others))
 
 
-def _from_numpy_scalar(value: Any) -> Any:
-    is_scalar = isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim == 0)
-    return value.item() if is_scalar else value
+def _compute_as_numpy(name: str, numbers: Sequence[Any]) -> Any:
+    plain_numbers = [number.plain_hint() if is_symbolic(number) else number for number in numbers]
+    dtype = numpy_scalars.common_type(name, plain_numbers)
+    if dtype.kind == "f" and dtype.itemsize < 8:
+        numbers = [as_numpy_scalar(number, dtype) for number in numbers]
+    result = _compute_as_python(name, numbers)
+    if isinstance(result, bool):
+        return result
+    return as_numpy_scalar(result, dtype, fits=name in numpy_scalars.CANNOT_OVERFLOW)
+
+
+def as_numpy_scalar(number: Any, dtype: Any, fits: bool = False) -> Any:
+    """Casts a number to one of NumPy's types. `fits` says that it is within the range of an integer type."""
+    dtype = np.dtype(dtype)
+    if not is_symbolic(number) or dtype.kind not in "iuf":
+        return np.asarray(number.node.guard() if is_symbolic(number) else number).astype(dtype)[()]
+    node = number.node
+    computed_as = np.dtype(np.int64) if fits and dtype.kind != "f" else dtype
+    expr = numpy_scalars.converted(node.expr, computed_as)
+    result = wrap(SymNode(node.guards, expr, numpy_scalars.converted(node.hint, computed_as)))
+    if not is_symbolic(result):
+        return dtype.type(result)
+    result.numpy_type = dtype
+    return result
+
+
+def as_same_type(number: Any, like: Any) -> Any:
+    """Makes the number a NumPy scalar of the type of `like`, if that is one."""
+    dtype = numpy_type(like)
+    return number if dtype is None else as_numpy_scalar(number, dtype, fits=True)
+
+
+def derived(number: Any, formula: Callable[[Sym], Sym]) -> Any:
+    """Applies a function of `algebra` to a symbolic number."""
+    node = number.node
+    return wrap(SymNode(node.guards, formula(node.expr), formula(node.hint)))
+
+
+def numpy_type(number: Any) -> np.dtype[Any] | None:
+    """The type of a NumPy scalar, real or symbolic. It is None for Python's own numbers."""
+    if isinstance(number, np.generic):
+        return number.dtype
+    return getattr(number, "numpy_type", None) if is_symbolic(number) else None
+
+
+def _is_numpy_scalar(number: Any) -> bool:
+    return numpy_type(number) is not None
+
+
+def _as_python_number(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 class _SymbolicNumber:
@@ -262,6 +265,14 @@ class _SymbolicNumber:
     """
 
     node: SymNode
+    #: The type of the NumPy scalar that this stands for, or None if it stands for one of Python's numbers.
+    numpy_type: np.dtype[Any] | None = None
+
+    def plain_hint(self) -> Any:
+        """The number that a plain run has here. It adds no guard."""
+        if self.numpy_type is None:
+            return self.node.hint
+        return self.numpy_type.type(self.node.hint)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -284,20 +295,26 @@ class _SymbolicNumber:
         return hash(self.node.guard())
 
     def __format__(self, spec: str) -> str:
-        return self.node.guards.format_size(self.node.expr, self.node.hint, spec)
+        return dict_keys.format_number(self, spec)
+
+    def __str__(self) -> str:
+        if self.numpy_type is None or self.numpy_type.kind != "f":
+            return format(self, "")
+        return dict_keys.text_by(str, self)
 
     def __repr__(self) -> str:
-        return format(self, "")
-
-    __str__ = __repr__
+        if self.numpy_type is None:
+            return format(self, "")
+        return dict_keys.text_by(repr, self)
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is None or (digits >= 0 and self.node.is_int()):
             return compute("round", self)
         if digits == 0:
-            return compute("sym_float", round(self))
+            return as_same_type(compute("sym_float", round(self)), self)
         # Python rounds the exact decimal expansion, which no float arithmetic gives, so this specializes.
-        return round(self.node.guard(), digits)
+        self.node.guard()
+        return round(self.plain_hint(), digits)
 
     def __divmod__(self, other: Any) -> Any:
         return compute("floordiv", self, other), compute("mod", self, other)
@@ -311,16 +328,17 @@ class _SymbolicNumber:
     def is_integer(self) -> bool:
         return bool(compute("eq", compute("floor", self), self))
 
-    # A NumPy function of symbolic numbers returns one of these, where the model expects a NumPy scalar with the
-    # following two methods.
+    # These two are the methods of a NumPy scalar.
     def astype(self, dtype: Any) -> Any:
-        is_integer_type = np.dtype(dtype).kind in "iu"
-        return compute("trunc" if is_integer_type else "sym_float", self)
+        return as_numpy_scalar(self, dtype)
 
     def item(self) -> Any:
+        return wrap(self.node)
+
+    def __pos__(self) -> Any:
         return self
 
-    __pos__ = __copy__ = item
+    __copy__ = __pos__
 
 
 class SymbolicInt(_SymbolicNumber, torch.SymInt):
@@ -349,7 +367,7 @@ class SymbolicInt(_SymbolicNumber, torch.SymInt):
     __rand__ = __and__
 
     def bit_length(self) -> Any:
-        return compute("ceil", compute("log2", abs(self) + 1))
+        return derived(self, float_functions.bit_length)
 
 
 class SymbolicFloat(_SymbolicNumber, torch.SymFloat):
@@ -357,7 +375,7 @@ class SymbolicFloat(_SymbolicNumber, torch.SymFloat):
 
 
 def _define_operations() -> None:
-    """Adds the methods for `_OPERATIONS`: `add` to the node, `__add__` and `__radd__` to the number, and so on."""
+    """Adds the methods for `OPERATIONS`: `add` to the node, `__add__` and `__radd__` to the number, and so on."""
 
     def node_method(name: str) -> Callable[..., SymNode]:
         return lambda self, *others: self.apply(name, *others)
@@ -368,11 +386,11 @@ def _define_operations() -> None:
     def reflected_number_method(name: str) -> Callable[..., Any]:
         return lambda self, other: compute(name, other, self)
 
-    for name in _OPERATIONS:
+    for name in OPERATIONS:
         setattr(SymNode, name, node_method(name))
         if name != "round":  # `__round__` also takes a number of digits, and is written out above.
             setattr(_SymbolicNumber, f"__{name}__", number_method(name))
-    for synonym, name in _SYNONYMS.items():
+    for synonym, name in SYNONYMS.items():
         setattr(SymNode, synonym, node_method(name))
     for name in ("add", "sub", "mul", "floordiv", "mod", "truediv", "pow"):
         setattr(_SymbolicNumber, f"__r{name}__", reflected_number_method(name))

@@ -34,9 +34,11 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from torchferry.capture import refusals
 from torchferry.capture.ir.builder import GraphBuilder, Untranslatable
 from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import Dims, Value
+from torchferry.capture.tracer import external_memory
 from torchferry.compat import torch_private
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym
@@ -233,6 +235,8 @@ class AliasTracker:
         """Notes that the tensor was overwritten with a value. None is for a write that keeps it a constant."""
         target = self.state_of(tensor)
         root = target.root
+        if value is not None and root.value is None and external_memory.is_read_later_as_array(tensor):
+            raise refusals.written_array(self.builder.origin())
         root.value = None if value is None else self._root_value_after_write(target, value)
         root.version += 1
         target.value = value
@@ -283,6 +287,12 @@ class AliasTracker:
             tests += [sym.eq(size, 1) for size in parent_dims if size not in view_dims]
         return [test for test in dict.fromkeys(tests) if isinstance(test, Expr) and not test.data_dependent]
 
+    def guard_on_sharing(self, tensor: torch.Tensor) -> None:
+        """Adds the guards that decide which tensors share this one's memory."""
+        for may_alias in self._may_aliases_by_root.get(self.state_of(tensor).root, ()):
+            for test in may_alias.tests:
+                self._guard(test)
+
     def note_may_alias(self, source: torch.Tensor, result: torch.Tensor, tests: list[Sym]) -> None:
         """Notes that the tests decide whether `result` is a view of `source` or a copy."""
         may_alias = MayAlias(self.state_of(source), self.state_of(result), tests)
@@ -312,7 +322,9 @@ class AliasTracker:
         If it is the same view as a tensor that is tracked, it is an alias of that one. Otherwise reading it is refused.
         """
         root = self._roots_by_storage.get(torch_private.storage_identity(tensor))
-        if root is None or root.value is None or root.tensor is None:
+        if root is None:
+            return self._find_external_view(tensor)
+        if root.value is None or root.tensor is None:
             return None
         if not torch_private.shares_memory(root.tensor, tensor):
             return None
@@ -322,6 +334,18 @@ class AliasTracker:
             if state.tensor.dtype == tensor.dtype and state.tensor.is_set_to(tensor):
                 return _identity_view(state)
         return View(root, _refuse_untraced_view, None)
+
+    def _find_external_view(self, tensor: torch.Tensor) -> View | None:
+        """The same for a tensor with a storage of its own, as NumPy and DLPack give. The other may be a constant."""
+        if torch_private.tensor_identity(tensor) in self._weight_names or not external_memory.is_external(tensor):
+            return None
+        root = None
+        for state in reversed(list(self._states.values())):
+            if state.tensor is not None and external_memory.overlap(state.tensor, tensor):
+                if external_memory.are_same_view(state.tensor, tensor):
+                    return _identity_view(state)
+                root = state.root
+        return None if root is None else View(root, _refuse_untraced_view, None)
 
 
 def _identity_view(parent: TensorState, is_reshape: bool = False) -> View:

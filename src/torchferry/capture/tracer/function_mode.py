@@ -36,6 +36,7 @@ aten = torch.ops.aten
 #: Handlers, by the torch function whose arguments they take. One returns NotImplemented to let the function run.
 Handlers = dict[Any, Callable[..., Any]]
 
+_WINDOW_PARAMETERS = ["window_length", "periodic", "alpha", "beta"]
 _MAX_POOL_PARAMETERS = ["input", "kernel_size", "stride", "padding", "dilation", "ceil_mode"]
 _AVG_POOL_PARAMETERS = [
     "input", "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override",
@@ -80,9 +81,12 @@ class SizeFunctionMode(TorchFunctionMode):
             Tensor.__index__: self._index,
             Tensor.data.__get__: lambda x: x.detach(),
             Tensor.data.__set__: self._set_data,
+            Tensor.nbytes.__get__: lambda x: self._numel(x) * x.element_size(),
             Tensor.stride: self._stride,
+            Tensor.storage_offset: self._storage_offset,
             Tensor.data_ptr: self._data_ptr,
             Tensor.numpy: self._numpy,
+            Tensor.is_pinned: self._is_pinned,
         }
 
     def _replacement_handlers(self) -> Handlers:
@@ -96,11 +100,11 @@ class SizeFunctionMode(TorchFunctionMode):
             Tensor.new: _new,
             Tensor.new_tensor: _new_tensor,
             torch.tensor: _tensor,
-            torch.as_tensor: _tensor,
-            torch.asarray: _tensor,
+            torch.as_tensor: _as_tensor,
+            torch.asarray: _asarray,
             torch.nn.functional.scaled_dot_product_attention: _attention,
-            torch.hann_window: functools.partial(self._record_by_rule, "hann_window", []),
-            torch.hamming_window: functools.partial(self._record_by_rule, "hamming_window", []),
+            torch.hann_window: functools.partial(self._record_by_rule, "hann_window", _WINDOW_PARAMETERS[:2]),
+            torch.hamming_window: functools.partial(self._record_by_rule, "hamming_window", _WINDOW_PARAMETERS),
             torch.linspace: functools.partial(self._record_by_rule, "linspace", ["start", "end", "steps"]),
             torch_private.functional.pad: _pad,
             repeating.repeat: functools.partial(decomposition_loops.record, self.recorder),
@@ -145,24 +149,42 @@ class SizeFunctionMode(TorchFunctionMode):
             int(size)
         return NotImplemented
 
+    def _storage_offset(self, x: Tensor) -> Any:
+        """Specializes the sizes of the tensor and of those that it is a view of, which the offset may follow."""
+        with self.recorder.untraced():
+            aliases = self.recorder.aliases
+            values = [state.value for state in aliases.state_of(x).lineage() if state.value is not None]
+        for value in values:
+            for size in value.dims:
+                self.recorder.builder.specialize(size)
+        return NotImplemented
+
     def _data_ptr(self, x: Tensor) -> Any:
-        """Refuses to give out the address of a traced tensor, except on a line that seems to compare addresses."""
-        where = self.recorder.guards.current_origin()
+        """Refuses to give out the address of a traced tensor, unless it is only compared with another tensor's."""
         if not self._depends_on_inputs(x):
             return NotImplemented
-        if where is not None and ("==" in where.source or "!=" in where.source):
-            return NotImplemented
-        raise refusals.raw_memory(where)
+        if not self.recorder.guards.is_comparing_addresses():
+            raise refusals.raw_memory(self.recorder.guards.current_origin())
+        with self.recorder.untraced():
+            self.recorder.aliases.guard_on_sharing(x)
+        return NotImplemented
+
+    def _is_pinned(self, x: Tensor) -> bool:
+        with self.recorder.untraced():
+            return x.is_pinned()
 
     def _numpy(self, x: Tensor, **_: Any) -> Any:
         if self._depends_on_inputs(x):
-            return numpy_arrays.wrap(x)
+            return numpy_arrays.wrap(x.detach())  # The array keeps its shape if that of `x` is changed in place.
         return NotImplemented
 
     def _tolist(self, x: Tensor) -> Any:
-        if self._depends_on_inputs(x):
-            return lazy_lists.to_list(x)
-        return NotImplemented
+        if not self._depends_on_inputs(x):
+            return NotImplemented
+        if self.recorder.guards.flow(as_text=False).is_message:
+            with self.recorder.untraced():
+                return x.tolist()
+        return lazy_lists.to_list(x)
 
     def _upsample(self, name: str, *args: Any) -> Any:
         """Handles symbolic scale factors, which are the last argument, and which the operator declares as floats."""
@@ -183,19 +205,33 @@ class SizeFunctionMode(TorchFunctionMode):
         return self.recorder.record_by_rule(name, getattr(torch, name), args, options)
 
 
-def _tensor(data: Any, *args: Any, **options: Any) -> Any:
-    """Handles `torch.tensor` and its like, on a tensor or on data with symbolic parts."""
+def _tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Any:
+    """Handles `torch.tensor`, which always copies, on a tensor or on data with symbolic parts."""
     data = python_data.unwrap(data)
     if isinstance(data, Tensor):
-        return data.to(options.get("dtype") or data.dtype, copy=True)
+        return data.to(device or data.device, dtype or data.dtype, copy=True)
     if python_data.holds_symbols(data):
-        return python_data.tensor(data, *args, **options)
+        return python_data.tensor(data, dtype, device)
     return NotImplemented
 
 
-def _new_tensor(x: Tensor, data: Any, **options: Any) -> Any:
-    options.setdefault("dtype", x.dtype)
-    return _tensor(data, **options)
+def _as_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Any:
+    """Handles `torch.as_tensor`, which shares the memory of a tensor or an array unless it has to convert it."""
+    if python_data.is_traced_array(data):
+        data = data.tensor.detach()
+    if isinstance(data, Tensor):
+        return data.to(device or data.device, dtype or data.dtype)
+    return _tensor(data, dtype, device)
+
+
+def _asarray(obj: Any, *, dtype: Any = None, device: Any = None, copy: bool | None = None, **_: Any) -> Any:
+    if copy:
+        return _tensor(obj, dtype, device)
+    return _as_tensor(obj, dtype, device)
+
+
+def _new_tensor(x: Tensor, data: Any, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Any:
+    return _tensor(data, dtype or x.dtype, device or x.device)
 
 
 def _new(x: Tensor, *args: Any, **_: Any) -> Any:

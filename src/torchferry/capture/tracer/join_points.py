@@ -25,21 +25,15 @@ import collections
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from torchferry.capture.ir.values import JOIN, Node, Value, unbacked_size
-from torchferry.capture.symbolic.dict_keys import SymbolicKey
 from torchferry.capture.symbolic.guards import CallExit, CallFrame, Guard
-from torchferry.capture.symbolic.sym_node import expression, is_symbolic
 from torchferry.capture.tracer.aliasing import AliasTracker
+from torchferry.capture.tracer.descriptions import Describer
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.shapes.expr import Sym, is_data_dependent
 from torchferry.sources import pytree
-
-#: A constant with this many elements is described by its dtype and shape only, as comparing contents would be slow.
-_LARGE_CONSTANT = 2**16
 
 
 class _Leaf(NamedTuple):
@@ -72,8 +66,10 @@ def join_at_return(
     joined = _joinable_tensors(aliases, returned, also_visible, start)
     local_sizes = _local_sizes(aliases, frame, joined, also_visible)
     written_values = _values_written_to_older_tensors(aliases, start, writes)
-    descriptions = _describe_leaves(aliases, [*returned, *also_visible], joined, local_sizes)
-    signature = (*descriptions, *written_values)
+    describer = _describer(aliases, frame, joined, local_sizes)
+    positional, keywords = arguments
+    descriptions = [describer.describe_argument(argument) for argument in [*positional, *keywords.values()]]
+    signature = (describer.describe([result, attribute_changes]), *descriptions, *written_values)
 
     results = [aliases.value_of(tensor) for tensor in joined]
     caller = recorder.guards.frames[-2]
@@ -133,46 +129,24 @@ def _local_sizes(
 
 def _values_written_to_older_tensors(aliases: AliasTracker, start: int, writes: int) -> list[Value]:
     """Returns what the tensors from before the call that it wrote to hold, without duplicates."""
-    roots = aliases.written_roots[writes:]
-    values = [aliases.read(root) for root in roots if root.created_at < start and root.value is not None]
+    roots = dict.fromkeys(aliases.written_roots[writes:])
+    values = [aliases.read(root) for root in roots if root.created_at < start]
     return list(dict.fromkeys(values))
 
 
-def _describe_leaves(
-    aliases: AliasTracker, leaves: list[_Leaf], joined: list[Tensor], local_sizes: dict[Sym, _JoinedAxis]
-) -> list[Hashable]:
-    """Describes the path and the item of each leaf, for the signature."""
+def _describer(
+    aliases: AliasTracker, frame: CallFrame, joined: list[Tensor], local_sizes: dict[Sym, _JoinedAxis]
+) -> Describer:
+    """A joined tensor is described by its place among the joins and by its type, and any other by its value."""
     positions = {id(tensor): position for position, tensor in enumerate(joined)}
 
-    def describe_item(item: Any) -> Hashable:
-        if id(item) in positions:
-            dims = tuple(local_sizes.get(size, size) for size in aliases.dims(item))
-            return positions[id(item)], item.dtype, dims
-        if not isinstance(item, Tensor):
-            return _describe_object(item)
-        if aliases.depends_on_inputs(item) or item.numel() < _LARGE_CONSTANT:
-            return aliases.read(aliases.state_of(item))
-        return item.dtype, item.shape
+    def describe_tensor(tensor: Tensor) -> Hashable:
+        if id(tensor) not in positions:
+            return aliases.read(aliases.state_of(tensor))
+        dims = tuple(local_sizes.get(size, size) for size in aliases.dims(tensor))
+        return positions[id(tensor)], tensor.dtype, dims
 
-    return [(_describe_object(leaf.path), describe_item(leaf.item)) for leaf in leaves]
-
-
-def _describe_object(value: Any) -> Any:
-    """Describes anything but a tensor, in a way that is the same in every trace, which its `id` would not be."""
-    if isinstance(value, tuple):
-        return tuple(map(_describe_object, value))
-    if isinstance(value, SymbolicKey):
-        return _describe_object(value.value)
-    if is_symbolic(value):
-        return expression(value)
-    if isinstance(value, int | float | str | None | torch.dtype | np.number):
-        is_nan = value != value
-        return "nan" if is_nan else value
-    if isinstance(value, np.ndarray):
-        return value.shape, value.tobytes()
-    if callable(value) and not isinstance(value, torch.nn.Module):
-        return getattr(value, "__qualname__", None)
-    return type(value)
+    return Describer(describe_tensor, frame.history)
 
 
 def _bind_to_joins(

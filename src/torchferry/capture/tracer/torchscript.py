@@ -16,10 +16,11 @@ from typing import Any
 
 import torch
 
+from torchferry.capture.ir.builder import Untranslatable
 from torchferry.capture.symbolic import python_data
 from torchferry.capture.symbolic.lazy_lists import LazyRange
 from torchferry.capture.symbolic.python_builtins import SUBSTITUTES
-from torchferry.capture.symbolic.sym_node import compute
+from torchferry.capture.symbolic.sym_node import compute, is_symbolic
 from torchferry.capture.tracer import subscripts
 from torchferry.compat import torch_private
 from torchferry.core.patching import patched
@@ -76,6 +77,8 @@ def _run_block(block: Any, inputs: Sequence[Any], environment: Environment) -> l
 def _run_node(node: Any, inputs: list[Any], environment: Environment) -> Sequence[Any]:
     """Runs one node, and returns one object for each of its outputs."""
     namespace, _, name = node.kind().partition("::")
+    if namespace not in ("prim", "aten"):  # A custom operator may have the name of one of TorchScript's own.
+        return _run_operator(node, namespace, name, inputs)
     match name:
         case "Constant":
             return [node.output().toIValue()]
@@ -93,6 +96,10 @@ def _run_node(node: Any, inputs: list[Any], environment: Environment) -> Sequenc
             return _run_block(then_block if inputs[0] else else_block, [], environment)
         case "Loop":
             return _run_loop(node, inputs, environment)
+        case "format":
+            return [_format(node, *inputs)]
+        case "str":
+            return [_format(node, "{}", *inputs)]
 
     if name in _IN_PYTHON:
         return [_IN_PYTHON[name](*inputs)]
@@ -129,6 +136,38 @@ def _run_operator(node: Any, namespace: str, name: str, inputs: list[Any]) -> Se
     return result or []
 
 
+def _format(node: Any, template: str, *values: Any) -> str:
+    """Fills in a template, which specializes the sizes in it. A message is left as it is, since nothing reads it."""
+    if _is_message(node.output()):
+        return template
+    pieces = template.split("{}")
+    texts = [_as_text(value) for value in values]
+    return pieces[0] + "".join(text + piece for text, piece in zip(texts, pieces[1:]))
+
+
+def _is_message(value: Any) -> bool:
+    """Whether a value of the graph goes only into errors, warnings and `print`, by itself or in longer text."""
+    for use in value.uses():
+        kind = use.user.kind()
+        if kind in ("aten::format", "aten::add"):
+            if not _is_message(use.user.output()):
+                return False
+        elif kind not in ("prim::RaiseException", "prim::Print", "aten::warn"):
+            return False
+    return True
+
+
+def _as_text(value: Any) -> str:
+    """The text that TorchScript gives a value, for the types where that is the same as Python's."""
+    if isinstance(value, list) and all(isinstance(item, int) for item in value):
+        return f"[{', '.join(map(_as_text, value))}]"
+    if is_symbolic(value):
+        value = value.node.guard()
+    if not isinstance(value, int | str | None):
+        raise Untranslatable(f"TorchScript's text for a {type(value).__name__}")
+    return str(value)
+
+
 def _size(x: torch.Tensor, dim: int | None = None) -> Any:
     return list(x.shape) if dim is None else x.shape[dim]
 
@@ -159,7 +198,7 @@ def _append(items: list[Any], item: Any) -> list[Any]:
     return items
 
 
-#: The nodes that are done in Python whatever their arguments, by name without the namespace.
+#: The nodes that are done in Python whatever their arguments, by their names in `prim` or `aten`.
 _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "size": _size,
     "numel": lambda x: x.numel(),
@@ -189,8 +228,6 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "unchecked_cast": lambda value: value,
     "Uninitialized": lambda: None,
     "RaiseException": _raise,
-    # Text is taken to be a message. It is not filled in, because that would specialize the sizes in it.
-    "format": lambda template, *_: template,
     "warn": lambda *_: None,
     "Print": lambda *_: None,
     "dtype": lambda x: _SCALAR_TYPES.index(x.dtype),

@@ -1,0 +1,87 @@
+"""Arithmetic on a size rounds in the file as it does in Python or NumPy, at every size."""
+
+import math
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from helpers import Apply, convert_right
+
+import torchferry
+from torchferry.shapes import algebra as sym
+from torchferry.shapes import expr
+
+FORMULAS = {
+    "float32": lambda n: [
+        int(np.float32(n) * 0.7),
+        int(n * np.float32(0.7)),
+        int(np.float32(0.7) * n),
+        int(np.int64(n) * np.float32(0.7)),
+        int(float(np.float32(n)) * 0.7),
+        int(np.floor(np.float32(n) / 10 * 7)),
+        int(np.ceil(n / 1).astype(np.float32) * 0.7),
+        int(np.sqrt(np.float32(n)) * np.sqrt(np.float32(n))),
+        int(np.float32(n) * 0.7 // 0.1),
+    ],
+    "float16": lambda n: [int(np.float16(n) * 0.7), int(np.float16(n) / 3 * 3)],
+    "integers": lambda n: [int(np.int32(n) * np.int32(2**21)), int(np.int64(n).astype(np.uint8)), int(np.int32(n / 2))],
+    "arrays": lambda n: [
+        int((np.array([n, 1], dtype=np.float32) * 0.7)[0]),
+        int((np.float32([n, 1]) * 0.7)[0]),
+        int((np.array([0.7], np.float32) * n)[0]),
+        int((np.array([0.7, n], np.float32) * n)[0]),
+        int((n * np.array([0.7, n], np.float32))[0]),
+        int(np.array([n, 0.5])[0] * 0.7),
+    ],
+    "tensors": lambda n: [
+        int(torch.tensor(n).float() * 0.7),
+        int(torch.tensor(n * 0.7)),
+        int(torch.tensor([n / 10]).item() * 10),
+        int(torch.tensor(n) / 10 * 7),
+        int(torch.tensor(np.float64(n)) * 0.7),
+    ],
+    "math": lambda n: [
+        math.isqrt(n),
+        (n - 1).bit_length(),
+        (n * 2**45 - 1).bit_length(),
+        int(math.log10(n)),
+        math.ceil(math.log2(n)),
+        int(math.log(n, 3)),
+        int(math.log(n) / math.log(2)),
+        int(math.sin(n) * 1e9),
+        int(math.cos(n) * 1e9),
+        int(n * 0.25 + 2.0**52),
+    ],
+}
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_formula_has_pythons_value_at_every_size(tmp_path, name):
+    formula = FORMULAS[name]
+    model = Apply(lambda x: torch.tensor(formula(x.shape[0])))
+    result = torchferry.convert(model, torch.zeros(12), tmp_path / "m.onnx", dynamic={"x": {0: "length"}})
+    session = onnxruntime.InferenceSession(str(result.files[0]))
+    for length in range(1, 2200):
+        [actual] = session.run(None, {"x": np.zeros(length, np.float32)})
+        assert actual.tolist() == formula(length), length
+
+
+def test_a_sum_that_rounds_is_not_taken_for_a_ratio():
+    floored = sym.floor(sym.add(sym.mul(expr.axis("h"), 0.25), 2.0**52))
+    assert expr.Evaluator({"h": 3})(floored) == math.floor(3 * 0.25 + 2.0**52)
+
+
+def test_a_remainder_by_zero_raises_as_in_python():
+    with pytest.raises(ZeroDivisionError):
+        sym.mod(expr.axis("h"), 0)
+
+
+def test_a_window_of_dynamic_length_keeps_its_keyword_arguments(tmp_path):
+    def windows(x):
+        length = x.shape[0]
+        hamming = torch.hamming_window(length, periodic=False, alpha=0.6, beta=0.3)
+        return x * hamming + torch.hann_window(window_length=length, periodic=False)
+
+    convert_right(tmp_path, windows, [(8,), (1,), (21,)], {"x": {0: "length"}})

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,10 @@ from torchferry.sources.wrappers import unwrapped
 _OPTIONS_WITHOUT_EFFECT = {
     "dynamo", "external_data", "report", "optimize", "verify", "profile", "dump_exported_program", "artifacts_dir",
     "fallback", "autograd_inlining", "example_outputs", "strip_doc_string", "enable_onnx_checker", "_retain_param_name",
-    "use_external_data_format", "aten", "export_raw_ir", "propagate",
+    "use_external_data_format", "propagate",
 }  # fmt: skip
+#: The switches that came before `operator_export_type`.
+_OLD_EXPORT_TYPES = ("aten", "export_raw_ir")
 
 
 def export(
@@ -69,16 +72,21 @@ def export(
         "keep_initializers_as_inputs": keep_initializers_as_inputs,
         "export_modules_as_functions": export_modules_as_functions,
         "custom_translation_table": custom_translation_table,
+        "custom_opsets": custom_opsets,
+        "operator_export_type": operator_export_type not in (None, torch.onnx.OperatorExportTypes.ONNX),
+        **{name: options.get(name) for name in _OLD_EXPORT_TYPES},
     }
     for name, value in ignored.items():
         if value:
             diagnostics.warn(f"`{name}` has no effect here.")
+    for text in diagnostics.warnings:  # a script that was written for torch does not look at the result
+        warnings.warn(text, stacklevel=2)
     inputs = input_options(model, args, kwargs, input_names, output_names, dynamic_axes, dynamic_shapes)
     return _convert(model, inputs, opset_version, f, diagnostics)
 
 
 def _reject_unknown_options(options: Mapping[str, Any]) -> None:
-    unknown = options.keys() - _OPTIONS_WITHOUT_EFFECT
+    unknown = options.keys() - {*_OPTIONS_WITHOUT_EFFECT, *_OLD_EXPORT_TYPES}
     if unknown:
         name = min(unknown)
         known = [*_OPTIONS_WITHOUT_EFFECT, *export.__annotations__]

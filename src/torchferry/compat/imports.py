@@ -235,7 +235,7 @@ class ImportRepairs:
         return self._stand_in(requested, missing)
 
     def _stand_in(self, dotted_name: str, missing: str) -> StandIn:
-        return StandIn(dotted_name, missing, self.kernels.supply)
+        return StandIn(dotted_name, missing, self.kernels.supply, self.diagnostics.warn)
 
 
 def _user_handles_import_error(importer: FrameType) -> bool:

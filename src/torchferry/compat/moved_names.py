@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import collections.abc
-import functools
 import inspect
 import pkgutil
 from collections.abc import Callable
@@ -49,9 +48,31 @@ def _getargspec(function: Callable[..., Any]) -> _ArgSpec:
 
 
 def _conv_bn_relu() -> Callable[..., Any]:
-    """MobileNet's `ConvBNReLU`, whose activation was ReLU6."""
+    """MobileNet's `ConvBNReLU`. Its activation was ReLU6, and its fifth parameter was `groups`, not `padding`."""
     layer = pkgutil.resolve_name("torchvision.ops:Conv2dNormActivation")
-    return functools.partial(layer, activation_layer=torch.nn.ReLU6)
+
+    def build(
+        in_planes: int,
+        out_planes: int,
+        kernel_size: int = 3,
+        stride: int = 1,
+        groups: int = 1,
+        norm_layer: Any = None,
+        activation_layer: Any = None,
+        dilation: int = 1,
+    ) -> Any:
+        return layer(
+            in_planes,
+            out_planes,
+            kernel_size,
+            stride,
+            groups=groups,
+            norm_layer=norm_layer or torch.nn.BatchNorm2d,
+            activation_layer=activation_layer or torch.nn.ReLU6,
+            dilation=dilation,
+        )
+
+    return build
 
 
 def _model_urls() -> dict[str, str]:

@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from torchferry.core import origin
@@ -22,24 +23,38 @@ from torchferry.core.errors import UsageError
 class StandIn:
     """A missing module, or anything that was taken from one."""
 
-    def __init__(self, path: str, missing: str, supply: Callable[[str], Any]) -> None:
+    def __init__(self, path: str, missing: str, supply: Callable[[str], Any], warn: Callable[[str], None]) -> None:
         """`path` is the dotted name that it stands for, and `missing` is the module that could not be imported.
 
-        `supply` returns a working replacement for a dotted name, or None.
+        `supply` returns a working replacement for a dotted name, or None. `warn` tells the user of a doubtful use.
         """
-        vars(self).update(_path=path, _missing=missing, _supply=supply, __all__=[])
+        vars(self).update(_path=path, _missing=missing, _supply=supply, _warn=warn, __all__=[])
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name != "__version__":
             raise AttributeError(name)
         path = f"{self._path}.{name}"
-        return self._supply(path) or StandIn(path, self._missing, self._supply)
+        return self._supply(path) or StandIn(path, self._missing, self._supply, self._warn)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Given a tensor or a layer, it was meant to compute or to change something.
         if any(_holds_data(value) for value in (*args, *kwargs.values())):
             self._fail()
-        return StandIn(self._path, self._missing, self._supply)
+        # An array is most often shown or saved, but it may be drawn on, as by `cv2.circle(mask, ...)`.
+        if any(isinstance(value, np.ndarray) for value in (*args, *kwargs.values())):
+            self._warn(
+                f"{self._path} was given an array and did nothing, as '{self._missing}' is not installed. If it "
+                "changes an array that the model uses, install it."
+            )
+        return StandIn(self._path, self._missing, self._supply, self._warn)
+
+    def __eq__(self, other: object) -> bool:
+        """In `config.mode == "fast"`, either answer could build another model."""
+        if isinstance(other, str | int | float):
+            self._fail()
+        return self is other
+
+    __hash__ = object.__hash__
 
     def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
         """Lets a class derive from a stand-in. What the class does not define itself is a stand-in again."""

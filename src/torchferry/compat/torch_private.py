@@ -252,9 +252,17 @@ def _rebuild_as_plain_tensor(rebuild: Callable[..., Any], subclass: Any, args: S
     return rebuild(*args)
 
 
-def copy_layer_versions(source: Any, target: Any) -> None:
-    """Gives one state dict the layers' version numbers of another, which `load_state_dict` reads."""
-    target._metadata = getattr(source, "_metadata", None)
+#: The last name in the key under which a state dict holds the result of `get_extra_state`.
+EXTRA_STATE_NAME = "_extra_state"
+
+
+def layer_versions(state: Any) -> Mapping[str, Any]:
+    """What a state dict stores about each layer, by its path. `load_state_dict` reads the layers' versions there."""
+    return getattr(state, "_metadata", None) or {}
+
+
+def set_layer_versions(state: Any, versions: Mapping[str, Any]) -> None:
+    state._metadata = versions
 
 
 # The ONNX exporter

@@ -78,6 +78,14 @@ class ModelOptions:
     weights_key: str | None = option(
         "--weights-key", "KEY", "Which entry of the checkpoint, where several fit.", commands=_LOADING_WEIGHTS
     )
+    ignore_keys: Sequence[str] = option(
+        "--ignore-key",
+        "NAME",
+        "A tensor or a module that the checkpoint has, and the model does not need.",
+        repeated=True,
+        default=(),
+        commands=_LOADING_WEIGHTS,
+    )
     load_with: str | None = option(
         "--load-with", "METHOD", "The model's own method that reads --weights.", commands=_LOADING_WEIGHTS
     )
@@ -182,6 +190,7 @@ class ImageOptions:
 
     TITLE: ClassVar = "An image as an input, in the order of these steps"
 
+    white: float | None = _image_option("--white", "LEVEL", "The value of white in a grey TIFF of over 8 bits.", float)
     grey: bool | None = switch("--grey/--colour", "One channel, or three.", default=None, commands=_READING_IMAGES)
     resize: Any = _image_numbers("--resize", "HxW|N", "Stretch it to this size, or its shorter side to N.")
     letterbox: Any = _image_numbers("--letterbox", "HxW", "Fit it into this size, and fill the rest.")

@@ -58,6 +58,11 @@ def fit_image(
     path: Path, preparation: ImagePreprocessing, port: Port, limits: Sequence[Limit]
 ) -> tuple[np.ndarray, Padding]:
     """Reads an image for a declared input, and pads its dynamic sides to sizes for which the file is valid."""
+    if preparation.approximate:
+        raise UsageError(
+            f"{path} cannot be prepared as the model's own preprocessing does it.",
+            hint="Pass an array that the model's own processor made, or choose a sizing with --resize or --letterbox.",
+        )
     pixels = preparation.read(path)
     declared = dict(zip(preparation.layout, port["shape"]))
     declared_height = declared.get("h")

@@ -7,6 +7,7 @@ and width, as in torchvision. PIL has them the other way round.
 from __future__ import annotations
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin
 
 from torchferry.core.errors import UsageError, describe_exception, suggest
 from torchferry.core.interface import Port
@@ -53,6 +54,9 @@ _NUMERIC_SETTINGS = {
     "resize": _SIZE,
     "letterbox": _SIZE,
     "crop": _SIZE,
+    "canvas": _SIZE,
+    "longest_side": _Numbers(lengths=None, are_whole=True, lowest=1, highest=_MAX_SIDE),
+    "white": _Numbers(lengths=None, are_whole=False, lowest=1e-30, highest=_MAX_VALUE),
     "pad_to": _Numbers(lengths=None, are_whole=True, lowest=1, highest=_MAX_SIDE),
     "fill": _Numbers(lengths=None, are_whole=True, lowest=0, highest=255),
     "mean": _Numbers(lengths=(1, 3), are_whole=False, lowest=-_MAX_VALUE, highest=_MAX_VALUE),
@@ -61,19 +65,24 @@ _NUMERIC_SETTINGS = {
 }
 _CHOICE_SETTINGS = {
     "interpolation": ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"),
+    "crop_rounding": ("even", "down"),
     "layout": ("nchw", "nhwc", "chw", "hwc"),
     "dtype": ("float32", "float16", "float64", "uint8"),
 }
-_SIZING_SETTINGS = ("resize", "letterbox", "crop")
+_SIZING_SETTINGS = ("resize", "longest_side", "letterbox", "crop", "canvas", "approximate")
 
 
 @dataclass(frozen=True)
 class ImagePreprocessing:
     """How an image becomes an input. The fields are in the order of the steps, and are stored in a file's metadata."""
 
+    #: The value of white in a grey image of more than 8 bits. None takes it from the file, if that says.
+    white: float | None = None
     grey: bool = False
     #: Height and width, or one number for the shorter side.
     resize: tuple[int, ...] = ()
+    #: What the longer side is resized to. With one number in `resize`, it is the most that this side may become.
+    longest_side: int | None = None
     #: The size to fit the image into, keeping its aspect ratio. One number means a square, here and in `crop`.
     letterbox: tuple[int, ...] = ()
     interpolation: str = "bilinear"
@@ -81,15 +90,21 @@ class ImagePreprocessing:
     fill: int = 114
     #: The size of a crop from the center.
     crop: tuple[int, ...] = ()
+    #: Where a crop starts if the margin is odd. torchvision rounds to even, and transformers rounds down.
+    crop_rounding: str = "even"
     bgr: bool = False
     #: What the levels 0 and 255 become, before `mean` and `std` apply. None of the three applies to an integer dtype.
     value_range: tuple[float, ...] = (0, 1)
     mean: tuple[float, ...] = (0,)
     std: tuple[float, ...] = (1,)
+    #: The size that the result is extended to with zeros, at the bottom and the right.
+    canvas: tuple[int, ...] = ()
     #: Each side is to be padded to a multiple of this.
     pad_to: int = 1
     layout: str = "nchw"
     dtype: str = "float32"
+    #: Whether the model's own preprocessing is known to do something else. That will do for an example, and no more.
+    approximate: bool = False
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any] | None) -> ImagePreprocessing:
@@ -122,8 +137,11 @@ class ImagePreprocessing:
 
     def read(self, path: Path) -> np.ndarray:
         """Reads an image and takes it through every step but the padding, for which there is `padded`."""
-        image = self._sized(_open_image(path, self.grey))
-        pixels = np.atleast_3d(np.asarray(image, np.float32))
+        return self.apply(_open_image(path, self.grey, self.white))
+
+    def apply(self, image: Image.Image) -> np.ndarray:
+        """Does what `read` does, to an open image with levels from 0 to 255."""
+        pixels = np.atleast_3d(np.asarray(self._sized(image), np.float32))
         height, width, _ = pixels.shape
         channels = 1 if self.grey else 3
         pixels = np.broadcast_to(pixels, (height, width, channels))
@@ -133,16 +151,16 @@ class ImagePreprocessing:
             raise UsageError("A grey image takes one mean and one deviation.")
         is_float = np.dtype(self.dtype).kind == "f"
         pixels = self._normalized(pixels) if is_float else pixels.round()
+        if self.canvas:
+            canvas_height, canvas_width = _height_and_width(self.canvas)
+            pixels = np.pad(pixels, [(0, max(canvas_height - height, 0)), (0, max(canvas_width - width, 0)), (0, 0)])
         arranged = np.einsum(f"nhwc->{self.layout}", pixels[None])
         return np.ascontiguousarray(arranged, self.dtype)
 
     def _sized(self, image: Image.Image) -> Image.Image:
         method = Image.Resampling[self.interpolation.upper()]
-        if self.resize:
-            if len(self.resize) == 1:
-                width, height = [self.resize[0] * side // min(image.size) for side in image.size]
-            else:
-                height, width = self.resize
+        if self.resize or self.longest_side:
+            width, height = self._resized_size(image.size)
             _check_size(width, height, "The resized image")
             image = image.resize((width, height), method)
         if self.letterbox:
@@ -151,10 +169,26 @@ class ImagePreprocessing:
             image = ImageOps.pad(image, (width, height), method, color)
         if self.crop:
             height, width = _height_and_width(self.crop)
-            left = round((image.width - width) / 2)
-            top = round((image.height - height) / 2)
+            rounded = round if self.crop_rounding == "even" else math.floor
+            left = rounded((image.width - width) / 2)
+            top = rounded((image.height - height) / 2)
             image = image.crop((left, top, left + width, top + height))
         return image
+
+    def _resized_size(self, size: tuple[int, int]) -> list[int]:
+        """Takes and gives a width and a height. Each case rounds as the libraries that use it do."""
+        if len(self.resize) == 2:
+            return [self.resize[1], self.resize[0]]
+        shorter = min(size)
+        longer = max(size)
+        if self.longest_side and not self.resize:  # as for SAM
+            return [max(int(side * (self.longest_side / longer) + 0.5), 1) for side in size]
+        if self.longest_side and longer / shorter * self.resize[0] > self.longest_side:  # as for DETR
+            exact = self.longest_side * shorter / longer
+            if round(exact) == shorter:
+                return list(size)
+            return [max(round(exact), 1) if side == shorter else int(exact * longer / shorter) for side in size]
+        return [self.resize[0] * side // shorter for side in size]
 
     def _normalized(self, pixels: np.ndarray) -> np.ndarray:
         low, high = self.value_range
@@ -250,24 +284,60 @@ def _check_size(width: int, height: int, description: str) -> None:
         raise UsageError(f"{description} is {width} by {height} pixels, and at most {_MAX_PIXELS} pixels are read.")
 
 
-def _open_image(path: Path, grey: bool) -> Image.Image:
+def _open_image(path: Path, grey: bool, white: float | None) -> Image.Image:
     """Opens an image upright, with levels from 0 to 255. It drops transparency, as a loader's `convert("RGB")` does."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
             _check_size(image.width, image.height, str(path))
+            _check_byte_order(image, path)
+            tags = dict(getattr(image, "tag_v2", {}))
             upright = ImageOps.exif_transpose(image)
-            # `convert` would clip these two kinds, so they are scaled instead.
-            if upright.mode.startswith("I"):  # 16 bits of grey
-                return _scaled_to_levels(upright, white=65535)
-            if upright.mode.startswith("F"):  # floats up to 1
-                return _scaled_to_levels(upright, white=1)
+            if upright.mode.startswith(("I", "F")):  # `convert` would clip these
+                return _scaled_to_levels(np.asarray(upright), tags, white, path)
             return upright.convert("L" if grey else "RGB")
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise UsageError(f"Cannot read the image {path}. {describe_exception(error)}") from error
 
 
-def _scaled_to_levels(image: Image.Image, white: int) -> Image.Image:
-    return Image.fromarray(np.asarray(image, np.float32) / (white / 255))
+def _check_byte_order(image: Image.Image, path: Path) -> None:
+    """libtiff unpacks a compressed TIFF in this machine's byte order, and in two modes PIL then swaps it again."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile) or image.mode not in ("I", "F"):
+        return
+    if image.tag_v2.prefix == TiffImagePlugin.MM and image.info.get("compression") != "raw":
+        message = f"The image {path} is a compressed big-endian TIFF of signed or float values, which PIL misreads."
+        raise UsageError(message, hint="Save it uncompressed, or pass its values as a .npy file.")
+
+
+def _scaled_to_levels(values: np.ndarray, tags: Mapping[int, Any], white: float | None, path: Path) -> Image.Image:
+    """Scales a grey image of more than 8 bits. `tags` are those of a TIFF, and empty for any other format."""
+    is_unsigned = values.dtype.kind != "f" and tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1
+    if is_unsigned and values.dtype == np.int32:  # PIL reads them as signed
+        values = values.view(np.uint32)
+    if not np.isfinite(values).all():
+        raise UsageError(f"The image {path} holds NaN or infinity.", hint="Pass its values as a .npy file.")
+    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
+    if white is None and is_unsigned and bits <= 16:
+        white = 2**bits - 1
+    if white is None:
+        white = _customary_white(values, path)
+    levels = values / (white / 255)
+    if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0:  # zero is white, which PIL undoes for 8 bits only
+        levels = 255 - levels
+    return Image.fromarray(levels.astype(np.float32))
+
+
+def _customary_white(values: np.ndarray, path: Path) -> int:
+    """Floats and 32-bit integers have no white of their own. Two customs are safe to follow, and the rest are not."""
+    lowest = values.min()
+    highest = values.max()
+    if values.dtype.kind == "f" and lowest >= 0 and highest <= 1:
+        return 1
+    if lowest >= 0 and highest <= 255 and (values % 1 == 0).all():  # plain levels, which is how PIL converts them
+        return 255
+    raise UsageError(
+        f"The image {path} has values from {lowest:g} to {highest:g}, and does not say which value is white.",
+        hint="Say it with --white, as in --white 255 or --white 65535, or pass the input as a .npy file.",
+    )
 
 
 def is_image(value: Any) -> bool:

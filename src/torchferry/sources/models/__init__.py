@@ -2,7 +2,9 @@
 
 Read `loading.py` first. It calls on the others:
 
-- `import_roots.py` imports the user's file, and `hubs.py` builds a model of torchvision, timm or Hugging Face.
-- `pickles.py` reads a saved file safely, and `checkpoints.py` finds the model's weights in it.
+- `import_roots.py` imports the user's file, and `saved_models.py` reads a model that was saved whole.
+- `hubs.py` builds a model of torchvision, timm or Hugging Face, each through its own `hub_*.py`.
+- `pickles.py`, `shards.py` and `exported_programs.py` read saved files safely.
+- `checkpoints.py` finds the model's weights in one, and `state_dicts.py` loads them.
 - `processing.py` joins the model and the user's pre- and post-processing into one module.
 """

@@ -6,13 +6,12 @@ A model with the key `conv.weight` may have been saved as
 
 Each dict of tensors in the file is an entry (`state_dict`, `ema`). An entry's keys may carry a prefix (`net.`) and the
 names of wrappers (`module.`). Every entry, with every prefix that leads to a key of the model, is scored against the
-model's state dict, and the best is loaded. It must fit: a weight that is missing, left over or misshapen is an error.
+model's state dict, and the best is loaded. Any other that fits, wholly or in part, is named to the user.
 """
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,16 +22,23 @@ from torchferry.compat import torch_private
 from torchferry.core import origin
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError, describe_exception, list_briefly, suggest
-from torchferry.core.interface import describe_shape
-from torchferry.sources.models import pickles
+from torchferry.sources.models import pickles, shards, state_dicts
+from torchferry.sources.models.state_dicts import LayerVersions, SavedWeights, StateDict
 from torchferry.sources.wrappers import WRAPPED_CHILD_NAMES
 
-StateDict = dict[str, torch.Tensor]
-
-#: Buffers of batch norm, of weight averaging and of the profiler thop, which only count. Either side may lack them.
-_COUNTERS = ("num_batches_tracked", "n_averaged", "total_ops", "total_params")
 #: How many levels of containers are searched for entries.
 _MAX_DEPTH = 4
+
+
+class Entry(NamedTuple):
+    """A container in a checkpoint that holds named tensors."""
+
+    #: Its dotted path. That is empty for the top level.
+    name: str
+    #: All its named items, as a state dict may hold more than tensors.
+    items: StateDict
+    #: None for a pickled module, whose layers have the versions of their classes.
+    versions: LayerVersions | None
 
 
 class Misfit(NamedTuple):
@@ -53,6 +59,8 @@ class FoundWeights:
     saved_prefix: str
     #: The tensors that have the prefix, under the model's own keys where it has them.
     state: StateDict
+    #: The layers' versions, under the model's own paths.
+    versions: LayerVersions
     keys_without_prefix: list[str]
     misfit: Misfit
 
@@ -63,21 +71,44 @@ class FoundWeights:
         return ".".join(parts) or "."
 
 
-def load_weights(model: torch.nn.Module, path: Path, diagnostics: Diagnostics, key: str | None, trust: bool) -> None:
-    """Loads the weights in the file that fit the model best. `key` is the user's --weights-key."""
-    content = pickles.load(path, trust).content
-    model_state = model.state_dict()
-    options: list[FoundWeights] = []
-    for entry, saved_state in _entries(content):
-        options += _ways_to_read(entry, saved_state, model_state)
+def load_weights(
+    model: torch.nn.Module,
+    path: Path,
+    diagnostics: Diagnostics,
+    key: str | None,
+    trust: bool,
+    ignored: Sequence[str] = (),
+) -> None:
+    """Loads the weights in the file that fit the model best. `key` and `ignored` are --weights-key and --ignore-key."""
+    options = _find_weights(shards.load(path, trust), model.state_dict())
     if not options:
         hint = "If it needs its own code to load, add --trust-pickle."
         raise UsageError(f"{path} holds no named tensors.", hint=hint)
     if key is not None:
         options = _select_by_key(options, key, path)
     best = min(options, key=lambda option: option.misfit)
-    _load_into(model, model_state, best, path)
-    _report_choice(best, options, path, diagnostics)
+    source = f"{path} (entry '{best.entry}')" if best.entry else str(path)
+    _report_choice(best, options, model.state_dict(), path, diagnostics)
+    state_dicts.load_into(model, SavedWeights(source, best.state, best.versions), ignored, diagnostics)
+
+
+def keys_that_fit(content: Any, model: torch.nn.Module) -> list[str]:
+    """The values of --weights-key under which a file's content has other weights than the model's, that fit it."""
+    model_state = model.state_dict()
+    keys = []
+    for option in _find_weights(content, model_state):
+        if not option.misfit.missing_or_misshapen and _differ(option.state, model_state):
+            keys.append(option.key)
+    return keys
+
+
+def _differ(first: StateDict, second: StateDict) -> bool:
+    shared = [key for key, value in first.items() if torch.is_tensor(value) and torch.is_tensor(second.get(key))]
+    return any(not torch.equal(first[key], second[key]) for key in shared)
+
+
+def _find_weights(content: Any, model_state: StateDict) -> list[FoundWeights]:
+    return [option for entry in _entries(content) for option in _ways_to_read(entry, model_state)]
 
 
 def load_with(model: torch.nn.Module, path: Path, method: str, diagnostics: Diagnostics) -> None:
@@ -94,17 +125,21 @@ def load_with(model: torch.nn.Module, path: Path, method: str, diagnostics: Diag
     diagnostics.note(f"Weights: {path.name}, read by {method}.")
 
 
-def _entries(content: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, StateDict]]:
-    """Yields each container that holds named tensors: its dotted path, and those tensors."""
+def _entries(content: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[Entry]:
     items = _as_mapping(content)
     if items is None or not depth:
         return
-    state = {key: value for key, value in items.items() if isinstance(key, str) and torch.is_tensor(value)}
-    if state:
-        yield name, state
+    named = {key: value for key, value in items.items() if isinstance(key, str)}
+    if any(_is_weight(key, value) for key, value in named.items()):
+        versions = None if pickles.is_inert_module(content) else torch_private.layer_versions(items)
+        yield Entry(name, named, versions)
     for key, value in items.items():
         child_name = f"{name}.{key}" if name else str(key)
         yield from _entries(value, child_name, depth - 1)
+
+
+def _is_weight(key: str, value: Any) -> bool:
+    return torch.is_tensor(value) or state_dicts.is_extra_state(key)
 
 
 def _as_mapping(content: Any) -> Mapping[Any, Any] | None:
@@ -130,8 +165,13 @@ def _inert_state_dict(module: pickles.Inert, prefix: str = "") -> Iterator[tuple
             yield from _inert_state_dict(child, f"{prefix}{name}.")
 
 
-def _ways_to_read(entry: str, saved_state: StateDict, model_state: StateDict) -> Iterator[FoundWeights]:
+def _ways_to_read(entry: Entry, model_state: StateDict) -> Iterator[FoundWeights]:
     """Yields the entry as it is, and then without each prefix that hides one of the model's keys."""
+    # A quantized layer, for one, also stores objects. Any other object, such as the epoch, is no part of the weights.
+    object_keys = tuple(f".{key}" for key, value in model_state.items() if not torch.is_tensor(value))
+    saved_state = {
+        key: value for key, value in entry.items.items() if _is_weight(key, value) or f".{key}".endswith(object_keys)
+    }
     # Wrappers' names are ignored on both sides, unless that would make two keys the same. A model may really have
     # both `module.weight` and `weight`.
     ignore_wrappers = _is_distinct_without_wrappers(saved_state) and _is_distinct_without_wrappers(model_state)
@@ -145,13 +185,36 @@ def _ways_to_read(entry: str, saved_state: StateDict, model_state: StateDict) ->
         first_key, first_name = next(iter(stripped.items()))
         saved_prefix = first_key.removesuffix(first_name) if first_key.endswith(first_name) else prefix
         yield FoundWeights(
-            entry=entry,
+            entry=entry.name,
             prefix=prefix,
             saved_prefix=saved_prefix,
             state=state,
+            versions=_versions_for_model(entry, prefix, normalize, model_state),
             keys_without_prefix=[key for key in saved_state if key not in stripped],
             misfit=_measure_misfit(state, model_state),
         )
+
+
+def _versions_for_model(
+    entry: Entry, prefix: str, normalize: Callable[[str], str], model_state: StateDict
+) -> LayerVersions:
+    """Moves the saved versions to the model's paths, as the keys are moved."""
+    model_versions = torch_private.layer_versions(model_state)
+    if entry.versions is None:
+        return model_versions
+
+    def start_of_keys(path: str) -> str:
+        return normalize(f"{path}." if path else "")
+
+    # A wrapper and its child have the same keys. The child comes later, and so it wins.
+    saved = {start_of_keys(path): version for path, version in entry.versions.items()}
+    versions = {}
+    for path in model_versions:
+        # A script that adds a prefix to the keys in place leaves the versions under the paths without it.
+        for start in (start_of_keys(path), prefix + start_of_keys(path)):
+            if start in saved:
+                versions[path] = saved[start]
+    return versions
 
 
 def _without_wrappers(key: str) -> str:
@@ -176,15 +239,15 @@ def _possible_prefixes(saved_keys: Sequence[str], model_keys: Mapping[str, str])
 
 
 def _measure_misfit(state: StateDict, model_state: StateDict) -> Misfit:
-    needed = [key for key, value in model_state.items() if torch.is_tensor(value) and not _is_counter(key)]
+    needed = [key for key in model_state if not state_dicts.is_counter(key)]
     return Misfit(
-        missing_or_misshapen=sum(key not in state or state[key].shape != model_state[key].shape for key in needed),
-        left_over=sum(key not in model_state and not _is_counter(key) for key in state),
+        missing_or_misshapen=sum(not _has_fitting(state, key, model_state) for key in needed),
+        left_over=sum(key not in model_state and not state_dicts.is_counter(key) for key in state),
     )
 
 
-def _is_counter(key: str) -> bool:
-    return key.endswith(_COUNTERS)
+def _has_fitting(state: StateDict, key: str, model_state: StateDict) -> bool:
+    return key in state and not state_dicts.has_other_shape(key, state[key], model_state[key])
 
 
 def _select_by_key(options: Sequence[FoundWeights], key: str, path: Path) -> list[FoundWeights]:
@@ -198,63 +261,30 @@ def _select_by_key(options: Sequence[FoundWeights], key: str, path: Path) -> lis
     return selected
 
 
-def _load_into(model: torch.nn.Module, model_state: StateDict, weights: FoundWeights, path: Path) -> None:
-    """Loads the weights, and raises unless they are exactly those that the model needs."""
-    state = collections.OrderedDict(
-        (key, tensor) for key, tensor in weights.state.items() if key in model_state or not _is_counter(key)
-    )
-    torch_private.copy_layer_versions(model_state, state)
-    common_keys = [key for key in state if key in model_state and not torch.nn.parameter.is_lazy(model_state[key])]
-
-    misshapen = [
-        f"{key} has shape {describe_shape(state[key].shape)}, not {describe_shape(model_state[key].shape)}"
-        for key in common_keys
-        if not _shapes_fit(state[key], model_state[key])
-    ]
-    if misshapen:
-        raise _does_not_fit(path, weights, list_briefly(misshapen, 3))
-    try:
-        unloaded, extra = model.load_state_dict(state, strict=False)
-    except RuntimeError as error:
-        raise _does_not_fit(path, weights, describe_exception(error)) from error
-
-    # safetensors stores tied weights under only one of their names, so the others are not missing.
-    loaded_memory = {model_state[key].data_ptr() for key in common_keys}
-
-    def is_tied_to_loaded(key: str) -> bool:
-        return key in model_state and model_state[key].data_ptr() in loaded_memory
-
-    missing = [key for key in unloaded if not _is_counter(key) and not is_tied_to_loaded(key)]
-    causes = []
-    if missing:
-        causes.append(f"{len(missing)} missing ({list_briefly(missing)})")
-    if extra:
-        causes.append(f"{len(extra)} extra ({list_briefly(extra)})")
-    if causes:
-        raise _does_not_fit(path, weights, "of its weights, " + " and ".join(causes))
-
-
-def _shapes_fit(saved: torch.Tensor, wanted: torch.Tensor) -> bool:
-    """Two single numbers pass whatever their ranks, as old releases of torch saved a scalar with the shape [1]."""
-    return saved.shape == wanted.shape or saved.numel() == wanted.numel() == 1
-
-
-def _does_not_fit(path: Path, weights: FoundWeights, cause: str) -> UsageError:
-    where = f" (entry '{weights.entry}')" if weights.entry else ""
-    hint = "Check that the constructor's arguments (--arg) are those that the checkpoint was trained with."
-    return UsageError(f"{path}{where} does not fit the model: {cause}.", hint=hint)
-
-
-def _report_choice(best: FoundWeights, options: Sequence[FoundWeights], path: Path, diagnostics: Diagnostics) -> None:
+def _report_choice(
+    best: FoundWeights, options: Sequence[FoundWeights], model_state: StateDict, path: Path, diagnostics: Diagnostics
+) -> None:
     place = f"entry '{best.entry}'" if best.entry else "top level"
     if best.saved_prefix:
         place += f", prefix '{best.saved_prefix}'"
     diagnostics.note(f"Weights: {path.name}, {place}.")
     if best.keys_without_prefix:
         diagnostics.note(f"Left out, as they lack that prefix: {list_briefly(best.keys_without_prefix)}.")
-    equally_good = [option for option in options if option is not best and option.misfit == best.misfit]
-    if equally_good:
-        choices = " or ".join(f"--weights-key {option.key}" for option in equally_good)
+
+    # Keys that are left over do not count against a rival: an average of the weights often has some of its own.
+    rivals = []
+    partial = []
+    for option in options:
+        if option is best:
+            continue
+        if option.misfit.missing_or_misshapen == best.misfit.missing_or_misshapen:
+            rivals.append(option.key)
+        elif option.entry != best.entry and any(_has_fitting(option.state, key, model_state) for key in model_state):
+            partial.append(option.key)
+    if rivals:
+        choices = " or ".join(f"--weights-key {key}" for key in rivals)
         diagnostics.warn(
             f"More than one set of weights in {path.name} fits. Used '{best.key}'; to choose, pass {choices}."
         )
+    if partial:
+        diagnostics.note(f"Not used, as they hold only some of the model's weights: {list_briefly(partial)}.")

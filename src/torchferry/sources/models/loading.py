@@ -25,14 +25,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchferry.compat import moved_names
 from torchferry.compat.scope import Compat
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import MissingArgumentsError, UsageError, list_briefly, suggest
 from torchferry.options.groups import Arguments, FilePath, ModelOptions
 from torchferry.sources import signatures
-from torchferry.sources.models import checkpoints, import_roots, pickles
-from torchferry.sources.models.hubs import HUBS, BuiltModel, preprocessing_and_labels
+from torchferry.sources.models import checkpoints, import_roots, pickles, saved_models
+from torchferry.sources.models.built_model import BuiltModel, HubRequest
+from torchferry.sources.models.hubs import HUBS, preprocessing_and_labels
 from torchferry.sources.models.processing import Processed
 from torchferry.sources.snapshot import Snapshot
 from torchferry.sources.wrappers import unwrapped
@@ -69,6 +69,10 @@ class _ModelSpec(NamedTuple):
     def is_python_file(self) -> bool:
         return self.location.lower().endswith(".py")
 
+    @property
+    def is_saved_model(self) -> bool:
+        return bool(self.location) and not (self.location in HUBS or self.is_python_file or self.name)
+
 
 @contextlib.contextmanager
 def open_model(source: ModelOptions, compat: Compat) -> Iterator[LoadedModel]:
@@ -78,13 +82,14 @@ def open_model(source: ModelOptions, compat: Compat) -> Iterator[LoadedModel]:
         stack.enter_context(import_roots.importable(import_folders(source)))
         with compat.loading():
             load_plugins(source.plugins, compat)
-            model, example = _build(source, compat.diagnostics)
+            model, example, release, has_checkpoint = _build(source, compat.diagnostics)
             if source.weights is not None and model is source.model:
                 stack.callback(Snapshot(model).restore)  # the caller's own module gets its weights back
-            load_weights(model, source, compat.diagnostics)
+            if not has_checkpoint:
+                load_weights(model, source, compat.diagnostics)
             pre = _processing_function(source.pre, stack)
             post = _processing_function(source.post, stack)
-            image, labels = preprocessing_and_labels(model, source.model)
+            image, labels = preprocessing_and_labels(model, source.model, release)
             if labels and not _has_original_classes(source):
                 labels = []
         if example is None:
@@ -94,25 +99,36 @@ def open_model(source: ModelOptions, compat: Compat) -> Iterator[LoadedModel]:
         if pre:  # the example and the image settings are for the model's input, not for that of `pre`
             example = None
             image = {}
+        if image.get("approximate"):
+            compat.diagnostics.warn(
+                "The image settings cannot express the model's own preprocessing. Feed the file with arrays that the "
+                "model's own processor made, or choose a sizing with --resize or --letterbox."
+            )
         yield LoadedModel(model, example, image, labels or [])
 
 
 def _check_weights_options(source: ModelOptions) -> None:
     """Fails early, before a model that may be slow to build."""
     if source.weights is None:
-        if source.load_with or source.weights_key:
+        if source.load_with or (source.weights_key and not _split(source.model).is_saved_model):
             raise UsageError("--load-with and --weights-key need --weights.")
+        if source.ignore_keys:
+            raise UsageError("--ignore-key needs --weights.")
         return
     if not isinstance(source.weights, str | os.PathLike):
         raise UsageError("`weights` must be the path of a file.", hint="Load a state dict into the module yourself.")
-    pickles.check_file(Path(source.weights))
+    if not os.path.isdir(source.weights):
+        pickles.check_file(Path(source.weights))
 
 
 def _has_original_classes(source: ModelOptions) -> bool:
     """A library's names for the classes hold only for its own weights, and for outputs that are not post-processed."""
     if source.weights is not None or source.post is not None:
         return False
-    return bool(_constructor_arguments(source).get("pretrained", True))
+    args = _constructor_arguments(source)
+    if args.get("checkpoint_path"):  # timm's own way to load a file
+        return False
+    return bool(args.get("weights", args.get("pretrained", True)))
 
 
 def load_weights(model: torch.nn.Module, source: ModelOptions, diagnostics: Diagnostics) -> None:
@@ -123,7 +139,8 @@ def load_weights(model: torch.nn.Module, source: ModelOptions, diagnostics: Diag
     if source.load_with:
         checkpoints.load_with(model, path, source.load_with, diagnostics)
     else:
-        checkpoints.load_weights(model, path, diagnostics, source.weights_key, source.trust_pickle)
+        ignored = [source.ignore_keys] if isinstance(source.ignore_keys, str) else source.ignore_keys
+        checkpoints.load_weights(model, path, diagnostics, source.weights_key, source.trust_pickle, ignored)
 
 
 def load_plugins(files: Sequence[FilePath], compat: Compat) -> None:
@@ -188,19 +205,20 @@ def _build(source: ModelOptions, diagnostics: Diagnostics) -> BuiltModel:
         return _instantiate(source.model, getattr(source.model, "__name__", "The model"), source, diagnostics)
     if spec.location in HUBS:
         return _build_from_hub(spec, source, diagnostics)
-    if spec.is_python_file or spec.name:
+    if not spec.is_saved_model:
         return _instantiate(_import_object(source, "model"), spec.name, source, diagnostics)
-    saved_model = _read_saved_model(Path(spec.location), source.trust_pickle)
+    saved_model = saved_models.read(_existing_model_file(spec.location), source, diagnostics)
     return _instantiate(saved_model, spec.location, source, diagnostics)
 
 
 def _build_from_hub(spec: _ModelSpec, source: ModelOptions, diagnostics: Diagnostics) -> BuiltModel:
     args = _constructor_arguments(source)
     pretrained = bool(args.pop("pretrained", source.weights is None))
+    shown = {name: value for name, value in args.items() if name != "token"}  # a secret, and notes get into reports
+    diagnostics.note(f"Model: {source.model}({_describe_arguments({'pretrained': pretrained} | shown)}).")
+    checkpoint = None if source.weights is None else Path(source.weights)
     with import_roots.running_users_code(f"load {source.model}"):
-        built = HUBS[spec.location](spec.name, pretrained, args)
-    diagnostics.note(f"Model: {source.model}({_describe_arguments({'pretrained': pretrained} | args)}).")
-    return built
+        return HUBS[spec.location](HubRequest(spec.name, pretrained, args, checkpoint, diagnostics))
 
 
 def _import_object(source: ModelOptions, kind: str) -> Any:
@@ -237,8 +255,8 @@ def _processing_function(given: Any, stack: contextlib.ExitStack) -> Any:
     return _import_object(source, "function")
 
 
-def _read_saved_model(path: Path, trust_pickle: bool) -> Any:
-    """Reads an exported program, a TorchScript program or a pickled module."""
+def _existing_model_file(location: str) -> Path:
+    path = Path(location)
     suffix = path.suffix.lower()
     if os.path.isdir(path) or suffix in _FOREIGN_SUFFIXES:
         message = f"{path} is neither a PyTorch model nor an ONNX file, and only those convert."
@@ -248,30 +266,7 @@ def _read_saved_model(path: Path, trust_pickle: bool) -> Any:
     if suffix == ".onnx":
         raise UsageError(f"{path} is an ONNX file, and a PyTorch model is needed here.", hint=_MODEL_FORMS)
     pickles.check_file(path)
-    with import_roots.running_users_code(f"read {path}"):
-        if suffix == ".pt2":
-            return torch.export.load(path)
-        if pickles.is_torchscript(path):
-            return moved_names.lookup("torch.jit", "load")(path, map_location="cpu")
-    return _read_pickled_module(path, trust_pickle)
-
-
-def _read_pickled_module(path: Path, trust_pickle: bool) -> torch.nn.Module:
-    """The module that the file holds, either alone or as the first one in a dict."""
-    content, refused = pickles.load(path, trust_pickle, allow_layers=True)
-    items = [content]
-    if isinstance(content, Mapping):
-        items += content.values()
-    modules = [item for item in items if isinstance(item, torch.nn.Module) or pickles.is_inert_module(item)]
-    if not modules:
-        hint = f"Name the model's class, and pass --weights {path}."
-        raise UsageError(f"{path} holds weights, but no model.", hint=hint)
-    if refused:
-        raise UsageError(
-            f"{path} is a pickled model, and loading it runs code: {list_briefly(dict.fromkeys(refused), 3)}.",
-            hint="If you trust the file, add --trust-pickle.",
-        )
-    return modules[0]
+    return path
 
 
 def _instantiate(found: Any, name: str, source: ModelOptions, diagnostics: Diagnostics) -> BuiltModel:

@@ -78,6 +78,15 @@ def is_inert_module(value: Any) -> bool:
     return isinstance(value, Inert) and torch_private.are_module_attributes(value.contents)
 
 
+def holds_inert(value: Any) -> bool:
+    """Whether any part of it was replaced by a placeholder."""
+    if isinstance(value, dict):
+        return any(map(holds_inert, [*value, *value.values()]))
+    if isinstance(value, list | tuple | set | frozenset):
+        return any(map(holds_inert, value))
+    return value is Inert or isinstance(value, Inert)
+
+
 def load(path: Path, trust: bool, allow_layers: bool = False) -> LoadedFile:
     """Reads a pickle or a safetensors file.
 

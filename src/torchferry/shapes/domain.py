@@ -75,8 +75,7 @@ class Domain:
 
         example = self.rows[0]
         self._add([_random_points(example), self._corners(example), _vary_each_axis(example, _sweep_sizes())])
-        self._budget = self._affordable_elements()
-        self.solver = Solver(axes, shapes, self._budget)
+        self.solver = Solver(axes, shapes, self._affordable_elements())
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -98,12 +97,12 @@ class Domain:
 
     def affordable(self) -> Mask:
         """Returns the points at which a run of the model is small enough to wait for."""
-        return np.asarray(self.elements <= self._budget)
+        return np.asarray(self.elements <= self.solver.affordable_elements)
 
     def limit_cost_below(self, sizes: Sizes) -> None:
         """After a run at these sizes has run out of memory: no point that is as large counts as affordable."""
         elements = self._count_elements(self._row(sizes)[None])[0]
-        self._budget = min(self._budget, int(elements) - 1)
+        self.solver.affordable_elements = min(self.solver.affordable_elements, int(elements) - 1)
 
     def _affordable_elements(self) -> int:
         """An image may be large. A sequence may not, as attention is quadratic in its length."""

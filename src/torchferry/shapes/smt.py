@@ -97,6 +97,8 @@ class Encoder:
                 return z3.Sum(operands)
             case "mul":
                 return z3.Product(operands)
+            case "mod" if isinstance(value.args[1], int) and value.args[1] > 0 and _is_nonlinear(value.args[0]):
+                return self._remainder(*value.args)
             case "floordiv" | "mod":
                 return _divide(value, *operands)
             case "floor":
@@ -110,6 +112,13 @@ class Encoder:
                 self.side_conditions.append(z3.Abs(2 * (z3.ToReal(rounded) - first)) <= 1)
                 return rounded
         return self._unknown(int)
+
+    def _remainder(self, dividend: Sym, divisor: int) -> Formula:
+        """`(a * b) % 7` is `(a % 7) * (b % 7) % 7`, in which Z3 has only a few values to try."""
+        if not isinstance(dividend, Expr) or dividend.op not in ("add", "mul"):
+            return self.encode(dividend) % divisor
+        combine = z3.Sum if dividend.op == "add" else z3.Product
+        return combine([self._remainder(operand, divisor) for operand in dividend.args]) % divisor
 
     def _float(self, value: Expr, operands: list[Formula]) -> Formula:
         first = operands[0]
@@ -141,6 +150,15 @@ class Encoder:
     def _unknown(self, kind: type) -> Formula:
         make = {int: z3.FreshInt, float: z3.FreshReal, bool: z3.FreshBool}[kind]
         return make(ctx=self._context)
+
+
+def _is_nonlinear(value: Sym) -> bool:
+    """Whether a sum of products has a term in which two unknowns are multiplied."""
+    if not isinstance(value, Expr):
+        return False
+    if value.op == "add":
+        return any(map(_is_nonlinear, value.args))
+    return value.op == "mul" and sum(isinstance(factor, Expr) for factor in value.args) > 1
 
 
 def _divide(value: Expr, dividend: Formula, divisor: Formula) -> Formula:

@@ -35,11 +35,13 @@ from torchferry.shapes.expr import Evaluator, Expr, Sym
 #: Runtimes index an axis with 32 bits.
 LARGEST_SIZE = 2**31 - 1
 #: No input with this many elements fits in memory.
-MAX_ELEMENTS = 2**40
+MAX_ELEMENTS = 2**36
 #: Z3's steps for one check. That is about a third of a second; most guards take a hundredth of it.
 _RESOURCE_LIMIT = 1_000_000
 #: Candidates that plain evaluation may reject before the solver gives up. They come from floats, which Z3 only bounds.
 _MAX_FALSE_CANDIDATES = 12
+#: Where a solution is too large to run, a smaller one is sought within each of these in turn.
+_BOUNDS_ON_EACH_AXIS = (256, 2048, LARGEST_SIZE)
 #: If Z3 gives up, and the ranges of the axes hold at most this many points, each of them is tried.
 _MAX_ENUMERATED_POINTS = 2**22
 
@@ -56,7 +58,7 @@ class Solver:
         """`shapes` holds the shape of each input in the example. Sizes within `affordable_elements` are preferred."""
         self._axes = axes
         self._shapes = shapes
-        self._affordable_elements = affordable_elements
+        self.affordable_elements = affordable_elements
         self._context: Any = None
         #: For each condition, the sets of facts under which it was proved impossible.
         self._proofs: dict[Expr, list[frozenset[Sym]]] = {}
@@ -71,11 +73,21 @@ class Solver:
         answer = self._decide(condition, facts)
         if isinstance(answer, Verdict):
             return answer
-        is_affordable = algebra.le(self._elements(), self._affordable_elements)
-        if Evaluator(answer)(is_affordable):
+        if self.is_affordable(answer):
             return answer
-        smaller = self._decide(condition, [is_affordable, *facts])
-        return answer if isinstance(smaller, Verdict) else smaller
+        is_affordable = algebra.le(self._elements(), self.affordable_elements)
+        # The number of elements is a product, on which Z3 may give up. A bound on each axis is easier for it.
+        for bound in _BOUNDS_ON_EACH_AXIS:
+            in_bounds = [
+                algebra.le(self._axes.symbol(name), max(bound, size)) for name, size in self._axes.example.items()
+            ]
+            smaller = self._decide(condition, [*in_bounds, is_affordable, *facts])
+            if not isinstance(smaller, Verdict):
+                return smaller
+        return answer
+
+    def is_affordable(self, sizes: Sizes) -> bool:
+        return bool(Evaluator(sizes)(self._elements()) <= self.affordable_elements)
 
     def _decide(self, condition: Sym, facts: Sequence[Sym]) -> Sizes | Verdict:
         known = frozenset(facts)

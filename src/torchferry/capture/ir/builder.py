@@ -79,6 +79,8 @@ class GraphBuilder:
         self.origin: Callable[[], Origin | None] = lambda: None
         #: The dtype of the result of the torch operator that is being translated.
         self.dtype = FLOAT
+        #: The memory layout of that operator's first argument. A few of PyTorch's kernels compute differently by it.
+        self.is_channels_last = False
         #: For the variable of each captured loop over an ascending `range`, the start and the stop of that range.
         self.loop_ranges: dict[Expr, tuple[Sym, ...]] = {}
         self._interned: dict[Hashable, _CallResult] = {}

@@ -58,10 +58,30 @@ class _Window(NamedTuple):
         return self._asdict()
 
 
-def _window(rank: int, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool) -> _Window:
+def _window(
+    rank: int, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool, dilation: Sizes = 1
+) -> _Window:
     strides = as_list(stride or kernel, rank)
     rounds_up = ceil_mode and set(strides) != {1}  # With a stride of 1 there is nothing to round.
-    return _Window(as_list(kernel, rank), strides, as_list(padding, rank) * 2, rounds_up)
+    kernels = as_list(kernel, rank)
+    starts = as_list(padding, rank)
+    ends = starts
+    if rounds_up:
+        ends = list(map(_end_padding, x.dims[-rank:], kernels, strides, starts, as_list(dilation, rank)))
+    return _Window(kernels, strides, [*starts, *ends], rounds_up)
+
+
+def _end_padding(size: Sym, kernel: int, stride: int, padding: int, dilation: int) -> int:
+    """With `ceil_mode`, PyTorch and the runtimes drop a last window that would start in the padding.
+
+    ONNX's shape inference counts that window, and would reject the graph. So a fixed axis gets only the padding that
+    its other windows reach.
+    """
+    if not isinstance(size, int):
+        return padding
+    last_start = (size + padding - 1) // stride * stride - padding
+    reached = last_start + (kernel - 1) * dilation + 1 - size
+    return max(0, min(padding, reached))
 
 
 def max_pool(
@@ -74,7 +94,7 @@ def max_pool(
     dilation: Sizes,
     ceil_mode: bool,
 ) -> Value:
-    window = _window(rank, kernel, stride, padding, ceil_mode)
+    window = _window(rank, x, kernel, stride, padding, ceil_mode, dilation)
     pooled = op.MaxPool(_with_batch(op, x, rank), dilations=as_list(dilation, rank), **window.attributes())
     return _restore_rank(op, pooled, x)
 
@@ -89,7 +109,7 @@ def max_pool_with_indices(
     dilation: Sizes,
     ceil_mode: bool,
 ) -> list[Value]:
-    window = _window(rank, kernel, stride, padding, ceil_mode)
+    window = _window(rank, x, kernel, stride, padding, ceil_mode, dilation)
     images = _with_batch(op, x, rank)
     values, indices = op.MaxPool(images, dilations=as_list(dilation, rank), outputs=2, **window.attributes())
     values = _restore_rank(op, values, x)
@@ -110,7 +130,7 @@ def avg_pool(
     divisor: int | None = None,
 ) -> Value:
     """ONNX has no `divisor`. So every window is averaged over the whole kernel, and the result is rescaled."""
-    window = _window(rank, kernel, stride, padding, ceil_mode)
+    window = _window(rank, x, kernel, stride, padding, ceil_mode)
     images = _with_batch(op, x, rank)
     if divisor and window.ceil_mode:
         padded = _pad_to_whole_windows(op, images, window)

@@ -104,10 +104,11 @@ def nearest(exact: bool, op: GraphBuilder, x: Value, size: Sequence[Sym] | None,
             continue
         step = axis.step()
         if axis.factor is not None and not exact and x.rank == 4:
-            # For small images, PyTorch ignores the factor if the size stays the same or doubles.
+            # PyTorch's vectorized kernel ignores the factor if the size stays the same or doubles.
             is_small = sym.le(sym.add(axes[0].new, axes[1].new), _SMALL_IMAGE)
-            stays = sym.all_of(is_small, sym.eq(axis.new, axis.old))
-            doubles = sym.all_of(is_small, sym.eq(axis.new, sym.mul(axis.old, 2)))
+            is_vectorized = sym.any_of(is_small, sym.all_of(op.is_channels_last, sym.gt(x.dims[1], 3)))
+            stays = sym.all_of(is_vectorized, sym.eq(axis.new, axis.old))
+            doubles = sym.all_of(is_vectorized, sym.eq(axis.new, sym.mul(axis.old, 2)))
             step = sym.where(stays, 1.0, sym.where(doubles, 0.5, step))
         indices = op.cast(op.Mul(op.Add(op.arange(axis.new, FLOAT), offset), step), INT64)
         x = op.Gather(x, op.Min(indices, sym.sub(axis.old, 1)), axis=axis.dim)
@@ -208,18 +209,27 @@ def _filter_weights(mode: str, op: GraphBuilder, x: Value, axis: _Axis, align_co
     return op.Div(weights, op.ReduceSum(weights, [0]))
 
 
+def _repeat_first_row_of_a_single_column(op: GraphBuilder, weights: Value, height: _Axis, width: _Axis) -> Value:
+    """Where a contiguous image gets a new height and a width of 1, PyTorch gives every row the first row's weights."""
+    repeats = sym.all_of(sym.eq(width.new, 1), sym.ne(height.new, height.old))
+    if repeats is False:
+        return weights
+    rows = op.Mul(op.arange(height.new), sym.where(repeats, 0, 1))
+    return op.Gather(weights, rows, axis=1)
+
+
 def antialiased(
     mode: str, op: GraphBuilder, x: Value, size: Sequence[Sym] | None, align_corners: bool, *scale_args: Any
 ) -> Value:
     """Filters each axis with a matrix product, because the antialiasing windows of ONNX's Resize are not PyTorch's."""
     height, width = _resized_axes(op, x, size, scale_args)
-    # For an output of a single column, PyTorch repeats the first row, and this rule does not.
-    op.require(sym.any_of(sym.gt(width.new, 1), sym.eq(height.new, 1)))
     is_integer = not x.dtype.is_floating_point()
     if is_integer:
         x = op.cast(x, FLOAT)
     for axis in (width, height):
         weights = _filter_weights(mode, op, x, axis, align_corners)
+        if axis is height and not op.is_channels_last:
+            weights = _repeat_first_row_of_a_single_column(op, weights, height, width)
         swap = swapped_axes(x.rank, axis.dim, -1)
         x = op.Transpose(op.MatMul(op.Transpose(x, perm=swap), weights), perm=swap)
     if is_integer:  # The only integer type that PyTorch takes here is uint8.

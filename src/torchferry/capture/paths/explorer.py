@@ -158,6 +158,10 @@ class Explorer:
         if self.dropped_guards:  # That trace lacks guards, so no other fits into its tree.
             self._may_generalize = False
             raise Replan
+        for path in open_paths:
+            is_too_large = not (path.mask & self.domain.affordable()).any()
+            if is_too_large and proofs.add_affordable_point(self.domain, path):
+                return
         if not self._generalize(open_paths) and not self._give_up_on_one(open_paths):
             self._trace_one(open_paths)
 

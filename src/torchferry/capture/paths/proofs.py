@@ -19,12 +19,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from torchferry.capture.paths.coverage import Coverage, Obligation
+from torchferry.capture.paths.coverage import Coverage, Obligation, UnexploredPath
 from torchferry.capture.paths.path_tree import Branch
 from torchferry.capture.symbolic.guards import Guard
 from torchferry.core.interface import GuardOutcome, Sizes
 from torchferry.shapes import algebra as sym
 from torchferry.shapes import expr
+from torchferry.shapes.domain import Domain
 from torchferry.shapes.expr import Sym
 from torchferry.shapes.solver import Verdict
 
@@ -54,6 +55,17 @@ def attempt_proofs(coverage: Coverage, obligations: Iterable[Obligation]) -> Pro
         else:
             attempt.counterexamples.append(answer)
     return attempt
+
+
+def add_affordable_point(domain: Domain, path: UnexploredPath) -> bool:
+    """For a path whose points are all too large to run, adds a smaller one. Returns whether the solver found one."""
+    answer = domain.solver.find(sym.all_of(*path.facts), ())
+    if isinstance(answer, Verdict) or domain.at(answer).any():
+        return False
+    if not domain.solver.is_affordable(answer):
+        return False
+    domain.add_counterexample(answer)
+    return True
 
 
 def run_time_check(obligation: Obligation, coverage: Coverage) -> Sym:

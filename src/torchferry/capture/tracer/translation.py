@@ -182,6 +182,7 @@ class Translator:
             operands = [first, *tree_map(self.operand, list(full_call.args[1:]))]
         options = tree_map(self.operand, full_call.kwargs)
         self.builder.dtype = DTYPES[dtype]
+        self.builder.is_channels_last = bool(call.args) and _is_channels_last(call.args[0])
 
         values = None
         if rule is not None:
@@ -258,6 +259,12 @@ class Translator:
             return self.builder.Gather(self.builder.reshape(parent_value, [-1]), self.aliases.constant(selected))
 
         return View(self.aliases.state_of(call.args[0]), read, None)
+
+
+def _is_channels_last(arg: Any) -> bool:
+    if not isinstance(arg, Tensor) or arg.layout != torch.strided or arg.is_nested or arg.dim() != 4:
+        return False
+    return arg.is_contiguous(memory_format=torch.channels_last) and not arg.is_contiguous()
 
 
 def _wrong_shape(value: Value) -> Untranslatable:

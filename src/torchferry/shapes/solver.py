@@ -14,7 +14,7 @@ This module keeps these things true:
 
 - Sizes that are returned were checked by plain evaluation against the condition and every fact.
 - IMPOSSIBLE is a proof for all valid sizes: within the user's ranges, below 2**31 on each axis, and with fewer than
-  2**40 elements in the inputs.
+  2**36 elements in the inputs.
 - The work is bounded by a count of Z3's steps and not by the clock, so the same question always has the same answer.
 """
 

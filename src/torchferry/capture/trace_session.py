@@ -27,7 +27,7 @@ from torchferry.capture.rewrite.function_rewriter import Rewriter
 from torchferry.capture.symbolic import numpy_arrays, python_data
 from torchferry.capture.symbolic.guards import CallExit, CallFrame, GuardRecorder, ShapeConstraint
 from torchferry.capture.trace import Trace
-from torchferry.capture.tracer import custom_ops, fast_paths, join_points, torchscript
+from torchferry.capture.tracer import custom_ops, fast_paths, join_points, torchscript, traced_writes
 from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.capture.tracer.function_mode import SizeFunctionMode
@@ -150,6 +150,7 @@ class _TraceRun:
                     result = self.bound_model.invoke(tensors)
                 root.call_exit = CallExit((), self._output_values(result))
                 _drop_broken_constraints(root, self.guards)
+                traced_writes.report_writes(self.bound_model, self.recorder, self.feed, tensors)
         except InputRejected as rejection:
             error = rejection.__cause__
         except Untranslatable as reason:

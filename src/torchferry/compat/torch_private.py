@@ -187,6 +187,8 @@ def set_cudnn_allow_tf32(allowed: bool) -> None:
 
 #: The child of a `torch.compile` wrapper that is the original module. It also shows in the keys of a state dict.
 COMPILED_CHILD = "_orig_mod"
+#: The dicts in which a module keeps what its code reaches as plain attributes.
+MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 #: The code that every `module(...)` goes through. It runs torch's hooks and `forward`.
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)

@@ -50,6 +50,7 @@ class ModelSource(GraphSource):
     def capture(self, attempt: Attempt) -> CapturedGraph:
         options = TraceOptions(attempt.exporting, attempt.size_one_axes)
         graph = model_capture.capture(self._bound_model, options, self._accept_limits)
+        model_state.warn_of_state(self._bound_model)
         graph.image = self._bound_model.image
         graph.labels = self._bound_model.labels
         return graph
@@ -83,6 +84,7 @@ def open_model_baseline(
         bound_model.add_samples(inputs.samples)
         model_state.check_for_state(bound_model)
         plan = model_capture.plan_probes(bound_model)
+        model_state.warn_of_state(bound_model)
         plan.add_stored_limits(interface.valid_for)
         yield Baseline(plan, ModelReference(bound_model), aliases=input_names | output_names)
 

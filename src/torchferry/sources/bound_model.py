@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,11 +33,22 @@ from torchferry.core.resource_limits import ELEMENTS
 from torchferry.options.groups import InputOptions
 from torchferry.sources import binding, pytree
 from torchferry.sources.call_log import CallLog
-from torchferry.sources.snapshot import Snapshot
+from torchferry.sources.snapshot import Place, Snapshot
 from torchferry.sources.wrappers import unwrapped
 
 #: On the CPU, torch reports a failed allocation as a plain `RuntimeError`, with one of these in its message.
 _ALLOCATION_FAILURES = ("DefaultCPUAllocator", "std::bad_alloc", "Cannot allocate memory", "out of memory")
+
+
+class TracedCall(NamedTuple):
+    """What one trace wrote to the model."""
+
+    feed: Feed
+    #: Whether it was forced down a path that a plain run on `feed` does not take.
+    was_forced: bool
+    writes: dict[str, Place]
+    #: The names of those places whose new contents depend on the values in the inputs.
+    holding_input_values: set[str]
 
 
 class BoundModel:
@@ -75,11 +86,14 @@ class BoundModel:
         #: Inputs on which the user's script ran the model, with the outputs that it got.
         self.observed_calls: list[tuple[Feed, Outputs]] = []
 
-        self._state_as_given = Snapshot(self.model)
+        self._state_as_given = Snapshot(self.model, self.call.values)
         #: The state from which each run starts.
         self.snapshot = self._state_as_given
         #: Whether any run so far has changed the model's state.
         self.mutates_state = False
+        self.traced_calls: list[TracedCall] = []
+        #: The names of the inputs, and of the other parts of the arguments, that some run has changed in place.
+        self.changed_arguments: dict[str, None] = {}
         #: Makes the context in which a plain run's random numbers are the same each time.
         self.replay_noise: Callable[[], Any] | None = None
 
@@ -132,14 +146,23 @@ class BoundModel:
     def invoke(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Calls the model on these very tensors, and returns its result as it is. For use inside `isolated_run`."""
         arguments = self.call.with_tensors(tensors)
+        by_name = dict(zip(self.call.values, (*arguments.args, *arguments.kwargs.values())))
+        leaves_before = dict(pytree.leaves(by_name, pytree.attributes))
         try:
-            return self.model(*arguments.args, **arguments.kwargs)
+            result = self.model(*arguments.args, **arguments.kwargs)
         except ConversionError:
             raise
         except (Exception, SystemExit) as error:
             if _is_exhaustion(error):
                 raise ResourcesExhausted(describe_exception(error)) from error
             raise InputRejected(describe_exception(error)) from error
+        self._note_changed_arguments(leaves_before, dict(pytree.leaves(by_name, pytree.attributes)))
+        return result
+
+    def _note_changed_arguments(self, before: dict[pytree.Path, Any], after: dict[pytree.Path, Any]) -> None:
+        for path in before | after:
+            if path not in before or path not in after or before[path] is not after[path]:
+                self.changed_arguments[path[0]] = None
 
     def tensors(self, feed: Feed) -> list[torch.Tensor]:
         """A copy of each input, on the device that the example's was on, and in bfloat16 if that was."""
@@ -155,22 +178,38 @@ class BoundModel:
         """Makes all later runs start from the state in which the example leaves the model, with its caches filled."""
         with self.isolated_run():
             self.evaluate(self.example)
-            self.snapshot = Snapshot(self.model)
-        with self.isolated_run(), self.call_log.logging_calls():
+            self.snapshot = self._new_snapshot()
+        with self.isolated_run(), self.call_log.logging_calls(self.snapshot):
             self.evaluate(self.example)
 
     def close(self) -> None:
         """Leaves the model as the user had it, even after `warm_up`."""
         self._state_as_given.restore()
 
+    def _new_snapshot(self) -> Snapshot:
+        snapshot = Snapshot(self.model, self.call.values)
+        for code, namespace in self.snapshot.included_code:
+            snapshot.include(code, namespace)
+        return snapshot
+
+    def _keep_globals_if_needed(self, after_first_run: Snapshot) -> None:
+        """A global may record what cannot be done twice, such as registering an operator. Then it stays set."""
+        try:
+            self.run(self.example)
+        except InputRejected:
+            after_first_run.restore()
+            self.snapshot.accept_globals()
+            self.snapshot.restore()
+
     def _first_run(self, output_names: Sequence[str] | None) -> Outputs:
         """Runs the example and names the outputs. If a repair can cure a failure, it tries again with that."""
         try:
             with self.isolated_run():
-                with self.call_log.logging_calls():
+                with self.call_log.logging_calls(self.snapshot):
                     result = self.invoke(self.tensors(self.example))
                 self._name_outputs(result, output_names)
-                return self._as_outputs(result)
+                outputs = self._as_outputs(result)
+                after_first_run = self._new_snapshot() if self.snapshot.has_changed_globals() else None
         except InputRejected as rejection:
             cause = rejection.__cause__ or rejection
             if self.compat.repair_after(cause):
@@ -178,6 +217,9 @@ class BoundModel:
             inputs = ", ".join(f"{name}: {_describe_array(array)}" for name, array in self.example.items())
             hint = f"The example is {inputs}. Give one that the model accepts."
             raise UsageError(f"The model rejects the example. {rejection}", origin.of_exception(cause), hint) from cause
+        if after_first_run is not None:
+            self._keep_globals_if_needed(after_first_run)
+        return outputs
 
     def _name_outputs(self, result: Any, given_names: Sequence[str] | None) -> None:
         outputs = pytree.output_tensors(result)

@@ -8,6 +8,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from torchferry.core import origin
+from torchferry.sources.snapshot import Snapshot
+
 #: The packages whose compiled functions are not custom kernels.
 _FRAMEWORKS = frozenset({"torch", "numpy", "builtins", *sys.stdlib_module_names})
 
@@ -37,14 +40,34 @@ class CallLog:
         return list(self._python.values())
 
     @contextlib.contextmanager
-    def logging_calls(self) -> Iterator[None]:
-        """Logs the calls inside the block, unless a profiler written in C is active, which could not be put back."""
+    def logging_calls(self, snapshot: Snapshot | None = None) -> Iterator[None]:
+        """Logs the calls inside the block, unless a profiler written in C is active, which could not be put back.
+
+        The `snapshot` gets to save the globals of each function of the model before it runs. An import happens only
+        once, so what it does is never undone.
+        """
+        imports: list[types.FrameType] = []
+
+        def extend(snapshot: Snapshot, frame: types.FrameType, event: str) -> None:
+            code = frame.f_code
+            if event == "return":
+                if imports and frame is imports[-1]:
+                    imports.pop()
+                    if not imports:
+                        snapshot.accept_globals()
+            elif code.co_name == "<module>" and frame.f_globals.get("__file__") == code.co_filename:
+                imports.append(frame)
+            elif id(code) not in self._python and not imports and origin.is_user_code(code.co_filename):
+                snapshot.include(code, frame.f_globals)
 
         def profile(frame: types.FrameType, event: str, function: Any) -> None:
+            code = frame.f_code
+            if snapshot is not None and event in ("call", "return"):
+                extend(snapshot, frame, event)
             if event == "call":
-                self._python[id(frame.f_code)] = frame.f_code
+                self._python[id(code)] = code
             elif event == "c_call" and kernel_name(function):
-                self.kernel_callers.add(frame.f_code)
+                self.kernel_callers.add(code)
 
         previous = sys.getprofile()
         if previous is not None and not callable(previous):

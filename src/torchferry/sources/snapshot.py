@@ -7,76 +7,220 @@ The model runs dozens of times, and each run must start from the same state. But
     self.steps += 1            # write into a tensor
 
 `deepcopy` cannot serve, as it fails on real models (old weight norm). So a snapshot keeps a shallow copy of every
-container that the model reaches, and the contents of every tensor and array in those. It restores them in place, so
-each object keeps its identity, and references from outside the model stay valid.
+container that the model reaches (`object_graph`), and the contents of every tensor and array in those. It restores
+them in place, so each object keeps its identity, and references from outside the model stay valid.
 """
 
 from __future__ import annotations
 
+import argparse
 import collections
 import contextlib
+import enum
+import functools
+import hashlib
+import numbers
 import operator
+import queue
 import random
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain, compress
-from typing import Any
+import threading
+import types
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import chain, compress, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from torchferry.sources import pytree
+from torchferry.compat import torch_private
+from torchferry.core import origin
+from torchferry.sources import access_paths, object_graph
+from torchferry.sources.access_paths import ABSENT, AccessPath, Attribute, Global
 from torchferry.sources.copy_on_write import TensorCopy
+from torchferry.sources.object_graph import ObjectWalk
+from torchferry.sources.saved_state import SavedContainer, SavedFields, SavedOpaque, SavedTensor, differs, opaque_state
 
-#: How many levels of containers and plain objects are followed below each module.
-_MAX_DEPTH = 6
-_ABSENT = object()
+#: The classes of Python and torch in whose attributes a model may keep data. The others' are left to their owners.
+_OPEN_LIBRARY_TYPES = (
+    torch.nn.Module,
+    torch.distributions.Distribution,
+    types.SimpleNamespace,
+    argparse.Namespace,
+    collections.UserDict,
+    collections.UserList,
+    collections.ChainMap,
+    queue.Queue,
+    threading.local,
+)
 
-#: An assignment since the snapshot: the container's `id`, the key or index, and the new item (None if it was deleted).
+_METHOD_TYPES = frozenset({types.FunctionType, property, classmethod, staticmethod})
+
+#: An assignment since the snapshot: the holder's `id`, the key or index, and the new item (None if it was deleted).
 Change = tuple[int, Any, Any]
 
 
-class Snapshot:
-    """The state of a model at one moment. Whoever runs the model takes one before, and restores it after."""
+class Place(NamedTuple):
+    """Where the model keeps something: one step from `holder`, or in all of `holder` if the step is `ABSENT`."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    path: AccessPath
+    holder: Any
+    step: Any = ABSENT
+
+    @property
+    def variable(self) -> str:
+        """The attribute or variable through which code gets at it."""
+        return access_paths.as_source(self.path).rpartition(".")[2].partition("[")[0]
+
+
+class Snapshot:
+    """The state of a model at one moment. Whoever runs the model takes one before, and restores it after.
+
+    `arguments` are those that each call gets, by name. An object among them may be shared by all the calls.
+    """
+
+    def __init__(self, model: torch.nn.Module, arguments: Mapping[str, Any] | None = None) -> None:
         # Each of these is keyed by the `id` of the model's own object.
-        self._containers: dict[int, _SavedContainer] = {}
-        self._tensors: dict[int, _SavedTensor] = {}
-        self._arrays: dict[int, _SavedArray] = {}
+        self._containers: dict[int, SavedContainer] = {}
+        self._tensors: dict[int, SavedTensor] = {}
+        self._opaque: dict[int, SavedOpaque] = {}
+        self._fields: dict[int, SavedFields] = {}
+        self._argument_names = set(arguments or ())
         # A scripted module keeps its mode and its tensors outside `__dict__`, so those are asked for by name.
         self._modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
-        for value in (*model.modules(), *model.parameters(), *model.buffers()):
-            self._save(value, _MAX_DEPTH)
-        module_dicts = {id(vars(module)) for module in model.modules()}
-        self._change_detector = _ChangeDetector(self._containers, module_dicts)
+        walk = ObjectWalk(_is_open)
+        self._walk = walk
+        for name, value in (("", model), *model.named_modules(), *model.named_parameters(), *model.named_buffers()):
+            walk.add(("self", Attribute(name)) if name else ("self",), value)
+        for name, value in (arguments or {}).items():
+            walk.add((name,), value)
+        #: The functions of the model's code that a call can reach.
+        self.functions = walk.functions
+        #: The code that was given to `include`, each with its globals.
+        self.included_code: list[tuple[types.CodeType, dict[str, Any]]] = []
+        self._globals: list[SavedFields] = []
+        self._seen_globals = 0
+        self._detector: _ChangeDetector | None = None
+        self._save_reached()
 
-    def _save(self, value: Any, depth: int) -> None:
-        """Saves the value, and what it holds down to `depth` levels. Each module starts with the full depth again."""
-        if isinstance(value, torch.Tensor):
-            if id(value) not in self._tensors and value.layout == torch.strided and not value.is_meta:
-                self._tensors[id(value)] = _SavedTensor(value)
-        elif isinstance(value, np.ndarray):
-            if id(value) not in self._arrays and value.flags.writeable:
-                self._arrays[id(value)] = _SavedArray(value, value.copy())
-        elif isinstance(value, torch.nn.Module):
-            self._save(vars(value), _MAX_DEPTH)
-        elif depth and id(value) not in self._containers:
-            if isinstance(value, dict | list | set | collections.deque):
-                self._containers[id(value)] = _SavedContainer(value)
-            for item in _held_values(value):
-                self._save(item, depth - 1)
+    def include(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        """Also saves what a function names, just before it first runs. `namespace` holds its globals."""
+        self.included_code.append((code, namespace))
+        self._walk.add_code(code, namespace)
+        self._save_reached()
+
+    def has_changed_globals(self) -> bool:
+        return any(isinstance(place.path[0], Global) for place in self.writes(written_storages=()).values())
+
+    def accept_globals(self) -> None:
+        """Takes the globals as they are now, for a change that cannot be made twice, such as an import's."""
+        for saved in (*self._containers.values(), *self._all_fields()):
+            if not saved.path or isinstance(saved.path[0], Global):
+                saved.save()
+        self._detector = None
+
+    def _save_reached(self) -> None:
+        for path, value, is_holder in self._walk:
+            if type(value) not in access_paths.ATOM_TYPES:
+                self._save(path, value, is_holder)
+        for step in islice(self._walk.globals, self._seen_globals, None):
+            namespace = self._walk.namespaces[step.namespace]
+            if not issubclass(type(namespace.get(step.name)), access_paths.CODE_TYPES):
+                self._globals.append(SavedFields((), namespace, [step].copy))
+        self._seen_globals = len(self._walk.globals)
+        self._detector = None
+
+    def _all_fields(self) -> list[SavedFields]:
+        return [*self._fields.values(), *self._globals]
+
+    def _suspects(self) -> Iterable[int]:
+        if self._detector is None:
+            self._detector = _ChangeDetector(self._containers)
+        return self._detector.suspects()
+
+    def _save(self, path: AccessPath, value: Any, is_holder: bool) -> None:
+        kind = type(value)
+        identity = id(value)
+        if issubclass(kind, torch.Tensor):
+            has_memory = value.layout == torch.strided and not value.is_meta and not torch.nn.parameter.is_lazy(value)
+            if identity not in self._tensors and has_memory:
+                self._tensors[identity] = SavedTensor(path, value)
+            return
+        if issubclass(kind, dict | list | set | collections.deque):
+            self._containers.setdefault(identity, SavedContainer(path, value))
+        elif not is_holder and identity not in self._opaque and opaque_state(value) is not None:
+            self._opaque[identity] = SavedOpaque(path, value)
+        if kind is collections.OrderedDict or kind is dict:
+            return
+        is_function = kind is types.FunctionType and origin.is_user_code(value.__code__.co_filename)
+        if is_holder or is_function:
+            attributes = access_paths.attributes_of(value)
+            if attributes is not access_paths.NO_ATTRIBUTES:
+                self._containers.setdefault(id(attributes), SavedContainer(path, attributes, owner=value))
+            steps = access_paths.cells_of(value) if is_function else dict.fromkeys(access_paths.slots_of(kind))
+            if steps and identity not in self._fields:
+                self._fields[identity] = SavedFields(path, value, steps.keys)
+        elif issubclass(kind, type) and identity not in self._fields and object_graph.is_user_class(value):
+            self._fields[identity] = SavedFields(path, value, functools.partial(_class_attributes, value))
 
     def changes(self) -> list[Change]:
-        """What has been assigned in containers and attributes since, apart from the modules' modes."""
+        """What has been assigned in containers, attributes and variables since, apart from the modules' modes."""
         found = []
-        for identity in self._change_detector.suspects():
-            found += self._containers[identity].changes()
+        for identity in self._suspects():
+            found += _as_changes(identity, self._containers[identity].changes())
+        for fields in self._all_fields():
+            found += _as_changes(id(fields.holder), {step.name: item for step, item in fields.changes().items()})
         return found
+
+    def writes(self, written_storages: Collection[int | None] | None = None) -> dict[str, Place]:
+        """The places that have been written since, each by the name that the user's code has for it.
+
+        A trace knows the storages that were written, even with equal values. Otherwise the values are compared.
+        """
+        places = []
+        for identity in self._suspects():
+            places += _changed_places(self._containers[identity])
+        for fields in self._all_fields():
+            places += [Place((*fields.path, step), fields.holder, step) for step in fields.changes()]
+        for saved in self._tensors.values():
+            if written_storages is None:
+                is_written = not saved.is_unchanged()
+            else:
+                storage = torch_private.storage_identity(saved.memory)
+                is_written = storage in written_storages or not saved.has_same_memory()
+            if is_written:
+                places.append(Place(saved.path, saved.tensor))
+        places += [Place(saved.path, saved.value) for saved in self._opaque.values() if not saved.is_unchanged()]
+        return {access_paths.as_source(place.path): place for place in places}
+
+    def changed_indices(self, sequence: Any) -> list[int]:
+        """Where one of the model's lists or deques now holds another item."""
+        return [index for index in self._containers[id(sequence)].changes() if index < len(sequence)]
+
+    def leaves_at(self, place: Place) -> Iterator[Any]:
+        """What a place holds now. Older objects in it are places of their own, so they are not entered."""
+        pending = [place.holder if place.step is ABSENT else access_paths.read(place.holder, place.step)]
+        entered = set()
+        for value in pending:  # the list grows as it is read
+            kind = type(value)
+            is_older = id(value) in self._containers or id(access_paths.attributes_of(value)) in self._containers
+            if id(value) in entered or (is_older and value is not place.holder):
+                yield id(value) if is_older else None
+            elif issubclass(kind, set | frozenset):
+                pending += value
+            elif self._walk.is_holder(kind) or torch_private.is_numpy_on_torch_array(value):
+                entered.add(id(value))
+                pending += [part for pair in object_graph.contents(value) for part in pair]
+            else:
+                yield value
+
+    def digest(self, place: Place) -> list[Any]:
+        """A value that is equal for equal contents of a place."""
+        return [_digest(leaf) for leaf in self.leaves_at(place)]
 
     def weights(self) -> list[torch.Tensor]:
         """The model's own floating-point tensors: parameters, buffers and plain attributes."""
-        return [saved.tensor for saved in self._tensors.values() if saved.tensor.is_floating_point()]
+        own = [saved.tensor for saved in self._tensors.values() if saved.path[0] not in self._argument_names]
+        return [tensor for tensor in own if tensor.is_floating_point()]
 
     def copy_if_unchanged(self, tensor: torch.Tensor) -> TensorCopy | None:
         """The snapshot's copy of a tensor, if the tensor still equals it. Nothing ever writes to that copy."""
@@ -90,102 +234,53 @@ class Snapshot:
         changed = bool(self.changes())
         for container in self._containers.values():
             container.restore()
+        for fields in self._all_fields():
+            fields.restore()
         for module, training in self._modes:
             if module.training != training:
                 module.training = training
         for tensor in self._tensors.values():
             changed |= tensor.restore()
-        for array in self._arrays.values():
-            changed |= array.restore()
+        for opaque in self._opaque.values():
+            changed |= opaque.restore()
         return changed
 
 
-def _held_values(value: Any) -> list[Any]:
-    """What a snapshot follows from a value. A plain object leads to its `__dict__`, and a set leads nowhere."""
-    if isinstance(value, dict):
-        return list(value.values())
-    if isinstance(value, list | tuple | collections.deque):
-        return list(value)
-    if pytree.is_plain_object(value):
-        return [vars(value)]
-    return []
+def _is_open(kind: type) -> bool:
+    return issubclass(kind, _OPEN_LIBRARY_TYPES) or object_graph.is_user_class(kind)
 
 
-class _SavedContainer:
-    """One of the model's dicts, lists, sets or deques, with a shallow copy. Items are compared by identity."""
-
-    def __init__(self, container: Any) -> None:
-        self.container = container
-        self.contents: Any = dict(container) if isinstance(container, dict) else list(container)
-
-    def changes(self) -> list[Change]:
-        if isinstance(self.contents, dict):
-            before = self.contents
-            after = self.container
-        else:
-            before = dict(enumerate(self.contents))
-            after = dict(enumerate(self.container))
-        found = []
-        for key in {**before, **after}:
-            if after.get(key, _ABSENT) is not before.get(key, _ABSENT) and key != "training":
-                found.append((id(self.container), key, after.get(key)))
-        return found
-
-    def restore(self) -> None:
-        if not _differs(self.container, self.contents):
-            return
-        self.container.clear()
-        if isinstance(self.container, dict | set):
-            self.container.update(self.contents)
-        else:
-            self.container.extend(self.contents)
+def _class_attributes(kind: type) -> list[Attribute]:
+    return [
+        Attribute(name)
+        for name, value in vars(kind).items()
+        if type(value) not in _METHOD_TYPES and not access_paths.is_special(name)
+    ]
 
 
-class _SavedTensor:
-    """One of the model's tensors, with the memory that it pointed to and the values that were there."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-        #: An alias that keeps the storage, shape and dtype, even if the model assigns to `tensor.data`.
-        self.memory = tensor.detach()
-        self.contents = TensorCopy(tensor.detach())
-        self.requires_grad = tensor.requires_grad
-
-    def is_unchanged(self) -> bool:
-        has_same_memory = self.tensor.dtype == self.memory.dtype and self.tensor.is_set_to(self.memory)
-        return has_same_memory and self.contents.matches(self.memory)
-
-    def restore(self) -> bool:
-        """Returns whether the memory or the values had changed."""
-        tensor = self.tensor
-        memory = self.memory
-        changed = False
-        with torch.inference_mode(memory.is_inference()), torch.no_grad():
-            if tensor.dtype != memory.dtype or tensor.device != memory.device or not tensor.is_set_to(memory):
-                tensor.data = memory
-                changed = True
-            if not self.contents.matches(memory):
-                # An expanded axis (stride 0) cannot be written to as a whole, so only its first row is.
-                rows = tuple(slice(None) if stride else slice(1) for stride in memory.stride())
-                memory.data[rows] = self.contents.tensor[rows]  # through `.data`, so that autograd sees no write
-                changed = True
-            if tensor.requires_grad != self.requires_grad:
-                tensor.requires_grad_(self.requires_grad)
-        return changed
+def _as_changes(identity: int, changes: dict[Any, Any]) -> list[Change]:
+    return [(identity, key, None if item is ABSENT else item) for key, item in changes.items()]
 
 
-@dataclass
-class _SavedArray:
-    """One of the model's NumPy arrays, with a copy of its values."""
+def _changed_places(saved: SavedContainer) -> list[Place]:
+    """Each entry of a dict is a place. A list, a deque or a set is one place, as its items move."""
+    if not isinstance(saved.container, dict):
+        return [Place(saved.path, saved.container)]
+    places = []
+    for key in saved.changes():
+        step = key if saved.owner is None else Attribute(key)
+        places.append(Place((*saved.path, step), saved.container, key))
+    return places
 
-    array: np.ndarray
-    contents: np.ndarray
 
-    def restore(self) -> bool:
-        """Returns whether the values had changed."""
-        changed = self.array.tobytes() != self.contents.tobytes()
-        self.array[...] = self.contents
-        return changed
+def _digest(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        dense = leaf.dequantize() if leaf.is_quantized else leaf.detach().to_dense()
+        raw = dense.resolve_conj().resolve_neg().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        return leaf.shape, leaf.dtype, hashlib.sha1(raw.view(torch.uint8).numpy().tobytes()).digest()
+    if type(leaf) in access_paths.ATOM_TYPES or isinstance(leaf, np.generic | numbers.Number | enum.Enum):
+        return repr(leaf)
+    return type(leaf), opaque_state(leaf)
 
 
 class _ChangeDetector:
@@ -196,20 +291,20 @@ class _ChangeDetector:
     list of the objects that those views are expected to show.
     """
 
-    def __init__(self, containers: dict[int, _SavedContainer], module_dicts: Collection[int]) -> None:
+    def __init__(self, containers: dict[int, SavedContainer]) -> None:
         # These three run in parallel: a container's `id`, a view of it, and what that view should show.
         self._identities: list[int] = []
         self._views: list[Any] = []
         self._expected: list[list[Any]] = []
         for identity, saved in containers.items():
-            if identity in module_dicts:
+            self._watch(identity, saved.container, list(saved.contents))
+            if isinstance(saved.owner, torch.nn.Module):
                 # The model runs in eval mode, whichever mode it was saved in.
                 values = [False if key == "training" else value for key, value in saved.contents.items()]
                 self._watch(identity, saved.container.values(), values)
-                continue
-            self._watch(identity, saved.container, list(saved.contents))
-            if saved.contents and isinstance(saved.contents, dict):
-                self._watch(identity, dict.values(saved.container), list(saved.contents.values()))
+            elif saved.contents and isinstance(saved.contents, dict):
+                in_storage_order = [saved.contents.get(key) for key in dict.keys(saved.container)]
+                self._watch(identity, dict.values(saved.container), in_storage_order)
         self._expected_lengths = list(map(len, self._expected))
         self._expected_items = list(chain.from_iterable(self._expected))
 
@@ -224,17 +319,8 @@ class _ChangeDetector:
             nonempty_views = compress(self._views, self._expected_lengths)
             if all(map(operator.is_, chain.from_iterable(nonempty_views), self._expected_items)):
                 return ()
-        differences = map(_differs, self._views, self._expected)
+        differences = map(differs, self._views, self._expected)
         return dict.fromkeys(compress(self._identities, differences))
-
-
-def _differs(current: Any, saved: Any) -> bool:
-    """Whether two collections hold other objects, or hold them in another order."""
-    if len(current) != len(saved):
-        return True
-    if isinstance(saved, dict):
-        return bool(saved) and any(map(operator.is_not, (*current, *current.values()), (*saved, *saved.values())))
-    return any(map(operator.is_not, current, saved))
 
 
 @contextlib.contextmanager

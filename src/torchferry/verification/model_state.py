@@ -1,56 +1,191 @@
-"""Detects models that change when they are called. A file keeps no state, so it has to stand for one state of them."""
+"""Detects models that change when they are called. A file keeps no state, so it has to stand for one state of them.
+
+Outputs alone do not show state: a delay line or a counter may take any number of calls to have an effect. So each
+place that a call writes, on any traced path, counts as state, unless it is shown to be one of these:
+
+    self.grid = make_grid(h, w)      a cache: it depends neither on the input's values nor on the calls before,
+                                     and calls on other sizes still give the outputs of a first call
+    self.last_attention = weights    unread: no later call reads it before assigning it (`state_reads`)
+"""
 
 from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from torchferry.core.arrays import Feed, Outputs
-from torchferry.core.errors import InputRejected, list_briefly
+from torchferry.core.errors import list_briefly
 from torchferry.sources.bound_model import BoundModel
-from torchferry.verification import probe_values
+from torchferry.sources.snapshot import Place
+from torchferry.verification import probe_values, state_reads
+from torchferry.verification.state_reads import call
 from torchferry.verification.tolerance import differing_outputs
+
+#: Inputs this many times as large move a running maximum or minimum, which may pass for a value that is set up once.
+_LOUD_SCALES = (1e3, -1e3)
 
 
 def check_for_state(bound_model: BoundModel) -> None:
-    """Warns if the model's outputs depend on its earlier calls, and chooses the state that the file stands for.
+    """Chooses the state that the file stands for. That is the model's first call, with one exception.
 
-    We call the model three times in a row: on the example, on another input, and on the example again.
-
-    - If the example's outputs change, the model keeps state, as a counter does. The file computes its first call.
-    - If only the other input's outputs differ from those of a first call on it, the model initializes itself from
-      its first input, as ActNorm does. The file stands for the state in which the example leaves it.
+    A model may initialize itself from its first input, as ActNorm does. Then a call on the example changes the outputs
+    for another input, but no call changes those for the example. The file holds it as the example leaves it.
     """
     if not bound_model.mutates_state:
         return
-    other_feed, other_as_first_call = _other_run(bound_model)
-
+    example = bound_model.example
+    other = _other_call(bound_model, bound_model.axes.example)
+    if other is None:
+        return
+    other_feed, other_as_first_call = other
     with bound_model.isolated_run():
-        try:
-            bound_model.evaluate(bound_model.example)
-            other_as_second_call = bound_model.evaluate(other_feed)
-            example_as_third_call = bound_model.evaluate(bound_model.example)
-            drifting = differing_outputs(example_as_third_call, bound_model.expected)
-        except InputRejected:
-            drifting = bound_model.output_names
+        example_as_first_call = call(bound_model, example)
+        if not _differ(call(bound_model, other_feed), other_as_first_call):
+            return
+        for scale in _LOUD_SCALES:
+            call(bound_model, {name: _scaled(array, scale) for name, array in example.items()})
+        if _differ(call(bound_model, example), example_as_first_call):
+            return
+    bound_model.warm_up()
+    bound_model.diagnostics.warn(
+        "The model sets itself up from its first input. The file holds it as the example leaves it."
+    )
 
-    if drifting:
+
+def warn_of_state(bound_model: BoundModel) -> None:
+    """Warns of what one call hands to the next, or back through its arguments. It needs the traces of all paths."""
+    state = []
+    if bound_model.mutates_state or any(traced.writes for traced in bound_model.traced_calls):
+        state = _StateSearch(bound_model).run()
+    if state:
         bound_model.diagnostics.warn(
-            f"The model keeps state: a later call gives another {list_briefly(drifting)}. The file computes "
-            f"its first call."
+            f"The model keeps state from one call to the next, in {_listed(state)}. The file keeps none: it computes "
+            "the first call."
         )
-    elif differing_outputs(other_as_second_call, other_as_first_call):
-        bound_model.warm_up()
+    if bound_model.changed_arguments:
         bound_model.diagnostics.warn(
-            "The model sets itself up from its first input. The file holds it as the example leaves it."
+            f"The model changes its argument {_listed(list(bound_model.changed_arguments))} in place. The file does "
+            "not: return the new value if the caller needs it."
         )
 
 
-def _other_run(bound_model: BoundModel) -> tuple[Feed, Outputs]:
-    """Returns an input of the example's sizes with other values, if the model accepts one, and its outputs."""
-    axes = bound_model.axes
-    for feed in probe_values.resized(bound_model.example, axes, axes.example, np.random.default_rng(4)):
-        try:
-            return feed, bound_model.run(feed)
-        except InputRejected:
-            continue
-    return bound_model.example, bound_model.expected
+class _StateSearch:
+    """Finds the places in which one model keeps state."""
+
+    def __init__(self, bound_model: BoundModel) -> None:
+        self.bound_model = bound_model
+        #: Every place that some call wrote, by name.
+        self.places: dict[str, Place] = {}
+        #: Those of them that are no caches.
+        self.suspects: set[str] = set()
+        #: Whether a later call failed on the example, or gave other outputs than a first call.
+        self.has_drifted = False
+
+    def run(self) -> list[str]:
+        feeds = self._feed_for_each_path()
+        self._judge_traces()
+        self._judge_repeated_calls(feeds)
+        for name, place in list(self.places.items()):
+            if place.path[0] in self.bound_model.call.values:
+                self.bound_model.changed_arguments[place.path[0]] = None
+                del self.places[name]
+
+        suspects = {name: place for name, place in self.places.items() if name in self.suspects}
+        state: set[str] = set()
+        if any(traced.was_forced for traced in self.bound_model.traced_calls):
+            # No input is known that takes such a path, so only the code can say what it reads.
+            read = state_reads.names_read_by_code(self.bound_model)
+            state |= {name for name, place in suspects.items() if place.variable in read}
+        for feed in feeds:
+            unread = {name: place for name, place in suspects.items() if name not in state}
+            state |= state_reads.read_places(self.bound_model, feed, unread)
+        if self.has_drifted and not state:
+            return list(self.places)
+        return [name for name in self.places if name in state]
+
+    def _feed_for_each_path(self) -> list[Feed]:
+        """The example, and the other inputs that were traced as they run."""
+        feeds = [self.bound_model.example]
+        for traced in self.bound_model.traced_calls:
+            if not traced.was_forced and not any(traced.feed is feed for feed in feeds):
+                feeds.append(traced.feed)
+        return feeds
+
+    def _judge_traces(self) -> None:
+        """A cache holds no values of an input, and does not wait for values that no input is known to have."""
+        written_for_real: set[str] = set()
+        for traced in self.bound_model.traced_calls:
+            self.places |= traced.writes
+            self.suspects |= traced.holding_input_values
+            if not traced.was_forced:
+                written_for_real |= traced.writes.keys()
+        self.suspects |= self.places.keys() - written_for_real
+
+    def _judge_repeated_calls(self, feeds: Sequence[Feed]) -> None:
+        """A cache holds the same after each call of the same sizes, and changes no output at any size."""
+        bound_model = self.bound_model
+        first_calls = []
+        for feed in feeds:
+            with bound_model.isolated_run():
+                first_calls.append((feed, call(bound_model, feed)))
+                contents = self._contents()
+                self.has_drifted |= _differ(call(bound_model, feed), first_calls[-1][1])
+                self._suspect_changes(contents)
+
+        axes = bound_model.axes
+        larger = {label: int(min(2 * size, axes.bounds(label)[1])) for label, size in axes.example.items()}
+        other_values = _other_call(bound_model, axes.example)
+        other_sizes = _other_call(bound_model, larger) if larger != axes.example else None
+        with bound_model.isolated_run():
+            call(bound_model, bound_model.example)
+            contents = self._contents()
+            if other_values is not None:
+                self._call_again(*other_values)
+                self._suspect_changes(contents)
+            for later_call in (other_sizes, *reversed(first_calls)):
+                if later_call is not None:
+                    self._call_again(*later_call)
+            self._contents()
+
+    def _call_again(self, feed: Feed, as_first_call: Outputs | None) -> None:
+        """A cache that was built for other sizes may make the call fail. That gives nobody a wrong result."""
+        outputs = call(self.bound_model, feed)
+        self.has_drifted |= outputs is not None and _differ(outputs, as_first_call)
+
+    def _contents(self) -> dict[str, Any]:
+        """A digest of each place that has been written since the snapshot."""
+        snapshot = self.bound_model.snapshot
+        writes = snapshot.writes()
+        self.places |= writes
+        return {name: snapshot.digest(place) for name, place in writes.items()}
+
+    def _suspect_changes(self, before: dict[str, Any]) -> None:
+        after = self._contents()
+        self.suspects |= {name for name in before | after if before.get(name) != after.get(name)}
+
+
+def _other_call(bound_model: BoundModel, sizes: Mapping[str, int]) -> tuple[Feed, Outputs] | None:
+    """Returns an input of these sizes with other values, if the model accepts one, and its outputs in a first call."""
+    for feed in probe_values.resized(bound_model.example, bound_model.axes, dict(sizes), np.random.default_rng(4)):
+        with bound_model.isolated_run():
+            outputs = call(bound_model, feed)
+        if outputs is not None:
+            return feed, outputs
+    return None
+
+
+def _differ(outputs: Outputs | None, expected: Outputs | None) -> bool:
+    """Whether a call went otherwise than a first call that succeeded."""
+    if expected is None:
+        return False
+    return outputs is None or bool(differing_outputs(outputs, expected))
+
+
+def _scaled(array: np.ndarray, scale: float) -> np.ndarray:
+    return np.asarray(array * scale, array.dtype) if array.dtype.kind == "f" else array
+
+
+def _listed(names: Sequence[str]) -> str:
+    return list_briefly(f"`{name}`" for name in names)

@@ -36,10 +36,11 @@ from torchferry.capture.ir.values import JOIN, Node, Value, ValueType, declared_
 from torchferry.capture.loops.changes import TracedChanges, UntracedChanges, is_carryable
 from torchferry.capture.loops.lists import LoopList, PackedItems, as_tensor, real_items_of, segments_of, widened_type
 from torchferry.capture.loops.plans import AppendedList, CannotCaptureLoop, CarriedVariable, LoopPlan, LoopSite, Replan
-from torchferry.capture.loops.reachable_state import AccessPath, ReachableState, as_source, is_within
+from torchferry.capture.loops.reachable_state import ReachableState, is_within, leads_through_code
 from torchferry.capture.symbolic.guards import CallExit
 from torchferry.capture.symbolic.sym_node import expression
 from torchferry.capture.tracer.dispatch_mode import Recorder
+from torchferry.sources.access_paths import AccessPath, as_source
 
 #: Values that the loop's function has to assign to its own variables, by name.
 Assignments = dict[str, Any]
@@ -80,7 +81,9 @@ class LoopBody:
         """Plans to carry each tensor and number that a live-out variable leads to, whether or not it changes."""
         plan = self.plan
         for path, leaf in self.entry.leaves.items():
-            if path[0] in plan.live_out and is_carryable(leaf) and not is_within(path, [*plan.lists, *plan.mutated]):
+            if path[0] not in plan.live_out or not is_carryable(leaf) or leads_through_code(path):
+                continue
+            if not is_within(path, [*plan.lists, *plan.mutated]):
                 plan.variables.setdefault(path, CarriedVariable())
 
     def _require_no_variable_aliases_mutated(self) -> None:
@@ -126,7 +129,7 @@ class LoopBody:
         try:
             assignments = self._unflatten(self.entry, placeholders, appended={})
             self._earlier_writes = len(aliases.written_roots)
-            self._before_iteration = ReachableState(self.entry.variables)
+            self._before_iteration = ReachableState(self.entry.variables, self.entry.frame, aliases.snapshot)
             yield index.item(), assignments
         finally:
             guards.leave(self._frame)

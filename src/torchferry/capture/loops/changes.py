@@ -26,10 +26,11 @@ from torch import Tensor
 
 from torchferry.capture.loops.lists import NUMBER_DTYPES, as_tensor, segments_of, widened_type
 from torchferry.capture.loops.plans import AppendedList, CannotCaptureLoop, CarriedVariable, LoopPlan, Replan
-from torchferry.capture.loops.reachable_state import AccessPath, ReachableState, as_source, is_within
+from torchferry.capture.loops.reachable_state import ReachableState, is_within
 from torchferry.capture.symbolic.sym_node import expression, is_symbolic
 from torchferry.capture.tracer.aliasing import AliasTracker, TensorState
 from torchferry.shapes import expr
+from torchferry.sources.access_paths import AccessPath, Global, as_source
 
 #: Stands for the leaf at an access path that only the other snapshot has.
 _MISSING = object()
@@ -81,6 +82,17 @@ class _StateChanges:
             raise self.plan.peel_another(
                 f"`{as_source(path)}` is not a real tensor of one dtype and rank, or a number, in every iteration"
             )
+        self._require_assignable(path)
+
+    def _require_assignable(self, path: AccessPath) -> None:
+        if not self.after.can_put(path):
+            raise CannotCaptureLoop(f"what `{as_source(path)}` holds changes between iterations")
+
+    def _require_replaceable_list(self, path: AccessPath) -> None:
+        """A `LoopList` has to take the list's place, but any module may have imported a global one."""
+        if isinstance(path[-1], Global):
+            raise CannotCaptureLoop(f"the global `{as_source(path)}` changes between iterations")
+        self._require_assignable(path)
 
 
 class TracedChanges(_StateChanges):
@@ -136,6 +148,7 @@ class TracedChanges(_StateChanges):
         self._is_widened |= variable != planned
 
     def _plan_list(self, path: AccessPath) -> None:
+        self._require_replaceable_list(path)
         items = self.appended(path)
         if not all(is_carryable(item) for item in items):
             raise _uncarryable_item(path)
@@ -265,6 +278,7 @@ class UntracedChanges(_StateChanges):
             raise Replan
 
     def _plan_provisional_list(self, path: AccessPath) -> None:
+        self._require_replaceable_list(path)
         item = self.after.lists[path][-1]
         if not is_carryable(item):
             raise _uncarryable_item(path)
@@ -293,7 +307,7 @@ def _is_same(old: Any, new: Any) -> bool:
         return expression(old) is expression(new)
     if old is new:
         return True
-    return type(old) is type(new) and isinstance(old, int | float | str) and old == new
+    return type(old) is type(new) and isinstance(old, int | float | str) and repr(old) == repr(new)  # 0.0 == -0.0
 
 
 def _dtype_and_rank(value: Any) -> tuple[torch.dtype, int] | None:

@@ -70,6 +70,7 @@ class LoopList(python_data.LazyList):
             self.data.append(item)
 
     def extend(self, other: Iterable[Any]) -> None:
+        _note_read(other)
         for segment in segments_of(other):
             self.append(segment)
 
@@ -78,6 +79,7 @@ class LoopList(python_data.LazyList):
         return self
 
     def __add__(self, other: Iterable[Any]) -> LoopList:
+        _note_read(other)
         return LoopList([*segments_of(self), *segments_of(other)], self.on_read)
 
     def __radd__(self, other: Iterable[Any]) -> LoopList:
@@ -90,6 +92,7 @@ class LoopList(python_data.LazyList):
         if not self.is_lazy:
             return self.data[index]
         is_first_or_last = type(index) is int and index in (0, -1)
+        # An item at either end is the same in every iteration, however many packed items lie beyond it.
         if is_first_or_last and not isinstance(self.segments[index], PackedItems):
             return self.segments[index]
         stacked = self.stacked(0)
@@ -140,6 +143,12 @@ class LoopList(python_data.LazyList):
         return join(blocks, dim)
 
 
+def _note_read(items: Iterable[Any]) -> None:
+    """Handing a list's packed items to another list counts as reading them."""
+    if isinstance(items, LoopList):
+        items.on_read()
+
+
 def segments_of(items: Iterable[Any]) -> list[Any]:
     """The segments of a `LoopList`, or the items of any other iterable, as a new list."""
     if isinstance(items, LoopList) and items.is_lazy:
@@ -186,7 +195,7 @@ def _copying_substitute(container_type: type) -> Callable[..., Any]:
 
     def copy(*args: Any) -> Any:
         if args and isinstance(args[0], LoopList):
-            return LoopList(segments_of(args[0]))
+            return LoopList(segments_of(args[0]), args[0].on_read)
         return fallback(*args)
 
     return copy

@@ -139,7 +139,6 @@ class LoopDriver:
         temporaries = self.site.assigned - plan.live_out
         self.plans.deleted_temporaries |= dict.fromkeys(temporaries, plan)
         trip_count = None if sequence.size is None else sequence.size - plan.peeled
-        globals_on_entry = self._global_counters()
         body = LoopBody(recorder, self.site, plan, self._snapshot(temporaries), trip_count)
 
         with body.traced_iteration() as (iteration, assignments):
@@ -157,7 +156,6 @@ class LoopDriver:
                 yield from self._iterate([sequence.item(plan.peeled + iterations)])
                 iterations += 1
 
-        self._require_unchanged_globals(globals_on_entry)
         assignments = body.finish(self._snapshot(temporaries), iterations)
         # If no untraced iteration ran, the function has not yet carried out the previous request.
         self._request(self.to_assign | assignments, temporaries)
@@ -175,34 +173,34 @@ class LoopDriver:
         if not is_symbolic(step) and step > 0:
             recorder.builder.loop_ranges[expression(sequence.item(index))] = (expression(start), expression(stop))
 
-    def _global_counters(self) -> set[tuple[str, Any]]:
-        """The global numbers of the function's module, and the lengths of its global lists, each with its name."""
-        counters: set[tuple[str, Any]] = set()
-        for name, value in self.frame.f_globals.items():
-            if type(value) in (int, float):
-                counters.add((name, value))
-            elif type(value) is list:
-                counters.add((name, len(value)))
-        return counters
-
-    def _require_unchanged_globals(self, on_entry: set[tuple[str, Any]]) -> None:
-        changed = [name for name, _ in on_entry - self._global_counters()]
-        if changed:
-            raise CannotCaptureLoop(f"the global `{min(changed)}` changes between iterations")
-
     def _variables(self) -> dict[str, Any]:
         """The function's variables, as they will be once it has carried out `to_assign`."""
         variables = {name: value for name, value in self.frame.f_locals.items() if _holds_state(name)}
         return variables | self.to_assign | {_RESULTS_VARIABLE: self.results}
 
     def _snapshot(self, temporaries: frozenset[str]) -> ReachableState:
-        return ReachableState({name: value for name, value in self._variables().items() if name not in temporaries})
+        variables = {name: value for name, value in self._variables().items() if name not in temporaries}
+        assert self.recorder is not None
+        return ReachableState(variables, self.frame, self.recorder.aliases.snapshot)
 
     def _request(self, assignments: Assignments, temporaries: frozenset[str]) -> None:
         """Asks the function to assign some variables, and to delete those of the temporaries that are bound."""
         self.to_delete = self._variables().keys() & temporaries
         self.results = assignments.pop(_RESULTS_VARIABLE, self.results)
         self.to_assign = assignments
+
+
+class PassThrough:
+    """Stands in for the driver of a generator expression that has to stay lazy, and so runs as Python would run it."""
+
+    @staticmethod
+    def add_result(item: Any) -> Any:
+        return item
+
+
+def is_eager(consumer: Any) -> bool:
+    """Whether a comprehension is used up at once. `consumer` is None for one that makes a list."""
+    return any(consumer is eager for eager in (None, sum, list, tuple))
 
 
 def drive_comprehension(driver: LoopDriver, finished: list[Any]) -> Iterator[tuple[LoopDriver, Any]]:

@@ -18,13 +18,15 @@ A trace is kept only if its loops did nothing outside their plans.
 
 from __future__ import annotations
 
+import dis
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from torchferry.capture.loops.reachable_state import AccessPath, is_within
+from torchferry.capture.loops.reachable_state import is_within
+from torchferry.sources.access_paths import AccessPath
 
 #: How many iterations may be peeled. Each one is another copy of the body in the graph.
 _MAX_PEELED = 2
@@ -151,9 +153,21 @@ class LoopPlans:
 
     def learn_from(self, error: BaseException | None) -> None:
         """Marks a variable as live-out and raises `Replan`, if the trace failed because that variable was deleted."""
-        if not isinstance(error, NameError):
-            return
-        for name, plan in self.deleted_temporaries.items():
-            if f"'{name}'" in str(error):
+        for name in _unbound_variables(error):
+            plan = self.deleted_temporaries.get(name)
+            if plan is not None and name not in plan.live_out:
                 plan.live_out.add(name)
                 raise Replan
+
+
+def _unbound_variables(error: BaseException | None) -> tuple[str, ...]:
+    """The operands of the instruction that raised a `NameError`. An `UnboundLocalError` itself names no variable."""
+    if not isinstance(error, NameError) or error.__traceback__ is None:
+        return ()
+    innermost = error.__traceback__
+    while innermost.tb_next is not None:
+        innermost = innermost.tb_next
+    for instruction in dis.get_instructions(innermost.tb_frame.f_code):
+        if instruction.offset == innermost.tb_lasti:
+            return (instruction.argval,)
+    return ()

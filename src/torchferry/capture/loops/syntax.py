@@ -36,6 +36,7 @@ The user's statements keep their positions, and generated ones get that of the l
 from __future__ import annotations
 
 import ast
+import copy
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -53,6 +54,7 @@ _EVALUATED_BACKWARDS = (ast.Assign, ast.AnnAssign, ast.NamedExpr, ast.comprehens
 #: A function with one of these keeps its loops: it may pause inside one, or assign variables that are not its own.
 _UNSUPPORTED = (ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal)
 #: A generator expression is rewritten only as the argument of one of these, which consume it at once.
+#: The model may have given such a name another meaning, so the interceptors get the function, and check.
 _EAGER_CONSUMERS = ("sum", "list", "tuple")
 
 # In the templates, the names in capitals are replaced by the user's own nodes.
@@ -133,12 +135,12 @@ class LoopTransformer(ast.NodeTransformer):
         self.generic_visit(node)
         is_eager = isinstance(node.func, ast.Name) and node.func.id in _EAGER_CONSUMERS
         if is_eager and node.args and isinstance(node.args[0], ast.GeneratorExp):
-            node.args[0] = self._driven_comprehension(node.args[0])
+            node.args[0] = self._driven_comprehension(node.args[0], consumer=node.func)
         return node
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         self.generic_visit(node)
-        return self._driven_comprehension(node)
+        return self._driven_comprehension(node, consumer=_located(ast.Constant(None), node))
 
     def _driven_loop(self, loop: ast.For | ast.While, body: list[ast.stmt], replaceable: set[str]) -> list[ast.stmt]:
         """The statements for the loop that was last added to `sites`. Its driver may replace the given variables."""
@@ -159,8 +161,8 @@ class LoopTransformer(ast.NodeTransformer):
         unused_target = _located(ast.Name(f"{driver}_item", ast.Store()), loop)
         return _parse(source, loop, ITERABLE=no_iterable, TARGET=unused_target, BODY=body, CONDITION=loop.test)
 
-    def _driven_comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr:
-        """Rewrites the outermost `for` of a comprehension."""
+    def _driven_comprehension(self, node: ast.ListComp | ast.GeneratorExp, consumer: ast.expr) -> ast.expr:
+        """Rewrites the outermost `for` of a comprehension. `consumer` is the function that gets a generator."""
         clause = node.generators[0]
         if clause.is_async or any(isinstance(part, ast.NamedExpr) for part in ast.walk(node)):
             return node
@@ -168,10 +170,11 @@ class LoopTransformer(ast.NodeTransformer):
         driver = _driver_name(node)
         driver_target = _located(ast.Name(driver, ast.Store()), node)
         clause.target = _located(ast.Tuple([driver_target, clause.target], ast.Store()), node)
-        iterable_source = f"{self.interceptors!r}.comprehension({len(self.sites) - 1}, ITERABLE)"
-        clause.iter = _parse_expression(iterable_source, node, ITERABLE=clause.iter)
+        iterable_source = f"{self.interceptors!r}.comprehension({len(self.sites) - 1}, ITERABLE, CONSUMER)"
+        clause.iter = _parse_expression(iterable_source, node, ITERABLE=clause.iter, CONSUMER=copy.copy(consumer))
         node.elt = _parse_expression(f"{driver}.add_result(ELEMENT)", node, ELEMENT=node.elt)
-        return _parse_expression(f"{self.interceptors!r}.comprehension_result(ORIGINAL)", node, ORIGINAL=node)
+        result_source = f"{self.interceptors!r}.comprehension_result(ORIGINAL, CONSUMER)"
+        return _parse_expression(result_source, node, ORIGINAL=node, CONSUMER=copy.copy(consumer))
 
 
 class _ExitTransformer(ast.NodeTransformer):

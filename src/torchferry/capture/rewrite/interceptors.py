@@ -23,7 +23,7 @@ import torch
 
 from torchferry.capture import refusals
 from torchferry.capture.loops import iterables, lists
-from torchferry.capture.loops.loop_driver import LoopDriver, drive_comprehension
+from torchferry.capture.loops.loop_driver import LoopDriver, PassThrough, drive_comprehension, is_eager
 from torchferry.capture.loops.plans import LoopPlans, LoopSite
 from torchferry.capture.rewrite import containers
 from torchferry.capture.rewrite.containers import DictProxy, SymbolicEntry, is_symbolic_key
@@ -160,14 +160,18 @@ class Interceptors(value_flow.RewriteMarker):
         """The driver for a `for` or `while` loop of the calling function."""
         return LoopDriver(self.sites[site_index], iterable, sys._getframe(1), self._active_recorder(), self.plans)
 
-    def comprehension(self, site_index: int, iterable: Any) -> Iterator[tuple[LoopDriver, Any]]:
+    def comprehension(self, site_index: int, iterable: Any, consumer: Any) -> Iterator[tuple[Any, Any]]:
         """What a driven comprehension of the calling function iterates over."""
+        if not is_eager(consumer):
+            return ((PassThrough, item) for item in iterable)
         driver = LoopDriver(self.sites[site_index], iterable, sys._getframe(1), self._active_recorder(), self.plans)
         self._comprehension_drivers.append(driver)
         return drive_comprehension(driver, self._comprehension_results.setdefault(threading.get_ident(), []))
 
-    def comprehension_result(self, comprehension: Iterable[None]) -> Any:
+    def comprehension_result(self, comprehension: Iterable[None], consumer: Any) -> Any:
         """The value of a driven comprehension. Its own elements are all None, as its driver collects the results."""
+        if not is_eager(consumer):
+            return comprehension
         list(comprehension)  # a generator expression has yet to run
         return self._comprehension_results[threading.get_ident()].pop()
 

@@ -113,7 +113,8 @@ class Snapshot:
 
     def accept_globals(self) -> None:
         """Takes the globals as they are now, for a change that cannot be made twice, such as an import's."""
-        for saved in (*self._containers.values(), *self._all_fields()):
+        holders: list[SavedContainer | SavedFields] = [*self._containers.values(), *self._all_fields()]
+        for saved in holders:
             if not saved.path or isinstance(saved.path[0], Global):
                 saved.save()
         self._detector = None

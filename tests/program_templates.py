@@ -107,7 +107,7 @@ _SIZE_TESTS = [
     "{v} = {a} * float({c})",
 ]
 _TEXT = [
-    "print(f'size {{{n}}}', file=io.StringIO())",
+    "assert {a}.dim() < 9, f'size {{{n}}}'\nlogging.getLogger('program').info(f'shape {{{a}.shape}}')",
     "logging.getLogger('program').debug('size %d', {n})",
     "{v} = {a} * {{1: 2.0, 5: 3.0}}.get({n}, 0.5)",
     "{v} = {a} * {{(2, 6): 2.0, (19, 53): 3.0}}.get(tuple(x.shape[:2]), 0.5)",

@@ -47,7 +47,6 @@ TOLERANCE = 1e-4
 _ATTEMPTS = 20
 
 _HEADER = """\
-import io
 import logging
 import math
 import types

@@ -21,6 +21,7 @@ This module keeps these things true:
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -44,6 +45,8 @@ _MAX_FALSE_CANDIDATES = 12
 _BOUNDS_ON_EACH_AXIS = (256, 2048, LARGEST_SIZE)
 #: If Z3 gives up, and the ranges of the axes hold at most this many points, each of them is tried.
 _MAX_ENUMERATED_POINTS = 2**22
+#: Otherwise a solution is still looked for among this many sizes of each axis.
+_SCANNED_SIZES = 2048
 
 
 class Verdict(enum.Enum):
@@ -62,6 +65,7 @@ class Solver:
         self._context: Any = None
         #: For each condition, the sets of facts under which it was proved impossible.
         self._proofs: dict[Expr, list[frozenset[Sym]]] = {}
+        self._scanned: set[tuple[Sym, frozenset[Sym]]] = set()
         self._undecided: set[tuple[Expr, frozenset[Sym]]] = set()
 
     def proves(self, claim: Sym, facts: Sequence[Sym]) -> bool:
@@ -71,9 +75,9 @@ class Solver:
     def find(self, condition: Sym, facts: Sequence[Sym]) -> Sizes | Verdict:
         """Returns valid sizes that meet the condition and the facts, small enough to run if there are such."""
         answer = self._decide(condition, facts)
-        if isinstance(answer, Verdict):
-            return answer
-        if self.is_affordable(answer):
+        if answer is Verdict.UNDECIDED:
+            return self._scan_planes(condition, facts) or answer
+        if isinstance(answer, Verdict) or self.is_affordable(answer):
             return answer
         is_affordable = algebra.le(self._elements(), self.affordable_elements)
         # The number of elements is a product, on which Z3 may give up. A bound on each axis is easier for it.
@@ -84,7 +88,7 @@ class Solver:
             smaller = self._decide(condition, [*in_bounds, is_affordable, *facts])
             if not isinstance(smaller, Verdict):
                 return smaller
-        return answer
+        return self._scan_planes(condition, [is_affordable, *facts]) or answer
 
     def is_affordable(self, sizes: Sizes) -> bool:
         return bool(Evaluator(sizes)(self._elements()) <= self.affordable_elements)
@@ -153,15 +157,50 @@ class Solver:
         ranges = [self._axes.bounds(name) for name in names]
         if math.prod(highest - lowest + 1 for lowest, highest in ranges) > _MAX_ENUMERATED_POINTS:
             return Verdict.UNDECIDED
-        grids = np.meshgrid(*(np.arange(lowest, int(highest) + 1) for lowest, highest in ranges), indexing="ij")
-        columns = {name: grid.ravel() for name, grid in zip(names, grids)}
-        for condition in conditions:
+        sizes = {name: np.arange(lowest, int(highest) + 1) for name, (lowest, highest) in zip(names, ranges)}
+        return self._smallest_in_grid(conditions, sizes) or Verdict.IMPOSSIBLE
+
+    def _scan_planes(self, condition: Sym, facts: Sequence[Sym]) -> Sizes | None:
+        """Looks for a solution by trying all moderate sizes of two axes at a time. Finding none shows nothing.
+
+        Z3 is poor at factoring, as in `h * w == 36503`, which this finds at once.
+        """
+        names = sorted(expr.axis_names(condition))
+        if (condition, frozenset(facts)) in self._scanned:
+            return None
+        for scanned in itertools.combinations(names, min(2, len(names))):
+            sizes = {}
+            for name, example in self._axes.example.items():
+                lowest, highest = self._axes.bounds(name)
+                if name in scanned:
+                    sizes[name] = np.arange(lowest, int(min(highest, lowest + _SCANNED_SIZES - 1)) + 1)
+                elif name in names:
+                    sizes[name] = np.unique([lowest, example])
+                else:
+                    sizes[name] = np.array([example])
+            found = self._smallest_in_grid([condition, *facts], sizes)
+            if found is not None:
+                return found
+        self._scanned.add((condition, frozenset(facts)))
+        return None
+
+    def _smallest_in_grid(self, conditions: Sequence[Sym], sizes: Mapping[str, np.ndarray]) -> Sizes | None:
+        """Of all the combinations of these sizes that meet the conditions, returns one with the least sum."""
+        grids = np.meshgrid(*sizes.values(), indexing="ij", sparse=True)
+        shape = [len(column) for column in sizes.values()]
+        first, *others = conditions
+        # On a sparse grid, a subexpression of one axis is evaluated only once for each size of that axis.
+        holds = np.broadcast_to(Evaluator(dict(zip(sizes, grids)))(first), shape)
+        columns = {name: column[indices] for (name, column), indices in zip(sizes.items(), np.nonzero(holds))}
+        for condition in others:
             holds = np.asarray(Evaluator(columns)(condition), bool)
-            if not holds.any():
-                return Verdict.IMPOSSIBLE
             if not holds.all():
-                columns = {name: column[holds] for name, column in columns.items()}
-        return self._axes.example | {name: int(column[0]) for name, column in columns.items()}
+                columns = {name: column[np.broadcast_to(holds, column.shape)] for name, column in columns.items()}
+        totals = np.sum(list(columns.values()), axis=0)
+        if not totals.size:
+            return None
+        best = totals.argmin()
+        return self._axes.example | {name: int(column[best]) for name, column in columns.items()}
 
     def _elements(self) -> Sym:
         """The number of elements in all the inputs."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -17,6 +18,7 @@ import torchferry
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
+ARCHITECTURE = ROOT / "docs/architecture.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 #: Matches the commands that need a checkout of somebody's repo, an engine of the reader's, or a long download.
 NEEDS_MORE = re.compile(r"record |:Darknet|:FFDNet|:SwinTransformer|ffdnet\.onnx|--outputs|--install|torchvision:")
@@ -37,6 +39,10 @@ def commands(page):
     text = page.read_text(encoding="utf-8").replace("\\\n", "")
     blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
     return [line for block in blocks for line in block.splitlines() if line.startswith("torchferry ")]
+
+
+def first_block(page, language):
+    return re.search(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)[1]
 
 
 def runnable_commands(page):
@@ -60,10 +66,12 @@ def anchors(page):
 @pytest.fixture
 def readers_folder(tmp_path):
     """A folder with the files that the pages' commands name."""
-    write(tmp_path, {"models.py": NET})
+    write(tmp_path, {"models.py": NET, "net.py": first_block(ARCHITECTURE, "python")})
     model = f"{tmp_path}/models.py:Net"
     x = torch.rand(1, 3, 32, 32)
-    torchferry.convert(model, x, tmp_path / "model.onnx", dynamic=IMAGE, opset=11)
+    weights = tmp_path / "net.pth"
+    torch.save(runpy.run_path(tmp_path / "models.py")["Net"]().state_dict(), weights)
+    torchferry.convert(model, x, tmp_path / "model.onnx", weights=weights, dynamic=IMAGE, opset=11)
     torchferry.convert(model, x, tmp_path / "in.onnx", input_names=["input.1"])
     shutil.copy(tmp_path / "model.onnx", tmp_path / "old.onnx")
 
@@ -89,7 +97,7 @@ def test_every_command_has_only_flags_that_exist(page):
         # The words after `--` are a recorded script's.
         words = shlex.split(line.partition(" -- ")[0], comments=True)
         known_flags = public[" ".join(words[:2])]
-        assert {word for word in words if word.startswith("--")} <= set(known_flags), line
+        assert {word for word in words if word.startswith("--")} <= {*known_flags, "--help"}, line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -99,6 +107,34 @@ def test_links_lead_somewhere(page):
         assert linked.is_file()
         if anchor:
             assert anchor in anchors(linked)
+
+
+def test_the_readmes_pictures_exist():
+    pictures = re.findall(r'<img src="(.*?)"', README.read_text(encoding="utf-8"))
+    assert pictures
+    assert all((ROOT / picture).is_file() for picture in pictures)
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", ARCHITECTURE.read_text(encoding="utf-8"))
+    missing = [path for path in paths if not (ROOT / path).exists() and not (ROOT / "src/torchferry" / path).exists()]
+    assert not missing
+
+
+def test_the_architecture_pages_model_converts_as_it_says(tmp_path):
+    write(tmp_path, {"net.py": first_block(ARCHITECTURE, "python")})
+    result = torchferry.convert(
+        f"{tmp_path}/net.py:Net",
+        torch.rand(1, 3, 32, 32),
+        tmp_path / "net.onnx",
+        dynamic={"x": {2: "height", 3: "width"}},
+        opset=11,
+    )
+    text = ARCHITECTURE.read_text(encoding="utf-8")
+    assert [guard["outcome"] for guard in result.guards] == ["merged"]
+    assert all(limit["text"] in text for limit in result.valid_for)
+    [repair] = result.repairs
+    assert repair.endswith("net.py:12 in Net.forward became an If.")
 
 
 def test_the_table_of_operators_follows_the_rules():

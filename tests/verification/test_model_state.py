@@ -89,6 +89,11 @@ def longest_so_far(self, x):
     return x / self.calls
 
 
+def toggle(self, x):
+    self.calls = 1 - self.calls
+    return x + self.calls
+
+
 def slot(self, x):
     self.slots.calls += 1
     return late(x, self.slots.calls)
@@ -155,6 +160,7 @@ def convert(tmp_path, model):
         (maximum_in_place, "self.peak"),
         (maximum_behind_a_branch, "self.limit"),
         (longest_so_far, "self.calls"),
+        (toggle, "self.calls"),
         (slot, "self.slots.calls"),
         (global_number, "CALLS"),
         (class_attribute, "self.class_calls"),
@@ -230,6 +236,27 @@ def test_weight_norm_is_no_state(tmp_path):
     with pytest.warns(FutureWarning):
         layer = nn.utils.weight_norm(nn.Linear(3, 3))
     assert torchferry.convert(layer, torch.randn(2, 3), tmp_path / "m.onnx").warnings == []
+
+
+class Tally(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.total = torch.zeros(3)
+
+    def forward(self, x):
+        self.calls += 1
+        self.total = self.total + x[0]
+        return x * (1 + self.calls // 10_000)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_state_in_a_scripted_module_is_named_and_restored(tmp_path):
+    model = torch.jit.script(Tally())
+    result = torchferry.convert(model, torch.randn(2, 3), tmp_path / "m.onnx")
+    assert any("`self.calls`" in warning for warning in result.warnings)
+    assert model.calls == 0
+    assert not model.total.any()
 
 
 class Changing(nn.Module):

@@ -207,6 +207,14 @@ def module_call_arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, 
     return frame.f_locals["args"], frame.f_locals["kwargs"]
 
 
+def scripted_attributes(module: torch.nn.Module) -> list[str]:
+    """The names of the attributes, parameters and buffers that a scripted module keeps in C++. Others have none."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return []
+    concrete_type = torch._C.ConcreteModuleType.from_jit_type(module._c._type())
+    return list(concrete_type.get_attributes())
+
+
 def is_dynamo_imported() -> bool:
     """Until it is, nothing can have gone through `torch.compile`."""
     return "torch._dynamo" in sys.modules

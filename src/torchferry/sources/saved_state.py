@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from torchferry.compat import torch_private
 from torchferry.sources import access_paths, object_graph, random_state
 from torchferry.sources.access_paths import ABSENT, AccessPath
 from torchferry.sources.copy_on_write import TensorCopy
@@ -148,6 +149,38 @@ class SavedOpaque:
         if self._rewind is not None:
             self._rewind()
         return True
+
+
+class SavedScriptedAttribute:
+    """An attribute of a scripted module. It lives in C++, so each read gives a new copy of a number or a list."""
+
+    def __init__(self, path: AccessPath, module: torch.nn.Module, name: str) -> None:
+        self.path = path
+        self.value = ScriptedAttribute(module, name)
+        self._contents = getattr(module, name)
+
+    def is_unchanged(self) -> bool:
+        before = torch_private.tree_leaves(self._contents)
+        after = torch_private.tree_leaves(getattr(*self.value))
+        return len(before) == len(after) and all(map(_is_same_scripted_leaf, before, after))
+
+    def restore(self) -> bool:
+        if self.is_unchanged():
+            return False
+        setattr(self.value.module, self.value.name, self._contents)
+        return True
+
+
+class ScriptedAttribute(NamedTuple):
+    module: torch.nn.Module
+    name: str
+
+
+def _is_same_scripted_leaf(old: Any, new: Any) -> bool:
+    """The objects of scripted classes, such as packed weights, cannot be compared, and so count as unchanged."""
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        return torch_private.tensor_identity(old) == torch_private.tensor_identity(new)
+    return type(old) is type(new) and (type(old) not in access_paths.ATOM_TYPES or repr(old) == repr(new))
 
 
 def opaque_state(value: Any) -> Any:

@@ -38,7 +38,16 @@ from torchferry.sources import access_paths, object_graph
 from torchferry.sources.access_paths import ABSENT, AccessPath, Attribute, Global
 from torchferry.sources.copy_on_write import TensorCopy
 from torchferry.sources.object_graph import ObjectWalk
-from torchferry.sources.saved_state import SavedContainer, SavedFields, SavedOpaque, SavedTensor, differs, opaque_state
+from torchferry.sources.saved_state import (
+    SavedContainer,
+    SavedFields,
+    SavedOpaque,
+    SavedScriptedAttribute,
+    SavedTensor,
+    ScriptedAttribute,
+    differs,
+    opaque_state,
+)
 
 #: The classes of Python and torch in whose attributes a model may keep data. The others' are left to their owners.
 _OPEN_LIBRARY_TYPES = (
@@ -91,6 +100,7 @@ class Snapshot:
         self._walk = walk
         for name, value in (("", model), *model.named_modules(), *model.named_parameters(), *model.named_buffers()):
             walk.add(("self", Attribute(name)) if name else ("self",), value)
+        self._scripted = list(_scripted_attributes(model))
         for name, value in (arguments or {}).items():
             walk.add((name,), value)
         #: The functions of the model's code that a call can reach.
@@ -132,6 +142,9 @@ class Snapshot:
 
     def _all_fields(self) -> list[SavedFields]:
         return [*self._fields.values(), *self._globals]
+
+    def _all_opaque(self) -> list[SavedOpaque | SavedScriptedAttribute]:
+        return [*self._opaque.values(), *self._scripted]
 
     def _suspects(self) -> Iterable[int]:
         if self._detector is None:
@@ -190,7 +203,7 @@ class Snapshot:
                 is_written = storage in written_storages or not saved.has_same_memory()
             if is_written:
                 places.append(Place(saved.path, saved.tensor))
-        places += [Place(saved.path, saved.value) for saved in self._opaque.values() if not saved.is_unchanged()]
+        places += [Place(saved.path, saved.value) for saved in self._all_opaque() if not saved.is_unchanged()]
         return {access_paths.as_source(place.path): place for place in places}
 
     def changed_indices(self, sequence: Any) -> list[int]:
@@ -204,7 +217,9 @@ class Snapshot:
         for value in pending:  # the list grows as it is read
             kind = type(value)
             is_older = id(value) in self._containers or id(access_paths.attributes_of(value)) in self._containers
-            if id(value) in entered or (is_older and value is not place.holder):
+            if kind is ScriptedAttribute:
+                pending.append(getattr(*value))
+            elif id(value) in entered or (is_older and value is not place.holder):
                 yield id(value) if is_older else None
             elif issubclass(kind, set | frozenset):
                 pending += value
@@ -242,13 +257,21 @@ class Snapshot:
                 module.training = training
         for tensor in self._tensors.values():
             changed |= tensor.restore()
-        for opaque in self._opaque.values():
+        for opaque in self._all_opaque():
             changed |= opaque.restore()
         return changed
 
 
 def _is_open(kind: type) -> bool:
     return issubclass(kind, _OPEN_LIBRARY_TYPES) or object_graph.is_user_class(kind)
+
+
+def _scripted_attributes(model: torch.nn.Module) -> Iterator[SavedScriptedAttribute]:
+    for module_name, module in model.named_modules():
+        for name in torch_private.scripted_attributes(module):
+            if name != "training":
+                path = ("self", Attribute(f"{module_name}.{name}".lstrip(".")))
+                yield SavedScriptedAttribute(path, module, name)
 
 
 def _class_attributes(kind: type) -> list[Attribute]:

@@ -42,6 +42,8 @@ def check_for_state(bound_model: BoundModel) -> None:
     other_feed, other_as_first_call = other
     with bound_model.isolated_run():
         example_as_first_call = call(bound_model, example)
+        if _differ(call(bound_model, example), example_as_first_call):
+            return
         if not _differ(call(bound_model, other_feed), other_as_first_call):
             return
         for scale in _LOUD_SCALES:

@@ -90,6 +90,14 @@ def test_a_sort_of_no_rows_is_empty(tmp_path):
     assert_right_for_any_count(tmp_path / "m.tflite", lambda y: y[:, 1, 1, 1].sort(), {})
 
 
+def test_a_branch_may_return_no_rows(tmp_path):
+    assert_right_for_any_count(tmp_path / "m.tflite", lambda y: y[:2] * 2 if y.shape[0] > 2 else y + 1, {})
+
+
+def test_an_output_may_be_cut_to_no_rows(tmp_path):
+    assert_right_for_any_count(tmp_path / "m.tflite", lambda y: [y[: y.shape[0] // 2], y[: y.shape[0] // 2] > 0], {})
+
+
 def test_a_dynamic_batch_gets_no_spare_row(tmp_path):
     model = Apply(lambda x, lstm: lstm(x)[0], lstm=nn.LSTM(4, 3))
     result = torchferry.convert(model, torch.randn(5, 2, 4), tmp_path / "m.onnx", dynamic={"x": {1: "batch"}})

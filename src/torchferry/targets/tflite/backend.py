@@ -47,6 +47,7 @@ class TFLiteBackend(ChannelsLastBackend):
     def _final_graph(self, model: ir.Model) -> ir.Model:
         translated = self.translated(model, operators.rules)
         operators.fuse(translated)
+        operators.copy_empty_outputs(translated, model, self.lowering_target)
         return translated
 
     def _save(self, model: ir.Model, path: Path, interface: Interface) -> None:

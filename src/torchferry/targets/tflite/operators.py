@@ -12,10 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph import editing
-from torchferry.graph.builder import Value, constant, constant_value
+from torchferry.graph.builder import Value, constant, constant_value, may_be_empty
+from torchferry.lower import OpsetTarget
 from torchferry.targets.tensorflow import index_operators, operators
 from torchferry.targets.tensorflow.layout import dims
-from torchferry.targets.translation import EngineBuilder, Rules, T
+from torchferry.targets.translation import EngineBuilder, Rules, T, int32
 
 rules = Rules(operators.rules)
 rules.rename(HardSwish="HardSwish", PRelu="Prelu")
@@ -127,6 +128,23 @@ def non_max_suppression(
     if threshold is not None:
         iou_threshold = constant(np.nextafter(threshold, np.float32(2)))
     return index_operators.non_max_suppression(tf, boxes, scores, max_boxes, iou_threshold, score_threshold)
+
+
+def copy_empty_outputs(model: ir.Model, lowered: ir.Model, target: OpsetTarget) -> None:
+    """In the translation of `lowered`, copies each output that may be empty.
+
+    An operator whose result's shape depends on values, such as If or StridedSlice, allocates that result itself. If it
+    is then empty, LiteRT's Python API refuses to read it. The result of a concatenation is never of that kind.
+    """
+    for index, (y, original) in enumerate(zip(model.graph.outputs, lowered.graph.outputs)):
+        node = y.producer()
+        if node is None or not any(map(may_be_empty, original.shape or ())):
+            continue
+        copy = EngineBuilder(node, target).ConcatV2(y, int32(0))
+        model.graph.append(copy.producer())
+        model.graph.outputs[index] = copy
+        copy.name = y.name
+        y.name = f"{y.name}_uncopied"
 
 
 def fuse(model: ir.Model) -> None:

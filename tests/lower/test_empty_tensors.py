@@ -74,7 +74,7 @@ def assert_right_for_any_count(path, function, layers, **options):
     model = Apply(lambda x, **layers: function(x[x[:, 0, 0, 0] > 0], **layers), **layers).eval()
     result = torchferry.convert(model, with_selected(3), path, **options)
     with torchferry.load(result.files[0]) as loaded, torch.no_grad():
-        for count in (0, 4, 1, 0):
+        for count in (0, 4, 0, 1, 2):
             x = with_selected(count)
             actual = [torch.from_numpy(array) for array in loaded(x).values()]
             torch.testing.assert_close(actual, tree_leaves(model(x)), rtol=1e-4, atol=2e-5)

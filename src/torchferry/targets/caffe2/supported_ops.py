@@ -154,7 +154,8 @@ CPU = EngineTarget(
             ["Max", "Min", "Pow", "Where"], "it does not broadcast", _may_broadcast, indexing.without_broadcasting
         ),
     ],
-    fails_on_empty=FAILS_ON_EMPTY | {"GatherElements", "InstanceNormalization", "RoiAlign", "ScatterElements", "TopK"},
+    fails_on_empty=FAILS_ON_EMPTY
+    | {"GatherElements", "InstanceNormalization", "Resize", "RoiAlign", "ScatterElements", "TopK"},
 )
 
 #: This leaves out what the CUDA build of 1.10 does not register, and what reads a tensor that must be on the CPU.

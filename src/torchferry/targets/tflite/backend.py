@@ -47,6 +47,7 @@ class TFLiteBackend(ChannelsLastBackend):
     def _final_graph(self, model: ir.Model) -> ir.Model:
         translated = self.translated(model, operators.rules)
         operators.fuse(translated)
+        operators.keep_branches_dynamic(translated)
         operators.copy_empty_outputs(translated, model, self.lowering_target)
         return translated
 

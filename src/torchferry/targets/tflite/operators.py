@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph import editing
-from torchferry.graph.builder import Value, constant, constant_value, may_be_empty
+from torchferry.graph.builder import Value, constant, constant_value, may_be_empty, shape_of
 from torchferry.lower import OpsetTarget
 from torchferry.targets.tensorflow import index_operators, operators
 from torchferry.targets.tensorflow.layout import dims
@@ -145,6 +145,35 @@ def copy_empty_outputs(model: ir.Model, lowered: ir.Model, target: OpsetTarget) 
         model.graph.outputs[index] = copy
         copy.name = y.name
         y.name = f"{y.name}_uncopied"
+
+
+def keep_branches_dynamic(model: ir.Model) -> None:
+    """Gives each If whose branches may return different shapes a further result, in which they always do.
+
+    LiteRT manages the memory of an If in one way while the shapes have agreed, and in another from the first run on in
+    which they do not. That change corrupts memory, so the second way is chosen from the start.
+    """
+    for node in list(model.graph.all_nodes()):
+        if node.op_type != "If":
+            continue
+        branches = [attribute.as_graph() for attribute in node.attributes.values()]
+        if all(map(_have_one_shape, *(branch.outputs for branch in branches))):
+            continue
+        for length, branch in enumerate(branches, start=1):
+            marker = ir.Node("", "Identity", [constant(np.zeros(length, np.int32))], name=node.name)
+            marker.outputs[0].dtype = T.INT32
+            marker.outputs[0].shape = ir.Shape([length])
+            branch.append(marker)
+            branch.outputs.append(marker.outputs[0])
+        node.resize_outputs(len(node.outputs) + 1)
+        node.outputs[-1].name = f"{node.name}_marker"
+        node.outputs[-1].dtype = T.INT32
+        node.outputs[-1].shape = ir.Shape([None])
+
+
+def _have_one_shape(a: Value, b: Value) -> bool:
+    shape = shape_of(a)
+    return shape is not None and None not in shape and shape == shape_of(b)
 
 
 def fuse(model: ir.Model) -> None:

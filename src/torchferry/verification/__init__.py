@@ -4,8 +4,9 @@ The reference is the PyTorch model, or the file that was converted or edited. Ea
 Start with `verifier`, which drives the rest:
 
 - `reference`, `model_reference`, `file_reference`: what the file is compared with.
-- `probes`, `probe_values`, `learned_limits`: the sizes and values of the probes.
-- `tolerance`: how large an error may be.
+- `probes`, `probe_sizes`, `probe_values`, `edge_values`, `learned_limits`: the sizes and values of the probes.
+- `comparison`, `tolerance`: how large an error may be, and what shows nothing.
+- `edge_mismatch`, `specification`: whether a mismatch at an edge is the graph's fault.
 - `diagnosis`, `divergence`, `activations`: the layer at which a wrong file begins to differ.
 - `cases`: probes saved to disk, to verify a file where there is no model.
 

@@ -19,16 +19,17 @@ from torchferry.core.arrays import Feed
 from torchferry.core.evidence import Activation
 from torchferry.sources import pytree
 from torchferry.sources.bound_model import BoundModel, to_numpy
+from torchferry.verification.time_limit import time_limit
 
 
-def record_activations(bound_model: BoundModel, feed: Feed) -> list[Activation]:
-    """Runs the model once, and returns its activations in the order of computation."""
+def record_activations(bound_model: BoundModel, feed: Feed, seconds: float | None = None) -> list[Activation]:
+    """Runs the model once, for at most `seconds`, and returns its activations in the order of computation."""
     with bound_model.isolated_run(), contextlib.ExitStack() as hooks:
         inputs = bound_model.tensors(feed)
         recorder = _ActivationRecorder(bound_model.model, inputs)
         hooks.enter_context(register_module_forward_pre_hook(recorder.enter_module))
         hooks.enter_context(register_module_forward_hook(recorder.leave_module, always_call=True))
-        with recorder:
+        with time_limit(seconds), recorder:
             result = bound_model.invoke(inputs)
 
     for name, (_, tensor) in zip(bound_model.output_names, pytree.output_tensors(result)):

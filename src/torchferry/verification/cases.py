@@ -8,7 +8,8 @@
 
 All arrays have the file's names and layout. An element passes if it is within its tolerance of the expected value,
 or of one of the ties. The verifier measures tolerances only as far as its own file needs them. Another engine rounds
-otherwise, and by then the reference is gone. So the tolerances are measured anew before they are saved.
+otherwise, and by then the reference is gone. So the tolerances are measured anew before they are saved. An edge
+of which anything was skipped says nothing about another engine either, and is not saved.
 """
 
 from __future__ import annotations
@@ -53,12 +54,13 @@ def save(verifier: Verifier, staged_folder: Path, folder: Path, diagnostics: Dia
     with staging.writing(folder):
         staged_folder.mkdir()
         entries = []
-        for number, result in enumerate(verifier.probe_results):
+        results = [result for result in verifier.all_results if not (result.probe.is_edge and result.skipped)]
+        for number, result in enumerate(results):
             entries.append(_save_case(verifier, result, staged_folder, f"{number:02}"))
         metadata = json.loads(write_metadata(verifier.interface, with_ports=True))
         index = {"version": VERSION, "file": metadata, "cases": entries}
         (staged_folder / _INDEX).write_text(json.dumps(index, indent=1), encoding="utf-8")
-    diagnostics.note(f"Saved {len(verifier.probe_results)} cases in {folder}.")
+    diagnostics.note(f"Saved {len(results)} cases in {folder}.")
 
 
 def _save_case(verifier: Verifier, result: ProbeResult, folder: Path, name: str) -> dict[str, Any]:
@@ -79,6 +81,8 @@ def _measure_expectations(verifier: Verifier, result: ProbeResult) -> _Expectati
         *verifier.reference.with_ties_broken(feed),
         *result.perturbed_runs,
     ]
+    if result.probe.is_edge:
+        variants += verifier.reference.with_rounding_noise(feed)
     # An input may be an output too, so the outputs are looked up among both.
     tensors = feed | result.probe.expected
     variants = [feed | outputs for outputs in variants]

@@ -40,7 +40,7 @@ def _explain(error: MismatchError, verifier: Verifier, path: Path, evidence: Evi
         error.hint = "It was quantized with --precision, and `verify` checks every file with the tolerances of float32."
         return
 
-    failed_result = verifier.probe_results[-1]
+    failed_result = verifier.all_results[-1]
     found = _compare_layers(verifier, failed_result, path, error.output, evidence)
     error.first_wrong = found
     error.message = f"{error.message} {divergence.describe(found, evidence.layers)}".strip()

@@ -67,6 +67,28 @@ def compare(
         file_outputs: The outputs of the file, under the reference's names.
         output: Only what leads to this output is compared. None stands for all outputs.
     """
+    layers, suspects, matches = _search(activations, perturbed, in_file, file_outputs, output)
+    if not suspects:
+        return layers, None
+    return layers, _locate(activations, suspects, matches)
+
+
+def first_suspect(
+    activations: Sequence[Activation], in_file: Sequence[Activation], file_outputs: Outputs, output: str
+) -> Activation | None:
+    """Returns the activation of the reference at which the divergence begins. The arguments are those of `compare`."""
+    _, suspects, _ = _search(activations, [], in_file, file_outputs, output)
+    return activations[suspects[0]] if suspects else None
+
+
+def _search(
+    activations: Sequence[Activation],
+    perturbed: Sequence[Activation],
+    in_file: Sequence[Activation],
+    file_outputs: Outputs,
+    output: str | None,
+) -> tuple[list[LayerComparison], list[int], _Matches]:
+    """Returns the layers that are worth showing, the activations that nothing clears, and all matches."""
     ends = {index for index, activation in enumerate(activations) if _is_output(activation, output)}
     relevant = sorted(index for index in _with_ancestors(activations, ends) if activations[index].array.size)
     matches = _match_all(activations, relevant, perturbed, _FileTensors(in_file), file_outputs)
@@ -78,10 +100,9 @@ def compare(
 
     worth_showing = right | (matches.identified - cleared)
     layers = [layer for index, layer in matches.layers.items() if index in worth_showing]
-    suspects = [index for index in relevant if index not in cleared]
-    if not suspects or ends <= cleared:
-        return layers, None
-    return layers, _locate(activations, suspects, matches)
+    if ends <= cleared:
+        return layers, [], matches
+    return layers, [index for index in relevant if index not in cleared], matches
 
 
 def describe(divergence: Divergence | None, layers: Sequence[LayerComparison]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchferry.core.arrays import Feed, Outputs
-from torchferry.core.errors import InputRejected, UsageError, suggest
+from torchferry.core.errors import InputRejected, ResourcesExhausted, UsageError, suggest
 from torchferry.core.evidence import Activation
 from torchferry.core.interface import Limit, Port, describe_shape
 from torchferry.options.groups import Arguments, InputOptions
@@ -24,6 +24,8 @@ _PERTURBED_RUNS = 4
 #: The share of an output's scale up to which a difference may be rounding, for ordinary inputs and for huge ones.
 _ORDINARY_TOLERANCE = 1e-4
 _HUGE_INPUT_TOLERANCE = 1e-2
+#: ONNX Runtime reports a failed allocation as an ordinary error, with one of these in its message.
+_ALLOCATION_FAILURES = ("Failed to allocate memory", "bad_alloc", "bad allocation")
 
 
 class FileReference:
@@ -76,8 +78,11 @@ class FileReference:
             return self._runner.run(feed)
         except RuntimeFailure as failure:
             self.last_rejection = failure.message
-            if not self._runner.is_alive:  # the input crashed the runtime
+            if not self._runner.is_alive:  # it timed out, or was killed, perhaps for its memory
                 self._runner.open(self._path)
+                raise ResourcesExhausted(failure.message) from failure
+            if any(text in failure.message for text in _ALLOCATION_FAILURES):
+                raise ResourcesExhausted(failure.message) from failure
             raise InputRejected(failure.message) from failure
 
     def ulp_perturbed(self, feed: Feed) -> Iterator[Outputs]:
@@ -95,6 +100,20 @@ class FileReference:
             self._runner.open(self._path)  # before the yield, as the caller may stop there
             if outputs is not None:
                 yield outputs
+
+    def with_rounding_noise(self, feed: Feed) -> Iterator[Outputs]:
+        """No noise can be put inside a file. So its inputs get it, by a ULP of the example's scale, even where zero."""
+        for _ in range(_PERTURBED_RUNS):
+            outputs = self._try_run({name: self._with_noise(name, array) for name, array in feed.items()})
+            if outputs is not None:
+                yield outputs
+
+    def _with_noise(self, name: str, array: np.ndarray) -> np.ndarray:
+        example = self.example[name]
+        if not probe_values.is_continuous(example):
+            return array
+        ulp = np.finfo(array.dtype).eps * np.abs(example[np.isfinite(example)]).max(initial=0)
+        return np.asarray(array + ulp * self._random.integers(-1, 2, array.shape), array.dtype)
 
     def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
         """Yields nothing, since ONNX specifies how ties are broken."""

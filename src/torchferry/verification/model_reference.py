@@ -7,6 +7,7 @@ how much that can matter, we make the model itself do both. `tolerance` turns th
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,11 +16,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchferry.compat import torch_private
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.errors import InputRejected
 from torchferry.core.evidence import Activation
 from torchferry.sources.bound_model import BoundModel
 from torchferry.verification import activations, kept_ops, probe_values
+from torchferry.verification.reference import refusal_for_second_run
+from torchferry.verification.time_limit import time_limit
 from torchferry.verification.tolerance import ABSOLUTE, RELATIVE
 
 #: With more bytes of weights than this, a changed copy of them all would take too much memory.
@@ -29,10 +33,20 @@ _LARGE_WEIGHT_BYTES = _LARGE_MODEL_BYTES // 1024
 _PLAIN_LAYERS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 #: Functions whose result depends on how ties between scores are broken.
 _RANKING_FUNCTIONS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nms"}
+#: Those that PyTorch documents to return the first of equal scores.
+_FIRST_OF_EQUALS = {"argmax", "argmin", "max", "min"}
 #: How ties are broken in each run: 1 raises later scores, -1 raises earlier ones, and 0 moves them at random.
 _TIE_SLOPES = (1, -1, 0, 0, 0, 0, 0, 0, 0, 0)
 #: About the relative error of rounding to bfloat16, which has 8 significant bits.
 _BFLOAT16_ROUNDING = 2**-9
+#: How many runs get noise in every activation.
+_NOISY_RUNS = 3
+#: The noise repeats after this many elements. It is prime, so that it lines up with no axis.
+_NOISE_PERIOD = 4099
+#: A run is given up after this many times the slowest so far, but not before this many seconds. A probe has up to 8
+#: times the example's elements, which takes attention 64 times as long.
+_PATIENCE_FACTOR = 200
+_PATIENCE_SECONDS = 10.0
 
 _WeightChange = Callable[[Tensor], Tensor]
 
@@ -51,15 +65,20 @@ class ModelReference:
         self._watches_kept_ops = kept
         self._torch_random = torch.Generator().manual_seed(3)
         self._random = np.random.default_rng(3)
+        self._slowest_seconds = 0.0
         self.observed_calls = bound_model.observed_calls
         self.expected = bound_model.expected
         if kept:  # the earlier runs lack the tensors of the kept operators
             self.observed_calls = []
-            self.expected = self.run(self.example)
+            with rejections_as_refusals():
+                self.expected = self.run(self.example)
 
     def run(self, feed: Feed) -> Outputs:
+        start = time.perf_counter()
         with self.bound_model.isolated_run():
-            return self._evaluate(feed)
+            outputs = self._evaluate(feed)
+        self._slowest_seconds = max(self._slowest_seconds, time.perf_counter() - start)
+        return outputs
 
     def ulp_perturbed(self, feed: Feed) -> Iterator[Outputs]:
         """The cheapest runs come first, as one or two settle most comparisons."""
@@ -70,35 +89,55 @@ class ModelReference:
             runs.append(self._with_bfloat16_rounding)
         runs += [self._with_perturbed_weights, self._in_float64]
         runs += [self._with_perturbed_weights] * 6
+        return self._those_that_run(runs, feed)
 
-        for run in runs:
-            try:
-                with self.bound_model.isolated_run():
-                    outputs = run(feed)
-            except InputRejected:  # many models cannot run in float64
-                continue
-            yield outputs
+    def with_rounding_noise(self, feed: Feed) -> Iterator[Outputs]:
+        return self._those_that_run([self._with_perturbed_activations] * _NOISY_RUNS, feed)
 
     def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
         """Yields nothing for a model that ranks nothing."""
         for slope in _TIE_SLOPES:
-            with self.bound_model.isolated_run(), _TieBreakingMode(slope, self._torch_random) as mode:
-                outputs = self._evaluate(feed)
+            try:
+                with self.bound_model.isolated_run(), _TieBreakingMode(slope, self._torch_random) as mode:
+                    outputs = self._evaluate(feed)
+            except InputRejected:
+                continue
             if not mode.saw_ranking:
                 return
             yield outputs
 
     def activations(self, feed: Feed) -> list[Activation]:
-        return activations.record_activations(self.bound_model, feed)
+        return activations.record_activations(self.bound_model, feed, self._patience())
+
+    def _those_that_run(self, runs: Sequence[Callable[[Feed], Outputs]], feed: Feed) -> Iterator[Outputs]:
+        """Leaves out the variants that fail, as many models do in float64. That can only make a tolerance tighter."""
+        for run in runs:
+            try:
+                with self.bound_model.isolated_run():
+                    outputs = run(feed)
+            except InputRejected:
+                continue
+            yield outputs
+
+    def _patience(self) -> float | None:
+        """Returns the seconds that a run may take, or None until one has been timed."""
+        if not self._slowest_seconds:
+            return None
+        return max(_PATIENCE_SECONDS, _PATIENCE_FACTOR * self._slowest_seconds)
 
     # The methods below must be called inside `BoundModel.isolated_run`, which also restores the weights that they
     # change.
 
     def _evaluate(self, feed: Feed) -> Outputs:
-        if not self._watches_kept_ops:
-            return self.bound_model.evaluate(feed)
-        with kept_ops.watching(self.bound_model.compat.kernels) as kept_tensors:
-            return self.bound_model.evaluate(feed) | kept_tensors
+        with time_limit(self._patience()):
+            if not self._watches_kept_ops:
+                return self.bound_model.evaluate(feed)
+            with kept_ops.watching(self.bound_model.compat.kernels) as kept_tensors:
+                return self.bound_model.evaluate(feed) | kept_tensors
+
+    def _with_perturbed_activations(self, feed: Feed) -> Outputs:
+        with _RoundingNoiseMode(self._torch_random):
+            return self._with_perturbed_inputs(feed)
 
     def _with_perturbed_inputs(self, feed: Feed) -> Outputs:
         return self._evaluate(probe_values.ulp_perturbed_feed(feed, self._random))
@@ -131,6 +170,15 @@ class ModelReference:
                 return self._evaluate(doubled)
         finally:
             torch.set_default_dtype(default_dtype)
+
+
+@contextlib.contextmanager
+def rejections_as_refusals() -> Iterator[None]:
+    """For a block that runs the model only on inputs that it has accepted before. Turns a failure into a refusal."""
+    try:
+        yield
+    except InputRejected as rejection:
+        raise refusal_for_second_run(rejection) from rejection.__cause__
 
 
 @contextlib.contextmanager
@@ -185,6 +233,40 @@ class _Float64Mode(TorchFunctionMode):
         return function(*map(widen, args), **widened_kwargs)
 
 
+class _RoundingNoiseMode(TorchFunctionMode):
+    """Moves each float that a function computes by up to one ULP, as a runtime with other kernels would.
+
+    Whole numbers stay as they are, since they may be labels or masks.
+    """
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._directions = torch.randint(-1, 2, (_NOISE_PERIOD,), generator=generator, dtype=torch.int8)
+        self._offset = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not _is_dense_float(result):
+            return result
+        operands = [leaf for leaf in torch_private.tree_leaves((args, kwargs)) if _is_dense_float(leaf)]
+        memory = result.untyped_storage().data_ptr()
+        is_view = any(operand.untyped_storage().data_ptr() == memory for operand in operands)
+        if is_view or not operands:  # nothing was rounded, and the memory may be the model's own
+            return result
+
+        count = result.numel()
+        self._offset = (self._offset + count + 1) % _NOISE_PERIOD
+        directions = self._directions.roll(self._offset).repeat(count // _NOISE_PERIOD + 1)[:count]
+        change = result.frac().nan_to_num_(0).ne_(0).mul_(directions.view(result.shape).to(result.device))
+        return result.mul_(change.mul_(torch.finfo(result.dtype).eps).add_(1))
+
+
+def _is_dense_float(value: object) -> bool:
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, torch.nn.Parameter):
+        return False
+    return value.is_floating_point() and value.layout == torch.strided and not value.is_nested
+
+
 class _TieBreakingMode(TorchFunctionMode):
     """Moves the scores that go into each ranking function, so little that only ties and near ties change order."""
 
@@ -199,7 +281,7 @@ class _TieBreakingMode(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "").partition(".")[0]  # without an overload, such as ".default"
         position = _position_of_scores(name, args, kwargs)
-        if position is None:
+        if position is None or _has_one_right_result(name, args[position], kwargs):
             return function(*args, **kwargs)
 
         self.saw_ranking = True
@@ -227,6 +309,13 @@ class _TieBreakingMode(TorchFunctionMode):
         if scores.is_floating_point():  # the smallest tolerance that an output gets
             reach = (widened.abs().nan_to_num(posinf=0) * RELATIVE).clamp(min=ABSOLUTE)
         return widened + reach / 2 * directions.view(scores.shape).to(widened)
+
+
+def _has_one_right_result(name: str, scores: Tensor, kwargs: Mapping[str, Any]) -> bool:
+    """Whether PyTorch specifies how ties are broken, and the scores are whole numbers, which no runtime rounds."""
+    if name not in _FIRST_OF_EQUALS and not kwargs.get("stable"):
+        return False
+    return not scores.is_floating_point() or bool((scores == scores.round()).all())
 
 
 def _position_of_scores(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:

@@ -54,7 +54,8 @@ def declared_axes(ports: Sequence[Port], paired: dict[str, str], example: Feed, 
                 label = declared
             axes.labels.setdefault(name, {}).setdefault(index, label)
 
-    for name in example.keys() - paired.values() - axes.labels.keys():
+    dropped = [name for name in example if name not in paired.values() and name not in axes.labels]
+    for name in dropped:
         _label_dropped_input(name, axes, example)
     axes.example = axes.sizes(example)
     return axes

@@ -69,7 +69,7 @@ def resized(example: Feed, axes: Axes, sizes: Sizes, random: Random) -> Iterator
     # New values only in continuous inputs, and integers are clipped in case they index an axis that has shrunk.
     cautious = {}
     for name, array in tiled.items():
-        if _is_continuous(array):
+        if is_continuous(array):
             array = randomized[name]
         cautious[name] = _fit(example[name], array, axes, sizes, clip_indices=True)
     yield _cast_like(example, cautious)
@@ -99,16 +99,21 @@ def wider(example: Feed, random: Random) -> Feed | None:
     """
     widened = {}
     for name, array in example.items():
-        if not _is_continuous(array) or not np.isfinite(array).any():
+        if not is_continuous(array) or not np.isfinite(array).any():
             continue
         root_mean_square = np.sqrt(np.mean(np.square(array[np.isfinite(array)], dtype=np.float64)))
         values = random.normal(0, 3 * root_mean_square, array.shape)
-        if _is_table(array, array) and array.min() < array.max():
-            values = np.where(_whole_columns(array), array, values)
-        widened[name] = values
+        widened[name] = keeping_index_columns(array, values)
     if not widened:
         return None
     return example | _cast_like(example, widened)
+
+
+def keeping_index_columns(array: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Returns new values for a float array. If that is a table, its columns of whole numbers stay as they are."""
+    if _is_table(array, array) and array.min() < array.max():
+        return np.where(_whole_columns(array), array, values)
+    return values
 
 
 def extremes(example: Feed, random: Random) -> Iterator[tuple[str, Feed]]:
@@ -152,7 +157,7 @@ def _tile(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     return array
 
 
-def _is_continuous(array: np.ndarray) -> bool:
+def is_continuous(array: np.ndarray) -> bool:
     """Whether the array holds floats that do not look like a mask or labels.
 
     Whole numbers do look like those, unless all are equal: an example of `torch.zeros` is more likely a placeholder.
@@ -192,7 +197,7 @@ def _random_like(example: np.ndarray, tiled: np.ndarray, random: Random) -> np.n
         return tiled
     if not example.size:
         return random.random(tiled.shape).astype(tiled.dtype)
-    if _is_continuous(example):
+    if is_continuous(example):
         return _random_continuous(example, tiled, random)
     return _random_discrete(example, tiled, random)
 

@@ -10,18 +10,23 @@ missing. Each probe aims at such a fault, and there are few, since each costs a 
     inputs on the other side of each guard            a missing branch
     batch=1, batch=3, length=1, length=23             a baked size, one axis at a time
     (1, 1), (3, 23), (4, 34)                          all axes together
+    zeros, flat values, padded masks, 100 times       an operator that is wrong at an edge
+    values that select nothing                        an operator that fails on no rows
     wider values                                      a wrong clamp, or the tail of an activation function
 
-This module chooses the sizes, and `probe_values` the values. It keeps these things true:
+`probe_sizes` proposes the sizes, and `probe_values` and `edge_values` the values.
+It keeps these things true:
 
 - The first probe is the example.
 - The reference accepts every probe, so a file that fails on one is at fault.
 - The sizes that it chooses are within the plan's limits. Where the reference rejects them all the same, it tries to
   learn another limit (see `learned_limits`).
+- Where a probe cannot be made and the check is weaker for it, the user gets a warning.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -29,18 +34,20 @@ import numpy as np
 
 from torchferry.core import origin
 from torchferry.core.arrays import Feed, Outputs
-from torchferry.core.errors import InputRejected, MismatchError, UsageError
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import ConversionError, InputRejected, MismatchError, ResourcesExhausted, UsageError
 from torchferry.core.interface import Limit, Sizes, describe_sizes
 from torchferry.shapes import expr
 from torchferry.shapes.axes import broken_limit
 from torchferry.shapes.domain import Domain, Mask
-from torchferry.verification import learned_limits, probe_values
+from torchferry.verification import edge_values, learned_limits, probe_sizes, probe_values
 from torchferry.verification.reference import Reference
 
 #: This many inputs get a probe in which they alone change. Any further ones change only together with all the rest.
 _MAX_INPUTS_CHANGED_ALONE = 8
 #: How often one goal is tried. Each rejection may teach a limit, which moves the next attempt.
 _ATTEMPTS_PER_GOAL = 3
+_WIDER_VALUES = "wider values"
 
 
 @dataclass
@@ -55,6 +62,15 @@ class Probe:
     changed: str | None = None
     #: Whether it is real data from the user, other than the example.
     is_given: bool = False
+    #: Whether its values are ours and unlike the example's, so that the reference may be ill-conditioned on them.
+    is_edge: bool = False
+    #: Whether they are far outside the example's range, too.
+    is_far: bool = False
+
+    @property
+    def is_typical(self) -> bool:
+        """Whether its errors say something about those on real data."""
+        return not self.is_edge or self.label == _WIDER_VALUES
 
     def tensors(self) -> Outputs:
         """Returns its inputs and expected outputs together.
@@ -93,7 +109,10 @@ class ProbePlan:
 class Prober:
     """Generates the probes for one verification, and runs the reference on each. It can be iterated once."""
 
-    def __init__(self, reference: Reference, plan: ProbePlan) -> None:
+    def __init__(self, reference: Reference, plan: ProbePlan, diagnostics: Diagnostics, may_select: bool) -> None:
+        """`may_select` says that the number of rows in some tensor may depend on the values."""
+        self._diagnostics = diagnostics
+        self._may_select = may_select
         self._reference = reference
         self._plan = plan
         self._domain = plan.domain
@@ -103,6 +122,11 @@ class Prober:
         self._accepted: list[Sizes] = []
         #: The sizes that `_probe_near` has tried, whether the reference accepted them or not.
         self._tried: list[Sizes] = []
+        #: Those of them at which it gave no outputs, and the sizes at which it runs against a limit's prediction.
+        self._failed: list[Sizes] = []
+        self._counterexamples: list[Sizes] = []
+        #: Why the latest attempt at a probe failed.
+        self._failure: InputRejected | None = None
         #: After the last probe: the limits that were learned, but that the plan does not keep.
         self.dropped_limits: list[Limit] = []
 
@@ -138,9 +162,16 @@ class Prober:
         if len(reference.example) > 1:
             yield self._probe_at("other values of all inputs", self._axes.example)
         yield from self._probe_each_axis()
-        for goal in self._goals_for_all_axes():
+        for goal in probe_sizes.goals_for_all_axes(self._domain):
             yield self._probe_near(goal, list(self._axes.example))
-        yield self._probe_wider_values()
+        for sizes in self._counterexamples:
+            yield self._probe_at(describe_sizes(sizes), sizes)
+        small = self._small_feed()
+        for edge in edge_values.edges(small):
+            yield self._probe_edge(edge)
+        if self._may_select:
+            yield self._probe_empty_selection(small)
+        yield self._probe_wider_values(small)
 
     # Probes of other values
 
@@ -149,12 +180,20 @@ class Prober:
         probe = self._first_accepted(f"other values of {name}", feeds)
         if probe is not None:
             probe.changed = name
+        elif self._failure is not None and not isinstance(self._failure, ResourcesExhausted):
+            self._diagnostics.warn(
+                f"The model rejected all other values of '{name}' that were tried, so the file may hold the example's. "
+                f"Give a sample with other values. {self._failure}"
+            )
         return probe
 
-    def _probe_sample(self, number: int, feed: Feed) -> Probe:
+    def _probe_sample(self, number: int, feed: Feed) -> Probe | None:
         """The user says that a sample is valid, so it is an error if it is not."""
         try:
             expected = self._reference.run(feed)
+        except ResourcesExhausted as exhaustion:
+            self._warn_of_exhaustion(f"sample {number}", exhaustion)
+            return None
         except InputRejected as rejection:
             where = origin.of_exception(rejection.__cause__ or rejection)
             raise UsageError(f"The model rejects sample {number}. {rejection}", where) from None
@@ -163,32 +202,51 @@ class Prober:
             raise UsageError(f"Sample {number} is outside what the file is valid for: {limit['text']}.")
         return Probe(f"sample {number}", feed, expected, is_given=True)
 
-    def _probe_wider_values(self) -> Probe | None:
-        """Tries cheap sizes that the reference is known to accept, and then the example's."""
-        example = self._reference.example
-        cheap = self._domain.cheap_sizes()
-        sizes = min(self._accepted, key=lambda accepted: _log_distance(accepted, cheap))
-        cheap_feed = example
-        if sizes != self._axes.example:
-            cheap_feed = next(probe_values.resized(example, self._axes, sizes, self._random))
+    # Probes at the edges
 
-        for feed in (cheap_feed, example):
-            widened = probe_values.wider(feed, self._random)
-            if widened is None:
-                continue
-            probe = self._first_accepted("wider values", [widened], must_be_finite=True)
-            if probe is not None:
-                return probe
-        return None
+    def _small_feed(self) -> Feed:
+        """Returns the example, or if that is costly an input like it, at cheap sizes that the reference accepts."""
+        example = self._reference.example
+        goal = probe_sizes.goal_for_edges(self._domain)
+        sizes = min(self._accepted, key=lambda accepted: probe_sizes.log_distance(accepted, goal))
+        if sizes == self._axes.example:
+            return example
+        return next(probe_values.resized(example, self._axes, sizes, self._random))
+
+    def _probe_edge(self, edge: edge_values.Edge) -> Probe | None:
+        probe = self._first_accepted(edge.label, [edge.feed])
+        if probe is not None:
+            probe.is_edge = True
+            probe.is_far = edge.is_far
+        return probe
+
+    def _probe_empty_selection(self, small: Feed) -> Probe | None:
+        """Probes the input that leaves the most tensors empty, as when a detector finds nothing."""
+        best = None
+        most_empty = 0
+        for edge in edge_values.that_may_select_nothing(small):
+            with contextlib.suppress(InputRejected, ConversionError):
+                empty = sum(not activation.array.size for activation in self._reference.activations(edge.feed))
+                if empty > most_empty:
+                    best = edge
+                    most_empty = empty
+        return None if best is None else self._probe_edge(best)
+
+    def _probe_wider_values(self, small: Feed) -> Probe | None:
+        feeds = (probe_values.wider(feed, self._random) for feed in (small, self._reference.example))
+        probe = self._first_accepted(_WIDER_VALUES, filter(None, feeds))
+        if probe is not None:
+            probe.is_edge = True
+        return probe
 
     # Probes of other sizes
 
     def _probe_each_axis(self) -> Iterator[Probe | None]:
         """Moves each axis alone: down to its lowest size, and up to an odd one."""
         example = self._axes.example
-        lowest = self._lowest_sizes()
-        odd = _odd_sizes(example)
-        large = _large_sizes(example)
+        lowest = probe_sizes.lowest_sizes(self._axes)
+        odd = probe_sizes.odd_sizes(example)
+        large = probe_sizes.large_sizes(example)
         for name in example:
             yield self._probe_one_axis(name, size=lowest[name], far_size=lowest[name])
             yield self._probe_one_axis(name, size=odd[name], far_size=large[name] | 1)
@@ -203,27 +261,6 @@ class Prober:
                 return probe
         return self._probe_near(example | {name: size}, [name])
 
-    def _goals_for_all_axes(self) -> list[Sizes]:
-        """Returns the sizes to aim for with all axes at once."""
-        example = self._axes.example
-        lowest = self._lowest_sizes()
-        odd = _odd_sizes(example)
-        cheap = self._domain.cheap_sizes()
-
-        if cheap != example:  # the example is costly, so the long axes grow only while the others are at their lowest
-            long_axes = [name for name in example if cheap[name] != example[name]]
-            shortened = {name: cheap[name] + 2 * index for index, name in enumerate(long_axes)}
-            lengthened = {name: odd[name] for name in long_axes}
-            return [lowest, odd | shortened, lowest | lengthened]
-        if not example:
-            return []
-        if len(example) == 1:  # `_probe_each_axis` has covered the other two
-            return [_large_sizes(example)]
-        return [lowest, odd, _large_sizes(example)]
-
-    def _lowest_sizes(self) -> Sizes:
-        return {name: self._axes.bounds(name)[0] for name in self._axes.example}
-
     def _probe_near(self, goal: Sizes, moving: Sequence[str], learns: bool = True) -> Probe | None:
         """Probes the valid sizes nearest to the goal, among those at which a `moving` axis has moved towards it."""
         example = self._axes.example
@@ -231,6 +268,8 @@ class Prober:
         attempts = _ATTEMPTS_PER_GOAL if learns else 1
         for _ in range(attempts):
             eligible = self._valid_points() & self._domain.affordable() & self._points_towards(goal, moving)
+            for failed in self._failed:
+                eligible &= ~self._domain.at(failed)
             sizes = self._domain.nearest(eligible, goal)
             if sizes is None or sizes in self._tried or sizes in self._accepted:
                 return None
@@ -240,8 +279,11 @@ class Prober:
             probe = self._probe_at(label, sizes)
             if probe is not None:
                 return probe
+            if isinstance(self._failure, ResourcesExhausted):
+                return None
             if learns:
-                self._learn_from_rejection(sizes)
+                self._failed.append(sizes)
+                self._learn_from_rejection(label, sizes)
         return None
 
     def _points_towards(self, goal: Sizes, moving: Sequence[str]) -> Mask:
@@ -260,75 +302,88 @@ class Prober:
         columns = {name: self._domain.column(name) for name in self._domain.names}
         valid = self._domain.everywhere()
         for limit in self._plan.limits:
-            valid = np.logical_and(valid, expr.evaluate_json(limit["condition"], columns))
+            with contextlib.suppress(KeyError):  # a stored limit, whose axis has since been fixed or renamed
+                valid = np.logical_and(valid, expr.evaluate_json(limit["condition"], columns))
         return valid
 
-    def _learn_from_rejection(self, rejected: Sizes) -> None:
+    def _learn_from_rejection(self, label: str, rejected: Sizes) -> None:
         """Adds a limit to the plan, if the rejected sizes differ from the example's in one axis only."""
         example = self._axes.example
         moved = [name for name in example if rejected[name] != example[name]]
         if len(moved) != 1:
             return
         name = moved[0]
+        reason = self._failure
 
-        on_axis = self._valid_points()
+        on_axis = self._valid_points() & self._domain.affordable()
         for other, size in example.items():
             if other != name:
                 on_axis &= self._domain.column(other) == size
         candidates = sorted(self._domain.column(name)[on_axis].tolist())
+        search = learned_limits.LimitSearch(name, example, candidates, self._runs_at)
+        other_sizes = [probe_sizes.lowest_sizes(self._axes), {other: 2 * size for other, size in example.items()}]
+        try:
+            limit = search.limit_for(rejected[name], other_sizes)
+        except ResourcesExhausted:
+            limit = None
+        if search.counterexample is not None and search.counterexample not in self._counterexamples:
+            self._counterexamples.append(search.counterexample)
 
-        def runs_at(size: int) -> bool:
-            return self._probe_at("", example | {name: size}) is not None
-
-        limit = learned_limits.learn_limit(name, example[name], rejected[name], candidates, runs_at)
-        is_contradicted = any(broken_limit([limit], sizes) for sizes in self._accepted)
-        if not is_contradicted:
-            self._plan.limits = learned_limits.with_limit(self._plan.limits, limit)
+        if limit is None or any(broken_limit([limit], sizes) for sizes in self._accepted):
+            self._diagnostics.warn(
+                f"The model rejected the input that we made for {label}, and no limit was found that explains it, so "
+                f"`valid_for` does not show it. {reason}"
+            )
+            return
+        self._plan.limits = learned_limits.with_limit(self._plan.limits, limit)
+        if self._plan.keeps_learned_limits:
+            self._diagnostics.warn(
+                f"The limit '{limit['text']}' rests on trials: the model rejected the inputs that we made for {name}="
+                f"{', '.join(map(str, sorted(search.rejected)))}. It may take other sizes or values outside the limit, "
+                f"where the file is not verified. {reason}"
+            )
 
     # Running the reference
+
+    def _runs_at(self, sizes: Sizes) -> bool:
+        """Raises ResourcesExhausted, which is no rejection."""
+        is_within_ranges = all(
+            self._axes.bounds(name)[0] <= size <= self._axes.bounds(name)[1] for name, size in sizes.items()
+        )
+        if not is_within_ranges or broken_limit(self._plan.limits, sizes):
+            return False
+        probe = self._probe_at(describe_sizes(sizes), sizes)
+        if probe is None and isinstance(self._failure, ResourcesExhausted):
+            raise self._failure
+        return probe is not None
 
     def _probe_at(self, label: str, sizes: Sizes) -> Probe | None:
         feeds = probe_values.resized(self._reference.example, self._axes, sizes, self._random)
         return self._first_accepted(label, feeds)
 
-    def _first_accepted(self, label: str, feeds: Iterable[Feed], must_be_finite: bool = False) -> Probe | None:
-        """Returns a probe for the first input on which the reference runs and gives usable outputs."""
+    def _first_accepted(self, label: str, feeds: Iterable[Feed]) -> Probe | None:
+        """Returns a probe for the first input on which the reference runs, preferring one that brings no NaN."""
+        self._failure = None
+        with_nan = None
         for feed in feeds:
             try:
                 outputs = self._reference.run(feed)
-            except InputRejected:
+            except ResourcesExhausted as exhaustion:
+                self._failure = exhaustion
+                self._warn_of_exhaustion(label, exhaustion)
+                break
+            except InputRejected as rejection:
+                self._failure = rejection
                 continue
-            if self._are_usable(outputs, must_be_finite):
+            in_example = self._reference.expected
+            if not any(
+                np.isnan(array).any() and not np.isnan(in_example[name]).any() for name, array in outputs.items()
+            ):
                 return Probe(label, feed, outputs)
-        return None
+            with_nan = with_nan or Probe(label, feed, outputs, is_edge=True)
+        return with_nan
 
-    def _are_usable(self, outputs: Outputs, must_be_finite: bool) -> bool:
-        """An input is not valid if it brings NaNs, or optionally infinities, into an output that had none before."""
-
-        def is_degenerate(array: np.ndarray) -> bool:
-            if must_be_finite:
-                return not np.isfinite(array).all()
-            return bool(np.isnan(array).any())
-
-        for name, array in outputs.items():
-            if not is_degenerate(self._reference.expected[name]) and is_degenerate(array):
-                return False
-        return True
-
-
-def _odd_sizes(example: Sizes) -> Sizes:
-    """Returns odd sizes about a quarter above the example's. Offsets make axes differ that are equal there."""
-    return {name: (size + size // 4 + 2 * index + 1) | 1 for index, (name, size) in enumerate(example.items())}
-
-
-def _large_sizes(example: Sizes) -> Sizes:
-    """Returns twice the example's size for a short axis, and one and a half times for a long one, with offsets."""
-    sizes = {}
-    for index, (name, size) in enumerate(example.items()):
-        growth = size if size < 100 else size // 2
-        sizes[name] = size + growth + 2 * index
-    return sizes
-
-
-def _log_distance(sizes: Sizes, target: Sizes) -> float:
-    return sum(abs(np.log((size + 1) / (target[name] + 1))) for name, size in sizes.items())
+    def _warn_of_exhaustion(self, label: str, exhaustion: ResourcesExhausted) -> None:
+        self._diagnostics.warn(
+            f"The model ran out of memory or time on {label}, so the file is not verified there. {exhaustion}"
+        )

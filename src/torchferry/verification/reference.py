@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Protocol
 
+from torchferry.core import origin
 from torchferry.core.arrays import Feed, Outputs
+from torchferry.core.errors import ConversionError, InputRejected, ResourcesExhausted
 from torchferry.core.evidence import Activation
 from torchferry.shapes.axes import Axes
 
@@ -23,13 +25,29 @@ class Reference(Protocol):
     observed_calls: list[tuple[Feed, Outputs]]
 
     def run(self, feed: Feed) -> Outputs:
-        """Raises InputRejected if the reference itself fails on this input."""
+        """Raises InputRejected if the reference fails on this input, and ResourcesExhausted if it cannot tell."""
 
     def ulp_perturbed(self, feed: Feed) -> Iterator[Outputs]:
         """Yields the outputs of runs that round differently, the cheapest first. They show its own rounding error."""
+
+    def with_rounding_noise(self, feed: Feed) -> Iterator[Outputs]:
+        """Yields the outputs of runs in which equal values do not all round alike.
+
+        Zeros and flat values stay flat under perturbed weights, which hides how ill-conditioned a model is on them.
+        """
 
     def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
         """Yields the outputs of runs in which ties between scores, as in `topk`, are broken in other ways."""
 
     def activations(self, feed: Feed) -> list[Activation]:
         """Returns every tensor that a run computes from the inputs, in the order of computation."""
+
+
+def refusal_for_second_run(rejection: InputRejected) -> ConversionError:
+    """Returns the error for a reference that fails on an input which it has accepted before."""
+    where = origin.of_exception(rejection.__cause__ or rejection)
+    if isinstance(rejection, ResourcesExhausted):
+        message = f"The model ran out of memory or time on an input that it has run on before. {rejection}"
+        return ConversionError(message, where, "Free some memory, or give a smaller example.")
+    message = f"The model fails on an input that it accepted before, so no file can be shown to match it. {rejection}"
+    return ConversionError(message, where, "It may draw random numbers, or keep state outside its modules.")

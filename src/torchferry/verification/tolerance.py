@@ -18,7 +18,7 @@ Some outputs are not continuous: a score on a threshold, or a tie in `topk`, mak
 perturbation. This module keeps these things true:
 
 - A few jumps do not widen the tolerance. Instead an element is *excused* if the reference itself gives the file's
-  value in some run, or if ties leave it open.
+  value in some run.
 - Integers and bools have no tolerance. They must be equal or excused.
 - NaN matches only NaN, and an infinity only the same infinity.
 """
@@ -129,7 +129,7 @@ class Tolerance:
 
         failing = error > tolerance
         if failing.any():
-            excused = _open_by_ties(expected, tie_broken, tolerance)
+            excused = np.zeros(expected.shape, bool)
             for variant in _that_jump(expected, [*perturbed, *tie_broken]):
                 excused = excused | (distance(got, variant) <= tolerance)
             error = np.where(failing & excused, 0.0, error)
@@ -202,6 +202,54 @@ def distance(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.where((x == y) | are_both_nan, 0.0, np.where(np.isnan(difference), np.inf, difference))
 
 
+def open_by_ties(got: np.ndarray, expected: np.ndarray, tie_broken: Sequence[np.ndarray]) -> np.ndarray:
+    """Returns the elements that take at least three clearly different values, depending on how ties are broken.
+
+    Where so many scores tie, a few runs cannot show every right answer, so these elements cannot be compared. But the
+    file's value must still be like those that were seen: no further from their range than that is wide.
+    """
+    threshold = _jump_threshold(expected)
+    variants = (expected, *_with_shape_of(expected, tie_broken))
+    values = np.stack([variant.real.astype(np.float64) for variant in variants])
+    with np.errstate(invalid="ignore"):
+        gaps = np.diff(np.sort(values, axis=0), axis=0)
+    is_open = (gaps > threshold).sum(axis=0) >= 2
+    seen = values[:, is_open]
+    seen = seen[np.isfinite(seen)]
+    if not seen.size:
+        return np.zeros(expected.shape, bool)
+    width = np.ptp(seen)
+    return np.asarray(is_open & (got.real >= seen.min() - width) & (got.real <= seen.max() + width))
+
+
+def ill_conditioned(expected: np.ndarray, variants: Sequence[np.ndarray], in_example: np.ndarray) -> np.ndarray:
+    """Returns the elements that jump in some variant, or all if that is common.
+
+    A jump is measured by the scale of the example's output too, so that noise around zero is none.
+    """
+    threshold = max(_jump_threshold(expected), _jump_threshold(in_example) if in_example.size else 0.0)
+    jumps = np.zeros(expected.shape, bool)
+    for variant in variants:
+        jumps |= distance(variant, expected) > threshold
+    return np.ones_like(jumps) if _are_widespread(jumps) else jumps
+
+
+def common_movement(expected: np.ndarray, variants: Sequence[np.ndarray], in_example: np.ndarray) -> float:
+    """Returns how far more than a few elements move in one of the variants, or 0 if that is ordinary rounding.
+
+    A few may have jumped over a threshold. If more move far, the output as a whole is ill-conditioned, even in slices
+    that a clamp has held still in every variant.
+    """
+    if not _is_inexact(expected) or expected.size <= _FEW_ELEMENTS:
+        return 0.0
+    movement = 0.0
+    for variant in _with_shape_of(expected, variants):
+        change = np.nan_to_num(distance(variant, expected), posinf=0).ravel()
+        movement = max(movement, float(np.partition(change, -1 - _FEW_ELEMENTS)[-1 - _FEW_ELEMENTS]))
+    scale = max(_magnitude(expected).max(), _magnitude(in_example).max(initial=0))
+    return movement if movement > max(LOOSE, 4 * _epsilon(expected)) * scale else 0.0
+
+
 def _rounding_error(expected: np.ndarray, perturbed: Sequence[np.ndarray]) -> np.ndarray:
     """Returns how far each element moved at most in the perturbed runs, leaving out jumps unless they are common."""
     rounding = np.zeros(expected.shape)
@@ -209,7 +257,7 @@ def _rounding_error(expected: np.ndarray, perturbed: Sequence[np.ndarray]) -> np
         change = distance(variant, expected)
         jumps = change > _jump_threshold(expected)
         is_rounding = ~jumps
-        if jumps.sum() > max(_FEW_ELEMENTS, _WIDESPREAD_JUMPS * jumps.size):
+        if _are_widespread(jumps):
             is_rounding = np.isfinite(change)
         rounding = np.maximum(rounding, np.where(is_rounding, change, 0.0))
     return rounding
@@ -220,22 +268,8 @@ def _that_jump(expected: np.ndarray, variants: Sequence[np.ndarray]) -> list[np.
     return [variant for variant in variants if (distance(variant, expected) > _jump_threshold(expected)).any()]
 
 
-def _open_by_ties(expected: np.ndarray, tie_broken: Sequence[np.ndarray], tolerance: np.ndarray) -> np.ndarray:
-    """Returns the elements that take at least three clearly different values, depending on how ties are broken.
-
-    Where so many scores tie, a few runs cannot show every right answer, so any value is accepted.
-    """
-    changes = np.zeros(expected.shape, bool)
-    if not tie_broken:
-        return changes
-    threshold = _jump_threshold(expected)
-    for variant, following in zip(tie_broken, [*tie_broken[1:], expected]):
-        changes |= distance(variant, following) > np.maximum(tolerance, threshold)
-
-    values = np.stack([variant.real.astype(np.float64) for variant in (expected, *tie_broken)])
-    gaps = np.diff(np.sort(values, axis=0), axis=0)
-    distinct_values = 1 + (gaps > threshold).sum(axis=0)
-    return changes & (distinct_values >= 3)
+def _are_widespread(jumps: np.ndarray) -> bool:
+    return bool(jumps.sum() > max(_FEW_ELEMENTS, _WIDESPREAD_JUMPS * jumps.size))
 
 
 def _jump_threshold(expected: np.ndarray) -> float:

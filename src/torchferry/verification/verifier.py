@@ -8,9 +8,10 @@ in the real runtime and given the reference's outputs:
     verifier.checks             # for each probe, the error that came closest to its tolerance
     verifier.largest_error      # the largest error over all probes
 
-`probes` chooses the inputs, and `tolerance` judges each output. This module keeps these things true:
+`probes` chooses the inputs, and `comparison` judges the outputs. This module keeps these things true:
 
 - A probe passes only if every output has the right dtype, the right shape, and values within the tolerance.
+  What was not compared is in the field `skipped` of its check. Each output is compared in full on some probe.
 - The tolerance starts at its smallest. The reference's rounding error costs more runs to measure, so that is done
   only for a probe that would fail otherwise, and only until it passes.
 - Randomness in the reference is never taken for rounding error.
@@ -20,6 +21,7 @@ in the real runtime and given the reference's outputs:
 from __future__ import annotations
 
 import collections
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -27,18 +29,32 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from torchferry.core.arrays import Feed, Outputs
-from torchferry.core.errors import ConversionError, MismatchError
+from torchferry.core.errors import ConversionError, InputRejected, MismatchError
 from torchferry.core.evidence import Check, LargestError
 from torchferry.core.interface import Interface, Port, Sizes, describe_shape
+from torchferry.graph import files
 from torchferry.runtimes.runner import Runner, RuntimeFailure
-from torchferry.verification.captured_graph import Baseline
+from torchferry.verification import edge_mismatch, specification
+from torchferry.verification.captured_graph import Baseline, CapturedGraph
+from torchferry.verification.comparison import Comparison
 from torchferry.verification.probes import Probe, Prober
-from torchferry.verification.tolerance import LOOSE, Tolerance, Verdict, differing_outputs
+from torchferry.verification.reference import refusal_for_second_run
+from torchferry.verification.tolerance import Tolerance, differing_outputs
+from torchferry.verification.weak_evidence import WeakEvidence
 
 #: The reference may run this many probes ahead of the runtime. Each holds its inputs and outputs in memory.
 _MAX_PENDING = 6
+#: Operators whose result has no rows for some values of their inputs.
+_SELECTING_OPERATORS = {"NonZero", "Compress", "NonMaxSuppression"}
+
+
+class PartialCheck(Check):
+    """The check of a probe on which something was not compared, or proves little. `skipped` says what, and why."""
+
+    skipped: str
 
 
 @dataclass
@@ -56,6 +72,8 @@ class ProbeResult:
     worst_tolerances: dict[str, float] = field(default_factory=dict)
     #: The outputs in which an element was excused by a tie or a threshold.
     excused: set[str] = field(default_factory=set)
+    #: Sentences on what was not compared.
+    skipped: list[str] = field(default_factory=list)
 
 
 class _PendingRun(NamedTuple):
@@ -84,37 +102,42 @@ class Verifier:
         self.inputs = _reference_names(interface.inputs, baseline.aliases)
         self.outputs = _reference_names(interface.outputs, baseline.aliases)
         #: The results of all probes, or only those of the first and the latest.
-        self.probe_results: list[ProbeResult] = []
+        self.all_results: list[ProbeResult] = []
         #: One summary for each probe that was compared.
         self.checks: list[Check] = []
-        #: Over the float outputs of all those probes, leaving out excused elements.
+        #: Over the float outputs of the typical probes, leaving out excused elements.
         self.largest_error = LargestError()
         self._keeps_all_results = keeps_all_results
         self._tolerances: dict[str, Tolerance] = collections.defaultdict(Tolerance)
-        #: The outputs whose expected values have differed from the example's in some probe.
-        self._varying_outputs: set[str] = set()
-        #: Whether the reference gives the same outputs twice. None until that has mattered.
-        self._is_deterministic: bool | None = None
+        self._weak_evidence = WeakEvidence(self.reference, self.diagnostics)
+        #: The graph that the file was written from, if we wrote it.
+        self._graph = (baseline.stand_in or baseline.model) if isinstance(baseline, CapturedGraph) else None
+        #: The latest probe on which the reference was seen to give the same outputs twice.
+        self._repeated_probe: Probe | None = None
+
+    @property
+    def probe_results(self) -> list[ProbeResult]:
+        """The kept results but for those at the edges, on which a quantized file is not to be judged."""
+        return [result for result in self.all_results if result.probe.is_typical]
 
     def verify(self, path: Path) -> list[Check]:
         """Runs all probes. Raises MismatchError at the first that fails."""
         axes = self.plan.domain.axes
-        prober = Prober(self.reference, self.plan)
+        prober = Prober(self.reference, self.plan, self.diagnostics, _may_select(self._graph))
         for run in self._run_file(path, prober):
             result = ProbeResult(run.probe, axes.sizes(run.probe.feed))
             if not self._keeps_all_results:
-                del self.probe_results[1:]
-            self.probe_results.append(result)
+                del self.all_results[1:]
+            self.all_results.append(result)
             try:
-                result.got = self._await_outputs(run)
-                self._check(result)
+                if self._await_outputs(run, result):
+                    self._check(result, path)
             except MismatchError as error:
                 error.sizes = result.sizes
                 error.changed_axes = [name for name, size in result.sizes.items() if size != axes.example[name]]
                 raise
-            self._note_variation(run.probe)
-        self._warn_of_unverified_sizes(prober)
-        self._warn_of_trivial_outputs()
+            self._weak_evidence.note_variation(run.probe)
+        self._weak_evidence.conclude(prober, self.outputs.values())
         return self.checks
 
     def check_runs_on_example(self, path: Path) -> None:
@@ -146,9 +169,8 @@ class Verifier:
         loading = self.runner.run_in_background(self.runner.open, path)
         try:
             for probe in probes:
-                pending.append(
-                    _PendingRun(probe, self.runner.run_in_background(self.runner.run, self.file_feed(probe)))
-                )
+                outputs = self.runner.run_in_background(self.runner.run, self.file_feed(probe))
+                pending.append(_PendingRun(probe, outputs))
                 while pending and (len(pending) > _MAX_PENDING or pending[0].outputs.done()):
                     self._await_loading(loading)
                     yield pending.popleft()
@@ -167,19 +189,30 @@ class Verifier:
         for note in self.runner.notes:
             self.diagnostics.note(note)
 
-    def _await_outputs(self, run: _PendingRun) -> Outputs:
-        """Returns the file's outputs with the reference's names and layout."""
+    def _await_outputs(self, run: _PendingRun, result: ProbeResult) -> bool:
+        """Stores the file's outputs in the result. Returns False if it failed on a probe that shows nothing."""
+        probe = run.probe
         try:
-            outputs = run.outputs.result()
+            result.got = self._as_reference(run.outputs.result())
         except RuntimeFailure as failure:
-            message = f"The file fails on {run.probe.label}, where the model runs. {failure.message}"
-            raise MismatchError(message) from failure
+            warning = None
+            if probe.is_edge and self.runner.is_alive:
+                warning = edge_mismatch.warning_for_nan(self.reference, probe, failure.message)
+            if warning is None:
+                message = f"The file fails on {probe.label}, where the model runs. {failure.message}"
+                raise MismatchError(message) from failure
+            self._skip_probe(result, warning)
+            return False
+        return True
+
+    def _as_reference(self, outputs: Outputs) -> Outputs:
+        """Gives the file's outputs the reference's names and layout."""
         order = self.interface.to_model
         return {name: permute_4d(outputs[file_name], order) for file_name, name in self.outputs.items()}
 
     # Comparing the outputs
 
-    def _check(self, result: ProbeResult) -> None:
+    def _check(self, result: ProbeResult, path: Path) -> None:
         """Compares the outputs of one probe, and records how close they were. Raises MismatchError if one is wrong."""
         probe = result.probe
         expected = probe.tensors()
@@ -188,120 +221,102 @@ class Verifier:
                 message = f"The file gives '{name}' as {array.dtype}, and the model as {expected[name].dtype}."
                 raise MismatchError(message)
 
-        verdicts = self._judge(result, expected)
-        if verdicts is None:
-            raise _wrong_shape(result, expected)
+        # The rounding error at an edge must not widen the tolerance of later probes.
+        tolerances = copy.deepcopy(self._tolerances) if probe.is_edge else self._tolerances
+        comparison = Comparison(self.reference, probe, result.got, tolerances)
+        comparison.run(before_variants=lambda: None if self._repeated_probe else self._require_deterministic(probe))
+        result.perturbed_runs = comparison.perturbed_runs
+        if comparison.passed:
+            self._accept(result, comparison)
+            return
+
+        output, problem = _describe_mismatch(result, comparison)
+        warning = self._excuse_edge(result, comparison, path, output, problem) if probe.is_edge else None
+        if warning is not None:
+            self._skip_probe(result, warning)
+            return
+        if comparison.verdicts is not None:
+            self._record(result, comparison)
+        self._require_deterministic(probe)
+        error = MismatchError(f"The file does not match the model on {probe.label}: {problem}")
+        error.output = output
+        raise error
+
+    def _accept(self, result: ProbeResult, comparison: Comparison) -> None:
+        assert comparison.verdicts is not None
+        is_lenient = any(verdict.loose or verdict.excused for verdict in comparison.verdicts.values())
+        if comparison.perturbed_runs and (is_lenient or comparison.skipped or comparison.has_other_shapes):
+            self._require_deterministic(result.probe)  # only some inputs may lead to a random number
+        result.skipped = self._weak_evidence.note_pass(result.probe, result.got, comparison)
+        self._record(result, comparison)
+
+    def _record(self, result: ProbeResult, comparison: Comparison) -> None:
+        verdicts = comparison.verdicts or {}
         for name, verdict in verdicts.items():
             result.worst_tolerances[name] = verdict.tolerance
-            if verdict.excused:
+            if verdict.excused or name in comparison.skipped:
                 result.excused.add(name)
-            self.largest_error = self.largest_error.combined(verdict.largest)
+            if result.probe.is_typical and not (result.probe.is_edge and result.skipped):
+                self.largest_error = self.largest_error.combined(verdict.largest)
+        if not verdicts:
+            self._add_check(result, next(iter(self.outputs.values())), error=0.0, limit=0.0)
+            return
+        worst = max(verdicts, key=lambda name: verdicts[name].share_of_tolerance)
+        self._add_check(result, worst, verdicts[worst].error, verdicts[worst].tolerance)
 
-        worst_output = max(verdicts, key=lambda name: verdicts[name].share_of_tolerance)
-        worst = verdicts[worst_output]
-        self.checks.append(
-            Check(probe=probe.label, sizes=result.sizes, output=worst_output, error=worst.error, limit=worst.tolerance)
+    def _skip_probe(self, result: ProbeResult, warning: str) -> None:
+        self.diagnostics.warn(warning)
+        result.skipped = [f"All outputs. {warning}"]
+        self._add_check(result, next(iter(self.outputs.values())), error=0.0, limit=0.0)
+
+    def _add_check(self, result: ProbeResult, output: str, error: float, limit: float) -> None:
+        check = Check(probe=result.probe.label, sizes=result.sizes, output=output, error=error, limit=limit)
+        if result.skipped:
+            check = PartialCheck(**check, skipped=" ".join(result.skipped))
+        self.checks.append(check)
+
+    def _excuse_edge(
+        self, result: ProbeResult, comparison: Comparison, path: Path, output: str, problem: str
+    ) -> str | None:
+        """Returns the warning that a mismatch at an edge gets, or None if it is a refusal."""
+        probe = result.probe
+        warning = edge_mismatch.warning_for_nan(self.reference, probe, problem)
+        if warning is not None or not probe.is_far:
+            return warning
+        start = edge_mismatch.warning_for_runtime(
+            comparison, lambda: self._run_by_specification(probe, path), self.runner.name, probe.label
         )
-        if not worst.passed:
-            raise _wrong_output(probe, worst_output, str(worst))
-        self._warn_of_lenient_verdicts(verdicts)
-
-    def _judge(self, result: ProbeResult, expected: Outputs) -> dict[str, Verdict] | None:
-        """Returns the verdict for each output, or None if a shape is wrong.
-
-        While the probe fails, it runs more variants of the reference: first perturbed ones, then other tie breaks.
-        """
-        tie_broken: list[Outputs] = []
-        verdicts = self._compare(result, expected, tie_broken)
-        if _all_passed(verdicts):
-            return verdicts
-
-        self._require_deterministic(result.probe, expected)
-        feed = result.probe.feed
-        sources = [(self.reference.ulp_perturbed, result.perturbed_runs), (self.reference.with_ties_broken, tie_broken)]
-        for run_variants, collected in sources:
-            for outputs in run_variants(feed):
-                variant = feed | outputs
-                collected.append(variant)
-                verdicts = self._compare(result, expected, tie_broken)
-                if verdicts is None:  # a score on a threshold can change how many results there are
-                    verdicts = self._compare(result, variant, tie_broken)
-                if _all_passed(verdicts):
-                    return verdicts
-        return verdicts
-
-    def _compare(
-        self, result: ProbeResult, expected: Outputs, tie_broken: Sequence[Outputs]
-    ) -> dict[str, Verdict] | None:
-        """Judges each output with the variants that have been run so far. Returns None if a shape differs."""
-        if any(array.shape != expected[name].shape for name, array in result.got.items()):
+        if start is None:
             return None
-        verdicts = {}
-        for name, array in result.got.items():
-            verdicts[name] = self._tolerances[name].judge(
-                array,
-                expected[name],
-                perturbed=[outputs[name] for outputs in result.perturbed_runs],
-                tie_broken=[outputs[name] for outputs in tie_broken],
-            )
-        return verdicts
+        feed = self.file_feed(probe)
+        operator = edge_mismatch.describe_operator(self.reference, probe, self.runner, path, feed, result.got, output)
+        return f"{start}: {problem} {operator}".strip()
 
-    def _require_deterministic(self, probe: Probe, expected: Outputs) -> None:
-        """Raises if the reference is random, since that would pass for its rounding error."""
-        if self._is_deterministic is None:
-            self._is_deterministic = not differing_outputs(self.reference.run(probe.feed), expected)
-        if not self._is_deterministic:
+    def _run_by_specification(self, probe: Probe, path: Path) -> Outputs:
+        """Raises RuntimeFailure if that is not possible."""
+        if self._graph is not None:  # it has the file's names, but the reference's layout
+            tensors = probe.tensors()
+            feed = {file_name: tensors[name] for file_name, name in self.inputs.items()}
+            outputs = specification.evaluate(self._graph, feed)
+            return {name: outputs[file_name] for file_name, name in self.outputs.items()}
+        if not files.is_onnx(path):
+            raise RuntimeFailure("The file is not an ONNX file.")
+        return self._as_reference(specification.evaluate(path, self.file_feed(probe)))
+
+    def _require_deterministic(self, probe: Probe) -> None:
+        """Raises if the reference is random on this probe, since that would pass for its rounding error."""
+        if probe is self._repeated_probe:
+            return
+        try:
+            repeated = self.reference.run(probe.feed)
+        except InputRejected as rejection:
+            raise refusal_for_second_run(rejection) from rejection.__cause__
+        if differing_outputs(repeated, probe.tensors()):
             raise ConversionError(
                 "The model gives different outputs for the same input, so no file can be shown to match it.",
                 hint="It may draw random numbers, read memory that it never set, or keep state outside its modules.",
             )
-
-    # Warning where a pass proves little
-
-    def _note_variation(self, probe: Probe) -> None:
-        """Notes which outputs this probe changed, and warns if an input seems to have no effect."""
-        any_changed = False
-        for name, array in probe.expected.items():
-            in_example = self.reference.expected[name]
-            if np.array_equal(array, in_example, equal_nan=array.dtype.kind == "f"):
-                continue
-            any_changed = True
-            # An output that is filled with one value does not count as varying just because its shape changed.
-            if array.shape == in_example.shape or len(np.unique(array)) > 1:
-                self._varying_outputs.add(name)
-        if probe.changed and not any_changed:
-            self.diagnostics.warn(f"No output changed with the values of the input '{probe.changed}'.")
-
-    def _warn_of_lenient_verdicts(self, verdicts: Mapping[str, Verdict]) -> None:
-        for name, verdict in verdicts.items():
-            if verdict.loose:
-                self.diagnostics.warn(
-                    f"The model's own rounding in '{name}' is large, so its tolerance is above {LOOSE:g} of its scale."
-                )
-            if verdict.excused:
-                self.diagnostics.warn(
-                    f"Some of '{name}' differs where the model's scores tie, or lie on a threshold, "
-                    "within the tolerance."
-                )
-
-    def _warn_of_unverified_sizes(self, prober: Prober) -> None:
-        if prober.dropped_limits:
-            texts = "; ".join(limit["text"] for limit in prober.dropped_limits)
-            self.diagnostics.warn(f"The original rejects some sizes, so the probes kept to these: {texts}.")
-        for name in prober.unvaried_axes():
-            self.diagnostics.warn(
-                f"No probe could vary the axis '{name}', so it is not verified. Give a sample of another size."
-            )
-
-    def _warn_of_trivial_outputs(self) -> None:
-        in_example = self.reference.example | self.reference.expected
-        for name in self.outputs.values():
-            array = in_example.get(name, np.zeros(0))
-            is_nan = array != array
-            if array.size and is_nan.all():
-                self.diagnostics.warn(f"The output '{name}' is all NaN, so matching it proves little.")
-            elif name not in self._varying_outputs:
-                self.diagnostics.warn(f"The output '{name}' is constant over all probes, so matching it proves little.")
+        self._repeated_probe = probe
 
 
 def permute_4d(array: np.ndarray, order: Sequence[int]) -> np.ndarray:
@@ -315,17 +330,18 @@ def _reference_names(ports: Sequence[Port], aliases: Mapping[str, str]) -> dict[
     return {port["name"]: aliases.get(port["name"], port["name"]) for port in ports}
 
 
-def _all_passed(verdicts: Mapping[str, Verdict] | None) -> bool:
-    return verdicts is not None and all(verdict.passed for verdict in verdicts.values())
+def _may_select(graph: ir.Model | None) -> bool:
+    """Whether the number of rows in some tensor may depend on the values. Without the graph, it may."""
+    return graph is None or any(node.op_type in _SELECTING_OPERATORS for node in graph.graph.all_nodes())
 
 
-def _wrong_shape(result: ProbeResult, expected: Outputs) -> MismatchError:
+def _describe_mismatch(result: ProbeResult, comparison: Comparison) -> tuple[str, str]:
+    """Returns the name of the worst output, and a sentence on what is wrong with it."""
+    verdicts = comparison.verdicts
+    if verdicts is not None:
+        name = max(verdicts, key=lambda name: verdicts[name].share_of_tolerance)
+        return name, f"'{name}' {verdicts[name]}"
+    expected = result.probe.tensors()
     name = next(name for name, array in result.got.items() if array.shape != expected[name].shape)
-    problem = f"has the shape {describe_shape(result.got[name].shape)}, not {describe_shape(expected[name].shape)}."
-    return _wrong_output(result.probe, name, problem)
-
-
-def _wrong_output(probe: Probe, name: str, problem: str) -> MismatchError:
-    error = MismatchError(f"The file does not match the model on {probe.label}: '{name}' {problem}")
-    error.output = name
-    return error
+    shapes = f"{describe_shape(result.got[name].shape)}, not {describe_shape(expected[name].shape)}"
+    return name, f"'{name}' has the shape {shapes}."

@@ -1,14 +1,17 @@
-"""Gathers the inputs on which a quantized file is calibrated, and those on which its error is measured.
+"""Gathers the inputs that calibrate a quantized file, that choose its layers, and that measure its error.
 
-*Real* inputs are the user's samples and the files in `--calibration DIR`. Every third of them, from the first on, is
-held out of calibration to measure the error. Of seven, the numbers 1, 2, 4 and 5 calibrate, and 0, 3 and 6 measure.
+*Real* inputs are the user's samples and the files in `--calibration DIR`, each counted once. Every third of them,
+from the first on, is held out. Of seven, the numbers 1, 2, 4 and 5 calibrate and choose, and 0, 3 and 6 measure.
 
-Without real inputs, fp16 is calibrated on the example and measured on the other probes. int8 is refused, since its
-scales would fit only values that were made up.
+Without real inputs, fp16 is calibrated on the example. That and half of the other probes choose, and the other half
+measures. int8 is refused, since its scales would fit only values that were made up.
+
+No held-out input equals one that calibrates or chooses. Where that leaves none, the list is empty.
 """
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +21,7 @@ from torchferry.core import arrays
 from torchferry.core.arrays import Feed
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError, suggest
-from torchferry.core.interface import Sizes, permute_ports
+from torchferry.core.interface import Port, Sizes, permute_ports
 from torchferry.quantize.settings import QuantizationSettings
 from torchferry.runtimes.runner import RuntimeFailure
 from torchferry.sources.inputs import feeding, images
@@ -29,23 +32,30 @@ from torchferry.verification.verifier import Verifier
 _HELD_OUT_PERIOD = 3
 #: With fewer real inputs than this, int8 gets a warning.
 _ENOUGH_REAL_INPUTS = 6
+#: Each choice of layers runs on all selection inputs, so they are only as many as the held-out ones, or this many.
+_FEWEST_SELECTION_INPUTS = 8
 
 
 @dataclass
 class CalibrationData:
-    """Inputs with the file's names and layout. Neither list is empty."""
+    """Inputs with the file's names and layout."""
 
+    #: These give each tensor its range. There is at least one.
     calibration: list[Feed]
+    #: These choose the layers. There is at least one.
+    selection: list[Feed]
+    #: These measure the error.
     held_out: list[Feed]
 
 
 def gather(settings: QuantizationSettings, verifier: Verifier, diagnostics: Diagnostics) -> CalibrationData:
     """Reads and splits the inputs. The verifier's runner must have the float file open."""
     probes = [result.probe for result in verifier.probe_results]
-    example, *other_probes = [verifier.file_feed(probe) for probe in probes]
-    reader = _FileReader(verifier)
+    example, *other_probes = _distinct([verifier.file_feed(probe) for probe in probes])
+    reader = _FileReader(verifier, diagnostics)
     real = [verifier.file_feed(probe) for probe in probes if probe.is_given]
     real += [reader.read(path) for path in settings.files]
+    real = _distinct(real)
 
     if not real:
         if settings.kind == "int8":
@@ -53,11 +63,13 @@ def gather(settings: QuantizationSettings, verifier: Verifier, diagnostics: Diag
                 "int8 needs real inputs beside the example, to calibrate on and to be judged on.",
                 hint="Give a folder of images or .npz files with --calibration DIR. A few dozen will do.",
             )
-        return CalibrationData(calibration=[example], held_out=other_probes or [example])
+        return CalibrationData([example], selection=[example, *other_probes[1::2]], held_out=other_probes[::2])
 
     calibration = [feed for index, feed in enumerate(real) if index % _HELD_OUT_PERIOD]
+    held_out = real[::_HELD_OUT_PERIOD]
     if not calibration:
         calibration = [example]
+        held_out = _distinct([example, *held_out])[1:]
     if settings.kind == "int8":
         if len(real) < _ENOUGH_REAL_INPUTS:
             diagnostics.warn(f"With so few real inputs ({len(real)}), the error of int8 says little. Give a few dozen.")
@@ -67,7 +79,33 @@ def gather(settings: QuantizationSettings, verifier: Verifier, diagnostics: Diag
                     f"int8 may be far off unless '{name}' stays near its values in calibration, "
                     f"{describe_range(name, calibration)}. To cover more, give .npz files that vary it."
                 )
-    return CalibrationData(calibration, held_out=real[::_HELD_OUT_PERIOD])
+    selection = calibration[: max(len(held_out), _FEWEST_SELECTION_INPUTS)]
+    return CalibrationData(calibration, selection, held_out)
+
+
+def _distinct(feeds: list[Feed]) -> list[Feed]:
+    """Leaves out each feed that equals an earlier one."""
+    by_content: dict[bytes, Feed] = {}
+    for feed in feeds:
+        digest = hashlib.sha256()
+        for array in feed.values():
+            digest.update(str(array.shape).encode())
+            digest.update(array.tobytes())
+        by_content.setdefault(digest.digest(), feed)
+    return list(by_content.values())
+
+
+def at_sizes_of(probe: Feed, values: Feed) -> Feed:
+    """Returns the probe with each float input replaced by that of `values`, which is cut or repeated to its shape."""
+    feed = dict(probe)
+    for name in float_inputs(probe):
+        array = values[name]
+        if not array.size:
+            continue
+        for axis, size in enumerate(probe[name].shape):
+            array = array.take(np.arange(size), axis, mode="wrap")
+        feed[name] = array
+    return feed
 
 
 def float_inputs(feed: Feed) -> list[str]:
@@ -90,8 +128,9 @@ def _never_varies(name: str, feeds: list[Feed]) -> bool:
 class _FileReader:
     """Turns calibration files into feeds. Like samples, the files are in the model's layout."""
 
-    def __init__(self, verifier: Verifier) -> None:
+    def __init__(self, verifier: Verifier, diagnostics: Diagnostics) -> None:
         self._verifier = verifier
+        self._diagnostics = diagnostics
         self._interface = verifier.interface
         ports = permute_ports(self._interface.inputs, self._interface.to_model)
         self._ports = {port["name"]: port for port in ports}
@@ -138,12 +177,24 @@ class _FileReader:
             raise UsageError(f"{path} does not fit. {error.message}") from error
 
     def _read_arrays(self, path: Path) -> Feed:
-        """A .npz names its inputs. An image or a .npy is taken to be for the input that has the most axes."""
-        port = max(self._ports.values(), key=lambda port: len(port["shape"]))
+        """A .npz names its inputs. An image or a .npy holds one input, and does not."""
         if path.suffix.lower() == ".npz":
             return arrays.read(path)
+        port = self._port_for_unnamed_array()
         if not images.is_image(path):
             return {port["name"]: images.read_array(path)}
         preprocessing = images.ImagePreprocessing.of(self._interface.image).for_port(port)
         pixels, _ = feeding.fit_image(path, preprocessing, port, self._interface.valid_for)
         return {port["name"]: pixels}
+
+    def _port_for_unnamed_array(self) -> Port:
+        """Returns the first of the inputs that have the most axes. Where there is a choice, the user is told."""
+        most_axes = max(len(port["shape"]) for port in self._ports.values())
+        candidates = [port for port in self._ports.values() if len(port["shape"]) == most_axes]
+        taken = f"The images and .npy files for calibration were taken as '{candidates[0]['name']}'"
+        rest = "The other inputs keep the example's values. To name the inputs, give .npz files."
+        if len(candidates) > 1:
+            self._diagnostics.warn(f"{taken}, though '{candidates[1]['name']}' has as many axes. {rest}")
+        elif len(self._ports) > 1:
+            self._diagnostics.note(f"{taken}, the input with the most axes. {rest}")
+        return candidates[0]

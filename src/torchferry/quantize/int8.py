@@ -113,7 +113,9 @@ class Int8Quantizer(Quantizer):
 
     def calibrated_parameters(self, activation: Value) -> QuantizationParameters:
         """Spreads the activation's range, widened to include zero, over the 256 levels."""
-        low, high = self.range_of(activation) or (0, 0)
+        calibrated = self.range_of(activation)
+        assert calibrated is not None
+        low, high = calibrated
         low = min(low, 0)
         high = max(high, 0)
         scale = max(high - low, _SMALLEST_RANGE) / 255

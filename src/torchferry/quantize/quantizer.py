@@ -113,7 +113,8 @@ class Quantizer(abc.ABC):
             if output is result:
                 graph.outputs[index] = restored
         restored.name = result.name
-        result.name = f"{result.name}_narrow"
+        assert result.dtype is not None
+        result.name = f"{result.name}_{result.dtype.numpy().name}"
 
 
 @dataclass(frozen=True)

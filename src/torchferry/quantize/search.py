@@ -6,6 +6,8 @@ costs a file that is written, loaded and run, so only a few dozen choices can be
 1. Quantize all layers. If that is within the tolerance, the search is over.
 2. Split the layers into groups of neighbors, quantize each group alone, and rank the groups by their error.
 3. Bisect for the largest number of groups, least sensitive first, that is within the tolerance.
+4. Measure that choice on the held-out inputs, one half after the other. If it fails there, the inputs so far have to
+   be satisfied too, and the layers are chosen again. Only what is left after that still counts as held out.
 
 Say the tolerance is 0.1, and the groups A, B, C and D alone give 0.02, 0.4, 0.01 and 0.05. The ranking is C, A, D, B.
 If C + A gives 0.03 and C + A + D gives 0.07, those three are quantized, and B stays in float32.
@@ -14,10 +16,12 @@ This module keeps these things true:
 
 - Errors are measured and never estimated: the written file runs in the real runtime, and is compared with the
   verified float file.
-- Steps 1 and 3 use the held-out inputs, and calibration and step 2 use the others. `calibration.py` splits them.
+- The reported error is from inputs that neither calibrated nor chose the layers. If none is left, the user is
+  warned. `calibration.py` splits the inputs.
 - The chosen layers have been measured together to be within the tolerance. The error need not grow with each added
   group, so a larger choice may exist that the bisection misses.
-- The final file has run on every probe, and so at every size at which the float file was verified.
+- The final file is compared with the float file at every size at which that was verified. The user is told where
+  it is beyond the tolerance.
 """
 
 from __future__ import annotations
@@ -37,50 +41,25 @@ from torchferry.core import staging
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, list_briefly
-from torchferry.core.interface import Interface, QuantizationError
+from torchferry.core.interface import Interface, QuantizationError, describe_sizes
 from torchferry.quantize import calibration
 from torchferry.quantize.calibration import CalibrationData
+from torchferry.quantize.error import quantization_error
 from torchferry.quantize.quantizer import Quantizer, Ranges, layer_key
 from torchferry.quantize.settings import QuantizationSettings
-from torchferry.runtimes.runner import RuntimeFailure
+from torchferry.runtimes.runner import RuntimeFailure, RuntimeTimeout
 from torchferry.verification.verifier import Verifier
 
 #: Ranking costs one file for each group, and one run of that file for each ranking input.
 _MAX_GROUPS = 24
 _RANKING_INPUTS = 8
+#: The held-out inputs are measured in halves only if each gets this many. On fewer, the error is mostly chance.
+_SMALLEST_HALF = 3
+#: The tolerance bounds a mean over inputs. A single input beyond it gets a note, and beyond this multiple a warning.
+_WARNING_MULTIPLE = 2
 #: A file's speed is the median of this many rounds, each of this many seconds.
 _TIMING_ROUNDS = 5
 _SECONDS_PER_ROUND = 0.05
-
-
-def quantization_error(got: Sequence[Outputs], expected: Sequence[Outputs]) -> float:
-    """Returns the error of the worst output, each taken over all runs together. A wrong shape counts as infinite."""
-    errors = [0.0]
-    for name in expected[0]:
-        got_arrays = [outputs[name] for outputs in got]
-        expected_arrays = [outputs[name] for outputs in expected]
-        if any(x.shape != y.shape for x, y in zip(got_arrays, expected_arrays)):
-            return math.inf
-        errors.append(_output_error(_flattened(got_arrays), _flattened(expected_arrays)))
-    return max(errors)
-
-
-def _flattened(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    return np.concatenate([array.reshape(-1) for array in arrays])
-
-
-def _output_error(got: np.ndarray, expected: np.ndarray) -> float:
-    """For floats, the root mean square of the error over the standard deviation. Else, the share of wrong elements."""
-    if expected.dtype.kind != "f":
-        return float((got != expected).sum()) / max(expected.size, 1)
-    is_finite = np.isfinite(expected)
-    if not is_finite.any():
-        return 0.0
-    got = got[is_finite].astype(np.float64)
-    expected = expected[is_finite].astype(np.float64)
-    root_mean_square = np.sqrt(np.mean((got - expected) ** 2))
-    scale = expected.std() or abs(expected[0]) or 1  # a constant output has no deviation
-    return float(np.nan_to_num(root_mean_square / scale, nan=math.inf))
 
 
 class _TestSet(NamedTuple):
@@ -88,6 +67,9 @@ class _TestSet(NamedTuple):
 
     feeds: list[Feed]
     expected: list[Outputs]
+
+    def part(self, start: int, stop: int | None = None) -> _TestSet:
+        return _TestSet(self.feeds[start:stop], self.expected[start:stop])
 
 
 class _Cost(NamedTuple):
@@ -114,6 +96,8 @@ class PrecisionSearch:
         self._probes = [verifier.file_feed(result.probe) for result in verifier.probe_results]
         #: Filled in by calibration.
         self._ranges: Ranges = {}
+        #: Why the runtime rejected a choice of layers, if it did.
+        self._rejection: str | None = None
 
     def run(self, diagnostics: Diagnostics) -> Interface:
         """Writes the quantized file, and returns its interface. Raises ConversionError if no layer can be quantized."""
@@ -121,24 +105,25 @@ class PrecisionSearch:
         self._runner.open(self._path)
         data = calibration.gather(self._settings, self._verifier, diagnostics)
         float_cost = self._measure_cost()
-        ranking_set = self._test_set(data.calibration[:_RANKING_INPUTS])
+        selection = self._test_set(data.selection)
         held_out = self._test_set(data.held_out)
+        probes = self._test_set(self._probes)
+        sized_probes = self._probes_with_values_of(data.calibration[0])
         self._ranges = self._calibrate(data.calibration, diagnostics)
 
         node_names = {layer_key(node): str(node.name) for node in self._new_quantizer().layers()}
-        chosen = self._choose(list(node_names), ranking_set, held_out, diagnostics)
-        error = self._error_with(chosen, held_out)
+        chosen, error, unused_count = self._search(list(node_names), selection, held_out, diagnostics)
 
         precision = QuantizationError(kind=self._settings.kind, error=error, max_error=self._settings.max_error)
         interface = replace(self._verifier.interface, precision=precision)
         self._write_and_open(chosen, interface)
-        for feed in self._probes:
-            self._runner.run(feed)
-
-        self._note_outcome(error, float_cost, data, diagnostics)
+        self._note_outcome(error, unused_count, float_cost, data, diagnostics)
+        self._compare_on_probes(probes, sized_probes, diagnostics)
         kept = [name for key, name in node_names.items() if key not in chosen]
         if kept:
             diagnostics.note(f"Kept {len(kept)} of {len(node_names)} layers in float32: {list_briefly(kept)}.")
+            if self._rejection is not None:
+                diagnostics.note(f"Some choices of layers did not run. {self._rejection}")
         return interface
 
     # Running the float file
@@ -146,8 +131,30 @@ class PrecisionSearch:
     def _test_set(self, feeds: list[Feed]) -> _TestSet:
         return _TestSet(feeds, [self._runner.run(feed) for feed in feeds])
 
+    def _probes_with_values_of(self, values: Feed) -> dict[str, _TestSet]:
+        """Returns one input for each of the probes' sizes, by a description of those.
+
+        A probe's own values are made up, and may be unlike calibration's. With these, only the sizes are new.
+        """
+        by_label = {}
+        seen_sizes = []
+        for result, probe in zip(self._verifier.probe_results, self._probes):
+            if result.sizes in seen_sizes:
+                continue
+            seen_sizes.append(result.sizes)
+            label = describe_sizes(result.sizes) or "the example's sizes"
+            try:
+                by_label[label] = self._test_set([calibration.at_sizes_of(probe, values)])
+            except RuntimeFailure:  # an input's values can depend on the sizes
+                self._runner.open(self._path)
+                by_label[label] = self._test_set([probe])
+        return by_label
+
     def _calibrate(self, feeds: Sequence[Feed], diagnostics: Diagnostics) -> Ranges:
-        """Returns the range of each float32 tensor's finite values, widened to include zero."""
+        """Returns the range of each float32 tensor's finite values, widened to include zero.
+
+        A tensor that never had one, such as an empty selection, gets no range, and so stays in float32.
+        """
         ranges: dict[str, tuple[float, float]] = {}
         with self._runner.runtime.instrumented(self._path) as instrumented:
             for done, feed in enumerate(feeds):
@@ -156,31 +163,53 @@ class PrecisionSearch:
                 for name, array in tensors.items():
                     if array.dtype != np.float32:
                         continue
-                    low, high = ranges.get(name, (0.0, 0.0))
                     finite = array[np.isfinite(array)]
+                    if not finite.size:
+                        continue
+                    low, high = ranges.get(name, (0.0, 0.0))
                     ranges[name] = (float(finite.min(initial=low)), float(finite.max(initial=high)))
         return ranges
 
     # The search
 
-    def _choose(
-        self, layers: list[str], ranking_set: _TestSet, held_out: _TestSet, diagnostics: Diagnostics
-    ) -> set[str]:
-        """Returns the keys of the layers to quantize."""
+    def _search(
+        self, layers: list[str], selection: _TestSet, held_out: _TestSet, diagnostics: Diagnostics
+    ) -> tuple[set[str], float, int]:
+        """Returns the layers to quantize, their error, and on how many unused inputs that was measured."""
+        choosing_sets = [selection]
+        chosen = self._choose(layers, choosing_sets, diagnostics)
+        count = len(held_out.feeds)
+        half = count // 2
+        stops = [half, count] if half >= _SMALLEST_HALF else [count]
+        first_unused = 0
+        for stop in stops:
+            measured = held_out.part(first_unused, stop)
+            if measured.feeds and self._error_with(chosen, [measured]) > self._settings.max_error:
+                choosing_sets.append(measured)
+                chosen = self._choose(layers, choosing_sets, diagnostics)
+                first_unused = stop
+
+        unused = held_out.part(first_unused)
+        measuring_sets = [unused] if unused.feeds else choosing_sets
+        return chosen, self._error_with(chosen, measuring_sets), len(unused.feeds)
+
+    def _choose(self, layers: list[str], test_sets: list[_TestSet], diagnostics: Diagnostics) -> set[str]:
+        """Returns the keys of layers that can be quantized within the tolerance on each of the sets."""
         kind = self._settings.kind
         tolerance = self._settings.max_error
         if not layers:
             raise ConversionError(f"The file has no layer that can be {kind}.", hint="Leave out --precision.")
-        if self._error_with(layers, held_out) <= tolerance:
+        if self._error_with(layers, test_sets) <= tolerance:
             return set(layers)
 
-        groups = self._ranked_groups(layers, ranking_set, diagnostics)
+        ranking_sets = [test_set.part(0, _RANKING_INPUTS) for test_set in test_sets]
+        groups = self._ranked_groups(layers, ranking_sets, diagnostics)
 
         def least_sensitive(count: int) -> set[str]:
             return {layer for group in groups[:count] for layer in group}
 
         def error_with_groups(count: int) -> float:
-            return self._error_with(least_sensitive(count), held_out)
+            return self._error_with(least_sensitive(count), test_sets)
 
         # The counts start at 1, so the number of those that pass is also the largest that does.
         count = bisect.bisect(range(1, len(groups)), tolerance, key=error_with_groups)
@@ -188,27 +217,34 @@ class PrecisionSearch:
             raise ConversionError(
                 f"The file cannot be quantized: no layer can be {kind} within an error of {tolerance:g}. "
                 f"The least sensitive gives {error_with_groups(1):.3g}, "
-                f"and all together {self._error_with(layers, held_out):.3g}.",
+                f"and all together {self._error_with(layers, test_sets):.3g}. {self._rejection or ''}".strip(),
                 hint="Nothing was written. Raise --max-error, give more typical inputs, or leave out --precision.",
             )
         return least_sensitive(count)
 
-    def _ranked_groups(self, layers: list[str], ranking_set: _TestSet, diagnostics: Diagnostics) -> list[list[str]]:
+    def _ranked_groups(self, layers: list[str], test_sets: list[_TestSet], diagnostics: Diagnostics) -> list[list[str]]:
         """Splits the layers into groups of neighbors, and sorts those by the error that each adds alone."""
         groups = [group.tolist() for group in np.array_split(layers, _MAX_GROUPS) if group.size]
         errors = []
         for done, group in enumerate(groups):
             diagnostics.stage("Trying layers", done, len(groups))
-            errors.append(self._error_with(group, ranking_set))
+            errors.append(self._error_with(group, test_sets))
         return [groups[index] for index in np.argsort(errors, kind="stable")]
 
-    def _error_with(self, chosen: Collection[str], test_set: _TestSet) -> float:
-        """Writes the file with these layers quantized, and measures its error."""
+    def _error_with(self, chosen: Collection[str], test_sets: Sequence[_TestSet]) -> float:
+        """Writes the file with these layers quantized, and measures its error on the worst of the sets."""
         try:
             self._write_and_open(chosen, self._verifier.interface)
-            got = [self._runner.run(feed) for feed in test_set.feeds]
-        except RuntimeFailure:  # the runtime lacks a kernel for one of the layers
+            return max(self._error_on(test_set) for test_set in test_sets)
+        except RuntimeTimeout:
+            raise
+        except RuntimeFailure as failure:  # such as for a kernel that the runtime lacks
+            self._rejection = failure.message
             return math.inf
+
+    def _error_on(self, test_set: _TestSet) -> float:
+        """Measures the error of the file that is open."""
+        got = [self._runner.run(feed) for feed in test_set.feeds]
         return quantization_error(got, test_set.expected)
 
     def _write_and_open(self, chosen: Collection[str], interface: Interface) -> None:
@@ -230,13 +266,40 @@ class PrecisionSearch:
         times = [self._runner.time(self._probes[0], _SECONDS_PER_ROUND) for _ in range(_TIMING_ROUNDS)]
         return _Cost(size, statistics.median(times))
 
-    def _note_outcome(self, error: float, float_cost: _Cost, data: CalibrationData, diagnostics: Diagnostics) -> None:
+    def _compare_on_probes(self, probes: _TestSet, sized_probes: dict[str, _TestSet], diagnostics: Diagnostics) -> None:
+        """Tells where the open file is beyond the tolerance. A sum over a long axis, say, can outgrow its range."""
+        kind = self._settings.kind
+        tolerance = self._settings.max_error
+        errors = {label: self._error_on(test_set) for label, test_set in sized_probes.items()}
+        worst = max(errors, key=errors.__getitem__)
+        if errors[worst] > _WARNING_MULTIPLE * tolerance:
+            diagnostics.warn(
+                f"At {worst}, the error of {kind} is {errors[worst]:.3g}, above the permitted {tolerance:g}. "
+                "If you need such sizes, calibrate on inputs that have them."
+            )
+
+        for index, result in enumerate(self._verifier.probe_results):
+            errors[result.probe.label] = self._error_on(probes.part(index, index + 1))
+        worst = max(errors, key=errors.__getitem__)
+        if errors[worst] > tolerance:
+            diagnostics.note(f"On a single probe, the error is up to {errors[worst]:.3g} ({worst}).")
+
+    def _note_outcome(
+        self, error: float, unused_count: int, float_cost: _Cost, data: CalibrationData, diagnostics: Diagnostics
+    ) -> None:
+        kind = self._settings.kind
+        inputs = f"inputs that neither calibrated nor chose the layers ({unused_count})"
+        if not unused_count:
+            inputs = "the inputs that chose the layers"
+            diagnostics.warn(
+                f"No input was left over to measure the error of {kind}, so it may be larger on new ones. "
+                "Give more with --calibration DIR."
+            )
         cost = self._measure_cost()
         diagnostics.note(
-            f"{self._settings.kind}: the error is {error:.3g} of a permitted {self._settings.max_error:g}, on "
-            f"inputs that calibration did not use ({len(data.held_out)}). Against the float file, it has "
-            f"{cost.size / float_cost.size:.2f} of the size and takes {cost.seconds / float_cost.seconds:.2f} "
-            "of the time here."
+            f"{kind}: the error is {error:.3g} of a permitted {self._settings.max_error:g}, on {inputs}. "
+            f"Against the float file, it has {cost.size / float_cost.size:.2f} of the size and takes "
+            f"{cost.seconds / float_cost.seconds:.2f} of the time here."
         )
         ranges = [
             f"{name} {calibration.describe_range(name, data.calibration)}"

@@ -169,7 +169,9 @@ class OnnxInt8(Int8Quantizer):
         # The integer kernels for products of matrices can give floats, so those results need no rounding.
         if node.op_type in ("Gemm", "MatMul") or y.is_graph_output():
             return
-        y = _after_activation(y)
+        activated = _after_activation(y)
+        if self.range_of(activated) is not None:
+            y = activated
         if parameters is None:
             parameters = self.calibrated_parameters(y)
         quantize = _conversion(node, "QuantizeLinear", y, parameters, self.DTYPE)

@@ -20,6 +20,7 @@ from ai_edge_litert import schema_py_generated as schema
 from torchferry.core.interface import METADATA_KEY
 from torchferry.graph import operators
 from torchferry.graph.builder import Value, constant, constant_value, shape_of
+from torchferry.targets.tflite.versions import lowest_version
 
 #: Built-in operators whose name does not follow from that of the node.
 _BUILTIN_NAMES = {
@@ -34,9 +35,6 @@ _OPTIONS_NAMES = {
     **dict.fromkeys(["MaxPool2D", "AveragePool2D"], "Pool2D"),
     "BatchMatMulV2": "BatchMatMul", "ConcatV2": "Concatenation", "GatherV2": "Gather", "RealDiv": "Div",
 }  # fmt: skip
-
-#: The versions that operators are given on int8 inputs. For any other operator it is 2.
-_INT8_VERSIONS = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 12, "RESHAPE": 1}
 
 #: A key in the `meta` of a quantized value: its scales, its zero points, and the axis that they run along.
 _QUANTIZATION = "scale"
@@ -220,7 +218,7 @@ class _Subgraph:
     ) -> None:
         builtin = _BUILTIN_NAMES.get(op_type) or _upper_snake_case(op_type)
         operator = schema.OperatorT(
-            self.file.code_index(builtin, _operator_version(builtin, inputs, options)),
+            self.file.code_index(builtin, lowest_version(builtin, inputs, outputs, options)),
             [self._tensor_index(x) for x in inputs],
             [self._tensor_index(x) for x in outputs],
         )
@@ -262,35 +260,6 @@ def _inputs_and_options(node: ir.Node) -> tuple[list[Value | None], dict[str, An
         case "FullyConnected" if len(inputs) == 2:
             inputs.append(None)  # the bias
     return inputs, options
-
-
-def _operator_version(builtin: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> int:
-    """Returns the version of the operator that brought the options and types that this node uses.
-
-    A runtime that is too old then rejects the node. With a lower version, it would run it and ignore the option.
-    """
-    if builtin == "DEQUANTIZE":
-        return 3 if inputs[0].dtype == ir.DataType.FLOAT16 else 2
-    if builtin == "CONV_2D":
-        is_grouped = inputs[0].shape[3] != inputs[1].shape[3]
-        if is_grouped:
-            return 6
-    if _QUANTIZATION in inputs[0].meta:
-        return _INT8_VERSIONS.get(builtin, 2)
-    match builtin:
-        case "DEPTHWISE_CONV_2D" if options["dilation_w_factor"] > 1 or options["dilation_h_factor"] > 1:
-            return 2
-        case "FULLY_CONNECTED" if not any(inputs[2:]):  # without a bias
-            return 6
-        case "FULLY_CONNECTED" if options["keep_num_dims"]:
-            return 5
-        case "TRANSPOSE_CONV" if len(inputs) > 3:  # with a bias
-            return 3
-        case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR" if options.get("half_pixel_centers"):
-            return 3
-        case "BROADCAST_TO":
-            return 2
-    return 1
 
 
 def _captured_values(node: ir.Node) -> list[Value]:

@@ -9,6 +9,7 @@ import typer
 from torchferry.cli import bench, check, convert, doctor, edit, execution, inspect, record, run, verify, view
 from torchferry.cli.help import SectionedCommand
 from torchferry.cli.parameters import with_declared_options
+from torchferry.core import termination
 from torchferry.core.errors import UsageError
 
 
@@ -28,6 +29,7 @@ def make_app() -> typer.Typer:
     return app
 
 
+@termination.unwinding_on_sigterm()
 def main() -> None:
     app = make_app()
     if "--json" not in execution.own_arguments():

@@ -8,7 +8,9 @@ publishing it is a rename:
         write(transaction.stage(Path("out/decoder.onnx")))
         transaction.commit()
 
-Until `commit`, nothing at a destination is touched. If `commit` fails half way, the old files are put back.
+Until `commit`, nothing at a destination is touched. If `commit` fails half way, the old files are put back. Ctrl-C
+and SIGTERM count as failures. SIGKILL in the middle of `commit` can leave some files missing, but never a new file
+beside an old one: the old ones are then in the scratch folder, as `NAME.replaced`.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from torchferry.core import termination
 from torchferry.core.errors import UsageError
 
 
@@ -54,6 +57,7 @@ class Transaction:
 
     def __init__(self) -> None:
         self._outputs: list[_Output] = []
+        self._signal_handling = contextlib.ExitStack()
 
     def stage(self, destination: Path, is_folder: bool = False) -> Path:
         """Returns the path to write in place of `destination`.
@@ -64,13 +68,14 @@ class Transaction:
         # `tempfile` would make the folder private, and on Windows its files would stay so after the rename.
         with writing(destination):
             scratch = _nearest_existing_folder(destination, is_folder) / f".torchferry-{uuid.uuid4().hex[:12]}"
+            output = _Output(destination, is_folder, scratch)
+            self._outputs.append(output)
             scratch.mkdir()
-        output = _Output(destination, is_folder, scratch)
-        self._outputs.append(output)
         return output.staged_path
 
     def commit(self) -> dict[Path, list[str]]:
         """Publishes all that was staged. Returns the paths that each destination came to, its main file first."""
+        termination.raise_if_terminated()
         moves = []
         published = {}
         for output in self._outputs:
@@ -88,18 +93,27 @@ class Transaction:
                     _set_old_file_aside(move, rollback)
             # A main file arrives last, so that it never lacks its weights.
             for move in reversed(moves):
+                if len(moves) > 1:
+                    rollback.callback(_undo_rename, move.staged, move.destination)
                 with writing(move.destination):
                     move.destination.parent.mkdir(parents=True, exist_ok=True)
                     os.replace(move.staged, move.destination)
-                if len(moves) > 1:
-                    rollback.callback(os.replace, move.destination, move.staged)
             rollback.pop_all()
         return published
 
     def __enter__(self) -> Self:
+        self._signal_handling.enter_context(termination.unwinding_on_sigterm())
         return self
 
     def __exit__(self, *_: object) -> None:
+        with self._signal_handling:
+            try:
+                self._remove_scratch_folders()
+            except (KeyboardInterrupt, termination.Terminated):
+                self._remove_scratch_folders()
+                raise
+
+    def _remove_scratch_folders(self) -> None:
         for output in self._outputs:
             shutil.rmtree(output.scratch, ignore_errors=True)
 
@@ -135,9 +149,15 @@ def _moves_of(output: _Output) -> list[_Move]:
 def _set_old_file_aside(move: _Move, rollback: contextlib.ExitStack) -> None:
     """A folder of that name is left alone: renaming a file onto it then fails, and nothing in it is lost."""
     if move.destination.is_file():
+        rollback.callback(_undo_rename, move.destination, move.backup)
         with writing(move.destination):
             os.replace(move.destination, move.backup)
-        rollback.callback(os.replace, move.backup, move.destination)
+
+
+def _undo_rename(source: Path, target: Path) -> None:
+    """Does nothing if the rename did not happen. It is arranged beforehand, as a signal can come right after one."""
+    if not os.path.lexists(source):
+        os.replace(target, source)
 
 
 @contextlib.contextmanager

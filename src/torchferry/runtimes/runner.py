@@ -44,6 +44,10 @@ class RuntimeFailure(ConversionError):
     """The runtime rejected the file or the inputs, crashed, or did not answer."""
 
 
+class RuntimeTimeout(RuntimeFailure):
+    """The runtime did not answer. That may be the machine's fault, and says nothing about the file."""
+
+
 class Runner:
     """Owns one worker, which has one file open at a time.
 
@@ -119,14 +123,18 @@ class Runner:
 
     def _start_worker(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed with the process.
-        self._process = subprocess.Popen(
+        # Linux kills a worker when the thread that started it ends, and the caller's thread may end before the runner.
+        parent_thread = ThreadPoolExecutor(1)
+        starting = parent_thread.submit(
+            subprocess.Popen,
             self.runtime.command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             env={**os.environ, **self.runtime.environment},
         )
-        self._finalizer = weakref.finalize(self, _stop_worker, self._process, self._log)
+        self._process: subprocess.Popen[bytes] = starting.result()
+        self._finalizer = weakref.finalize(self, _stop_worker, self._process, self._log, parent_thread)
 
     def _restart_if_stopped(self) -> None:
         if not self.is_alive:
@@ -142,7 +150,7 @@ class Runner:
                 reply = pool.submit(self._exchange, header, arrays).result(self._patience)
             except TimeoutError:
                 self.close()
-                raise RuntimeFailure(f"{self.name} gave no answer within {self._patience:g} seconds.") from None
+                raise RuntimeTimeout(f"{self.name} gave no answer within {self._patience:g} seconds.") from None
             except BaseException:
                 self.close()
                 raise
@@ -177,10 +185,11 @@ def _shortened(error: str) -> str:
     return " ".join(before_stack.split())[:_MAX_ERROR_LENGTH]
 
 
-def _stop_worker(process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+def _stop_worker(process: subprocess.Popen[bytes], log: IO[bytes], parent_thread: ThreadPoolExecutor) -> None:
     """This is no method, as a finalizer must not keep its runner alive."""
     process.kill()
     process.wait()
+    parent_thread.shutdown(wait=False)
     for pipe in (process.stdin, process.stdout, log):
         assert pipe is not None
         with contextlib.suppress(OSError):

@@ -10,14 +10,19 @@ A worker calls `claim_reply_pipe`, imports its runtime, and calls `serve`. It th
     {"costs": path}          inputs        the time of each type of operator, or {} if the runtime cannot tell
     {"write": arguments}                   {}
 
-A request that raises gets the reply {"error": message}. The worker ends when its input does, even in the middle of a
-run, so it does not outlive its parent.
+A request that raises gets the reply {"error": message}.
+
+A worker does not outlive its parent, even one that was killed. It ends when its input does, which a thread watches
+for. A runtime can keep that thread from running for a long time, so on Linux the kernel is asked to kill it too.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import queue
+import signal
 import statistics
 import sys
 import threading
@@ -29,6 +34,9 @@ from torchferry.runtimes.protocol import Message
 
 #: The number of threads that a runtime is to use. `bench` sets it. With 0, the runtime chooses for itself.
 THREADS = int(os.environ.get("TORCHFERRY_THREADS", "0"))
+
+#: The option of Linux's `prctl` that names the signal which a process gets when its parent ends.
+_PR_SET_PDEATHSIG = 1
 
 
 def describe_port(name: str, shape: Iterable[Any] | None, dtype: str) -> dict[str, Any]:
@@ -50,11 +58,32 @@ def median_time(run: Callable[[Any], Any], feeds: Any, seconds: float) -> float:
 def claim_reply_pipe() -> IO[bytes]:
     """Returns the pipe for replies, which is the original stdout, and sends all further printing to stderr.
 
-    Call it before the runtime is imported, as whatever that prints must stay out of the replies.
+    Call it before the runtime is imported, as whatever that prints must stay out of the replies. From here on, the
+    worker ends with its parent, also during that import.
     """
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    if sys.platform == "linux":
+        _ask_to_die_with_parent()
+    # On Windows, loading a library can wait for a read of stdin that is under way.
+    if sys.platform != "win32":
+        _requests()
     return pipe
+
+
+def _ask_to_die_with_parent() -> None:
+    with contextlib.suppress(ImportError):  # Python can be built without ctypes
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033  `functools.cache` needs Python 3.9.
+def _requests() -> queue.SimpleQueue[Message]:
+    """Returns the queue of requests. The first call starts the thread that fills it."""
+    requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    return requests
 
 
 def serve(pipe: IO[bytes], open_file: Callable[[str], Any], **commands: Callable[..., Any]) -> None:
@@ -63,11 +92,9 @@ def serve(pipe: IO[bytes], open_file: Callable[[str], Any], **commands: Callable
     `open_file` takes a path. It returns a function from inputs to outputs, and what the runtime knows of the file.
     `commands` are those of `trace`, `costs` and `write` that the runtime has.
     """
-    requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     session = _Session(open_file, commands)
     while True:
-        request = requests.get()
+        request = _requests().get()
         try:
             protocol.send(pipe, *session.answer(request))
         except Exception as error:  # the runtimes' exceptions share no base class
@@ -76,8 +103,10 @@ def serve(pipe: IO[bytes], open_file: Callable[[str], Any], **commands: Callable
 
 def _listen(requests: queue.SimpleQueue[Message]) -> None:
     """Reads requests on a thread of its own, so that it sees the end of the input while the runtime is busy."""
+    # Python aborts at exit if a thread is reading `sys.stdin`, and that would hide why a runtime failed to import.
+    pipe = os.fdopen(os.dup(0), "rb")
     while True:
-        request = protocol.receive(sys.stdin.buffer)
+        request = protocol.receive(pipe)
         if request is None:
             os._exit(0)
         requests.put(request)

@@ -148,7 +148,8 @@ def _fuse_attention(op: Builder, q: Value, k: Value, v: Value, mask: Value | Non
         return None
     bias = None
     if mask is not None:
-        if _broadcast_sizes(mask)[_HEADS] != 1:  # the zeros for hidden rows, below, are for all heads at once
+        # The zeros for hidden rows, below, are for all heads at once.
+        if mask.shape is None or _broadcast_sizes(mask)[_HEADS] != 1:
             return None
         bias = _attention_bias(op, mask, q, k)
 
@@ -277,4 +278,4 @@ def _has_equal_halves(table: Value, width: int) -> bool:
     if concat is None or len(concat.inputs) != 2 or concat.inputs[0] is not concat.inputs[1]:
         return False
     sizes = _sizes(source)
-    return sizes[-1] == width and concat.attributes.get_int("axis") in (-1, len(sizes) - 1)
+    return sizes[-1:] == [width] and concat.attributes.get_int("axis") in (-1, len(sizes) - 1)

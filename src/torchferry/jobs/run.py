@@ -158,7 +158,7 @@ def _run_once(
         picture = _first_picture(session, selected, is_named=bool(saving.name))
         if input_file is not None:
             default_suffix = "npz" if picture is None else "png"
-            suffix = (saving.suffix or default_suffix).lstrip(".")
+            suffix = (saving.suffix or default_suffix).lstrip(".").lower()
             destination = destination.with_name(f"{destination.name}.{suffix}")
         _refuse_to_overwrite(destination, inputs)
         _save(destination, selected, picture)

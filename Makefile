@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup
+FLOORS := .venv/floors
+EXTRAS := netron,tensorflow,torchvision,timm,transformers,dev
+PYTEST_FLAGS := -q -n 2 --dist loadgroup
+PYTEST := $(BIN)/pytest $(PYTEST_FLAGS)
 
-.PHONY: demo caffe2 test test-all lint
+.PHONY: demo caffe2 test test-all test-floors lint
 
 demo: .venv/.demo
 	$(BIN)/torchferry convert timm:resnet18.a1_in1k --dynamic x=batch,_,height,width -o out/resnet18.onnx
@@ -16,11 +19,15 @@ caffe2: .venv/.doctor
 test: .venv/.test
 	$(PYTEST) -m 'not sweep'
 
-test-all: .venv/.test
+test-all: .venv/.test test-floors
 	$(PYTEST)
 	$(BIN)/python benchmarks/zoo.py --jobs 2
 	$(BIN)/python benchmarks/opinfo.py --jobs 2
 	$(BIN)/python benchmarks/node_tests.py --jobs 2
+
+# The quick tests again, with every dependency at the lowest version that pyproject.toml allows.
+test-floors: .venv/.floors
+	$(FLOORS)/bin/pytest $(PYTEST_FLAGS) -m 'not sweep'
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -40,5 +47,13 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q --no-compile -e '.[netron,tensorflow,torchvision,timm,transformers,dev]'
+	$(BIN)/pip install -q --no-compile -e '.[$(EXTRAS)]'
+	touch $@
+
+# The oldest packages have wheels only for the oldest Python that we support.
+.venv/.floors: pyproject.toml .ci/floors.py | $(BIN)/pip
+	$(BIN)/pip install -q uv
+	$(BIN)/uv venv -q --clear --python 3.11 $(FLOORS)
+	$(BIN)/python .ci/floors.py > $(FLOORS)/pins.txt
+	$(BIN)/uv pip install -q --python $(FLOORS) --constraints $(FLOORS)/pins.txt -e '.[$(EXTRAS)]'
 	touch $@

@@ -32,6 +32,7 @@ REQUIRED = {
     "onnxscript": "onnxscript",
     "onnxruntime": "onnxruntime",
     "pillow": "PIL.Image",
+    "z3-solver": "z3",
 }
 #: Optional packages that belong to no target. The module of each has the package's name.
 _EXTRAS = ("torchvision", "timm", "transformers", "netron")

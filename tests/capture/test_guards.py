@@ -82,7 +82,7 @@ def test_a_guard_that_the_solver_gives_up_on_is_checked_by_the_file(tmp_path, mo
     monkeypatch.setattr(Solver, "find", lambda *_: Verdict.UNDECIDED)
     result = convert_right(tmp_path, model, [(5, 7), (3, 4)], ROWS)
     assert outcomes(result) == ["checked"]
-    assert any("neither proved nor crossed" in warning for warning in result.warnings)
+    assert any("could not be proved" in warning for warning in result.warnings)
     with pytest.raises(Exception, match="out of data bounds"):
         run_file(result.files[0], torch.zeros(211, 173))
 
@@ -115,6 +115,18 @@ def test_running_out_of_memory_is_no_limit(tmp_path):
 
     with pytest.raises(torchferry.ConversionError, match="too large to try"):
         torchferry.convert(Apply(model), torch.randn(2, 3), tmp_path / "model.onnx", dynamic=ROWS)
+
+
+def test_a_side_that_needs_too_much_memory_is_traced_on_a_small_input(tmp_path):
+    def model(x):
+        if x.size(1) > 50:
+            return x - x.new_ones(1 + x.size(1) // 51 * 2**50)[0]
+        return x * 2
+
+    result = convert_right(tmp_path, model, [(2, 3), (1, 50)], ROWS)
+    assert outcomes(result) == ["merged"]
+    assert not limits(result)
+    assert any("No probe reached" in warning for warning in result.warnings)
 
 
 def test_a_branch_on_data_before_a_product_of_sizes(tmp_path):

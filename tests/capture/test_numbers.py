@@ -62,7 +62,9 @@ def test_a_model_stored_in_another_float_converts(tmp_path, dtype):
     model = nn.Sequential(*layers).to(dtype)
     x = torch.randn(2, 2, 8, 8, dtype=dtype)
     result = torchferry.convert(model, x, tmp_path / "m.onnx")
-    if dtype != torch.float16:
+    if dtype == torch.float64:
+        assert any("computes in float32" in warning for warning in result.warnings)
+    if dtype == torch.bfloat16:
         assert any("computes in float32" in repair for repair in result.repairs)
 
     file_input = x.float() if dtype == torch.bfloat16 else x  # NumPy has no bfloat16

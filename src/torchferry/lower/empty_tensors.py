@@ -181,7 +181,7 @@ def _top_k(node: PendingNode) -> _Axes:
     assert dtype is not None
     if not node.attrs.get("largest", 1):  # Engines write that in terms of the largest, which comes back here.
         return _Axes({}, [])
-    lowest: Any = -math.inf if dtype.is_floating_point() else dtype.min
+    lowest: Any = -math.inf if dtype.is_floating_point() else int(dtype.min)
     return _Axes({0: labels}, [labels, labels], lowest, {labels[node.attrs.get("axis", -1)]: (1, [1])})
 
 

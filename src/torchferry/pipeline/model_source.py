@@ -31,7 +31,7 @@ from torchferry.sources.snapshot import private_randomness
 from torchferry.sources.wrappers import unwrapped
 from torchferry.verification import model_state, port_matching, synthetic_inputs
 from torchferry.verification.captured_graph import Baseline, CapturedGraph
-from torchferry.verification.model_reference import ModelReference
+from torchferry.verification.model_reference import ModelReference, rejections_as_refusals
 
 #: What the sides of an image are padded to a multiple of, in turn, until the model takes it.
 _PADDING_MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
@@ -96,6 +96,7 @@ def model_scope(diagnostics: Diagnostics, keep_ops: Sequence[str] = ()) -> Itera
     The model runs dozens of times on inputs that the user never gave, so its warnings would only be noise.
     """
     with (
+        rejections_as_refusals(),
         LOCK,
         private_randomness(),
         warnings.catch_warnings(action="ignore"),

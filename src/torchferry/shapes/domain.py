@@ -100,9 +100,12 @@ class Domain:
         return np.asarray(self.elements <= self.solver.affordable_elements)
 
     def limit_cost_below(self, sizes: Sizes) -> None:
-        """After a run at these sizes has run out of memory: no point that is as large counts as affordable."""
+        """After a run at these sizes has run out of memory: only much smaller points count as affordable.
+
+        A run that only just fits would bring the machine to a halt, or have the process killed.
+        """
         elements = self._count_elements(self._row(sizes)[None])[0]
-        self.solver.affordable_elements = min(self.solver.affordable_elements, int(elements) - 1)
+        self.solver.affordable_elements = min(self.solver.affordable_elements, max(int(elements) // 16, int(self.elements[0])))
 
     def _affordable_elements(self) -> int:
         """An image may be large. A sequence may not, as attention is quadratic in its length."""

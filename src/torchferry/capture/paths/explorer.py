@@ -21,6 +21,7 @@ which lets a single trace stand for paths that were never run.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -79,6 +80,7 @@ class Explorer:
         for sizes in self._odd_sizes:
             self.domain.add_point(sizes, neighbours=False)
         self._may_generalize = True
+        self._ran_out_of_memory = False
         self._reset()
 
     def _reset(self) -> None:
@@ -161,6 +163,9 @@ class Explorer:
         for path in open_paths:
             is_too_large = not (path.mask & self.domain.affordable()).any()
             if is_too_large and proofs.add_affordable_point(self.domain, path):
+                return
+            if is_too_large and self._may_force_size_test(path.branch):
+                self._force_size_test(path)
                 return
         if not self._generalize(open_paths) and not self._give_up_on_one(open_paths):
             self._trace_one(open_paths)
@@ -304,8 +309,29 @@ class Explorer:
             trace, probe = self._trace_first_accepted(feeds, f"the other side of {place}", path.forced_outcomes, {})
         except ResourcesExhausted:
             self.domain.limit_cost_below(sizes)
+            self._ran_out_of_memory = True
             return
         self._learn_from(trace, probe)
+
+    def _may_force_size_test(self, branch: Branch) -> bool:
+        is_test = branch.guard.expression.kind is bool and not branch.guard.expression.data_dependent
+        has_budget = branch.attempts < _MAX_FAILED_ATTEMPTS and len(self.traces) < _MAX_TRACES
+        return self._ran_out_of_memory and is_test and len(branch.sides) == 1 and has_budget
+
+    def _force_size_test(self, path: UnexploredPath) -> None:
+        """Traces a side whose inputs do not fit in memory, by making a small input take it.
+
+        No probe verifies that side, and the user is warned of it. If the small input fails there, that shows nothing.
+        """
+        branch = path.branch
+        first = branch.first_trace
+        earlier = itertools.takewhile(lambda guard: guard is not branch.guard, first.guards())
+        outcomes = {guard.expression: guard.value for guard in earlier if guard.expression.kind is bool}
+        outcomes[branch.guard.expression] = not branch.guard.value
+        branch.attempts = _MAX_FAILED_ATTEMPTS
+        trace = self.session.trace(first.feed, outcomes, first.forced_sizes, runs_untraced=True)
+        if trace.error is None:
+            self._add(trace)
 
     def _force_other_side(self, path: UnexploredPath) -> None:
         """Traces the input that first reached a branch on data again, and makes it take `path`.

@@ -1,1 +1,1 @@
-"""Helpers on ONNX graphs that know nothing of PyTorch."""
+"""Reading, building, editing and writing ONNX graphs. Nothing here knows of PyTorch or of a target."""

@@ -17,8 +17,12 @@ from torchferry.core.interface import METADATA_KEY, Interface, Port, read_interf
 from torchferry.graph.builder import shape_of
 from torchferry.graph.operators import schema
 
-LARGEST_FILE = 2**31 - 2**26  # the limit of protobuf and of flatbuffers, less room for the graph itself
-_OLDEST = 7  # before it, broadcasting was an attribute, and ONNX's own converter knows how to raise that
+#: The limit of protobuf and of flatbuffers in bytes, less room for the graph itself.
+LARGEST_FILE = 2**31 - 2**26
+#: Before this opset, broadcasting was an attribute. ONNX's own converter upgrades such a file.
+_OLDEST_OPSET = 7
+#: From this IR version on, an initializer need not be an input.
+_OLDEST_IR_VERSION = 4
 
 
 def is_onnx(model: object) -> bool:
@@ -34,7 +38,7 @@ def interface(model: ir.Model, path: Path) -> Interface:
 
 
 def read(path: Path) -> ir.Model:
-    """With its nodes in order. Weights in a file of their own are not read until they are used."""
+    """Loads and checks a file, and sorts its nodes. Weights in a file of their own are not read until they are used."""
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     try:
         model = ir.load(path.absolute(), format="protobuf")
@@ -48,42 +52,42 @@ def read(path: Path) -> ir.Model:
     for tensor in _tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
             _check_weights_file(tensor, path)
-        elif (
-            isinstance(tensor, ir.serde.TensorProtoTensor)
-            and tensor.raw.HasField("raw_data")
-            and len(tensor.raw.raw_data) != tensor.nbytes
-        ):
+        elif _is_truncated(tensor):
             raise UsageError(f"In {path}, the weights '{tensor.name}' are truncated.")
     try:
         model.graph.sort()
     except ValueError as error:
         raise UsageError(f"The graph in {path} has a cycle: some node depends on its own result.") from error
     for node in model.graph.all_nodes():
-        opset = model.opset_imports.get(node.domain, 0)
-        if (
-            not node.domain
-            and onnx.defs.has(node.op_type, opset)
-            and len(node.inputs) < schema(node.op_type, opset).min_input
-        ):
-            raise UsageError(f"In {path}, the {node.op_type} node '{node.name}' lacks an input.")
-        for value in filter(None, node.inputs):
-            if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
-                raise UsageError(f"In {path}, the node '{node.name}' reads '{value.name}', which nothing produces.")
+        _check_inputs(node, model.opset_imports.get(node.domain, 0), path)
     return model
 
 
-def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol | None]:
+def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    """The initializers and the tensor attributes of all graphs and functions."""
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for each in (graph, *graph.subgraphs()):
-            yield from (value.const_value for value in each.initializers.values())
-        for attribute in (attribute for node in graph.all_nodes() for attribute in node.attributes.values()):
-            if not attribute.is_ref() and attribute.type in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS):
-                yield from [attribute.value] if attribute.type == ir.AttributeType.TENSOR else attribute.value
+            yield from (value.const_value for value in each.initializers.values() if value.const_value is not None)
+        attributes = [attribute for node in graph.all_nodes() for attribute in node.attributes.values()]
+        for attribute in attributes:
+            if attribute.is_ref():
+                continue
+            if attribute.type == ir.AttributeType.TENSOR:
+                yield attribute.value
+            elif attribute.type == ir.AttributeType.TENSORS:
+                yield from attribute.value
+
+
+def _is_truncated(tensor: ir.TensorProtocol) -> bool:
+    if not isinstance(tensor, ir.serde.TensorProtoTensor) or not tensor.raw.HasField("raw_data"):
+        return False
+    return len(tensor.raw.raw_data) != tensor.nbytes
 
 
 def _check_weights_file(tensor: ir.ExternalTensor, path: Path) -> None:
     folder = path.absolute().parent
-    file, tensor.base_dir = (folder / tensor.location).resolve(), folder
+    tensor.base_dir = folder
+    file = (folder / tensor.location).resolve()
     if not file.is_relative_to(folder.resolve()):
         raise UsageError(f"{path} keeps weights in '{tensor.location}', which is outside its folder and is not read.")
     if not file.is_file():
@@ -92,16 +96,25 @@ def _check_weights_file(tensor: ir.ExternalTensor, path: Path) -> None:
         raise UsageError(f"The weights file of {path}, {tensor.location}, is truncated.")
 
 
+def _check_inputs(node: ir.Node, opset: int, path: Path) -> None:
+    is_standard = not node.domain and onnx.defs.has(node.op_type, opset)
+    if is_standard and len(node.inputs) < schema(node.op_type, opset).min_input:
+        raise UsageError(f"In {path}, the {node.op_type} node '{node.name}' lacks an input.")
+    for value in filter(None, node.inputs):
+        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+            raise UsageError(f"In {path}, the node '{node.name}' reads '{value.name}', which nothing produces.")
+
+
 def normalize(model: ir.Model) -> ir.Model:
-    """Ready for rewriting: no local functions, weights that are no inputs, and shapes that are fresh."""
+    """Prepares a model for rewriting: inlines its functions, takes weights off its inputs, and infers its shapes."""
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     common.RemoveInitializersFromInputsPass()(model)
-    if model.opset_imports.setdefault("", _OLDEST) < _OLDEST:
+    if model.opset_imports.setdefault("", _OLDEST_OPSET) < _OLDEST_OPSET:
         ir.external_data.load_to_model(model)
-        model.ir_version = max(model.ir_version, 4)
+        model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
         try:
-            model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), _OLDEST))
+            model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), _OLDEST_OPSET))
         except RuntimeError as error:
             raise ConversionError(f"This file's opset is too old to be read. {describe_exception(error)}") from error
     if model.functions:
@@ -118,11 +131,18 @@ def infer_shapes(model: ir.Model, outputs_too: bool = False) -> None:
             for value in node.outputs:
                 if outputs_too or not value.is_graph_output():
                     value.shape = None
-    model.ir_version = max(model.ir_version, 4)
+    model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
     common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
-    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
-        if (dims := shape_of(value)) is not None:
-            value.shape = ir.Shape([None if str(size).startswith("unk__") or size == -1 else size for size in dims])
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            _forget_invented_sizes(value)
+
+
+def _forget_invented_sizes(value: ir.Value) -> None:
+    """ONNX's inference calls an unknown size `unk__7`, and some exporters write -1."""
+    dims = shape_of(value)
+    if dims is not None:
+        value.shape = ir.Shape([None if str(size).startswith("unk__") or size == -1 else size for size in dims])
 
 
 def inputs(model: ir.Model) -> list[Port]:

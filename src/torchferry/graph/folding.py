@@ -8,13 +8,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-LARGEST_GROWTH = 1024  # elements; past this an Expand stays a node, and past 16 times this any that grows
+# A folded result is stored in the file. So one that has more elements than its inputs must stay within these.
+_LARGEST_EXPANDED = 1024
+_LARGEST_RESULT = 16 * 1024
 
 
 def _slice(x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> np.ndarray:
     index = [slice(None)] * x.ndim
-    for i, (start, end) in enumerate(zip(starts, ends)):
-        index[i if axes is None else axes[i]] = slice(start, end, None if steps is None else steps[i])
+    if axes is None:
+        axes = range(len(starts))
+    if steps is None:
+        steps = [1] * len(starts)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        index[axis] = slice(start, end, step)
     return x[tuple(index)]
 
 
@@ -23,30 +29,40 @@ def _reshape(x: np.ndarray, shape: np.ndarray, allowzero: int = 0) -> np.ndarray
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.asarray((a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b)
+    if a.dtype.kind not in "iu":
+        return np.asarray(a / b)
+    return np.asarray((a - np.fmod(a, b)) // b)  # ONNX rounds an integer quotient toward zero.
 
 
 def _cast(x: np.ndarray, to: int) -> np.ndarray | None:
     """Strings and the small floats have rules of their own."""
     dtype = ir.DataType(to).numpy()
     is_plain = all(each.kind in "biuf" and each.isbuiltin == 1 for each in (x.dtype, dtype))
-    return x.astype(dtype) if is_plain or (x.dtype.name, dtype.name) == ("bfloat16", "float32") else None
+    widens_bfloat16 = x.dtype.name == "bfloat16" and dtype.name == "float32"
+    return x.astype(dtype) if is_plain or widens_bfloat16 else None
 
 
 def _expand(x: np.ndarray, shape: np.ndarray) -> np.ndarray | None:
     target = np.broadcast_shapes(x.shape, tuple(shape))
-    return np.broadcast_to(x, target).copy() if np.prod(target) <= max(x.size, LARGEST_GROWTH) else None
+    if np.prod(target) > max(x.size, _LARGEST_EXPANDED):
+        return None
+    return np.broadcast_to(x, target).copy()
 
 
 def _pad(x: np.ndarray, pads: Any, value: Any = None, axes: Any = None, mode: str = "constant") -> np.ndarray | None:
+    if mode != "constant":
+        return None
+    if axes is None:
+        axes = np.arange(x.ndim)
     widths = np.zeros((x.ndim, 2), np.int64)
-    widths[slice(None) if axes is None else axes] = pads.reshape(2, -1).T
-    return np.pad(x, widths, constant_values=0 if value is None else value.item()) if mode == "constant" else None
+    widths[axes] = pads.reshape(2, -1).T
+    return np.pad(x, widths, constant_values=0 if value is None else value.item())
 
 
 def _range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> np.ndarray | None:
-    short = start.dtype.kind == "i" and (limit - start) // delta <= 16 * LARGEST_GROWTH
-    return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype) if short else None
+    if start.dtype.kind != "i" or (limit - start) // delta > _LARGEST_RESULT:
+        return None
+    return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype)
 
 
 #: These only move the elements of their first input (for Concat, of all), whatever those are.
@@ -103,6 +119,9 @@ def fold(op_type: str, inputs: Sequence[np.ndarray | None], attrs: Mapping[str, 
             result = function(*inputs, **attrs)
     except (ValueError, IndexError, TypeError):  # an invalid node; its runtime has the better message
         return None
-    if np.size(result) > max(16 * LARGEST_GROWTH, sum(x.size for x in inputs if x is not None)):
+    arrays = [x for x in inputs if x is not None]
+    if result is None or np.size(result) > max(_LARGEST_RESULT, sum(x.size for x in arrays)):
         return None
-    return None if result is None else np.asarray(result, object if inputs[0].dtype == object else None)  # type: ignore[union-attr]
+    if arrays[0].dtype == object:  # NumPy would turn a single string into an array of characters.
+        return np.asarray(result, object)
+    return np.asarray(result)

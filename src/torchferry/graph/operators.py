@@ -1,4 +1,7 @@
-"""What the canonical graph's operators take and give."""
+"""What the canonical graph's operators take and give: their schemas, attributes, definitions and result types.
+
+The *canonical graph* is what capture writes and every target starts from. It is ONNX opset 18, and `OWN_OPERATORS`.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,9 @@ CANONICAL_OPSET = 18
 #: Operators that later stages want whole, though opset 18 lacks them. `lower/` removes them all.
 OWN_DOMAIN = "torchferry"
 OWN_OPERATORS = frozenset({"Attention", "DeformConv", "Gelu", "GroupNorm", "RMSNorm", "Roll"})
+
+#: Shape inference looks at the values of constants up to this many elements, such as a Reshape's shape or Pad's pads.
+LONGEST_SHAPE_OPERAND = 16
 
 Shape = Sequence[int | str | None]
 #: An input as inference sees it: its type, its shape, and its value where that is known.
@@ -59,23 +65,34 @@ def literal(value: Any, dtype: ir.DataType | None) -> np.ndarray:
             return array.astype(dtype.numpy())
     if isinstance(value, np.ndarray | np.generic) or array.dtype.kind == "b":
         return array
-    return array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
+    is_float = array.dtype.kind == "f" and array.size > 0  # NumPy takes `[]` for floats, and it is a list of axes.
+    return array.astype(np.float32 if is_float else np.int64)
 
 
 def attributes(values: Mapping[str, Any]) -> list[ir.Attr]:
-    plain = {name: ir.tensor(value) if isinstance(value, np.ndarray) else value for name, value in values.items()}
-    return list(ir.convenience.convert_attributes({name: value for name, value in plain.items() if value is not None}))
+    """Makes attributes of Python values and arrays. None is left out."""
+    given = {}
+    for name, value in values.items():
+        if isinstance(value, np.ndarray):
+            given[name] = ir.tensor(value)
+        elif value is not None:
+            given[name] = value
+    return list(ir.convenience.convert_attributes(given))
 
 
 def attribute_values(node: ir.Node) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        return list(value) if isinstance(value, tuple) else value
-
-    return {
-        name: attribute.value.numpy() if attribute.type == ir.AttributeType.TENSOR else plain(attribute.value)
-        for name, attribute in node.attributes.items()
-        if not attribute.is_ref()
-    }
+    """The inverse of `attributes`."""
+    values = {}
+    for name, attribute in node.attributes.items():
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.TENSOR:
+            values[name] = attribute.value.numpy()
+        elif isinstance(attribute.value, tuple):
+            values[name] = list(attribute.value)
+        else:
+            values[name] = attribute.value
+    return values
 
 
 def hashable_attributes(value: Any) -> Hashable:
@@ -83,10 +100,13 @@ def hashable_attributes(value: Any) -> Hashable:
         return tuple((name, hashable_attributes(item)) for name, item in sorted(value.items()))
     if isinstance(value, list | tuple):
         return tuple(map(hashable_attributes, value))
-    return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    return value
 
 
 def given_inputs(node: ir.Node) -> list[ir.Value | None]:
+    """The inputs, without the absent ones at the end."""
     inputs = list(node.inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()
@@ -106,27 +126,26 @@ def function_body(op_type: str, types: Sequence[Any], attrs: Mapping[str, Any], 
     definition: Any = schema(op_type, defining_opset(op_type, attrs))
     if definition.has_context_dependent_function:
         node = node_proto(op_type, [each is not None for each in types], attrs, count).SerializeToString()
-        protos = [
-            ir.serde.serialize_value(ir.Value(name="x", type=ir.TensorType(each[0]), shape=each[1])).type
-            if each
-            else onnx.TypeProto()
-            for each in types
-        ]
+        type_protos = [_serialized_type(each) for each in types]
         version = definition.context_dependent_function_opset_versions[0]
-        body = definition.get_context_dependent_function_with_opset_version(
-            version, node, [proto.SerializeToString() for proto in protos]
-        )
+        body = definition.get_context_dependent_function_with_opset_version(version, node, type_protos)
+    elif definition.has_function:
+        body = definition.get_function_with_opset_version(definition.function_opset_versions[0])
     else:
-        body = (
-            definition.get_function_with_opset_version(definition.function_opset_versions[0])
-            if definition.has_function
-            else b""
-        )
+        return None
     if not body:
         return None
     function = onnx.FunctionProto.FromString(body)
     del function.output[count:]
     return ir.serde.deserialize_function(function)
+
+
+def _serialized_type(dtype_and_shape: Any) -> bytes:
+    if dtype_and_shape is None:
+        return onnx.TypeProto().SerializeToString()
+    dtype, shape = dtype_and_shape
+    value = ir.Value(name="x", type=ir.TensorType(dtype), shape=shape)
+    return ir.serde.serialize_value(value).type.SerializeToString()
 
 
 def defining_opset(op_type: str, attrs: Mapping[str, Any]) -> int:
@@ -137,14 +156,22 @@ def defining_opset(op_type: str, attrs: Mapping[str, Any]) -> int:
 
 
 def einsum_subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
-    """The letters of each operand and of the result, with no ellipsis and nothing left implicit."""
+    """The letters of each operand and of the result, with no ellipsis and nothing left implicit.
+
+    For ranks 3 and 2, `...ij,jk` gives `["aij", "jk"]` and `"aik"`.
+    """
     left, arrow, right = equation.replace(" ", "").partition("->")
-    specs = left.split(",")
-    widths = [rank - len(spec) + 3 if "..." in spec else 0 for spec, rank in zip(specs, ranks)]
-    batch = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(widths)]
-    lone = "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
-    result = right.replace("...", batch) if arrow else batch + lone
-    return [spec.replace("...", batch[len(batch) - width :]) for spec, width in zip(specs, widths)], result
+    operands = left.split(",")
+    ellipsis_ranks = [
+        rank - len(letters.replace("...", "")) if "..." in letters else 0 for letters, rank in zip(operands, ranks)
+    ]
+    unused = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    batch = unused[: max(ellipsis_ranks)]
+    explicit = [letters.replace("...", batch[len(batch) - rank :]) for letters, rank in zip(operands, ellipsis_ranks)]
+    if arrow:
+        return explicit, right.replace("...", batch)
+    used_once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
+    return explicit, batch + "".join(used_once)
 
 
 def node_proto(op_type: str, present: Sequence[bool], attrs: Mapping[str, Any], count: int) -> onnx.NodeProto:
@@ -165,7 +192,7 @@ def infer(
     data = {
         name: onnx.numpy_helper.from_array(value)
         for name, (_, _, value) in inputs.items()
-        if value is not None and value.size <= 16
+        if value is not None and value.size <= LONGEST_SHAPE_OPERAND
     }
     imports = [onnx.helper.make_opsetid("", opset)]
     found = onnx.shape_inference.infer_node_outputs(schema(op_type, opset), node, types, data, opset_imports=imports)
@@ -173,5 +200,7 @@ def infer(
 
 
 def _tensor_type(proto: onnx.TypeProto.Tensor) -> tuple[ir.DataType | None, Shape | None]:
-    dims = [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in proto.shape.dim]
-    return ir.DataType(proto.elem_type) if proto.elem_type else None, dims if proto.HasField("shape") else None
+    dtype = ir.DataType(proto.elem_type) if proto.elem_type else None
+    if not proto.HasField("shape"):
+        return dtype, None
+    return dtype, [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in proto.shape.dim]

@@ -28,7 +28,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from torchferry.graph import operators
-from torchferry.graph.builder import Builder, Made, Value, constant_value, is_size
+from torchferry.graph.builder import Builder, NodeCache, Value, constant_value, is_size
 from torchferry.lower import empty_tensors
 from torchferry.lower.registry import DECOMPOSITIONS, LOWERINGS, UPGRADES, Rule, find_rules
 from torchferry.lower.target import EngineTarget, Inputs, OpsetTarget, PendingNode, Restriction, has_negative_axis
@@ -54,8 +54,8 @@ class LoweringBuilder(Builder):
     `torchferry.expands` and `Editor.replace`. Throughout the rules, a *size* is an int64 vector of one element.
     """
 
-    def __init__(self, anchor: ir.Node, target: OpsetTarget, made: Made | None = None) -> None:
-        super().__init__(anchor, made)
+    def __init__(self, anchor: ir.Node, target: OpsetTarget, cache: NodeCache | None = None) -> None:
+        super().__init__(anchor, cache)
         self.target = target
         #: The operator of the node whose rule is running. Rules nest, so this is not always the anchor's.
         self.op_type = anchor.op_type

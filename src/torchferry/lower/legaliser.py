@@ -26,7 +26,7 @@ import onnx_ir as ir
 
 from torchferry.core.errors import ConversionError
 from torchferry.graph import editing, operators
-from torchferry.graph.builder import Made, is_size, shape_source
+from torchferry.graph.builder import NodeCache, is_size, shape_source
 from torchferry.graph.origins import source_line
 from torchferry.lower import custom_nodes, empty_tensors
 from torchferry.lower.builder import LoweringBuilder, NoEquivalent
@@ -57,7 +57,7 @@ def rewrite_nodes(model: ir.Model, target: OpsetTarget, imported: bool) -> dict[
     """Replaces every node that can be lowered, and returns those that cannot, each with the reason."""
     source_opset = model.opset_imports[""]
     refused = {}
-    written = Made()  # All builders share this, so that a common subexpression is written once.
+    written = NodeCache()  # All builders share this, so that a common subexpression is written once.
     for node in list(model.graph.all_nodes()):
         try:
             results = _lower_node(LoweringBuilder(node, target, written), source_opset, imported)

@@ -1,8 +1,15 @@
-"""Folds a batch norm, or a scale or shift by channel, into the weights of the layer in front of it."""
+"""Folds a batch norm, or a scale or shift by channel, into the weights of the layer in front of it.
+
+All three compute `y * scale + shift` with one number for each channel, and the layer is linear. So
+
+    Conv(x, W, b) * scale + shift    is    Conv(x, W * scale, b * scale + shift)
+
+The layer must have no other reader, as its own result is gone afterwards.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,42 +20,70 @@ from torchferry.graph.operators import attribute_values
 from torchferry.optimize.patterns import is_private, made_by, nodes_of
 
 
+class _Affine(NamedTuple):
+    """Each is a vector of one number, or of one for each channel."""
+
+    scale: np.ndarray
+    shift: np.ndarray
+
+
 def fold_affine(model: ir.Model) -> None:
     for node in nodes_of(model, "BatchNormalization", "Mul", "Add"):
-        x, *others = sorted(node.inputs, key=lambda value: value.const_value is not None)
-        layer, arrays = made_by(x, "Conv", "ConvTranspose", "Gemm"), list(map(constant_value, others))
-        if not layer or not is_private(x) or len(node.outputs) > 1 or any(array is None for array in arrays):
+        x, *parameters = sorted(node.inputs, key=lambda value: value.const_value is not None)
+        layer = made_by(x, "Conv", "ConvTranspose", "Gemm")
+        if not layer or not is_private(x) or not _has_own_float32_weights(layer):
             continue
-        # Weights in half precision would lose digits, and shared weights would be stored twice.
-        weight, is_fixed = layer.inputs[1], all(each.const_value is not None for each in layer.inputs[1:])
-        is_plain = is_fixed and weight.dtype == ir.DataType.FLOAT and len(weight.uses()) == 1
-        if is_plain and (line := _line(node, len(weight.shape), *arrays)) is not None:
-            _fold(layer, node, *line)
+        arrays = [constant_value(parameter) for parameter in parameters]
+        if len(node.outputs) > 1 or any(array is None for array in arrays):
+            continue
+        affine = _as_affine(node, len(layer.inputs[1].shape), arrays)
+        if affine is not None:
+            _fold(layer, node, affine)
 
 
-def _line(node: ir.Node, rank: int, *arrays: Any) -> tuple[np.ndarray, np.ndarray] | None:
-    """The factor and the offset, each one number or one for each channel."""
-    first, *rest = (array.astype(np.float64) for array in arrays)
+def _has_own_float32_weights(layer: Any) -> bool:
+    """Weights in half precision would lose digits, and shared weights would be stored twice."""
+    weight = layer.inputs[1]
+    is_constant = all(value.const_value is not None for value in layer.inputs[1:])
+    return is_constant and weight.dtype == ir.DataType.FLOAT and len(weight.uses()) == 1
+
+
+def _as_affine(node: ir.Node, rank: int, arrays: list[Any]) -> _Affine | None:
+    """What the node does to a tensor of this rank. None if it is not the same throughout each channel."""
+    arrays = [array.astype(np.float64) for array in arrays]
     if node.op_type == "BatchNormalization":
-        shift, mean, variance = rest
-        factor = first / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-        return factor, shift - factor * mean
-    shape = [1] * (rank - first.ndim) + list(first.shape)
-    if first.ndim > rank or shape[1] != first.size or not np.isfinite(first).all():
+        gamma, beta, mean, variance = arrays
+        scale = gamma / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+        return _Affine(scale, beta - scale * mean)
+    [operand] = arrays
+    broadcast_shape = [1] * (rank - operand.ndim) + list(operand.shape)
+    if operand.ndim > rank or broadcast_shape[1] != operand.size or not np.isfinite(operand).all():
         return None
-    return (first.reshape(-1), np.zeros(1)) if node.op_type == "Mul" else (np.ones(1), first.reshape(-1))
+    if node.op_type == "Mul":
+        return _Affine(operand.reshape(-1), np.zeros(1))
+    return _Affine(np.ones(1), operand.reshape(-1))
 
 
-def _fold(layer: Any, node: Any, factor: np.ndarray, offset: np.ndarray) -> None:
-    attrs, (weight, *bias) = attribute_values(layer), [each.const_value.numpy() for each in layer.inputs[1:]]
-    is_first = layer.op_type == "Conv" or attrs.get("transB")
-    channels = weight.shape[0 if is_first else 1]
-    is_usual = attrs.get("alpha", 1) == attrs.get("beta", 1) == 1 and all(each.ndim == 1 for each in bias)
-    if not is_usual or {factor.size, offset.size} - {1, channels} or (not is_first and attrs.get("group", 1) > 1):
+def _fold(layer: Any, node: Any, affine: _Affine) -> None:
+    attrs = attribute_values(layer)
+    weight, *biases = [value.const_value.numpy() for value in layer.inputs[1:]]
+    channel_axis = 0 if layer.op_type == "Conv" or attrs.get("transB") else 1
+    channels = weight.shape[channel_axis]
+    if attrs.get("alpha", 1) != 1 or attrs.get("beta", 1) != 1 or any(bias.ndim != 1 for bias in biases):
         return
-    weight = weight * factor.astype(np.float32).reshape(-1, *[1] * (weight.ndim - 2 + bool(is_first)))
-    shift = np.broadcast_to(offset + factor * sum(bias), channels).astype(np.float32)
-    folded = [constant(weight), constant(shift)]
-    folded[0].name, folded[1].name = layer.inputs[1].name, (layer.inputs[-1] if bias else node.inputs[-1]).name
-    editing.replace(node, [result := Builder(layer).call(layer.op_type, layer.inputs[0], *folded, **attrs)])
+    if not {affine.scale.size, affine.shift.size} <= {1, channels}:
+        return
+    if channel_axis == 1 and attrs.get("group", 1) > 1:
+        return  # That axis of a grouped ConvTranspose holds the channels of one group only.
+
+    later_axes = weight.ndim - 1 - channel_axis
+    scale = affine.scale.astype(np.float32).reshape(-1, *[1] * later_axes)
+    new_weight = constant(weight * scale)
+    new_weight.name = layer.inputs[1].name
+    shift = affine.shift + affine.scale * sum(biases)
+    new_bias = constant(np.broadcast_to(shift, channels).astype(np.float32))
+    new_bias.name = layer.inputs[-1].name if biases else node.inputs[-1].name
+
+    result = Builder(layer).call(layer.op_type, layer.inputs[0], new_weight, new_bias, **attrs)
+    editing.replace(node, [result])
     editing.replace(layer, [result])

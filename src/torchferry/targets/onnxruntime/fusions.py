@@ -33,7 +33,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph import editing
-from torchferry.graph.builder import Builder, Made, Value, constant_value
+from torchferry.graph.builder import Builder, NodeCache, Value, constant_value
 from torchferry.graph.operators import OWN_DOMAIN
 from torchferry.optimize.patterns import made_by, nodes_of, number
 
@@ -65,12 +65,12 @@ def drop_round_trips(model: ir.Model) -> None:
 
 def _fuse_each(model: ir.Model, op_type: str, fusion: Callable[..., Value | None]) -> None:
     """Tries a fusion on each node of this type. It gets the node's inputs, and returns the new result or None."""
-    made: Made = {}  # lets the layers share what they have in common, such as a mask
+    cache: NodeCache = {}  # lets the layers share what they have in common, such as a mask
     for node in nodes_of(model, op_type):
         y = node.outputs[0]
         if y.dtype != ir.DataType.FLOAT or not _has_fixed_heads(y):
             continue
-        result = fusion(Builder(node, made), *node.inputs)
+        result = fusion(Builder(node, cache), *node.inputs)
         if result is not None:
             editing.replace(node, [result])
 

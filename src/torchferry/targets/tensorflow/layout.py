@@ -33,7 +33,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from torchferry.graph import operators
-from torchferry.graph.builder import Made, Value, constant_value, elements, shape_of
+from torchferry.graph.builder import NodeCache, Value, constant_value, elements, shape_of
 from torchferry.lower import OpsetTarget
 from torchferry.lower.builder import LoweringBuilder, NoEquivalent
 from torchferry.lower.legaliser import no_equivalent_error
@@ -96,7 +96,7 @@ class Layout:
             self._stored = outer._stored
             self._transposed = dict(outer._transposed)
             self._sizes = dict(outer._sizes)
-        self._made = Made()
+        self._node_cache = NodeCache()
         #: Inserts nodes in front of the current node.
         self.op: LoweringBuilder
 
@@ -108,7 +108,7 @@ class Layout:
                 nhwc_inputs[old] = Value(name=old.name, type=old.type)
                 self.store(old, nhwc_inputs[old], channels_last(4))
         for node in list(graph):
-            self.op = LoweringBuilder(node, self.target, self._made)
+            self.op = LoweringBuilder(node, self.target, self._node_cache)
             try:
                 self._visit(node)
             except NoEquivalent as reason:
@@ -134,7 +134,7 @@ class Layout:
     def _replace_outputs(self, graph: ir.Graph, images_last: bool) -> None:
         end = ir.Node("", "Identity", [None])  # the builder needs a node to insert in front of
         graph.append(end)
-        self.op = LoweringBuilder(end, self.target, self._made)
+        self.op = LoweringBuilder(end, self.target, self._node_cache)
         for index, old in enumerate(list(graph.outputs)):
             perm = channels_last(4) if images_last and len(dims(old)) == 4 else None
             new = self.op.copy(self.materialize(old, perm))

@@ -88,9 +88,8 @@ def _matches(got: np.ndarray, wanted: np.ndarray) -> bool:
     if wanted.dtype.kind != "f":
         return np.array_equal(got, wanted)
     scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
-    # ONNX's own test runner allows 1e-3. In float16 that is a single rounding, and a test may have many nodes.
-    rtol = max(1e-3, 2 * float(np.finfo(wanted.dtype).eps))
-    return np.allclose(got, wanted, rtol=rtol, atol=1e-5 * scale, equal_nan=True)
+    # ONNX's own test runner allows a relative error of 1e-3.
+    return np.allclose(got, wanted, rtol=1e-3, atol=1e-5 * scale, equal_nan=True)
 
 
 def select_cases(options: argparse.Namespace) -> dict[str, NodeCase]:

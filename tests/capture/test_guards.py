@@ -129,6 +129,17 @@ def test_a_side_that_needs_too_much_memory_is_traced_on_a_small_input(tmp_path):
     assert any("No probe reached" in warning for warning in result.warnings)
 
 
+def test_sizes_at_which_a_tensor_would_fill_the_memory_are_not_run(tmp_path):
+    def model(x):
+        scores = (x[:, :, None] * x[:, None, :]).sum(-1)
+        return scores / 2 if x.size(1) > 30_000 else scores
+
+    result = convert_right(tmp_path, model, [(2, 3), (1, 50)], ROWS)
+    assert outcomes(result) == ["merged"]
+    assert max(max(check["sizes"].values()) for check in result.checks) < 30_000
+    assert any("No probe reached" in warning for warning in result.warnings)
+
+
 def test_a_branch_on_data_before_a_product_of_sizes(tmp_path):
     model = Apply(lambda x: (x.relu() if x.sum() > 0 else x.sin()).flatten())
     sample = -torch.ones(137, 211)

@@ -131,7 +131,10 @@ def test_code_for_a_gpu_runs_without_one(tmp_path):
 
 
 def test_a_model_that_checks_for_an_export_keeps_its_eager_behaviour(tmp_path):
-    convert_right(tmp_path, lambda x: x if torch.onnx.is_in_onnx_export() else x.softmax(1), [(2, 3), (1, 7)], ROWS)
+    result = convert_right(
+        tmp_path, lambda x: x if torch.onnx.is_in_onnx_export() else x.softmax(1), [(2, 3), (1, 7)], ROWS
+    )
+    assert any("the model was traced again" in repair for repair in result.repairs)
 
 
 def test_a_model_that_initializes_itself_does_so_from_the_example_and_is_restored(tmp_path):

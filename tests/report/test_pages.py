@@ -8,7 +8,7 @@ import urllib.parse
 
 import pytest
 import torch
-from helpers import IMAGE, Apply, command, needs_caffe2, write
+from helpers import IMAGE, Apply, command, needs_caffe2, save_onnx_text, write
 from playwright.sync_api import expect, sync_playwright
 from processes import start_python
 from torch import nn
@@ -73,6 +73,15 @@ def test_the_report_of_a_success_shows_the_probes_the_layers_and_the_images(brow
         assert page.locator("#layers circle").count() == 4
         assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [16] * 3
         assert f"torch {torch_release}" in page.inner_text("#versions")
+
+
+def test_the_report_does_not_call_a_skipped_probe_a_pass(browser, tmp_path):
+    path = save_onnx_text(tmp_path, "g (float[3,9] x) => (float[3,9] y) { s = Sigmoid(x)  y = Log(s) }")
+    model = Apply(lambda x: x.sigmoid().log())
+    torchferry.verify(path, model, torch.rand(3, 9) - 0.5, report=tmp_path / "r.html")
+    with open_page(browser, (tmp_path / "r.html").as_uri()) as page:
+        assert "not fully compared" in page.locator("#probes tr", has_text="100 times the values").first.inner_text()
+        assert "although the graph is right" in page.inner_text("#probes")
 
 
 def test_the_report_of_a_mismatch_names_the_first_wrong_layer(browser, tmp_path):

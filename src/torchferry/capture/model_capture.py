@@ -172,7 +172,8 @@ def _report_run_time_checks(explorer: Explorer, diagnostics: Diagnostics) -> Non
         if branch is not None and branch.guard.origin is not None:
             place = f"at {branch.guard.origin.place}"
         diagnostics.warn(
-            f"A guard {place} could not be proved, and no size was found that breaks it. The file tests it, and fails unless `{condition}`."
+            f"A guard {place} could not be proved, and no size was found that breaks it. "
+            f"The file tests it, and fails unless `{condition}`."
         )
 
 

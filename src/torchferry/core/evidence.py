@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 from torchferry.core.interface import Interface
 
@@ -19,6 +19,8 @@ class Check(TypedDict):
     output: str
     error: float
     limit: float
+    #: What was not compared on this probe, or proves little, and why.
+    skipped: NotRequired[str]
 
 
 @dataclass(frozen=True)

@@ -32,4 +32,5 @@ class Result:
     seconds: float = 0.0
     #: For a file in fp16 or int8, the error that quantization added.
     precision: QuantizationError | None = None
+    #: Each guard of the model, and how the file accounts for it. Only a conversion knows that, so `verify` lists none.
     guards: list[GuardOutcome] = field(default_factory=list)

@@ -100,12 +100,14 @@ class Domain:
         return np.asarray(self.elements <= self.solver.affordable_elements)
 
     def limit_cost_below(self, sizes: Sizes) -> None:
-        """After a run at these sizes has run out of memory: only much smaller points count as affordable.
+        """A run at these sizes needs too much memory, so only much smaller points count as affordable.
 
         A run that only just fits would bring the machine to a halt, or have the process killed.
         """
         elements = self._count_elements(self._row(sizes)[None])[0]
-        self.solver.affordable_elements = min(self.solver.affordable_elements, max(int(elements) // 16, int(self.elements[0])))
+        example_elements = self.elements[0]
+        budget = int(max(elements // 16, example_elements))
+        self.solver.affordable_elements = min(self.solver.affordable_elements, budget)
 
     def _affordable_elements(self) -> int:
         """An image may be large. A sequence may not, as attention is quadratic in its length."""

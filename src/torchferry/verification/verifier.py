@@ -51,12 +51,6 @@ _MAX_PENDING = 6
 _SELECTING_OPERATORS = {"NonZero", "Compress", "NonMaxSuppression"}
 
 
-class PartialCheck(Check):
-    """The check of a probe on which something was not compared, or proves little. `skipped` says what, and why."""
-
-    skipped: str
-
-
 @dataclass
 class ProbeResult:
     """A probe and what came of it. All outputs have the reference's names and layout."""
@@ -272,7 +266,7 @@ class Verifier:
     def _add_check(self, result: ProbeResult, output: str, error: float, limit: float) -> None:
         check = Check(probe=result.probe.label, sizes=result.sizes, output=output, error=error, limit=limit)
         if result.skipped:
-            check = PartialCheck(**check, skipped=" ".join(result.skipped))
+            check["skipped"] = " ".join(result.skipped)
         self.checks.append(check)
 
     def _excuse_edge(

@@ -19,6 +19,9 @@ The explorer forces the outcome of the test instead.
 The other files serve these steps.
 
 - `size_choice` picks the sizes for the next trace.
+- `untraced_runs` runs each input in plain PyTorch first.
+- `failed_traces` decides what an error in a trace shows.
+- `budgets` says when a path is not worth another trace.
 - `generalization` ends an exploration early when one trace's graph is right for all the others.
 - `unbacked` reasons about tests on sizes that depend on the data, such as the number of detections.
 - `limits` runs PyTorch just outside each limit on the sizes, to show that the limit is the model's own.

@@ -30,38 +30,35 @@ import numpy as np
 from torchferry.capture import refusals
 from torchferry.capture.ir.values import REFUSED
 from torchferry.capture.loops.plans import Replan
-from torchferry.capture.paths import generalization, limits, path_tree, proofs, size_choice, unbacked
+from torchferry.capture.paths import (
+    budgets,
+    failed_traces,
+    generalization,
+    limits,
+    path_tree,
+    proofs,
+    size_choice,
+    unbacked,
+    untraced_runs,
+)
 from torchferry.capture.paths.coverage import Coverage, Obligation, UnexploredPath
-from torchferry.capture.paths.path_tree import Branch, PathSegment, RaisesHere
+from torchferry.capture.paths.path_tree import Branch, PathSegment
 from torchferry.capture.symbolic.guards import Guard, ShapeConstraint
 from torchferry.capture.trace import Trace
 from torchferry.capture.trace_session import TraceOptions, TraceSession
-from torchferry.core import origin
 from torchferry.core.arrays import Feed
-from torchferry.core.errors import ConversionError, InputRejected, MismatchError, ResourcesExhausted, describe_exception
+from torchferry.core.errors import ConversionError, InputRejected, ResourcesExhausted
 from torchferry.core.interface import Sizes, describe_sizes
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.axes import Axes
 from torchferry.shapes.domain import Domain, Mask
 from torchferry.shapes.expr import Expr, Sym
 from torchferry.sources.bound_model import BoundModel
-from torchferry.sources.call_log import CallLog
 from torchferry.verification import probe_values
 from torchferry.verification.probes import Probe
 
-# Each trace costs a run of the model, so every kind of search has a budget.
-_MAX_TRACES = 64  # successful traces of one model
-_MAX_SPECIALIZED_VALUES = 8  # values of a specialized size, each of which needs a trace of its own
-_MAX_FAILED_ATTEMPTS = 8  # traces aimed at one branch that find no new side of it
 _MAX_REPLANS = 256  # restarts, each after learning something about a loop
-_MAX_REPEATED_GUARDS = 8  # guards at one line in one trace; a line with more is taken to be in a loop
 _TRACES_BEFORE_GENERALIZING = 6  # successful traces, after which we look for one that covers all the others
-_FAILURES_TO_CLOSE_PATH = 3  # operator errors that no shape constraint explains, after which a path counts as raising
-
-# A function that mentions one of these names is rewritten before it is traced. `type(size)`, like a call of a compiled
-# kernel, leaves no guard behind, so it has to be found beforehand. For the other names this only saves a trace: `min`
-# and `max` would be branches, and the rest would specialize their argument.
-_NAMES_TO_INTERCEPT = frozenset({"type", "min", "max", "int", "float", "np", "numpy", "from_numpy"})
 
 
 class Explorer:
@@ -80,7 +77,7 @@ class Explorer:
         for sizes in self._odd_sizes:
             self.domain.add_point(sizes, neighbours=False)
         self._may_generalize = True
-        self._ran_out_of_memory = False
+        self._is_short_of_memory = False
         self._reset()
 
     def _reset(self) -> None:
@@ -121,7 +118,7 @@ class Explorer:
         candidates += probe_values.extremes(self.bound_model.example, self._random)
         for label, feed in candidates:
             try:
-                probe = self._run_untraced(feed, label)
+                probe = untraced_runs.run(self.session, feed, label)
             except ResourcesExhausted:
                 continue
             if probe is None:
@@ -142,10 +139,10 @@ class Explorer:
     # The main loop.
 
     def _explore_once(self) -> Coverage:
-        self._rewrite_called_functions(self.bound_model.call_log)
+        untraced_runs.rewrite_called_functions(self.session, self.bound_model.call_log)
         first = self.session.trace(self.bound_model.example, runs_untraced=True)
         if first.error is not None:
-            _refuse_unless_deliberate(first)
+            failed_traces.refuse_unless_deliberate(first)
         self._add(first)
         while True:
             coverage = self.coverage()
@@ -252,8 +249,8 @@ class Explorer:
         rewriter = self.session.rewriter
         for path, untried in open_paths.items():
             guard = path.branch.guard
-            refusal = self._refusal_for(path, untried)
-            may_need_loop = refusal is not None or _repeats_like_a_loop(path.branch)
+            refusal = budgets.refusal_for(path, untried, self.domain, len(self.traces))
+            may_need_loop = refusal is not None or budgets.repeats_like_a_loop(path.branch)
             if may_need_loop and rewriter.capture_enclosing_loop(guard.callers, guard.expression.kind is bool):
                 raise Replan
             if refusal is None:
@@ -267,30 +264,6 @@ class Explorer:
             return True
         return False
 
-    def _refusal_for(self, path: UnexploredPath, untried: Mask) -> ConversionError | None:
-        """The error that says why the path cannot be explored, or None if it is worth another trace."""
-        branch = path.branch
-        expression = branch.guard.expression
-        where = branch.guard.origin
-        if expression.kind is not bool and self._has_too_many_values(expression, path.mask):
-            return refusals.specialized_value(expression, where)
-        if expression.data_dependent and _repeats_like_a_loop(branch):
-            reason = "does so again and again, as a loop does"
-        elif not (untried & self.domain.affordable()).any():
-            reason = "only inputs too large to try take the other side"
-        elif branch.attempts >= _MAX_FAILED_ATTEMPTS + len(branch.sides):
-            reason = "no input that we tried gets through the other side"
-        elif len(self.traces) >= _MAX_TRACES:
-            reason = f"there are more than {_MAX_TRACES} paths through the model"
-        else:
-            return None
-        return refusals.unexplored_branch(expression, where, reason)
-
-    def _has_too_many_values(self, specialized: Expr, mask: Mask) -> bool:
-        if specialized.data_dependent:
-            return True
-        return len(np.unique(self.domain.values(specialized)[mask])) > _MAX_SPECIALIZED_VALUES
-
     # Tracing a path.
 
     def _trace_one(self, open_paths: Mapping[UnexploredPath, Mask]) -> None:
@@ -303,20 +276,26 @@ class Explorer:
             self._force_other_side(path)
             return
         sizes = size_choice.choose_sizes(self.domain, candidates, open_paths, self.traces, branch.attempts)
+        if self.traces and budgets.may_exhaust_memory(self.traces[0], sizes):
+            self._avoid_sizes_near(sizes)
+            return
         feeds = list(probe_values.resized(self.bound_model.example, self.domain.axes, sizes, self._random))
         place = branch.guard.origin.place if branch.guard.origin else "a branch"
         try:
             trace, probe = self._trace_first_accepted(feeds, f"the other side of {place}", path.forced_outcomes, {})
         except ResourcesExhausted:
-            self.domain.limit_cost_below(sizes)
-            self._ran_out_of_memory = True
+            self._avoid_sizes_near(sizes)
             return
         self._learn_from(trace, probe)
 
+    def _avoid_sizes_near(self, sizes: Sizes) -> None:
+        self.domain.limit_cost_below(sizes)
+        self._is_short_of_memory = True
+
     def _may_force_size_test(self, branch: Branch) -> bool:
         is_test = branch.guard.expression.kind is bool and not branch.guard.expression.data_dependent
-        has_budget = branch.attempts < _MAX_FAILED_ATTEMPTS and len(self.traces) < _MAX_TRACES
-        return self._ran_out_of_memory and is_test and len(branch.sides) == 1 and has_budget
+        has_budget = branch.attempts < budgets.MAX_FAILED_ATTEMPTS and len(self.traces) < budgets.MAX_TRACES
+        return self._is_short_of_memory and is_test and len(branch.sides) == 1 and has_budget
 
     def _force_size_test(self, path: UnexploredPath) -> None:
         """Traces a side whose inputs do not fit in memory, by making a small input take it.
@@ -328,7 +307,7 @@ class Explorer:
         earlier = itertools.takewhile(lambda guard: guard is not branch.guard, first.guards())
         outcomes = {guard.expression: guard.value for guard in earlier if guard.expression.kind is bool}
         outcomes[branch.guard.expression] = not branch.guard.value
-        branch.attempts = _MAX_FAILED_ATTEMPTS
+        branch.attempts = budgets.MAX_FAILED_ATTEMPTS
         trace = self.session.trace(first.feed, outcomes, first.forced_sizes, runs_untraced=True)
         if trace.error is None:
             self._add(trace)
@@ -367,35 +346,10 @@ class Explorer:
         If it accepts none, there is no probe. The first input is traced all the same, since the trace shows why.
         """
         for feed in feeds:
-            probe = self._run_untraced(feed, label)
+            probe = untraced_runs.run(self.session, feed, label)
             if probe is not None:
                 return self.session.trace(probe.feed, forced_outcomes, forced_sizes, runs_untraced=True), probe
         return self.session.trace(feeds[0], forced_outcomes, forced_sizes, runs_untraced=False), None
-
-    def _run_untraced(self, feed: Feed, label: str) -> Probe | None:
-        """Runs the model in plain PyTorch. Returns the input with its outputs, or None if the model rejects it.
-
-        Raises ResourcesExhausted, which is no rejection.
-        """
-        called = CallLog()
-        try:
-            with self.bound_model.isolated_run(), called.logging_calls():
-                return Probe(label, feed, self.bound_model.evaluate(feed))
-        except ResourcesExhausted:
-            raise
-        except InputRejected:
-            return None
-        finally:
-            self._rewrite_called_functions(called)
-
-    def _rewrite_called_functions(self, called: CallLog) -> None:
-        """Rewrites those functions of an untraced run that will need interceptors, before they are traced."""
-        suspects = set()
-        if self.domain.names:
-            suspects = {code for code in called.python_functions if not _NAMES_TO_INTERCEPT.isdisjoint(code.co_names)}
-        self.session.rewriter.add(
-            code for code in suspects | called.kernel_callers if origin.is_user_code(code.co_filename)
-        )
 
     # Adding a trace to what is known.
 
@@ -405,7 +359,7 @@ class Explorer:
             self._failed_sizes.append(trace.sizes)  # it ran only while traced, and plain PyTorch is the reference
             return
         if trace.error is not None and (trace.was_forced or probe is not None):
-            _refuse_unless_deliberate(trace)
+            failed_traces.refuse_unless_deliberate(trace)
         self._add(trace)
         if probe is not None and len(self.traces) > 1 and not trace.was_forced:
             self.probes.append(probe)
@@ -416,25 +370,13 @@ class Explorer:
         self.domain.add_points_around(_tested_expressions(trace), trace.sizes)
         last_segment = path_tree.insert(self.root, trace)
         if trace.error is not None:
-            self._note_failure(trace, last_segment)
+            if not failed_traces.account_for(trace, last_segment, self.domain):
+                self._failed_sizes.append(trace.sizes)
             return
         for node in trace.nodes():
             if node.op == REFUSED:
                 raise node.attrs["error"]
         self.traces.append(trace)
-
-    def _note_failure(self, trace: Trace, segment: PathSegment) -> None:
-        """Decides whether an error rules out the whole path on which it happened, or only the sizes of this trace."""
-        assert trace.error is not None
-        point = self.domain.at(trace.sizes)
-        if not all(self.domain.values(test)[point].all() for test in segment.constraints):
-            return  # a shape constraint explains the error, and already rules out all such sizes
-        segment.unexplained_failures += 1
-        is_certain = trace.failed_in_python or trace.was_forced
-        if segment.end is None and (is_certain or segment.unexplained_failures >= _FAILURES_TO_CLOSE_PATH):
-            segment.end = RaisesHere(origin.of_exception(trace.error), is_certain)
-        else:
-            self._failed_sizes.append(trace.sizes)
 
 
 def _outcomes(trace: Trace) -> list[tuple[Expr, Any]]:
@@ -444,30 +386,3 @@ def _outcomes(trace: Trace) -> list[tuple[Expr, Any]]:
 
 def _tested_expressions(trace: Trace) -> list[Expr]:
     return [step.test if isinstance(step, ShapeConstraint) else step.expression for step in trace.checks()]
-
-
-def _repeats_like_a_loop(branch: Branch) -> bool:
-    """Whether one trace met many guards at the line of this branch.
-
-    A test on sizes counts only in a `while`, since each layer of a model may well make one at the same line.
-    """
-    guard = branch.guard
-    is_while = guard.origin is not None and guard.origin.source.startswith("while ")
-    if not guard.expression.data_dependent and not is_while:
-        return False
-    repeats = sum(other.origin == guard.origin for other in branch.first_trace.guards())
-    return repeats > _MAX_REPEATED_GUARDS
-
-
-def _refuse_unless_deliberate(trace: Trace) -> None:
-    """Raises for a failed trace that the input does not account for, unless a forced side raised on purpose."""
-    assert trace.error is not None
-    where = origin.of_exception(trace.error)
-    cause = describe_exception(trace.error)
-    if not trace.was_forced:
-        error = MismatchError(f"The model runs, but not while it is traced. {cause}", where)
-        error.sizes = trace.sizes
-        raise error from trace.error
-    if not trace.failed_deliberately:
-        last = [guard for guard in trace.guards() if guard.expression.data_dependent][-1]
-        raise refusals.unexplored_branch(last.expression, last.origin, f"the other side cannot be traced ({cause})")

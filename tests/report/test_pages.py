@@ -8,7 +8,8 @@ import urllib.parse
 
 import pytest
 import torch
-from helpers import IMAGE, Apply, command, needs_caffe2, save_onnx_text, write
+from helpers import IMAGE, Apply, command, needs_caffe2, write
+from onnx_files import save_onnx_text
 from playwright.sync_api import expect, sync_playwright
 from processes import start_python
 from torch import nn

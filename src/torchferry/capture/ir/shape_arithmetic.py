@@ -1,4 +1,4 @@
-"""The formulas for sizes that several operators share: broadcasting, reshaping, slicing and sliding windows.
+"""The formulas for sizes that several operators share: broadcasting, reducing, reshaping, slicing and windows.
 
 They work on ints and size expressions alike, and never branch on the value that an expression has in one trace. Where
 a formula holds only under a condition, it reports that through `require`. For example, broadcasting [n, 1] with
@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchferry.capture.ir.values import Dims
+from torchferry.capture.ir.values import Dims, Value
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym, is_data_dependent
 
@@ -61,6 +61,20 @@ def unify(require: Require, *sizes: Sym) -> Sym:
     for size in sizes:
         require(sym.eq(size, simplest))
     return simplest
+
+
+def constant_axes(axes: Value | None, rank: int) -> list[int] | None:
+    """An `axes` input as nonnegative ints. It is None if the input is absent or not constant."""
+    if axes is None or axes.const_value is None:
+        return None
+    return [axis % rank for axis in axes.const_value.reshape(-1).tolist()]
+
+
+def reduced_dims(dims: Dims, axes: Sequence[int], keepdims: int) -> list[Sym]:
+    """The sizes that a reduction over these nonnegative axes leaves."""
+    if keepdims:
+        return [1 if axis in axes else size for axis, size in enumerate(dims)]
+    return [size for axis, size in enumerate(dims) if axis not in axes]
 
 
 def resolve_reshape(require: Require, dims: Dims, shape: Sequence[Sym]) -> list[Sym]:

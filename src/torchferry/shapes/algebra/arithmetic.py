@@ -1,23 +1,7 @@
-"""Arithmetic on size expressions that simplifies as it goes. Most modules import it as `sym`.
+"""Sums, products, division and rounding of size expressions, each in canonical form.
 
-A model computes the same size in many ways, and the tracer has to see that two sizes are equal, or it would emit
-needless guards and nodes. So each function here returns its result in a canonical form:
-
-    add(floordiv(sub(add(h, 2), 3), 1), 1)       # h: a padded 3x3 convolution keeps the height
-    ceildiv(ceildiv(h, 2), 2)                    # (h + 3) // 4, the same object as ceildiv(h, 4)
-    floordiv(product([6, h, w]), mul(2, h))      # 3 * w: the -1 of a reshape cancels
-    floor(mul(h, 0.5))                           # h // 2
-    gt(h, 0)                                     # True, if the axis is at least 1
-
-Every function accepts plain numbers as well as expressions, and keeps these things true:
-
-- The result has the value that Python gives, for all sizes within the bounds of the axes at which Python gives one.
-- Constants give a constant.
-- Integer sums and products are polynomials in canonical form (see `polynomial`).
-- Float arithmetic is not reordered, since that would change how it rounds. It is turned into integer arithmetic
-  only where no step but the last can round (see `_as_ratio`).
-
-The form is not complete: two expressions can be equal at every size and still be different objects.
+Integers and floats share this file because each leads to the other: `floor(h * 0.5)` is `h // 2`, and `h // 2.0` is
+that same quotient as a float.
 """
 
 from __future__ import annotations
@@ -40,44 +24,39 @@ _MAX_DENOMINATOR = 1024
 _MAX_EXACT_INTEGER = 2**53
 
 
-def _constant(*values: Sym) -> bool:
+def are_constant(*values: Sym) -> bool:
     return not any(isinstance(value, Expr) for value in values)
 
 
-def _has_op(value: Sym, op: str) -> bool:
+def has_op(value: Sym, op: str) -> bool:
     return isinstance(value, Expr) and value.op == op
 
 
-def _any_float(*values: Sym) -> bool:
+def any_float(*values: Sym) -> bool:
     return float in map(kind_of, values)
 
 
-def _to_int(x: Sym) -> Sym:
+def to_int(x: Sym) -> Sym:
     """Turns a bool into 1 or 0, and leaves an integer as it is."""
     return add(x, 0)
-
-
-def _canonical_order(x: Sym, y: Sym) -> list[Sym]:
-    """Sorts the operands of a commutative operation: the older expression first, and a constant last."""
-    return sorted([x, y], key=lambda value: value.serial if isinstance(value, Expr) else math.inf)
 
 
 # Sums and products
 
 
 def add(x: Sym, y: Sym) -> Sym:
-    if _constant(x, y):
+    if are_constant(x, y):
         return x + y
-    if _any_float(x, y):
+    if any_float(x, y):
         return make("add", float, to_float(x), to_float(y))
     terms = polynomial.add(polynomial.from_expression(x), polynomial.from_expression(y))
     return polynomial.to_expression(terms)
 
 
 def mul(x: Sym, y: Sym) -> Sym:
-    if _constant(x, y):
+    if are_constant(x, y):
         return x * y
-    if _any_float(x, y):
+    if any_float(x, y):
         if y == 1:
             return to_float(x)
         if x == 1:
@@ -107,9 +86,9 @@ def product(values: Iterable[Sym]) -> Sym:
 
 
 def floordiv(x: Sym, y: Sym) -> Sym:
-    if _constant(x, y):
+    if are_constant(x, y):
         return x // y
-    if _any_float(x, y):
+    if any_float(x, y):
         ratio = _as_ratio(div(x, y))
         if ratio is None:
             return make("floordiv", float, to_float(x), to_float(y))
@@ -148,7 +127,7 @@ def _floordiv_by_constant(x: Expr, divisor: int) -> Sym:
     )
 
     quotient = polynomial.to_expression(quotient_terms)
-    if _has_op(remainder, "floordiv") and _constant(remainder.args[1]):
+    if has_op(remainder, "floordiv") and are_constant(remainder.args[1]):
         # (inner // step + offset) // divisor is (inner + offset * step) // (divisor * step).
         inner, step = remainder.args
         return add(quotient, floordiv(add(inner, offset * step), divisor * step))
@@ -161,17 +140,17 @@ def ceildiv(x: Sym, y: Sym) -> Sym:
 
 
 def mod(x: Sym, y: Sym) -> Sym:
-    if _constant(x, y):
+    if are_constant(x, y):
         return x % y
     if y == 0:
         raise ZeroDivisionError("integer modulo by zero")
-    if _any_float(x, y):
+    if any_float(x, y):
         return make("mod", float, to_float(x), to_float(y))
     if _exact_quotient(x, y) is not None:
         return 0
-    if _constant(y):
+    if are_constant(y):
         x = _without_multiples_of(y, x)
-        if _constant(x):
+        if are_constant(x):
             return x % y
     return make("mod", int, x, y)
 
@@ -201,16 +180,16 @@ def _exact_quotient(dividend: Sym, divisor: Sym) -> Sym | None:
 
 
 def to_float(x: Sym) -> Sym:
-    if _constant(x):
+    if are_constant(x):
         return float(x)
     if x.kind is float:
         return x
-    return make("float", float, _to_int(x))
+    return make("float", float, to_int(x))
 
 
 def div(x: Sym, y: Sym) -> Sym:
     """Python's `/`, which always gives a float."""
-    if _constant(x, y):
+    if are_constant(x, y):
         return x / y
     if y == 1:
         return to_float(x)
@@ -218,7 +197,7 @@ def div(x: Sym, y: Sym) -> Sym:
 
 
 def power(x: Sym, y: Sym) -> Sym:
-    if _constant(x, y):
+    if are_constant(x, y):
         return x**y
     if kind_of(x) is int and type(y) is int and 0 <= y <= _MAX_EXPANDED_POWER:
         return product([x] * y)
@@ -228,14 +207,14 @@ def power(x: Sym, y: Sym) -> Sym:
     result = make("pow", float, to_float(x), to_float(y))
     # In Python, a power of integers is an integer unless the exponent is negative.
     lowest_exponent, _ = bounds(y)
-    if _any_float(x, y) or lowest_exponent < 0:
+    if any_float(x, y) or lowest_exponent < 0:
         return result
     return rounded(result)
 
 
 def function(name: str, x: Sym) -> Sym:
     """Applies one of the float functions in `OPERATIONS`, such as "sqrt" or "log"."""
-    if _constant(x):
+    if are_constant(x):
         return float(OPERATIONS[name](x))
     return make(name, float, to_float(x))
 
@@ -253,7 +232,7 @@ def _as_ratio(x: Sym, is_last_step: bool = True) -> _Ratio | None:
     `h * 0.75` is `3 * h / 4`, and `h / 3` qualifies too. `h / 3 * 3` does not, since the division rounds first.
     Nor does `h + 1e17`: a sum or a product is exact only while its numerator fits the 53 bits of a float.
     """
-    if _constant(x):
+    if are_constant(x):
         return _constant_as_ratio(x)
     if x.op == "float":
         return _Ratio(x.args[0], 1)
@@ -278,7 +257,7 @@ def _combine_ratios(x: Expr, left: _Ratio, right: _Ratio, is_last_step: bool) ->
         return _Ratio(mul(left.numerator, right.numerator), mul(left.denominator, right.denominator))
 
     denominator = mul(left.denominator, right.numerator)
-    is_power_of_two = _constant(denominator) and denominator > 0 and denominator.bit_count() == 1
+    is_power_of_two = are_constant(denominator) and denominator > 0 and denominator.bit_count() == 1
     if is_power_of_two or (is_last_step and bounds(denominator)[0] > 0):
         return _Ratio(mul(left.numerator, right.denominator), denominator)
     return None
@@ -296,7 +275,7 @@ def _constant_as_ratio(x: float) -> _Ratio | None:
 def _round_with(op: str, divide: Callable[[Sym, Sym], Sym], x: Expr) -> Sym:
     """Rounds an expression by the integer division `divide` where it is a ratio, and by `op` otherwise."""
     if x.kind is not float:
-        return _to_int(x)
+        return to_int(x)
     ratio = _as_ratio(x)
     if ratio is None:
         return make(op, int, x)
@@ -304,23 +283,23 @@ def _round_with(op: str, divide: Callable[[Sym, Sym], Sym], x: Expr) -> Sym:
 
 
 def floor(x: Sym) -> Sym:
-    if _constant(x):
+    if are_constant(x):
         return math.floor(x)
     return _round_with("floor", floordiv, x)
 
 
 def ceil(x: Sym) -> Sym:
-    if _constant(x):
+    if are_constant(x):
         return math.ceil(x)
     return _round_with("ceil", ceildiv, x)
 
 
 def trunc(x: Sym) -> Sym:
     """Python's `int(x)`. It equals `floor` where `x` is whole or cannot be negative."""
-    if _constant(x):
+    if are_constant(x):
         return math.trunc(x)
     if x.kind is not float:
-        return _to_int(x)
+        return to_int(x)
     ratio = _as_ratio(x)
     if ratio is not None:
         quotient = _exact_quotient(ratio.numerator, ratio.denominator)
@@ -331,142 +310,9 @@ def trunc(x: Sym) -> Sym:
 
 def rounded(x: Sym) -> Sym:
     """Python's `round(x)`, which takes a half to the even neighbor."""
-    if _constant(x):
+    if are_constant(x):
         return round(x)
     is_whole = x.kind is not float or x.op == "float"
     if is_whole:
         return floor(x)
     return make("round", int, x)
-
-
-# Minimum and maximum
-
-
-def minimum(x: Sym, y: Sym) -> Sym:
-    return _min_or_max("min", x, y)
-
-
-def maximum(x: Sym, y: Sym) -> Sym:
-    return _min_or_max("max", x, y)
-
-
-def absolute(x: Sym) -> Sym:
-    return maximum(x, neg(x))
-
-
-def _min_or_max(op: str, x: Sym, y: Sym) -> Sym:
-    if _any_float(x, y):
-        x = to_float(x)
-        y = to_float(y)
-    if x == y or le(x, y) is True:
-        return x if op == "min" else y
-    if le(y, x) is True:
-        return y if op == "min" else x
-    # min(min(h, w), w) is min(h, w).
-    if _has_op(x, op) and y in x.args:
-        return x
-    if _has_op(y, op) and x in y.args:
-        return y
-    return make(op, kind_of(x), *_canonical_order(x, y))
-
-
-# Comparisons. Integers use only "eq" and "lt". Floats need "le" too, since `not y < x` holds for NaN.
-
-
-def eq(x: Sym, y: Sym) -> Sym:
-    return _compare("eq", *_canonical_order(x, y))
-
-
-def ne(x: Sym, y: Sym) -> Sym:
-    return negate(eq(x, y))
-
-
-def lt(x: Sym, y: Sym) -> Sym:
-    return _compare("lt", x, y)
-
-
-def gt(x: Sym, y: Sym) -> Sym:
-    return lt(y, x)
-
-
-def le(x: Sym, y: Sym) -> Sym:
-    if _any_float(x, y):
-        return _compare("le", x, y)
-    return negate(lt(y, x))
-
-
-def ge(x: Sym, y: Sym) -> Sym:
-    return le(y, x)
-
-
-def _compare(op: str, x: Sym, y: Sym) -> Sym:
-    """Returns a plain bool for constants, and for integers where the bounds of `x - y` decide the outcome."""
-    if _constant(x, y):
-        return bool(OPERATIONS[op](x, y))
-    if _any_float(x, y):
-        return make(op, bool, to_float(x), to_float(y))
-
-    low, high = bounds(sub(x, y))
-    if op == "eq":
-        always = low == high == 0
-        never = low > 0 or high < 0
-    else:
-        always = high < 0
-        never = low >= 0
-    if always or never:
-        return always
-    return make(op, bool, _to_int(x), _to_int(y))
-
-
-# Logic
-
-
-def negate(condition: Sym) -> Sym:
-    if _constant(condition):
-        return not condition
-    if condition.op == "not":
-        return condition.args[0]
-    return make("not", bool, condition)
-
-
-def all_of(*conditions: Sym) -> Sym:
-    return _and_or("and", conditions, neutral=True)
-
-
-def any_of(*conditions: Sym) -> Sym:
-    return _and_or("or", conditions, neutral=False)
-
-
-def _and_or(op: str, conditions: Iterable[Sym], neutral: bool) -> Sym:
-    """Builds a flat "and" or "or" with no repeats. `neutral` is the constant that has no effect on it."""
-    operands = []
-    for condition in conditions:
-        if _has_op(condition, op):
-            operands.extend(condition.args)
-        else:
-            operands.append(condition)
-    if any(_constant(operand) and bool(operand) != neutral for operand in operands):
-        return not neutral
-
-    undecided = list(dict.fromkeys(operand for operand in operands if isinstance(operand, Expr)))
-    has_opposites = not set(undecided).isdisjoint(map(negate, undecided))
-    if has_opposites:
-        return not neutral
-    if not undecided:
-        return neutral
-    if len(undecided) == 1:
-        return undecided[0]
-    return make(op, bool, *undecided)
-
-
-def where(condition: Sym, x: Sym, y: Sym) -> Sym:
-    """Python's `x if condition else y`."""
-    if _constant(condition):
-        return x if condition else y
-    if x == y:
-        return x
-    if kind_of(x) is bool and kind_of(y) is bool:
-        return any_of(all_of(condition, x), all_of(negate(condition), y))
-    if _any_float(x, y):
-        return make("where", float, condition, to_float(x), to_float(y))
-    return make("where", int, condition, x, y)

@@ -2,6 +2,10 @@
 
 A runtime's kernel may differ from PyTorch's far from the usual values, as on a NaN or a flat frame. An exact form
 costs nodes and time, so each of those passes writes it only where the graph shows that the edge matters.
+
+- Smaller: `affine.py`, `norms.py` and `splits.py`.
+- Exact: `non_finite.py`, `saturation.py`, `signed_zeros.py`, `far_samples.py` and `flat_frames.py`.
+- `patterns.py` and `dataflow.py` tell the passes what a value is computed from.
 """
 
 from collections.abc import Sequence

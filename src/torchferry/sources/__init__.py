@@ -1,8 +1,14 @@
 """Turns what the user gives into a model that can be run: a module with its weights, bound to an example input.
 
 Read `bound_model.py` first. Its `BoundModel` is what the later stages get, and the only way in which they call the
-model. It leans on `binding.py` (arguments of `forward`), `pytree.py` (tensors in containers) and `snapshot.py` (undoing
-what a run changes).
+model. It leans on these:
+
+- `binding.py` and `signatures.py` match arguments to `forward`, and `pytree.py` finds the tensors in containers.
+- `snapshot.py` undoes what a run changes. `object_graph.py`, `access_paths.py` and `code_names.py` find the places
+  where a model keeps things. `saved_state.py`, `copy_on_write.py` and `random_state.py` keep what was in them.
+- `call_log.py` logs the functions that a run goes through, and `wrappers.py` looks through torch's wrappers.
+
+The folders come before that:
 
 - `models/` builds the module that a MODEL string names, and loads its checkpoint.
 - `inputs/` reads images and arrays. It needs no torch.

@@ -1,6 +1,7 @@
 """Symbolic numbers, which the model gets in place of its sizes, and the guards that a trace puts on them.
 
 Read `sym_node.py` first, for the numbers, and then `guards.py`, for what happens when Python needs a plain one.
+`operations.py` lists the arithmetic on those numbers.
 
 The other files keep a number symbolic through code that would otherwise specialize it:
 

@@ -1,1 +1,4 @@
-"""TensorFlow and TFLite. Nothing here imports TensorFlow: only its worker does."""
+"""SavedModels and frozen graphs. TensorFlow itself is imported only in the worker's process.
+
+Read `backend.py` first. The TFLite target builds on the layout pass (`layout.py`) and on `restrictions.py`.
+"""

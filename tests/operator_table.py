@@ -7,7 +7,7 @@ import textwrap
 import onnx
 
 from torchferry.capture import ops
-from torchferry.lower.registry import DECOMPOSITIONS, LOWERINGS
+from torchferry.lower.registry import LOWERINGS, ONNX_DECOMPOSITIONS
 from torchferry.lower.target import OpsetTarget
 from torchferry.targets.caffe2 import supported_ops as caffe2
 from torchferry.targets.tensorflow import supported_ops as tensorflow
@@ -77,9 +77,9 @@ def _target_table():
         "TensorRT 8.6": tensorrt.target_for_version("8.6"),
     }
     lines = [f"| | {' | '.join(targets)} |", "|---" * (len(targets) + 1) + "|"]
-    op_types = {*DECOMPOSITIONS, *LOWERINGS, *tensorflow.TENSORFLOW.kernels, *caffe2.CPU.kernels}
+    op_types = {*ONNX_DECOMPOSITIONS, *LOWERINGS, *tensorflow.TENSORFLOW.kernels, *caffe2.CPU.kernels}
     for op_type in sorted(op_types):
-        if onnx.defs.has(op_type) or op_type in DECOMPOSITIONS:
+        if onnx.defs.has(op_type) or op_type in ONNX_DECOMPOSITIONS:
             cells = [_support(op_type, target) for target in targets.values()]
             lines.append(f"| {op_type} | {' | '.join(cells)} |")
     return lines
@@ -88,7 +88,7 @@ def _target_table():
 def _support(op_type, target):
     if target.has(op_type):
         return "native"
-    rules = [*DECOMPOSITIONS.get(op_type, []), *LOWERINGS.get(op_type, [])]
+    rules = [*ONNX_DECOMPOSITIONS.get(op_type, []), *LOWERINGS.get(op_type, [])]
     if any(target.opset in opsets for opsets, _ in rules):
         return "lowered"
     return "no"

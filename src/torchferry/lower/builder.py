@@ -30,7 +30,7 @@ from onnx_ir import DataType
 from torchferry.graph import operators
 from torchferry.graph.builder import Builder, NodeCache, Value, constant_value, is_size
 from torchferry.lower import empty_tensors
-from torchferry.lower.registry import DECOMPOSITIONS, LOWERINGS, UPGRADES, Rule, find_rules
+from torchferry.lower.registry import LOWERINGS, ONNX_DECOMPOSITIONS, UPGRADES, Rule, find_rules
 from torchferry.lower.target import EngineTarget, Inputs, OpsetTarget, PendingNode, Restriction, has_negative_axis
 
 #: A number that is either known now, or computed by the graph as a vector of one element.
@@ -198,10 +198,10 @@ class LoweringBuilder(Builder):
     def _rules_for(self, op_type: str, restriction: Restriction | None) -> list[Rule]:
         opset = self.target.opset
         if restriction is not None:
-            return [restriction.remedy] if restriction.remedy else find_rules(DECOMPOSITIONS, op_type, opset)
+            return [restriction.remedy] if restriction.remedy else find_rules(ONNX_DECOMPOSITIONS, op_type, opset)
         lowerings = find_rules(LOWERINGS, op_type, opset)
         if isinstance(self.target, EngineTarget) and op_type not in self.target.kernels:
-            return find_rules(DECOMPOSITIONS, op_type, opset) + lowerings
+            return find_rules(ONNX_DECOMPOSITIONS, op_type, opset) + lowerings
         return lowerings
 
     def _try_rules(self, rules: Sequence[Rule], node: PendingNode) -> Sequence[Value] | None:

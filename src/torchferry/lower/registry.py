@@ -35,7 +35,7 @@ RuleTable = dict[str, list[Registration]]
 #: Rules that write a canonical node for the opset of the target.
 LOWERINGS: RuleTable = collections.defaultdict(list)
 #: Rules that write a canonical node with other operators, for an engine that lacks or restricts its operator.
-DECOMPOSITIONS: RuleTable = collections.defaultdict(list)
+ONNX_DECOMPOSITIONS: RuleTable = collections.defaultdict(list)
 #: Rules that make a node of an existing file canonical. They are chosen by the opset of the file, not of the target.
 UPGRADES: RuleTable = collections.defaultdict(list)
 
@@ -50,7 +50,7 @@ def decomposes(*op_types: str, before: int = 0) -> Callable[[Rule], Rule]:
 
     It is used for engines that lack or restrict the operator, and for every target whose opset is less than `before`.
     """
-    register_for_engines = _register_in(DECOMPOSITIONS, op_types, range(BEYOND_ANY_OPSET))
+    register_for_engines = _register_in(ONNX_DECOMPOSITIONS, op_types, range(BEYOND_ANY_OPSET))
     register_for_old_opsets = lowers(*op_types, before=before)
 
     def register(rule: Rule) -> Rule:

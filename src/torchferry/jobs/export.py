@@ -20,6 +20,7 @@ from torchferry.core.result import Result
 from torchferry.options.groups import Arguments, InputOptions, ModelOptions, OutputOptions, Request, TargetOptions
 from torchferry.pipeline import conversion
 from torchferry.pipeline.model_source import open_model_source
+from torchferry.shapes.axes import LARGEST_SIZE
 from torchferry.sources import binding, pytree
 from torchferry.sources.wrappers import unwrapped
 
@@ -197,13 +198,24 @@ def _add_dynamic_shapes(
         for axis, dim in _dynamic_dims(_spec_of(name, path, specs)):
             # `Dim.AUTO` and `Dim.DYNAMIC` have no name.
             label = dim if isinstance(dim, str) else getattr(dim, "__name__", f"{name}_axis_{axis}")
-            dynamic.setdefault(name, {})[axis] = label
-            highest = getattr(dim, "max", None)
-            if isinstance(highest, int):
-                lowest = getattr(dim, "min", None) or 1
-                ranges[label] = (max(lowest, 1), highest)
+            # This makes a new dict, since the one from `dynamic_axes` is the caller's.
+            dynamic[name] = binding.axis_labels(name, dynamic.get(name, {})) | {axis: label}
+            bounds = _range_of(dim)
+            if bounds is not None:
+                ranges[label] = bounds
     options.dynamic = dynamic
     options.ranges = ranges
+
+
+def _range_of(dim: Any) -> tuple[int, int] | None:
+    """Returns the lowest and the highest size of a `Dim`, or None if it allows any size."""
+    lowest = max(getattr(dim, "min", None) or 1, 1)
+    highest = getattr(dim, "max", None)
+    if isinstance(highest, int):  # Without a maximum, it is None or torch's own infinity.
+        return lowest, highest
+    if lowest > 1:
+        return lowest, LARGEST_SIZE
+    return None
 
 
 def _spec_of(name: str, path: pytree.Path, specs: Mapping[Any, Any]) -> Any:

@@ -16,6 +16,9 @@ from torchferry.core.errors import UsageError, suggest
 from torchferry.core.interface import Limit, Port, Sizes
 from torchferry.shapes import expr
 
+#: Runtimes index an axis with 32 bits. A range that ends here has no upper end of its own.
+LARGEST_SIZE = 2**31 - 1
+
 
 @dataclass
 class Axes:
@@ -85,10 +88,13 @@ def _checked_range(label: str, bounds: object, example: Mapping[str, int]) -> tu
 
 def range_limits(axes: Axes) -> list[Limit]:
     """Returns the user's ranges as limits."""
-    return [
-        Limit(text=f"{name} is between {low} and {high}", condition=["and", ["le", low, name], ["le", name, high]])
-        for name, (low, high) in axes.ranges.items()
-    ]
+    return [_range_limit(name, low, high) for name, (low, high) in axes.ranges.items()]
+
+
+def _range_limit(name: str, low: int, high: int) -> Limit:
+    if high == LARGEST_SIZE:
+        return Limit(text=f"{name} is at least {low}", condition=["le", low, name])
+    return Limit(text=f"{name} is between {low} and {high}", condition=["and", ["le", low, name], ["le", name, high]])
 
 
 def substitute_axis(limits: Sequence[Limit], old: str, new: int | str | None) -> list[Limit]:

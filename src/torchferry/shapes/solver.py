@@ -30,11 +30,9 @@ import numpy as np
 
 from torchferry.core.interface import Sizes
 from torchferry.shapes import algebra, expr
-from torchferry.shapes.axes import Axes
+from torchferry.shapes.axes import LARGEST_SIZE, Axes
 from torchferry.shapes.expr import Evaluator, Expr, Sym
 
-#: Runtimes index an axis with 32 bits.
-LARGEST_SIZE = 2**31 - 1
 #: No input with this many elements fits in memory.
 MAX_ELEMENTS = 2**36
 #: Z3's steps for one check. That is about a third of a second; most guards take a hundredth of it.

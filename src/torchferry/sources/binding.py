@@ -226,7 +226,7 @@ def bind_axes(
             hint = suggest(str(key), inputs_by_key)
             raise UsageError(f"`dynamic` names '{key}', which is no tensor input.", hint=hint)
         ranks = {name: tensors[name].dim() for name in inputs_by_key[key]}
-        for axis, label in _axis_labels(key, declaration).items():
+        for axis, label in axis_labels(key, declaration).items():
             names_with_axis = [name for name, rank in ranks.items() if -rank <= axis < rank]
             if not names_with_axis:
                 raise UsageError(f"`dynamic` names axis {axis} of '{key}', which has only {max(ranks.values())} axes.")
@@ -250,7 +250,7 @@ def _inputs_by_key(names: Sequence[str], paths: Sequence[pytree.Path]) -> dict[s
     return inputs
 
 
-def _axis_labels(key: str, declaration: Any) -> dict[int, str]:
+def axis_labels(key: str, declaration: Any) -> dict[int, str]:
     """Reads one value of `dynamic`: `{0: "batch"}`, or a list of axes, which get default labels."""
     if isinstance(declaration, list | tuple) and all(isinstance(axis, int) for axis in declaration):
         return {axis: f"{key}_axis_{axis}" for axis in declaration}

@@ -15,7 +15,7 @@ from torchferry.core.interface import Interface, Port, Sizes
 from torchferry.lower import EngineTarget, legality
 from torchferry.lower.legaliser import no_equivalent_error
 from torchferry.quantize.quantizer import Quantization
-from torchferry.shapes.axes import broken_limit
+from torchferry.shapes.axes import LARGEST_SIZE, broken_limit
 from torchferry.targets.backend import Backend
 from torchferry.targets.onnx.backend import OnnxBackend
 
@@ -48,10 +48,15 @@ class TensorRtBackend(OnnxBackend):
             f"Its nodes fit the table of {self.lowering_target}, but no engine was built. "
             f"To build one: {shlex.join(command)}"
         ]
-        unbounded = [name for name in interface.example if name not in interface.ranges]
+        unbounded = [name for name in interface.example if name not in _closed_ranges(interface)]
         if unbounded:
             notes.append(f"That profile keeps {' and '.join(unbounded)} at the example's size; --range widens it.")
         return notes
+
+
+def _closed_ranges(interface: Interface) -> dict[str, tuple[int, int]]:
+    """Returns the ranges that have an upper end. An engine reserves memory for its profile's largest shapes."""
+    return {name: (low, high) for name, (low, high) in interface.ranges.items() if high != LARGEST_SIZE}
 
 
 def _profile_flags(interface: Interface) -> list[str]:
@@ -86,7 +91,7 @@ def _extreme_sizes(interface: Interface, largest: bool) -> Sizes:
     Each axis in turn walks from the end of its range towards the example's size, which is valid.
     """
     sizes = dict(interface.example)
-    for name, (low, high) in interface.ranges.items():
+    for name, (low, high) in _closed_ranges(interface).items():
         candidates = range(high, sizes[name], -1) if largest else range(low, sizes[name])
         for size in candidates:
             if not broken_limit(interface.valid_for, sizes | {name: size}):

@@ -6,6 +6,10 @@ import pytest
 import torch
 from helpers import command_json, run_file, write
 
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.jobs import record as record_job
+from torchferry.options.groups import OutputOptions, Request
+
 #: The start of every script. It builds a small model beside the one that matters, and asks for a GPU.
 MODELS = """
     import sys, torch
@@ -92,6 +96,18 @@ def test_an_old_export_script_gives_the_names_the_axes_and_the_opset(tmp_path):
     assert report["outputs"] == [{"name": "c", "shape": ["n", 8, 6, 6], "dtype": "float32"}]
     assert onnx.load(tmp_path / "m.onnx").opset_import[0].version == 19
     assert not (tmp_path / "theirs.onnx").exists()
+
+
+def test_an_empty_option_goes_before_the_scripts(tmp_path):
+    script = """
+        import torch
+        torch.onnx.export(torch.nn.ReLU(), (torch.ones(2, 3),), "theirs.onnx", dynamic_axes={"input": {0: "n"}})
+    """
+    write(tmp_path, {"script.py": script})
+    request = Request.from_keywords(dynamic={})
+    request.output = OutputOptions(tmp_path / "m.onnx")
+    result = record_job.run([str(tmp_path / "script.py")], request, Diagnostics())
+    assert result.inputs[0]["shape"] == [2, 3]
 
 
 def test_a_script_that_fails_before_any_call_is_a_usage_error_with_its_line(tmp_path):

@@ -16,7 +16,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -79,12 +79,9 @@ def _bind(model: torch.nn.Module, from_script: InputOptions, request: Request, c
     """Loads the user's weights, if any, and binds the model. The script supplies each option that the user left out."""
     loading.load_weights(model, request.model, compat.diagnostics)
     inputs = images.read_files(request.inputs.inputs, lambda _, path: images.ImagePreprocessing().read(path))
-    if inputs is None:
-        inputs = from_script.inputs
-    others = {
-        name: value or getattr(from_script, name) for name, value in vars(request.inputs).items() if name != "inputs"
-    }
-    return BoundModel(model, InputOptions(inputs=inputs, **others), compat)
+    options = replace(request.inputs, inputs=inputs)
+    from_script_only = {name: value for name, value in vars(from_script).items() if getattr(options, name) is None}
+    return BoundModel(model, replace(options, **from_script_only), compat)
 
 
 # A script that calls torch.onnx.export

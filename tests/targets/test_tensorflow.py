@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import IMAGE, Apply, assert_loaded_matches, command, write
 from layers import MODELS
+from onnx_files import save_onnx_text
 from processes import run_python
 from torch import nn
 
@@ -120,6 +121,16 @@ def test_without_the_extra_the_message_says_what_to_install(tmp_path, monkeypatc
     monkeypatch.setattr(importlib.util, "find_spec", find_all_but_tensorflow)
     with pytest.raises(torchferry.ConversionError, match="pip install tensorflow"):
         torchferry.convert(nn.ReLU(), torch.randn(2), tmp_path / "m.pb")
+
+
+def test_a_max_pool_with_column_major_indices_is_refused_for_that_reason(tmp_path):
+    text = """
+    pool (float[1, 1, 4, 4] x) => (float[1, 1, 3, 3] y, int64[1, 1, 3, 3] indices) {
+        y, indices = MaxPool <kernel_shape = [2, 2], storage_order = 1> (x)
+    }
+    """
+    with pytest.raises(torchferry.ConversionError, match="as it gives no indices in column-major order"):
+        torchferry.convert(save_onnx_text(tmp_path, text), None, tmp_path / "m.pb")
 
 
 def test_no_conversion_imports_tensorflow_into_the_callers_process(tmp_path):

@@ -60,8 +60,8 @@ def max_pool(op: LoweringBuilder, x: Value, *, ceil_mode: int = 0, storage_order
     window = Window.from_attributes(attrs)
     lowest: Any = -np.inf if x.dtype is None or is_float(x) else x.dtype.min
     if op.output_count > 1:
-        if storage_order:  # Indices in column-major order are not supported.
-            return None
+        if storage_order:
+            op.refuse("it gives no indices in column-major order (storage_order=1)")
         return _max_pool_with_indices(op, x, window, ceil_mode, lowest)
     producer = x.producer()
     if producer is not None and producer.op_type == "Relu":  # Zero is low enough then, and is faster to pad with.

@@ -130,7 +130,7 @@ CPU = EngineTarget(
         ),
         Restriction(
             ["MaxPool", "AveragePool"],
-            "it is 2-D, with limited padding, and without dilation, ceil mode or indices",
+            "it takes only 2-D windows with limited padding and no dilation or ceil mode, and gives no indices",
             _is_unsupported_pool,
         ),
         Restriction(["Pad"], "it pads images by fixed amounts", _is_unsupported_pad),

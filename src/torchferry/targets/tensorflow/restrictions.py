@@ -196,7 +196,9 @@ NORMALIZING_RESTRICTIONS = [
 ]
 
 COMMON_RESTRICTIONS = [
-    Restriction(["ConvTranspose"], "it is 2-D, without groups or dilation", _is_unsupported_conv_transpose),
+    Restriction(
+        ["ConvTranspose"], "it takes only 2-D kernels, without groups or dilation", _is_unsupported_conv_transpose
+    ),
     Restriction(
         ["ConvTranspose"], "its padding is SAME or VALID", _has_explicit_padding, convolution.cropped_afterwards
     ),
@@ -204,7 +206,7 @@ COMMON_RESTRICTIONS = [
     Restriction(["Conv"], "its padding is SAME or VALID", _has_explicit_padding, convolution.padded_first),
     Restriction(
         ["MaxPool", "AveragePool"],
-        "it is 2-D, with SAME or VALID padding, and without dilation or indices",
+        "it takes only 2-D windows with SAME or VALID padding and no dilation, and gives no indices",
         _is_unsupported_pool,
     ),
     Restriction(["Resize"], "it has other modes", _is_unsupported_resize),

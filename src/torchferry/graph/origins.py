@@ -14,7 +14,7 @@ _OWN_ORIGIN = re.compile(r"\S+:\d+ in ")
 
 
 def source_line(node: ir.Node) -> str | None:
-    """It comes from our tracer, from a file of ours, or from the stack trace that a stock exporter left."""
+    """It comes from our tracer, from a file of ours, or from the stack trace that torch's exporter left."""
     origin = node.meta.get("origin")
     if origin:
         return str(origin)

@@ -76,7 +76,10 @@ class ReachableState:
                     self.lists[path] = segments_of(value)
 
     def _claim_own_cell(self, name: str, cell: types.CellType) -> bool:
-        """Whether the cell holds a variable of the function. A mere twin shows as a new leaf, once the two differ."""
+        """Whether the cell holds a variable of the function.
+
+        Another cell with the same name and contents passes too. It shows as a new leaf once the two differ.
+        """
         code = self.frame.f_code
         if name not in (*code.co_cellvars, *code.co_freevars):
             return False

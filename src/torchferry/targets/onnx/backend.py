@@ -82,7 +82,7 @@ def write(model: ir.Model, path: Path) -> None:
 
 
 def _drop_node_metadata(model: ir.Model) -> None:
-    """A source line that a stock exporter left in a node's metadata moves to its doc string."""
+    """A source line that torch's exporter left in a node's metadata moves to its doc string."""
     for node in model.graph.all_nodes():
         if node.metadata_props:
             node.doc_string = source_line(node) or node.doc_string

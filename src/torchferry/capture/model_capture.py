@@ -104,7 +104,7 @@ def _probe_plan(explorer: Explorer, coverage: Coverage | None) -> ProbePlan:
             if branch is not None and branch.guard.origin is not None:
                 limit["where"] = branch.guard.origin.place
             limits.append(limit)
-    return ProbePlan(explorer.domain, limits, explorer.probes)
+    return ProbePlan(explorer.domain, limits, explorer.probes, variables=explorer.bound_model.variables)
 
 
 def _capture_with_fallback(explorer: Explorer, error: MissingOperatorError) -> CapturedGraph:

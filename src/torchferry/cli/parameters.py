@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from torchferry.options.declaration import Option, options_of
-from torchferry.options.groups import GROUPS, ImageOptions, Request, options_for
+from torchferry.options.groups import GROUPS, Request, options_for
+from torchferry.options.images import ImageOptions
 from torchferry.targets import registry
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A converted file, made by any tool.")]
@@ -24,7 +25,7 @@ def with_declared_options(command: Callable[..., None]) -> Callable[..., None]:
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own if each.kind != each.VAR_KEYWORD]
     for group in GROUPS:
         for keyword, declared in options_for(command.__name__, group).items():
-            parameters.append(_parameter(keyword, declared, group.TITLE))
+            parameters.append(_parameter(_parameter_name(group, keyword), declared, group.TITLE))
 
     def typer_command(**values: Any) -> None:
         command(**values)
@@ -34,6 +35,11 @@ def with_declared_options(command: Callable[..., None]) -> Callable[..., None]:
     typer_command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     typer_command.__annotations__ = {each.name: each.annotation for each in parameters}
     return typer_command
+
+
+def _parameter_name(group: Any, keyword: str) -> str:
+    """The image settings have a dict of their own in Python, so their keywords, such as `dtype`, are not unique."""
+    return f"image_{keyword}" if group is ImageOptions else keyword
 
 
 def _parameter(keyword: str, declared: Option, section: str) -> inspect.Parameter:
@@ -63,7 +69,7 @@ def read_request(flags: Mapping[str, Any], model: str | None = None) -> Request:
     """Returns the request that a Python call with the same meaning would make. Raises UsageError."""
     keywords: dict[str, Any] = {"model": model}
     for group in GROUPS:
-        values = _parsed(flags, options_of(group))
+        values = _parsed(flags, group)
         if group is ImageOptions:
             keywords["image"] = values
         else:
@@ -71,11 +77,11 @@ def read_request(flags: Mapping[str, Any], model: str | None = None) -> Request:
     return Request.from_keywords(**keywords)
 
 
-def _parsed(flags: Mapping[str, Any], options: Mapping[str, Option]) -> dict[str, Any]:
-    """Returns the values of those options that were given."""
+def _parsed(flags: Mapping[str, Any], group: Any) -> dict[str, Any]:
+    """Returns the values of those options of a group that were given."""
     values = {}
-    for keyword, declared in options.items():
-        value = flags.get(keyword)
+    for keyword, declared in options_of(group).items():
+        value = flags.get(_parameter_name(group, keyword))
         if value is None:
             continue
         values[keyword] = value if declared.parse is None else declared.parse(value)

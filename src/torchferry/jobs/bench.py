@@ -23,7 +23,7 @@ from torchferry.core.errors import UsageError
 from torchferry.core.interface import Port
 from torchferry.core.job_results import Timing, Timings
 from torchferry.jobs.load import FileSession
-from torchferry.options.groups import Arguments, InputOptions, ModelOptions, Request
+from torchferry.options.groups import Arguments, InputOptions, Request
 from torchferry.runtimes import serving
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.runtimes.runtime import Runtime
@@ -67,7 +67,7 @@ def run(paths: Sequence[Path], request: Request, threads: int, rounds: int, diag
     with contextlib.ExitStack() as stack:
         contenders = [stack.enter_context(_open_file(path, feed, threads, provider)) for path in paths]
         if request.model.model:
-            contenders.append(stack.enter_context(_open_model(request.model, feed, threads, diagnostics)))
+            contenders.append(stack.enter_context(_open_model(request, feed, threads, diagnostics)))
         _measure(contenders, rounds, diagnostics)
         baseline = statistics.median(contenders[0].times)
         timings = [_timing(contender, baseline) for contender in contenders]
@@ -144,15 +144,16 @@ def _open_file(path: Path, feed: Feed, threads: int, provider: str | None) -> It
 
 
 @contextlib.contextmanager
-def _open_model(options: ModelOptions, feed: Feed, threads: int, diagnostics: Diagnostics) -> Iterator[_Contender]:
+def _open_model(request: Request, feed: Feed, threads: int, diagnostics: Diagnostics) -> Iterator[_Contender]:
     # Timing files alone needs no torch.
     import torch
 
     from torchferry.pipeline import model_source
 
+    inputs = InputOptions(variables=request.inputs.variables)
     with (
         model_source.model_scope(diagnostics) as compat,
-        model_source.open_bound_model(options, InputOptions(), compat, [feed]) as bound_model,
+        model_source.open_bound_model(request.model, inputs, compat, lambda: [feed]) as bound_model,
         bound_model.isolated_run(),
     ):
         tensors = bound_model.tensors(bound_model.example)
@@ -164,7 +165,7 @@ def _open_model(options: ModelOptions, feed: Feed, threads: int, diagnostics: Di
 
         torch.set_num_threads(threads)
         yield _Contender(
-            name=str(options.model),
+            name=str(request.model.model),
             runtime="PyTorch",
             measure_time=functools.partial(serving.median_time, bound_model.invoke, tensors),
             measure_operators=measure_operators,

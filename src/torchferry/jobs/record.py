@@ -33,7 +33,7 @@ from torchferry.pipeline import conversion
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.model_source import ModelSource, model_scope
 from torchferry.pipeline.source import GraphSource
-from torchferry.sources import binding, pytree
+from torchferry.sources import binding, pytree, variables
 from torchferry.sources.bound_model import BoundModel, to_numpy
 from torchferry.sources.inputs import images
 from torchferry.sources.models import import_roots, loading
@@ -77,11 +77,11 @@ def _open_script_source(
 
 def _bind(model: torch.nn.Module, from_script: InputOptions, request: Request, compat: Compat) -> BoundModel:
     """Loads the user's weights, if any, and binds the model. The script supplies each option that the user left out."""
-    loading.load_weights(model, request.model, compat.diagnostics)
+    loading.prepare_weights(model, request.model, compat.diagnostics)
     inputs = images.read_files(request.inputs.inputs, lambda _, path: images.ImagePreprocessing().read(path))
     options = replace(request.inputs, inputs=inputs)
     from_script_only = {name: value for name, value in vars(from_script).items() if getattr(options, name) is None}
-    return BoundModel(model, replace(options, **from_script_only), compat)
+    return BoundModel(model, replace(options, **from_script_only), compat, request.model.dtype_name)
 
 
 # A script that calls torch.onnx.export
@@ -102,6 +102,10 @@ def _bind_exported_model(call: Arguments, request: Request, backend: Backend, co
         # The script's dynamic axes follow their inputs to the user's names.
         new_names = dict(zip(from_script.input_names, request.inputs.input_names))
         from_script.dynamic = {new_names.get(name, name): axes for name, axes in (from_script.dynamic or {}).items()}
+
+    if request.inputs.keep_outputs is not None:
+        from_script.model_output_names = from_script.output_names
+        from_script.output_names = None
 
     opset = arguments.get("opset_version")
     user_chose_opset = request.target.opset is not None or request.target.for_ is not None
@@ -135,7 +139,7 @@ class _ScriptCall:
     arguments: Arguments
     #: The same arguments, by the names of `forward`'s parameters.
     bound: binding.Call
-    outputs: Sequence[Any]
+    result: Any
 
 
 def _busiest_model(watcher: Watcher, diagnostics: Diagnostics) -> WatchedModel:
@@ -164,7 +168,7 @@ def _busiest_model(watcher: Watcher, diagnostics: Diagnostics) -> WatchedModel:
 def _bind_called_model(watched: WatchedModel, request: Request, compat: Compat) -> BoundModel:
     if watched.snapshot is not None:
         watched.snapshot.restore()
-    calls = _most_common_calls(watched, compat.diagnostics)
+    calls = _most_common_calls(watched, request.inputs.variables, compat.diagnostics)
     norm_stats = request.script.norm_stats
     if norm_stats == "input":
         _use_input_statistics(watched.training_norms)
@@ -177,9 +181,11 @@ def _bind_called_model(watched: WatchedModel, request: Request, compat: Compat) 
 
     observed_calls: list[tuple[Feed, Outputs]] = []
     for call, tensors in zip(calls, tensors_by_call):
-        feed = {name: to_numpy(tensor) for name, tensor in zip(names, tensors)}
+        feed = bound_model.as_feed(tensors)
         if bound_model.accepts_feed(feed):
-            observed_calls.append((feed, dict(zip(bound_model.output_names, call.outputs))))
+            kept = pytree.output_tensors(bound_model.selection.apply(call.result))
+            arrays = [to_numpy(tensor) for _, tensor in kept]
+            observed_calls.append((feed, dict(zip(bound_model.output_names, arrays))))
 
     eval_mode_differs = False
     if watched.training_norms and norm_stats != "input" and observed_calls:
@@ -188,7 +194,7 @@ def _bind_called_model(watched: WatchedModel, request: Request, compat: Compat) 
     if eval_mode_differs:
         _require_running_statistics(watched.model, norm_stats, compat.diagnostics)
 
-    if eval_mode_differs or request.model.weights is not None:
+    if eval_mode_differs or request.model.weights is not None or request.model.dtype is not None:
         # The file is not meant to give what the script got, so only the script's inputs are of use.
         bound_model.samples += [feed for feed, _ in observed_calls]
     else:
@@ -196,12 +202,14 @@ def _bind_called_model(watched: WatchedModel, request: Request, compat: Compat) 
     return bound_model
 
 
-def _most_common_calls(watched: WatchedModel, diagnostics: Diagnostics) -> list[_ScriptCall]:
+def _most_common_calls(
+    watched: WatchedModel, variable_names: Sequence[str] | None, diagnostics: Diagnostics
+) -> list[_ScriptCall]:
     """Returns the largest group of calls that one file can serve."""
     groups = collections.defaultdict(list)
-    for arguments, outputs in watched.calls:
-        bound = binding.bind(watched.model, arguments)
-        groups[_signature(bound)].append(_ScriptCall(arguments, bound, outputs))
+    for arguments, result in watched.calls:
+        bound = variables.bind(watched.model, arguments, variable_names)
+        groups[_signature(bound)].append(_ScriptCall(arguments, bound, result))
     calls = max(groups.values(), key=len)
 
     if len(groups) > 1:

@@ -82,6 +82,17 @@ def one_of(*choices: str) -> Callable[[str, Any], None]:
     return check
 
 
+def list_of(*types: type) -> Callable[[str, Any], None]:
+    """Makes a check that takes a list or a tuple of these types."""
+
+    def check(flag: str, value: Any) -> None:
+        if not isinstance(value, list | tuple) or not all(type(item) in types for item in value):
+            kinds = " or ".join(each.__name__ for each in types)
+            raise UsageError(f"{flag} takes a list of {kinds}, not {value!r}.")
+
+    return check
+
+
 def above_zero(flag: str, value: float) -> None:
     if not 0 < value < float("inf"):
         raise UsageError(f"{flag} must be a number above 0, not {value}.")

@@ -24,11 +24,13 @@ from torchferry.options.declaration import (
     Option,
     above_zero,
     check_options,
+    list_of,
     one_of,
     option,
     options_of,
     switch,
 )
+from torchferry.options.images import ImageOptions
 
 FilePath = str | os.PathLike[str]
 
@@ -36,7 +38,6 @@ _WITH_VERIFY = (*CONVERTING, "verify")
 #: The commands that build a model from a MODEL string. `record` gets its model from a script instead.
 _BUILDING_A_MODEL = ("convert", "verify", "bench")
 _LOADING_WEIGHTS = (*_BUILDING_A_MODEL, "record")
-_READING_IMAGES = ("convert", "verify", "run")
 
 
 @dataclass
@@ -54,6 +55,10 @@ def _parse_inputs(texts: Sequence[str]) -> Arguments:
 def _parse_constructor_arguments(texts: Sequence[str]) -> Callable[[], Mapping[str, Any]]:
     """`KEY:=EXPR` may import from the model's repo, so parsing waits until that is importable."""
     return functools.partial(parsers.arguments, texts)
+
+
+def _is_float_dtype(flag: str, dtype: Any) -> None:
+    one_of("float32", "float64", "float16", "bfloat16")(flag, str(dtype).removeprefix("torch."))
 
 
 @dataclass
@@ -90,6 +95,13 @@ class ModelOptions:
         "--load-with", "METHOD", "The model's own method that reads --weights.", commands=_LOADING_WEIGHTS
     )
     trust_pickle: bool = switch("--trust-pickle", "Let a pickled file run its code.", commands=_LOADING_WEIGHTS)
+    dtype: Any = option(
+        "--dtype",
+        "DTYPE",
+        "Cast the model and its example to float32, float64, float16 or bfloat16.",
+        check=_is_float_dtype,
+        commands=_LOADING_WEIGHTS,
+    )
     paths: Sequence[FilePath] = option(
         "--path",
         "DIR",
@@ -116,6 +128,11 @@ class ModelOptions:
         "--post", "FILE.py:fn", "A function from the model's result to the file's.", commands=_BUILDING_A_MODEL
     )
 
+    @property
+    def dtype_name(self) -> str | None:
+        """In Python, `dtype` may also be a `torch.dtype`."""
+        return None if self.dtype is None else str(self.dtype).removeprefix("torch.")
+
 
 @dataclass
 class InputOptions:
@@ -126,7 +143,7 @@ class InputOptions:
     inputs: Any = option(
         "--input",
         "NAME=SPEC",
-        "An example input: 1x3x224x224, 2x16:int64, an image, a .npy file or a literal.",
+        "An example input: 1x3x224x224, 2x16:int64, an image, a .npy file, a literal or str:TEXT.",
         repeated=True,
         parse=_parse_inputs,
         commands=(*_WITH_VERIFY, "edit", "bench", "run"),
@@ -172,40 +189,28 @@ class InputOptions:
         parse=parsers.names,
         commands=_WITH_VERIFY,
     )
+    keep_outputs: Sequence[str | int] | None = option(
+        "--keep-outputs",
+        "A,B",
+        "Keep only these outputs, by name or position.",
+        repeated=True,
+        parse=parsers.names,
+        check=list_of(str, int),
+        commands=_WITH_VERIFY,
+    )
+    variables: Sequence[str] | None = option(
+        "--variable",
+        "NAME",
+        "A Python number among the arguments, which becomes a 0-d input.",
+        repeated=True,
+        parse=parsers.names,
+        check=list_of(str),
+        commands=(*_WITH_VERIFY, "bench"),
+    )
+    #: A script's names for all the model's outputs, before any are dropped.
+    model_output_names: Sequence[str] | None = None
     #: The `ImageOptions` that were given, by keyword. Python callers pass this one dict in place of those flags.
     image: Mapping[str, Any] | None = None
-
-
-def _image_option(flag: str, metavar: str, help: str, type: type = str) -> Any:
-    return option(flag, metavar, help, type=type, commands=_READING_IMAGES)
-
-
-def _image_numbers(flag: str, metavar: str, help: str) -> Any:
-    return option(flag, metavar, help, parse=functools.partial(parsers.numbers, option=flag), commands=_READING_IMAGES)
-
-
-@dataclass
-class ImageOptions:
-    """The flags that fill `InputOptions.image`. `ImagePreprocessing` has their defaults, and checks them."""
-
-    TITLE: ClassVar = "An image as an input, in the order of these steps"
-
-    white: float | None = _image_option("--white", "LEVEL", "The value of white in a grey TIFF of over 8 bits.", float)
-    grey: bool | None = switch("--grey/--colour", "One channel, or three.", default=None, commands=_READING_IMAGES)
-    resize: Any = _image_numbers("--resize", "HxW|N", "Stretch it to this size, or its shorter side to N.")
-    letterbox: Any = _image_numbers("--letterbox", "HxW", "Fit it into this size, and fill the rest.")
-    fill: int | None = _image_option("--fill", "0..255", "The grey level of that filling.  [default: 114]", int)
-    interpolation: str | None = _image_option(
-        "--interpolation", "NAME", "nearest, bilinear, bicubic or lanczos.  [default: bilinear]"
-    )
-    crop: Any = _image_numbers("--crop", "HxW", "Keep this much of its centre.")
-    bgr: bool | None = switch("--bgr/--rgb", "The order of its channels.", default=None, commands=_READING_IMAGES)
-    value_range: Any = _image_numbers("--value-range", "LOW:HIGH", "What black and white become.  [default: 0:1]")
-    mean: Any = _image_numbers("--mean", "A,B,C", "Subtract this from each channel.")
-    std: Any = _image_numbers("--std", "A,B,C", "Divide each channel by this.")
-    pad_to: int | None = _image_option("--pad-to", "N", "Pad its sides to a multiple of N.  [default: as needed]", int)
-    layout: str | None = _image_option("--image-layout", "LAYOUT", "nchw, nhwc, chw or hwc.")
-    dtype: str | None = _image_option("--image-dtype", "DTYPE", "float32, or uint8 from 0 to 255.")
 
 
 @dataclass

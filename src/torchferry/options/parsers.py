@@ -26,7 +26,11 @@ _DTYPES = ("float32", "float64", "float16", "int64", "int32", "int16", "int8", "
 _MAX_AXES = 32
 #: All that `ast.literal_eval` raises for a text that is no literal.
 _LITERAL_ERRORS = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
-_SPEC_HINT = "A SPEC is a shape (1x3x224x224, 2x16:int64), an image or .npy file, or a literal ([0.1], tensor:3, True)."
+_SPEC_HINT = (
+    "A SPEC is a shape (1x3x224x224, 2x16:int64), an image or .npy file, a literal ([0.1], tensor:3, True), "
+    "or text (str:fast)."
+)
+_TEXT_PREFIX = "str:"
 
 # The numbers in these have a bounded length, since `int` refuses very long ones.
 _SHAPE = re.compile(r"(?P<sizes>\d{1,30}(?:x\d{1,30})*)(?::(?P<dtype>\w+))?", re.ASCII | re.IGNORECASE)
@@ -61,21 +65,24 @@ def inputs(texts: Sequence[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     positional = []
     named = []
     for text in texts:
-        # The name of a file may have an equals sign too.
-        if _STARTS_WITH_NAME.match(text) and not os.path.exists(text):
+        # Text, and the name of a file, may have an equals sign too.
+        if _STARTS_WITH_NAME.match(text) and not text.startswith(_TEXT_PREFIX) and not os.path.exists(text):
             named.append(text)
         else:
             positional.append(text)
 
     random = np.random.default_rng(0)
-    args = tuple(_input_value(spec.strip(), random) for spec in positional)
+    args = tuple(_input_value(spec, random) for spec in positional)
     named_specs = assignments(named, "--input", "NAME=SPEC")
-    kwargs = {name: _input_value(spec.strip(), random) for name, spec in named_specs.items()}
+    kwargs = {name: _input_value(spec, random) for name, spec in named_specs.items()}
     return args, kwargs
 
 
 def _input_value(spec: str, random: np.random.Generator) -> Any:
-    """Reads a SPEC as a shape, else as a literal, else as a path."""
+    """Reads a SPEC as text, else as a shape, else as a literal, else as a path."""
+    if spec.lstrip().startswith(_TEXT_PREFIX):
+        return spec.lstrip().removeprefix(_TEXT_PREFIX)
+    spec = spec.strip()
     match = _SHAPE.fullmatch(spec)
     # A number alone is a literal. A shape of one axis needs its dtype, as in `16:float32`.
     if match and not spec.isdigit():

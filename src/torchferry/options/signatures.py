@@ -8,7 +8,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from torchferry.options.groups import GROUPS, ImageOptions, options_for
+from torchferry.options.groups import GROUPS, options_for
+from torchferry.options.images import ImageOptions
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")

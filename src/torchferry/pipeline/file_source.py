@@ -113,6 +113,11 @@ def _reject_model_options(request: Request) -> None:
         raise UsageError("With an ONNX file, --weights and --path are for the model that --reference names.")
     if request.model.pre or request.model.post:
         raise UsageError("--pre and --post are recorded with a PyTorch model, and cannot be added to an ONNX file.")
+    if request.model.dtype is not None or request.inputs.variables or request.inputs.keep_outputs is not None:
+        raise UsageError(
+            "--dtype, --variable and --keep-outputs are for a PyTorch model, and not for an ONNX file.",
+            hint="`torchferry edit` cuts a file to some of its outputs, and --precision fp16 halves it.",
+        )
 
 
 def _check_quantization(edited: EditedModel, inputs: InputOptions, context: ConversionContext) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from torchferry.core.patching import LOCK
 from torchferry.options.groups import InputOptions, ModelOptions, Request
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.source import Attempt, GraphSource
-from torchferry.sources import binding
+from torchferry.sources import binding, dtypes
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.inputs import images
 from torchferry.sources.inputs.images import ImagePreprocessing
@@ -71,7 +72,7 @@ def open_model_baseline(
 ) -> Iterator[Baseline]:
     """Opens a PyTorch model as the reference for a file with this interface. The file says which axes are dynamic."""
     ports = permute_ports(interface.inputs, interface.to_model)
-    made_up = synthetic_inputs.candidate_feeds(ports, interface.valid_for, inputs, {})
+    made_up = functools.partial(synthetic_inputs.candidate_feeds, ports, interface.valid_for, inputs, {})
     # The samples are checked against the dynamic axes, so they are added once those are known.
     without_samples = replace(inputs, samples=None)
     with (
@@ -110,35 +111,59 @@ def open_bound_model(
     model: ModelOptions,
     inputs: InputOptions,
     compat: Compat,
-    made_up: Iterable[Feed] = (),
+    made_up: Callable[[], Iterable[Feed]] = tuple,
     stored_image: Mapping[str, Any] | None = None,
 ) -> Iterator[BoundModel]:
     """Loads a model, and binds it to its example.
 
-    The example is the user's, else the model's own, else the first of `made_up` that the model accepts.
+    The example is the user's, else the model's own, else the first of `made_up()` that the model accepts.
     `stored_image` is the image settings from a file's metadata, which go before the model's own.
     """
     compat.diagnostics.stage("Loading")
     with loading.open_model(model, compat) as loaded:
         preprocessing = ImagePreprocessing.of(stored_image or loaded.image, inputs.image)
         example = loaded.example if inputs.inputs is None else inputs.inputs
-        examples: Iterable[Any]
-        if example is None:
-            examples = (binding.inputs_from_feed(unwrapped(loaded.model), feed) for feed in made_up)
-        else:
-            examples = _with_images_read(example, preprocessing, compat.diagnostics)
-        bound_model = _bind_first_accepted(loaded.model, examples, inputs, compat)
+
+        def examples() -> Iterable[Any]:
+            if example is None:
+                return (binding.inputs_from_feed(unwrapped(loaded.model), feed) for feed in made_up())
+            return _with_images_read(example, preprocessing, compat.diagnostics)
+
+        bound_model = _bind_loaded(loaded, examples, inputs, compat, model.dtype_name)
         bound_model.image = preprocessing.settings()
         bound_model.labels = loaded.labels
         with contextlib.closing(bound_model):
             yield bound_model
 
 
-def _bind_first_accepted(model: Any, examples: Iterable[Any], inputs: InputOptions, compat: Compat) -> BoundModel:
+def _bind_loaded(
+    loaded: loading.LoadedModel,
+    examples: Callable[[], Iterable[Any]],
+    inputs: InputOptions,
+    compat: Compat,
+    dtype: str | None,
+) -> BoundModel:
+    """A model that was stored in half precision, and takes no example as it is, is tried in float32 as well."""
+    if dtype is not None or not loaded.is_stored_in_half:
+        return _bind_first_accepted(loaded.model, examples(), inputs, compat, dtype)
+    with contextlib.suppress(UsageError):
+        return _bind_first_accepted(loaded.model, examples(), inputs, compat, None)
+    dtypes.cast_model(loaded.model, "float32")
+    bound_model = _bind_first_accepted(loaded.model, examples(), inputs, compat, None)
+    compat.diagnostics.repair(
+        "The model was stored in half precision, and rejects the example so. It was cast to float32, which keeps "
+        "every weight's value. --dtype float16 casts the example instead."
+    )
+    return bound_model
+
+
+def _bind_first_accepted(
+    model: Any, examples: Iterable[Any], inputs: InputOptions, compat: Compat, dtype: str | None
+) -> BoundModel:
     errors = []
     for example in examples:
         try:
-            return BoundModel(model, replace(inputs, inputs=example), compat)
+            return BoundModel(model, replace(inputs, inputs=example), compat, dtype)
         except UsageError as error:
             errors.append(error)
     if errors:

@@ -33,6 +33,8 @@ class Call:
     values: dict[str, Any]
     #: How many of them, from the first on, are passed by position.
     positional: int
+    #: The paths of the 0-d arrays that stand for Python numbers. See `variables`.
+    variables: frozenset[pytree.Path] = frozenset()
 
     def tensors(self) -> list[tuple[pytree.Path, torch.Tensor]]:
         """Each tensor or NumPy array in the arguments, as a tensor. A path starts with the parameter's name."""
@@ -43,7 +45,7 @@ class Call:
         leaves = pytree.leaves(self.values, pytree.attributes)
         return [(path, leaf) for path, leaf in leaves if not pytree.is_array(leaf)]
 
-    def with_tensors(self, tensors: Sequence[torch.Tensor]) -> Arguments:
+    def with_tensors(self, tensors: Sequence[Any]) -> Arguments:
         """The same arguments with other tensors in them, which are given in the order of `tensors()`."""
         remaining = iter(tensors)
         items = list(pytree.map_arrays(self.values, lambda _: next(remaining)).items())

@@ -31,7 +31,7 @@ from torchferry.core.errors import (
 from torchferry.core.interface import describe_shape
 from torchferry.core.resource_limits import ELEMENTS
 from torchferry.options.groups import InputOptions
-from torchferry.sources import binding, pytree
+from torchferry.sources import binding, dtypes, outputs, pytree, variables
 from torchferry.sources.call_log import CallLog
 from torchferry.sources.snapshot import Place, Snapshot
 from torchferry.sources.wrappers import unwrapped
@@ -58,20 +58,25 @@ class BoundModel:
     model on the example, and raises a `UsageError` if the model rejects it.
     """
 
-    def __init__(self, model: torch.nn.Module, given: InputOptions, compat: Compat) -> None:
+    def __init__(self, model: torch.nn.Module, given: InputOptions, compat: Compat, dtype: str | None = None) -> None:
+        """`dtype` is the type that the model was cast to, if it was. Its floating-point inputs follow it."""
         self.model = unwrapped(model)
         self.compat = compat
         self.diagnostics = compat.diagnostics
+        self._given = given
+        self._dtype = dtype
 
         #: The example as arguments of `forward`. Every run uses these, with other tensors in them.
-        self.call = binding.bind(self.model, given.inputs)
+        self.call = variables.bind(self.model, given.inputs, given.variables)
         found = self.call.tensors()
         if not found:
             raise UsageError("The example holds no tensor, so a file would have no input.")
         #: Where each input is in those arguments.
         self.paths = [path for path, _ in found]
         names = binding.choose_names(pytree.unique_names(self.paths, "input"), given.input_names, "input")
-        tensors = {name: tensor for name, (_, tensor) in zip(names, found)}
+        #: The inputs that the model gets as Python numbers.
+        self.variables = [name for name, path in zip(names, self.paths) if path in self.call.variables]
+        tensors = {name: self._cast(name, tensor) for name, (_, tensor) in zip(names, found)}
         _check_weights(self.model)
         _check_inputs(tensors)
         self._devices = [tensor.device for tensor in tensors.values()]
@@ -102,10 +107,11 @@ class BoundModel:
         self.labels: list[str] = []
 
         self.output_names: list[str] = []
+        self.selection = outputs.OutputSelection([], kept=None)
         #: The functions that the example goes through.
         self.call_log = CallLog()
         #: The model's outputs for the example.
-        self.expected = self._first_run(given.output_names)
+        self.expected = self._first_run()
 
     def add_samples(self, samples: Sequence[Any] | None) -> None:
         """Each sample has the form of the example, or is a dict of arrays by the file's input names."""
@@ -144,8 +150,12 @@ class BoundModel:
             return self._as_outputs(self.invoke(self.tensors(feed)))
 
     def invoke(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Calls the model on these very tensors, and returns its result as it is. For use inside `isolated_run`."""
-        arguments = self.call.with_tensors(tensors)
+        """Calls the model on these very tensors, and returns what is kept of its result. Needs `isolated_run`."""
+        return self.selection.apply(self._call_model(tensors))
+
+    def _call_model(self, tensors: Sequence[torch.Tensor]) -> Any:
+        values = [tensor.item() if name in self.variables else tensor for name, tensor in zip(self.example, tensors)]
+        arguments = self.call.with_tensors(values)
         by_name = dict(zip(self.call.values, (*arguments.args, *arguments.kwargs.values())))
         leaves_before = dict(pytree.leaves(by_name, pytree.attributes))
         try:
@@ -201,67 +211,73 @@ class BoundModel:
             self.snapshot.accept_globals()
             self.snapshot.restore()
 
-    def _first_run(self, output_names: Sequence[str] | None) -> Outputs:
+    def _first_run(self) -> Outputs:
         """Runs the example and names the outputs. If a repair can cure a failure, it tries again with that."""
         try:
             with self.isolated_run():
                 with self.call_log.logging_calls(self.snapshot):
-                    result = self.invoke(self.tensors(self.example))
-                self._name_outputs(result, output_names)
-                outputs = self._as_outputs(result)
+                    result = self._call_model(self.tensors(self.example))
+                expected = self._as_outputs(self._choose_outputs(result))
                 after_first_run = self._new_snapshot() if self.snapshot.has_changed_globals() else None
         except InputRejected as rejection:
             cause = rejection.__cause__ or rejection
             if self.compat.repair_after(cause):
-                return self._first_run(output_names)
+                return self._first_run()
             inputs = ", ".join(f"{name}: {_describe_array(array)}" for name, array in self.example.items())
             hint = f"The example is {inputs}. Give one that the model accepts."
+            if self._dtype is None and dtypes.has_half_weights(self.model):
+                hint += " Its weights are in half precision; --dtype float32 casts them."
             raise UsageError(f"The model rejects the example. {rejection}", origin.of_exception(cause), hint) from cause
         if after_first_run is not None:
             self._keep_globals_if_needed(after_first_run)
-        return outputs
+        return expected
 
-    def _name_outputs(self, result: Any, given_names: Sequence[str] | None) -> None:
-        outputs = pytree.output_tensors(result)
-        if not outputs:
-            raise UsageError(f"The model returns no tensor, but {type(result).__name__}.")
-        paths = [path for path, _ in outputs]
-        self._warn_of_dropped_results(result, paths)
-
-        input_names = list(self.example)
-        default_names = pytree.unique_names(paths, "output", input_names)
-        self.output_names = binding.choose_names(default_names, given_names, "output", input_names)
-        for name, (_, output) in zip(self.output_names, outputs):
+    def _choose_outputs(self, result: Any) -> Any:
+        """Chooses and names the outputs in the example's result, and returns what is kept of that."""
+        self.selection = outputs.select(result, self._given, list(self.example), self.diagnostics)
+        self.output_names = self.selection.names
+        kept = self.selection.apply(result)
+        for name, (_, output) in zip(self.output_names, pytree.output_tensors(kept)):
             if output.dtype == torch.bfloat16:
                 self.bfloat16_names.add(name)
         if self.bfloat16_names:
             self.diagnostics.note("Runtimes take and return no bfloat16, so such inputs and outputs are float32.")
-
-    def _warn_of_dropped_results(self, result: Any, output_paths: Sequence[pytree.Path]) -> None:
-        for path, leaf in pytree.leaves(result):
-            holds_output = any(output_path[: len(path)] == path for output_path in output_paths)
-            if leaf is not None and not holds_output:
-                place = "".join(f"[{key!r}]" for key in path)
-                self.diagnostics.warn(f"result{place} is no tensor but {type(leaf).__name__}, so it is not an output.")
+        return kept
 
     def _as_outputs(self, result: Any) -> Outputs:
-        outputs = [output for _, output in pytree.output_tensors(result)]
-        if len(outputs) != len(self.output_names):
+        tensors = [output for _, output in pytree.output_tensors(result)]
+        if len(tensors) != len(self.output_names):
             raise ConversionError(
-                f"The model returns {len(self.output_names)} tensors for the example, and {len(outputs)} "
+                f"The model returns {len(self.output_names)} tensors for the example, and {len(tensors)} "
                 "for another input.",
-                hint="A file has a fixed number of outputs. Fix the axis on which that number depends.",
+                hint="A file has a fixed number of outputs. Fix the axis on which that number depends, or choose the "
+                "outputs with --keep-outputs.",
             )
-        return {name: to_numpy(output) for name, output in zip(self.output_names, outputs)}
+        return {name: to_numpy(output) for name, output in zip(self.output_names, tensors)}
+
+    def _cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """A variable keeps its precision, as a Python number does beside a model of any dtype."""
+        return tensor if name in self.variables else dtypes.cast_input(tensor, self._dtype)
+
+    def as_feed(self, arrays: Sequence[Any]) -> Feed:
+        """Names the inputs of another call, and casts them as the example's were."""
+        feed = {}
+        for (name, example), array in zip(self.example.items(), arrays):
+            if self._dtype is not None:
+                array = self._cast(name, torch.as_tensor(array))
+            feed[name] = to_numpy(array)
+            if name in self.variables and np.can_cast(feed[name].dtype, example.dtype, "same_kind"):
+                feed[name] = feed[name].astype(example.dtype)
+        return feed
 
     def _read_sample(self, number: int, sample: Any) -> Feed:
         """Turns a sample into a feed, and checks that the file will take it. `number` is for messages."""
         if self._is_feed(sample):
-            feed = {name: to_numpy(sample[name]) for name in self.example}
+            feed = self.as_feed([sample[name] for name in self.example])
         else:
             call = self._bind_sample(number, sample)
             self._check_constants(number, call)
-            feed = {name: to_numpy(tensor) for name, (_, tensor) in zip(self.example, call.tensors())}
+            feed = self.as_feed([tensor for _, tensor in call.tensors()])
         for name, array in feed.items():
             self._check_shape_and_dtype(number, name, array)
         for label, size in self.axes.sizes(feed).items():
@@ -278,7 +294,7 @@ class BoundModel:
 
     def _bind_sample(self, number: int, sample: Any) -> binding.Call:
         try:
-            call = binding.bind(self.model, sample)
+            call = variables.bind(self.model, sample, self._given.variables)
         except MissingArgumentsError as error:  # its own hint is about the example
             raise UsageError(f"Sample {number}: {error.message}", hint="A sample has the example's form.") from error
         except UsageError as error:
@@ -294,7 +310,7 @@ class BoundModel:
             if isinstance(value, int | float | str | None) and value != in_example.get(path, value):
                 raise UsageError(
                     f"Sample {number} has {path[0]}={value!r}, but the file holds the example's {in_example[path]!r}.",
-                    hint="Only tensors become inputs of a file.",
+                    hint="Only tensors become inputs of a file, and the numbers that --variable names.",
                 )
 
     def _check_shape_and_dtype(self, number: int, name: str, array: np.ndarray) -> None:

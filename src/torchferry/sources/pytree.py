@@ -75,6 +75,11 @@ def is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
 
 
+def is_number(value: Any) -> bool:
+    """Whether it is a real number or a bool, of Python or of NumPy."""
+    return isinstance(value, int | float | np.bool_ | np.integer | np.floating)
+
+
 def leaves(
     value: Any, opener: Opener = children, path: Path = (), ancestors: tuple[int, ...] = ()
 ) -> Iterator[tuple[Path, Any]]:
@@ -114,6 +119,19 @@ def map_arrays(value: Any, function: Callable[[Any], Any], ancestors: tuple[int,
         return value
     ancestors = (*ancestors, id(value))
     items = [(key, map_arrays(item, function, ancestors)) for key, item in attributes(value) or ()]
+    return _with_items(value, items)
+
+
+def with_leaves(value: Any, new_leaves: Mapping[Path, Any]) -> Any:
+    """Puts other leaves at these paths. Only the containers on the way to them are copied."""
+    if not new_leaves:
+        return value
+    if () in new_leaves:
+        return new_leaves[()]
+    items = []
+    for key, item in attributes(value) or ():
+        inside = {path[1:]: leaf for path, leaf in new_leaves.items() if path[0] == key}
+        items.append((key, with_leaves(item, inside)))
     return _with_items(value, items)
 
 

@@ -19,7 +19,7 @@ from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.errors import list_briefly
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.snapshot import Place
-from torchferry.verification import probe_values, state_reads
+from torchferry.verification import probe_values, state_reads, variable_values
 from torchferry.verification.state_reads import call
 from torchferry.verification.tolerance import differing_outputs
 
@@ -47,7 +47,8 @@ def check_for_state(bound_model: BoundModel) -> None:
         if not _differ(call(bound_model, other_feed), other_as_first_call):
             return
         for scale in _LOUD_SCALES:
-            call(bound_model, {name: _scaled(array, scale) for name, array in example.items()})
+            loud = {name: _scaled(array, scale) for name, array in example.items()}
+            call(bound_model, variable_values.with_settings_of(example, bound_model.variables, loud))
         if _differ(call(bound_model, example), example_as_first_call):
             return
     bound_model.warm_up()

@@ -40,7 +40,7 @@ from torchferry.core.interface import Limit, Sizes, describe_sizes
 from torchferry.shapes import expr
 from torchferry.shapes.axes import broken_limit
 from torchferry.shapes.domain import Domain, Mask
-from torchferry.verification import edge_values, learned_limits, probe_sizes, probe_values
+from torchferry.verification import edge_values, learned_limits, probe_sizes, probe_values, variable_values
 from torchferry.verification.reference import Reference
 
 #: This many inputs get a probe in which they alone change. Any further ones change only together with all the rest.
@@ -92,6 +92,8 @@ class ProbePlan:
     guard_probes: list[Probe]
     #: Whether learned limits are kept for the file. Otherwise they only guide the later probes.
     keeps_learned_limits: bool = True
+    #: The inputs that the model gets as Python numbers.
+    variables: Sequence[str] = ()
 
     def add_stored_limits(self, stored: list[Limit]) -> None:
         """Adds the limits that a file stores, so that it is probed only where it claims to be valid."""
@@ -166,7 +168,10 @@ class Prober:
             yield self._probe_near(goal, list(self._axes.example))
         for sizes in self._counterexamples:
             yield self._probe_at(describe_sizes(sizes), sizes)
-        small = self._small_feed()
+        small = self._with_example_settings(self._small_feed())
+        for name in self._plan.variables:
+            for label, feed in variable_values.feeds_with(small, name, variable_values.usual_values(small[name])):
+                yield self._first_edge(label, [feed])
         for edge in edge_values.edges(small):
             yield self._probe_edge(edge)
         if self._may_select:
@@ -214,11 +219,19 @@ class Prober:
         return next(probe_values.resized(example, self._axes, sizes, self._random))
 
     def _probe_edge(self, edge: edge_values.Edge) -> Probe | None:
-        probe = self._first_accepted(edge.label, [edge.feed])
+        probe = self._first_edge(edge.label, [self._with_example_settings(edge.feed)])
         if probe is not None:
-            probe.is_edge = True
             probe.is_far = edge.is_far
         return probe
+
+    def _first_edge(self, label: str, feeds: Iterable[Feed]) -> Probe | None:
+        probe = self._first_accepted(label, feeds)
+        if probe is not None:
+            probe.is_edge = True
+        return probe
+
+    def _with_example_settings(self, feed: Feed) -> Feed:
+        return variable_values.with_settings_of(self._reference.example, self._plan.variables, feed)
 
     def _probe_empty_selection(self, small: Feed) -> Probe | None:
         """Probes the input that leaves the most tensors empty, as when a detector finds nothing."""
@@ -226,7 +239,8 @@ class Prober:
         most_empty = 0
         for edge in edge_values.that_may_select_nothing(small):
             with contextlib.suppress(InputRejected, ConversionError):
-                empty = sum(not activation.array.size for activation in self._reference.activations(edge.feed))
+                activations = self._reference.activations(self._with_example_settings(edge.feed))
+                empty = sum(not activation.array.size for activation in activations)
                 if empty > most_empty:
                     best = edge
                     most_empty = empty
@@ -234,10 +248,7 @@ class Prober:
 
     def _probe_wider_values(self, small: Feed) -> Probe | None:
         feeds = (probe_values.wider(feed, self._random) for feed in (small, self._reference.example))
-        probe = self._first_accepted(_WIDER_VALUES, filter(None, feeds))
-        if probe is not None:
-            probe.is_edge = True
-        return probe
+        return self._first_edge(_WIDER_VALUES, map(self._with_example_settings, filter(None, feeds)))
 
     # Probes of other sizes
 

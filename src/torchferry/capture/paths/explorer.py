@@ -40,6 +40,7 @@ from torchferry.capture.paths import (
     size_choice,
     unbacked,
     untraced_runs,
+    variable_guards,
 )
 from torchferry.capture.paths.coverage import Coverage, Obligation, UnexploredPath
 from torchferry.capture.paths.path_tree import Branch, PathSegment
@@ -115,7 +116,7 @@ class Explorer:
         """
         samples = self.bound_model.samples
         candidates = [(f"sample {number}", feed) for number, feed in enumerate(samples, 1)]
-        candidates += probe_values.extremes(self.bound_model.example, self._random)
+        candidates += variable_guards.candidate_feeds(self.bound_model, self.traces, self._random)
         for label, feed in candidates:
             try:
                 probe = untraced_runs.run(self.session, feed, label)
@@ -257,6 +258,7 @@ class Explorer:
                 continue
             for site, reason in rewriter.interceptors.plans.unrolled_reasons.items():
                 refusal.message += f" The loop at line {site.line} cannot become a Loop, as {reason}."
+            variable_guards.add_remedy(refusal, guard.expression, self.bound_model.variables)
             if not self.accept_limits or guard.expression.data_dependent:
                 raise refusal
             self.accepted_limits[sym.negate(path.condition)] = refusal

@@ -40,6 +40,6 @@ def run(session: TraceSession, feed: Feed, label: str) -> Probe | None:
 def rewrite_called_functions(session: TraceSession, called: CallLog) -> None:
     """Rewrites those functions of an untraced run that will need interceptors, before they are traced."""
     suspects = set()
-    if session.axes.example:
+    if session.axes.example or session.bound_model.variables:
         suspects = {code for code in called.python_functions if not _NAMES_TO_INTERCEPT.isdisjoint(code.co_names)}
     session.rewriter.add(code for code in suspects | called.kernel_callers if origin.is_user_code(code.co_filename))

@@ -29,12 +29,11 @@ from torchferry.compat.scope import Compat
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import MissingArgumentsError, UsageError, list_briefly, suggest
 from torchferry.options.groups import Arguments, FilePath, ModelOptions
-from torchferry.sources import signatures
+from torchferry.sources import dtypes, signatures
 from torchferry.sources.models import checkpoints, import_roots, pickles, saved_models
 from torchferry.sources.models.built_model import BuiltModel, HubRequest
 from torchferry.sources.models.hubs import HUBS, preprocessing_and_labels
 from torchferry.sources.models.processing import Processed
-from torchferry.sources.snapshot import Snapshot
 from torchferry.sources.wrappers import unwrapped
 
 _MODEL_FORMS = (
@@ -55,6 +54,8 @@ class LoadedModel:
     image: dict[str, Any]
     #: The names of its classes.
     labels: list[str]
+    #: Whether it was read from a file with weights in half precision, as training scripts save them to halve the file.
+    is_stored_in_half: bool
 
 
 class _ModelSpec(NamedTuple):
@@ -83,10 +84,9 @@ def open_model(source: ModelOptions, compat: Compat) -> Iterator[LoadedModel]:
         with compat.loading():
             load_plugins(source.plugins, compat)
             model, example, release, has_checkpoint = _build(source, compat.diagnostics)
-            if source.weights is not None and model is source.model:
-                stack.callback(Snapshot(model).restore)  # the caller's own module gets its weights back
-            if not has_checkpoint:
-                load_weights(model, source, compat.diagnostics)
+            if (source.weights is not None and model is source.model) or source.dtype is not None:
+                stack.enter_context(dtypes.restored_afterwards(model))  # the caller may hold this very module
+            prepare_weights(model, source, compat.diagnostics, has_checkpoint)
             pre = _processing_function(source.pre, stack)
             post = _processing_function(source.post, stack)
             image, labels = preprocessing_and_labels(model, source.model, release)
@@ -104,7 +104,8 @@ def open_model(source: ModelOptions, compat: Compat) -> Iterator[LoadedModel]:
                 "The image settings cannot express the model's own preprocessing. Feed the file with arrays that the "
                 "model's own processor made, or choose a sizing with --resize or --letterbox."
             )
-        yield LoadedModel(model, example, image, labels or [])
+        is_stored_in_half = _split(source.model).is_saved_model and dtypes.has_half_weights(model)
+        yield LoadedModel(model, example, image, labels or [], is_stored_in_half)
 
 
 def _check_weights_options(source: ModelOptions) -> None:
@@ -131,11 +132,17 @@ def _has_original_classes(source: ModelOptions) -> bool:
     return bool(args.get("weights", args.get("pretrained", True)))
 
 
-def load_weights(model: torch.nn.Module, source: ModelOptions, diagnostics: Diagnostics) -> None:
-    """Loads the checkpoint that the options name, if they name one."""
-    if source.weights is None:
-        return
-    path = Path(source.weights)
+def prepare_weights(
+    model: torch.nn.Module, source: ModelOptions, diagnostics: Diagnostics, has_checkpoint: bool = False
+) -> None:
+    """Loads the checkpoint that the options name, unless the model has it, and casts to the dtype that they name."""
+    if source.weights is not None and not has_checkpoint:
+        dtypes.cast_model(model, source.dtype_name)  # Otherwise loading could round the weights to the old dtype.
+        _load_weights(model, Path(source.weights), source, diagnostics)
+    dtypes.cast_model(model, source.dtype_name)
+
+
+def _load_weights(model: torch.nn.Module, path: Path, source: ModelOptions, diagnostics: Diagnostics) -> None:
     if source.load_with:
         checkpoints.load_with(model, path, source.load_with, diagnostics)
     else:

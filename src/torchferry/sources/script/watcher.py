@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.nn import Module
 
@@ -24,7 +23,6 @@ from torchferry.compat import torch_private
 from torchferry.compat.torch_private import MODULE_CALL_CODE
 from torchferry.options.groups import Arguments
 from torchferry.sources import pytree
-from torchferry.sources.bound_model import to_numpy
 from torchferry.sources.snapshot import Snapshot
 from torchferry.sources.wrappers import unwrapped
 
@@ -37,10 +35,10 @@ class StopScript(BaseException):
 
 
 class ObservedCall(NamedTuple):
-    """Copies of what the script passed to a model, and of the tensors that it got back."""
+    """Copies of what the script passed to a model, and of what it got back."""
 
     arguments: Arguments
-    outputs: list[np.ndarray]
+    result: Any
 
 
 @dataclass
@@ -146,13 +144,12 @@ class Watcher:
         self._running = None
         for module in call.training_modules:
             module.training = True
-        outputs = [output for _, output in pytree.output_tensors(result)]
-        if not outputs:  # as when the call raised
+        if not pytree.output_tensors(result):  # as when the call raised
             return
         watched = call.watched
         watched.call_count += 1
         if len(watched.calls) < self.calls_wanted:
-            watched.calls.append(ObservedCall(call.arguments, [to_numpy(output) for output in outputs]))
+            watched.calls.append(ObservedCall(call.arguments, _copy_result(result)))
         if watched.call_count % self.calls_wanted == 0 and self._can_stop_after(watched):
             raise StopScript
 
@@ -215,9 +212,23 @@ def _arguments_in(frame: FrameType) -> Arguments:
 
 def _copy_arguments(arguments: Arguments) -> Arguments:
     """Copies each tensor on its own, so that two arguments which are one tensor become two inputs."""
-
-    def copy(array: Any) -> Any:
-        return array.detach().clone() if torch.is_tensor(array) else array.copy()
-
-    args, kwargs = pytree.map_arrays([arguments.args, arguments.kwargs], copy)
+    args, kwargs = pytree.map_arrays([arguments.args, arguments.kwargs], _copy_array)
     return Arguments(args=args, kwargs=kwargs)
+
+
+def _copy_result(result: Any) -> Any:
+    """Copies the outputs and the numbers. Each container becomes a dict, as the user's own may not be copyable."""
+    parts = [(path, _copy_array(array)) for path, array in pytree.output_tensors(result)]
+    parts += [(path, leaf) for path, leaf in pytree.leaves(result) if pytree.is_number(leaf)]
+    root: dict[Any, Any] = {}
+    for path, leaf in parts:
+        *outer_keys, key = ("result", *path)
+        container = root
+        for outer_key in outer_keys:
+            container = container.setdefault(outer_key, {})
+        container[key] = leaf
+    return root["result"]
+
+
+def _copy_array(array: Any) -> Any:
+    return array.detach().clone() if torch.is_tensor(array) else array.copy()

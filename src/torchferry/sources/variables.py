@@ -1,0 +1,91 @@
+"""Makes inputs of the Python numbers that `--variable` names among the arguments.
+
+    forward(x, ratio=0.25)      with `--variable ratio`, the file takes `x` and a 0-d tensor `ratio`
+
+In a `Call`, such a number is held as a 0-d array, so that it is named, varied and fed like any other input. The model
+never sees that array. It gets its `item()`, which is a plain number in a plain run, and a symbolic one in a trace.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from inspect import Parameter
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry.core.errors import UsageError, suggest
+from torchferry.options.groups import Arguments
+from torchferry.sources import binding, pytree
+
+#: A float is float32, since several targets can be fed no float64.
+_DTYPES = {bool: np.bool_, int: np.int64, float: np.float32}
+
+
+def bind(model: torch.nn.Module, inputs: Any, names: Sequence[str] | None) -> binding.Call:
+    """Like `binding.bind`, but the named numbers become variables. One that `inputs` lacks gets its default."""
+    call = binding.bind(model, inputs)
+    if not names:
+        return call
+    declared = {parameter.name: parameter for parameter in binding.parameters(model)}
+    call = _with_defaults(model, call, [declared[name] for name in names if name in declared])
+
+    numbers = {path: leaf for path, leaf in pytree.leaves(call.values, pytree.attributes) if _is_scalar(leaf)}
+    arrays = {}
+    for name in names:
+        for path in _paths_named(name, list(numbers), call.values, declared):
+            arrays[path] = _as_array(name, numbers[path], declared.get(path[0]) if len(path) == 1 else None)
+    values = pytree.with_leaves(call.values, arrays)
+    return replace(call, values=values, variables=frozenset(arrays))
+
+
+def _with_defaults(model: torch.nn.Module, call: binding.Call, parameters: Sequence[Parameter]) -> binding.Call:
+    defaults = {each.name: each.default for each in parameters if each.name not in call.values}
+    items = list(call.values.items())
+    args = tuple(value for _, value in items[: call.positional])
+    return binding.bind(model, Arguments(args, dict(items[call.positional :]) | defaults))
+
+
+def _is_scalar(value: Any) -> bool:
+    """A 0-d array counts as well. It is how a saved input comes back, and how the user chooses another dtype."""
+    return pytree.is_number(value) or (pytree.is_array(value) and value.ndim == 0)
+
+
+def _paths_named(
+    name: str, paths: Sequence[pytree.Path], arguments: Mapping[str, Any], declared: Mapping[str, Parameter]
+) -> list[pytree.Path]:
+    """A name is that of a parameter, which stands for all the numbers in it, or that of one number inside one."""
+    if name in arguments:
+        inside = [path for path in paths if path[0] == name]
+        if not inside:
+            raise UsageError(
+                f"--variable names '{name}', which is no number but {type(arguments[name]).__name__}.",
+                hint=f"Give it a number, as in --input {name}=0.5. A tensor is an input anyway, and text cannot be.",
+            )
+        return inside
+    by_name = dict(zip(pytree.unique_names(paths, "input"), paths))
+    if name not in by_name:
+        hint = suggest(name, dict.fromkeys([*by_name, *declared]))
+        raise UsageError(f"--variable names '{name}', which is not among the arguments.", hint=hint)
+    return [by_name[name]]
+
+
+def _as_array(name: str, number: Any, parameter: Parameter | None) -> Any:
+    if pytree.is_array(number):
+        return number
+    if isinstance(number, np.generic):
+        return np.asarray(number)
+    kind = next(kind for kind in _DTYPES if isinstance(number, kind))
+    if kind is int and parameter is not None and _is_declared_float(parameter):
+        kind = float
+    try:
+        return np.asarray(number, _DTYPES[kind])
+    except OverflowError:
+        raise UsageError(f"The variable '{name}' is too large for int64.") from None
+
+
+def _is_declared_float(parameter: Parameter) -> bool:
+    """As in `ratio: float = 1`, where an integer input would be of no use."""
+    return parameter.annotation in (float, "float", float | None, "float | None") or type(parameter.default) is float

@@ -3,8 +3,9 @@
 Read `registry.py` first: it explains the kinds of translation and how to add one. `elementwise.py` has the simplest
 rules. An operator that has no translation here goes to onnxscript's `torch_lib`, and then to torch's decompositions.
 
-Three files register nothing. `repeating.py` gives decompositions a loop, `factoring.py` holds the matrix algorithms
+Some files register nothing. `repeating.py` gives decompositions a loop, `factoring.py` holds the matrix algorithms
 behind `linear_algebra.py`, and `random_ops.py` has a table of its own, which the tracer consults for random ops.
+`grouped_convolution.py` serves `convolution.py`, and the `sparse*.py` files have a table of their own too.
 """
 
 from torchferry.capture.ops import (  # noqa: F401  Importing them registers their rules.

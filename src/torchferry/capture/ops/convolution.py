@@ -1,12 +1,11 @@
 """Convolutions, and the `unfold` and `fold` of images (im2col and col2im).
 
 ONNX's Conv takes its padding and its number of groups as attributes, which cannot depend on a size. A symbolic padding
-therefore becomes a Pad node, and a convolution with a symbolic number of groups becomes a matrix product.
+therefore becomes a Pad node. For a symbolic number of groups, see `grouped_convolution.py`.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +14,8 @@ from torch import Tensor
 
 from torchferry.capture.ir.builder import GraphBuilder
 from torchferry.capture.ir.values import Value
+from torchferry.capture.ops import grouped_convolution
 from torchferry.capture.ops.registry import as_list, decomposition, translates
-from torchferry.capture.symbolic.sym_node import is_symbolic
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym
 
@@ -72,12 +71,25 @@ def convolution(
     }
     if transposed:
         return _transposed_convolution(op, x, weight, bias, as_list(output_padding, rank), attrs)
+    if isinstance(groups, Expr):
+        return _with_bias(op, grouped_convolution.convolve(op, x, weight, attrs), bias)
     return op.Conv(x, weight, bias, **attrs)
+
+
+def _with_bias(op: GraphBuilder, y: Value, bias: Value | None) -> Value:
+    if bias is None:
+        return y
+    return op.Add(y, op.reshape(bias, [-1, *[1] * (y.rank - 2)]))
 
 
 def _transposed_convolution(
     op: GraphBuilder, x: Value, weight: Value, bias: Value | None, output_padding: list[Sym], attrs: dict[str, Any]
 ) -> Value:
+    groups = attrs["group"]
+    if isinstance(groups, Expr):
+        contributions, placement = grouped_convolution.tap_contributions(op, x, weight, groups)
+        y = _transposed_convolution(op, contributions, placement, None, output_padding, attrs | {"group": 1})
+        return _with_bias(op, op.reshape(y, [x.dims[0], sym.mul(groups, weight.dims[1]), *y.dims[2:]]), bias)
     if not any(extra >= stride for extra, stride in zip(output_padding, attrs["strides"])):
         return op.ConvTranspose(x, weight, bias, output_padding=output_padding, **attrs)
     # Runtimes take no output padding as large as the stride, which dilation allows. So the full result is computed,
@@ -87,10 +99,7 @@ def _transposed_convolution(
     starts = [-pad for pad in pads]
     ends = [extra - pad for extra, pad in zip(output_padding, pads)]
     full = op.ConvTranspose(x, weight, **attrs | {"pads": None})
-    y = op.Pad(full, [0, 0, *starts, 0, 0, *ends])
-    if bias is None:
-        return y
-    return op.Add(y, op.reshape(bias, [-1, *[1] * rank]))
+    return _with_bias(op, op.Pad(full, [0, 0, *starts, 0, 0, *ends]), bias)
 
 
 @translates("conv1d", "conv2d", "conv3d")
@@ -138,24 +147,6 @@ def _patches(x: Tensor, kernel: Sequence[int], dilation: Sizes, padding: Sizes, 
     for axis, size, spacing, step in zip(spatial_axes, kernel, as_list(dilation, rank), as_list(stride, rank)):
         x = x.unfold(axis, (size - 1) * spacing + 1, step)[..., ::spacing]
     return x.movedim(list(range(-rank, 0)), spatial_axes)
-
-
-@decomposition("conv1d", "conv2d", "conv3d")
-def conv_with_symbolic_groups(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes | str, dilation: Sizes, groups: Any
-) -> Any:
-    """Multiplies the weights with the patches. Models that give each sample its own kernel have `groups=batch`."""
-    if not is_symbolic(groups) or isinstance(padding, str) or x.dim() != weight.dim():
-        return NotImplemented
-    patches = _patches(x, weight.shape[2:], dilation, padding, stride)
-    output_size = patches.shape[x.dim() :]
-    patch_size = math.prod(weight.shape[1:])
-    filters = weight.reshape(groups, -1, patch_size)
-    columns = patches.reshape(x.shape[0], groups, patch_size, math.prod(output_size))
-    y = (filters @ columns).reshape(x.shape[0], weight.shape[0], *output_size)
-    if bias is None:
-        return y
-    return y + bias.view(-1, *[1] * len(output_size))
 
 
 @decomposition("im2col")

@@ -39,6 +39,7 @@ from torchferry.capture.ir.builder import GraphBuilder, Untranslatable
 from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import Dims, Value
 from torchferry.capture.tracer import external_memory
+from torchferry.capture.tracer.operator_call import OperatorCall
 from torchferry.compat import torch_private
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym
@@ -63,6 +64,8 @@ class View:
     write: Callable[[Value, Value], Value] | None
     #: Whether the view has all of the parent's elements, in the same order.
     is_reshape: bool = False
+    #: The call that takes the view, with a placeholder for the parent. Its strides follow from that.
+    call: OperatorCall | None = None
 
 
 @dataclass(eq=False)

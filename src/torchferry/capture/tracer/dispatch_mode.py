@@ -36,7 +36,7 @@ from torchferry.capture.ir.values import RANDOM, Node
 from torchferry.capture.ops import random_ops
 from torchferry.capture.symbolic.guards import GuardRecorder
 from torchferry.capture.symbolic.sym_node import SymNode, expression, hint, is_symbolic, wrap
-from torchferry.capture.tracer import mutation
+from torchferry.capture.tracer import mutation, strides
 from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.operator_call import Args, Kwargs, OperatorCall, tensors_in
 from torchferry.capture.tracer.translation import Rule, Translator
@@ -229,6 +229,8 @@ class Recorder(torch_private.DispatchMode):
             return call.operator(*tree_map(hint, call.args), **call.kwargs)
         if call.name in ("item", "_local_scalar_dense"):
             return self.item(call.args[0])
+        if call.name == "as_strided" and any(map(self.depends_on_inputs, tree_leaves(call.args))):
+            return strides.record_as_strided(self.translator, call)
         return NotImplemented
 
     def _record_our_decomposition(self, call: OperatorCall) -> Any:
@@ -322,10 +324,8 @@ class Recorder(torch_private.DispatchMode):
         if not isinstance(value, Tensor):
             return value
         dims = self.aliases.dims(value)
-        strides = [sym.product(dims[axis + 1 :]) for axis in range(len(dims))]
-        return SymbolicShapeTensor(
-            value, list(map(self.symbolic_number, dims)), list(map(self.symbolic_number, strides))
-        )
+        steps = [sym.product(dims[axis + 1 :]) for axis in range(len(dims))]
+        return SymbolicShapeTensor(value, list(map(self.symbolic_number, dims)), list(map(self.symbolic_number, steps)))
 
     def _make_noise(self, kind: str, shape: Sequence[Any]) -> Tensor:
         """Returns replayed uniform or normal noise, bound to a random node. Random ops are decomposed into this."""

@@ -27,7 +27,7 @@ from torchferry.capture import ops, refusals
 from torchferry.capture.ops import pooling, recurrent, repeating, spectra
 from torchferry.capture.symbolic import lazy_lists, numpy_arrays, python_data
 from torchferry.capture.symbolic.sym_node import hint, is_symbolic
-from torchferry.capture.tracer import decomposition_loops, mutation, subscripts
+from torchferry.capture.tracer import decomposition_loops, mutation, strides, subscripts
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.compat import torch_private
 
@@ -144,20 +144,28 @@ class SizeFunctionMode(TorchFunctionMode):
             mutation.set_data(self.recorder.aliases, x, source)
 
     def _stride(self, x: Tensor, dim: int | None = None) -> Any:
-        """Specializes every size. Strides follow the sizes in a way that depends on the layout, which is not traced."""
-        for size in self.recorder.sizes(x):
-            int(size)
-        return NotImplemented
+        layout = self._layout(x)
+        if layout is None:
+            return NotImplemented
+        steps = tuple(map(self.recorder.symbolic_number, layout.strides))
+        return steps if dim is None else steps[dim]
 
     def _storage_offset(self, x: Tensor) -> Any:
-        """Specializes the sizes of the tensor and of those that it is a view of, which the offset may follow."""
+        layout = self._layout(x)
+        return NotImplemented if layout is None else self.recorder.symbolic_number(layout.offset)
+
+    def _layout(self, x: Tensor) -> strides.Layout | None:
+        """Where the layout is not known, this specializes the sizes of the tensor and of those that it is a view of."""
         with self.recorder.untraced():
+            layout = strides.layout_of(self.recorder.translator, x)
+            if layout is not None:
+                return layout
             aliases = self.recorder.aliases
             values = [state.value for state in aliases.state_of(x).lineage() if state.value is not None]
         for value in values:
             for size in value.dims:
                 self.recorder.builder.specialize(size)
-        return NotImplemented
+        return None
 
     def _data_ptr(self, x: Tensor) -> Any:
         """Refuses to give out the address of a traced tensor, unless it is only compared with another tensor's."""

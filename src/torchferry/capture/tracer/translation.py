@@ -243,7 +243,7 @@ class Translator:
             other_args = tree_map(expression, template.with_defaults().args[1:])
             return inverse(self.builder, old_parent, new_view, *other_args)
 
-        return View(parent, read, write if inverse else None, is_reshape=inverse is reshape_back)
+        return View(parent, read, write if inverse else None, is_reshape=inverse is reshape_back, call=template)
 
     def _view_by_gather(self, call: OperatorCall, index: int) -> View:
         """Returns a view of a constant, for an operator that has no rule.

@@ -1,0 +1,240 @@
+"""Gives a tensor's strides and storage offset as expressions, and records `as_strided` with them.
+
+A graph has no memory layout, but a model may ask for it: to test for channels-last, or to cut a signal into frames.
+The layout of a tensor that owns its memory is dense, in some order of its axes. That of a view follows from its
+parent's:
+
+    x                     sizes [n, w]         strides [w, 1]      offset 0
+    row = x[1, 4:]        sizes [w - 4]        strides [1]         offset w + 4
+    row.as_strided((k, 3), (2, 1))             is x.flatten()[w + 4 + 2 * arange(k)[:, None] + arange(3)]
+
+The order in which an operator lays out its result follows from the layouts of its arguments, and from which of their
+sizes are 1. So before that order is read from the real tensor, the tests `size == 1` that led to it become guards.
+
+Every layout is compared with the real tensor's. Where it differs, or a view is of an unknown kind, there is none, and
+the caller specializes the sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchferry.capture.ir import shape_arithmetic
+from torchferry.capture.ir.builder import GraphBuilder
+from torchferry.capture.ir.values import INPUT, Dims, Value, topological_order
+from torchferry.capture.ops import views
+from torchferry.capture.symbolic.sym_node import expression
+from torchferry.capture.tracer.aliasing import TensorState, View
+from torchferry.capture.tracer.operator_call import OperatorCall
+from torchferry.capture.tracer.translation import Translator
+from torchferry.compat.torch_private import tree_map
+from torchferry.shapes import algebra as sym
+from torchferry.shapes.expr import Expr, Sym, is_data_dependent
+
+
+class Layout(NamedTuple):
+    """Where a tensor's elements lie in its memory. Strides and the offset count elements."""
+
+    dims: Dims
+    strides: Sequence[Sym]
+    offset: Sym
+
+
+def layout_of(translator: Translator, tensor: Tensor) -> Layout | None:
+    """Returns the tensor's layout at all sizes that pass the guards, which it may add to. None if that is not known."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    translator.aliases.guard_on_sharing(tensor)
+    layout = _layout(translator, translator.aliases.state_of(tensor))
+    if layout is None or not _is_real(translator, layout, tensor):
+        return None
+    return layout
+
+
+def record_as_strided(translator: Translator, call: OperatorCall) -> Any:
+    """Records the view as a Gather from the memory of its root. Returns NotImplemented if a layout is not known."""
+    source, dims, strides, offset = tree_map(expression, call.with_defaults().args)
+    root = translator.aliases.state_of(source).root
+    source_layout = layout_of(translator, source)
+    if source_layout is None or root.tensor is None or not _fills_its_memory(root.tensor):
+        return NotImplemented
+    layout = Layout(tuple(dims), strides, source_layout.offset if offset is None else offset)
+    order = _memory_order(root.tensor)
+    op = translator.builder
+    _require_inside(op, layout, sym.product(_dims(translator, root)))
+    result = call.run()
+
+    def read(root_value: Value) -> Value:
+        memory = op.reshape(views.permute(op, root_value, order), [-1])
+        return op.Gather(memory, _positions(op, layout))
+
+    with_offset = OperatorCall(call.operator, call.name, [None, layout.dims, layout.strides, layout.offset], {})
+    value = translator.fit_to_real(read(translator.aliases.value_of(root.tensor)), result)
+    translator.aliases.bind(result, value, View(root, read, None, call=with_offset))
+    return result
+
+
+def _positions(op: GraphBuilder, layout: Layout) -> Value:
+    """Returns the place of each element in memory."""
+    positions = op.literal(layout.offset)
+    for axis, (size, stride) in enumerate(zip(layout.dims, layout.strides)):
+        steps = op.Mul(op.arange(size), stride)
+        positions = op.Add(op.Unsqueeze(positions, [axis]), steps)
+    return positions
+
+
+def _require_inside(op: GraphBuilder, layout: Layout, capacity: Sym) -> None:
+    """Notes what torch requires of a view: no negative size, and its last element, if it has one, inside the memory."""
+    op.require(sym.all_of(*(sym.ge(size, 0) for size in layout.dims)))
+    spans = [sym.mul(sym.sub(size, 1), stride) for size, stride in zip(layout.dims, layout.strides)]
+    is_empty = sym.any_of(*(sym.eq(size, 0) for size in layout.dims))
+    op.require(sym.any_of(is_empty, sym.lt(sym.total(layout.offset, *spans), capacity)))
+
+
+def _is_real(translator: Translator, layout: Layout, tensor: Tensor) -> bool:
+    hints = translator.guards.hints
+    try:
+        return [hints(size) for size in (*layout.strides, layout.offset)] == [*tensor.stride(), tensor.storage_offset()]
+    except KeyError:  # An unbacked size has no hint if it exists only inside a translation.
+        return False
+
+
+def _dims(translator: Translator, state: TensorState) -> Dims:
+    if state.tensor is not None:
+        return translator.aliases.dims(state.tensor)
+    return translator.aliases.read(state).dims
+
+
+def _layout(translator: Translator, state: TensorState) -> Layout | None:
+    if state.view is None:
+        return _root_layout(translator, state)
+    parent = _layout(translator, state.view.parent)
+    call = state.view.call
+    if parent is None or call is None or call.name not in _VIEW_LAYOUTS:
+        return None
+    dims = _dims(translator, state)
+    arguments = tree_map(expression, list(call.with_defaults().args[1:]))
+    return _VIEW_LAYOUTS[call.name](parent, dims, *arguments)
+
+
+# Tensors that own their memory.
+
+
+def _root_layout(translator: Translator, root: TensorState) -> Layout | None:
+    real = root.tensor
+    if real is None:
+        return None
+    if root.value is None:
+        return Layout(tuple(real.shape), real.stride(), real.storage_offset())
+
+    dims = root.value.dims
+    contiguous = _dense_layout(dims, range(len(dims)))
+    if len(dims) <= 1 or (root.value.node.op == INPUT and _is_real(translator, contiguous, real)):
+        return contiguous
+    if any(map(is_data_dependent, dims)):
+        return None
+    earlier_values = [value for node in topological_order([root.value]) for value in node.outputs]
+    for size in dict.fromkeys(size for value in earlier_values for size in value.dims):
+        if isinstance(size, Expr) and not size.data_dependent:
+            translator.guards.guard_on_condition(sym.eq(size, 1))
+    return _dense_layout(dims, _memory_order(real))
+
+
+def _memory_order(tensor: Tensor) -> list[int]:
+    """Returns the axes, the outermost first. Of two with the same stride, one of size 1 is the inner."""
+    return sorted(range(tensor.dim()), key=lambda axis: (-tensor.stride(axis), -tensor.shape[axis]))
+
+
+def _fills_its_memory(tensor: Tensor) -> bool:
+    is_dense = tensor.permute(_memory_order(tensor)).is_contiguous()
+    return is_dense and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _dense_layout(dims: Dims, order: Sequence[int]) -> Layout:
+    strides: list[Sym] = [1] * len(dims)
+    for position, axis in enumerate(order):
+        strides[axis] = sym.product(sym.maximum(dims[inner], 1) for inner in order[position + 1 :])
+    return Layout(dims, strides, 0)
+
+
+# Views. Each function gets the parent's layout, the view's sizes, and the further arguments of the operator.
+
+
+def _same(parent: Layout, dims: Dims, *_: Any) -> Layout:
+    return parent
+
+
+def _select(parent: Layout, dims: Dims, dim: int, index: Sym) -> Layout:
+    strides = list(parent.strides)
+    stride = strides.pop(dim)
+    position = sym.where(sym.lt(index, 0), sym.add(index, parent.dims[dim]), index)
+    return Layout(dims, strides, sym.add(parent.offset, sym.mul(position, stride)))
+
+
+def _slice(parent: Layout, dims: Dims, dim: int, start: Sym | None, _end: Any, step: Sym) -> Layout:
+    first = shape_arithmetic.clamp_slice_bound(0 if start is None else start, parent.dims[dim])
+    strides = list(parent.strides)
+    strides[dim] = sym.mul(strides[dim], step)
+    return Layout(dims, strides, sym.add(parent.offset, sym.mul(first, parent.strides[dim])))
+
+
+def _permute(parent: Layout, dims: Dims, order: Sequence[int]) -> Layout:
+    return Layout(dims, [parent.strides[axis] for axis in order], parent.offset)
+
+
+def _transpose(parent: Layout, dims: Dims, first: int, second: int) -> Layout:
+    return _permute(parent, dims, views.swapped_axes(len(dims), first, second))
+
+
+def _unsqueeze(parent: Layout, dims: Dims, dim: int) -> Layout:
+    dim %= len(dims)
+    strides = list(parent.strides)
+    is_last = dim == len(strides)
+    strides.insert(dim, 1 if is_last else sym.mul(parent.dims[dim], strides[dim]))
+    return Layout(dims, strides, parent.offset)
+
+
+def _unfold(parent: Layout, dims: Dims, dim: int, _size: Sym, step: Sym) -> Layout | None:
+    if not parent.dims:
+        return None
+    strides = list(parent.strides)
+    strides[dim] = sym.mul(strides[dim], step)
+    return Layout(dims, [*strides, parent.strides[dim]], parent.offset)
+
+
+def _as_strided(_parent: Layout, dims: Dims, _sizes: Any, strides: Sequence[Sym], offset: Sym | None) -> Layout | None:
+    return None if offset is None else Layout(dims, strides, offset)
+
+
+def _reshape(parent: Layout, dims: Dims, *_: Any) -> Layout | None:
+    """Handles a parent whose elements are evenly spaced, and the mere removal of axes of size 1."""
+    long_axes = [axis for axis, size in enumerate(parent.dims) if size != 1]
+    long_dims = tuple(parent.dims[axis] for axis in long_axes)
+    long_strides = [parent.strides[axis] for axis in long_axes]
+    if dims == long_dims:
+        return Layout(dims, long_strides, parent.offset)
+    spacing = long_strides[-1] if long_strides else 1
+    if long_strides != _evenly_spaced(long_dims, spacing):
+        return None
+    return Layout(dims, _evenly_spaced(dims, spacing), parent.offset)
+
+
+def _evenly_spaced(dims: Dims, spacing: Sym) -> list[Sym]:
+    return [sym.mul(stride, spacing) for stride in _dense_layout(dims, range(len(dims))).strides]
+
+
+_VIEW_LAYOUTS: dict[str, Callable[..., Layout | None]] = {
+    **dict.fromkeys(["alias", "detach", "lift_fresh", "contiguous"], _same),
+    **dict.fromkeys(["view", "reshape", "_unsafe_view", "flatten", "unflatten"], _reshape),
+    **dict.fromkeys(["transpose", "swapaxes", "swapdims"], _transpose),
+    "as_strided": _as_strided,
+    "permute": _permute,
+    "select": _select,
+    "slice": _slice,
+    "unfold": _unfold,
+    "unsqueeze": _unsqueeze,
+}

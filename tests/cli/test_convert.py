@@ -20,7 +20,7 @@ NOISY_NET = """
         def forward(self, x, sparse=False):
             print("noise"), os.write(1, b"noise"), warnings.warn("noise")
             if sparse:
-                return x.to_sparse().sum()
+                return x.to_sparse().mul_(2).sum()
             return {"[bold]map": self.conv(x)}
 """
 CONVERT_NET = ("net.py:Net", "--input", "x=1x3x8x8", "--dynamic", "x=batch,_,height", "-o", "m.onnx")

@@ -154,3 +154,22 @@ def written_array(where: Origin | None) -> ConversionError:
         where,
         "Read the result from the tensor, or call `.numpy()` on it after the write.",
     )
+
+
+def sparse_operator(name: str, where: Origin | None) -> ConversionError:
+    """Refuses an operator that has no decomposition for these sparse tensors."""
+    return ConversionError(
+        f"There is no translation for {name} on this sparse tensor.",
+        where,
+        "Give an equivalent for the function that holds this line with --plugin. It can work on `.to_dense()`, or on "
+        "the `indices()` and `values()` of a COO tensor after `.coalesce()`.",
+    )
+
+
+def sparse_result(where: Origin | None) -> ConversionError:
+    """Refuses a sparse tensor in a place where it cannot be split into its indices and values."""
+    return ConversionError(
+        "This sparse tensor is an output, is carried by a loop or is passed in a list, and no target has that type.",
+        where,
+        "Use its `.to_dense()` there, or its `indices()` and `values()`; for an output, that can be done in --post.",
+    )

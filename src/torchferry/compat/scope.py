@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchferry.compat import devices, torch_private
+from torchferry.compat import devices, sparse_checks, torch_private
 from torchferry.compat.imports import ImportRepairs, ModulePatch
 from torchferry.compat.kernels import Kernels
 from torchferry.core.diagnostics import Diagnostics
@@ -64,6 +64,7 @@ class Compat:
         """Wraps one run of the model, which is then in full precision and in plain, uncompiled Python."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(devices.full_precision())
+            stack.enter_context(sparse_checks.indices_checked())
             stack.enter_context(patched(torch, "cond", _plain_cond))
             if self._redirect_runs:
                 stack.enter_context(devices.redirected(self.diagnostics))

@@ -125,6 +125,19 @@ class SymbolicShapeTensor(torch.Tensor):
         raise AssertionError("The dispatch mode must put the real tensor back before an operator runs.")
 
 
+# Sparse tensors
+
+entry_count = torch.Tensor._nnz
+#: The constructors that take symbolic sizes.
+unchecked_coo_tensor = torch.ops.aten._sparse_coo_tensor_unsafe
+unchecked_compressed_tensor = torch.ops.aten._sparse_compressed_tensor_unsafe
+
+
+def uncoalesced_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The indices and the values of a COO tensor, as it stores them."""
+    return [tensor._indices(), tensor._values()]
+
+
 # Operators
 
 parse_schema = torch._C.parse_schema

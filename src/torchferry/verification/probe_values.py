@@ -7,6 +7,8 @@ something that never happens. Nothing declares what an input means, so we guess 
     ids     [[101, 7592, 102]]       integers           between 101 and 7592
     mask    [[1, 1, 0]]              a mask             zeros and ones, and each row still starts with 1
     lengths [3]                      lengths of an axis scaled with that axis
+    edges   [[0, 4, 2], [3, 1, 4]]   indices            wrapped around where their axis shrinks
+    offsets [0, 2, 2, 5]             the starts of rows stretched to end where their axis does
     boxes   [[0., 1.5, 2.5], ...]    a table            within the range of their own column
     image   [[0.3, -1.2, ...]]       floats             within the example's range
 
@@ -30,6 +32,8 @@ Random = np.random.Generator
 
 #: A matrix with up to this many columns is taken to be a table, such as one of boxes, whose columns differ in meaning.
 _MAX_TABLE_COLUMNS = 8
+#: Integers that stay within a dynamic axis, and reach this share of its size, are taken to index it.
+_INDEXED_SHARE = 0.5
 #: Large arrays repeat a random pattern, which is cheap. These lengths are prime, so that it lines up with no axis.
 _PERTURBATION_PERIOD = 4099
 _SAMPLE_PERIOD = 8191
@@ -58,7 +62,7 @@ def repeated(example: Feed, axes: Axes, sizes: Sizes) -> Feed:
 
 
 def resized(example: Feed, axes: Axes, sizes: Sizes, random: Random) -> Iterator[Feed]:
-    """Yields three inputs of these sizes. Each is more cautious, for a model that rejects the one before."""
+    """Yields up to four inputs of these sizes. Each is more cautious, for a model that rejects the one before."""
     tiled = repeated(example, axes, sizes)
     randomized = {name: _random_like(example[name], array, random) for name, array in tiled.items()}
 
@@ -77,6 +81,11 @@ def resized(example: Feed, axes: Axes, sizes: Sizes, random: Random) -> Iterator
     # No new values at all.
     yield _cast_like(example, tiled)
 
+    # All integers are taken to be offsets or indices, even zeros and ones, or those that look like lengths.
+    wrapped = {name: _fit_as_indices(example[name], array, axes, sizes) for name, array in tiled.items()}
+    if not all(np.array_equal(array, tiled[name]) for name, array in wrapped.items()):
+        yield _cast_like(example, wrapped)
+
 
 def with_other_values(example: Feed, name: str, random: Random) -> Iterator[Feed]:
     """Yields the example with other values in the input `name`: random ones first, and then ones close to its own."""
@@ -85,6 +94,8 @@ def with_other_values(example: Feed, name: str, random: Random) -> Iterator[Feed
     if array.dtype.kind in "iu" and array.size:
         candidates += [np.maximum(array - 1, 0), array + 1]
     candidates += [np.flip(array), array * 0.9]
+    if _are_offsets(array):
+        candidates += [array[-1] - np.flip(array), np.append(np.zeros_like(array[1:]), array[-1])]
 
     for candidate in candidates:
         values = np.asarray(candidate).astype(array.dtype)
@@ -265,12 +276,15 @@ def _fit(example: np.ndarray, array: np.ndarray, axes: Axes, sizes: Sizes, clip_
     if array.dtype.kind not in "iu" or not example.size or example.min() < 0 or example.max() <= 1:
         return array
 
+    if _are_offsets(example) and example[-1] in axes.example.values():
+        return _fit_as_indices(example, array, axes, sizes)
+
     # A vector whose largest value is the size of an axis is taken to hold the lengths of padded sequences.
     for name, old_size in axes.example.items():
         if example.max() == old_size and example.ndim <= 1 and sizes[name] != old_size:
             return _rescale_lengths(array, old_size, sizes[name])
     if not clip_indices:
-        return array
+        return _wrap_indices(example, array, axes, sizes, share=_INDEXED_SHARE)
 
     shrunk_sizes = [
         sizes[name] for name, old_size in axes.example.items() if example.max() <= old_size and sizes[name] < old_size
@@ -281,6 +295,37 @@ def _fit(example: np.ndarray, array: np.ndarray, axes: Axes, sizes: Sizes, clip_
     if example.min() > 0:  # then 0 may not be valid
         highest = max(highest, 1)
     return np.minimum(array, highest)
+
+
+def _fit_as_indices(example: np.ndarray, array: np.ndarray, axes: Axes, sizes: Sizes) -> np.ndarray:
+    if _are_offsets(example):
+        for name, old_size in axes.example.items():
+            if example[-1] == old_size:
+                return _stretch_offsets(example, len(array), sizes[name])
+    return _wrap_indices(example, array, axes, sizes, share=0)
+
+
+def _wrap_indices(example: np.ndarray, array: np.ndarray, axes: Axes, sizes: Sizes, share: float) -> np.ndarray:
+    """Keeps integers within each axis that they could index in the example, if they reach this share of it there."""
+    if array.dtype.kind not in "iu" or not example.size or example.min() < 0:
+        return array
+    for name, old_size in axes.example.items():
+        if share * old_size <= example.max() < old_size and 0 < sizes[name] <= example.max():
+            array = array % sizes[name]
+    return array
+
+
+def _are_offsets(example: np.ndarray) -> bool:
+    """Whether the integers rise from 0, like the places at which the rows of a sparse matrix start."""
+    if example.dtype.kind not in "iu" or example.ndim != 1 or not example.size:
+        return False
+    return bool(example[0] == 0 and example[-1] > 1 and (example[1:] >= example[:-1]).all())
+
+
+def _stretch_offsets(offsets: np.ndarray, count: int, end: int) -> np.ndarray:
+    """Returns `count` offsets from 0 to `end`, which divide it about as the given ones divide their range."""
+    shares = np.interp(np.linspace(0, 1, count), np.linspace(0, 1, len(offsets)), offsets / offsets[-1])
+    return np.round(shares * end).astype(offsets.dtype)
 
 
 def _rescale_lengths(lengths: np.ndarray, old_size: int, new_size: int) -> np.ndarray:

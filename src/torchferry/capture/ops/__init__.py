@@ -5,7 +5,7 @@ rules. An operator that has no translation here goes to onnxscript's `torch_lib`
 
 Some files register nothing. `repeating.py` gives decompositions a loop, `factoring.py` holds the matrix algorithms
 behind `linear_algebra.py`, and `random_ops.py` has a table of its own, which the tracer consults for random ops.
-`grouped_convolution.py` serves `convolution.py`, and the `sparse*.py` files have a table of their own too.
+`grouped_convolution.py` serves `convolution.py`, and `sparse_entries.py` the decompositions in `sparse.py`.
 """
 
 from torchferry.capture.ops import (  # noqa: F401  Importing them registers their rules.
@@ -27,6 +27,8 @@ from torchferry.capture.ops import (  # noqa: F401  Importing them registers the
     scans,
     scattering,
     slicing,
+    sparse,
+    sparse_products,
     special,
     spectra,
     views,
@@ -38,6 +40,7 @@ from torchferry.capture.ops.registry import (
     DECOMPOSITIONS,
     INVERSES,
     RULES,
+    SPARSE_DECOMPOSITIONS,
     VIEW_DECOMPOSITIONS,
     functional_form,
     has_translation,
@@ -49,6 +52,7 @@ __all__ = [
     "DECOMPOSITIONS",
     "INVERSES",
     "RULES",
+    "SPARSE_DECOMPOSITIONS",
     "VIEW_DECOMPOSITIONS",
     "functional_form",
     "has_translation",

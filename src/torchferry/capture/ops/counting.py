@@ -101,7 +101,7 @@ def _find_runs(rows: Tensor) -> _Runs:
     is_start = differs | (torch.arange(rows.shape[0], device=rows.device) == 0)
     starts = is_start.nonzero()[:, 0]
     run_of_row = is_start.cumsum(0) - 1
-    lengths = torch.cat([starts, starts.new_full([1], rows.shape[0])]).diff()
+    lengths = torch.cat([starts, starts.new_full([1], rows.shape[0])])[1:] - starts
     return _Runs(starts, run_of_row, lengths)
 
 

@@ -54,6 +54,7 @@ RULES: dict[str, Callable[..., Any]] = {}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
 COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 INVERSES: dict[str, Callable[..., Any]] = {}
+SPARSE_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
 #: The names of the decompositions that were registered with `view=True`.
 VIEW_DECOMPOSITIONS: set[str] = set()
 #: The names of the decompositions that were registered with `checked=True`.
@@ -94,6 +95,11 @@ def decomposition(*names: str, view: bool = False, checked: bool = False) -> Cal
     if checked:
         CHECKED_DECOMPOSITIONS.update(names)
     return _register(DECOMPOSITIONS, names)
+
+
+def sparse_decomposition(*names: str) -> Callable[[Function], Function]:
+    """Registers a function as the decomposition of these operators for sparse tensors. See `sparse.py`."""
+    return _register(SPARSE_DECOMPOSITIONS, names)
 
 
 def inverts(*names: str) -> Callable[[Function], Function]:

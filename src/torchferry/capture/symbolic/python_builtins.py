@@ -227,6 +227,19 @@ def _legacy_constructor(tensor_type: Any, dtype: torch.dtype | None) -> Callable
     return substitute
 
 
+def _legacy_sparse_constructor(tensor_type: Any) -> Callable[..., Any]:
+    """Makes the substitute for a constructor such as `torch.sparse.FloatTensor`, which takes plain sizes only."""
+
+    def substitute(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 3 and isinstance(args[0], torch.Tensor):
+            return torch.sparse_coo_tensor(*args, **kwargs)
+        return tensor_type(*args, **kwargs)
+
+    return substitute
+
+
+_LEGACY_SPARSE_TYPES = [getattr(torch.sparse, f"{name}Tensor") for name in ("Float", "Double", "Long", "Int")]
+
 _LEGACY_TENSOR_TYPES = [
     getattr(torch, f"{name}Tensor")
     for name in ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
@@ -267,4 +280,5 @@ SUBSTITUTES: dict[Any, Any] = {
     torch.from_numpy: _from_numpy,
     torch.Tensor: _legacy_constructor(torch.Tensor, None),
     **{tensor_type: _legacy_constructor(tensor_type, tensor_type.dtype) for tensor_type in _LEGACY_TENSOR_TYPES},
+    **{tensor_type: _legacy_sparse_constructor(tensor_type) for tensor_type in _LEGACY_SPARSE_TYPES},
 }

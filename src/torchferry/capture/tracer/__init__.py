@@ -11,6 +11,7 @@ The dispatch mode wraps each call as an `OperatorCall` (`operator_call.py`), and
 writes in place, to `mutation.py`. `torch_lib.py` translates the operators that have no rule of ours.
 
 `join_points.py` joins the paths through a module call at its return, if `descriptions.py` shows that they end alike.
+`strides.py` gives memory layouts as expressions, and `sparse_tensors.py` traces the parts of sparse tensors.
 `traced_writes.py` reports what a trace wrote to the model and to its arguments.
 
 The remaining files each trace one construct: `x[index]` (`subscripts.py`), TorchScript (`torchscript.py`), the fast

@@ -36,7 +36,7 @@ from torchferry.capture.ir.values import RANDOM, Node
 from torchferry.capture.ops import random_ops
 from torchferry.capture.symbolic.guards import GuardRecorder
 from torchferry.capture.symbolic.sym_node import SymNode, expression, hint, is_symbolic, wrap
-from torchferry.capture.tracer import mutation, strides
+from torchferry.capture.tracer import mutation, sparse_tensors, strides
 from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.operator_call import Args, Kwargs, OperatorCall, tensors_in
 from torchferry.capture.tracer.translation import Rule, Translator
@@ -75,6 +75,7 @@ class Recorder(torch_private.DispatchMode):
         self.aliases = aliases
         self.kernels = kernels
         self.translator = Translator(builder, guards, aliases)
+        self.sparse = sparse_tensors.SparseTracker(self)
         #: The session sets this. Decompositions in Python run under it, so that they get symbolic sizes.
         self.function_mode: Any = contextlib.nullcontext()
         self.is_paused = False
@@ -229,6 +230,8 @@ class Recorder(torch_private.DispatchMode):
             return call.operator(*tree_map(hint, call.args), **call.kwargs)
         if call.name in ("item", "_local_scalar_dense"):
             return self.item(call.args[0])
+        if sparse_tensors.is_involved(call):
+            return self.sparse.record(call)
         if call.name == "as_strided" and any(map(self.depends_on_inputs, tree_leaves(call.args))):
             return strides.record_as_strided(self.translator, call)
         return NotImplemented

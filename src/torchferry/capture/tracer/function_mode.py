@@ -109,6 +109,7 @@ class SizeFunctionMode(TorchFunctionMode):
             torch_private.functional.pad: _pad,
             repeating.repeat: functools.partial(decomposition_loops.record, self.recorder),
             torch.istft: spectra.istft,
+            **self.recorder.sparse.handlers(),
             torch.fft.fftfreq: functools.partial(spectra.fft_frequencies, False),
             torch.fft.rfftfreq: functools.partial(spectra.fft_frequencies, True),
             torch_private.pad_packed_sequence: recurrent.pad_packed_sequence,

@@ -32,6 +32,7 @@ from torchferry.capture.symbolic.guards import CallExit, CallFrame, Guard
 from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.descriptions import Describer
 from torchferry.capture.tracer.dispatch_mode import Recorder
+from torchferry.capture.tracer.sparse_tensors import is_sparse
 from torchferry.shapes.expr import Sym, is_data_dependent
 from torchferry.sources import pytree
 
@@ -66,7 +67,7 @@ def join_at_return(
     joined = _joinable_tensors(aliases, returned, also_visible, start)
     local_sizes = _local_sizes(aliases, frame, joined, also_visible)
     written_values = _values_written_to_older_tensors(aliases, start, writes)
-    describer = _describer(aliases, frame, joined, local_sizes)
+    describer = _describer(recorder, frame, joined, local_sizes)
     positional, keywords = arguments
     descriptions = [describer.describe_argument(argument) for argument in [*positional, *keywords.values()]]
     signature = (describer.describe([result, attribute_changes]), *descriptions, *written_values)
@@ -98,6 +99,8 @@ def _joinable_tensors(
     joinable = []
     for tensor in _distinct_tensors(returned):
         if not aliases.depends_on_inputs(tensor) or tensor.is_complex():  # An If cannot return a complex value.
+            continue
+        if is_sparse(tensor):  # Nor a sparse one.
             continue
         state = aliases.state_of(tensor)
         if aliases.read(state).content is not None:  # The elements are known, and the caller may use them as sizes.
@@ -135,12 +138,15 @@ def _values_written_to_older_tensors(aliases: AliasTracker, start: int, writes: 
 
 
 def _describer(
-    aliases: AliasTracker, frame: CallFrame, joined: list[Tensor], local_sizes: dict[Sym, _JoinedAxis]
+    recorder: Recorder, frame: CallFrame, joined: list[Tensor], local_sizes: dict[Sym, _JoinedAxis]
 ) -> Describer:
     """A joined tensor is described by its place among the joins and by its type, and any other by its value."""
+    aliases = recorder.aliases
     positions = {id(tensor): position for position, tensor in enumerate(joined)}
 
     def describe_tensor(tensor: Tensor) -> Hashable:
+        if is_sparse(tensor):
+            return recorder.sparse.describe(tensor)
         if id(tensor) not in positions:
             return aliases.read(aliases.state_of(tensor))
         dims = tuple(local_sizes.get(size, size) for size in aliases.dims(tensor))

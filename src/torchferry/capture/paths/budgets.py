@@ -12,6 +12,7 @@ import math
 import numpy as np
 
 from torchferry.capture import refusals
+from torchferry.capture.paths import early_exits
 from torchferry.capture.paths.coverage import UnexploredPath
 from torchferry.capture.paths.path_tree import Branch
 from torchferry.capture.trace import Trace
@@ -57,6 +58,8 @@ def repeats_like_a_loop(branch: Branch) -> bool:
     guard = branch.guard
     is_while = guard.origin is not None and guard.origin.source.startswith("while ")
     if not guard.expression.data_dependent and not is_while:
+        return False
+    if early_exits.leaves_stack_of_layers(guard.origin):
         return False
     repeats = sum(other.origin == guard.origin for other in branch.first_trace.guards())
     return repeats > _MAX_REPEATED_GUARDS

@@ -45,6 +45,12 @@ def test_a_float64_scalar_gives_a_float64_input(tmp_path):
     np.testing.assert_allclose(run_file(result.files[0], x, 0.35)[0], Rescale()(x, 0.35), atol=1e-4)
 
 
+def test_a_float_stays_float64_where_rounding_changes_the_example(tmp_path):
+    x = torch.rand(1, 2, 80, 80)  # 80 * 0.35 is 28, but just below that in float32
+    result = torchferry.convert(Rescale(), (x, 0.35), tmp_path / "m.onnx", variables=["ratio"])
+    np.testing.assert_allclose(run_file(result.files[0], x, 0.35)[0], Rescale()(x, 0.35), atol=1e-4)
+
+
 def test_numbers_in_a_container_and_a_bool(tmp_path):
     x = torch.rand(3)
     example = (x, {"steps": 2, "gain": 0.5})

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
 
@@ -33,8 +33,8 @@ class Call:
     values: dict[str, Any]
     #: How many of them, from the first on, are passed by position.
     positional: int
-    #: The paths of the 0-d arrays that stand for Python numbers. See `variables`.
-    variables: frozenset[pytree.Path] = frozenset()
+    #: The paths of the 0-d arrays that stand for Python numbers, with the types that were given. See `variables`.
+    variables: Mapping[pytree.Path, type] = field(default_factory=dict)
 
     def tensors(self) -> list[tuple[pytree.Path, torch.Tensor]]:
         """Each tensor or NumPy array in the arguments, as a tensor. A path starts with the parameter's name."""

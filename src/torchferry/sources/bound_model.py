@@ -87,7 +87,6 @@ class BoundModel:
 
         #: Further inputs from the user, on which the file is verified.
         self.samples: list[Feed] = []
-        self.add_samples(given.samples)
         #: Inputs on which the user's script ran the model, with the outputs that it got.
         self.observed_calls: list[tuple[Feed, Outputs]] = []
 
@@ -112,6 +111,9 @@ class BoundModel:
         self.call_log = CallLog()
         #: The model's outputs for the example.
         self.expected = self._first_run()
+        types = {name: self.call.variables[path] for name, path in zip(names, self.paths) if name in self.variables}
+        self.example, self.expected = variables.narrow(types, self.example, self.expected, self.run, self.diagnostics)
+        self.add_samples(given.samples)
 
     def add_samples(self, samples: Sequence[Any] | None) -> None:
         """Each sample has the form of the example, or is a dict of arrays by the file's input names."""

@@ -4,11 +4,15 @@
 
 In a `Call`, such a number is held as a 0-d array, so that it is named, varied and fed like any other input. The model
 never sees that array. It gets its `item()`, which is a plain number in a plain run, and a symbolic one in a trace.
+
+A Python float has 64 bits, but several targets can be fed no float64. So the input is float32, unless the example
+itself shows that this matters, as 0.1 does for `if t == 0.1:`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from inspect import Parameter
 from typing import Any
@@ -16,12 +20,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry.core.errors import UsageError, suggest
+from torchferry.core.arrays import Feed, Outputs
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import InputRejected, UsageError, suggest
 from torchferry.options.groups import Arguments
 from torchferry.sources import binding, pytree
 
-#: A float is float32, since several targets can be fed no float64.
-_DTYPES = {bool: np.bool_, int: np.int64, float: np.float32}
+_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}
+#: How far rounding a variable may move an output, as a share of that output's largest magnitude.
+_HARMLESS_CHANGE = 1e-5
 
 
 def bind(model: torch.nn.Module, inputs: Any, names: Sequence[str] | None) -> binding.Call:
@@ -34,11 +41,48 @@ def bind(model: torch.nn.Module, inputs: Any, names: Sequence[str] | None) -> bi
 
     numbers = {path: leaf for path, leaf in pytree.leaves(call.values, pytree.attributes) if _is_scalar(leaf)}
     arrays = {}
+    types = {}
     for name in names:
         for path in _paths_named(name, list(numbers), call.values, declared):
             arrays[path] = _as_array(name, numbers[path], declared.get(path[0]) if len(path) == 1 else None)
+            types[path] = type(numbers[path])
     values = pytree.with_leaves(call.values, arrays)
-    return replace(call, values=values, variables=frozenset(arrays))
+    return replace(call, values=values, variables=types)
+
+
+def narrow(
+    given_types: Mapping[str, type],
+    example: Feed,
+    expected: Outputs,
+    run: Callable[[Feed], Outputs],
+    diagnostics: Diagnostics,
+) -> tuple[Feed, Outputs]:
+    """Returns the example with its Python floats as float32, and its outputs then, unless that changes them.
+
+    A variable that was given as a NumPy scalar or array keeps its dtype.
+    """
+    names = [name for name, given in given_types.items() if given in (int, float) and example[name].dtype.kind == "f"]
+    if not names:
+        return example, expected
+    listed = ", ".join(names)
+    narrowed = example | {name: example[name].astype(np.float32) for name in names}
+    with contextlib.suppress(InputRejected):
+        outputs = run(narrowed)
+        if _are_alike(outputs, expected):
+            diagnostics.note(f"The file takes {listed} as float32, and computes the model at the rounded value.")
+            return narrowed, outputs
+    diagnostics.note(f"The file takes {listed} as float64, since rounding to float32 changes the example's outputs.")
+    return example, expected
+
+
+def _are_alike(outputs: Outputs, expected: Outputs) -> bool:
+    for name, array in expected.items():
+        scale = np.abs(array[np.isfinite(array)].astype(np.float64)).max(initial=0)
+        if outputs[name].shape != array.shape:
+            return False
+        if not np.allclose(outputs[name], array, rtol=0, atol=_HARMLESS_CHANGE * scale, equal_nan=True):
+            return False
+    return True
 
 
 def _with_defaults(model: torch.nn.Module, call: binding.Call, parameters: Sequence[Parameter]) -> binding.Call:

@@ -186,6 +186,9 @@ def _safe_scale(mode: str, axis: _Axis) -> Sym:
     lowest = sym.div(axis.new, sym.mul(axis.old, 1 - _FLOAT32_ROUNDING))
     highest = sym.mul(sym.div(sym.add(axis.new, 1), axis.old), 1 - 4 * _FLOAT32_ROUNDING)
     scale = sym.minimum(sym.maximum(factor, lowest), highest)
+    if isinstance(factor, Expr):  # Usual factors, such as 0.25, are exact, and moving them would only add an error.
+        numerator = sym.mul(factor, _EXACT_DENOMINATOR)
+        scale = sym.where(sym.eq(sym.floor(numerator), numerator), factor, scale)
     if mode == "linear":  # PyTorch copies an axis whose size stays the same, whatever its factor.
         return sym.where(sym.eq(axis.new, axis.old), 1.0, scale)
     return scale

@@ -18,6 +18,7 @@ Read `model_capture` first, then `paths`. These are the layers from the bottom; 
     tracer          Torch's function mode and dispatch mode, which watch a run; views and in-place writes; join points.
     loops           Turns a Python loop whose length depends on the inputs into a Loop.
     rewrite         Recompiles a function of the model, so that calls such as `int(size)` can be intercepted.
+    higher_order    Traces `scan`, `while_loop`, `flex_attention` and their like, and interprets TorchScript.
     trace           The record of one run: its guards, its outputs, and the error that ended it, if any.
     trace_session   Runs the model once under all of the above, and returns a `Trace`.
     paths           Traces the other side of each branch, and merges all the traces into one graph.

@@ -20,6 +20,7 @@ import onnx_ir as ir
 import torch
 
 from torchferry.capture import refusals
+from torchferry.capture.higher_order import operators, torchscript
 from torchferry.capture.ir.builder import FLOAT, GraphBuilder, Untranslatable
 from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import INPUT, Node, Value
@@ -27,7 +28,7 @@ from torchferry.capture.rewrite.function_rewriter import Rewriter
 from torchferry.capture.symbolic import numpy_arrays, python_data
 from torchferry.capture.symbolic.guards import CallExit, CallFrame, GuardRecorder, ShapeConstraint
 from torchferry.capture.trace import Trace
-from torchferry.capture.tracer import custom_ops, fast_paths, join_points, torchscript, traced_writes
+from torchferry.capture.tracer import custom_ops, fast_paths, join_points, traced_writes
 from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.capture.tracer.function_mode import SizeFunctionMode
@@ -207,7 +208,8 @@ class _TraceRun:
             torch_private.exporting() if self.session.trace_options.exporting else contextlib.nullcontext(),
             torch_private.python_functions_entered(),
             numpy_arrays.numpy_interop(),
-            torchscript.interpreted(),
+            torchscript.interpreted(self.recorder, rewriter.interceptors),
+            operators.traced(self.bound_model.compat.higher_order, self.recorder, rewriter.interceptors.plans),
             fast_paths.taken(),
             rewriter.applied(),
             patched(rewriter.interceptors, "recorder", self.recorder),

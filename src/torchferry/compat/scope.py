@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchferry.compat import devices, sparse_checks, torch_private
+from torchferry.compat.higher_order import HigherOrderFunctions
 from torchferry.compat.imports import ImportRepairs, ModulePatch
 from torchferry.compat.kernels import Kernels
 from torchferry.core.diagnostics import Diagnostics
@@ -31,6 +32,7 @@ class Compat:
     def __init__(self, diagnostics: Diagnostics, keep_ops: Sequence[str] = ()) -> None:
         self.diagnostics = diagnostics
         self.kernels = Kernels(diagnostics, keep_ops)
+        self.higher_order = HigherOrderFunctions()
         self._imports = ImportRepairs(diagnostics, self.kernels)
         #: Whether runs of the model need their devices redirected, as loading always has.
         self._redirect_runs = False
@@ -65,7 +67,7 @@ class Compat:
         with contextlib.ExitStack() as stack:
             stack.enter_context(devices.full_precision())
             stack.enter_context(sparse_checks.indices_checked())
-            stack.enter_context(patched(torch, "cond", _plain_cond))
+            stack.enter_context(self.higher_order.active())
             if self._redirect_runs:
                 stack.enter_context(devices.redirected(self.diagnostics))
             if torch_private.is_dynamo_imported():
@@ -81,10 +83,3 @@ class Compat:
             return False
         self._redirect_runs = True
         return True
-
-
-def _plain_cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
-    """`torch.cond` as a Python branch, which is traced like any other."""
-    if pred:
-        return true_fn(*operands)
-    return false_fn(*operands)

@@ -184,12 +184,17 @@ def composite_of(operator: Any) -> Callable[..., Any] | None:
     return functools.partial(operator._op_dk, key)
 
 
+def custom_op_body(operator: Any) -> Callable[..., Any] | None:
+    """The Python function behind a `torch.library.custom_op`. None for any other operator."""
+    custom_op = torch._library.custom_ops.OPDEFS.get(operator._schema.name)
+    if not custom_op:
+        return None
+    return custom_op._backend_fns.get("cpu", custom_op._init_fn)
+
+
 def decomposition_of(operator: Any) -> Callable[..., Any] | None:
     """The Python function that defines the operator: a `custom_op`'s own body, or else torch's decomposition."""
-    custom_op = torch._library.custom_ops.OPDEFS.get(operator._schema.name)
-    if custom_op:
-        return custom_op._backend_fns.get("cpu", custom_op._init_fn)
-    return importlib.import_module("torch._decomp").decomposition_table.get(operator)
+    return custom_op_body(operator) or importlib.import_module("torch._decomp").decomposition_table.get(operator)
 
 
 def set_cudnn_allow_tf32(allowed: bool) -> None:
@@ -248,6 +253,22 @@ def saved_tensors_in(attributes: Mapping[Any, Any]) -> list[tuple[str, Any]]:
     tensors = [*attributes.get("_parameters", {}).items(), *attributes.get("_buffers", {}).items()]
     unsaved = attributes.get("_non_persistent_buffers_set", ())
     return [(name, tensor) for name, tensor in tensors if name not in unsaved]
+
+
+# Higher-order operators
+
+tree_flatten = torch.utils._pytree.tree_flatten
+tree_unflatten = torch.utils._pytree.tree_unflatten
+
+
+def higher_order_function(name: str) -> Any:
+    """A function such as `scan`, which models call. None if this release of torch does not have it."""
+    return getattr(sys.modules.get(f"torch._higher_order_ops.{name}"), name, None)
+
+
+def higher_order_class(name: str) -> type:
+    """The class of an operator such as `torch.ops.higher_order.scan`, which exported programs call."""
+    return type(getattr(torch.ops.higher_order, name))
 
 
 # Checkpoints

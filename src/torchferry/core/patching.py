@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 #: Held for a whole job, as torch's modules, its random state and `sys.path` belong to the whole process.
@@ -30,3 +31,34 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+def copy_of(function: Any) -> Any:
+    """A function that goes on doing what this one does now, when this one is `redirected`."""
+    copy = types.FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+@contextlib.contextmanager
+def redirected(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Sends this thread's calls of a Python function to `replacement`. The function must have no closure.
+
+    The function's code is swapped, so this also reaches those who hold it under a name of their own.
+    """
+    with LOCK:
+        original = copy_of(function)
+        thread = threading.get_ident()
+        function.__kwdefaults__ = {"_choose": lambda: replacement if threading.get_ident() == thread else original}
+        function.__code__ = _call_chosen.__code__
+        try:
+            yield
+        finally:
+            function.__code__ = original.__code__
+            function.__kwdefaults__ = original.__kwdefaults__
+
+
+def _call_chosen(*args: Any, _choose: Callable[[], Any], **kwargs: Any) -> Any:
+    return _choose()(*args, **kwargs)

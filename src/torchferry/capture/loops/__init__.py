@@ -37,5 +37,8 @@ A variable that only settles after the first iteration, as when `h = None` becom
 the first iteration or two are traced as straight-line code ahead of the Loop. A loop whose state cannot be carried is
 unrolled as Python runs it, and the reason is kept for the error message.
 
+`scan`, `while_loop` and the loops of TorchScript have no Python source to compile again. `functional` runs their bodies
+in a loop of its own, which goes through the same steps from 4 on.
+
 Read `plans` first, then `loop_driver`, `body` and `changes`.
 """

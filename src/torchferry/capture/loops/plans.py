@@ -145,6 +145,8 @@ class LoopPlans:
         self.unrolled_reasons: dict[LoopSite, str] = {}
         #: The variables that the latest trace deleted as temporaries, each with the plan of its loop.
         self.deleted_temporaries: dict[str, LoopPlan] = {}
+        #: For a loop whose body is a function, the most scan outputs that it has been seen to have.
+        self.output_counts: dict[LoopSite, int] = {}
         self._plans: dict[Hashable, LoopPlan] = {}
 
     def plan_for(self, site: LoopSite, context: Hashable) -> LoopPlan:

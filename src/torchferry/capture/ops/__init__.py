@@ -15,6 +15,7 @@ from torchferry.capture.ops import (  # noqa: F401  Importing them registers the
     counting,
     creation,
     elementwise,
+    filters,
     indexing,
     layers,
     linear_algebra,

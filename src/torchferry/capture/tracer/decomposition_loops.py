@@ -18,7 +18,7 @@ from torchferry.capture.symbolic.sym_node import hint
 from torchferry.capture.tracer.dispatch_mode import Recorder
 
 #: A loop with a constant count of up to this many iterations is unrolled, since every target runs straight-line code.
-_MAX_UNROLLED_ITERATIONS = 12
+MAX_UNROLLED_ITERATIONS = 12
 
 
 def record(recorder: Recorder, count: Any, step: Step, *state: Tensor) -> Sequence[Tensor]:
@@ -26,7 +26,7 @@ def record(recorder: Recorder, count: Any, step: Step, *state: Tensor) -> Sequen
     with recorder.untraced():
         real_count = int(hint(count))
         is_constant_count = not recorder.depends_on_inputs(count)
-    is_short = is_constant_count and real_count <= _MAX_UNROLLED_ITERATIONS
+    is_short = is_constant_count and real_count <= MAX_UNROLLED_ITERATIONS
     if is_short or any(x.is_complex() for x in state):  # A Loop cannot carry a complex value.
         return unrolled(range(int(count)), step, state)
     return _record_loop(recorder, count, real_count, step, state)

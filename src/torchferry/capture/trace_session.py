@@ -108,6 +108,9 @@ class TraceSession:
             loop_plans.deleted_temporaries.clear()
             trace = run.run()
             loop_plans.learn_from(trace.error)
+            if run.guards.forced_loop is not None:  # its untraced iterations failed, on made-up values
+                loop_plans.cut_short.add(run.guards.forced_loop)
+                return self.trace(feed, forced_outcomes, forced_sizes, runs_untraced=runs_untraced)
             suspects = run.guards.specializing_functions
             if runs_untraced and trace.error is not None:
                 suspects = suspects | _user_functions_in_traceback(trace.error)

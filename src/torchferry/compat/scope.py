@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -14,7 +13,7 @@ from torchferry.compat.imports import ImportRepairs, ModulePatch
 from torchferry.compat.kernels import Kernels
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError
-from torchferry.core.patching import LOCK, patched
+from torchferry.core.patching import LOCK
 
 
 class Compat:

@@ -35,6 +35,7 @@ Environment = dict[str, Any]
 
 #: The trip count that TorchScript gives a `while` loop.
 _ENDLESS = 2**63 - 1
+_REMEDY = "A Python loop may do more than a scripted one, so convert the source with PYTORCH_JIT=0 in the environment."
 
 
 @contextlib.contextmanager
@@ -200,4 +201,4 @@ def _site_of(loop: Any) -> LoopSite:
     file, line = (place[1], int(place[2])) if place else ("", 0)
     continues = next(body.outputs())
     can_exit_early = continues.node().kind() != "prim::Constant" or not continues.toIValue()
-    return site_at(file, line, next(body.inputs()).unique(), can_exit_early)
+    return site_at(file, line, next(body.inputs()).unique(), can_exit_early, _REMEDY)

@@ -17,6 +17,7 @@ as expressions and never by their values in one trace, so no rule adds a guard.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -178,6 +179,14 @@ def _greater_or_equal(op: GraphBuilder, y: Value) -> Value | None:
     return None
 
 
+def _greater(op: GraphBuilder, y: Value) -> Value | None:
+    """Nothing is greater than itself or than infinity, not even NaN."""
+    larger, smaller = y.node.inputs if y.node.op == "Greater" else y.node.inputs[::-1]
+    if larger is smaller or (smaller is not None and _is_filled_with(smaller, math.inf)):
+        return op.full(y.dims, False, y.dtype)
+    return None
+
+
 def _and(op: GraphBuilder, y: Value) -> Value | None:
     """`x & True` is `x`, broadcast to the shape of the result."""
     for x, other in _operand_orders(y, commutes=True):
@@ -204,7 +213,7 @@ def _operand_orders(y: Value, commutes: bool) -> list[tuple[Any, Any]]:
     return [(a, b), (b, a)] if commutes else [(a, b)]
 
 
-def _is_filled_with(x: Value, number: int) -> bool:
+def _is_filled_with(x: Value, number: float) -> bool:
     array = x.const_value
     if array is None or array.size == 0:
         return False
@@ -235,8 +244,10 @@ _RULES: dict[str, Rule] = {
     "Div": _identity_element(1, commutes=False),
     "Expand": _drop_if_same_shape,
     "Gather": _gather,
+    "Greater": _greater,
     "GreaterOrEqual": _greater_or_equal,
     "Identity": lambda op, y: y.first_input,
+    "Less": _greater,
     "Mul": _identity_element(1, commutes=True),
     "Pad": _pad,
     "Pow": _identity_element(1, commutes=False),

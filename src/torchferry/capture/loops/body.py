@@ -134,7 +134,7 @@ class LoopBody:
         finally:
             guards.leave(self._frame)
 
-    def end_iteration(self, after: ReachableState, continues: bool) -> None:
+    def end_iteration(self, after: ReachableState, continues: bool | Tensor) -> None:
         """Checks the traced iteration against the plan, and takes the outputs of the body from the state `after` it."""
         aliases = self.recorder.aliases
         changes = TracedChanges(self.plan, self._before_iteration, after, aliases, self._start_time)
@@ -144,9 +144,9 @@ class LoopBody:
         self._appended = {path: changes.appended(path) for path in self.plan.lists}
         state = self._flatten(after, self._appended, earlier=self._packed)
         scan_items = [as_tensor(self._appended[path][0]) for path in self._scan_lists]
+        condition = as_tensor(continues)
         with self.recorder.untraced():
-            condition = self.recorder.builder.literal(continues)
-            outputs = [condition, *(aliases.value_of(tensor) for tensor in [*state, *scan_items])]
+            outputs = [aliases.value_of(tensor) for tensor in [condition, *state, *scan_items]]
         if self._frame.has_guards:
             self._body_outputs = self._join_placeholders(outputs)
             self._frame.call_exit = CallExit(_END_OF_ITERATION, outputs, self._body_outputs)
@@ -160,6 +160,11 @@ class LoopBody:
         for path, prefix in self._prefixes.items():
             assignments |= after.put(path, real_items_of(prefix) + self._appended[path])
         return assignments
+
+    def repeat_scan_items(self, state: ReachableState, count: int) -> None:
+        """Stands in for `count` untraced iterations, by giving each scan output the length that it would have."""
+        for path in self._scan_lists:
+            state.get(path).extend(self._appended[path] * count)
 
     def finish(self, final: ReachableState, iterations: int) -> Assignments:
         """Builds the Loop, and puts its results into the `final` state. `iterations` includes the traced one."""

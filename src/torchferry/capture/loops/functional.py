@@ -1,6 +1,6 @@
 """Captures a loop whose body is a function, as those of `scan`, `while_loop` and TorchScript are.
 
-Such a loop has no source to rewrite. So `_drive` is a loop that was written by hand in the form that `syntax` generates,
+Such a loop has no source to rewrite. So `_drive` is a loop, written by hand in the form that `syntax` generates,
 and it calls the body. The `LoopDriver` then treats it like a loop of the model, with `carried` as its live variable.
 
 A loop with a dynamic trip count is captured at once. Any other starts out unrolled, and is captured from the next trace
@@ -28,12 +28,12 @@ from torchferry.compat.higher_order import Iteration, Step
 #: How many iterations of an unrolled loop may branch. Each may double the paths, of which 64 are traced at most.
 _MAX_BRANCHING_ITERATIONS = 4
 #: The variables that the loop in `_drive` assigns.
-_ASSIGNED = frozenset({"carried", "items", "index", "continues"})
+_ASSIGNED = frozenset({"carried", "items", "index"})
 
 
-def site_at(file: str, line: int, number: int, can_exit_early: bool) -> LoopSite:
+def site_at(file: str, line: int, number: int, can_exit_early: bool, remedy: str = "") -> LoopSite:
     """The site of such a loop. `number` tells apart those on one line, and is never the column of a Python loop."""
-    return LoopSite(file, line, -1 - number, _ASSIGNED, frozenset({"carried"}), can_exit_early)
+    return LoopSite(file, line, -1 - number, _ASSIGNED, frozenset({"carried"}), can_exit_early, remedy)
 
 
 class FunctionalLoop:
@@ -63,8 +63,7 @@ class FunctionalLoop:
             for items in driver:
                 carried = driver.to_assign.get("carried", carried)
                 for index in items:
-                    carried, continues = self._iterate(index, carried, columns)
-                    driver.continue_if(continues)
+                    carried = self._iterate(driver, index, carried, columns)
         return list(driver.to_assign.get("carried", carried))
 
     def _driver(self, frame: Any) -> LoopDriver:
@@ -77,13 +76,13 @@ class FunctionalLoop:
             indices = range(hint(self.count))
         return LoopDriver(self.site, indices, frame, self.recorder if self._is_traced else None, self.plans)
 
-    def _iterate(self, index: Any, carried: tuple[Any, ...], columns: list[Any]) -> tuple[tuple[Any, ...], bool]:
+    def _iterate(self, driver: LoopDriver, index: Any, carried: tuple[Any, ...], columns: list[Any]) -> tuple[Any, ...]:
         earlier_steps = len(self._frame.steps)
         iteration = self.step(index, list(carried))
-        continues = bool(iteration.continues)
+        driver.continue_if(iteration.continues)
         self._append_outputs(iteration, columns)
         self._capture_if_branching([step for step in self._frame.steps[earlier_steps:] if isinstance(step, Guard)])
-        return tuple(iteration.carried), continues
+        return tuple(iteration.carried)
 
     def _append_outputs(self, iteration: Iteration, columns: list[Any]) -> None:
         self._output_count = len(iteration.outputs)

@@ -22,6 +22,8 @@ from collections.abc import Generator, Hashable, Iterator
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
+
 from torchferry.capture.loops import iterables
 from torchferry.capture.loops.body import Assignments, LoopBody
 from torchferry.capture.loops.iterables import IndexedSequence
@@ -37,8 +39,6 @@ GENERATED_PREFIX = "_torchferry_"
 EXIT_CODE_SUFFIX = "_exit"
 #: The variable under which a comprehension's results appear in the state, though the function has no such variable.
 _RESULTS_VARIABLE = GENERATED_PREFIX
-#: Where an endless sequence is cut off after a forced outcome. A loop that was forced past its end may never find one.
-_MAX_FORCED_ITERATIONS = 256
 
 #: For each iteration, a list that holds its item. The list is empty where the body is to be skipped.
 Iterations = Iterator[list[Any]]
@@ -64,6 +64,9 @@ class LoopDriver:
         #: For a comprehension, its results so far. A `LoopList` replaces the list if the loop is captured.
         self.results: Any = []
         self._continues = False
+        #: Whether the traced iteration is running, and the tensor that decides if another follows it, if there is one.
+        self._is_in_body = False
+        self._condition: Tensor | None = None
         self._iterations = self._run()
 
     def __enter__(self) -> LoopDriver:
@@ -81,7 +84,14 @@ class LoopDriver:
 
     def continue_if(self, condition: Any = True) -> None:
         """Ends an iteration. An iteration that ends without this call has met a `break`."""
-        self._continues = bool(condition)
+        if not self._is_in_body or not isinstance(condition, Tensor):
+            self._continues = bool(condition)
+            return
+        # The Loop takes the tensor as it is. A guard would double the paths through the body.
+        assert self.recorder is not None
+        self._condition = condition.reshape(()).bool()
+        with self.recorder.untraced():
+            self._continues = bool(self._condition)
 
     def add_result(self, item: Any) -> None:
         self.results.append(item)
@@ -145,20 +155,42 @@ class LoopDriver:
             self._request(assignments, temporaries)
             index = iteration + plan.peeled
             self._note_range_bounds(recorder, sequence, index)
+            self._is_in_body = True
             yield from self._iterate([sequence.item(index)])
-            body.end_iteration(self._snapshot(temporaries), self._continues)
+            self._is_in_body = False
+            continues = self._continues if self._condition is None else self._condition
+            body.end_iteration(self._snapshot(temporaries), continues)
 
         with recorder.paused():
             self._request(body.restore_plain_lists(self._snapshot(temporaries)), frozenset())
-            end = _real_length(recorder, sequence)
-            iterations = 1
-            while self._continues and plan.peeled + iterations < end:
-                yield from self._iterate([sequence.item(plan.peeled + iterations)])
-                iterations += 1
+            iterations = yield from self._run_untraced(recorder, sequence, plan.peeled, body)
 
         assignments = body.finish(self._snapshot(temporaries), iterations)
         # If no untraced iteration ran, the function has not yet carried out the previous request.
         self._request(self.to_assign | assignments, temporaries)
+
+    def _run_untraced(
+        self, recorder: Recorder, sequence: IndexedSequence, peeled: int, body: LoopBody
+    ) -> Generator[list[Any], None, int]:
+        """Runs the iterations after the traced one, and returns their number with that one included.
+
+        After a forced outcome they work on made-up values. If they fail or find no end, that says nothing about the
+        model, so the trace is made again without them.
+        """
+        length = hint(sequence.size) or sys.maxsize
+        is_forced = recorder.guards.was_forced
+        if is_forced and self.site in self.plans.cut_short:
+            iterations = 1 if self.site.can_exit_early else length - peeled
+            body.repeat_scan_items(self._snapshot(frozenset()), iterations - 1)
+            return iterations
+        recorder.guards.forced_loop = self.site if is_forced else None
+        iterations = 1
+        while self._continues and peeled + iterations < length:
+            recorder.guards.count_untraced_step()
+            yield from self._iterate([sequence.item(peeled + iterations)])
+            iterations += 1
+        recorder.guards.forced_loop = None
+        return iterations
 
     def _note_range_bounds(self, recorder: Recorder, sequence: IndexedSequence, index: Any) -> None:
         """Tells the graph builder the bounds of an ascending range's item, so that slices by it keep a static width."""
@@ -225,11 +257,3 @@ def _calling_context(recorder: Recorder) -> Hashable:
 def _has_item(sequence: IndexedSequence, index: int) -> bool:
     """Whether the sequence is long enough. For a dynamic size, asking this adds a guard."""
     return sequence.size is None or bool(sequence.size > index)
-
-
-def _real_length(recorder: Recorder, sequence: IndexedSequence) -> int:
-    """The index at which the untraced iterations stop, if the loop has not ended by itself."""
-    length = hint(sequence.size)
-    if length:
-        return length
-    return _MAX_FORCED_ITERATIONS if recorder.guards.was_forced else sys.maxsize

@@ -56,6 +56,8 @@ class LoopSite:
     live_out: frozenset[str] = field(default=frozenset(), compare=False)
     #: Whether it is a `while` loop or has a `break` or a `return`, so that its items do not give its trip count.
     can_exit_early: bool = field(default=False, compare=False)
+    #: What else the user can do if it cannot be captured, as a sentence.
+    remedy: str = field(default="", compare=False)
 
 
 @dataclass
@@ -147,6 +149,8 @@ class LoopPlans:
         self.deleted_temporaries: dict[str, LoopPlan] = {}
         #: For a loop whose body is a function, the most scan outputs that it has been seen to have.
         self.output_counts: dict[LoopSite, int] = {}
+        #: The loops that make no untraced iterations after a forced outcome.
+        self.cut_short: set[Hashable] = set()
         self._plans: dict[Hashable, LoopPlan] = {}
 
     def plan_for(self, site: LoopSite, context: Hashable) -> LoopPlan:

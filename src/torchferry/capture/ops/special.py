@@ -214,3 +214,28 @@ def gcd(a: Tensor, b: Tensor) -> Tensor:
 @decomposition("lcm")
 def lcm(a: Tensor, b: Tensor) -> Tensor:
     return (a // gcd(a, b).clamp_min(1) * b).abs()
+
+
+@decomposition("nextafter")
+def nextafter(x: Tensor, toward: Tensor) -> Tensor:
+    """Adds a little more than half the spacing at `x`, which rounds to its neighbour, and needs no access to its bits.
+
+    See Rump, Zimmermann, Boldo and Melquiond, "Computing predecessor and successor in rounding to nearest" (2009).
+    """
+    dtype = torch.result_type(x, toward)
+    if dtype not in (torch.float32, torch.float64):  # runtimes compute the narrower types in float32
+        return NotImplemented
+    x = x.to(dtype)
+    toward = toward.to(dtype)
+    info = torch.finfo(dtype)
+    roundoff = info.eps / 2
+    sign = (toward > x).to(dtype) - (toward < x).to(dtype)
+
+    def neighbour(start: Tensor) -> Tensor:
+        return start + sign * (start.abs() * (roundoff * (1 + info.eps)))
+
+    # Near zero that step would underflow, so `x` is scaled up first. Nearer still, the spacing is constant.
+    result = torch.where(x.abs() < info.tiny / roundoff, neighbour(x / roundoff) * roundoff, neighbour(x))
+    result = torch.where(x.abs() < 2 * info.tiny, x + sign * (info.tiny * info.eps), result)
+    result = torch.where(x.abs() > info.max, x.clamp(-info.max, info.max), result)
+    return torch.where(sign == 0, torch.where(x == toward, toward, x + toward), result)

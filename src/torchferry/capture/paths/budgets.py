@@ -65,6 +65,19 @@ def repeats_like_a_loop(branch: Branch) -> bool:
     return repeats > _MAX_REPEATED_GUARDS
 
 
+def is_branching_while(branch: Branch) -> bool:
+    """Whether the branch is the test of a `while` on data, and the iterations of one trace met many other such tests.
+
+    An adaptive solver may take only three steps, but with a dozen paths through each.
+    """
+    where = branch.guard.origin
+    if where is None or not branch.guard.expression.data_dependent or not where.source.startswith("while "):
+        return False
+    origins = [guard.origin for guard in branch.first_trace.guards() if guard.expression.data_dependent]
+    positions = [position for position, other in enumerate(origins) if other == where]
+    return len(positions) > 0 and positions[-1] - positions[0] > _MAX_REPEATED_GUARDS
+
+
 def may_exhaust_memory(trace: Trace, sizes: Sizes) -> bool:
     """Whether a tensor of this trace would be too large at other sizes, as attention over a large picture is.
 

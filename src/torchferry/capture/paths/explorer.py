@@ -248,6 +248,7 @@ class Explorer:
         The remedies, in order: turn a loop around the branch into a Loop (raises `Replan`), accept a limit, or refuse.
         """
         rewriter = self.session.rewriter
+        self._capture_branching_while(open_paths)
         for path, untried in open_paths.items():
             guard = path.branch.guard
             refusal = budgets.refusal_for(path, untried, self.domain, len(self.traces))
@@ -256,8 +257,11 @@ class Explorer:
                 raise Replan
             if refusal is None:
                 continue
+            if len(self.traces) >= budgets.MAX_TRACES and rewriter.join_functions(path.branch.first_trace.guards()):
+                raise Replan
             for site, reason in rewriter.interceptors.plans.unrolled_reasons.items():
                 refusal.message += f" The loop at line {site.line} cannot become a Loop, as {reason}."
+                refusal.hint = f"{site.remedy} {refusal.hint}".lstrip()
             variable_guards.add_remedy(refusal, guard.expression, self.bound_model.variables)
             if not self.accept_limits or guard.expression.data_dependent:
                 raise refusal
@@ -265,6 +269,14 @@ class Explorer:
             self.run_time_checks[sym.negate(path.condition)] = path.branch
             return True
         return False
+
+    def _capture_branching_while(self, open_paths: Iterable[UnexploredPath]) -> None:
+        """Raises `Replan` if there is a `while` whose few iterations would use up all the traces."""
+        rewriter = self.session.rewriter
+        for branch in (path.branch for path in open_paths):
+            if budgets.is_branching_while(branch) and rewriter.capture_enclosing_loop(branch.guard.callers, True):
+                rewriter.join_functions(branch.first_trace.guards())
+                raise Replan
 
     # Tracing a path.
 

@@ -34,6 +34,7 @@ from typing import Any, NamedTuple
 from torchferry.capture.loops import syntax
 from torchferry.capture.loops.plans import LoopSite
 from torchferry.capture.rewrite.interceptors import Interceptors
+from torchferry.capture.symbolic.guards import Guard
 from torchferry.capture.symbolic.value_flow import LOOKUP_METHODS
 
 #: A syntax tree can only hold literals, so this string stands for the interceptors until the code is compiled.
@@ -116,6 +117,16 @@ class Rewriter:
             elif self._drive_loops(code, loops):
                 return True
         return False
+
+    def join_functions(self, guards: Iterable[Guard]) -> bool:
+        """Lets the paths join at the return of each function that has a guard on data. Returns whether any is new."""
+        is_new = False
+        for guard in guards:
+            if guard.expression.data_dependent and len(guard.callers) > 1:
+                (function, _), (caller, _), *_ = guard.callers
+                is_new |= self.interceptors.joined_calls.add(function)
+                self.add([caller])
+        return is_new
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

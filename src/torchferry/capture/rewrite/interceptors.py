@@ -27,6 +27,7 @@ from torchferry.capture.loops.loop_driver import LoopDriver, PassThrough, drive_
 from torchferry.capture.loops.plans import LoopPlans, LoopSite
 from torchferry.capture.rewrite import containers
 from torchferry.capture.rewrite.containers import DictProxy, SymbolicEntry, is_symbolic_key
+from torchferry.capture.rewrite.joined_calls import JoinedCalls
 from torchferry.capture.symbolic import (
     dict_keys,
     known_functions,
@@ -54,6 +55,7 @@ class Interceptors(value_flow.RewriteMarker):
         #: The recorder of the trace that is running, if there is one. The trace session sets it.
         self.recorder: Recorder | None = None
         self.plans = LoopPlans()
+        self.joined_calls = JoinedCalls()
         #: The rewritten loops. Generated code refers to one by its index here.
         self.sites: list[LoopSite] = []
         self._tracing_thread = threading.get_ident()
@@ -78,7 +80,8 @@ class Interceptors(value_flow.RewriteMarker):
             return functools.partial(numpy_arrays.call, function)
         if type(getattr(function, "__func__", function)) is _CACHED_FUNCTION_TYPE:
             return functools.partial(_call_cached_function, function)
-        return function
+        assert self.recorder is not None
+        return self.joined_calls.substitute(self.recorder, function) or function
 
     def lazy_callee(self, function: Any) -> Any:
         """As `callee`, for a function whose loops have drivers. There `zip`, `split` and their like are lazy."""

@@ -44,6 +44,10 @@ RAISED = "raised"
 #: How often one call may force the outcome of one test. A `while` loop that tests the same expression in every
 #: iteration would otherwise never end.
 _MAX_FORCED_OUTCOMES = 256
+#: After a forced outcome the values are made up, and any loop on data may be endless, as a solver is with a step of 0.
+#: So a trace then stops after this many tests of one `while`, or this many operators in untraced iterations.
+_MAX_FORCED_WHILE_TESTS = 64
+_MAX_FORCED_UNTRACED_STEPS = 4000
 
 
 class SimulatedFailure(RuntimeError, IndexError, ZeroDivisionError):
@@ -152,6 +156,10 @@ class GuardRecorder:
         self.base_frame: FrameType | None = None
         #: The number that each mark in a text stands for. See `dict_keys`.
         self.marked_numbers: dict[str, Any] = {}
+        #: The loop whose untraced iterations are running after a forced outcome, or were when the trace failed.
+        self.forced_loop: Hashable = None
+        self._forced_untraced_steps = 0
+        self._forced_while_tests: collections.Counter[Origin] = collections.Counter()
         self._histories = histories
         self._forced_outcomes = forced
         self._data_dependent_outcomes: dict[Expr, bool] = {}
@@ -245,7 +253,24 @@ class GuardRecorder:
         self._add_guard(test, outcome)
         if test.data_dependent:
             self._data_dependent_outcomes[test] = outcome
+            self._count_forced_while_test()
         return outcome
+
+    def _count_forced_while_test(self) -> None:
+        where = self.current_origin() if self.was_forced else None
+        if where is None or not where.source.startswith("while "):
+            return
+        self._forced_while_tests[where] += 1
+        if self._forced_while_tests[where] > _MAX_FORCED_WHILE_TESTS:
+            raise EndlessLoop("After a forced outcome, this loop finds no end.")
+
+    def count_untraced_step(self) -> None:
+        """Counts an operator or an iteration that runs while recording is paused."""
+        if self.forced_loop is None:
+            return
+        self._forced_untraced_steps += 1
+        if self._forced_untraced_steps > _MAX_FORCED_UNTRACED_STEPS:
+            raise EndlessLoop("After a forced outcome, this loop finds no end.")
 
     def specialize(self, value: Sym, hint: Any) -> Any:
         """Returns `hint`, the plain number, and guards on it, unless it only feeds a message."""

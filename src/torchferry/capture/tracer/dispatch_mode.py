@@ -175,6 +175,7 @@ class Recorder(torch_private.DispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         if self.is_paused:
+            self.guards.count_untraced_step()
             return operator(*tree_map(hint, args), **tree_map(hint, kwargs))
 
         # The flag is about this operator's caller. Operators that are traced below this one have another.

@@ -52,19 +52,20 @@ class _JoinedAxis(NamedTuple):
 
 
 def join_at_return(
-    recorder: Recorder, frame: CallFrame, result: Any, arguments: Any, start: int, writes: int
+    recorder: Recorder, frame: CallFrame, result: Any, arguments: Any, start: int, writes: int, constants: bool = False
 ) -> CallExit:
     """Binds the new tensors that a call returns to joins, and returns how the call ended.
 
     `frame` is the call's own, and must still be open. `start` is the tick of the alias tracker's clock at which the
-    call began, and `writes` is the number of in-place writes before it.
+    call began, and `writes` is the number of in-place writes before it. With `constants`, a floating-point tensor is
+    joined even if this path makes it a constant.
     """
     aliases = recorder.aliases
     attribute_changes = aliases.snapshot.changes()
     returned = _leaves(result)
     also_visible = _leaves([arguments, attribute_changes])
 
-    joined = _joinable_tensors(aliases, returned, also_visible, start)
+    joined = _joinable_tensors(aliases, returned, also_visible, start, constants)
     local_sizes = _local_sizes(aliases, frame, joined, also_visible)
     written_values = _values_written_to_older_tensors(aliases, start, writes)
     describer = _describer(recorder, frame, joined, local_sizes)
@@ -90,7 +91,7 @@ def _distinct_tensors(leaves: list[_Leaf]) -> list[Tensor]:
 
 
 def _joinable_tensors(
-    aliases: AliasTracker, returned: list[_Leaf], also_visible: list[_Leaf], start: int
+    aliases: AliasTracker, returned: list[_Leaf], also_visible: list[_Leaf], start: int, constants: bool
 ) -> list[Tensor]:
     """Returns the tensors of the result for which a placeholder loses nothing."""
     visible = _distinct_tensors([*returned, *also_visible])
@@ -98,13 +99,15 @@ def _joinable_tensors(
 
     joinable = []
     for tensor in _distinct_tensors(returned):
-        if not aliases.depends_on_inputs(tensor) or tensor.is_complex():  # An If cannot return a complex value.
+        if tensor.is_complex():  # An If cannot return a complex value.
+            continue
+        # If the elements are known, the caller may use them as sizes.
+        is_known = not aliases.depends_on_inputs(tensor) or aliases.read(aliases.state_of(tensor)).content is not None
+        if is_known and not (constants and tensor.is_floating_point()):
             continue
         if is_sparse(tensor):  # Nor a sparse one.
             continue
         state = aliases.state_of(tensor)
-        if aliases.read(state).content is not None:  # The elements are known, and the caller may use them as sizes.
-            continue
         # A join has memory of its own, so it would hide that the tensor is an alias of another.
         if state.root.created_at > start and tensors_per_root[state.root] == 1:
             joinable.append(tensor)

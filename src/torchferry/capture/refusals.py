@@ -173,3 +173,21 @@ def sparse_result(where: Origin | None) -> ConversionError:
         where,
         "Use its `.to_dense()` there, or its `indices()` and `values()`; for an output, that can be done in --post.",
     )
+
+
+def jagged_operator(name: str, where: Origin | None) -> ConversionError:
+    """Refuses an operator, or a way of calling one, that has no handler for jagged nested tensors."""
+    return ConversionError(
+        f"There is no translation for this use of a jagged nested tensor ({name}).",
+        where,
+        "Do this step on `.values()`, or on `.to_padded_tensor(0)` with a mask.",
+    )
+
+
+def jagged_result(where: Origin | None) -> ConversionError:
+    """Refuses a jagged nested tensor in a place where it cannot be split into its values and offsets."""
+    return ConversionError(
+        "This nested tensor is an output, or is carried by a loop, and no target has a nested type.",
+        where,
+        "Use its `.values()` and `.offsets()` there, or `.to_padded_tensor(0)`.",
+    )

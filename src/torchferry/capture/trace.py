@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dis
+import functools
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +14,7 @@ from typing import Any
 
 from torchferry.capture.ir.values import Node, Value, topological_order
 from torchferry.capture.symbolic.guards import CallFrame, EndlessLoop, Guard, ShapeConstraint
-from torchferry.capture.tracer import custom_ops
+from torchferry.capture.tracer import custom_ops, mutation
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.core import origin
 from torchferry.core.arrays import Feed
@@ -23,7 +26,8 @@ Resolver = Callable[[Value], Value]
 
 # What PyTorch says when there is nothing to stack, or to take the maximum of.
 _EMPTY_TENSOR_ERROR = re.compile(
-    r"non-empty (TensorList|list of Tensors)|numel\(\) == 0|non-zero size|with size 0|of 0 elements"
+    r"non-empty (TensorList|list of Tensors)|numel\(\) == 0|non-zero size|with size 0|of 0 elements|of shape \[0\]"
+    r"|empty list of sequences"
 )
 
 
@@ -52,9 +56,21 @@ class Trace:
         """The guards of all calls, in the order of execution."""
         return [step for step in self.root.all_steps() if isinstance(step, Guard)]
 
+    @functools.cached_property
+    def guard_counts(self) -> collections.Counter[tuple[origin.Origin | None, int | None]]:
+        """How many guards each line made. Those of each joined iteration are counted apart."""
+        return collections.Counter((guard.origin, guard.joined_iteration) for guard in self.guards())
+
     def checks(self) -> list[Guard | ShapeConstraint]:
         """The guards and the shape constraints of all calls, in the order of execution."""
         return [step for step in self.root.all_steps() if not isinstance(step, CallFrame)]
+
+    def outcomes(self) -> list[tuple[Expr, Any]]:
+        """The guards with their outcomes, which identify the path."""
+        return [(guard.expression, guard.value) for guard in self.guards()]
+
+    def tested_expressions(self) -> list[Expr]:
+        return [step.test if isinstance(step, ShapeConstraint) else step.expression for step in self.checks()]
 
     def calls(self) -> list[CallFrame]:
         """The nested calls that have branches inside."""
@@ -90,8 +106,7 @@ class Trace:
     def failed_deliberately(self) -> bool:
         """Whether the error is of a kind that a real input on this path would raise too, and not due to forcing."""
         forced_empty = 0 in self.forced_sizes.values()
-        in_decomposition = self._failed_inside(Recorder.record_as)
-        if forced_empty and not in_decomposition and _EMPTY_TENSOR_ERROR.search(str(self.error)):
+        if forced_empty and not self._failed_in_decomposition() and _EMPTY_TENSOR_ERROR.search(str(self.error)):
             return True
         if isinstance(self.error, EndlessLoop):
             return True
@@ -102,6 +117,12 @@ class Trace:
         innermost = self._traceback()[-1]
         opcode = innermost.tb_frame.f_code.co_code[innermost.tb_lasti]
         return dis.opname[opcode] == "RAISE_VARARGS"  # a `raise` or an `assert`
+
+    def _failed_in_decomposition(self) -> bool:
+        """The functional form of a write is traced as a decomposition is, but fails where the write would."""
+        codes = [entry.tb_frame.f_code for entry in self._traceback()]
+        callers = [caller for caller, callee in itertools.pairwise(codes) if callee is Recorder.record_as.__code__]
+        return any(caller is not mutation.record.__code__ for caller in callers)
 
     def _failed_inside(self, function: Callable[..., Any]) -> bool:
         return any(entry.tb_frame.f_code is function.__code__ for entry in self._traceback())

@@ -27,6 +27,7 @@ import numpy as np
 from torchferry.core.arrays import Feed
 from torchferry.core.interface import Sizes
 from torchferry.shapes.axes import Axes
+from torchferry.verification import partitions
 
 Random = np.random.Generator
 
@@ -62,12 +63,15 @@ def repeated(example: Feed, axes: Axes, sizes: Sizes) -> Feed:
 
 
 def resized(example: Feed, axes: Axes, sizes: Sizes, random: Random) -> Iterator[Feed]:
-    """Yields up to four inputs of these sizes. Each is more cautious, for a model that rejects the one before."""
+    """Yields several inputs of these sizes. Each is more cautious, for a model that rejects the one before."""
     tiled = repeated(example, axes, sizes)
     randomized = {name: _random_like(example[name], array, random) for name, array in tiled.items()}
 
     # New values in every input.
     bold = {name: _fit(example[name], array, axes, sizes, clip_indices=False) for name, array in randomized.items()}
+    partitioned = partitions.refitted(example, bold, random)
+    if partitioned:
+        yield _cast_like(example, bold | partitioned)
     yield _cast_like(example, bold)
 
     # New values only in continuous inputs, and integers are clipped in case they index an axis that has shrunk.
@@ -92,6 +96,9 @@ def with_other_values(example: Feed, name: str, random: Random) -> Iterator[Feed
     array = example[name]
     candidates = [_random_like(array, array, random) for _ in range(4)]
     if array.dtype.kind in "iu" and array.size:
+        partitioned = partitions.refitted(example, example, random)
+        if name in partitioned:
+            candidates.insert(0, partitioned[name])
         candidates += [np.maximum(array - 1, 0), array + 1]
     candidates += [np.flip(array), array * 0.9]
     if _are_offsets(array):

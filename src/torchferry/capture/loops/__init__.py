@@ -40,5 +40,8 @@ unrolled as Python runs it, and the reason is kept for the error message.
 `scan`, `while_loop` and the loops of TorchScript have no Python source to compile again. `functional` runs their bodies
 in a loop of its own, which goes through the same steps from 4 on.
 
-Read `plans` first, then `loop_driver`, `body` and `changes`.
+Read `plans` first, then `loop_driver`, `body` and `changes`. `ragged_batches` keeps `x.split(lengths.tolist())` lazy.
+
+A loop that stays unrolled, and branches on data in each iteration, is the job of `joined_iterations`, with `join_plans`
+and `bounded_indices`.
 """

@@ -5,7 +5,7 @@ module converts between the two. The flat state is, in this order:
 
 1. each loop-carried variable, with a Python number as a 0-d tensor;
 2. each tensor that the iterations write to in place;
-3. for each list that is carried, its items so far as one tensor, and then their number.
+3. for each list that is carried, its items so far as one tensor, and then their number or, if ragged, sizes.
 
 Scan outputs follow the state, as in ONNX. For this loop, the state is `[h, steps, buffer]` and the scan output is `h`:
 
@@ -34,7 +34,15 @@ from torchferry.capture.ir.builder import BOOL, INT64
 from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import JOIN, Node, Value, ValueType, declared_dims
 from torchferry.capture.loops.changes import TracedChanges, UntracedChanges, is_carryable
-from torchferry.capture.loops.lists import LoopList, PackedItems, as_tensor, real_items_of, segments_of, widened_type
+from torchferry.capture.loops.lists import (
+    LoopList,
+    PackedItems,
+    as_tensor,
+    real_items_of,
+    segments_of,
+    sizes_along,
+    widened_type,
+)
 from torchferry.capture.loops.plans import AppendedList, CannotCaptureLoop, CarriedVariable, LoopPlan, LoopSite, Replan
 from torchferry.capture.loops.reachable_state import ReachableState, is_within, leads_through_code
 from torchferry.capture.symbolic.guards import CallExit
@@ -174,7 +182,12 @@ class LoopBody:
             real_results = self._flatten(final, appended, earlier={})
             for path in self._scan_lists:
                 real_results.append(torch.stack([as_tensor(item) for item in appended[path]]))
-        results = self._bound_copies(real_results, self._build_loop())
+        values = self._build_loop()
+        with self.recorder.untraced():
+            real_results = [tensor.clone() for tensor in real_results]
+            for value, tensor in zip(values, real_results):
+                self.recorder.translator.apply_forced_sizes(value, tensor)
+        results = self._bound_copies(real_results, values)
         assignments = self._unflatten(final, results, appended)
         self._poison_original_lists()
         return assignments
@@ -203,7 +216,7 @@ class LoopBody:
         varying_axes += [set() for _ in self._mutated_roots]
         for planned in self._carried_lists.values():
             varying_axes.append({planned.ragged_axis or 0})
-            varying_axes.append(set())  # the number of items
+            varying_axes.append(set() if planned.ragged_axis is None else {0})  # their number, or their sizes
         types: list[ValueType] = []
         for value, axes in zip(self._initial_values, varying_axes):
             dims = tuple(None if axis in axes else size for axis, size in enumerate(value.dims))
@@ -247,7 +260,10 @@ class LoopBody:
         return tensors
 
     def _flatten_list(self, planned: AppendedList, earlier: PackedItems | None, items: list[Any]) -> list[Tensor]:
-        """The two entries that a carried list has in the flat state: its items as one tensor, and their number."""
+        """The two entries that a carried list has in the flat state: its items as one tensor, and their number.
+
+        For ragged items the second is the vector of their sizes.
+        """
         if planned.ragged_axis is None:
             items = [as_tensor(item)[None] for item in items]
         if earlier is None:
@@ -257,7 +273,12 @@ class LoopBody:
             earlier_tensor = earlier.tensor
             earlier_length = earlier.length
         tensor = torch.cat([earlier_tensor, *items], planned.ragged_axis or 0)
-        return [tensor, as_tensor(earlier_length + len(items))]
+        if planned.ragged_axis is None:
+            return [tensor, as_tensor(earlier_length + len(items))]
+        sizes = sizes_along(items, planned.ragged_axis)
+        if earlier is not None and earlier.sizes is not None:
+            sizes = torch.cat([earlier.sizes, sizes])
+        return [tensor, sizes]
 
     def _empty_list_tensor(self, planned: AppendedList) -> Tensor:
         sizes = [0 if size is None else self.recorder.symbolic_number(size) for size in planned.item_dims]
@@ -289,11 +310,12 @@ class LoopBody:
         self._packed = {}
         for path, planned in self._carried_lists.items():
             tensor = next(remaining)
-            length = next(remaining).item()
-            if planned.ragged_axis is None:
-                length = tensor.shape[0]
+            sizes = next(remaining)
             real_items = appended.get(path, [])
-            self._packed[path] = PackedItems(tensor, planned.ragged_axis, length, real_items, planned.holds_numbers)
+            if planned.ragged_axis is None:
+                self._packed[path] = PackedItems(tensor, None, tensor.shape[0], real_items, planned.holds_numbers)
+            else:
+                self._packed[path] = PackedItems(tensor, planned.ragged_axis, sizes.shape[0], real_items, False, sizes)
         assignments: Assignments = {}
         for path, planned in self.plan.lists.items():
             if path not in self._carried_lists:

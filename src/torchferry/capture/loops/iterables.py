@@ -25,6 +25,7 @@ from torch import Tensor
 
 from torchferry.capture.loops.lists import LoopList
 from torchferry.capture.symbolic import lazy_lists, python_data
+from torchferry.capture.symbolic.pieces import Pieces
 from torchferry.capture.symbolic.sym_node import compute, is_symbolic
 
 
@@ -65,10 +66,12 @@ def as_indexed(iterable: Any) -> IndexedSequence | None:
         return IndexedSequence(None, lambda index: first + index * (second - first))
     if isinstance(iterable, Tensor) and iterable.dim():
         return _unbind(iterable)
+    if python_data.is_traced_array(iterable) and iterable.ndim:
+        return IndexedSequence(iterable.tensor.shape[0], iterable.__getitem__)
     if isinstance(iterable, lazy_lists.LazyRange) and iterable.is_lazy:
         start, _, step = iterable.bounds
         return IndexedSequence(iterable.length(), lambda index: start + index * step)
-    if isinstance(iterable, IndexedSequence | LoopList | lazy_lists.LazyTensorList) and iterable.is_lazy:
+    if isinstance(iterable, IndexedSequence | LoopList | Pieces | lazy_lists.LazyTensorList) and iterable.is_lazy:
         return IndexedSequence(iterable.length(), iterable.__getitem__)
     return None
 
@@ -118,7 +121,7 @@ def _unbind(x: Tensor, dim: int = 0) -> IndexedSequence:
     return IndexedSequence(x.shape[dim], lambda index: x.select(dim, index))
 
 
-def _split(x: Tensor, size: Any, dim: int = 0) -> IndexedSequence | None:
+def _split(x: Tensor, size: Any = None, dim: int = 0, **_: Any) -> IndexedSequence | None:
     if not isinstance(size, int):
         return None
 
@@ -140,13 +143,30 @@ def _to_list(x: Tensor) -> lazy_lists.LazyTensorList | None:
 def _zip(*iterables: Any, **_: Any) -> IndexedSequence | None:
     if not any(has_dynamic_length(iterable) for iterable in iterables):
         return None
-    candidates = [as_indexed(iterable) for iterable in iterables]
+    candidates = [_as_indexed_operand(iterable) for iterable in iterables]
     sequences = [sequence for sequence in candidates if sequence is not None]
     if len(sequences) < len(iterables):
         return None
     sizes = [sequence.size for sequence in sequences if sequence.size is not None]
     shortest = functools.reduce(functools.partial(compute, "sym_min"), sizes)
     return IndexedSequence(shortest, lambda index: tuple(sequence.item(index) for sequence in sequences))
+
+
+def _as_indexed_operand(iterable: Any) -> IndexedSequence | None:
+    """As `as_indexed`, but it also takes a list of modules, from which a symbolic index chooses by branching."""
+    if not isinstance(iterable, torch.nn.ModuleList):
+        return as_indexed(iterable)
+    modules = list(iterable)
+    return IndexedSequence(len(modules), functools.partial(choose_by_branching, modules))
+
+
+def choose_by_branching(items: Any, position: Any) -> Any:
+    """The item that the data picks, found so that each item is a side of a branch."""
+    position = position % len(items)
+    for candidate, item in enumerate(items[:-1]):
+        if position == candidate:
+            return item
+    return items[-1]
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> IndexedSequence | None:

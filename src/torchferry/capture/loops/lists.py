@@ -8,12 +8,13 @@ A graph has no list of tensors, so all that a Loop appended is held as one tenso
     outputs.append(last)
 
 `outputs` is a `LoopList` of three segments: `first`, the `PackedItems` of the Loop, and `last`. Stacking,
-concatenating, indexing, `len` and `sum` work on the segments, and keep the length dynamic. Any other use turns it into
-a plain list, which specializes the length.
+concatenating, padding, indexing and `len` work on the segments, and keep the length dynamic. Any other use turns it
+into a plain list, which specializes the length.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -21,11 +22,11 @@ import torch
 from torch import Tensor
 
 from torchferry.capture.symbolic import python_builtins, python_data
+from torchferry.capture.symbolic.lazy_lists import LazyTensorList
+from torchferry.capture.symbolic.pieces import Pieces
 
 #: The dtype that keeps all the digits of each type of Python number, from the narrowest type to the widest.
 NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-
-_RAGGED_ITEMS = "A list that a loop fills with tensors of different sizes can only be concatenated on that axis."
 
 
 class PackedItems(NamedTuple):
@@ -41,15 +42,21 @@ class PackedItems(NamedTuple):
     real_items: list[Any]
     #: Whether the items are Python numbers, and not tensors.
     holds_numbers: bool
+    #: The size of each item on the `ragged_axis`, as a vector.
+    sizes: Tensor | None = None
 
     def concatenated(self, dim: int) -> Tensor:
-        """`torch.cat` of the items."""
+        """`torch.cat` of the items, on the ragged axis if there is one."""
         if self.ragged_axis is None:
             axis = dim % (self.tensor.dim() - 1)
             return self.tensor.movedim(0, axis).flatten(axis, axis + 1)
-        if self.ragged_axis != dim % self.tensor.dim():
-            raise TypeError(_RAGGED_ITEMS)
         return self.tensor
+
+    def sizes_along(self, axis: int) -> Tensor:
+        """The size of each item on the ragged axis, or on any axis if there is none."""
+        if self.sizes is not None:
+            return self.sizes
+        return torch.full([self.length], self.tensor.shape[axis + 1])
 
 
 class LoopList(python_data.LazyList):
@@ -95,6 +102,8 @@ class LoopList(python_data.LazyList):
         # An item at either end is the same in every iteration, however many packed items lie beyond it.
         if is_first_or_last and not isinstance(self.segments[index], PackedItems):
             return self.segments[index]
+        if self._ragged_axis() is not None:
+            return self.as_pieces()[index]
         stacked = self.stacked(0)
         holds_numbers = any(isinstance(segment, PackedItems) and segment.holds_numbers for segment in self.segments)
         if not isinstance(index, slice):
@@ -120,8 +129,8 @@ class LoopList(python_data.LazyList):
     def stacked(self, dim: int) -> Tensor:
         """`torch.stack` of the items."""
         self.on_read()
-        if any(isinstance(segment, PackedItems) and segment.ragged_axis is not None for segment in self.segments):
-            raise TypeError(_RAGGED_ITEMS)
+        if self._ragged_axis() is not None:
+            return self.as_pieces().joined(torch.stack, dim)
         blocks = []
         for segment in self.segments:
             if isinstance(segment, PackedItems):
@@ -134,6 +143,9 @@ class LoopList(python_data.LazyList):
         if join is torch.stack:
             return self.stacked(dim)
         self.on_read()
+        packed = [segment for segment in self.segments if isinstance(segment, PackedItems)]
+        if any(items.ragged_axis not in (None, dim % items.tensor.dim()) for items in packed if items.tensor.dim()):
+            return self.as_pieces().joined(join, dim)
         blocks = []
         for segment in self.segments:
             if isinstance(segment, PackedItems):
@@ -141,6 +153,28 @@ class LoopList(python_data.LazyList):
             else:
                 blocks.append(segment)
         return join(blocks, dim)
+
+    def as_pieces(self) -> Pieces:
+        """The items as the pieces of one tensor, along their ragged axis, or else along their first."""
+        axis = self._ragged_axis() or 0
+        sizes = []
+        for segment in self.segments:
+            if isinstance(segment, PackedItems):
+                sizes.append(segment.sizes_along(axis))
+            else:
+                sizes.append(sizes_along([segment], axis))
+        return Pieces.in_a_row(self.joined(torch.cat, axis), axis, torch.cat(sizes))
+
+    def _ragged_axis(self) -> int | None:
+        axes = {segment.ragged_axis for segment in self.segments if isinstance(segment, PackedItems)} - {None}
+        if len(axes) > 1:
+            raise TypeError("The tensors that loops append to a list may differ in only one size.")
+        return next(iter(axes), None)
+
+
+def sizes_along(items: list[Tensor], axis: int) -> Tensor:
+    """The size of each tensor on an axis, as a vector."""
+    return python_data.tensor([item.shape[axis] for item in items], torch.int64)
 
 
 def _note_read(items: Iterable[Any]) -> None:
@@ -180,27 +214,65 @@ def widened_type(number_type: type, number: Any) -> type:
     return max(number_type, number.__class__, key=list(NUMBER_DTYPES).index)
 
 
+def _holds_numbers(items: LoopList) -> bool:
+    first = items.segments[0]
+    return first.holds_numbers if isinstance(first, PackedItems) else not isinstance(first, Tensor)
+
+
+def _as_integers(items: Any) -> Tensor | None:
+    """A lazy list of ints as a vector, or None for anything else."""
+    if not isinstance(items, LazyTensorList | LoopList) or not items.is_lazy:
+        return None
+    if isinstance(items, LoopList) and not _holds_numbers(items):
+        return None
+    numbers = items.stacked(0) if isinstance(items, LoopList) else items.elements
+    if numbers.dim() != 1 or numbers.dtype not in (torch.int64, torch.int32):
+        return None
+    return numbers
+
+
 def _sum(items: Any, start: Any = 0) -> Any:
-    if not isinstance(items, LoopList) or not items.is_lazy:
+    if isinstance(items, LoopList) and items.is_lazy:
+        total = items.stacked(0).sum(0)
+        return start + (total.item() if _holds_numbers(items) else total)
+    integers = _as_integers(items)
+    if integers is None:
         return sum(items, start)
-    total = items.stacked(0).sum(0)
-    if isinstance(real_items_of(items)[0], Tensor):
-        return start + total
-    return start + total.item()
+    return start + integers.sum().item()
+
+
+def _extreme_substitute(builtin: Callable[..., Any], reduce: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
+    """A substitute for `min` or `max` that takes a lazy list of ints without iterating over it."""
+
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        integers = _as_integers(args[0]) if len(args) == 1 and not kwargs else None
+        if integers is None:
+            return python_builtins.SUBSTITUTES[builtin](*args, **kwargs)
+        return reduce(integers).item()
+
+    return extreme
 
 
 def _copying_substitute(container_type: type) -> Callable[..., Any]:
     """A substitute for `list` or `tuple` that copies a `LoopList` without iterating over it."""
     fallback = python_builtins.SUBSTITUTES.get(container_type, container_type)
 
-    def copy(*args: Any) -> Any:
+    def copied(*args: Any) -> Any:
         if args and isinstance(args[0], LoopList):
             return LoopList(segments_of(args[0]), args[0].on_read)
+        if args and isinstance(args[0], Pieces | LazyTensorList) and args[0].is_lazy:
+            return copy.copy(args[0])
         return fallback(*args)
 
-    return copy
+    return copied
 
 
 #: What a rewritten function calls in place of these builtins. They override `python_builtins.SUBSTITUTES` in every
 #: rewritten function, with a loop or without, since a `LoopList` may be handed to any of them.
-SUBSTITUTES: dict[Any, Any] = {sum: _sum, list: _copying_substitute(list), tuple: _copying_substitute(tuple)}
+SUBSTITUTES: dict[Any, Any] = {
+    sum: _sum,
+    min: _extreme_substitute(min, torch.min),
+    max: _extreme_substitute(max, torch.max),
+    list: _copying_substitute(list),
+    tuple: _copying_substitute(tuple),
+}

@@ -21,12 +21,15 @@ from __future__ import annotations
 import dis
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torchferry.capture.loops.reachable_state import is_within
 from torchferry.sources.access_paths import AccessPath
+
+if TYPE_CHECKING:
+    from torchferry.capture.loops.join_plans import JoinPlan
 
 #: How many iterations may be peeled. Each one is another copy of the body in the graph.
 _MAX_PEELED = 2
@@ -146,16 +149,24 @@ class LoopPlans:
         #: The loops that stay unrolled, each with the reason.
         self.unrolled_reasons: dict[LoopSite, str] = {}
         #: The variables that the latest trace deleted as temporaries, each with the plan of its loop.
-        self.deleted_temporaries: dict[str, LoopPlan] = {}
+        self.deleted_temporaries: dict[str, LoopPlan | JoinPlan] = {}
         #: For a loop whose body is a function, the most scan outputs that it has been seen to have.
         self.output_counts: dict[LoopSite, int] = {}
         #: The loops that make no untraced iterations after a forced outcome.
         self.cut_short: set[Hashable] = set()
+        #: The loops whose paths are joined after each iteration, if they are unrolled.
+        self.joined: dict[LoopSite, JoinPlan] = {}
+        self.may_join = True
         self._plans: dict[Hashable, LoopPlan] = {}
 
     def plan_for(self, site: LoopSite, context: Hashable) -> LoopPlan:
         """The plan of a loop. `context` tells apart the times that one run of the model reaches the same site."""
         return self._plans.setdefault((site, context), LoopPlan(set(site.live_out)))
+
+    def stop_joining(self) -> None:
+        """From now on, the branches of an unrolled loop multiply the paths."""
+        self.joined = {}
+        self.may_join = False
 
     def learn_from(self, error: BaseException | None) -> None:
         """Marks a variable as live-out and raises `Replan`, if the trace failed because that variable was deleted."""

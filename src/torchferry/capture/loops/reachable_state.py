@@ -56,16 +56,13 @@ class ReachableState:
         self.fingerprints: dict[AccessPath, Any] = {}
         #: The function's own variables that a closure shares. Each has one access path, which is its name.
         self._own_cells: dict[str, list[types.CellType]] = {}
-        self._walk = ObjectWalk(_is_open, self._claim_own_cell)
+        self._walk = ObjectWalk(self._is_open, self._claim_own_cell)
         self._collect()
 
     def _collect(self) -> None:
         for name, value in sorted({**_GLOBAL_GENERATORS, **self.variables}.items()):
             self._walk.add((name,), value)
-        self._walk.add_code(self.frame.f_code, self.frame.f_globals)
-        for code, namespace in self.snapshot.included_code:
-            if origin.is_installed(code.co_filename):
-                self._walk.add_code(code, namespace)
+        self._add_code()
         for path, value, is_holder in self._walk:
             if type(value) is list:
                 self.lists[path] = list(value)
@@ -74,6 +71,16 @@ class ReachableState:
                 self.fingerprints[path] = _fingerprint(value)
                 if isinstance(value, LoopList):
                     self.lists[path] = segments_of(value)
+
+    def _add_code(self) -> None:
+        self._walk.add_code(self.frame.f_code, self.frame.f_globals)
+        for code, namespace in self.snapshot.included_code:
+            if origin.is_installed(code.co_filename):
+                self._walk.add_code(code, namespace)
+
+    def _is_open(self, kind: type) -> bool:
+        """The tracer's own objects, such as symbolic numbers, change as a loop runs, but hold no state of the model."""
+        return not object_graph.is_own_class(kind) and not issubclass(kind, _SYMBOLIC_TYPES)
 
     def _claim_own_cell(self, name: str, cell: types.CellType) -> bool:
         """Whether the cell holds a variable of the function.
@@ -134,11 +141,6 @@ def leads_through_code(path: AccessPath) -> bool:
     if any(isinstance(step, Cell | Referent) for step in path):
         return True
     return any(isinstance(step, Attribute) and access_paths.is_special(step.name) for step in path)
-
-
-def _is_open(kind: type) -> bool:
-    """The tracer's own objects, such as symbolic numbers, change as a loop runs, but hold no state of the model."""
-    return not object_graph.is_own_class(kind) and not issubclass(kind, _SYMBOLIC_TYPES)
 
 
 def _fingerprint(leaf: Any) -> Any:

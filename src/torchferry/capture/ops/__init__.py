@@ -16,6 +16,7 @@ from torchferry.capture.ops import (  # noqa: F401  Importing them registers the
     creation,
     elementwise,
     filters,
+    grouped_products,
     indexing,
     layers,
     linear_algebra,

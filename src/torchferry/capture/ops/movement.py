@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torchferry.capture.ir.builder import BOOL, INT64, GraphBuilder
 from torchferry.capture.ir.values import Value
 from torchferry.capture.ops.registry import decomposition, translates
 from torchferry.capture.ops.views import unsqueeze
+from torchferry.capture.symbolic.sym_node import compute
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Sym
 
@@ -202,3 +204,15 @@ def _triangle_rule(upper: bool) -> Callable[..., Value]:
 
 translates("triu")(_triangle_rule(upper=True))
 translates("tril")(_triangle_rule(upper=False))
+
+
+@decomposition("pad_sequence", checked=True)
+def pad_sequence(sequences: Sequence[Tensor], batch_first: bool, value: float, side: str) -> Tensor:
+    """The longest length is a formula, where PyTorch's own code would branch on each comparison."""
+    longest = functools.reduce(functools.partial(compute, "sym_max"), [x.shape[0] for x in sequences])
+    rows = []
+    for x in sequences:
+        filler = sequences[0].new_full([longest - x.shape[0], *x.shape[1:]], value)
+        parts = [filler, x.to(filler.dtype)] if side == "left" else [x.to(filler.dtype), filler]
+        rows.append(torch.cat(parts))
+    return torch.stack(rows, 0 if batch_first else 1)

@@ -26,6 +26,7 @@ MAX_TRACES = 64  # successful traces of one model
 MAX_FAILED_ATTEMPTS = 8  # traces aimed at one branch that find no new side of it
 _MAX_SPECIALIZED_VALUES = 8  # values of a specialized size, each of which needs a trace of its own
 _MAX_REPEATED_GUARDS = 8  # guards at one line in one trace; a line with more is taken to be in a loop
+_MAX_UNJOINED_GUARDS = 3  # tests on data at one line in one trace, whose 8 combinations are each traced
 _MAX_TENSOR_ELEMENTS = 2**29  # 2 GB of float32; a run holds several such tensors at once
 
 
@@ -61,8 +62,17 @@ def repeats_like_a_loop(branch: Branch) -> bool:
         return False
     if early_exits.leaves_stack_of_layers(guard.origin):
         return False
-    repeats = sum(other.origin == guard.origin for other in branch.first_trace.guards())
-    return repeats > _MAX_REPEATED_GUARDS
+    return _repeats(branch) > _MAX_REPEATED_GUARDS
+
+
+def multiplies_paths(branch: Branch) -> bool:
+    """Whether one trace met so many tests on data at the line of this branch, that their paths should be joined."""
+    test = branch.guard.expression
+    return test.data_dependent and test.kind is bool and _repeats(branch) > _MAX_UNJOINED_GUARDS
+
+
+def _repeats(branch: Branch) -> int:
+    return branch.first_trace.guard_counts[branch.guard.origin, branch.guard.joined_iteration]
 
 
 def is_branching_while(branch: Branch) -> bool:

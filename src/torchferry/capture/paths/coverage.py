@@ -81,6 +81,8 @@ class UnexploredPath:
     condition: Sym
     #: The same, together with the shape constraints on the way.
     facts: Facts
+    #: Those of the forced outcomes that matter, which leaves out the calls whose paths have joined again.
+    known_outcomes: unbacked.Outcomes = ()
 
 
 @dataclass
@@ -291,7 +293,8 @@ class Coverage:
         forced_outcomes = flow.forced_outcomes | branch.guard.prior_outcomes
         if _has_untraced_outcome(branch, flow.known_outcomes):
             to_other_side = forced_outcomes | {expression: not branch.guard.value}
-            self.unexplored.append(UnexploredPath(branch, flow.mask, to_other_side, flow.condition, flow.facts))
+            path = UnexploredPath(branch, flow.mask, to_other_side, flow.condition, flow.facts, flow.known_outcomes)
+            self.unexplored.append(path)
         sides = []
         for outcome, segment in branch.sides.items():
             onward = replace(

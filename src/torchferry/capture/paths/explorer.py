@@ -21,9 +21,9 @@ which lets a single trace stand for paths that were never run.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -34,6 +34,7 @@ from torchferry.capture.paths import (
     budgets,
     failed_traces,
     generalization,
+    joint_flips,
     limits,
     path_tree,
     proofs,
@@ -44,11 +45,11 @@ from torchferry.capture.paths import (
 )
 from torchferry.capture.paths.coverage import Coverage, Obligation, UnexploredPath
 from torchferry.capture.paths.path_tree import Branch, PathSegment
-from torchferry.capture.symbolic.guards import Guard, ShapeConstraint
+from torchferry.capture.symbolic.guards import Guard
 from torchferry.capture.trace import Trace
 from torchferry.capture.trace_session import TraceOptions, TraceSession
 from torchferry.core.arrays import Feed
-from torchferry.core.errors import ConversionError, InputRejected, ResourcesExhausted
+from torchferry.core.errors import ConversionError, ResourcesExhausted
 from torchferry.core.interface import Sizes, describe_sizes
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.axes import Axes
@@ -103,6 +104,21 @@ class Explorer:
 
     def explore(self) -> Coverage:
         """Traces until no path is left to try. It starts over whenever the plan for a loop changes."""
+        plans = self.session.rewriter.interceptors.plans
+        try:
+            return self._explore_and_replan()
+        except ConversionError as error:
+            if not plans.joined:
+                raise
+            # A joined list allows less than a plain one, and the paths may be few enough to trace them all.
+            plans.stop_joining()
+            self._reset()
+            try:
+                return self._explore_and_replan()
+            except ConversionError:
+                raise error from None
+
+    def _explore_and_replan(self) -> Coverage:
         for _ in range(_MAX_REPLANS):
             with contextlib.suppress(Replan):
                 return self._explore_once()
@@ -131,10 +147,10 @@ class Explorer:
                 continue
             if trace.error is not None:
                 continue
-            real_paths = [_outcomes(other) for other in self.traces if not other.was_forced]
+            real_paths = [other.outcomes() for other in self.traces if not other.was_forced]
             self._add(trace)
             is_sample = any(feed is sample for sample in samples)
-            if not is_sample and _outcomes(trace) not in real_paths:
+            if not is_sample and trace.outcomes() not in real_paths:
                 self.probes.append(probe)
 
     # The main loop.
@@ -165,8 +181,15 @@ class Explorer:
             if is_too_large and self._may_force_size_test(path.branch):
                 self._force_size_test(path)
                 return
-        if not self._generalize(open_paths) and not self._give_up_on_one(open_paths):
+        if self._generalize(open_paths) or self._give_up_on_one(open_paths):
+            return
+        trace = joint_flips.trace_flipped(self.session, open_paths)
+        if trace is None:
             self._trace_one(open_paths)
+        elif trace.error is None:
+            self._add(trace)
+        else:
+            path_tree.insert(self.root, trace)
 
     def _open_paths(self, coverage: Coverage) -> dict[UnexploredPath, Mask]:
         """The unexplored paths that are still worth a trace, each with its points that have not been tried."""
@@ -222,7 +245,8 @@ class Explorer:
     def _check_limits(self, coverage: Coverage) -> None:
         """Refuses a limit that is not PyTorch's own, unless the user accepts limits."""
         conditions = coverage.conditions()
-        found = limits.find_false_constraint(self.domain, conditions, self._runs_at)
+        runs_at = functools.partial(untraced_runs.runs_at, self.session)
+        found = limits.find_false_constraint(self.domain, conditions, runs_at)
         if found is None:
             return
         condition, sizes = found
@@ -232,27 +256,22 @@ class Explorer:
         self.accepted_limits[sym.all_of(*conditions)] = refusal
         self.run_time_checks[sym.all_of(*conditions)] = None
 
-    def _runs_at(self, sizes: Sizes) -> bool:
-        feeds = probe_values.resized(self.bound_model.example, self.domain.axes, sizes, np.random.default_rng(8))
-        try:
-            self.bound_model.run(next(feeds))
-        except (InputRejected, ConversionError):
-            return False
-        return True
-
     # Paths that more traces would not finish.
 
     def _give_up_on_one(self, open_paths: Mapping[UnexploredPath, Mask]) -> bool:
         """Deals with the first path that more traces would not finish, and returns whether there was one.
 
-        The remedies, in order: turn a loop around the branch into a Loop (raises `Replan`), accept a limit, or refuse.
+        The remedies, in order: join or capture a loop around the branch (raises `Replan`), accept a limit, or refuse.
         """
         rewriter = self.session.rewriter
         self._capture_branching_while(open_paths)
         for path, untried in open_paths.items():
             guard = path.branch.guard
+            repeats = budgets.repeats_like_a_loop(path.branch)
+            if budgets.multiplies_paths(path.branch) and rewriter.join_enclosing_loop(guard.callers, repeats):
+                raise Replan
             refusal = budgets.refusal_for(path, untried, self.domain, len(self.traces))
-            may_need_loop = refusal is not None or budgets.repeats_like_a_loop(path.branch)
+            may_need_loop = refusal is not None or repeats
             if may_need_loop and rewriter.capture_enclosing_loop(guard.callers, guard.expression.kind is bool):
                 raise Replan
             if refusal is None:
@@ -381,7 +400,7 @@ class Explorer:
     def _add(self, trace: Trace) -> None:
         """Adds a trace to the tree, and adds points to the domain around its sizes and wherever its tests flip."""
         self.domain.add_point(trace.sizes)
-        self.domain.add_points_around(_tested_expressions(trace), trace.sizes)
+        self.domain.add_points_around(trace.tested_expressions(), trace.sizes)
         last_segment = path_tree.insert(self.root, trace)
         if trace.error is not None:
             if not failed_traces.account_for(trace, last_segment, self.domain):
@@ -391,12 +410,3 @@ class Explorer:
             if node.op == REFUSED:
                 raise node.attrs["error"]
         self.traces.append(trace)
-
-
-def _outcomes(trace: Trace) -> list[tuple[Expr, Any]]:
-    """The guards of a trace with their outcomes, which identify its path."""
-    return [(guard.expression, guard.value) for guard in trace.guards()]
-
-
-def _tested_expressions(trace: Trace) -> list[Expr]:
-    return [step.test if isinstance(step, ShapeConstraint) else step.expression for step in trace.checks()]

@@ -58,6 +58,8 @@ class Branch:
     sides: dict[Any, PathSegment] = field(default_factory=dict)
     #: How many traces the explorer has aimed at this branch.
     attempts: int = 0
+    #: Whether it has been the first of many branches that one trace was to flip. See `joint_flips`.
+    was_flipped_first: bool = False
 
 
 @dataclass(eq=False)

@@ -6,17 +6,21 @@ is later held to. It also shows which functions are called, so that those which 
 
 from __future__ import annotations
 
+import numpy as np
+
 from torchferry.capture.trace_session import TraceSession
 from torchferry.core import origin
 from torchferry.core.arrays import Feed
-from torchferry.core.errors import InputRejected, ResourcesExhausted
+from torchferry.core.errors import ConversionError, InputRejected, ResourcesExhausted
+from torchferry.core.interface import Sizes
 from torchferry.sources.call_log import CallLog
+from torchferry.verification import probe_values
 from torchferry.verification.probes import Probe
 
 # A function that mentions one of these names is rewritten before it is traced. `type(size)`, like a call of a compiled
 # kernel, leaves no guard behind, so it has to be found beforehand. For the other names this only saves a trace: `min`
 # and `max` would be branches, and the rest would specialize their argument.
-_NAMES_TO_INTERCEPT = frozenset({"type", "min", "max", "int", "float", "np", "numpy", "from_numpy"})
+_NAMES_TO_INTERCEPT = frozenset({"type", "min", "max", "int", "float", "np", "numpy", "from_numpy", "nested"})
 
 
 def run(session: TraceSession, feed: Feed, label: str) -> Probe | None:
@@ -35,6 +39,16 @@ def run(session: TraceSession, feed: Feed, label: str) -> Probe | None:
         return None
     finally:
         rewrite_called_functions(session, called)
+
+
+def runs_at(session: TraceSession, sizes: Sizes) -> bool:
+    """Whether the model accepts an input of these sizes."""
+    feeds = probe_values.resized(session.bound_model.example, session.axes, sizes, np.random.default_rng(8))
+    try:
+        session.bound_model.run(next(feeds))
+    except (InputRejected, ConversionError):
+        return False
+    return True
 
 
 def rewrite_called_functions(session: TraceSession, called: CallLog) -> None:

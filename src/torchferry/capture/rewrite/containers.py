@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchferry.capture.loops.iterables import choose_by_branching
 from torchferry.capture.symbolic import dict_keys, numpy_arrays, python_data
 from torchferry.capture.symbolic.dict_keys import SymbolicKey
 from torchferry.capture.symbolic.sym_node import is_symbolic
@@ -173,7 +174,7 @@ class SequenceProxy(TensorProxy):
         if dtype is not None:
             return python_data.tensor(list(self.container), dtype)[position].item()
         if is_data_dependent(position.node.expr):
-            return _choose_by_branching(self.container, position)
+            return choose_by_branching(self.container, position)
         return self.container[position]
 
 
@@ -206,12 +207,3 @@ def _dtype_of_numbers(items: Any) -> torch.dtype | None:
     if all(isinstance(item, int | float) for item in items):
         return torch.float64
     return None
-
-
-def _choose_by_branching(items: Any, position: Any) -> Any:
-    """The item that the data picks, found so that each item is a side of a branch."""
-    position = position % len(items)
-    for candidate, item in enumerate(items[:-1]):
-        if position == candidate:
-            return item
-    return items[-1]

@@ -32,6 +32,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from torchferry.capture.loops import syntax
+from torchferry.capture.loops.join_plans import JoinPlan
 from torchferry.capture.loops.plans import LoopSite
 from torchferry.capture.rewrite.interceptors import Interceptors
 from torchferry.capture.symbolic.guards import Guard
@@ -128,6 +129,27 @@ class Rewriter:
                 self.add([caller])
         return is_new
 
+    def join_enclosing_loop(self, callers: Sequence[tuple[CodeType, int]], prefers_loop: bool) -> bool:
+        """Lets the paths join after each iteration of the innermost loop around a guard. Returns whether that is new.
+
+        With `prefers_loop`, it waits until that loop has had its chance to become a Loop.
+        """
+        plans = self.interceptors.plans
+        for code, line in callers:
+            loops = [loop for definition in self._definitions_around(code) for loop in _loops_in(definition)]
+            around = [loop for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0)]
+            if not around:
+                continue
+            site = LoopSite(code.co_filename, around[-1].lineno, around[-1].col_offset)
+            if not plans.may_join or site in plans.joined or syntax.can_exit_early(around[-1]):
+                return False
+            if prefers_loop and site not in plans.requested:
+                return False
+            plans.joined[site] = JoinPlan(plans)
+            self._drive_loops(code, loops)
+            return True
+        return False
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Inside the block, the functions run their rewritten code."""
@@ -143,6 +165,8 @@ class Rewriter:
     def _drive_loops(self, code: CodeType, loops: Sequence[Any]) -> bool:
         """Rewrites the function again, with a driver for its loops. Returns False if they all had one already."""
         lines = {(code.co_filename, loop.lineno) for loop in loops}
+        if not lines and "tolist" in code.co_names:  # such a function has no loop, but needs a lazy list all the same
+            lines = {(code.co_filename, code.co_firstlineno)}
         if lines <= self._driven_loops:
             return False
         self._driven_loops |= lines
@@ -174,7 +198,9 @@ class Rewriter:
         return [version for version in versions if version.original.co_flags & inspect.CO_OPTIMIZED]
 
     def _rewritten(self, definition: ast.stmt, file: str) -> ast.stmt:
-        drives_loops = any((file, loop.lineno) in self._driven_loops for loop in _loops_in(definition))
+        lines = [loop.lineno for loop in _loops_in(definition)]
+        lines += [_first_line(node) for node in ast.walk(definition) if isinstance(node, ast.FunctionDef)]
+        drives_loops = any((file, line) in self._driven_loops for line in lines)
         definition = copy.deepcopy(definition)
         if drives_loops:
             definition = syntax.LoopTransformer(file, _PLACEHOLDER, self.interceptors.sites).visit(definition)

@@ -22,7 +22,8 @@ import numpy as np
 import torch
 
 from torchferry.capture import refusals
-from torchferry.capture.loops import iterables, lists
+from torchferry.capture.loops import iterables, lists, ragged_batches
+from torchferry.capture.loops.joined_iterations import JoiningDriver
 from torchferry.capture.loops.loop_driver import LoopDriver, PassThrough, drive_comprehension, is_eager
 from torchferry.capture.loops.plans import LoopPlans, LoopSite
 from torchferry.capture.rewrite import containers
@@ -72,6 +73,9 @@ class Interceptors(value_flow.RewriteMarker):
             return function
         if isinstance(function, type | types.BuiltinFunctionType) and function in _SUBSTITUTES:
             return _SUBSTITUTES[function]
+        substitute = ragged_batches.substitute(function)
+        if substitute is not None:
+            return substitute
         if isinstance(function, types.BuiltinFunctionType):
             substitute = self._builtin_substitute(function)
             if substitute is not None:
@@ -161,13 +165,13 @@ class Interceptors(value_flow.RewriteMarker):
 
     def loop(self, site_index: int, iterable: Any) -> LoopDriver:
         """The driver for a `for` or `while` loop of the calling function."""
-        return LoopDriver(self.sites[site_index], iterable, sys._getframe(1), self._active_recorder(), self.plans)
+        return self._driver(self.sites[site_index], iterable, sys._getframe(1))
 
     def comprehension(self, site_index: int, iterable: Any, consumer: Any) -> Iterator[tuple[Any, Any]]:
         """What a driven comprehension of the calling function iterates over."""
         if not is_eager(consumer):
             return ((PassThrough, item) for item in iterable)
-        driver = LoopDriver(self.sites[site_index], iterable, sys._getframe(1), self._active_recorder(), self.plans)
+        driver = self._driver(self.sites[site_index], iterable, sys._getframe(1))
         self._comprehension_drivers.append(driver)
         return drive_comprehension(driver, self._comprehension_results.setdefault(threading.get_ident(), []))
 
@@ -185,6 +189,12 @@ class Interceptors(value_flow.RewriteMarker):
         while self._symbolic_entries:
             entry = self._symbolic_entries.pop()
             entry.table.pop(entry.key, None)
+
+    def _driver(self, site: LoopSite, iterable: Any, frame: types.FrameType) -> LoopDriver:
+        recorder = self._active_recorder()
+        if recorder is not None and site in self.plans.joined:
+            return JoiningDriver(site, iterable, frame, recorder, self.plans)
+        return LoopDriver(site, iterable, frame, recorder, self.plans)
 
     def _marked_numbers(self) -> dict[str, Any]:
         assert self.recorder is not None

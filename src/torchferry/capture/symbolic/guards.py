@@ -80,6 +80,8 @@ class Guard:
     prior_outcomes: dict[Expr, bool]
     #: The model's functions that were running, innermost first, each with its current line.
     callers: list[tuple[CodeType, int]]
+    #: The innermost joined iteration that it is in, as a number that is unique within the trace.
+    joined_iteration: int | None = None
 
 
 @dataclass
@@ -115,6 +117,8 @@ class CallFrame:
     forced_outcomes: collections.Counter[Expr] = field(default_factory=collections.Counter)
     #: For a loop's iteration, the value that holds the iteration number.
     iteration: Value | None = None
+    #: The same number as `Guard.joined_iteration`, for the guards of this call.
+    joined_iteration: int | None = None
 
     @property
     def has_guards(self) -> bool:
@@ -173,7 +177,7 @@ class GuardRecorder:
         caller = self.frames[-1]
         caller.call_count += 1
         history = self._extend_history(caller.history, (caller.call_count, iteration, None))
-        frame = CallFrame(module, history, iteration=iteration)
+        frame = CallFrame(module, history, iteration=iteration, joined_iteration=caller.joined_iteration)
         self.frames.append(frame)
         return frame
 
@@ -318,8 +322,9 @@ class GuardRecorder:
         ]
         frame = self.frames[-1]
         frame.guarded.add(expression)
+        prior_outcomes = dict(self._data_dependent_outcomes)
         frame.steps.append(
-            Guard(expression, value, self.current_origin(), dict(self._data_dependent_outcomes), callers)
+            Guard(expression, value, self.current_origin(), prior_outcomes, callers, frame.joined_iteration)
         )
         frame.history = self._extend_history(frame.history, (expression, value))
 

@@ -55,15 +55,15 @@ class LazyComprehension(LazyList):
         if not isinstance(first, int | float) or not isinstance(elements, Tensor):
             raise TypeError("Only a list of numbers that follow from the index can have a dynamic length.")
         self._is_integer = isinstance(first, int)
-        self._elements = elements
+        self.elements = elements
 
     def as_list(self) -> list[Any]:
-        elements = self._elements.long() if self._is_integer else self._elements
+        elements = self.elements.long() if self._is_integer else self.elements
         return list(to_list(elements))
 
     def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
         default_dtype = torch.int64 if self._is_integer else torch.get_default_dtype()
-        return self._elements.to(device, dtype or default_dtype)
+        return self.elements.to(device, dtype or default_dtype)
 
 
 class LazyRange(LazyList):
@@ -105,27 +105,27 @@ class LazyTensorList(LazyList):
     """The `tolist()` of a tensor whose first size is symbolic."""
 
     def __init__(self, elements: Tensor) -> None:
-        self._elements = elements
+        self.elements = elements
 
     def as_list(self) -> list[Any]:
-        return [to_list(row) for row in self._elements.unbind()]
+        return [to_list(row) for row in self.elements.unbind()]
 
     def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
         if dtype is None:
             # A real list holds Python numbers, so the tensor gets torch's default dtype for those.
-            python_number = torch.zeros((), dtype=self._elements.dtype).item()
+            python_number = torch.zeros((), dtype=self.elements.dtype).item()
             dtype = torch.tensor(python_number).dtype
-        return self._elements.to(device, dtype)
+        return self.elements.to(device, dtype)
 
     def length(self) -> Any:
-        return self._elements.shape[0] if self.is_lazy else len(self.data)
+        return self.elements.shape[0] if self.is_lazy else len(self.data)
 
     def __bool__(self) -> bool:
         return bool(self.length() > 0)
 
     def __getitem__(self, index: Any) -> Any:
         if self.is_lazy:
-            return to_list(self._elements[index])
+            return to_list(self.elements[index])
         return self.data[index]
 
 

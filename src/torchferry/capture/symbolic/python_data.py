@@ -61,6 +61,14 @@ class LazyList(collections.UserList[Any]):
     def __iter__(self) -> Any:
         return iter(self.data)
 
+    def __copy__(self) -> LazyList:
+        """`UserList` would look for the items in the instance's own attributes."""
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        if self._materialized is not None:
+            copied._materialized = list(self._materialized)
+        return copied
+
     # `UserList` would pass the results of these to the subclass's constructor, which does not take a list.
     def __getitem__(self, index: Any) -> Any:
         return self.data[index]

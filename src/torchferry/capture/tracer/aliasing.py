@@ -29,6 +29,7 @@ import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -301,6 +302,11 @@ class AliasTracker:
         may_alias = MayAlias(self.state_of(source), self.state_of(result), tests)
         for root in {may_alias.source.root, may_alias.result.root}:
             self._may_aliases_by_root[root].append(may_alias)
+
+    def watch(self, root: TensorState, watcher: Any) -> None:
+        """Reports each read and write of the memory to an object that acts as a `MayAlias` does."""
+        root.value = self.read(root)  # the reads of a constant would not be seen
+        self._may_aliases_by_root[root].append(watcher)
 
     def sweep(self) -> None:
         """Releases the intermediate tensors that only the tracker still refers to, once enough have piled up."""

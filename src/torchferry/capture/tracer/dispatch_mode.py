@@ -30,13 +30,14 @@ import torch
 from torch import Tensor
 
 from torchferry.capture import ops, refusals
+from torchferry.capture.ir import value_ranges
 from torchferry.capture.ir.builder import BOOL, DOUBLE, FLOAT, INT64, GraphBuilder, RandomOperator, Untranslatable
 from torchferry.capture.ir.dtypes import DTYPES
-from torchferry.capture.ir.values import RANDOM, Node
+from torchferry.capture.ir.values import RANDOM, Node, Value
 from torchferry.capture.ops import random_ops
 from torchferry.capture.symbolic.guards import GuardRecorder
 from torchferry.capture.symbolic.sym_node import SymNode, expression, hint, is_symbolic, wrap
-from torchferry.capture.tracer import mutation, sparse_tensors, strides
+from torchferry.capture.tracer import jagged_tensors, mutation, sparse_tensors, strides
 from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.operator_call import Args, Kwargs, OperatorCall, tensors_in
 from torchferry.capture.tracer.translation import Rule, Translator
@@ -81,6 +82,8 @@ class Recorder(torch_private.DispatchMode):
         self.is_paused = False
         #: Whether random ops are recorded with replayed noise. Otherwise they are refused.
         self.replays_noise = False
+        #: The vectors that are known to be strictly ascending.
+        self.ascending_values: set[Value] = set()
         #: The operators whose decompositions are running, outermost first.
         self._decomposing: list[Any] = []
         #: Whether operators are being called by C++ code that must get `SymbolicShapeTensor`s back.
@@ -137,8 +140,9 @@ class Recorder(torch_private.DispatchMode):
             scalar = self.builder.cast(scalar, _ITEM_DTYPES.get(type(real), DOUBLE))
 
         # If the tensor was computed from sizes, the builder knows its content as an expression.
-        item = expr.make("item", type(real), scalar) if scalar.content is None else scalar.content.item()
+        item = value_ranges.item_of(scalar, type(real)) if scalar.content is None else scalar.content.item()
         if expr.is_data_dependent(item):
+            real = self.guards.forced_sizes.get(item, real)
             self.guards.hints.known[item] = real
         return self.symbolic_number(item, real)
 
@@ -174,6 +178,8 @@ class Recorder(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
+        if self.is_paused and jagged_tensors.are_involved(types):
+            return NotImplemented  # Their own dispatch needs a mode on the stack, once one has been there.
         if self.is_paused:
             self.guards.count_untraced_step()
             return operator(*tree_map(hint, args), **tree_map(hint, kwargs))
@@ -184,7 +190,10 @@ class Recorder(torch_private.DispatchMode):
         try:
             with torch_private.no_function_modes():
                 plain_args, plain_kwargs = tree_map(_from_cpp, (args, kwargs))
-                result = self._record(OperatorCall(operator, torch_private.name_of(operator), plain_args, plain_kwargs))
+                call = OperatorCall(operator, torch_private.name_of(operator), plain_args, plain_kwargs)
+                if jagged_tensors.are_involved(types):
+                    return jagged_tensors.record(self, call)
+                result = self._record(call)
                 if returns_symbolic_shapes:
                     return tree_map(self._with_symbolic_shape, result)
                 return result
@@ -249,7 +258,10 @@ class Recorder(torch_private.DispatchMode):
                 raise refusals.caught_operator_error(call.name, self.guards.current_origin())
             self.run_operator(call, None)
         full_call = call.with_defaults()
-        return self.record_as(call.operator, ops.DECOMPOSITIONS[call.name], full_call.args, full_call.kwargs)
+        result = self.record_as(call.operator, ops.DECOMPOSITIONS[call.name], full_call.args, full_call.kwargs)
+        if call.name == "_unique2":
+            self.ascending_values.add(self.aliases.value_of(result[0]))
+        return result
 
     def run_operator(self, call: OperatorCall, rule: Rule | None) -> Any:
         """Runs the real operator.

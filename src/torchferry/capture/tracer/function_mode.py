@@ -27,7 +27,7 @@ from torchferry.capture import ops, refusals
 from torchferry.capture.ops import pooling, recurrent, repeating, spectra
 from torchferry.capture.symbolic import lazy_lists, numpy_arrays, python_data
 from torchferry.capture.symbolic.sym_node import hint, is_symbolic
-from torchferry.capture.tracer import decomposition_loops, mutation, strides, subscripts
+from torchferry.capture.tracer import decomposition_loops, jagged_tensors, mutation, strides, subscripts
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.compat import torch_private
 
@@ -57,6 +57,8 @@ class SizeFunctionMode(TorchFunctionMode):
         result = NotImplemented
         if self.recorder.is_paused:
             args, kwargs = torch_private.tree_map(hint, (args, kwargs))
+        elif jagged_tensors.are_involved(types) and function is not Tensor.__getitem__:
+            return jagged_tensors.call_function(self.recorder, function, args, kwargs)
         elif function in self._accessors:
             result = self._accessors[function](*args, **kwargs)
         elif function in self._replacements:

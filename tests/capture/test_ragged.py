@@ -1,0 +1,104 @@
+"""Ragged batches: splits by lengths from the data, `pad_sequence`, and jagged nested tensors."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_matches
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence, unpad_sequence
+
+import torchferry
+
+DYNAMIC = {"x": {0: "tokens"}, "lengths": {0: "items"}}
+
+
+class Ragged(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x, lengths):
+        return self.function(self.linear, x, lengths)
+
+
+def batch(*lengths):
+    return torch.randn(sum(lengths), 4), torch.tensor(lengths)
+
+
+def padded_left(linear, x, lengths):
+    return pad_sequence(x.split(lengths.tolist()), padding_value=-1, padding_side="left")
+
+
+def padded_after_two_loops(linear, x, lengths):
+    kept = [piece[piece[:, 0] > 0] for piece in torch.split(x, lengths.tolist())]
+    return pad_sequence([linear(piece) for piece in kept], batch_first=True)
+
+
+def padded_fixed_list(linear, x, lengths):
+    return pad_sequence([x[x[:, 0] > 0], x[: lengths[0]], x])
+
+
+def unpadded(linear, x, lengths):
+    pieces = x.tensor_split(lengths.cumsum(0)[:-1])
+    return torch.cat(unpad_sequence(linear(pad_sequence(list(pieces))).cumsum(0), lengths))
+
+
+def pooled(linear, x, lengths):
+    sizes = lengths.tolist()
+    return torch.stack([piece.sum(0) for piece in x.split(sizes)]) * max(sizes) + sum(sizes)
+
+
+def attention_per_image(linear, x, lengths):
+    splits = [torch.split(part[None], lengths.tolist(), dim=1) for part in (linear(x), x, x * 2)]
+    return torch.cat([F.scaled_dot_product_attention(*parts) for parts in zip(*splits)], 1)
+
+
+def jagged_pooling(linear, x, lengths):
+    nested = torch.nested.nested_tensor_from_jagged(x, lengths=lengths)
+    return (linear(nested).softmax(1) * nested).sum(1)
+
+
+def jagged_block(linear, x, lengths):
+    nested = torch.nested.nested_tensor_from_jagged(x, lengths=lengths)
+    heads = F.layer_norm(nested, [4]).unflatten(-1, (2, 2)).transpose(1, 2)
+    nested = nested + F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(-2)
+    nested += 1
+    return (nested - nested.mean(1, keepdim=True)).values() * nested.size(0)
+
+
+def jagged_from_pieces(linear, x, lengths):
+    nested = torch.nested.nested_tensor(list(x.split(lengths.tolist())), layout=torch.jagged)
+    return linear(nested).to_padded_tensor(0.5), torch.stack([item.sum(0) for item in nested.unbind()])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        padded_left,
+        padded_after_two_loops,
+        padded_fixed_list,
+        unpadded,
+        pooled,
+        attention_per_image,
+        jagged_pooling,
+        jagged_block,
+        jagged_from_pieces,
+    ],
+)
+def test_the_number_and_the_lengths_of_the_items_stay_dynamic(tmp_path, function):
+    model = Ragged(function)
+    result = torchferry.convert(model, batch(3, 5, 2), tmp_path / "m.onnx", dynamic=DYNAMIC)
+    assert result.valid_for == []
+    for lengths in [(4,), (1, 1), (2, 7, 1, 3, 3)]:
+        assert_matches(result.files[0], model, *batch(*lengths))
+
+
+def jagged_product(linear, x, lengths):
+    nested = torch.nested.nested_tensor_from_jagged(x, lengths=lengths)
+    return nested.transpose(1, 2) @ nested
+
+
+def test_an_unknown_use_of_a_jagged_tensor_is_refused_at_its_line(tmp_path):
+    with pytest.raises(torchferry.ConversionError, match=r"(?s)jagged.*nested.transpose\(1, 2\) @ nested.*values"):
+        torchferry.convert(Ragged(jagged_product), batch(3, 5, 2), tmp_path / "m.onnx", dynamic=DYNAMIC)

@@ -68,19 +68,26 @@ def specialized_value(expression: Expr, where: Origin | None) -> ConversionError
     message = (
         f"Python takes {what} as a plain number here, so the file would hold the example's and be wrong for others."
     )
-    return ConversionError(message, where, _remedy_for_guard(expression))
+    return _guard_refusal(message, where, expression)
 
 
 def unexplored_branch(expression: Expr, where: Origin | None, why: str) -> ConversionError:
     """Refuses a branch whose sides cannot both be put in the file. `why` is a clause that ends the sentence."""
     what = "the inputs' values" if expression.data_dependent else f"`{expression}`"
-    return ConversionError(f"The model branches on {what} here, and {why}.", where, _remedy_for_guard(expression))
+    return _guard_refusal(f"The model branches on {what} here, and {why}.", where, expression)
 
 
 def false_constraint(condition: Expr, sizes: str, where: Origin | None) -> ConversionError:
     """Refuses a shape constraint that is the tracer's own. `sizes` describes an input that PyTorch takes without it."""
     message = f"The model runs at {sizes}, but this line could be traced only for sizes where `{condition}`."
-    return ConversionError(message, where, _remedy_for_guard(condition))
+    return _guard_refusal(message, where, condition)
+
+
+def _guard_refusal(message: str, where: Origin | None, expression: Expr) -> ConversionError:
+    error = ConversionError(message, where, _remedy_for_guard(expression))
+    if not expression.data_dependent:
+        error.blamed_axes = sorted(expr.axis_names(expression))
+    return error
 
 
 def _remedy_for_guard(expression: Expr) -> str:

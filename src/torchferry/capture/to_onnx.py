@@ -39,14 +39,13 @@ from torchferry.capture.ir.values import (
 )
 from torchferry.capture.ops import random_ops
 from torchferry.capture.paths.region import Region
+from torchferry.capture.size_names import SizeNames
 from torchferry.capture.size_nodes import SizeEmitter
 from torchferry.core.origin import Origin
 from torchferry.graph import builder, editing, operators
-from torchferry.shapes import expr, intervals
 from torchferry.shapes.expr import Expr, Sym
 
 _IR_VERSION = 8  # the one that goes with the canonical opset
-_DIM_NAME_LIMIT = 60  # characters; an expression of this length or more is no help to a reader of the file
 _SEED_LIMIT = 2**24  # a seed is a float32 attribute, which holds the integers up to this exactly
 
 
@@ -58,12 +57,13 @@ def to_onnx(
     With `replay_noise`, random ops read the fixed noise table that the model reads during verification.
     """
     context = _ModelContext(valid, replay_noise)
+    output_shapes = {name: context.output_shape(name, value) for name, value in outputs.items()}
     writer = _GraphWriter(context, outer=None)
     graph_inputs = [writer.declare(value, ir.Value(name=value.name)) for value in inputs]
     graph_outputs = writer.write(list(outputs.values()))
-    for graph_output, (name, value) in zip(graph_outputs, outputs.items()):
+    for graph_output, name in zip(graph_outputs, outputs):
         graph_output.name = name
-        graph_output.shape = context.output_shape(value)
+        graph_output.shape = output_shapes[name]
     graph = ir.Graph(graph_inputs, graph_outputs, nodes=writer.nodes, name="main")
     domains = {node.domain for node in graph.all_nodes()}
     graph.opset_imports.update(dict.fromkeys(domains, 1) | {"": operators.CANONICAL_OPSET})
@@ -137,7 +137,7 @@ class _ModelContext:
         self.placement = _Placement()
         self._seeds = np.random.default_rng(0)
         self._constants: dict[Value, ir.Value] = {}
-        self._dim_names: dict[Expr, str] = {}
+        self._size_names = SizeNames(valid.domain.axes.example)
 
     def next_seed(self) -> float:
         return float(self._seeds.integers(_SEED_LIMIT))
@@ -150,26 +150,17 @@ class _ModelContext:
         return self._constants[value]
 
     def shape(self, dims: Sequence[Sym]) -> ir.Shape:
-        return ir.Shape([self._dim_name(size) if isinstance(size, Expr) else size for size in dims])
+        return ir.Shape([self._size_names.of(size) if isinstance(size, Expr) else size for size in dims])
 
-    def output_shape(self, output: Value) -> ir.Shape:
+    def output_shape(self, name: str, output: Value) -> ir.Shape:
         """The shape of a model output. Users read these, so each size is put as simply as the valid sizes allow."""
         if not resolved(output).node.has_static_rank:
             return self.shape([None] * output.rank)
-        return self.shape([self.valid.simplify(size) for size in output.dims])
-
-    def _dim_name(self, size: Expr) -> str:
-        """Runtimes take equal names for equal sizes, so an expression whose text is ambiguous gets a number instead."""
-        if size not in self._dim_names:
-            text = expr.to_text(size)
-            is_readable = not size.data_dependent and len(text) < _DIM_NAME_LIMIT and "..." not in text
-            if size.op == "axis" or is_readable:
-                self._dim_names[size] = text
-            elif size.data_dependent and intervals.bounds(size)[0] < 1:  # Lowering gives these a path for no rows.
-                self._dim_names[size] = f"{builder.SELECTED}{len(self._dim_names)}"
-            else:
-                self._dim_names[size] = f"size_{len(self._dim_names)}"
-        return self._dim_names[size]
+        sizes = [self.valid.simplify(size) for size in output.dims]
+        for axis, size in enumerate(sizes):
+            if isinstance(size, Expr):
+                self._size_names.describe(size, name, axis)
+        return self.shape(sizes)
 
 
 class _GraphWriter:

@@ -16,6 +16,9 @@ class ConversionError(Exception):
     `message` says what is in the way, `where` is the line of the user's code, and `hint` is the way out.
     """
 
+    #: Dynamic axes that are in the way: with these fixed, this refusal would not arise.
+    blamed_axes: Sequence[str] = ()
+
     def __init__(self, message: str, where: object = None, hint: str | None = None) -> None:
         super().__init__(message)
         self.message = message

@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -56,12 +57,14 @@ def shape_of(value: Value) -> operators.Shape | None:
     return [dim if isinstance(dim, int) else dim.value for dim in value.shape]
 
 
-#: How the name of a size begins that the data decides and that may be zero, such as the number of detections.
-SELECTED = "selected_"
+# The names of sizes that the data decides and that may be zero. A number may follow, as in `selected_3`.
+SELECTED = "selected"
+DETECTIONS = "detections"
+_MAY_BE_EMPTY = re.compile(rf"({SELECTED}|{DETECTIONS})(_\d+)*")
 
 
 def may_be_empty(dim: int | ir.SymbolicDim) -> bool:
-    return isinstance(dim, ir.SymbolicDim) and str(dim.value).startswith(SELECTED)
+    return isinstance(dim, ir.SymbolicDim) and _MAY_BE_EMPTY.fullmatch(str(dim.value)) is not None
 
 
 class Builder:

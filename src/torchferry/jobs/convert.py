@@ -23,7 +23,7 @@ def convert(
     path: FilePath,
     to: str | None = None,
     opset: int | None = None,
-    dynamic: Mapping[str, Any] | None = None,
+    dynamic: Mapping[str, Any] | str | None = None,
     ranges: Mapping[str, tuple[int, int]] | None = None,
     samples: Sequence[Any] | None = None,
     input_names: Sequence[str] | None = None,
@@ -34,7 +34,8 @@ def convert(
 
     `model` is a module, a MODEL string, or the path of an ONNX file. `inputs` is a tensor or array, a tuple
     (positional), a dict (by name), or None where the model brings its own. `dynamic` names the axes that may vary,
-    as in `{"x": {0: "batch"}}`, and `ranges` bounds them. The keyword-only options are those of the command line.
+    as in `{"x": {0: "batch"}}`, or is "auto" for all that can. `ranges` bounds them. The keyword-only options are
+    those of the command line.
 
     Raises ConversionError, and leaves `path` as it was, if no such file can be made.
     """

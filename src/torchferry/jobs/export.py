@@ -192,7 +192,8 @@ def _add_dynamic_shapes(
         if key not in call.values and key not in paths:
             raise UsageError(f"`dynamic_shapes` names '{key}', which is no input.", hint=suggest(str(key), call.values))
 
-    dynamic = dict(options.dynamic or {})
+    assert isinstance(options.dynamic, Mapping)
+    dynamic = dict(options.dynamic)
     ranges = {}
     for name, path in paths.items():
         for axis, dim in _dynamic_dims(_spec_of(name, path, specs)):

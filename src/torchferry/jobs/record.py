@@ -15,7 +15,7 @@ import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -98,10 +98,10 @@ def _bind_exported_model(call: Arguments, request: Request, backend: Backend, co
         dynamic_axes=arguments.get("dynamic_axes"),
         dynamic_shapes=arguments.get("dynamic_shapes"),
     )
-    if request.inputs.input_names and from_script.input_names:
+    if request.inputs.input_names and from_script.input_names and isinstance(from_script.dynamic, Mapping):
         # The script's dynamic axes follow their inputs to the user's names.
         new_names = dict(zip(from_script.input_names, request.inputs.input_names))
-        from_script.dynamic = {new_names.get(name, name): axes for name, axes in (from_script.dynamic or {}).items()}
+        from_script.dynamic = {new_names.get(name, name): axes for name, axes in from_script.dynamic.items()}
 
     if request.inputs.keep_outputs is not None:
         from_script.model_output_names = from_script.output_names

@@ -148,12 +148,12 @@ class InputOptions:
         parse=_parse_inputs,
         commands=(*_WITH_VERIFY, "edit", "bench", "run"),
     )
-    dynamic: Mapping[str, Any] | None = option(
+    dynamic: Mapping[str, Any] | str | None = option(
         "--dynamic",
         "NAME=AXES",
-        "The axes that may vary, as in x=batch,_,height,width.",
+        "The axes that may vary, as in x=batch,_,height,width, or auto for all that can.",
         repeated=True,
-        parse=parsers.dynamic,
+        parse=parsers.dynamic_or_auto,
         commands=_WITH_VERIFY,
     )
     ranges: Mapping[str, tuple[int, int]] | None = option(

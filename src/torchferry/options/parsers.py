@@ -34,6 +34,9 @@ _TEXT_PREFIX = "str:"
 
 # The numbers in these have a bounded length, since `int` refuses very long ones.
 _SHAPE = re.compile(r"(?P<sizes>\d{1,30}(?:x\d{1,30})*)(?::(?P<dtype>\w+))?", re.ASCII | re.IGNORECASE)
+#: The value of `dynamic` that asks for every axis that the model lets vary.
+AUTO = "auto"
+
 _RANGE = re.compile(r"\s*(\d{1,15}):(\d{1,15})\s*")
 _STARTS_WITH_NAME = re.compile(r"[\w./:-]+\s*=")
 
@@ -149,6 +152,17 @@ def numbers(text: str, option: str) -> list[float]:
         return [int(part) if part.strip().isdigit() else float(part) for part in parts]
     except ValueError:
         raise UsageError(f"{option} takes numbers, not '{text}'.") from None
+
+
+def dynamic_or_auto(texts: Sequence[str]) -> dict[str, dict[int, str]] | str:
+    if AUTO not in texts:
+        return dynamic(texts)
+    if set(texts) != {AUTO}:
+        raise UsageError(
+            "--dynamic auto chooses the axes of all inputs, so it takes no other --dynamic.",
+            hint="Give it alone. The summary lists its choice as options, which you can then change.",
+        )
+    return AUTO
 
 
 def dynamic(texts: Sequence[str], option: str = "--dynamic") -> dict[str, dict[int, str]]:

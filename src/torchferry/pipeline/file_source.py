@@ -133,6 +133,11 @@ def _check_quantization(edited: EditedModel, inputs: InputOptions, context: Conv
 
 def _apply_input_options(edited: EditedModel, inputs: InputOptions) -> None:
     """For a file, `--input-names`, `--output-names` and `--dynamic` are edits."""
+    if isinstance(inputs.dynamic, str):
+        raise UsageError(
+            f"--dynamic {inputs.dynamic} is for a PyTorch model. An ONNX file keeps the dynamic axes that it declares.",
+            hint="Name any further ones, as in --dynamic x=batch,_,height,width.",
+        )
     _rename_in_order(edited, files.inputs(edited.model), inputs.input_names or ())
     _rename_in_order(edited, files.outputs(edited.model), inputs.output_names or ())
     new_names = {old: new for new, old in edited.aliases.items()}

@@ -17,7 +17,7 @@ from torchferry.capture.trace_session import TraceOptions
 from torchferry.compat.scope import Compat
 from torchferry.core.arrays import Feed
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.core.errors import UsageError
+from torchferry.core.errors import ConversionError, UsageError
 from torchferry.core.interface import Interface, permute_ports
 from torchferry.core.patching import LOCK
 from torchferry.options.groups import InputOptions, ModelOptions, Request
@@ -30,7 +30,7 @@ from torchferry.sources.inputs.images import ImagePreprocessing
 from torchferry.sources.models import loading
 from torchferry.sources.snapshot import private_randomness
 from torchferry.sources.wrappers import unwrapped
-from torchferry.verification import model_state, port_matching, synthetic_inputs
+from torchferry.verification import auto_axes, model_state, port_matching, synthetic_inputs
 from torchferry.verification.captured_graph import Baseline, CapturedGraph
 from torchferry.verification.model_reference import ModelReference, rejections_as_refusals
 
@@ -43,6 +43,7 @@ class ModelSource(GraphSource):
     """Gets its graph by tracing the model."""
 
     def __init__(self, bound_model: BoundModel, accept_limits: bool) -> None:
+        auto_axes.choose(bound_model)
         model_state.check_for_state(bound_model)
         self.traced_axes = bound_model.axes
         self._bound_model = bound_model
@@ -50,11 +51,21 @@ class ModelSource(GraphSource):
 
     def capture(self, attempt: Attempt) -> CapturedGraph:
         options = TraceOptions(attempt.exporting, attempt.size_one_axes)
-        graph = model_capture.capture(self._bound_model, options, self._accept_limits)
+        graph = self._capture(options)
         model_state.warn_of_state(self._bound_model)
         graph.image = self._bound_model.image
         graph.labels = self._bound_model.labels
         return graph
+
+    def _capture(self, options: TraceOptions) -> CapturedGraph:
+        """Captures again for as long as an axis that `--dynamic auto` chose is in the way, and can be fixed."""
+        while True:
+            try:
+                return model_capture.capture(self._bound_model, options, self._accept_limits)
+            except ConversionError as refusal:
+                if not auto_axes.fix_blamed_axis(self._bound_model, refusal):
+                    raise
+                self.traced_axes = self._bound_model.axes
 
 
 @contextlib.contextmanager
@@ -81,6 +92,7 @@ def open_model_baseline(
     ):
         input_names = port_matching.match_ports(ports, list(bound_model.example), "input")
         output_names = port_matching.match_ports(interface.outputs, bound_model.output_names, "output")
+        auto_axes.choose(bound_model)
         bound_model.axes = port_matching.declared_axes(ports, input_names, bound_model.example, bound_model.axes)
         bound_model.add_samples(inputs.samples)
         model_state.check_for_state(bound_model)

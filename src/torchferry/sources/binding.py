@@ -211,7 +211,7 @@ def choose_names(defaults: list[str], given: Sequence[str] | None, kind: str, ta
 def bind_axes(
     tensors: Mapping[str, torch.Tensor],
     paths: Sequence[pytree.Path],
-    dynamic: Mapping[str, Any] | None,
+    dynamic: Mapping[str, Any] | str | None,
     ranges: Mapping[str, tuple[int, int]] | None,
 ) -> Axes:
     """Reads the user's `dynamic` and `ranges` options. `paths` says where each of `tensors` is in the arguments.
@@ -219,7 +219,7 @@ def bind_axes(
     A key of `dynamic` is the name of one input, or that of a parameter, which stands for all the tensors in it.
     """
     if not isinstance(dynamic, Mapping | None):
-        raise UsageError("`dynamic` must be a dict.", hint='For example: {"x": {0: "batch"}}.')
+        raise UsageError('`dynamic` must be a dict, or "auto".', hint='For example: {"x": {0: "batch"}}.')
     inputs_by_key = _inputs_by_key(list(tensors), paths)
     labels: dict[str, dict[int, str]] = {}
     # What is said of a container comes first, so that what is said of one tensor in it wins.

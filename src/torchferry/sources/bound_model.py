@@ -31,6 +31,7 @@ from torchferry.core.errors import (
 from torchferry.core.interface import describe_shape
 from torchferry.core.resource_limits import ELEMENTS
 from torchferry.options.groups import InputOptions
+from torchferry.options.parsers import AUTO
 from torchferry.sources import binding, dtypes, outputs, pytree, variables
 from torchferry.sources.call_log import CallLog
 from torchferry.sources.snapshot import Place, Snapshot
@@ -83,7 +84,13 @@ class BoundModel:
         #: The inputs and outputs that are bfloat16 for the model, and float32 for a file.
         self.bfloat16_names = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16}
         self.example: Feed = {name: to_numpy(tensor) for name, tensor in tensors.items()}
-        self.axes = binding.bind_axes(tensors, self.paths, given.dynamic, given.ranges)
+        #: Whether the axes are ours to choose. Until `set_axes`, all are dynamic, so that any sample fits.
+        self.has_auto_axes = isinstance(given.dynamic, str) and given.dynamic == AUTO
+        if self.has_auto_axes:
+            every_axis = {name: list(range(tensor.dim())) for name, tensor in tensors.items()}
+            self.axes = binding.bind_axes(tensors, self.paths, every_axis, None)
+        else:
+            self.axes = binding.bind_axes(tensors, self.paths, given.dynamic, given.ranges)
 
         #: Further inputs from the user, on which the file is verified.
         self.samples: list[Feed] = []
@@ -114,6 +121,13 @@ class BoundModel:
         types = {name: self.call.variables[path] for name, path in zip(names, self.paths) if name in self.variables}
         self.example, self.expected = variables.narrow(types, self.example, self.expected, self.run, self.diagnostics)
         self.add_samples(given.samples)
+
+    def set_axes(self, dynamic: Mapping[str, Any]) -> None:
+        """Takes these dynamic axes in place of "auto". The user's ranges refer to their names."""
+        tensors = dict(zip(self.example, self.tensors(self.example)))
+        self.axes = binding.bind_axes(tensors, self.paths, dynamic, self._given.ranges)
+        self.samples = [self._read_sample(number, feed) for number, feed in enumerate(self.samples, 1)]
+        self.observed_calls = [(feed, outputs) for feed, outputs in self.observed_calls if self.accepts_feed(feed)]
 
     def add_samples(self, samples: Sequence[Any] | None) -> None:
         """Each sample has the form of the example, or is a dict of arrays by the file's input names."""

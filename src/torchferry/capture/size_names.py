@@ -1,0 +1,86 @@
+"""Names the dynamic sizes in a graph, so that the shape of an output says what it is.
+
+    height // 8                             height/8
+    (height + 7) // 8                       ceil(height/8)
+    the number of boxes that NMS keeps      detections
+    the number of rows of x[mask]           selected
+
+Invariant: runtimes take equal names for equal sizes, so different expressions never get the same name.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable
+
+from torchferry.capture.ir.values import topological_order
+from torchferry.graph import builder
+from torchferry.shapes import expr, intervals
+from torchferry.shapes.expr import Expr
+
+_LENGTH_LIMIT = 60  # characters; an expression of this length or more is no help to a reader of the file
+_SUM_DIVIDED = re.compile(r"(?<!\w)\((\w+) \+ (\d+)\) // (\d+)")
+
+
+class SizeNames:
+    """The names in one model."""
+
+    def __init__(self, axis_names: Iterable[str]) -> None:
+        self._names: dict[Expr, str] = {}
+        self._taken = set(axis_names)
+
+    def of(self, size: Expr) -> str:
+        """Returns the name of any size. One that has no readable formula gets a number."""
+        if size.op == "axis":
+            return str(size.args[0])
+        if size not in self._names:
+            stem = builder.SELECTED if _may_be_zero(size) else "size"
+            self._assign(size, _formula(size) or f"{stem}_{len(self._names)}")
+        return self._names[size]
+
+    def describe(self, size: Expr, output: str, axis: int) -> None:
+        """Gives a size of an output a name that users can read. This must come before any other use of that size."""
+        if size.op == "axis" or size in self._names or _formula(size):
+            return
+        name = _what_is_counted(size)
+        self._assign(size, name or f"{output}_axis_{axis}")
+
+    def _assign(self, size: Expr, wanted: str) -> None:
+        numbered = (f"{wanted}_{number}" for number in itertools.count(2))
+        name = next(name for name in itertools.chain([wanted], numbered) if name not in self._taken)
+        self._taken.add(name)
+        self._names[size] = name
+
+
+def _may_be_zero(size: Expr) -> bool:
+    """Lowering gives such sizes a path for no rows, and knows them by their names (`builder.may_be_empty`)."""
+    return size.data_dependent and intervals.bounds(size)[0] < 1
+
+
+def _formula(size: Expr) -> str | None:
+    """Writes the expression compactly, or returns None if its text is long or ambiguous. `/` rounds down."""
+    text = expr.to_text(size)
+    if size.data_dependent or len(text) >= _LENGTH_LIMIT or "..." in text:
+        return None
+    text = _SUM_DIVIDED.sub(_as_ceiling, text)
+    return text.replace(" // ", "/").replace(" * ", "*")
+
+
+def _as_ceiling(match: re.Match[str]) -> str:
+    dividend, addend, divisor = match.groups()
+    if int(addend) != int(divisor) - 1:
+        return match[0]
+    return f"ceil({dividend}/{divisor})"
+
+
+def _what_is_counted(size: Expr) -> str | None:
+    """Names a size that the data decides after the operators that decide it."""
+    if not _may_be_zero(size):
+        return None
+    atoms = [part for part in expr.subexpressions(size) if isinstance(part, Expr) and part.op in ("dim", "item")]
+    tensors = [atom.args[0] for atom in atoms]
+    # Boxes are often filtered again after NMS, and they are still detections.
+    if any(node.op == "NonMaxSuppression" for node in topological_order(tensors)):
+        return builder.DETECTIONS
+    return builder.SELECTED

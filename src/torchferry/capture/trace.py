@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Any
 
 from torchferry.capture.ir.values import Node, Value, topological_order
+from torchferry.capture.symbolic import feasibility
 from torchferry.capture.symbolic.guards import CallFrame, EndlessLoop, Guard, ShapeConstraint
 from torchferry.capture.tracer import custom_ops
 from torchferry.capture.tracer.dispatch_mode import Recorder
@@ -21,7 +22,8 @@ from torchferry.shapes.expr import Expr
 #: Maps a placeholder to the value that it stands for, and any other value to itself.
 Resolver = Callable[[Value], Value]
 
-# What PyTorch says when there is nothing to stack, or to take the maximum of.
+# What PyTorch says when there is nothing to stack, or to take the maximum of. A wording that is missing
+# here only makes the error count as unexplained, so that the side is traced again or refused.
 _EMPTY_TENSOR_ERROR = re.compile(
     r"non-empty (TensorList|list of Tensors)|numel\(\) == 0|non-zero size|with size 0|of 0 elements"
 )
@@ -89,9 +91,8 @@ class Trace:
     @property
     def failed_deliberately(self) -> bool:
         """Whether the error is of a kind that a real input on this path would raise too, and not due to forcing."""
-        forced_empty = 0 in self.forced_sizes.values()
         in_decomposition = self._failed_inside(Recorder.record_as)
-        if forced_empty and not in_decomposition and _EMPTY_TENSOR_ERROR.search(str(self.error)):
+        if not in_decomposition and _EMPTY_TENSOR_ERROR.search(str(self.error)) and self._is_empty_on_whole_path():
             return True
         if isinstance(self.error, EndlessLoop):
             return True
@@ -102,6 +103,12 @@ class Trace:
         innermost = self._traceback()[-1]
         opcode = innermost.tb_frame.f_code.co_code[innermost.tb_lasti]
         return dis.opname[opcode] == "RAISE_VARARGS"  # a `raise` or an `assert`
+
+    def _is_empty_on_whole_path(self) -> bool:
+        """Whether some sizes were forced to 0, and the guards allow them no other value. After `n < 3` they do."""
+        emptied = [size for size, value in self.forced_sizes.items() if value == 0]
+        outcomes = tuple((guard.expression, guard.value) for guard in self.guards() if guard.expression.kind is bool)
+        return bool(emptied) and all(feasibility.must_be_zero(size, outcomes) for size in emptied)
 
     def _failed_inside(self, function: Callable[..., Any]) -> bool:
         return any(entry.tb_frame.f_code is function.__code__ for entry in self._traceback())

@@ -60,7 +60,11 @@ class Encoder:
     def _encode(self, value: Expr) -> Formula:
         if value.op == "axis":
             return self._axis(*value.args)
-        if value.data_dependent and value.op in ("dim", "item"):
+        if value.op == "dim":
+            size = self._unknown(int)
+            self.side_conditions.append(size >= 0)
+            return size
+        if value.op == "item":
             return self._unknown(value.kind)
         operands = [self.encode(operand) for operand in value.args]
         if value.op in _COMPARISONS:

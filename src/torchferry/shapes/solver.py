@@ -52,6 +52,21 @@ class Verdict(enum.Enum):
     UNDECIDED = enum.auto()
 
 
+def refutes(conditions: Sequence[Sym]) -> bool:
+    """Whether the conditions are proved never to hold together. Unlike a `Solver`'s, they may have unbacked sizes."""
+    import z3
+
+    from torchferry.shapes.smt import Encoder
+
+    context = z3.Context()
+    encoder = Encoder(context, LARGEST_SIZE)
+    formulas = [encoder.encode(condition) for condition in conditions]
+    solver = z3.SimpleSolver(ctx=context)
+    solver.set("rlimit", _RESOURCE_LIMIT)
+    solver.add(*formulas, *encoder.side_conditions)
+    return bool(solver.check() == z3.unsat)
+
+
 class Solver:
     """Answers questions about the sizes of one model's inputs. The domain owns it."""
 

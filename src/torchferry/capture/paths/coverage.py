@@ -23,9 +23,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from torchferry.capture.paths import unbacked
 from torchferry.capture.paths.path_tree import Branch, ModuleCall, PathSegment, RaisesHere
 from torchferry.capture.paths.region import Region
+from torchferry.capture.symbolic import feasibility
 from torchferry.capture.symbolic.guards import CallExit
 from torchferry.core.origin import Origin
 from torchferry.shapes import algebra as sym
@@ -96,7 +96,7 @@ class _Flow:
     #: What a trace must force to get here. That includes the tests on data inside calls that have returned.
     forced_outcomes: dict[Expr, bool] = field(default_factory=dict)
     #: The outcomes of tests on data that all these inputs are known to share.
-    known_outcomes: unbacked.Outcomes = ()
+    known_outcomes: feasibility.Outcomes = ()
 
 
 #: The inputs that reach the end of a call, by the signature with which it returns.
@@ -331,14 +331,14 @@ def _conjuncts(condition: Sym) -> Sequence[Sym]:
     return [condition]
 
 
-def _has_untraced_outcome(branch: Branch, known_outcomes: unbacked.Outcomes) -> bool:
+def _has_untraced_outcome(branch: Branch, known_outcomes: feasibility.Outcomes) -> bool:
     """Whether some data might give a branch on data an outcome that no trace has had."""
     guard = branch.guard
     if guard.expression.kind is not bool:
         return True  # a specialized number can always have yet another value
     if len(branch.sides) != 1:
         return False
-    return unbacked.are_possible((*known_outcomes, (guard.expression, not guard.value)))
+    return feasibility.are_possible((*known_outcomes, (guard.expression, not guard.value)))
 
 
 def _add_exit(exits: _Exits, signature: Hashable, flow: _Flow) -> None:

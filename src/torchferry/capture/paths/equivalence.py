@@ -13,8 +13,8 @@ amount is 0, so the general graph computes the same there. We say that it *cover
 region, such as that Pad. The nodes that it then arrives at must match, and so must their operands in turn.
 
 Invariant: matched values have the same dtype, and the same elements in the same order, at every point of the region.
-(A constant that is matched with its computation need only agree to rounding.) The check is conservative: graphs that
-are equal for a reason that it does not know get an If, which is larger but still right.
+Being close is not enough, as what follows may magnify a difference. The check is conservative: graphs that are equal
+for a reason that it does not know get an If, which is larger but still right.
 """
 
 from __future__ import annotations
@@ -43,7 +43,6 @@ from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym
 
 _MAX_SETTING_SIZE = 16  # elements; pads, steps and scales are this small, and weights are not worth a look
-_ROUNDING_TOLERANCE = 1e-6  # between a constant that PyTorch computed and ONNX's reference for the same computation
 
 
 def covers(
@@ -95,7 +94,7 @@ def _is_same_operation(x: Value, y: Value, region: Region) -> bool:
     return (
         x.node.outputs.index(x) == y.node.outputs.index(y)
         and _given_inputs(x.node) == _given_inputs(y.node)
-        and repr(x.node.attrs) == repr(y.node.attrs)
+        and operators.hashable_attributes(x.node.attrs) == operators.hashable_attributes(y.node.attrs)
         and region.all_equal(x.dims, y.dims)
     )
 
@@ -202,10 +201,9 @@ def _is_precomputed(x: Value, y: Value, region: Region, resolve_x: Resolver, res
         return False
     x_array = _evaluate(x, region, resolve_x)
     y_array = _evaluate(y, region, resolve_y)
-    if x_array is None or y_array is None or x_array.size != y_array.size:
+    if x_array is None or y_array is None:
         return False
-    absolute_tolerance = _ROUNDING_TOLERANCE if x_array.dtype.kind == "f" else 0.0
-    return bool(np.allclose(x_array.ravel(), y_array.ravel(), rtol=_ROUNDING_TOLERANCE, atol=absolute_tolerance))
+    return x_array.dtype == y_array.dtype and x_array.tobytes() == y_array.tobytes()
 
 
 def _evaluate(value: Value, region: Region, resolve: Resolver) -> np.ndarray | None:

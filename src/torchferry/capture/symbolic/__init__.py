@@ -2,6 +2,7 @@
 
 Read `sym_node.py` first, for the numbers, and then `guards.py`, for what happens when Python needs a plain one.
 `operations.py` lists the arithmetic on those numbers.
+`feasibility.py` proves that guards on unbacked sizes rule each other out.
 
 The other files keep a number symbolic through code that would otherwise specialize it:
 

@@ -71,14 +71,17 @@ def public_surface():
     return surface
 
 
-def in_any_order(surface):
-    return {name: sorted(entries) for name, entries in surface.items()}
+def entries_of(surface):
+    return {(name, entry) for name, entries in surface.items() for entry in entries}
 
 
 def test_the_public_surface_is_the_listed_one():
     """No program can depend on the order of flags or keywords. A positional parameter's entry holds its position."""
     listed = json.loads(PUBLIC.read_text(encoding="utf-8"))
-    assert in_any_order(public_surface()) == in_any_order(listed)
+    surface = public_surface()
+    assert entries_of(listed) - entries_of(surface) == set(), "Released entries are gone."
+    assert entries_of(surface) - entries_of(listed) == set(), "Add the new entries to public.json."
+    assert surface.keys() == listed.keys()
 
 
 def convert_softmax(path, *options):

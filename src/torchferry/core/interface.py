@@ -108,8 +108,17 @@ def describe_sizes(sizes: Mapping[str, int]) -> str:
 
 
 def describe_shape(shape: Iterable[object]) -> str:
-    """As in `1x3x?x?`."""
-    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+    """As in `1x3x?x(width // 2)`."""
+    return "x".join(map(_describe_size, shape)) or "scalar"
+
+
+def _describe_size(size: object) -> str:
+    if size is None:
+        return "?"
+    text = str(size)
+    if " " in text:
+        return f"({text})"
+    return text
 
 
 def write_metadata(interface: Interface, with_ports: bool = False) -> str:

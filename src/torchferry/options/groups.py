@@ -4,8 +4,9 @@ To add an option, add one field to a group:
 
     seed: int | None = option("--seed", "N", "The seed of the probes.", type=int, check=above_zero)
 
-`convert` and `record` then take `--seed N`, `torchferry.convert` takes `seed=`, and a stage reads it as, say,
-`request.output.seed`. `commands=` names the commands that take it, if those are not just these two.
+`convert` and `record` then take `--seed N`, and `torchferry.convert` takes `seed=`. A job reads it as, say,
+`request.output.seed`, and a stage as `context.output.seed`. `commands=` names the commands that take it, if those are
+not just these two. docs/architecture.md has the remaining steps.
 """
 
 from __future__ import annotations

@@ -64,7 +64,7 @@ def warn_of_state(bound_model: BoundModel) -> None:
     if state:
         bound_model.diagnostics.warn(
             f"The model keeps state from one call to the next, in {_listed(state)}. The file keeps none: it computes "
-            "the first call."
+            "the first call. To carry the state, make it an input and an output."
         )
     if bound_model.changed_arguments:
         bound_model.diagnostics.warn(

@@ -206,7 +206,8 @@ def hypot(a: Tensor, b: Tensor) -> Tensor:
     longer = torch.maximum(a.abs(), b.abs())
     shorter = torch.minimum(a.abs(), b.abs())
     ratio = torch.where(shorter == longer, 1, shorter / longer)
-    return longer * (1 + ratio.square()).sqrt()
+    length = longer * (1 + ratio.square()).sqrt()
+    return torch.where(a.isinf() | b.isinf(), math.inf, length)  # even beside NaN
 
 
 @translates("maximum")

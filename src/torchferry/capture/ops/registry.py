@@ -1,10 +1,10 @@
 """The tables of translations, and how to add an operator to them.
 
-To add an operator, write one decorated function in the file of its family (a new file must be imported in
-`__init__.py`), and run `python tests/operator_table.py > docs/operators.md`. The decorator takes the operator's aten
-name without an overload, so one function serves all the overloads. That function receives the arguments of the
-operator's schema, with every default filled in: positional ones by position, and keyword-only ones by name. In-place
-and `out=` variants need nothing of their own (see `functional_form`). There are four kinds of function.
+An operator is one decorated function in the file of its family (a new file must be imported in `__init__.py`).
+docs/architecture.md has the steps for adding one. The decorator takes the operator's aten name without an overload, so
+one function serves all the overloads. That function receives the arguments of the operator's schema, with every
+default filled in: positional ones by position, and keyword-only ones by name. In-place and `out=` variants need
+nothing of their own (see `functional_form`). There are four kinds of function.
 
 A *rule* writes ONNX nodes with the graph builder `op`. It gets a `Value` for each tensor, and an int or an expression
 for each size. `op.dtype` is the dtype of PyTorch's result, and `op.cast(x)` casts to it. The tracer casts what the rule

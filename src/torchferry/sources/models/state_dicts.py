@@ -103,9 +103,9 @@ def _load(model: torch.nn.Module, weights: SavedWeights, versions: LayerVersions
         causes.append(f"{len(unexplained)} extra ({list_briefly(unexplained)})")
     if unexplained and not missing:
         flags = " ".join(f"--ignore-key {shlex.quote(name)}" for name in _foreign_parts(unexplained, model_state))
-        hint += f" If the model does not need them, add {flags}."
+        hint = f"If the model does not need the extra tensors, add {flags}. {_ARGUMENTS_HINT}"
     if causes:
-        raise UsageError(f"{weights.source} does not fit the model: of its weights, {' and '.join(causes)}.", hint=hint)
+        raise UsageError(f"{weights.source} does not fit the model. Its tensors: {' and '.join(causes)}.", hint=hint)
     return list(extra)
 
 

@@ -37,33 +37,36 @@ _MAGNITUDE_PRESERVING = {
     *("Concat", "Expand", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
 }
 
+#: After the first input, these take only shapes, or positions in that input.
+_TAKE_POSITIONS = {"Expand", "Gather", "Pad", "Reshape", "Resize", "Slice", "Split", "Tile", "TopK"}
+
 
 def fits_int32(value: Value) -> bool:
     """Whether the value is a size, an index, a bool, or a constant that int32 holds."""
-    if "fits_int32" not in value.meta:
-        value.meta["fits_int32"] = _fits_int32(value)
-    return bool(value.meta["fits_int32"])
+    return _fits(value, INT32_MAX)
 
 
-def _fits_int32(value: Value) -> bool:
+def _fits(value: Value, largest_constant: int) -> bool:
+    """Whether the value fits, and no constant that it may stem from exceeds `largest_constant`."""
+    key = f"fits_int32 {largest_constant}"
+    if key not in value.meta:
+        value.meta[key] = _decide_fit(value, largest_constant)
+    return bool(value.meta[key])
+
+
+def _decide_fit(value: Value, largest_constant: int) -> bool:
     if value.dtype == ir.DataType.BOOL:
         return True
     node = value.producer()
     if value.dtype != ir.DataType.INT64 or node is None:
         array = constant_value(value)
-        return array is not None and _is_within(array, INT32_MAX)
+        return array is not None and _is_within(array, largest_constant)
     if node.op_type in _MAGNITUDE_PRESERVING or _is_product_for_shape(node, value):
-        largest = _LARGEST_OPERAND if node.op_type in ("Add", "Sub", "Mul") else INT32_MAX
-        return all(_operand_fits(x, largest) for x in node.inputs if x is not None)
+        if node.op_type in ("Add", "Sub", "Mul"):
+            largest_constant = _LARGEST_OPERAND
+        return all(_fits(x, largest_constant) for x in node.inputs if x is not None)
     is_top_k_indices = node.op_type == "TopK" and value.index() == 1
     return node.op_type in _INDEX_SOURCES or is_top_k_indices
-
-
-def _operand_fits(operand: Value, largest_constant: int) -> bool:
-    if not fits_int32(operand):
-        return False
-    array = constant_value(operand)
-    return array is None or _is_within(array, largest_constant)
 
 
 def _is_product_for_shape(node: ir.Node, value: Value) -> bool:
@@ -72,14 +75,18 @@ def _is_product_for_shape(node: ir.Node, value: Value) -> bool:
 
 
 def _is_only_used_in_shapes(value: Value) -> bool:
-    """Whether neither this size nor a size that is computed from it is cast, compared or returned."""
+    """Whether this size, and each that is computed from it, serves only as a shape or a position in a tensor."""
     if "only_shapes" not in value.meta:
-        results = [node.outputs[0] for node in value.consumers()]
-        derived_sizes = [result for result in results if result.dtype == ir.DataType.INT64 and is_size(result)]
-        is_used_as_number = value.is_graph_output() or any(
-            node.op_type in ("Cast", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
-            for node in value.consumers()
-        )
+        derived_sizes = []
+        is_used_as_number = value.is_graph_output()
+        for node, index in value.uses():
+            result = node.outputs[0]
+            if index > 0 and node.op_type in _TAKE_POSITIONS:
+                continue
+            if result.dtype == ir.DataType.INT64 and is_size(result):
+                derived_sizes.append(result)
+            elif node.op_type not in ("ConstantOfShape", "Range"):
+                is_used_as_number = True
         value.meta["only_shapes"] = not is_used_as_number and all(map(_is_only_used_in_shapes, derived_sizes))
     return bool(value.meta["only_shapes"])
 

@@ -5,7 +5,9 @@ import random
 import numpy as np
 
 from torchferry.shapes import algebra as sym
+from torchferry.shapes import expr, valid_for
 from torchferry.shapes.axes import Axes
+from torchferry.shapes.domain import Domain
 from torchferry.shapes.expr import Evaluator
 from torchferry.shapes.solver import Solver, Verdict
 
@@ -61,3 +63,11 @@ def test_a_float_is_not_taken_for_the_exact_fraction():
     # In Python, int(90 * 0.7) is 62.
     claim = sym.eq(sym.floor(sym.mul(H, 0.7)), sym.floordiv(sym.mul(H, 7), 10))
     assert not new_solver().proves(claim, [])
+
+
+def test_a_limit_is_kept_that_the_others_imply_only_on_the_sample():
+    domain = Domain(AXES, {"x": (4, 6)})
+    domain.add_counterexample({"h": 1, "w": 1201 * 1213})
+    conditions = [sym.ge(H, 2), sym.ne(sym.mul(H, W), 1201 * 1213)]
+    limits = valid_for.summarize(domain, dict.fromkeys(conditions))
+    assert not all(expr.evaluate_json(limit["condition"], {"h": 1201, "w": 1213}) for limit in limits)

@@ -103,6 +103,11 @@ class Solver:
                 return smaller
         return self._scan_planes(condition, [is_affordable, *facts]) or answer
 
+    def counterexample(self, claim: Sym, facts: Sequence[Sym]) -> Sizes | None:
+        """Returns valid sizes, however large, that meet the facts and break the claim. None proves nothing."""
+        answer = self._decide(algebra.negate(claim), facts)
+        return None if isinstance(answer, Verdict) else answer
+
     def is_affordable(self, sizes: Sizes) -> bool:
         return bool(Evaluator(sizes)(self._elements()) <= self.affordable_elements)
 

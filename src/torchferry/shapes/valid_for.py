@@ -8,7 +8,9 @@ The user should read just "h is a multiple of 8". So we find the valid points of
 statements that hold at all of them, and keep those that are needed to exclude the other points. Where simple
 statements do not suffice, the original conditions fill the gap.
 
-Among the points of the domain, the limits admit exactly those at which all the conditions hold.
+Among the points of the domain, the limits admit exactly those at which all the conditions hold. For other sizes,
+the solver looks for one that the limits admit and a condition does not, and that condition is then listed too. Where
+the solver gives up, the limits may admit sizes at which PyTorch raises.
 """
 
 from __future__ import annotations
@@ -24,7 +26,7 @@ from torchferry.core.origin import Origin
 from torchferry.shapes import algebra, expr
 from torchferry.shapes.axes import range_limits
 from torchferry.shapes.domain import Domain, Mask, Rows
-from torchferry.shapes.expr import Expr, Sym
+from torchferry.shapes.expr import Evaluator, Expr, Sym
 
 #: The total strides that convolutional networks commonly have. The largest is tried first, as it says the most.
 _COMMON_STRIDES = (128, 64, 32, 16, 8, 4)
@@ -50,6 +52,7 @@ def summarize(domain: Domain, conditions: Mapping[Sym, Origin | None]) -> list[L
     candidates += [_Statement(expr.to_text(condition), condition) for condition in restrictive]
     chosen = _choose_greedily(domain, candidates)
     _remove_redundant(domain, chosen, valid)
+    _add_unimplied(domain, chosen, restrictive)
 
     limits = range_limits(domain.axes)
     for statement in chosen:
@@ -88,6 +91,19 @@ def _remove_redundant(domain: Domain, chosen: list[_Statement], valid: Mask) -> 
         admitted = _where_all_hold(domain, others)
         if not (admitted & ~valid).any():
             chosen.remove(statement)
+
+
+def _add_unimplied(domain: Domain, chosen: list[_Statement], conditions: list[Sym]) -> None:
+    """Adds each condition that the statements imply at the points of the domain, but not at all sizes."""
+    while True:
+        facts = [statement.condition for statement in chosen]
+        others = [condition for condition in conditions if condition not in facts]
+        sizes = domain.solver.counterexample(algebra.all_of(*others), facts)
+        if sizes is None:
+            return
+        evaluate = Evaluator(sizes)
+        broken = next(condition for condition in others if not evaluate(condition))
+        chosen.append(_Statement(expr.to_text(broken), broken))
 
 
 def _main_cause(domain: Domain, statement: _Statement, conditions: Iterable[Sym]) -> Sym:

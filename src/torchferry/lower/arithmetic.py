@@ -137,8 +137,10 @@ def is_inf(op: LoweringBuilder, x: Value, *, detect_negative: int = 1, detect_po
 
 @lowers("Pow", before=12)
 def power_of_one_float_type(op: LoweringBuilder, base: Value, exponent: Value) -> Value | None:
-    """Before opset 12, the base and the exponent are floats of one type."""
+    """Before opset 12, the base and the exponent are floats of one type. See also `integer_power`."""
     if is_float(base) and base.dtype == exponent.dtype:
+        return None
+    if not is_float(base) and not is_float(exponent):
         return None
     dtype = base.dtype if is_float(base) else DataType.DOUBLE
     return op.cast(op.Pow(op.cast(base, dtype), op.cast(exponent, dtype)), base.dtype)

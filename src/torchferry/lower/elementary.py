@@ -10,7 +10,7 @@ from onnx_ir import DataType
 from torchferry.graph.builder import Value, constant_value
 from torchferry.lower.arithmetic import is_float
 from torchferry.lower.builder import LoweringBuilder
-from torchferry.lower.registry import decomposes
+from torchferry.lower.registry import decomposes, lowers
 
 #: A minimax fit, with which `erf` is off by 1e-7 of its value at most. The highest power is first.
 _ERF_COEFFICIENTS = (
@@ -118,11 +118,23 @@ def hard_sigmoid(op: LoweringBuilder, x: Value, *, alpha: float = 0.2, beta: flo
 
 
 @decomposes("Pow")
-def mixed_or_integer_power(op: LoweringBuilder, base: Value, exponent: Value) -> Value:
+def mixed_power(op: LoweringBuilder, base: Value, exponent: Value) -> Value:
     """For engines whose Pow takes only floats of one type."""
+    if not is_float(base) and not is_float(exponent):
+        return _integer_power(op, base, exponent)
+    dtype = base.dtype if is_float(base) else exponent.dtype
+    return op.cast(op.native("Pow", op.cast(base, dtype), op.cast(exponent, dtype)), base.dtype)
+
+
+@lowers("Pow")
+def integer_power(op: LoweringBuilder, base: Value, exponent: Value) -> Value | None:
+    """ONNX Runtime computes a power of integers in float64, which is inexact above 2**53 and does not wrap."""
     if is_float(base) or is_float(exponent):
-        dtype = base.dtype if is_float(base) else exponent.dtype
-        return op.cast(op.native("Pow", op.cast(base, dtype), op.cast(exponent, dtype)), base.dtype)
+        return None
+    return _integer_power(op, base, exponent)
+
+
+def _integer_power(op: LoweringBuilder, base: Value, exponent: Value) -> Value:
     known = constant_value(exponent)
     if known is not None and known.ndim == 0 and 0 < known <= _MAX_FACTORS:
         return op.product([base] * int(known))

@@ -155,7 +155,8 @@ def orthogonalize_columns(a: Tensor) -> OrthogonalColumns:
     `a` has at least as many rows as columns, and its number of columns is specialized. A rotation makes two columns
     orthogonal to each other, and each iteration rotates all the columns at once, in disjoint pairs. An identity matrix
     is stacked under `a` and rotated with it, and so becomes V. The number of sweeps over all pairs is fixed: there is
-    no test of convergence.
+    no test of convergence. It was measured, up to 127 columns, on the matrices that converge slowest: those whose
+    singular values repeat, or fall off over many orders of magnitude.
     """
     height = a.shape[-2]
     width = int(a.shape[-1])
@@ -179,7 +180,8 @@ def orthogonalize_columns(a: Tensor) -> OrthogonalColumns:
     scale = _safe_divisor(a.abs().amax((-2, -1), keepdim=True))  # Scaled to 1, no square overflows.
     stacked = torch.cat([a / scale, identity(a.mT)], -2)
     stacked = pad(stacked, (0, 2 * pairs - width))  # With an odd width, a column of zeros makes up the last pair.
-    sweeps = 2 * width.bit_length() + 1
+    sweeps_per_doubling = 4 if a.dtype == torch.float64 else 3
+    sweeps = sweeps_per_doubling * (width - 1).bit_length() + 2
     [stacked] = repeat(sweeps * (2 * pairs - 1), rotate_pairs, stacked)
     stacked = stacked[..., :width]
     stacked = stacked / stacked[..., height:, :].norm(dim=-2, keepdim=True)  # Rounding lets V's columns drift from 1.

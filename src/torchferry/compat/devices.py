@@ -41,7 +41,10 @@ _EVENT_ANSWERS = {"record": None, "synchronize": None, "elapsed_time": 1.0}
 
 
 def is_about_gpu(error: BaseException) -> bool:
-    """Whether the error's text mentions a GPU, on a machine that has none."""
+    """Whether the error's text mentions a GPU, on a machine that has none.
+
+    A wrong yes costs one more run, with the devices redirected. A wrong no reports the model's own error.
+    """
     return not torch.cuda.is_available() and bool(re.search("cuda|nvidia|gpu", str(error), re.IGNORECASE))
 
 

@@ -100,10 +100,13 @@ def _stand_in_input(recorder: Recorder, join: Value, name: str) -> Value:
 
 
 def _guess_dims(output: Tensor, tensors: Sequence[Tensor], values: Sequence[Value]) -> list[Sym]:
-    """Guesses the sizes of a result from those of the arguments, with None for an unknown one. The probes test this.
+    """Guesses the sizes of a result from those of the arguments, with None for an unknown one.
 
     A size that an argument of the same rank has on the same axis is taken to be that one. Any other size is taken
     to be static if it is also a static size of an argument, or if no argument has a dynamic size.
+
+    A kernel cannot be read, so only the probes test this. A size that follows an argument's at every probe, and not
+    beyond them, would go unnoticed.
     """
     argument_sizes = [size for value in values for size in value.dims]
     has_dynamic_size = any(isinstance(size, Expr) for size in argument_sizes)

@@ -102,6 +102,7 @@ def unpadded(output: np.ndarray, padding: Padding, layout: str) -> np.ndarray:
     """Cuts the padding off an output that has the padded image's sides, or one multiple or fraction of both.
 
     Any other output is returned as it is. `layout` is that of the input, and says where to look for the sides first.
+    It goes by the shape alone, so an output that is no picture is cut too if it happens to have such sides.
     """
     if padding.original == padding.padded:
         return output

@@ -81,3 +81,43 @@ def test_integer_and_boolean_arithmetic_follows_pytorch(tmp_path):
     model = Apply(arithmetic)
     result = torchferry.convert(model, torch.arange(6).view(2, 3), tmp_path / "m.onnx", dynamic=ROWS)
     assert_matches(result.files[0], model, torch.arange(-300, 300).view(4, -1))
+
+
+def test_a_helper_has_other_noise_at_each_call_also_while_it_is_verified(tmp_path):
+    def noise(x):
+        return torch.randn_like(x)
+
+    model = Apply(lambda x: (noise(x) - noise(x)) * int(x.shape[0] / 8) + sum(noise(x) * 0 for _ in range(2)))
+    result = torchferry.convert(model, torch.randn(8, 5), tmp_path / "m.onnx", dynamic=ROWS)
+    assert not any("constant over all probes" in warning for warning in result.warnings)
+    [actual] = run_file(result.files[0], torch.zeros(8, 20000))
+    assert actual.std() == pytest.approx(2**0.5, rel=0.02)
+
+
+@pytest.mark.parametrize("prepare", [lambda: torch.manual_seed(0), lambda: None], ids=["seeded", "rewound"])
+def test_noise_that_the_model_fixes_is_refused_beside_noise_that_it_does_not(tmp_path, prepare):
+    def function(x):
+        with torch.random.fork_rng():
+            prepare()
+            fixed = torch.randn_like(x)
+        return x + 2 * fixed - torch.randn_like(x)
+
+    with pytest.raises(torchferry.ConversionError, match="seed or generator of its own"):
+        torchferry.convert(Apply(function), torch.randn(3, 5), tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+def test_a_power_of_integers_is_exact_and_wraps(tmp_path, opset):
+    model = Apply(lambda x: (3**x, (x * 100 + 1) ** 5, (x.int() * 100 + 1) ** 5))
+    result = torchferry.convert(model, torch.arange(4), tmp_path / "m.onnx", opset=opset)
+    x = torch.tensor([0, 2, 39, 45])
+    for actual, expected in zip(run_file(result.files[0], x), model(x), strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_an_svd_converges_where_the_singular_values_fall_off_steeply(tmp_path):
+    left, right = torch.linalg.qr(torch.randn(2, 31, 31, dtype=torch.float64)).Q
+    model = Apply(torch.linalg.svdvals)
+    result = torchferry.convert(model, left + right, tmp_path / "m.onnx")
+    steep = left * torch.logspace(0, -5, 31, dtype=torch.float64) @ right
+    np.testing.assert_allclose(run_file(result.files[0], steep)[0], model(steep), rtol=1e-8)

@@ -90,7 +90,35 @@ def through_tensor_of_array(x):
     return x + torch.from_numpy(array)
 
 
-@pytest.mark.parametrize("function", [through_array_of_constant, through_tensor_of_array])
+def through_array_in_dict(x):
+    arrays = {"flags": np.zeros(2, np.float32)}
+    torch.from_numpy(arrays["flags"][1:]).add_((x == 12345).any())
+    return x + float(arrays["flags"][1])
+
+
+def through_array_on_the_same_line(x):
+    array = np.zeros(1, np.float32)
+    return x + torch.from_numpy(array).add_((x == 12345).any()) + float(array[0])
+
+
+KEPT_FLAGS = np.zeros(1, np.float32)
+
+
+def through_kept_array(x):
+    torch.from_numpy(KEPT_FLAGS).copy_((x == 12345).any())
+    return x + float(KEPT_FLAGS[0])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        through_array_of_constant,
+        through_tensor_of_array,
+        through_array_in_dict,
+        through_array_on_the_same_line,
+        through_kept_array,
+    ],
+)
 def test_a_write_that_a_real_array_would_see_is_refused(tmp_path, function):
     with pytest.raises(torchferry.ConversionError, match="NumPy array"):
         torchferry.convert(Apply(function), torch.randn(2, 4), tmp_path / "m.onnx")
@@ -106,3 +134,48 @@ def test_two_tensors_made_from_one_array_see_each_others_writes(tmp_path):
 
     result = convert_right(tmp_path, function, [(2, 4)])
     assert_matches(result.files[0], Apply(function), torch.full((2, 4), 12345.0))
+
+
+COPIED_VIEWS = {
+    "flip": np.flip,
+    "rot90": np.rot90,
+    "flip twice": lambda a: np.fliplr(np.flipud(a)),
+    "backward slice": lambda a: a[..., ::-1],
+}
+
+
+@pytest.mark.parametrize("name", COPIED_VIEWS)
+def test_a_write_through_a_view_that_torch_lacks_is_refused_at_its_line(tmp_path, name):
+    model = clear_large_values([lambda y: COPIED_VIEWS[name](y.numpy())])
+    with pytest.raises(torchferry.ConversionError, match=r"(?s)NumPy view.*alias\[alias > 50\] = 0"):
+        torchferry.convert(model, torch.randn(2, 4), tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("view", [np.flip, np.diag])
+def test_a_view_that_would_miss_a_write_to_its_source_is_refused(tmp_path, view):
+    def function(x):
+        y = x * 2
+        alias = view(y.numpy())
+        y[y > 5000] = 0
+        return torch.from_numpy(alias.copy())
+
+    with pytest.raises(torchferry.ConversionError, match="NumPy view"):
+        torchferry.convert(Apply(function), torch.randn(2, 4), tmp_path / "m.onnx")
+
+
+def test_backward_slices_may_be_written_to_if_their_source_is_not_read_again(tmp_path):
+    def function(x):
+        a = (x * 2).numpy()
+        parts = [a[None, :, 3:0:-1].copy(), a[[1, 0], -2::-2], a[::-1, 9:-9:-1].copy()]
+        a[:] = a[::-1]
+        a = a[..., ::-1]
+        a -= 1
+        return [torch.from_numpy(part.copy()) for part in (*parts, a)]
+
+    convert_right(tmp_path, function, [(2, 5, 3)])
+
+
+@pytest.mark.parametrize("view", [lambda y: y.view(torch.int32), lambda y: torch.einsum("ij->ji", y)])
+def test_a_write_through_a_view_that_no_rule_describes_is_refused(tmp_path, view):
+    with pytest.raises(torchferry.ConversionError, match="this kind of view"):
+        torchferry.convert(clear_large_values([view]), torch.randn(2, 4), tmp_path / "m.onnx")

@@ -154,3 +154,13 @@ def written_array(where: Origin | None) -> ConversionError:
         where,
         "Read the result from the tensor, or call `.numpy()` on it after the write.",
     )
+
+
+def written_numpy_view(where: Origin | None) -> ConversionError:
+    """Refuses a write that reaches another array through a view which the trace holds as a copy."""
+    return ConversionError(
+        "This writes to memory that a NumPy view such as `np.flip(a)` or `a[::-1]` shares with another array, which is "
+        "read later. Such a write cannot be traced.",
+        where,
+        "Call `.copy()` on the view, or assign the result to the array that is read.",
+    )

@@ -24,7 +24,7 @@ from torchferry.capture.ir.builder import FLOAT, GraphBuilder, Untranslatable
 from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import INPUT, Node, Value
 from torchferry.capture.rewrite.function_rewriter import Rewriter
-from torchferry.capture.symbolic import numpy_arrays, python_data
+from torchferry.capture.symbolic import numpy_arrays, numpy_views, python_data
 from torchferry.capture.symbolic.guards import CallExit, CallFrame, GuardRecorder, ShapeConstraint
 from torchferry.capture.trace import Trace
 from torchferry.capture.tracer import custom_ops, fast_paths, join_points, torchscript, traced_writes
@@ -206,7 +206,9 @@ class _TraceRun:
         with (
             torch_private.exporting() if self.session.trace_options.exporting else contextlib.nullcontext(),
             torch_private.python_functions_entered(),
+            numpy_views.copies_reported(self._note_copied_view),
             numpy_arrays.numpy_interop(),
+            self.recorder.seeds.watching() if self.recorder.replays_noise else contextlib.nullcontext(),
             torchscript.interpreted(),
             fast_paths.taken(),
             rewriter.applied(),
@@ -221,6 +223,10 @@ class _TraceRun:
             self.recorder,
         ):
             yield
+
+    def _note_copied_view(self, source: torch.Tensor, copy: torch.Tensor) -> None:
+        with self.recorder.untraced():
+            self.aliases.copied_views.add(source, copy)
 
     def _traced_module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """Gives each module call a frame for its guards, and joins the paths through it at its return."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import itertools
 import linecache
 import os
 import sys
@@ -110,6 +111,12 @@ def of_exception(error: BaseException) -> Origin | None:
         if is_user_code(frame.f_code.co_filename):
             return Origin(frame.f_code.co_filename, line, frame.f_code.co_qualname)
     return None
+
+
+def running_span(frame: FrameType) -> tuple[int | None, int | None, int | None, int | None]:
+    """The first and last line, and the first and last column, of the expression that a frame is running."""
+    positions = frame.f_code.co_positions()  # There is one for every two bytes of code.
+    return next(itertools.islice(positions, frame.f_lasti // 2, None))
 
 
 def called_by_user() -> bool:

@@ -11,6 +11,9 @@ the file that it will become: a function without state, from named NumPy arrays 
 from __future__ import annotations
 
 import contextlib
+import sys
+import traceback
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -361,3 +364,12 @@ def to_numpy(value: torch.Tensor | np.ndarray) -> np.ndarray:
     if value.dtype == torch.bfloat16:
         value = value.float()
     return np.array(value.numpy(force=True), order="C")
+
+
+def running_frames() -> Iterator[types.FrameType]:
+    """Yields the frames of the model's own code in the call that is running, innermost first."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is BoundModel.invoke.__code__:
+            return
+        if origin.is_user_code(frame.f_code.co_filename):
+            yield frame

@@ -118,6 +118,10 @@ class Snapshot:
         self._walk.add_code(code, namespace)
         self._save_reached()
 
+    def arrays(self) -> list[np.ndarray]:
+        """The NumPy arrays that the model reaches."""
+        return [saved.value for saved in self._opaque.values() if isinstance(saved.value, np.ndarray)]
+
     def has_changed_globals(self) -> bool:
         return any(isinstance(place.path[0], Global) for place in self.writes(written_storages=()).values())
 

@@ -8,19 +8,18 @@ Every random op is decomposed into arithmetic on uniform or normal noise, which 
 No runtime's generator gives the same numbers as PyTorch's, so the outputs of that file cannot be compared with the
 model's. For verification, the noise is therefore *replayed* from a fixed table. The model reads the table under
 `Replay`, and a stand-in graph, which is the same graph but for its noise nodes, reads it too. The place at which a
-random op starts to read depends only on the call in the model that runs it. So the two sides agree without counting
+random op starts to read depends only on the lines of the model that led to it. So the two sides agree without counting
 calls, whatever branches and loops come before.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
+import inspect
 import math
-import sys
 import zlib
-from collections.abc import Callable, Sequence
-from types import FrameType
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,7 @@ from torch import Tensor
 from torchferry.compat import torch_private
 from torchferry.core import origin
 from torchferry.core.arrays import Feed, Outputs
+from torchferry.sources.bound_model import running_frames
 from torchferry.verification.tolerance import differing_outputs
 
 # The kinds of noise.
@@ -42,6 +42,10 @@ Noise = Callable[[str, Sequence[Any]], Tensor]
 _TABLE_SIZE = 8191
 #: If a model gives one result for all of these seeds, it is taken to have a seed of its own.
 _TRIAL_SEEDS = range(1001, 1009)
+#: The first of the seeds that `SeedWatch` sets. It is arbitrary, so that no model sets it too.
+_FIRST_MARK = 0x5D1F_93A7_C4E2_08B6
+#: The names that Python gives to the frames of comprehensions.
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
 
 
 @functools.cache
@@ -54,18 +58,18 @@ def noise_table(kind: str) -> np.ndarray:
 
 
 def table_offset() -> int:
-    """Returns where in the table the running call in the model reads, from a hash of its place in the source."""
-    frame = sys._getframe()
-    while frame.f_back and not origin.is_user_code(frame.f_code.co_filename):
-        frame = frame.f_back
-    place = f"{frame.f_code.co_name}:{frame.f_lineno}:{_place_in_line(frame)}"
-    return zlib.crc32(place.encode()) % _TABLE_SIZE
+    """Returns where in the table the running call in the model reads, from a hash of its place and its callers'.
 
-
-def _place_in_line(frame: FrameType) -> object:
-    """Tells the calls on one line apart. The instruction of a call moves once Python has specialized its code."""
-    positions = frame.f_code.co_positions()  # There is one for every two bytes of code.
-    return next(itertools.islice(positions, frame.f_lasti // 2, None))
+    So a helper gets other noise at each place that calls it. The iterations of a loop read the same noise, which only
+    weakens the comparison: in the written file, each has its own.
+    """
+    places = []
+    for frame in running_frames():
+        # A call is known by its span in the source. Its instruction moves once Python has specialized the code.
+        places.append((frame.f_code.co_name, origin.running_span(frame)))
+        if frame.f_code.co_name in _COMPREHENSIONS or frame.f_code.co_flags & inspect.CO_GENERATOR:
+            break  # Rewritten code may run these from another place than the model does.
+    return zlib.crc32(repr(places).encode()) % _TABLE_SIZE
 
 
 def replayed_noise(kind: str, shape: Sequence[int]) -> Tensor:
@@ -193,11 +197,37 @@ class Replay(torch_private.DispatchMode):
         return result
 
 
+class SeedWatch:
+    """Notices that a traced model has seeded torch's generator, or rewound it as `fork_rng` does.
+
+    The numbers that follow are then part of what the model computes, and a runtime's noise cannot take their place.
+    Replayed noise does not use the generator, so its seed is free to serve as a mark. Each random op checks the mark
+    that the one before it left, and leaves a new one. A recorder owns this.
+    """
+
+    def __init__(self) -> None:
+        self._mark = _FIRST_MARK
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._mark)
+            yield
+
+    def admit_random_op(self) -> bool:
+        """Returns whether the model has left the generator alone since the last random op."""
+        if torch.initial_seed() != self._mark:
+            return False
+        self._mark += 1
+        torch.default_generator.manual_seed(self._mark)
+        return True
+
+
 def follows_global_seed(run: Callable[[Feed], Outputs], feed: Feed) -> bool:
     """Tells whether the model's outputs change with torch's global seed, which the model leaves alone.
 
-    If the model sets the seed itself, its exact random numbers are part of what it computes, and a runtime's noise
-    cannot take their place.
+    This only decides whether tracing with replayed noise is worth a try. A wrong no is a refusal, and after a wrong
+    yes, `SeedWatch` still refuses each random op that follows a seed of the model's own.
     """
     results = []
     with torch.random.fork_rng():

@@ -39,6 +39,7 @@ from torchferry.capture.ir.builder import GraphBuilder, Untranslatable
 from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import Dims, Value
 from torchferry.capture.tracer import external_memory
+from torchferry.capture.tracer.copied_views import CopiedViews
 from torchferry.compat import torch_private
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym
@@ -147,6 +148,7 @@ class AliasTracker:
         self.clock = itertools.count(1)
         #: The root of each write so far, in order.
         self.written_roots: list[TensorState] = []
+        self.copied_views = CopiedViews()
         self._weight_names = names
         self._guard = guard
         self._states: dict[int, TensorState] = {}
@@ -170,6 +172,7 @@ class AliasTracker:
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         """Returns the value that the model reads from the tensor, and adds the guards that this read needs."""
+        self.copied_views.check_read(tensor)
         state = self.state_of(tensor)
         for may_alias in self._may_aliases_by_root.get(state.root, ()):
             if may_alias.affects_read_of(state):
@@ -235,7 +238,7 @@ class AliasTracker:
         """Notes that the tensor was overwritten with a value. None is for a write that keeps it a constant."""
         target = self.state_of(tensor)
         root = target.root
-        if value is not None and root.value is None and external_memory.is_read_later_as_array(tensor):
+        if value is not None and root.value is None and external_memory.is_read_later_as_array(tensor, self.snapshot):
             raise refusals.written_array(self.builder.origin())
         root.value = None if value is None else self._root_value_after_write(target, value)
         root.version += 1
@@ -244,6 +247,7 @@ class AliasTracker:
 
         self._roots_by_storage[torch_private.storage_identity(tensor)] = root
         self.written_roots.append(root)
+        self.copied_views.note_write(tensor, self.builder.origin)
         for may_alias in self._may_aliases_by_root.get(root, ()):
             may_alias.note_write(target)
 

@@ -80,6 +80,7 @@ class Recorder(torch_private.DispatchMode):
         self.is_paused = False
         #: Whether random ops are recorded with replayed noise. Otherwise they are refused.
         self.replays_noise = False
+        self.seeds = random_ops.SeedWatch()
         #: The operators whose decompositions are running, outermost first.
         self._decomposing: list[Any] = []
         #: Whether operators are being called by C++ code that must get `SymbolicShapeTensor`s back.
@@ -196,7 +197,7 @@ class Recorder(torch_private.DispatchMode):
             return result
 
         is_random = _is_random(call)
-        if is_random and self.replays_noise:
+        if is_random and self.replays_noise and self.seeds.admit_random_op():
             args = (self._make_noise, call.name, *call.args)
             result = self.record_as(call.operator, random_ops.decompose, args, call.kwargs)
             if result is not NotImplemented:

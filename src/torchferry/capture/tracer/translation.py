@@ -102,7 +102,15 @@ class Translator:
                 self.guards.hints.known.update(zip(value.dims, output.shape))
             else:
                 value = self.refused_value(error, output, output.shape)
-            self.aliases.bind(output, value)
+            self.aliases.bind(output, value, self._untranslated_view(output, args))
+
+    def _untranslated_view(self, output: Tensor, args: Args) -> View | None:
+        """For a result that shares an argument's memory in a way that no rule describes. No write may pass through."""
+        storage = torch_private.storage_identity(output)
+        for arg in tensors_in(args):
+            if arg is not output and storage is not None and torch_private.storage_identity(arg) == storage:
+                return View(self.aliases.state_of(arg), _refuse_write_through_view, None)
+        return None
 
     def refused_value(self, error: ConversionError, real: Tensor, dims: Sequence[Sym]) -> Value:
         """Returns a value that raises the error if an output depends on it."""
@@ -215,12 +223,12 @@ class Translator:
         return torch_lib.translate(self.builder, function, operands, options)
 
     def _view_of(self, call: OperatorCall, output: Tensor, index: int) -> View | None:
-        """Describes result number `index` as a view of the first argument. Returns None if they share no memory."""
+        """Describes result number `index` as a view of an argument. Returns None if they share no memory."""
         if not call.args:
             return None
         source = call.args[0]
         if not isinstance(source, Tensor) or not torch_private.shares_memory(output, source):
-            return None
+            return self._untranslated_view(output, call.args[1:])  # such as `einsum("ij->ji", x)`
         is_constant = not self.aliases.depends_on_inputs(source) and not any(map(is_symbolic, tree_leaves(call.args)))
         if is_constant and call.name not in ops.RULES:
             return self._view_by_gather(call, index)
@@ -269,3 +277,8 @@ def _is_channels_last(arg: Any) -> bool:
 
 def _wrong_shape(value: Value) -> Untranslatable:
     return Untranslatable(f"its translation has the shape {value.dims}")
+
+
+def _refuse_write_through_view(_: Value) -> Value:
+    """A view is taken again only for a write to it, or after one to its parent."""
+    raise Untranslatable("a write to memory that this kind of view shares")

@@ -32,6 +32,12 @@ CONVERSIONS = {
         lambda y: torch.atleast_2d(y),
         lambda y: torch.nn.functional.dropout(y, training=False),
     ],
+    "einsum": [
+        lambda y: torch.einsum("ij->ji", y),
+        lambda y: torch.einsum("...j", y),
+        lambda y: torch.einsum("ii->i", y[:1, 1:2]),
+        lambda y: torch.einsum("ij->i", y),
+    ],
     "constructor": [lambda y: torch.Tensor(y), lambda y: torch.FloatTensor(y), lambda y: y.new(y)],
     "subclass": [lambda y: y.as_subclass(torch.Tensor), lambda y: torch.nn.Parameter(y, requires_grad=False)],
     "dlpack": [lambda y: torch.from_dlpack(y)],

@@ -55,6 +55,24 @@ def addmm(op: GraphBuilder, bias: Value, a: Value, b: Value, *, beta: Sym, alpha
     return op.Add(product, op.Mul(bias, beta))
 
 
+@decomposition("einsum", view=True)
+def einsum_as_view(equation: str, operands: Sequence[Tensor], **_: Any) -> Tensor:
+    """With one operand and no sum, the result is a view. So `einsum("ii->i", x).zero_()` clears the diagonal of `x`."""
+    if len(operands) != 1:
+        return NotImplemented
+    x = operands[0]
+    [letters], output = einsum_subscripts(equation, [x.dim()])
+    if sorted(set(letters)) != sorted(output):
+        return NotImplemented
+    for letter in output:
+        while letters.count(letter) > 1:
+            first = letters.index(letter)
+            second = letters.index(letter, first + 1)
+            x = x.diagonal(0, first, second)
+            letters = letters.replace(letter, "", 2) + letter
+    return x.permute([letters.index(letter) for letter in output])
+
+
 @translates("einsum")
 def einsum(op: GraphBuilder, equation: str, operands: Sequence[Value], **_: Any) -> Value:
     """Spells the equation out, with lower-case letters, no ellipsis, and an explicit output."""

@@ -186,3 +186,10 @@ def test_any_other_use_of_the_text_is_refused(tmp_path, name):
     with pytest.raises(torchferry.ConversionError) as raised:
         torchferry.convert(Apply(ESCAPES[name]), torch.randn(2, 4), tmp_path / "m.onnx", dynamic=ROWS)
     assert raised.value.where  # A mismatch that verification finds by luck has no line.
+
+
+def test_the_errors_of_overloads_that_do_not_fit_are_only_messages(tmp_path):
+    def unsorted(x):
+        return torch.zeros_like(x).scatter_(1, x.argsort(1), x).mul_(x.shape[0])
+
+    convert_right(tmp_path, unsorted, [(2, 4), (3, 5)], ROWS)

@@ -76,6 +76,8 @@ def follow(frame: FrameType, as_text: bool) -> Flow:
     """Follows the plain value that the frame is taking from a symbolic number. `as_text` says that it formats it."""
     if known_functions.is_writing_a_message(frame):
         return Flow()
+    if as_text and known_functions.is_choosing_an_overload(frame):
+        return Flow()
     if as_text and not _is_model_frame(frame):
         # Python, torch or we may be writing a message of our own. Otherwise the model's call of it decides.
         flow = _Follower().start(frame)

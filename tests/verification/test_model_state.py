@@ -89,6 +89,11 @@ def longest_so_far(self, x):
     return x / self.calls
 
 
+def longest_from_a_high_start(self, x):
+    self.limit = max(self.limit, x.shape[0])
+    return x * (self.limit / 1e9)
+
+
 def toggle(self, x):
     self.calls = 1 - self.calls
     return x + self.calls
@@ -160,6 +165,7 @@ def convert(tmp_path, model):
         (maximum_in_place, "self.peak"),
         (maximum_behind_a_branch, "self.limit"),
         (longest_so_far, "self.calls"),
+        (longest_from_a_high_start, "self.limit"),
         (toggle, "self.calls"),
         (slot, "self.slots.calls"),
         (global_number, "CALLS"),

@@ -17,6 +17,7 @@ import numpy as np
 
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.errors import list_briefly
+from torchferry.sources.access_paths import ABSENT
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.snapshot import Place
 from torchferry.verification import probe_values, state_reads
@@ -82,6 +83,8 @@ class _StateSearch:
         self.places: dict[str, Place] = {}
         #: Those of them that are no caches.
         self.suspects: set[str] = set()
+        #: Those of them that a plain call was seen to change.
+        self.changed: set[str] = set()
         #: Whether a later call failed on the example, or gave other outputs than a first call.
         self.has_drifted = False
 
@@ -89,6 +92,7 @@ class _StateSearch:
         feeds = self._feed_for_each_path()
         self._judge_traces()
         self._judge_repeated_calls(feeds)
+        self._suspect_hidden_assignments()
         for name, place in list(self.places.items()):
             if place.path[0] in self.bound_model.call.values:
                 self.bound_model.changed_arguments[place.path[0]] = None
@@ -151,6 +155,11 @@ class _StateSearch:
                     self._call_again(*later_call)
             self._contents()
 
+    def _suspect_hidden_assignments(self) -> None:
+        """`self.longest = max(self.longest, n)` may change nothing at the sizes that ran, but a trace shows it."""
+        assigned = {name for name, place in self.places.items() if place.step is not ABSENT}
+        self.suspects |= assigned - self.changed
+
     def _call_again(self, feed: Feed, as_first_call: Outputs | None) -> None:
         """A cache that was built for other sizes may make the call fail. That gives nobody a wrong result."""
         outputs = call(self.bound_model, feed)
@@ -161,6 +170,7 @@ class _StateSearch:
         snapshot = self.bound_model.snapshot
         writes = snapshot.writes()
         self.places |= writes
+        self.changed |= writes.keys()
         return {name: snapshot.digest(place) for name, place in writes.items()}
 
     def _suspect_changes(self, before: dict[str, Any]) -> None:

@@ -21,11 +21,27 @@ def test_saturated_activations_before_a_logarithm_or_a_divisor(tmp_path, options
     table = {
         "log": lambda x: x.sigmoid().t().clamp_min(1e-30).log(),
         "normalized": lambda x: F.normalize((x - 1).sigmoid(), p=1, eps=1e-30),
+        "weighted mean": lambda x: ((x - 2).sigmoid() @ torch.tensor([0.1, 0.2, 0.3, 0.4])).log(),
+        "blurred": lambda x: F.conv1d((x - 3).sigmoid(), torch.ones(1, 2, 2)).log(),
         "negative power": lambda x: (x + 1).sigmoid() ** -0.25,
         "squashed Gaussian": lambda x: (1 - (x / 4).tanh() ** 2 + 1e-6).log(),
     }
     logits = torch.tensor([[-14.0, -16, -18, -20], [-30, -34, -50, -60]])
     assert_right_on(tmp_path, table, torch.rand(2, 4), [logits], **options)
+
+
+def test_saturated_scores_keep_their_order(tmp_path):
+    table = {
+        "argmax": lambda x: x.sigmoid().argmax(1),
+        "topk": lambda x: (x + 1).sigmoid().topk(2).indices,
+        "tiny threshold": lambda x: (x - 1).sigmoid() > 1e-10,
+    }
+    assert_right_on(tmp_path, table, torch.rand(1, 4), [torch.tensor([[-25.0, -20, -30, -23]])])
+
+
+def test_a_small_softplus_keeps_its_digits_in_an_engine(tmp_path):
+    scales = torch.tensor([-30.0, -12, -4.1, -3.9, 0, 40])
+    assert_right_on(tmp_path, {"log": lambda x: F.softplus(x).log()}, torch.rand(6), [scales], to="tflite")
 
 
 def test_a_sigmoid_is_found_inside_a_loop(tmp_path):

@@ -25,7 +25,7 @@ from torchferry.optimize.signed_zeros import keep_signed_zeros
 from torchferry.optimize.splits import merge_slices
 
 FUSIONS = [fold_affine, fuse_rms_norms, merge_slices]
-EXACT_EDGES = [make_tails_exact, keep_signed_zeros, bound_grids, steady_means]
+EXACT_EDGES = [keep_signed_zeros, bound_grids, steady_means]
 
 
 def optimize(model: ir.Model, feeds: Sequence[Feed], is_for_engine: bool, diagnostics: Diagnostics) -> None:
@@ -33,6 +33,7 @@ def optimize(model: ir.Model, feeds: Sequence[Feed], is_for_engine: bool, diagno
     for apply in FUSIONS:
         apply(model)
     non_finite.carry_non_finite(model, feeds, is_for_engine, diagnostics)
+    make_tails_exact(model, is_for_engine)
     for apply in EXACT_EDGES:
         apply(model)
     editing.clean_up(model)

@@ -68,6 +68,28 @@ def test_a_formula_has_pythons_value_at_every_size(tmp_path, name):
         assert actual.tolist() == formula(length), length
 
 
+def test_a_power_of_two_from_a_logarithm_is_a_size(tmp_path):
+    def padded(x):
+        length = x.shape[0]
+        return [
+            torch.nn.functional.pad(x, (0, size - length))
+            for size in (
+                1 << (length - 1).bit_length(),
+                2 ** math.ceil(math.log2(length)),
+                2 ** int(math.log(length, 2)),
+            )
+        ]
+
+    convert_right(tmp_path, padded, [(6,), (1,), (8,), (9,)], {"x": {0: "length"}})
+
+
+def test_isclose_on_a_size_is_a_branch(tmp_path):
+    def doubled_near_a_second(x):
+        return x * 2 if math.isclose(x.shape[0] / 100, 1, abs_tol=0.015) else x
+
+    convert_right(tmp_path, doubled_near_a_second, [(4,), (98,), (99,), (101,), (102,)], {"x": {0: "length"}})
+
+
 def test_a_sum_that_rounds_is_not_taken_for_a_ratio():
     floored = sym.floor(sym.add(sym.mul(expr.axis("h"), 0.25), 2.0**52))
     assert expr.Evaluator({"h": 3})(floored) == math.floor(3 * 0.25 + 2.0**52)

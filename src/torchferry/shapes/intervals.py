@@ -40,6 +40,9 @@ def _integer_bounds(value: Expr) -> Interval:
     if value.op == "item":
         return _UNBOUNDED
 
+    if value.op in ("floor", "ceil", "trunc", "round") and _is_logarithm_of_a_size(value.args[0]):
+        return 0, math.inf  # This shows that `2 ** ceil(log2(n))` is an integer.
+
     lows, highs = zip(*map(bounds, value.args))
     match value.op:
         case "add":
@@ -59,6 +62,17 @@ def _integer_bounds(value: Expr) -> Interval:
         case "where":  # the first operand is the condition
             return min(lows[1:]), max(highs[1:])
     return _UNBOUNDED
+
+
+def _is_logarithm_of_a_size(value: Expr) -> bool:
+    """Whether it is the logarithm of an integer that is at least 1, to a base above 1."""
+    if value.op == "div":
+        dividend, divisor = value.args
+        return not isinstance(divisor, Expr) and divisor > 0 and _is_logarithm_of_a_size(dividend)
+    if value.op not in ("log", "log2") or value.args[0].op != "float":
+        return False
+    lowest, _ = bounds(value.args[0].args[0])
+    return lowest >= 1
 
 
 def magnitude(value: Sym) -> float:

@@ -29,7 +29,15 @@ from torchferry.capture.symbolic.python_data import (
     tensor,
     unwrap,
 )
-from torchferry.capture.symbolic.sym_node import as_numpy_scalar, compute, derived, expression, is_symbolic, numpy_type
+from torchferry.capture.symbolic.sym_node import (
+    as_numpy_scalar,
+    compute,
+    derived,
+    expression,
+    hint,
+    is_symbolic,
+    numpy_type,
+)
 from torchferry.shapes import float_functions
 from torchferry.shapes.expr import is_data_dependent
 
@@ -92,6 +100,17 @@ def _isqrt(x: Any) -> Any:
     if is_symbolic(x):
         return derived(x, float_functions.isqrt)
     return math.isqrt(x)
+
+
+def _isclose(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
+    """The formula holds for finite numbers, which data need not be."""
+    is_finite = all(not is_data_dependent(expression(x)) and math.isfinite(hint(x)) for x in (a, b))
+    if not holds_symbols([a, b]) or not is_finite:
+        return math.isclose(a, b, rel_tol=rel_tol, abs_tol=abs_tol)
+    a = _float(a)
+    b = _float(b)
+    tolerance = compute("sym_max", rel_tol * compute("sym_max", abs(a), abs(b)), float(abs_tol))
+    return bool(abs(a - b) <= tolerance)
 
 
 def _min_or_max(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -253,6 +272,7 @@ SUBSTITUTES: dict[Any, Any] = {
     math.pow: _pow,
     math.fabs: _fabs,
     math.isqrt: _isqrt,
+    math.isclose: _isclose,
     math.sqrt: _numeric("sqrt", math.sqrt),
     math.exp: _numeric("exp", math.exp),
     math.log2: _numeric("log2", math.log2),

@@ -22,8 +22,10 @@ def bincount(x: Tensor, weights: Tensor | None, min_length: Any) -> Tensor:
     # The appended zero gives an empty input a maximum.
     bin_count: Any = pad(x.long() + 1, (0, 1)).max().clamp_min(min_length).item()
     if weights is None:
-        weights = torch.ones_like(x, dtype=torch.int64)
-    elif weights.dtype != torch.float32:
+        # A count fits int32, as the length of an axis does, and TFLite cannot sum int64 into bins.
+        ones = torch.ones_like(x, dtype=torch.int32)
+        return ones.new_zeros(bin_count).scatter_add(0, x.long(), ones).long()
+    if weights.dtype != torch.float32:
         weights = weights.double()
     return weights.new_zeros(bin_count).scatter_add(0, x.long(), weights)
 

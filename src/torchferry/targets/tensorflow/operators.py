@@ -188,7 +188,9 @@ def reduce(tf: EngineBuilder, x: Value, axes: Value, *, keepdims: int = 1) -> Va
 
 @rules("ArgMax", "ArgMin")
 def arg_extreme(tf: EngineBuilder, x: Value, *, axis: int, keepdims: int) -> Value:
-    """The layout pass has made `keepdims` 0."""
+    """The layout pass has made `keepdims` 0. TFLite takes no int64, so what fits is compared as int32."""
+    if x.dtype == T.INT64 and fits_int32(x):
+        x = tf.cast(x, T.INT32)
     return tf.call(tf.op_type, x, int32(axis), dtype=T.INT64)
 
 

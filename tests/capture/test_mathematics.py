@@ -153,3 +153,19 @@ def test_one_decomposition_serves_every_target(tmp_path, file_name, options):
     path = tmp_path / file_name
     result = torchferry.convert(model, torch.randn(2, 4, 4), path, dynamic={"x": {0: "batch"}}, **options)
     assert_loaded_matches(result.files[0], model, [(3, 4, 4)])
+
+
+def test_cross_entropy_honours_its_options(tmp_path):
+    cross_entropy = nn.functional.cross_entropy
+    weight = torch.tensor([0.5, 1, 2])
+
+    def losses(x):
+        classes = x.argmin(1)
+        return [
+            cross_entropy(x, classes, reduction="none"),
+            cross_entropy(x, classes, weight, ignore_index=1, label_smoothing=0.2),
+            cross_entropy(x, x.flip(1).softmax(1), weight, label_smoothing=0.2),
+            cross_entropy(x[0, :, 0], classes[0, 0], weight, reduction="sum"),
+        ]
+
+    convert_right(tmp_path, losses, [(2, 3, 8), (5, 3, 8)], {"x": {0: "batch"}})

@@ -86,6 +86,15 @@ def test_operators_take_a_selection_of_no_rows(tmp_path, family, name, options):
     assert_right_for_any_count(tmp_path / name, *FAMILIES[family](), **options)
 
 
+def test_a_loss_and_a_difference_take_no_rows(tmp_path):
+    def function(y):
+        rows = y[:, 0, 1]
+        loss = F.cross_entropy(rows, rows.argmax(1), TABLE[2], reduction="sum", ignore_index=1)
+        return [loss, rows.diff(dim=0), (rows > 0).diff(2, 0, prepend=TABLE[:1] > 0)]
+
+    assert_right_for_any_count(tmp_path / "m.onnx", function, {})
+
+
 def test_a_sort_of_no_rows_is_empty(tmp_path):
     assert_right_for_any_count(tmp_path / "m.tflite", lambda y: y[:, 1, 1, 1].sort(), {})
 

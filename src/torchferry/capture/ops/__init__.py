@@ -17,6 +17,7 @@ from torchferry.capture.ops import (  # noqa: F401  Importing them registers the
     indexing,
     layers,
     linear_algebra,
+    losses,
     movement,
     ordering,
     pooling,

@@ -1,4 +1,4 @@
-"""Sums, extremes, softmax, statistics, norms, distances and losses."""
+"""Sums, extremes, softmax, statistics, norms and distances."""
 
 from __future__ import annotations
 
@@ -21,10 +21,6 @@ from torchferry.shapes.expr import Sym, is_data_dependent
 
 #: The `dim` argument of a reduction.
 Dim = int | Sequence[int] | None
-
-# The values of a loss's `reduction` argument in aten. Zero means none.
-_LOSS_MEAN = 1
-_LOSS_SUM = 2
 
 
 def _reduced_axes(rank: int, dim: Dim) -> list[int]:
@@ -240,21 +236,3 @@ def pdist(x: Tensor, p: float) -> Tensor:
     """Returns the distances above the diagonal, row by row."""
     rows = torch.arange(x.shape[0], device=x.device)
     return cdist(x, x, p)[rows[:, None] < rows]
-
-
-def _reduce_loss(losses: Tensor, reduction: int) -> Tensor:
-    if reduction == _LOSS_MEAN:
-        return losses.mean()
-    if reduction == _LOSS_SUM:
-        return losses.sum()
-    return losses
-
-
-@decomposition("mse_loss")
-def mse_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    return _reduce_loss(torch.square(x - target), reduction)
-
-
-@decomposition("l1_loss")
-def l1_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    return _reduce_loss(torch.abs(x - target), reduction)

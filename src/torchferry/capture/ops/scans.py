@@ -1,4 +1,4 @@
-"""Running sums, products and extremes.
+"""Running sums, products and extremes, and the differences that undo a running sum.
 
 ONNX has only CumSum. The others use the Hillis-Steele scan, which needs log2(n) iterations over the whole tensor:
 iteration i combines each element with the one 2^i positions before it. For a running product:
@@ -46,6 +46,21 @@ def _scan(combine: Callable[..., Sequence[Tensor]], dim: int, *state: Tensor) ->
 
     results = repeat(bit_length(length - 1), step, *(x.movedim(dim, -1) for x in state))
     return [x.movedim(-1, dim).clone() for x in results]
+
+
+@decomposition("diff")
+def diff(x: Tensor, order: int, dim: int, prepend: Tensor | None, append: Tensor | None) -> Tensor:
+    """torch's own definition takes the length as a plain number if that is below the order, as for no rows."""
+    if order <= 0:
+        return NotImplemented
+    parts = [part for part in (prepend, x, append) if part is not None]
+    if len(parts) > 1:
+        x = torch.cat(parts, dim)
+    for _ in range(order):
+        later = torch.ops.aten.slice(x, dim, 1)
+        earlier = torch.ops.aten.slice(x, dim, 0, -1)
+        x = later ^ earlier if x.dtype == torch.bool else later - earlier
+    return x
 
 
 @decomposition("cumprod")

@@ -108,7 +108,7 @@ def test_a_damaged_file_is_a_clear_error(tmp_path):
 def test_indices_can_be_counted_and_compared(tmp_path):
     def votes(x):
         classes = x.argmax(1)
-        return torch.bincount(classes, minlength=4), classes.argmax(), (x > 0).long().argmax(1)
+        return torch.bincount(classes, minlength=4), classes.argmax(), (x > 0).long().argmax(1), x.round().mode(1)[0]
 
     result = torchferry.convert(Apply(votes), torch.randn(6, 4), tmp_path / "m.tflite", dynamic={"x": {0: "count"}})
     assert_loaded_matches(result.files[0], Apply(votes), [(9, 4)])

@@ -31,6 +31,9 @@ rules.keep(
 rules.rename(And="LogicalAnd", Or="LogicalOr", Not="LogicalNot", BitwiseNot="Invert", IsNaN="IsNan", Where="SelectV2")
 rules.rename(LessOrEqual="LessEqual", GreaterOrEqual="GreaterEqual")
 
+#: These give int64 whatever they compare, and in TFLite they cannot compare int64.
+_INDEX_SEARCHES = ("ArgMax", "ArgMin")
+
 #: A key in the `meta` of a value that is int64 in the lowered graph and int32 in the translated one.
 _HELD_AS_INT32 = "held_as_int32"
 
@@ -55,7 +58,7 @@ def translate_model(model: ir.Model, target: OpsetTarget, table: Rules) -> None:
                 node.replace_input_with(index, x)
             return None
         result = table[node.op_type](tf, *inputs, **operators.attribute_values(node))
-        if node in int32_nodes and tf.result.dtype == T.INT64:
+        if node in int32_nodes and tf.result.dtype == T.INT64 and node.op_type not in _INDEX_SEARCHES:
             tf.result.type = ir.TensorType(T.INT32)  # `translate` gives the old output's type to the new one
             result.meta[_HELD_AS_INT32] = True
         return result
@@ -64,9 +67,9 @@ def translate_model(model: ir.Model, target: OpsetTarget, table: Rules) -> None:
 
 
 def _can_compute_in_int32(node: ir.Node) -> bool:
-    if node.op_type in _COMPARISONS:
+    if node.op_type in _COMPARISONS or node.op_type in _INDEX_SEARCHES:
         return all(x is not None and fits_int32(x) for x in node.inputs)
-    if node.op_type in ("ArgMax", "ArgMin", "NonZero"):  # their results fit, but TensorFlow gives them as int64
+    if node.op_type == "NonZero":  # its result fits, but TensorFlow gives it as int64
         return False
     return node.outputs[0].dtype == T.INT64 and fits_int32(node.outputs[0])
 
@@ -188,9 +191,7 @@ def reduce(tf: EngineBuilder, x: Value, axes: Value, *, keepdims: int = 1) -> Va
 
 @rules("ArgMax", "ArgMin")
 def arg_extreme(tf: EngineBuilder, x: Value, *, axis: int, keepdims: int) -> Value:
-    """The layout pass has made `keepdims` 0. TFLite takes no int64, so what fits is compared as int32."""
-    if x.dtype == T.INT64 and fits_int32(x):
-        x = tf.cast(x, T.INT32)
+    """The layout pass has made `keepdims` 0."""
     return tf.call(tf.op_type, x, int32(axis), dtype=T.INT64)
 
 

@@ -20,7 +20,7 @@ PAIRS = torch.cartesian_prod(ENDS, ENDS)
 
 UNARY = """abs acos asin asinh atan atanh ceil erf erfc exp expm1 floor frac isfinite isinf log log1p log2 logit
 nan_to_num neg reciprocal round rsqrt sigmoid sign signbit sinh sqrt square tanh trunc"""
-ACTIVATIONS = "elu gelu hardsigmoid hardtanh leaky_relu logsigmoid mish relu relu6 selu silu softplus softsign"
+ACTIVATIONS = "elu hardsigmoid hardtanh leaky_relu logsigmoid mish relu relu6 selu silu softplus softsign"
 BINARY = "add atan2 copysign div fmax fmod hypot logaddexp maximum minimum mul pow remainder sub xlogy"
 REDUCTIONS = "amax amin argmax argmin cumprod cumsum log_softmax logcumsumexp logsumexp mean prod softmax std sum"
 
@@ -29,6 +29,8 @@ def test_functions_of_one_number(tmp_path):
     table = {name: getattr(torch, name) for name in UNARY.split()}
     table |= {name: getattr(F, name) for name in ACTIVATIONS.split()}
     table |= {
+        # PyTorch's own gelu of infinity is infinite on some processors, and NaN on others.
+        "gelu": lambda x: F.gelu(x.clamp(max=1e12)),
         "clamp from below": lambda x: x.clamp(min=0),
         "clamp from above": lambda x: x.clamp(max=0),
         "root": lambda x: x**0.5,

@@ -76,14 +76,21 @@ def follow(frame: FrameType, as_text: bool) -> Flow:
     """Follows the plain value that the frame is taking from a symbolic number. `as_text` says that it formats it."""
     if known_functions.is_writing_a_message(frame):
         return Flow()
-    if as_text and known_functions.is_choosing_an_overload(frame):
+    if as_text and _is_message_of_a_library(frame):
         return Flow()
-    if as_text and not _is_model_frame(frame):
-        # Python, torch or we may be writing a message of our own. Otherwise the model's call of it decides.
-        flow = _Follower().start(frame)
-        if flow.is_message:
-            return flow
     return _Follower().start_in_model(frame)
+
+
+def _is_message_of_a_library(frame: FrameType | None) -> bool:
+    """Whether Python, torch or we are writing a message of our own. Otherwise the model's call of them decides.
+
+    The text may be made some calls below the message, as by the `repr(self)` in a distribution's ValueError.
+    """
+    while frame is not None and not _is_model_frame(frame):
+        if known_functions.is_choosing_an_overload(frame) or _Follower().start(frame).is_message:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _is_model_frame(frame: FrameType) -> bool:

@@ -198,3 +198,13 @@ def jagged_result(where: Origin | None) -> ConversionError:
         where,
         "Use its `.values()` and `.offsets()` there, or `.to_padded_tensor(0)`.",
     )
+
+
+def written_numpy_view(where: Origin | None) -> ConversionError:
+    """Refuses a write that reaches another array through a view which the trace holds as a copy."""
+    return ConversionError(
+        "This writes to memory that a NumPy view such as `np.flip(a)` or `a[::-1]` shares with another array, which is "
+        "read later. Such a write cannot be traced.",
+        where,
+        "Call `.copy()` on the view, or assign the result to the array that is read.",
+    )

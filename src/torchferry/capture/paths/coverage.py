@@ -82,7 +82,7 @@ class UnexploredPath:
     #: The same, together with the shape constraints on the way.
     facts: Facts
     #: Those of the forced outcomes that matter, which leaves out the calls whose paths have joined again.
-    known_outcomes: unbacked.Outcomes = ()
+    known_outcomes: feasibility.Outcomes = ()
 
 
 @dataclass

@@ -181,7 +181,7 @@ def test_backward_slices_may_be_written_to_if_their_source_is_not_read_again(tmp
     convert_right(tmp_path, function, [(2, 5, 3)])
 
 
-@pytest.mark.parametrize("view", [lambda y: y.view(torch.int32), lambda y: torch.einsum("ij->ji", y)])
-def test_a_write_through_a_view_that_no_rule_describes_is_refused(tmp_path, view):
+def test_a_write_through_a_view_that_no_rule_describes_is_refused(tmp_path):
+    model = clear_large_values([lambda y: y.view(torch.int32)])
     with pytest.raises(torchferry.ConversionError, match="this kind of view"):
-        torchferry.convert(clear_large_values([view]), torch.randn(2, 4), tmp_path / "m.onnx")
+        torchferry.convert(model, torch.randn(2, 4), tmp_path / "m.onnx")

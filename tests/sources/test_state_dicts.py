@@ -137,7 +137,7 @@ def test_the_hint_for_extra_keys_is_a_way_out(tmp_path):
     arguments = (nn.Linear(2, 2), torch.ones(1, 2), tmp_path / "m.onnx")
     with pytest.raises(UsageError) as raised:
         torchferry.convert(*arguments, weights=tmp_path / "w.pth")
-    flags = shlex.split(raised.value.hint.rpartition(" add ")[2].removesuffix("."))
+    flags = shlex.split(raised.value.hint.partition(", add ")[2].partition(". ")[0])
     assert flags == ["--ignore-key", "aux", "--ignore-key", "anchors"]
     assert_computes(torchferry.convert(*arguments, weights=tmp_path / "w.pth", ignore_keys=flags[1::2]), saved)
 

@@ -228,7 +228,7 @@ class Translator:
             return None
         source = call.args[0]
         if not isinstance(source, Tensor) or not torch_private.shares_memory(output, source):
-            return self._untranslated_view(output, call.args[1:])  # such as `einsum("ij->ji", x)`
+            return self._untranslated_view(output, call.args[1:])
         is_constant = not self.aliases.depends_on_inputs(source) and not any(map(is_symbolic, tree_leaves(call.args)))
         if is_constant and call.name not in ops.RULES:
             return self._view_by_gather(call, index)

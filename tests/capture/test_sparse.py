@@ -74,6 +74,16 @@ def layouts(a, x):
     return [*stored, *dense(rebuilt.t(), rebuilt.to_sparse_coo())]
 
 
+def segments(a, x):
+    rows, columns = a.coalesce().indices()
+    offsets = torch._convert_indices_from_coo_to_csr(rows, x.shape[0])
+    return [
+        torch._convert_indices_from_csr_to_coo(offsets, columns),
+        torch.segment_reduce(x[columns], "max", offsets=offsets).exp(),
+        torch.segment_reduce(x[columns], "mean", lengths=offsets[1:] - offsets[:-1], initial=2),
+    ]
+
+
 def writes(a, x):
     before = a @ x
     a._values().mul_(2)
@@ -88,7 +98,7 @@ def old_constructors(a, x):
 
 
 @pytest.mark.parametrize(
-    "function", [products, sparse_products, arithmetic, reductions, layouts, writes, old_constructors]
+    "function", [products, sparse_products, arithmetic, reductions, layouts, segments, writes, old_constructors]
 )
 def test_sparse_operators_match_on_other_graphs(tmp_path, function):
     model = Network(function)
@@ -96,6 +106,14 @@ def test_sparse_operators_match_on_other_graphs(tmp_path, function):
     assert limits(result) == []
     for nodes, edges in [(1, 1), (3, 20), (30, 7)]:
         assert_matches(result.files[0], model, *graph(nodes, edges))
+
+
+def test_compressed_rows_run_on_tflite(tmp_path):
+    model = Network(lambda a, x: a.to_sparse_csr() @ x)
+    result = torchferry.convert(model, graph(6, 14), tmp_path / "model.tflite", dynamic=GRAPH)
+    inputs = graph(9, 30)
+    with torchferry.load(result.files[0]) as loaded:
+        torch.testing.assert_close(torch.from_numpy(loaded(*inputs)["output"]), model(*inputs))
 
 
 def test_compressed_rows_may_be_inputs(tmp_path):
@@ -157,6 +175,7 @@ def test_edges_of_zeros_and_ones_teach_no_limit(tmp_path):
     [
         (lambda a, x: (a + a.t())._values(), "_values"),
         (lambda a, x: a.mul_(2).to_dense(), "mul_"),
+        (lambda a, x: torch.cat([a, a]).to_dense(), "cat"),
         (lambda a, x: a.narrow_copy(0, 0, 1).t().to_dense(), "narrow_copy"),
     ],
 )

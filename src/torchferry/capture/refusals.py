@@ -176,9 +176,9 @@ def sparse_operator(name: str, where: Origin | None) -> ConversionError:
 def sparse_result(where: Origin | None) -> ConversionError:
     """Refuses a sparse tensor in a place where it cannot be split into its indices and values."""
     return ConversionError(
-        "This sparse tensor is an output, is carried by a loop or is passed in a list, and no target has that type.",
+        "This sparse tensor is changed by a loop, or leaves the model, and no target has a sparse type.",
         where,
-        "Use its `.to_dense()` there, or its `indices()` and `values()`; for an output, that can be done in --post.",
+        "Fix the loop's length. For an output, call `.to_dense()` in --post.",
     )
 
 

@@ -128,6 +128,7 @@ class SymbolicShapeTensor(torch.Tensor):
 # Sparse tensors
 
 entry_count = torch.Tensor._nnz
+rows_to_offsets = torch._convert_indices_from_coo_to_csr
 #: The constructors that take symbolic sizes.
 unchecked_coo_tensor = torch.ops.aten._sparse_coo_tensor_unsafe
 unchecked_compressed_tensor = torch.ops.aten._sparse_compressed_tensor_unsafe

@@ -372,7 +372,7 @@ def _check_inputs(example: Mapping[str, torch.Tensor]) -> None:
         if tensor.layout != torch.strided or tensor.is_complex():
             raise ConversionError(
                 f"The input '{name}' is {_describe_tensor_type(tensor)}, which a runtime cannot be fed.",
-                hint="Wrap the model in one that takes dense float32 tensors.",
+                hint="Give its parts as dense, real inputs, and build it from them with --pre FILE.py:fn.",
             )
 
 
@@ -391,7 +391,7 @@ def to_numpy(value: torch.Tensor | np.ndarray) -> np.ndarray:
     if value.layout != torch.strided:
         raise ConversionError(
             f"An output is {_describe_tensor_type(value)}, which a runtime cannot return.",
-            hint="Wrap the model in one that returns dense float32 tensors.",
+            hint="Turn it into dense tensors with --post FILE.py:fn, as by `.to_dense()`.",
         )
     if value.dtype == torch.bfloat16:
         value = value.float()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import reprlib
 from collections.abc import Iterable
 from inspect import Parameter
@@ -25,6 +26,18 @@ def required_names(parameters: Iterable[Parameter]) -> list[str]:
 
 def takes_any_keyword(parameters: Iterable[Parameter]) -> bool:
     return any(parameter.kind == Parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def inherited_names(constructor: object) -> set[str]:
+    """For a class that takes only `*args` and `**kwargs`, as a decorator's subclass does, the names in its bases."""
+    if not isinstance(constructor, type):
+        return set()
+    for cls in constructor.__mro__:
+        if inspect.isfunction(vars(cls).get("__init__")):
+            parameters = list(inspect.signature(vars(cls)["__init__"]).parameters.values())[1:]
+            if named(parameters) or not takes_any_keyword(parameters):
+                return set() if cls is constructor else {parameter.name for parameter in named(parameters)}
+    return set()
 
 
 def describe(name: str, parameters: Iterable[Parameter]) -> str:

@@ -28,6 +28,14 @@ _ZERO_PRESERVING = [
     "nan_to_num", "pow", "relu", "round", "sgn", "sign", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc",
 ]  # fmt: skip
 
+#: For each reduction of `segment_reduce`, the one that `scatter_reduce` does for it, and the value that it starts from.
+_SEGMENT_REDUCTIONS = {
+    **dict.fromkeys(["sum", "mean"], ("sum", 0.0)),
+    **dict.fromkeys(["max", "amax"], ("amax", -math.inf)),
+    **dict.fromkeys(["min", "amin"], ("amin", math.inf)),
+    "prod": ("prod", 1.0),
+}
+
 
 # Making and converting.
 
@@ -95,8 +103,17 @@ sparse_decomposition("coalesce", "_coalesce")(coalesce)
 
 
 @decomposition("_convert_indices_from_coo_to_csr")
-def rows_to_offsets(rows: Tensor, row_count: int, *, out_int32: bool) -> Tensor:
-    return sparse_entries.offsets_of(rows.long(), row_count).to(torch.int32 if out_int32 else torch.int64)
+def rows_to_offsets(input: Tensor, size: int, *, out_int32: bool = False) -> Tensor:
+    """The function mode calls this too, as the operator declares a plain size. So the names are torch's."""
+    return sparse_entries.offsets_of(input.long(), size).to(torch.int32 if out_int32 else torch.int64)
+
+
+@decomposition("_convert_indices_from_csr_to_coo")
+def offsets_to_indices(offsets: Tensor, columns: Tensor, *, out_int32: bool, transpose: bool) -> Any:
+    if offsets.dim() != 1:
+        return NotImplemented
+    places = [sparse_entries.expand_offsets(offsets.long(), columns.shape[0]), columns.long()]
+    return torch.stack(places[::-1] if transpose else places).to(torch.int32 if out_int32 else torch.int64)
 
 
 @sparse_decomposition("detach", "alias")
@@ -219,7 +236,7 @@ def _mul_sparse(x: Entries, other: Entries) -> Any:
     other = coalesce(other)
     places, place_of_entry = torch.unique(torch.cat([x.indices(), other.indices()], 1), dim=1, return_inverse=True)
     count = places.shape[1]
-    is_shared = sum_by_index(torch.ones_like(place_of_entry), place_of_entry, count) > 1
+    is_shared = sparse_entries.occurrences(place_of_entry, count) > 1
     left = sum_by_index(torch.cat([x.values, torch.zeros_like(other.values)]), place_of_entry, count)
     right = sum_by_index(torch.cat([torch.zeros_like(x.values), other.values]), place_of_entry, count)
     kept = is_shared.nonzero()[:, 0]
@@ -279,6 +296,29 @@ def sum_(x: Entries, dim: Any = None, keepdim: bool = False, *, dtype: torch.dty
     if not rows:
         return values.sum(0)
     return coo(torch.stack(rows), values, shape, is_exact=False)
+
+
+@decomposition("segment_reduce", checked=True)
+def segment_reduce(
+    x: Tensor, reduce: str, *, lengths: Tensor | None, offsets: Tensor | None, axis: int, initial: Any, **_: Any
+) -> Any:
+    """Reduces runs of rows, as graph networks do with the entries in each row of a CSR matrix."""
+    if offsets is None:
+        assert lengths is not None
+        offsets = torch.nn.functional.pad(lengths, (1, 0)).cumsum(-1)
+    if offsets.dim() != 1 or axis % x.dim() != 0:
+        return NotImplemented
+    offsets = offsets.long()
+    count = offsets.shape[0] - 1
+    # The rows before the first offset and after the last go to two extra segments, which are dropped.
+    segments = sparse_entries.expand_offsets(torch.nn.functional.pad(offsets, (1, 0)), x.shape[0])
+    name, identity = _SEGMENT_REDUCTIONS[reduce]
+    start = x.new_full((count + 2, *x.shape[1:]), identity if initial is None else initial)
+    reduced = start.scatter_reduce(0, sparse_entries.per_element(segments, x), x, name)[1:-1]
+    if reduce != "mean":
+        return reduced.clone()
+    sizes = (offsets[1:] - offsets[:-1]).view(count, *[1] * (x.dim() - 1))
+    return reduced / (sizes if initial is None else sizes.clamp_min(1))
 
 
 def _softmax(is_log: bool, x: Entries, dim: int, dtype: Any = None) -> Entries:

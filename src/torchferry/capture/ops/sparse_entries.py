@@ -69,12 +69,12 @@ def require_equal(sizes: Sequence[Any], others: Sequence[Any]) -> None:
 def expand_offsets(offsets: Tensor, count: int) -> Tensor:
     """The row of an entry is the number of rows that have ended by then. So [0, 1, 3] gives [0, 1, 1]."""
     ends = offsets[1:]
-    return sum_by_index(torch.ones_like(ends), ends, count + 1).cumsum(0)[:count]
+    return occurrences(ends, count + 1).cumsum(0)[:count]
 
 
 def offsets_of(rows: Tensor, row_count: int) -> Tensor:
     """Returns where each row's entries start among the sorted entries, and last their number."""
-    return sum_by_index(torch.ones_like(rows), rows + 1, row_count + 1).cumsum(0)
+    return occurrences(rows + 1, row_count + 1).cumsum(0)
 
 
 def per_element(index: Tensor, values: Tensor) -> Tensor:
@@ -85,8 +85,13 @@ def per_element(index: Tensor, values: Tensor) -> Tensor:
 def sum_by_index(values: Tensor, index: Tensor, count: int) -> Tensor:
     """Returns `count` rows, each the sum of the values that have its index."""
     if values.dtype == torch.bool:
-        return sum_by_index(values.long(), index, count) != 0
+        return sum_by_index(values.int(), index, count) != 0
     return values.new_zeros(count, *values.shape[1:]).scatter_add(0, per_element(index, values), values)
+
+
+def occurrences(index: Tensor, count: int) -> Tensor:
+    """Returns how often each number below `count` occurs. That is an int32, since TFLite cannot scatter an int64."""
+    return sum_by_index(torch.ones_like(index, dtype=torch.int32), index, count)
 
 
 def coalesce(x: Entries) -> Entries:

@@ -53,7 +53,8 @@ def is_sparse(value: Any) -> bool:
 def is_involved(call: OperatorCall) -> bool:
     """Whether the operator takes a sparse tensor or is there to make one."""
     makes_one = "sparse" in call.name and "::" not in call.name
-    return makes_one or any(map(is_sparse, call.args))
+    operands = call.args[0] if call.args and isinstance(call.args[0], list) else call.args
+    return makes_one or any(map(is_sparse, operands))
 
 
 class SparseTracker:
@@ -140,15 +141,15 @@ class SparseTracker:
 
     def _refuse(self, call: OperatorCall, args: list[Any]) -> Any:
         """A constant sparse tensor can still be written into the file as a dense one, so that is not refused."""
-        sparse_args = [arg for arg in args if isinstance(arg, Entries) or is_sparse(arg)]
+        sparse_args = [arg for arg in tree_leaves(args) if isinstance(arg, Entries) or is_sparse(arg)]
         real = self._recorder.run_operator(call, None)
         if not any(map(self._depends_on_inputs, sparse_args)) and not any(map(is_sparse, tensors_in(real))):
             return NotImplemented
         error = refusals.sparse_operator(call.name, self._recorder.guards.current_origin())
-        for arg in filter(is_sparse, args):  # It may be an earlier operator that is to blame.
+        for arg in filter(is_sparse, args):  # It has no entries, so an earlier operator or a loop is to blame.
             value = self._recorder.aliases.state_of(arg).value
-            if value is not None and value.node.op == REFUSED:
-                error = value.node.attrs["error"]
+            if value is not None:
+                error = value.node.attrs.get("error", refusals.sparse_result(self._recorder.guards.current_origin()))
         if not tensors_in(real):
             raise error
         self._recorder.translator.bind_refused(real, call.args, error, data_dependent_shape=True)
@@ -166,6 +167,7 @@ class SparseTracker:
             sparse_checks.CONSTRUCTORS["sparse_compressed_tensor"]: _compressed_tensor,
             sparse_checks.CONSTRUCTORS["sparse_coo_tensor"]: _coo_tensor,
             torch_private.entry_count: self._entry_count,
+            torch_private.rows_to_offsets: sparse.rows_to_offsets,
             Tensor.is_coalesced: self._is_coalesced,
         }
 

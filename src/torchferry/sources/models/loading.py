@@ -302,7 +302,7 @@ def _construct(
 ) -> torch.nn.Module:
     """Calls a class or a function, and notes all the arguments that it got, defaults included."""
     parameters = list(inspect.signature(constructor).parameters.values())
-    _check_arguments(name, parameters, args, diagnostics)
+    _check_arguments(name, parameters, args, diagnostics, signatures.inherited_names(constructor))
     with import_roots.running_users_code(f"build {name}"):
         model = constructor(**args)
     if not isinstance(model, torch.nn.Module):
@@ -313,11 +313,11 @@ def _construct(
 
 
 def _check_arguments(
-    name: str, parameters: Sequence[Parameter], args: Mapping[str, Any], diagnostics: Diagnostics
+    name: str, parameters: Sequence[Parameter], args: Mapping[str, Any], diagnostics: Diagnostics, inherited: set[str]
 ) -> None:
     known = [parameter.name for parameter in signatures.named(parameters)]
     for key in args:
-        if key in known:
+        if key in known or key in inherited:
             continue
         if not signatures.takes_any_keyword(parameters):
             raise UsageError(f"{name} has no argument '{key}'.", hint=suggest(key, known))

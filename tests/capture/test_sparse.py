@@ -163,6 +163,19 @@ def test_paths_that_return_different_sparse_tensors_stay_apart(tmp_path):
         assert_matches(result.files[0], model, *graph(nodes, 9))
 
 
+def test_a_test_for_no_edges_is_decided_once_self_loops_are_added(tmp_path):
+    def with_self_loops(a, x):
+        offsets = a.to_sparse_csr().crow_indices()
+        nodes = torch.arange(x.shape[0])
+        rows = torch.cat([nodes.repeat_interleave(offsets[1:] - offsets[:-1]), nodes])
+        return x[rows] if len(rows) > 0 else x
+
+    model = Network(with_self_loops)
+    result = torchferry.convert(model, graph(6, 14), tmp_path / "model.onnx", dynamic=GRAPH)
+    assert "If" not in op_types(result.files[0])
+    assert_matches(result.files[0], model, *graph(9, 5))
+
+
 def test_edges_of_zeros_and_ones_teach_no_limit(tmp_path):
     x, edges, weight = graph(6, 14)
     model = Network(lambda a, x: a.to_dense())

@@ -63,7 +63,8 @@ def repeat_interleave(x: Tensor, repeats: Any = None, dim: int | None = None, **
     if isinstance(repeats, Tensor):
         # The source of each output position is the number of runs that have ended by then.
         counts = repeats.reshape(-1).expand(x.shape[dim])
-        positions = torch.arange(counts.sum().item(), device=x.device)
+        total = compute("sym_max", counts.sum().item(), 0)  # This tells later tests on sizes that it is not negative.
+        positions = torch.arange(total, device=x.device)
         return x.index_select(dim, (positions[:, None] >= counts.cumsum(0)).sum(1))
     copies = x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], repeats, *x.shape[dim + 1 :])
     return copies.flatten(dim, dim + 1).clone()

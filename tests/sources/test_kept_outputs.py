@@ -37,12 +37,14 @@ def test_outputs_are_kept_by_name_position_or_container(tmp_path, options, names
 def test_what_only_other_outputs_need_is_not_converted(tmp_path):
     def with_extras(x):
         noise = torch.rand(3, generator=torch.Generator().manual_seed(1))
-        return x.relu(), x + noise, torch.fft.fft(x), x.to_sparse()
+        return x.relu(), x + noise, torch.fft.fft(x), x.to_sparse(), torch.from_numpy(np.spacing(x.numpy()))
 
     result, _ = convert(tmp_path, with_extras, keep_outputs=["0"])
     x = torch.randn(2, 3)
     np.testing.assert_array_equal(run_file(result.files[0], x), [x.relu()])
     assert torchferry.verify(result.files[0], Apply(with_extras), x, keep_outputs=[0]).verified
+    with pytest.raises(torchferry.ConversionError, match="spacing is compiled code"):
+        convert(tmp_path, with_extras, keep_outputs=[4])
 
 
 def test_a_dropped_number_is_warned_of(tmp_path):

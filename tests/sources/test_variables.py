@@ -64,6 +64,18 @@ def test_numbers_in_a_container_and_a_bool(tmp_path):
             np.testing.assert_allclose(got, Settings()(x, {"steps": steps, "gain": gain}, negate), atol=1e-5)
 
 
+def test_variables_as_settings_of_layers(tmp_path):
+    class Layers(torch.nn.Module):
+        def forward(self, x, factor=2, slope=0.5):
+            x = F.interpolate(x, scale_factor=factor)
+            return F.leaky_relu(x, slope) + F.elu(x, slope) + F.softplus(x, 2, slope)
+
+    x = torch.randn(1, 2, 3, 4)
+    result = torchferry.convert(Layers(), x, tmp_path / "m.onnx", variables=["factor", "slope"])
+    [got] = run_file(result.files[0], x, np.int64(3), np.float32(1.5))
+    np.testing.assert_allclose(got, Layers()(x, 3, 1.5), atol=1e-5)
+
+
 def test_a_variable_that_python_needs_as_it_is_is_refused(tmp_path):
     class Lookup(torch.nn.Module):
         def forward(self, x, level=1):

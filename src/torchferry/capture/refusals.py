@@ -42,6 +42,16 @@ def unknown_kernel(name: str, where: Origin | None) -> ConversionError:
     )
 
 
+def unknown_ufunc(name: str, where: Origin | None) -> ConversionError:
+    """Refuses a compiled function on NumPy arrays for which torch has no counterpart."""
+    return ConversionError(
+        f"{name} is compiled code on NumPy arrays, and what it computes cannot be seen.",
+        where,
+        "Write the function that holds this line in plain PyTorch, decorate that with @torchferry.replaces(NAME) "
+        "and pass the file as --plugin FILE.py. Or leave out the outputs that need it, with --keep-outputs.",
+    )
+
+
 def raw_memory(where: Origin | None) -> ConversionError:
     """Refuses `data_ptr()` on a tensor that depends on the inputs."""
     return ConversionError(

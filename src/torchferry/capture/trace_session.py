@@ -28,7 +28,7 @@ from torchferry.capture.rewrite.function_rewriter import Rewriter
 from torchferry.capture.symbolic import numpy_arrays, numpy_views, python_data
 from torchferry.capture.symbolic.guards import CallExit, CallFrame, GuardRecorder, ShapeConstraint
 from torchferry.capture.trace import Trace
-from torchferry.capture.tracer import custom_ops, fast_paths, join_points, traced_writes
+from torchferry.capture.tracer import custom_ops, fast_paths, join_points, scale_factors, traced_writes
 from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.capture.tracer.function_mode import SizeFunctionMode
@@ -216,6 +216,7 @@ class _TraceRun:
             torchscript.interpreted(self.recorder, rewriter.interceptors),
             operators.traced(self.bound_model.compat.higher_order, self.recorder, rewriter.interceptors.plans),
             fast_paths.taken(),
+            scale_factors.as_floats(),
             rewriter.applied(),
             patched(rewriter.interceptors, "recorder", self.recorder),
             patched(self.bound_model.compat.kernels, "interceptor", self._call_kernel),

@@ -9,6 +9,7 @@ from torchferry.capture.ir.builder import GraphBuilder, RandomOperator
 from torchferry.capture.ir.values import Value
 from torchferry.capture.ops.elementwise import clamp, maximum
 from torchferry.capture.ops.registry import decomposition, translates
+from torchferry.shapes.expr import Expr, Sym
 
 _SOFTPLUS_IS_LINEAR = 20  # From here on, softplus(x) is within 3e-9 of x.
 
@@ -24,8 +25,10 @@ def relu6(op: GraphBuilder, x: Value) -> Value:
 
 
 @translates("leaky_relu")
-def leaky_relu(op: GraphBuilder, x: Value, slope: float) -> Value:
-    return op.LeakyRelu(x, alpha=float(op.specialize(slope)))
+def leaky_relu(op: GraphBuilder, x: Value, slope: Sym) -> Value:
+    if isinstance(slope, Expr):  # An attribute cannot be computed.
+        return op.Where(op.Greater(x, 0), x, op.Mul(x, slope))
+    return op.LeakyRelu(x, alpha=float(slope))
 
 
 @translates("prelu")
@@ -43,9 +46,11 @@ def rrelu(x: Tensor, lower: float, upper: float, training: bool, generator: torc
 
 
 @translates("elu")
-def elu(op: GraphBuilder, x: Value, alpha: float, scale: float, input_scale: float) -> Value | None:
+def elu(op: GraphBuilder, x: Value, alpha: Sym, scale: Sym, input_scale: Sym) -> Value | None:
     if input_scale != 1:
         return None
+    if isinstance(alpha, Expr):
+        return op.Mul(op.Where(op.Greater(x, 0), x, op.Mul(op.Elu(x), alpha)), scale)
     return op.Mul(op.Elu(x, alpha=float(alpha)), scale)
 
 
@@ -65,11 +70,11 @@ def gelu(op: GraphBuilder, x: Value, *, approximate: str) -> Value:
 
 
 @translates("softplus")
-def softplus(op: GraphBuilder, x: Value, beta: float, threshold: float) -> Value:
+def softplus(op: GraphBuilder, x: Value, beta: Sym, threshold: Sym) -> Value:
     """Above `threshold` PyTorch returns x itself, which needs a Where only if the difference would show."""
     scaled = op.Mul(x, beta)
     smooth = op.Div(op.Softplus(scaled), beta)
-    if threshold >= _SOFTPLUS_IS_LINEAR:
+    if not isinstance(threshold, Expr) and threshold >= _SOFTPLUS_IS_LINEAR:
         return smooth
     return op.Where(op.Greater(scaled, threshold), x, smooth)
 

@@ -391,7 +391,8 @@ class Explorer:
         if trace.error is None and probe is None and not trace.was_forced:
             self._failed_sizes.append(trace.sizes)  # it ran only while traced, and plain PyTorch is the reference
             return
-        if trace.error is not None and (trace.was_forced or probe is not None):
+        needs_other_sizes = variable_guards.needs_other_sizes(trace, self.bound_model.variables)
+        if trace.error is not None and (trace.was_forced or probe is not None) and not needs_other_sizes:
             failed_traces.refuse_unless_deliberate(trace)
         self._add(trace)
         if probe is not None and len(self.traces) > 1 and not trace.was_forced:

@@ -5,9 +5,11 @@ For `if ratio != 1:`, traced at 0.25, the values to try are the constants of the
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from torchferry.capture.ir.values import INPUT, RESHAPES
+from torchferry.capture.symbolic.guards import ShapeConstraint
 from torchferry.capture.trace import Trace
 from torchferry.core.arrays import Feed
 from torchferry.core.errors import ConversionError
@@ -40,6 +42,22 @@ def _feeds_near_guards(example: Feed, variables: Sequence[str], traces: Sequence
                 values += [sign * constant + step for constant in constants for step in (0, 1, -1) for sign in (1, -1)]
                 values.append(not example[name])
         yield from variable_values.feeds_with(example, name, values)
+
+
+def needs_other_sizes(trace: Trace, variables: Sequence[str]) -> bool:
+    """Whether a trace that was forced past a test on a variable failed only because the sizes do not fit that side.
+
+    A recurrent state has the size of the scaled image, say, so it cannot also fit the side that does not scale. The
+    broken shape constraint then leads the explorer to sizes that do.
+    """
+    if trace.error is None or not trace.was_forced or trace.forced_sizes:
+        return False
+    tests = [guard.expression for guard in trace.guards() if guard.expression.data_dependent]
+    if not tests or any(_inputs_read_by(test).isdisjoint(variables) for test in tests):
+        return False
+    evaluate = expr.Evaluator(trace.sizes)
+    last_constraints = itertools.takewhile(lambda check: isinstance(check, ShapeConstraint), reversed(trace.checks()))
+    return any(isinstance(check, ShapeConstraint) and not evaluate(check.test) for check in last_constraints)
 
 
 def add_remedy(refusal: ConversionError, expression: Expr, variables: Sequence[str]) -> None:

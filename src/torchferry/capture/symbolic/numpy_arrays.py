@@ -68,6 +68,8 @@ def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return _evenly_spaced(name, args, kwargs)
 
     counterpart = _torch_counterpart(function)
+    if counterpart is None and isinstance(function, np.ufunc):
+        return _call_unknown_ufunc(function, args, kwargs)
     if counterpart is None:
         # `_implementation` is NumPy's own code without the dispatch, which would hand the call back to us.
         return getattr(function, "_implementation", function)(*args, **kwargs)
@@ -80,6 +82,21 @@ def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not has_array_argument and is_traced_array(result) and result.ndim == 0:
         return as_scalar(result)
     return result
+
+
+def _call_unknown_ufunc(ufunc: np.ufunc, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs a compiled function, such as one of SciPy's. That is refused only if an output needs its result."""
+    operands = [python_data.unwrap(_as_traced_array(arg)) for arg in args]
+    results = torch.overrides.handle_torch_function(run_ufunc, (), ufunc, *operands, **kwargs)
+    arrays = tuple(map(wrap, results))
+    return arrays[0] if ufunc.nout == 1 else arrays
+
+
+def run_ufunc(ufunc: np.ufunc, *operands: Any, **kwargs: Any) -> list[torch.Tensor]:
+    """Calls a ufunc on the real contents of tensors. The function mode intercepts this."""
+    arrays = [operand.numpy(force=True) if isinstance(operand, torch.Tensor) else operand for operand in operands]
+    results = ufunc(*arrays, **kwargs)
+    return [torch.from_numpy(np.array(result)) for result in (results if ufunc.nout > 1 else [results])]
 
 
 def as_scalar(array: Any) -> Any:

@@ -27,7 +27,7 @@ from torchferry.capture import ops, refusals
 from torchferry.capture.ops import pooling, recurrent, repeating, spectra
 from torchferry.capture.symbolic import lazy_lists, numpy_arrays, python_data
 from torchferry.capture.symbolic.sym_node import hint, is_symbolic
-from torchferry.capture.tracer import decomposition_loops, jagged_tensors, mutation, strides, subscripts
+from torchferry.capture.tracer import decomposition_loops, jagged_tensors, mutation, scale_factors, strides, subscripts
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.compat import torch_private
 
@@ -88,6 +88,7 @@ class SizeFunctionMode(TorchFunctionMode):
             Tensor.storage_offset: self._storage_offset,
             Tensor.data_ptr: self._data_ptr,
             Tensor.numpy: self._numpy,
+            numpy_arrays.run_ufunc: self._unknown_ufunc,
             Tensor.is_pinned: self._is_pinned,
         }
 
@@ -123,7 +124,8 @@ class SizeFunctionMode(TorchFunctionMode):
             handlers[avg_pool] = functools.partial(_pool, rank, torch.mean, _AVG_POOL_PARAMETERS)
         for name in ops.RULES:
             if "upsample" in name:
-                handlers[getattr(torch_private.functional, name)] = functools.partial(self._upsample, name)
+                upsample = scale_factors.with_float_factors(getattr(torch_private.functional, name))
+                handlers[upsample] = functools.partial(self._upsample, name)
         return handlers
 
     def _depends_on_inputs(self, x: Tensor) -> bool:
@@ -188,6 +190,11 @@ class SizeFunctionMode(TorchFunctionMode):
         if self._depends_on_inputs(x):
             return numpy_arrays.wrap(x.detach())  # The array keeps its shape if that of `x` is changed in place.
         return NotImplemented
+
+    def _unknown_ufunc(self, ufunc: Any, *operands: Any, **options: Any) -> Any:
+        error = refusals.unknown_ufunc(ufunc.__name__, self.recorder.guards.current_origin())
+        with self.recorder.untraced():
+            return self.recorder.refused(numpy_arrays.run_ufunc(ufunc, *operands, **options), operands, error)
 
     def _tolist(self, x: Tensor) -> Any:
         if not self._depends_on_inputs(x):

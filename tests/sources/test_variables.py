@@ -39,6 +39,21 @@ def test_a_float_with_a_default_decides_a_branch_and_a_size(tmp_path):
         np.testing.assert_allclose(run_file(result.files[0], x, ratio)[0], Rescale()(x, float(ratio)), atol=1e-5)
 
 
+def test_a_state_whose_size_follows_the_variable(tmp_path):
+    class Recurrent(Rescale):
+        def forward(self, x, state, ratio):
+            return torch.cat([super().forward(x, ratio), state], 1)
+
+    example = (torch.rand(1, 1, 8, 8), torch.rand(1, 1, 4, 4), 0.5)
+    dynamic = {"x": {2: "side", 3: "side"}, "state": {2: "small", 3: "small"}}
+    result = torchferry.convert(Recurrent(), example, tmp_path / "m.onnx", dynamic=dynamic, variables=["ratio"])
+    assert result.valid_for == []
+    for ratio, small in [(1, 12), (0.25, 3)]:
+        inputs = (torch.rand(1, 1, 12, 12), torch.rand(1, 1, small, small))
+        [got] = run_file(result.files[0], *inputs, np.float32(ratio))
+        np.testing.assert_allclose(got, Recurrent()(*inputs, ratio), atol=1e-5)
+
+
 def test_a_float64_scalar_gives_a_float64_input(tmp_path):
     x = torch.rand(1, 2, 80, 80)
     result = torchferry.convert(Rescale(), (x, np.float64(0.5)), tmp_path / "m.onnx", variables=["ratio"])

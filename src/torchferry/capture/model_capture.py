@@ -104,7 +104,9 @@ def _probe_plan(explorer: Explorer, coverage: Coverage | None) -> ProbePlan:
             if branch is not None and branch.guard.origin is not None:
                 limit["where"] = branch.guard.origin.place
             limits.append(limit)
-    return ProbePlan(explorer.domain, limits, explorer.probes, variables=explorer.bound_model.variables)
+    variables = explorer.bound_model.variables
+    # Sizes that the model rejects with the example's value of a variable may be valid with another.
+    return ProbePlan(explorer.domain, limits, explorer.probes, keeps_learned_limits=not variables, variables=variables)
 
 
 def _capture_with_fallback(explorer: Explorer, error: MissingOperatorError) -> CapturedGraph:

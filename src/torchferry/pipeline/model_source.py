@@ -156,7 +156,7 @@ def _bind_loaded(
     dtype: str | None,
 ) -> BoundModel:
     """A model that was stored in half precision, and takes no example as it is, is tried in float32 as well."""
-    if dtype is not None or not loaded.is_stored_in_half:
+    if dtype is not None or not loaded.is_stored_in_half or dtypes.has_half_inputs(next(iter(examples()), None)):
         return _bind_first_accepted(loaded.model, examples(), inputs, compat, dtype)
     with contextlib.suppress(UsageError):
         return _bind_first_accepted(loaded.model, examples(), inputs, compat, None)

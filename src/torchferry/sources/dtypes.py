@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
+from torchferry.sources import pytree
 from torchferry.sources.snapshot import Snapshot
 
 #: `Module.to(dtype)` would also cast complex weights, and drop their imaginary parts. These methods leave them alone.
@@ -42,3 +44,7 @@ def cast_input(tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
 
 def has_half_weights(model: torch.nn.Module) -> bool:
     return any(parameter.dtype in _HALF_TYPES for parameter in model.parameters())
+
+
+def has_half_inputs(example: Any) -> bool:
+    return any(str(array.dtype).endswith("float16") for _, array in pytree.arrays(example))

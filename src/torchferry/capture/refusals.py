@@ -218,3 +218,37 @@ def written_numpy_view(where: Origin | None) -> ConversionError:
         where,
         "Call `.copy()` on the view, or assign the result to the array that is read.",
     )
+
+
+def active_observer(where: Origin | None) -> ConversionError:
+    """Refuses a fake quantization of training that still adapts its scale to each input."""
+    return ConversionError(
+        "An observer of quantization-aware training is still on here, so every call changes the model's scales.",
+        where,
+        "Freeze them before converting: model.apply(torch.ao.quantization.disable_observer)",
+    )
+
+
+def quantized_operator(name: str, where: Origin | None) -> ConversionError:
+    """Refuses an operator on quantized tensors that has no float form."""
+    hint = "Keep this step in float: dequantize in front of it, and set `qconfig = None` on its module."
+    return ConversionError(f"There is no translation for {name} on quantized tensors.", where, hint)
+
+
+def run_time_scale(name: str, where: Origin | None) -> ConversionError:
+    """Refuses an operator on a quantized tensor whose scale was computed from the inputs."""
+    return ConversionError(
+        f"{name} is applied to a quantized tensor whose scale depends on the inputs.",
+        where,
+        "Call .dequantize() on the tensor first, or quantize it with a fixed scale.",
+    )
+
+
+def faulty_kernel(name: str, where: Origin | None) -> ConversionError:
+    """Refuses a quantized operator for which PyTorch's own result is not what its weights say."""
+    return ConversionError(
+        f"PyTorch's own {name} is wrong here: its result is not that of its weights, so the model itself is broken.",
+        where,
+        "Keep this layer in float, with `qconfig = None`. For a transposed convolution, it is enough to set "
+        'torch.backends.quantized.engine = "fbgemm" before the model is quantized or loaded.',
+    )

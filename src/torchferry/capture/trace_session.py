@@ -161,6 +161,7 @@ class _TraceRun:
             error = reason
         finally:
             self.guards.active = False
+            self.bound_model.is_quantized |= self.recorder.quantized.rounds_activations
             self.session.builder.require = lambda condition: None
         if isinstance(error, Untranslatable):
             raise refusals.missing_operator("this step", str(error), origin.of_exception(error)) from error
@@ -288,6 +289,7 @@ class _TraceRun:
         def tensor_repr(tensor: torch.Tensor, **options: Any) -> Any:
             with self.recorder.untraced():
                 is_traced = threading.get_ident() == self._thread and not self.recorder.is_paused
+                is_traced &= not torch_private.is_choosing_overload(sys._getframe(1))
                 if is_traced and self.aliases.depends_on_inputs(tensor):
                     self.guards.refuse_unless_message(sys._getframe(1))
                 return original(tensor, **options)

@@ -17,6 +17,7 @@ from torch.onnx._internal.exporter import _flags
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from torchferry.compat.wrapper_tensors import wrapper_handles_functions
 from torchferry.core.patching import patched
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
@@ -51,12 +52,18 @@ def python_functions_entered() -> Iterator[None]:
     """Makes torch's Python functions, such as `F.interpolate`, run their bodies with the function mode still active.
 
     Such a function normally hands the whole call to the mode, which is switched off while it runs the body. In this
-    thread `has_torch_function` answers False instead, so the body sees symbolic sizes.
+    thread `has_torch_function` answers False instead, so the body sees symbolic sizes. Only a wrapper subclass
+    that handles functions itself still gets the call.
     """
     thread = threading.get_ident()
 
     def in_other_threads_only(original: Callable[..., bool]) -> Callable[..., bool]:
-        return lambda *args: threading.get_ident() != thread and original(*args)
+        def has_torch_function(*args: Any) -> bool:
+            if threading.get_ident() != thread:
+                return original(*args)
+            return any(wrapper_handles_functions(type(x)) for x in args)
+
+        return has_torch_function
 
     with contextlib.ExitStack() as stack:
         for module in (torch.nn.functional, torch.functional, torch._tensor, torch):
@@ -161,6 +168,11 @@ class OperatorParameter(NamedTuple):
 def name_of(operator: Any) -> str:
     """The name without its overload: `add` for an aten operator, and `library::name` for any other."""
     return str(operator._schema.name).removeprefix("aten::")
+
+
+def is_choosing_overload(frame: FrameType) -> bool:
+    """Whether the frame calls `torch.ops`, which puts the arguments into a message for each overload that misfits."""
+    return frame.f_globals.get("__name__") == "torch._ops"
 
 
 def qualified_name_of(target: Any) -> str | None:

@@ -252,6 +252,9 @@ def _exact_sum_of_last_axis(op: LoweringBuilder, x: Value, length: int) -> Value
 
 # Quantization and casts
 
+#: float32 holds every whole number up to this.
+_EXACT_IN_FLOAT32 = 2**24
+
 
 @decomposes("QuantizeLinear", before=13)
 def quantize(
@@ -281,6 +284,33 @@ def dequantize(
     if zero_point is not None:
         levels = op.Sub(levels, _broadcastable(op, op.cast(zero_point, scale.dtype), x, axis))
     return op.Mul(levels, _broadcastable(op, scale, x, axis))
+
+
+@decomposes("MatMulInteger", before=10)
+def matmul_integer(
+    op: LoweringBuilder, a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None
+) -> Value | None:
+    """Multiplies in float32, in pieces that are short enough for each sum to be exact."""
+    length = b.shape[-2] if b.shape is not None and len(b.shape) > 1 else None
+    if not isinstance(length, int) or (a_zero_point is not None and op.rank(a_zero_point) == 1):
+        return None
+    is_small = a_zero_point is None and b_zero_point is None and a.dtype == b.dtype == DataType.INT8
+    piece = _EXACT_IN_FLOAT32 // (128 if is_small else 256) ** 2
+    a = _centered(op, a, a_zero_point)
+    b = _centered(op, b, b_zero_point)
+    if length <= piece:
+        return op.cast(op.MatMul(a, b), DataType.INT32)
+    total = None
+    for start in range(0, length, piece):
+        bounds = ([start], [min(start + piece, length)])
+        product = op.cast(op.MatMul(op.Slice(a, *bounds, [-1]), op.Slice(b, *bounds, [-2])), DataType.INT32)
+        total = product if total is None else op.Add(total, product)
+    return total
+
+
+def _centered(op: LoweringBuilder, levels: Value, zero_point: Value | None) -> Value:
+    floats = op.cast(levels, DataType.FLOAT)
+    return floats if zero_point is None else op.Sub(floats, op.cast(zero_point, DataType.FLOAT))
 
 
 def _uses_newer_quantization(attrs: dict[str, Any]) -> bool:

@@ -4,7 +4,8 @@ A runtime's kernel may differ from PyTorch's far from the usual values, as on a 
 costs nodes and time, so each of those passes writes it only where the graph shows that the edge matters.
 
 - Smaller: `affine.py`, `norms.py` and `splits.py`.
-- Exact: `non_finite.py`, `saturation.py`, `signed_zeros.py`, `far_samples.py` and `flat_frames.py`.
+- Exact: `non_finite.py`, `saturation.py`, `signed_zeros.py`, `far_samples.py`, `flat_frames.py` and
+  `quantized_weights.py`.
 - `patterns.py` and `dataflow.py` tell the passes what a value is computed from.
 """
 
@@ -20,12 +21,13 @@ from torchferry.optimize.affine import fold_affine
 from torchferry.optimize.far_samples import bound_grids
 from torchferry.optimize.flat_frames import steady_means
 from torchferry.optimize.norms import fuse_rms_norms
+from torchferry.optimize.quantized_weights import keep_activations_float, make_weights_unsigned
 from torchferry.optimize.saturation import make_tails_exact
 from torchferry.optimize.signed_zeros import keep_signed_zeros
 from torchferry.optimize.splits import merge_slices
 
 FUSIONS = [fold_affine, fuse_rms_norms, merge_slices]
-EXACT_EDGES = [keep_signed_zeros, bound_grids, steady_means]
+EXACT_EDGES = [keep_signed_zeros, bound_grids, steady_means, keep_activations_float, make_weights_unsigned]
 
 
 def optimize(model: ir.Model, feeds: Sequence[Feed], is_for_engine: bool, diagnostics: Diagnostics) -> None:

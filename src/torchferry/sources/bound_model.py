@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchferry.compat.quantized_operators import RejectDegenerateSizes
 from torchferry.compat.scope import Compat
 from torchferry.core import origin
 from torchferry.core.arrays import Feed, Outputs
@@ -105,6 +106,8 @@ class BoundModel:
         self.snapshot = self._state_as_given
         #: Whether any run so far has changed the model's state.
         self.mutates_state = False
+        #: Whether any trace so far has rounded an activation to a quantization scale.
+        self.is_quantized = False
         self.traced_calls: list[TracedCall] = []
         #: The names of the inputs, and of the other parts of the arguments, that some run has changed in place.
         self.changed_arguments: dict[str, None] = {}
@@ -165,7 +168,8 @@ class BoundModel:
     def evaluate(self, feed: Feed) -> Outputs:
         """The model's outputs on copies of the inputs. For use inside `isolated_run`."""
         randomness = self.replay_noise() if self.replay_noise else contextlib.nullcontext()
-        with randomness:
+        strictness = RejectDegenerateSizes() if self.is_quantized else contextlib.nullcontext()
+        with randomness, strictness:
             return self._as_outputs(self.invoke(self.tensors(feed)))
 
     def invoke(self, tensors: Sequence[torch.Tensor]) -> Any:
@@ -259,6 +263,8 @@ class BoundModel:
         for name, (_, output) in zip(self.output_names, pytree.output_tensors(kept)):
             if output.dtype == torch.bfloat16:
                 self.bfloat16_names.add(name)
+            if output.is_quantized:
+                self.diagnostics.note(f"'{name}' is a quantized tensor. The file gives the floats that it stands for.")
         if self.bfloat16_names:
             self.diagnostics.note("Runtimes take and return no bfloat16, so such inputs and outputs are float32.")
         return kept
@@ -369,7 +375,7 @@ def _check_inputs(example: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in example.items():
         if tensor.numel() > ELEMENTS:
             raise UsageError(f"The input '{name}' has more than {ELEMENTS:,} elements.", hint="Give a smaller example.")
-        if tensor.layout != torch.strided or tensor.is_complex():
+        if tensor.layout != torch.strided or tensor.is_complex() or tensor.is_quantized:
             raise ConversionError(
                 f"The input '{name}' is {_describe_tensor_type(tensor)}, which a runtime cannot be fed.",
                 hint="Give its parts as dense, real inputs, and build it from them with --pre FILE.py:fn.",
@@ -393,6 +399,8 @@ def to_numpy(value: torch.Tensor | np.ndarray) -> np.ndarray:
             f"An output is {_describe_tensor_type(value)}, which a runtime cannot return.",
             hint="Turn it into dense tensors with --post FILE.py:fn, as by `.to_dense()`.",
         )
+    if value.is_quantized:
+        value = value.dequantize()
     if value.dtype == torch.bfloat16:
         value = value.float()
     return np.array(value.numpy(force=True), order="C")

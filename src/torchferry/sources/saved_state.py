@@ -104,6 +104,8 @@ class SavedTensor:
 
     def has_same_memory(self) -> bool:
         tensor = self.tensor
+        if tensor.is_quantized:  # It has no `is_set_to`.
+            return torch_private.shares_memory(tensor, self.memory) and tensor.shape == self.memory.shape
         return (
             tensor.dtype == self.memory.dtype and tensor.device == self.memory.device and tensor.is_set_to(self.memory)
         )

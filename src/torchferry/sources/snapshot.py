@@ -32,7 +32,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchferry.compat import torch_private
+from torchferry.compat import torch_private, wrapper_tensors
 from torchferry.core import origin
 from torchferry.sources import access_paths, object_graph
 from torchferry.sources.access_paths import ABSENT, AccessPath, Attribute, Global
@@ -158,6 +158,11 @@ class Snapshot:
     def _save(self, path: AccessPath, value: Any, is_holder: bool) -> None:
         kind = type(value)
         identity = id(value)
+        if wrapper_tensors.is_wrapper(value):  # It has no memory of its own.
+            for name, inner in vars(value).items():
+                if isinstance(inner, torch.Tensor):
+                    self._save((*path, Attribute(name)), inner, is_holder=False)
+            return
         if issubclass(kind, torch.Tensor):
             has_memory = value.layout == torch.strided and not value.is_meta and not torch.nn.parameter.is_lazy(value)
             if identity not in self._tensors and has_memory:

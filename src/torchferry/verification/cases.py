@@ -29,7 +29,7 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import MismatchError, UsageError, describe_exception
 from torchferry.core.evidence import Check, LargestError
 from torchferry.core.interface import Interface, Port, Sizes, describe_shape, read_interface, write_metadata
-from torchferry.verification.tolerance import Tolerance, Verdict, distance
+from torchferry.verification.tolerance import Tolerance, Verdict, distance, quantization_tolerance
 from torchferry.verification.verifier import ProbeResult, Verifier
 
 #: The version of the folder's format.
@@ -87,11 +87,16 @@ def _measure_expectations(verifier: Verifier, result: ProbeResult) -> _Expectati
     tensors = feed | result.probe.expected
     variants = [feed | outputs for outputs in variants]
 
+    noisy_runs = [feed | outputs for outputs in verifier.reference.with_quantization_noise(feed)]
+
     expectations = _Expectations()
     for file_name, name in verifier.outputs.items():
         expected = tensors[name]
         got = result.got[name]
         tolerance, ties = Tolerance().tolerances_and_jumps(expected, [variant[name] for variant in variants])
+        if noisy_runs and expected.dtype.kind == "f":
+            steps = quantization_tolerance(expected, [outputs[name] for outputs in noisy_runs])
+            tolerance = np.where(steps > 0, steps, tolerance)
         # The file that was just verified must pass its own cases, so whatever it was allowed is allowed here too.
         accepted_error = np.minimum(distance(got, expected), result.worst_tolerances[name])
         tolerance = np.maximum(tolerance, accepted_error)

@@ -42,6 +42,7 @@ class Comparison:
         #: The outputs of the variants that have been run.
         self.perturbed_runs: list[Outputs] = []
         self._tie_broken: list[Outputs] = []
+        self._noisy_runs: list[Outputs] = []
         #: For each output, the elements that are not compared.
         self._masks: dict[str, np.ndarray] = {}
         #: For each output of which something was skipped, a sentence that says what and why.
@@ -92,6 +93,7 @@ class Comparison:
         sources = [(reference.ulp_perturbed, self.perturbed_runs), (reference.with_ties_broken, self._tie_broken)]
         if self._probe.is_edge:
             sources.insert(0, (reference.with_rounding_noise, self.perturbed_runs))
+        sources.insert(0, (reference.with_quantization_noise, self._noisy_runs))
         for run_variants, collected in sources:
             for outputs in run_variants(feed):
                 variant = feed | outputs
@@ -120,6 +122,7 @@ class Comparison:
                 expected[name],
                 perturbed=[outputs[name] for outputs in self.perturbed_runs],
                 tie_broken=[outputs[name] for outputs in self._tie_broken],
+                noisy=[outputs[name] for outputs in self._noisy_runs],
             )
         return verdicts
 

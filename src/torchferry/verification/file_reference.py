@@ -101,6 +101,14 @@ class FileReference:
             if outputs is not None:
                 yield outputs
 
+    @property
+    def is_quantized(self) -> bool:
+        """A file's roundings cannot be moved, so it is held to the tolerances of floats."""
+        return False
+
+    def with_quantization_noise(self, feed: Feed) -> Iterator[Outputs]:
+        return iter(())
+
     def with_rounding_noise(self, feed: Feed) -> Iterator[Outputs]:
         """No noise can be put inside a file. So its inputs get it, by a ULP of the example's scale, even where zero."""
         for _ in range(_PERTURBED_RUNS):

@@ -22,6 +22,7 @@ from torchferry.core.errors import InputRejected
 from torchferry.core.evidence import Activation
 from torchferry.sources.bound_model import BoundModel
 from torchferry.verification import activations, kept_ops, probe_values
+from torchferry.verification.quantization_noise import QuantizationNoise
 from torchferry.verification.reference import refusal_for_second_run
 from torchferry.verification.time_limit import time_limit
 from torchferry.verification.tolerance import ABSOLUTE, RELATIVE
@@ -41,6 +42,8 @@ _TIE_SLOPES = (1, -1, 0, 0, 0, 0, 0, 0, 0, 0)
 _BFLOAT16_ROUNDING = 2**-9
 #: How many runs get noise in every activation.
 _NOISY_RUNS = 3
+#: The most runs with quantization noise. An output of one element needs this many to show how far it can move.
+_QUANTIZATION_RUNS = 32
 #: The noise repeats after this many elements. It is prime, so that it lines up with no axis.
 _NOISE_PERIOD = 4099
 #: A run is given up after this many times the slowest so far, but not before this many seconds. A probe has up to 8
@@ -94,6 +97,14 @@ class ModelReference:
     def with_rounding_noise(self, feed: Feed) -> Iterator[Outputs]:
         return self._those_that_run([self._with_perturbed_activations] * _NOISY_RUNS, feed)
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.bound_model.is_quantized
+
+    def with_quantization_noise(self, feed: Feed) -> Iterator[Outputs]:
+        count = _QUANTIZATION_RUNS if self.is_quantized else 0
+        return self._those_that_run([self._with_moved_roundings] * count, feed)
+
     def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
         """Yields nothing for a model that ranks nothing."""
         for slope in _TIE_SLOPES:
@@ -138,6 +149,10 @@ class ModelReference:
     def _with_perturbed_activations(self, feed: Feed) -> Outputs:
         with _RoundingNoiseMode(self._torch_random):
             return self._with_perturbed_inputs(feed)
+
+    def _with_moved_roundings(self, feed: Feed) -> Outputs:
+        with QuantizationNoise(self._torch_random):
+            return self._evaluate(feed)
 
     def _with_perturbed_inputs(self, feed: Feed) -> Outputs:
         return self._evaluate(probe_values.ulp_perturbed_feed(feed, self._random))

@@ -36,6 +36,13 @@ class Reference(Protocol):
         Zeros and flat values stay flat under perturbed weights, which hides how ill-conditioned a model is on them.
         """
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it rounds activations to quantization scales of its own."""
+
+    def with_quantization_noise(self, feed: Feed) -> Iterator[Outputs]:
+        """Yields the outputs of runs in which some of those roundings are one step off, and nothing if it has none."""
+
     def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
         """Yields the outputs of runs in which ties between scores, as in `topk`, are broken in other ways."""
 

@@ -20,6 +20,7 @@ perturbation. This module keeps these things true:
 - A few jumps do not widen the tolerance. Instead an element is *excused* if the reference itself gives the file's
   value in some run.
 - Integers and bools have no tolerance. They must be equal or excused.
+- A model that is itself quantized also gets about as much as `quantization_noise` moves it. No other does.
 - NaN matches only NaN, and an infinity only the same infinity.
 """
 
@@ -35,6 +36,8 @@ from torchferry.core.evidence import LargestError
 
 #: The file may be off by this many times the reference's own rounding error, of which a few runs see only a sample.
 ROUNDING_FACTOR = 8
+#: The same for quantization noise. It is less than 2, so an output that moves by one step may not be off by two.
+_QUANTIZATION_FACTOR = 1.5
 #: The smallest tolerance as a share of the scale, and the smallest tolerance of all.
 RELATIVE = 1e-5
 ABSOLUTE = 1e-6
@@ -62,6 +65,8 @@ class Verdict:
     loose: bool = False
     #: Whether any element is beyond its tolerance, but excused.
     excused: bool = False
+    #: The largest part of any tolerance that is due to the model's own quantization.
+    quantization: float = 0.0
     #: The largest error of any element that is not excused. It is 0 for integers and bools.
     largest: LargestError = field(default_factory=LargestError)
 
@@ -113,12 +118,17 @@ class Tolerance:
         self._earlier_rounding: dict[tuple[int, int], np.ndarray] = {}
 
     def judge(
-        self, got: np.ndarray, expected: np.ndarray, perturbed: Sequence[np.ndarray], tie_broken: Sequence[np.ndarray]
+        self,
+        got: np.ndarray,
+        expected: np.ndarray,
+        perturbed: Sequence[np.ndarray],
+        tie_broken: Sequence[np.ndarray],
+        noisy: Sequence[np.ndarray] = (),
     ) -> Verdict:
         """Compares the file's output with the reference's, which has the same shape.
 
-        `perturbed` and `tie_broken` hold this output from the runs of `Reference.ulp_perturbed` and
-        `Reference.with_ties_broken`. Both may be empty, and then the tolerance is at its smallest.
+        `perturbed`, `tie_broken` and `noisy` hold this output from the runs of the reference's `ulp_perturbed`,
+        `with_ties_broken` and `with_quantization_noise`. All may be empty, and then the tolerance is at its smallest.
         """
         if not expected.size:
             return Verdict.of(got, expected, got, got)
@@ -126,6 +136,16 @@ class Tolerance:
         tie_broken = _with_shape_of(expected, tie_broken)
         error = distance(got, expected)
         tolerance = self._tolerance(expected, perturbed)
+        float_tolerance = tolerance
+        if noisy and _is_inexact(expected):
+            # A perturbed run that changed a level must not count as rounding error, of which a multiple is allowed.
+            steps = quantization_tolerance(expected, noisy)
+            float_tolerance = np.where(steps > 0, self._tolerance(expected, []), tolerance)
+            tolerance = float_tolerance
+            if _is_like_noise(np.maximum(error - float_tolerance, 0), expected, noisy):
+                tolerance = float_tolerance + steps
+        elif noisy:
+            tie_broken = [*tie_broken, *_with_shape_of(expected, noisy)]
 
         failing = error > tolerance
         if failing.any():
@@ -136,7 +156,8 @@ class Tolerance:
 
         verdict = Verdict.of(got, expected, error, tolerance)
         loose_share = max(LOOSE, 4 * _epsilon(expected))  # the smallest tolerance of float16 is above LOOSE
-        verdict.loose = bool(tolerance.max() > loose_share * max(1.0, _magnitude(expected).max()))
+        verdict.loose = bool(float_tolerance.max() > loose_share * max(1.0, _magnitude(expected).max()))
+        verdict.quantization = float((tolerance - float_tolerance).max())
         verdict.excused = bool((failing & (error == 0)).any())
         return verdict
 
@@ -232,6 +253,28 @@ def ill_conditioned(expected: np.ndarray, variants: Sequence[np.ndarray], in_exa
     for variant in variants:
         jumps |= distance(variant, expected) > threshold
     return np.ones_like(jumps) if _are_widespread(jumps) else jumps
+
+
+def quantization_tolerance(expected: np.ndarray, noisy: Sequence[np.ndarray]) -> np.ndarray:
+    """Returns a tolerance for each element, by how far quantization noise moved the slices that it is in.
+
+    A slice of very few elements may have stood still by chance, so the whole output is taken in its place.
+    """
+    change = np.zeros(expected.shape)
+    for variant in _with_shape_of(expected, noisy):
+        change = np.maximum(change, np.nan_to_num(distance(variant, expected), posinf=0))
+    movement = np.full(expected.shape, change.max(initial=0))
+    for axis, size in enumerate(expected.shape):
+        if expected.size >= _FEW_ELEMENTS * size > 0:
+            other_axes = tuple(other for other in range(expected.ndim) if other != axis)
+            movement = np.minimum(movement, change.max(other_axes, keepdims=True))
+    return _QUANTIZATION_FACTOR * movement
+
+
+def _is_like_noise(error: np.ndarray, expected: np.ndarray, noisy: Sequence[np.ndarray]) -> bool:
+    """Whether the mean error is no more than such noise causes. A wrong scale is small too, but shows everywhere."""
+    changes = [np.nan_to_num(distance(variant, expected), posinf=0) for variant in _with_shape_of(expected, noisy)]
+    return any(error.mean() <= _QUANTIZATION_FACTOR * change.mean() for change in changes)
 
 
 def common_movement(expected: np.ndarray, variants: Sequence[np.ndarray], in_example: np.ndarray) -> float:

@@ -20,6 +20,8 @@ from torchferry.verification.tolerance import ABSOLUTE, LOOSE, ROUNDING_FACTOR, 
 
 #: An error of this share of an output's scale would matter to anyone, however small the output is.
 _GROSS_ERROR = 0.01
+#: A quantization step of this share of an output's scale could hide a real fault.
+_COARSE = 0.25
 
 
 class WeakEvidence:
@@ -36,12 +38,15 @@ class WeakEvidence:
         #: For each output, its largest error and its largest magnitude over the ordinary probes.
         self._errors: dict[str, float] = {}
         self._scales: dict[str, float] = {}
+        #: For each output, the largest tolerance that the model's own quantization gave it on an ordinary probe.
+        self._steps: dict[str, float] = {}
 
     def note_pass(self, probe: Probe, got: Outputs, comparison: Comparison) -> list[str]:
         """Warns of what is weak in a comparison that passed. Returns the sentences for the probe's record."""
         if probe.is_edge:
             return self._note_edge(probe, got, comparison)
         for name, verdict in (comparison.verdicts or {}).items():
+            self._steps[name] = max(self._steps.get(name, 0.0), verdict.quantization)
             if verdict.loose:
                 self._diagnostics.warn(
                     f"The model's own rounding in '{name}' is large, so its tolerance is above {LOOSE:g} of its scale."
@@ -89,6 +94,21 @@ class WeakEvidence:
         self._warn_of_unverified_sizes(prober)
         for name in outputs:
             self._warn_if_trivial(name)
+        if self._reference.is_quantized:
+            self._report_quantization()
+
+    def _report_quantization(self) -> None:
+        self._diagnostics.note(
+            "The model is quantized, so the file is verified to a quantization step: an output may be off by about "
+            "as much as it moves in PyTorch when a few roundings go to the next level of the model's own scales."
+        )
+        for name, step in self._steps.items():
+            if not step:
+                continue
+            error = self._errors.get(name, 0.0)
+            self._diagnostics.note(f"That gave '{name}' a tolerance of {step:.2g}. Its largest error is {error:.2g}.")
+            if step > _COARSE * self._scales.get(name, np.inf):
+                self._diagnostics.warn(f"The model's quantization of '{name}' is so coarse that a match proves little.")
 
     def _note_edge(self, probe: Probe, got: Outputs, comparison: Comparison) -> list[str]:
         record = dict(comparison.skipped)

@@ -16,10 +16,11 @@ from torchferry.capture.symbolic.lazy_lists import LazyRange
 from torchferry.capture.symbolic.python_builtins import SUBSTITUTES
 from torchferry.capture.symbolic.sym_node import compute, is_symbolic
 
-#: TorchScript represents a dtype by its index in this list. The gaps are the quantized types.
+#: TorchScript represents a dtype by its index in this list.
 _SCALAR_TYPES = [
     torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64,
-    torch.complex32, torch.complex64, torch.complex128, torch.bool, None, None, None, torch.bfloat16,
+    torch.complex32, torch.complex64, torch.complex128, torch.bool, torch.qint8, torch.quint8, torch.qint32,
+    torch.bfloat16,
 ]  # fmt: skip
 
 

@@ -26,7 +26,7 @@ from torchferry.capture.rewrite.interceptors import Interceptors
 from torchferry.capture.symbolic.python_data import LazyList
 from torchferry.capture.tracer import subscripts
 from torchferry.capture.tracer.dispatch_mode import Recorder
-from torchferry.compat import torch_private
+from torchferry.compat import packed_weights, torch_private
 from torchferry.compat.higher_order import Iteration
 from torchferry.core.patching import patched
 
@@ -46,7 +46,7 @@ def interpreted(recorder: Recorder, interceptors: Interceptors) -> Iterator[None
 
     def replacement_for(original_call: Callable[..., Any]) -> Callable[..., Any]:
         def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != tracing_thread:
+            if threading.get_ident() != tracing_thread or packed_weights.is_own_method(function):
                 return original_call(function, *args, **kwargs)
             return interpreter.run_function(function, args, kwargs)
 

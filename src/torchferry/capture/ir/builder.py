@@ -325,6 +325,8 @@ def _result_dtype(op_type: str, inputs: Sequence[Any], attrs: dict[str, Any]) ->
         return ir.DataType(attrs["to"])
     if op_type in ("ArgMax", "ArgMin"):
         return INT64
+    if op_type == "MatMulInteger":
+        return ir.DataType.INT32
     if op_type == "Where":
         return inputs[1].dtype
     return inputs[0].dtype

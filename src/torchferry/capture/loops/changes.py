@@ -45,9 +45,9 @@ class _ItemType(NamedTuple):
 
 
 def is_carryable(value: Any) -> bool:
-    """Whether a Loop can carry it. That is so for a Python number, and for a tensor that is not complex."""
+    """Whether a Loop can carry it. That is so for a Python number, and for a tensor neither complex nor quantized."""
     if isinstance(value, Tensor):
-        return not value.is_complex()
+        return not value.is_complex() and not value.is_quantized
     return value.__class__ in NUMBER_DTYPES
 
 

@@ -24,6 +24,8 @@ from torchferry.capture.ops import (  # noqa: F401  Importing them registers the
     movement,
     ordering,
     pooling,
+    quantization,
+    quantized_dynamic,
     recurrent,
     reductions,
     resizing,

@@ -39,6 +39,7 @@ from torchferry.capture import refusals
 from torchferry.capture.ir.builder import GraphBuilder, Untranslatable
 from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import Dims, Value
+from torchferry.capture.ops.quantization import quantized_constant
 from torchferry.capture.tracer import external_memory
 from torchferry.capture.tracer.copied_views import CopiedViews
 from torchferry.capture.tracer.operator_call import OperatorCall
@@ -208,6 +209,8 @@ class AliasTracker:
 
     def constant(self, tensor: torch.Tensor) -> Value:
         """Returns the tensor's present contents as a constant. An unchanged weight shares the snapshot's memory."""
+        if tensor.is_quantized:
+            return quantized_constant(self.builder, tensor)
         if tensor.dtype not in DTYPES:
             raise Untranslatable(f"a tensor of {tensor.dtype}")
         name = self._weight_names.get(torch_private.tensor_identity(tensor))
@@ -236,7 +239,7 @@ class AliasTracker:
         self.state_of(tensor).tensor = tensor.detach()
         parent = self.state_of(source)
         value = self.read(parent) if self.depends_on_inputs(source) else None
-        self.bind(tensor, value, _identity_view(parent, is_reshape=True))
+        self.bind(tensor, value, identity_view(parent, is_reshape=True))
 
     def write(self, tensor: torch.Tensor, value: Value | None) -> None:
         """Notes that the tensor was overwritten with a value. None is for a write that keeps it a constant."""
@@ -345,7 +348,7 @@ class AliasTracker:
             if state.root is not root or state.tensor is None:
                 continue
             if state.tensor.dtype == tensor.dtype and state.tensor.is_set_to(tensor):
-                return _identity_view(state)
+                return identity_view(state)
         return View(root, _refuse_untraced_view, None)
 
     def _find_external_view(self, tensor: torch.Tensor) -> View | None:
@@ -356,12 +359,12 @@ class AliasTracker:
         for state in reversed(list(self._states.values())):
             if state.tensor is not None and external_memory.overlap(state.tensor, tensor):
                 if external_memory.are_same_view(state.tensor, tensor):
-                    return _identity_view(state)
+                    return identity_view(state)
                 root = state.root
         return None if root is None else View(root, _refuse_untraced_view, None)
 
 
-def _identity_view(parent: TensorState, is_reshape: bool = False) -> View:
+def identity_view(parent: TensorState, is_reshape: bool = False) -> View:
     return View(parent, read=lambda value: value, write=lambda old, new: new, is_reshape=is_reshape)
 
 

@@ -37,13 +37,14 @@ from torchferry.capture.ir.values import RANDOM, Node, Value
 from torchferry.capture.ops import random_ops
 from torchferry.capture.symbolic.guards import GuardRecorder
 from torchferry.capture.symbolic.sym_node import SymNode, expression, hint, is_symbolic, wrap
-from torchferry.capture.tracer import jagged_tensors, mutation, sparse_tensors, strides
+from torchferry.capture.tracer import jagged_tensors, mutation, sparse_tensors, strides, subclasses
 from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.operator_call import Args, Kwargs, OperatorCall, tensors_in
+from torchferry.capture.tracer.quantized_tensors import QuantizedTensors
 from torchferry.capture.tracer.translation import Rule, Translator
 from torchferry.compat import torch_private
 from torchferry.compat.kernels import Kernels
-from torchferry.compat.torch_private import SymbolicShapeTensor, tree_leaves, tree_map
+from torchferry.compat.torch_private import SymbolicShapeTensor, tree_map
 from torchferry.core.errors import ConversionError
 from torchferry.core.patching import patched
 from torchferry.shapes import algebra as sym
@@ -77,6 +78,7 @@ class Recorder(torch_private.DispatchMode):
         self.kernels = kernels
         self.translator = Translator(builder, guards, aliases)
         self.sparse = sparse_tensors.SparseTracker(self)
+        self.quantized = QuantizedTensors(self)
         #: The session sets this. Decompositions in Python run under it, so that they get symbolic sizes.
         self.function_mode: Any = contextlib.nullcontext()
         self.is_paused = False
@@ -203,7 +205,9 @@ class Recorder(torch_private.DispatchMode):
 
     def _record(self, call: OperatorCall) -> Any:
         """Carries out and records one call, and returns what the model gets."""
-        result = self._record_special_case(call)
+        result = subclasses.record(self, call)
+        if result is NotImplemented:
+            result = self._record_special_case(call)
         if result is not NotImplemented:
             return result
 
@@ -215,7 +219,7 @@ class Recorder(torch_private.DispatchMode):
                 return result
 
         # Noise differs from run to run, so it is no more a constant than an input is.
-        depends_on_inputs = is_random or any(map(self.depends_on_inputs, tree_leaves((call.args, call.kwargs))))
+        depends_on_inputs = is_random or any(map(self.depends_on_inputs, call.leaves))
         if call.written_parameters():
             body = ops.DECOMPOSITIONS.get(call.name) or torch_private.custom_op_body(call.operator)
             if "::" in call.name and body is not None:  # A custom operator has no functional form.
@@ -235,7 +239,7 @@ class Recorder(torch_private.DispatchMode):
         return self._translate_or_fall_back(call, result)
 
     def _record_special_case(self, call: OperatorCall) -> Any:
-        """Handles custom kernels, `item()` and operators that compute nothing. Returns NotImplemented for others."""
+        """Handles custom kernels, `item()`, quantization and what computes nothing. Else returns NotImplemented."""
         if "::" in call.name and call.operator not in self._decomposing:
             kernel = self.kernels.for_operator(call.name, call.operator)
             if kernel is not None:
@@ -246,9 +250,9 @@ class Recorder(torch_private.DispatchMode):
             return self.item(call.args[0])
         if sparse_tensors.is_involved(call):
             return self.sparse.record(call)
-        if call.name == "as_strided" and any(map(self.depends_on_inputs, tree_leaves(call.args))):
+        if call.name == "as_strided" and any(map(self.depends_on_inputs, call.leaves)):
             return strides.record_as_strided(self.translator, call)
-        return NotImplemented
+        return self.quantized.record(call)
 
     def _record_our_decomposition(self, call: OperatorCall) -> Any:
         """Traces the operator's entry in `ops.DECOMPOSITIONS`. Returns NotImplemented if that declines."""
@@ -307,14 +311,14 @@ class Recorder(torch_private.DispatchMode):
             return NotImplemented
         composite = torch_private.composite_of(call.operator)
         if composite is not None:
-            return self._record_composite(call, composite)
+            return self.record_composite(call, composite)
         decomposition = torch_private.decomposition_of(call.operator)
         if decomposition is not None:
             with contextlib.suppress(RuntimeError, TypeError, NotImplementedError, AssertionError):
                 return self.record_as(call.operator, decomposition, call.args, call.kwargs)
         return NotImplemented
 
-    def _record_composite(self, call: OperatorCall, composite: Callable[..., Any]) -> Any:
+    def record_composite(self, call: OperatorCall, composite: Callable[..., Any]) -> Any:
         """Traces the operator's definition in C++.
 
         That code reads sizes without asking the function mode. So it is given tensors whose own sizes are symbolic,

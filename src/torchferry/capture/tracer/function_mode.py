@@ -29,7 +29,7 @@ from torchferry.capture.symbolic import lazy_lists, numpy_arrays, python_data
 from torchferry.capture.symbolic.sym_node import hint, is_symbolic
 from torchferry.capture.tracer import decomposition_loops, jagged_tensors, mutation, scale_factors, strides, subscripts
 from torchferry.capture.tracer.dispatch_mode import Recorder
-from torchferry.compat import torch_private
+from torchferry.compat import torch_private, wrapper_tensors
 
 aten = torch.ops.aten
 
@@ -61,6 +61,8 @@ class SizeFunctionMode(TorchFunctionMode):
             return jagged_tensors.call_function(self.recorder, function, args, kwargs)
         elif function in self._accessors:
             result = self._accessors[function](*args, **kwargs)
+        elif any(map(wrapper_tensors.wrapper_handles_functions, types)):
+            return NotImplemented  # torch then calls the class's own handler, with this mode on.
         elif function in self._replacements:
             with self:  # torch switches a mode off while it handles a call.
                 result = self._replacements[function](*args, **kwargs)

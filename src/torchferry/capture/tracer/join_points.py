@@ -107,6 +107,8 @@ def _joinable_tensors(
             continue
         if is_sparse(tensor):  # Nor a sparse one.
             continue
+        if tensor.is_quantized:  # Its scale may differ from path to path, and later operators take that over.
+            continue
         state = aliases.state_of(tensor)
         # A join has memory of its own, so it would hide that the tensor is an alias of another.
         if state.root.created_at > start and tensors_per_root[state.root] == 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +26,11 @@ class OperatorCall:
     name: str
     args: Args
     kwargs: Kwargs
+    #: The tensors, numbers and other objects in all of the arguments.
+    leaves: list[Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.leaves = tree_leaves((self.args, self.kwargs))
 
     def run(self) -> Any:
         """Runs the real operator, with each symbolic number replaced by its hint."""

@@ -7,12 +7,15 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, describe_exception
 from torchferry.core.interface import METADATA_KEY, Interface, write_metadata
-from torchferry.graph import files, streaming
+from torchferry.graph import editing, files, streaming
 from torchferry.graph.operators import CANONICAL_OPSET
 from torchferry.graph.origins import source_line
 from torchferry.lower import OpsetTarget
+from torchferry.optimize.patterns import nodes_of
+from torchferry.optimize.quantized_weights import keep_weights_float
 from torchferry.quantize.quantizer import Quantization
 from torchferry.runtimes.runner import Runner
 from torchferry.runtimes.runtime import Runtime
@@ -34,6 +37,12 @@ class OnnxBackend(Backend):
     def __init__(self, lowering_target: OpsetTarget | None, runtime: Runtime) -> None:
         self.lowering_target = lowering_target
         self.runtime = runtime
+
+    def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
+        super().lower(model, imported, diagnostics)
+        if not imported and nodes_of(model, "DequantizeLinear"):
+            keep_weights_float(model)
+            editing.clean_up(model)
 
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
         _write_with_metadata(model, path, interface)

@@ -45,7 +45,8 @@ RULES: dict[str, LayoutRule] = {
 }
 
 _ELEMENTWISE = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Clip Cos Cosh Elu Erf Exp Floor Gelu
-HardSwish IsNaN LeakyRelu Log Neg Not Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"""
+HardSwish IsNaN LeakyRelu Log Neg Not Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh
+QuantizeLinear DequantizeLinear"""
 
 #: The most axes that a slice may have in both engines. The limit is TFLite's.
 _HIGHEST_SLICE_RANK = 5

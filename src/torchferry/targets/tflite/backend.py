@@ -5,15 +5,17 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import MismatchError
 from torchferry.core.interface import Interface, write_metadata
 from torchferry.graph.origins import source_line
 from torchferry.quantize.quantizer import Quantization
 from torchferry.runtimes.runner import Runner
 from torchferry.targets.tensorflow.backend import ChannelsLastBackend
-from torchferry.targets.tflite import operators, supported_ops
+from torchferry.targets.tflite import operators, own_scales, supported_ops
 from torchferry.targets.tflite.quantizers import TFLiteFp16, TFLiteInt8
 
 
@@ -23,6 +25,15 @@ class TFLiteBackend(ChannelsLastBackend):
 
     #: The nodes of the file that was written last, in the order in which LiteRT numbers them.
     _nodes: list[ir.Node]
+    #: The scales of the weights, if the model was quantized in PyTorch.
+    _weight_scales: list[np.ndarray] | None = None
+
+    def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
+        """The QDQ nodes of an existing file become float arithmetic, since it is verified with float tolerances."""
+        if not imported and any(node.op_type == "QuantizeLinear" for node in model.graph.all_nodes()):
+            self._weight_scales = own_scales.keep_roundings(model)
+            self.lowering_target = supported_ops.LITE_WITH_ROUNDINGS
+        super().lower(model, imported, diagnostics)
 
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
         self._save(self._final_graph(model), path, interface)
@@ -47,6 +58,8 @@ class TFLiteBackend(ChannelsLastBackend):
     def _final_graph(self, model: ir.Model) -> ir.Model:
         translated = self.translated(model, operators.rules)
         operators.fuse(translated)
+        if self._weight_scales is not None:
+            own_scales.compute_in_int8(translated, self._weight_scales)
         operators.keep_branches_dynamic(translated)
         operators.copy_empty_outputs(translated, model, self.lowering_target)
         return translated

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from torchferry.graph import editing
 from torchferry.graph.builder import Value, constant, constant_value, may_be_empty, shape_of
 from torchferry.lower import OpsetTarget
+from torchferry.quantize.int8 import QuantizationParameters, set_parameters
 from torchferry.targets.tensorflow import index_operators, operators
 from torchferry.targets.tensorflow.layout import dims
 from torchferry.targets.translation import EngineBuilder, Rules, T, int32
@@ -38,6 +39,18 @@ def gelu(tf: EngineBuilder, x: Value, *, approximate: str = "none") -> Value:
 @rules("Softmax")
 def softmax(tf: EngineBuilder, x: Value) -> Value:
     return tf.Softmax(x, beta=1.0)
+
+
+@rules("QuantizeLinear")
+def quantize(tf: EngineBuilder, x: Value, scale: Any, zero_point: Any, **_: Any) -> Value:
+    levels = tf.Quantize(x, dtype=T.INT8)
+    set_parameters(levels, QuantizationParameters(scale.const_value.numpy(), zero_point.const_value.numpy()))
+    return levels
+
+
+@rules("DequantizeLinear")
+def dequantize(tf: EngineBuilder, levels: Value, *_: Value, **__: Any) -> Value:
+    return tf.Dequantize(levels, dtype=T.FLOAT)
 
 
 @rules("Atan")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import onnx_ir as ir
 
 from torchferry.lower import elementary
@@ -55,4 +57,9 @@ LITE = restrictions.LiteTarget(
     ],
     fails_on_empty=FAILS_ON_EMPTY | _FAILS_ON_EMPTY,
     non_finite_faults=_NON_FINITE_FAULTS,
+)
+
+#: For a graph in which `own_scales.keep_roundings` has left only the QDQ nodes that TFLite can take.
+LITE_WITH_ROUNDINGS = dataclasses.replace(
+    LITE, kernels=_KERNELS | kernel_table(("QuantizeLinear", {T.FLOAT}), ("DequantizeLinear", {T.INT8}))
 )

@@ -59,6 +59,11 @@ def _matmul(require: Require, a: Value, b: Value) -> Shape:
     return *batch, *rows, *columns
 
 
+@infers_shape("MatMulInteger")
+def _matmul_integer(require: Require, a: Value, b: Value, *_: Any) -> Shape:
+    return _matmul(require, a, b)
+
+
 @infers_shape("Gemm")
 def _gemm(
     require: Require, a: Value, b: Value, c: Value | None = None, *, transA: int = 0, transB: int = 0, **_: Any

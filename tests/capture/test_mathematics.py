@@ -169,3 +169,35 @@ def test_cross_entropy_honours_its_options(tmp_path):
         ]
 
     convert_right(tmp_path, losses, [(2, 3, 8), (5, 3, 8)], {"x": {0: "batch"}})
+
+
+def test_ctc_loss_scores_a_transcript_for_any_number_of_frames(tmp_path):
+    ctc_loss = nn.functional.ctc_loss
+    padded = torch.tensor([[1, 1, 2], [3, 0, 0]])
+    joined = torch.tensor([1, 1, 2, 3])
+    label_counts = torch.tensor([3, 1])
+
+    def losses(x):
+        log_probabilities = x.log_softmax(2)
+        frame_counts = x.shape[0] - torch.tensor([0, 1])
+        return [
+            ctc_loss(log_probabilities, padded, frame_counts, label_counts, reduction="none", zero_infinity=True),
+            ctc_loss(log_probabilities, joined, frame_counts, label_counts, blank=4, zero_infinity=True),
+            ctc_loss(log_probabilities, padded, frame_counts, label_counts * 0, reduction="sum"),
+        ]
+
+    # Three frames are too few for "1 1 2", which needs a blank between its ones.
+    convert_right(tmp_path, losses, [(6, 2, 5), (3, 2, 5), (11, 2, 5)], {"x": {0: "frames"}})
+
+
+def test_covariance_and_batch_statistics_take_any_number_of_observations(tmp_path):
+    def statistics(x):
+        repeats = torch.arange(x.shape[0]) % 3 + 1
+        return [
+            torch.cov(x.T),
+            torch.cov(x[:, 0], correction=0, fweights=repeats),
+            torch.cov(x.T, fweights=repeats, aweights=x[:, 1].sigmoid()),
+            *torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5),
+        ]
+
+    convert_right(tmp_path, statistics, [(5, 3), (9, 3)], {"x": {0: "observations"}})

@@ -116,6 +116,25 @@ def batch_norm(
     return op.Add(op.Mul(normalized, op.reshape(scale, per_channel)), op.reshape(shift, per_channel))
 
 
+@decomposition("native_batch_norm")
+def batch_norm_with_statistics(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Also returns the batch's mean and inverse deviation. Outside training, the CPU's kernel leaves both empty."""
+    output = torch.batch_norm(x, weight, bias, running_mean, running_variance, training, momentum, eps, False)
+    if not training:
+        return output, x.new_empty(0), x.new_empty(0)
+    variance, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
+    return output, mean, (variance + eps).rsqrt()
+
+
 @translates("instance_norm")
 def instance_norm(
     op: GraphBuilder,

@@ -284,3 +284,23 @@ def matrix_exp(a: Tensor) -> Tensor:
 
     [result] = repeat(squarings.max().long(), square, series)
     return result
+
+
+@decomposition("cov", checked=True)
+def covariance(x: Tensor, *, correction: int, fweights: Tensor | None, aweights: Tensor | None) -> Tensor:
+    """Rows are variables and columns observations. torch's own definition tests the weights' values in C++."""
+    if x.dim() < 2:
+        x = x.reshape(1, -1)
+    if not x.is_floating_point() and not x.is_complex():
+        x = x.to(torch.get_default_dtype())
+    weights = torch.ones(x.shape[1], dtype=x.real.dtype, device=x.device)
+    for factor in (fweights, aweights):
+        if factor is not None:
+            weights = weights * factor
+    total = weights.sum()
+    shares = weights / total  # A lone observation has a share of exactly 1, and so is exactly the mean.
+
+    lost_degrees = correction if aweights is None else correction * (shares * aweights).sum()
+    degrees_of_freedom = (total - lost_degrees).clamp(min=0)
+    centered = x - (x * shares).sum(1, keepdim=True)
+    return (centered @ (centered * weights).mH / degrees_of_freedom).squeeze()

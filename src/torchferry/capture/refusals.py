@@ -110,6 +110,16 @@ def _remedy_for_guard(expression: Expr) -> str:
     )
 
 
+def needs_plain_sizes(where: Origin | None) -> ConversionError:
+    """Refuses a step that torch can differentiate, or map with `vmap`, only at sizes that are plain numbers."""
+    return ConversionError(
+        "PyTorch's gradient or vmap for a step of this line takes dynamic sizes as plain numbers, so the file would "
+        "hold the example's and be wrong for others.",
+        where,
+        "Fix the axes of the tensors that reach this line: leave them out of --dynamic.",
+    )
+
+
 def complex_result(where: Origin | None) -> ConversionError:
     """Refuses a complex value in a place where it cannot be split into its real and imaginary parts."""
     return ConversionError(

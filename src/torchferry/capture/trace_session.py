@@ -24,6 +24,7 @@ from torchferry.capture.higher_order import operators, torchscript
 from torchferry.capture.ir.builder import FLOAT, GraphBuilder, Untranslatable
 from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import INPUT, Node, Value
+from torchferry.capture.loops.plans import Replan
 from torchferry.capture.rewrite.function_rewriter import Rewriter
 from torchferry.capture.symbolic import numpy_arrays, numpy_views, python_data
 from torchferry.capture.symbolic.guards import CallExit, CallFrame, GuardRecorder, ShapeConstraint
@@ -32,7 +33,8 @@ from torchferry.capture.tracer import custom_ops, fast_paths, join_points, scale
 from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.capture.tracer.function_mode import SizeFunctionMode
-from torchferry.compat import torch_private
+from torchferry.capture.tracer.gradients import GradientTracer
+from torchferry.compat import autograd_private, torch_private
 from torchferry.compat.kernels import Kernel
 from torchferry.core import origin
 from torchferry.core.arrays import Feed
@@ -66,6 +68,7 @@ class TraceSession:
         self.trace_options = trace_options
         self.builder = GraphBuilder()
         self.rewriter = Rewriter()
+        self.uses_autograd = bound_model.gradient_use.is_seen
         #: Numbers the histories of calls and guard outcomes, so that equal ones are recognized across traces.
         self.histories: dict[Hashable, int] = {}
         model = bound_model.model
@@ -107,6 +110,9 @@ class TraceSession:
             run = _TraceRun(self, feed, forced_outcomes or {}, forced_sizes or {})
             loop_plans.deleted_temporaries.clear()
             trace = run.run()
+            if self.bound_model.gradient_use.is_seen and not self.uses_autograd:  # on a path other than the example's
+                self.uses_autograd = True
+                raise Replan
             loop_plans.learn_from(trace.error)
             if run.guards.forced_loop is not None:  # its untraced iterations failed, on made-up values
                 loop_plans.cut_short.add(run.guards.forced_loop)
@@ -136,6 +142,8 @@ class _TraceRun:
         self.recorder = Recorder(session.builder, self.guards, self.aliases, self.bound_model.compat.kernels)
         self.recorder.function_mode = SizeFunctionMode(self.recorder)
         self.recorder.replays_noise = self.bound_model.replay_noise is not None
+        self.recorder.uses_autograd = session.uses_autograd
+        self.gradients = GradientTracer(self.recorder, has_dynamic_axes=bool(self.sizes))
         self.guards.forced_sizes = forced_sizes
         self.guards.was_forced = bool(forced_sizes)
         self.guards.hints.known |= forced_sizes
@@ -148,10 +156,10 @@ class _TraceRun:
         error = None
         self.guards.base_frame = sys._getframe()  # searches of the stack for the model's lines stop at this frame
         try:
-            with self.bound_model.isolated_run(), torch.inference_mode():
+            with self.bound_model.isolated_run(), self.gradients.autograd_mode():
                 tensors = self._bind_inputs()
                 with self._tracing():
-                    result = self.bound_model.invoke(tensors)
+                    result = self.bound_model.invoke(self.gradients.inputs_for_model(tensors))
                 root.call_exit = CallExit((), self._output_values(result))
                 _drop_broken_constraints(root, self.guards)
                 traced_writes.report_writes(self.bound_model, self.recorder, self.feed, tensors)
@@ -197,7 +205,8 @@ class _TraceRun:
             if value.dtype == ir.DataType.BFLOAT16:
                 values[index] = self.session.builder.cast(value, FLOAT)
         for tensor in tensors:
-            to_numpy(tensor)  # refuses what no runtime can return, such as a sparse tensor on a forced path
+            # This refuses what no runtime can return, such as a sparse tensor on a forced path.
+            to_numpy(autograd_private.innermost(tensor))
         return values
 
     @contextlib.contextmanager
@@ -228,6 +237,7 @@ class _TraceRun:
             torch.backends.opt_einsum.flags(enabled=False),  # it would order the products by the example's sizes
             self.recorder.function_mode,
             self.recorder,
+            self.gradients.tracing(),
         ):
             yield
 
@@ -265,6 +275,7 @@ class _TraceRun:
 
         def new_parameter(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
             with self.recorder.untraced():
+                data = data if data is None else autograd_private.innermost(data)
                 parameter = original(cls, data, *args, **kwargs)
                 if threading.get_ident() == self._thread and data is not None:
                     self.aliases.rebind(parameter, data)
@@ -292,7 +303,7 @@ class _TraceRun:
                 is_traced &= not torch_private.is_choosing_overload(sys._getframe(1))
                 if is_traced and self.aliases.depends_on_inputs(tensor):
                     self.guards.refuse_unless_message(sys._getframe(1))
-                return original(tensor, **options)
+                return original(autograd_private.innermost(tensor), **options)
 
         return tensor_repr
 

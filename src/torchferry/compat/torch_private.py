@@ -111,7 +111,7 @@ def is_copy_on_write(tensor: torch.Tensor) -> bool:
 
 
 class SymbolicShapeTensor(torch.Tensor):
-    """A placeholder for a real tensor, with symbolic sizes. It is shown only to torch's C++ code.
+    """A placeholder for a real tensor, with symbolic sizes. It is meant for torch's C++ code.
 
     That code either keeps the sizes symbolic or throws, so it cannot specialize one unnoticed.
     """
@@ -129,7 +129,9 @@ class SymbolicShapeTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise AssertionError("The dispatch mode must put the real tensor back before an operator runs.")
+        """Runs an operator on the real tensors, where no dispatch mode is on to do that."""
+        real_args, real_kwargs = tree_map_only(cls, cls.real_tensor, (args, kwargs or {}))
+        return operator(*real_args, **real_kwargs)
 
 
 # Sparse tensors

@@ -38,6 +38,7 @@ from torchferry.options.groups import InputOptions
 from torchferry.options.parsers import AUTO
 from torchferry.sources import binding, dtypes, outputs, pytree, variables
 from torchferry.sources.call_log import CallLog
+from torchferry.sources.gradient_use import GradientUse
 from torchferry.sources.snapshot import Place, Snapshot
 from torchferry.sources.wrappers import unwrapped
 
@@ -84,6 +85,7 @@ class BoundModel:
         tensors = {name: self._cast(name, tensor) for name, (_, tensor) in zip(names, found)}
         _check_weights(self.model)
         _check_inputs(tensors)
+        self.gradient_use = GradientUse(tensors)
         self._devices = [tensor.device for tensor in tensors.values()]
         #: The inputs and outputs that are bfloat16 for the model, and float32 for a file.
         self.bfloat16_names = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16}
@@ -160,7 +162,7 @@ class BoundModel:
         try:
             with contextlib.suppress(NotImplementedError):  # an exported program has one mode only
                 self.model.eval()
-            with torch.no_grad(), self.compat.running():
+            with torch.no_grad(), self.compat.running(), self.gradient_use.watching():
                 yield
         finally:
             self.mutates_state |= self.snapshot.restore()
@@ -182,7 +184,8 @@ class BoundModel:
         by_name = dict(zip(self.call.values, (*arguments.args, *arguments.kwargs.values())))
         leaves_before = dict(pytree.leaves(by_name, pytree.attributes))
         try:
-            result = self.model(*arguments.args, **arguments.kwargs)
+            with self.gradient_use.calling(dict(zip(self.example, tensors))):
+                result = self.model(*arguments.args, **arguments.kwargs)
         except ConversionError:
             raise
         except (Exception, SystemExit) as error:
@@ -245,6 +248,9 @@ class BoundModel:
         except InputRejected as rejection:
             cause = rejection.__cause__ or rejection
             if self.compat.repair_after(cause):
+                return self._first_run()
+            if self.gradient_use.repair_after(cause):
+                self.diagnostics.repair("The model takes a gradient, so it was run with autograd on.")
                 return self._first_run()
             inputs = ", ".join(f"{name}: {_describe_array(array)}" for name, array in self.example.items())
             hint = f"The example is {inputs}. Give one that the model accepts."

@@ -101,6 +101,11 @@ class SavedTensor:
         self.memory = tensor.detach()
         self.contents = TensorCopy(tensor.detach())
         self.requires_grad = tensor.requires_grad
+        #: A model that calls `backward()` adds to this in place, or replaces it.
+        self.grad = tensor.grad if tensor.is_leaf else None
+        self._saved_grad = None
+        if self.grad is not None and self.grad.layout == torch.strided:
+            self._saved_grad = SavedTensor(path, self.grad)
 
     def has_same_memory(self) -> bool:
         tensor = self.tensor
@@ -129,6 +134,11 @@ class SavedTensor:
                 changed = True
             if tensor.requires_grad != self.requires_grad:
                 tensor.requires_grad_(self.requires_grad)
+            if self._saved_grad is not None:
+                changed |= self._saved_grad.restore()
+            if tensor.is_leaf and tensor.grad is not self.grad:
+                tensor.grad = self.grad
+                changed = True
         return changed
 
 

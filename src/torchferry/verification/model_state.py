@@ -109,7 +109,8 @@ class _StateSearch:
             unread = {name: place for name, place in suspects.items() if name not in state}
             state |= state_reads.read_places(self.bound_model, feed, unread)
         if self.has_drifted and not state:
-            return list(self.places)
+            # A backward pass adds to the gradients that the call before has left.
+            return [*self.places, ".grad"] if self.bound_model.gradient_use.is_seen else list(self.places)
         return [name for name in self.places if name in state]
 
     def _feed_for_each_path(self) -> list[Feed]:

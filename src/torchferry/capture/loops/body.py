@@ -48,6 +48,7 @@ from torchferry.capture.loops.reachable_state import ReachableState, is_within, 
 from torchferry.capture.symbolic.guards import CallExit
 from torchferry.capture.symbolic.sym_node import expression
 from torchferry.capture.tracer.dispatch_mode import Recorder
+from torchferry.compat import autograd_private
 from torchferry.sources.access_paths import AccessPath, as_source
 
 #: Values that the loop's function has to assign to its own variables, by name.
@@ -127,6 +128,8 @@ class LoopBody:
         aliases = self.recorder.aliases
         nothing_appended: AppendedItems = {path: [] for path in self._carried_lists}
         state = self._flatten(self.entry, nothing_appended, earlier={})
+        self._earlier_passes = self.recorder.accumulating_passes
+        self._require_no_gradient(state)
         with self.recorder.untraced():
             self._initial_values = [aliases.value_of(tensor) for tensor in state]
             key = (self.site, guards.frames[-1].history, guards.frames[-1].call_count, *self._initial_values)
@@ -153,6 +156,7 @@ class LoopBody:
         state = self._flatten(after, self._appended, earlier=self._packed)
         scan_items = [as_tensor(self._appended[path][0]) for path in self._scan_lists]
         condition = as_tensor(continues)
+        self._require_no_gradient([*state, *scan_items])
         with self.recorder.untraced():
             outputs = [aliases.value_of(tensor) for tensor in [condition, *state, *scan_items]]
         if self._frame.has_guards:
@@ -161,6 +165,15 @@ class LoopBody:
         else:
             self._body_outputs = outputs
             self._frame.call_exit = CallExit(_END_OF_ITERATION)
+
+    def _require_no_gradient(self, tensors: Sequence[Tensor]) -> None:
+        """A Loop has no backward pass, so a gradient has to begin and end within one iteration."""
+        if autograd_private.is_inside_transform():
+            raise CannotCaptureLoop("it runs inside a transform of torch.func")
+        if self.recorder.uses_autograd and any(tensor.requires_grad for tensor in tensors):
+            raise CannotCaptureLoop("a gradient can flow from one iteration to the next, or out of the loop")
+        if self.recorder.accumulating_passes != self._earlier_passes:
+            raise CannotCaptureLoop("its iterations add to `.grad`")
 
     def restore_plain_lists(self, after: ReachableState) -> Assignments:
         """Replaces each `LoopList` by a plain list of its real items, for the untraced iterations."""

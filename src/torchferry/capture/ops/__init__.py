@@ -10,6 +10,7 @@ behind `linear_algebra.py`, and `random_ops.py` has a table of its own, which th
 
 from torchferry.capture.ops import (  # noqa: F401  Importing them registers their rules.
     activations,
+    backward,
     complex_numbers,
     convolution,
     counting,
@@ -29,6 +30,7 @@ from torchferry.capture.ops import (  # noqa: F401  Importing them registers the
     recurrent,
     reductions,
     resizing,
+    sampling_backward,
     scans,
     scattering,
     slicing,

@@ -98,7 +98,7 @@ def _transposed_convolution(
     pads = attrs["pads"][:rank]
     starts = [-pad for pad in pads]
     ends = [extra - pad for extra, pad in zip(output_padding, pads)]
-    full = op.ConvTranspose(x, weight, **attrs | {"pads": None})
+    full = op.ConvTranspose(x, weight, output_padding=[0] * rank, **attrs | {"pads": [0] * 2 * rank})
     return _with_bias(op, op.Pad(full, [0, 0, *starts, 0, 0, *ends]), bias)
 
 
@@ -139,7 +139,7 @@ def both_sides(padding: Sequence[int]) -> list[int]:
     return amounts
 
 
-def _patches(x: Tensor, kernel: Sequence[int], dilation: Sizes, padding: Sizes, stride: Sizes) -> Tensor:
+def patches_of(x: Tensor, kernel: Sequence[int], dilation: Sizes, padding: Sizes, stride: Sizes) -> Tensor:
     """Extracts the sliding windows of `x`, which goes from [..., *spatial] to [..., *kernel, *window positions]."""
     rank = len(kernel)
     spatial_axes = list(range(x.dim() - rank, x.dim()))
@@ -151,7 +151,7 @@ def _patches(x: Tensor, kernel: Sequence[int], dilation: Sizes, padding: Sizes, 
 
 @decomposition("im2col")
 def im2col(x: Tensor, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Tensor:
-    patches = _patches(x, as_list(kernel, 2), dilation, padding, stride)
+    patches = patches_of(x, as_list(kernel, 2), dilation, padding, stride)
     return patches.flatten(-2).flatten(-4, -2).clone()
 
 

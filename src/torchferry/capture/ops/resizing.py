@@ -260,16 +260,16 @@ def grid_sample(op: GraphBuilder, x: Value, grid: Value, mode: int, padding: int
     )
 
 
-def _unnormalize(coordinates: Tensor, size: Any, align_corners: bool) -> Tensor:
+def unnormalize(coordinates: Tensor, size: Any, align_corners: bool) -> Tensor:
     """Turns a grid's coordinates along one axis, which span the input from -1 to 1, into positions in pixels."""
     if align_corners:
         return (coordinates + 1) / 2 * (size - 1)
     return ((coordinates + 1) * size - 1) / 2
 
 
-def _source_positions(coordinates: Tensor, size: Any, padding: str, align_corners: bool) -> Tensor:
+def source_positions(coordinates: Tensor, size: Any, padding: str, align_corners: bool) -> Tensor:
     """Returns the positions in pixels at which to read along one axis, with the padding mode applied."""
-    positions = _unnormalize(coordinates, size, align_corners)
+    positions = unnormalize(coordinates, size, align_corners)
     if padding == "reflection":
         low = 0.0 if align_corners else -0.5
         span = torch.sym_max(size - 1, 1) if align_corners else size
@@ -313,7 +313,7 @@ def sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, align_corner
     neighbors_by_axis = []
     for axis, size in enumerate(x.shape[2:]):
         coordinates = grid[..., 2 - axis].flatten(1)[:, None]  # The grid has them in the order (x, y, z).
-        positions = _source_positions(coordinates, size, _GRID_PADDINGS[padding], align_corners)
+        positions = source_positions(coordinates, size, _GRID_PADDINGS[padding], align_corners)
         neighbors_by_axis.append(_neighbors(positions, size, _GRID_MODES[mode]))
     voxels = x.flatten(2)
     corners = []

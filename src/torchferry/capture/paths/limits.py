@@ -1,7 +1,7 @@
 """Checks each limit on the sizes against PyTorch itself.
 
 A limit comes from the shape constraints of a trace, and says that PyTorch raises outside it. But a constraint can also
-be our own: where the tracer loses a symbolic size, as inside `torch.vmap`, the trace holds for `batch == 2` only. To
+be our own: where the tracer loses a symbolic size, as inside compiled code, the trace holds for `batch == 2` only. To
 report "the model takes batch=2 only" would then be false. So for each limit, the model is run once just outside it.
 """
 

@@ -43,7 +43,7 @@ from torchferry.capture.ops.quantization import quantized_constant
 from torchferry.capture.tracer import external_memory
 from torchferry.capture.tracer.copied_views import CopiedViews
 from torchferry.capture.tracer.operator_call import OperatorCall
-from torchferry.compat import torch_private
+from torchferry.compat import autograd_private, torch_private
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym
 from torchferry.sources.snapshot import Snapshot
@@ -163,6 +163,7 @@ class AliasTracker:
 
     def state_of(self, tensor: torch.Tensor) -> TensorState:
         """Returns the tensor's state. One not seen before is a constant, unless it shares a traced one's memory."""
+        tensor = autograd_private.innermost(tensor)
         key = torch_private.tensor_identity(tensor)
         if key not in self._states:
             view = self._find_untraced_view(tensor)
@@ -205,7 +206,7 @@ class AliasTracker:
             return state.value.dims
         if state.root.value is not None:
             return self.read(state).dims
-        return tuple(tensor.shape)
+        return tuple(autograd_private.innermost(tensor).shape)
 
     def constant(self, tensor: torch.Tensor) -> Value:
         """Returns the tensor's present contents as a constant. An unchanged weight shares the snapshot's memory."""

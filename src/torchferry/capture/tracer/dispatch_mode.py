@@ -23,6 +23,7 @@ The recorder keeps these things true:
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -42,12 +43,11 @@ from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.operator_call import Args, Kwargs, OperatorCall, tensors_in
 from torchferry.capture.tracer.quantized_tensors import QuantizedTensors
 from torchferry.capture.tracer.translation import Rule, Translator
-from torchferry.compat import torch_private
+from torchferry.compat import autograd_private, torch_private
 from torchferry.compat.kernels import Kernels
 from torchferry.compat.torch_private import SymbolicShapeTensor, tree_map
 from torchferry.core.errors import ConversionError
 from torchferry.core.patching import patched
-from torchferry.shapes import algebra as sym
 from torchferry.shapes import expr
 from torchferry.shapes.expr import Expr, Sym
 
@@ -87,6 +87,9 @@ class Recorder(torch_private.DispatchMode):
         #: The vectors that are known to be strictly ascending.
         self.ascending_values: set[Value] = set()
         self.seeds = random_ops.SeedWatch()
+        #: Whether the model takes derivatives, and how many of its backward passes have added to a `.grad` so far.
+        self.uses_autograd = False
+        self.accumulating_passes = 0
         #: The operators whose decompositions are running, outermost first.
         self._decomposing: list[Any] = []
         #: Whether operators are being called by C++ code that must get `SymbolicShapeTensor`s back.
@@ -127,6 +130,8 @@ class Recorder(torch_private.DispatchMode):
     def sizes(self, tensor: Tensor) -> list[Any]:
         """Returns the tensor's sizes as the model gets them: a symbolic number for each that is dynamic."""
         with self.untraced():
+            if autograd_private.is_wrapper(tensor):
+                return list(map(_from_cpp, tensor.shape))
             dims = self.aliases.dims(tensor)
             real_shape = tensor.shape
         return [
@@ -198,7 +203,7 @@ class Recorder(torch_private.DispatchMode):
                     return jagged_tensors.record(self, call)
                 result = self._record(call)
                 if returns_symbolic_shapes:
-                    return tree_map(self._with_symbolic_shape, result)
+                    return tree_map(self.with_symbolic_shape, result)
                 return result
         finally:
             self._returns_symbolic_shapes = returns_symbolic_shapes
@@ -328,7 +333,7 @@ class Recorder(torch_private.DispatchMode):
         self._decomposing.append(call.operator)
         try:
             if any(isinstance(size, Expr) for size in dims):
-                args, kwargs = tree_map(self._with_symbolic_shape, (call.args, call.kwargs))
+                args, kwargs = tree_map(self.with_symbolic_shape, (call.args, call.kwargs))
                 try:
                     self._returns_symbolic_shapes = True
                     with self:
@@ -343,13 +348,13 @@ class Recorder(torch_private.DispatchMode):
         finally:
             self._decomposing.pop()
 
-    def _with_symbolic_shape(self, value: Any) -> Any:
+    def with_symbolic_shape(self, value: Any) -> Any:
         """Wraps a tensor so that C++ sees its symbolic sizes, and contiguous strides. `_from_cpp` undoes that."""
         if not isinstance(value, Tensor):
             return value
-        dims = self.aliases.dims(value)
-        steps = [sym.product(dims[axis + 1 :]) for axis in range(len(dims))]
-        return SymbolicShapeTensor(value, list(map(self.symbolic_number, dims)), list(map(self.symbolic_number, steps)))
+        sizes = list(map(self.symbolic_number, self.aliases.dims(value)))
+        steps = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+        return SymbolicShapeTensor(value, sizes, steps)
 
     def _make_noise(self, kind: str, shape: Sequence[Any]) -> Tensor:
         """Returns replayed uniform or normal noise, bound to a random node. Random ops are decomposed into this."""

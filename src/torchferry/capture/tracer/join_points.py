@@ -33,6 +33,7 @@ from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.descriptions import Describer
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.capture.tracer.sparse_tensors import is_sparse
+from torchferry.compat import autograd_private
 from torchferry.shapes.expr import Sym, is_data_dependent
 from torchferry.sources import pytree
 
@@ -60,6 +61,8 @@ def join_at_return(
     call began, and `writes` is the number of in-place writes before it. With `constants`, a floating-point tensor is
     joined even if this path makes it a constant.
     """
+    if recorder.uses_autograd or autograd_private.is_inside_transform():
+        return CallExit(frame.history)  # No other path has this signature. See `gradients.py`.
     aliases = recorder.aliases
     attribute_changes = aliases.snapshot.changes()
     returned = _leaves(result)

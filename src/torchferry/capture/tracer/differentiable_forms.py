@@ -1,0 +1,157 @@
+"""Other ways to call the torch functions that would lose a symbolic size under autograd or `vmap`.
+
+Their C++ code reads plain sizes, or picks a fused kernel whose backward operator no target has. Each form here takes
+the function's arguments, and computes the same with the same gradient. It returns NotImplemented to let the function
+run. A form is traced like the model's own code, so autograd differentiates it.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from torchferry.capture import ops
+from torchferry.capture.ops.registry import as_list
+from torchferry.capture.tracer import scale_factors
+from torchferry.compat import autograd_private, torch_private
+
+_FORMS: dict[Any, Callable[..., Any]] = {}
+
+
+def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls the function's form, or the function itself if it has none that takes these arguments."""
+    result = NotImplemented
+    if function in _FORMS and _accepts(_FORMS[function], args, kwargs):
+        result = _FORMS[function](*args, **kwargs)
+    return function(*args, **kwargs) if result is NotImplemented else result
+
+
+def _accepts(form: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(form).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _attention(*args: Any, **kwargs: Any) -> Tensor:
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*args, **kwargs)
+
+
+def _upsample(name: str, x: Tensor, size: Sequence[int] | None, *options: Any) -> Any:
+    """Calls the overload that takes the new sizes. The last option is the list of scale factors, or None."""
+    if not options or not isinstance(options[-1], list | tuple | None):
+        return NotImplemented
+    factors = options[-1] or [None] * (x.dim() - 2)
+    if size is None:
+        size = [torch.sym_int(old * factor) for old, factor in zip(x.shape[2:], factors)]
+    return getattr(torch.ops.aten, name).default(x, size, *options[:-1], *factors)
+
+
+def _max_pool1d(
+    x: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> Tensor:
+    window = [[1, *as_list(kernel_size)], [1, *as_list(stride or kernel_size)], [0, *as_list(padding)]]
+    return torch.max_pool2d(x.unsqueeze(-2), *window, [1, *as_list(dilation)], ceil_mode).squeeze(-2)
+
+
+def _lstm_cell(
+    x: Tensor, state: Sequence[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> tuple[Tensor, Tensor]:
+    gates = F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh)
+    admit, keep, candidate, emit = gates.chunk(4, -1)
+    cell = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell
+
+
+def _gru_cell(x: Tensor, hidden: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Tensor:
+    x_reset, x_update, x_candidate = F.linear(x, w_ih, b_ih).chunk(3, -1)
+    h_reset, h_update, h_candidate = F.linear(hidden, w_hh, b_hh).chunk(3, -1)
+    candidate = (x_candidate + (x_reset + h_reset).sigmoid() * h_candidate).tanh()
+    return (hidden - candidate) * (x_update + h_update).sigmoid() + candidate
+
+
+def _recurrent_layer(name: str, *args: Any) -> Any:
+    """Unrolls the layer by torch's own definition in Python. A packed sequence has its batch sizes second."""
+    is_packed = not isinstance(args[3], bool)
+    definition = torch_private.decomposition_of(getattr(torch.ops.aten, name).input)
+    if is_packed or definition is None:
+        return NotImplemented
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        return definition(*args)
+
+
+# The norms need another form only under `vmap` and in forward mode. Elsewhere they stay single operators.
+
+
+def _standardize(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+    centered = x - x.mean(axes, keepdim=True)
+    return centered * (centered.square().mean(axes, keepdim=True) + eps).rsqrt()
+
+
+def _scale_and_shift(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
+    if weight is not None:
+        x = x * weight.reshape(shape)
+    return x if bias is None else x + bias.reshape(shape)
+
+
+def _per_channel(x: Tensor) -> list[int]:
+    return [x.shape[1], *[1] * (x.dim() - 2)]
+
+
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Any:
+    if not autograd_private.is_mapping_or_pushing_forward():
+        return NotImplemented
+    return _scale_and_shift(_standardize(x, list(range(-len(shape), 0)), eps), weight, bias, shape)
+
+
+def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Any:
+    if not autograd_private.is_mapping_or_pushing_forward():
+        return NotImplemented
+    standardized = _standardize(x.reshape(x.shape[0], groups, -1), [2], eps)
+    return _scale_and_shift(standardized.reshape(x.shape), weight, bias, _per_channel(x))
+
+
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, _momentum: float, eps: float, *_: Any
+) -> Any:
+    if training or not autograd_private.is_mapping_or_pushing_forward():
+        return NotImplemented
+    shape = _per_channel(x)
+    return _scale_and_shift((x - mean.reshape(shape)) * (variance.reshape(shape) + eps).rsqrt(), weight, bias, shape)
+
+
+def _subscript(x: Tensor, index: Any) -> Any:
+    """Takes rows where `vmap` maps over both the tensor and its index."""
+    if not isinstance(index, Tensor) or index.dtype != torch.int64:
+        return NotImplemented
+    if not autograd_private.is_batched(x) or not autograd_private.is_batched(index):
+        return NotImplemented
+    rows = torch.where(index < 0, index + x.shape[0], index).reshape(-1, *[1] * (x.dim() - 1))
+    return x.gather(0, rows.expand(-1, *x.shape[1:])).reshape([*index.shape, *x.shape[1:]])
+
+
+_FORMS[Tensor.__getitem__] = _subscript
+_FORMS[torch.layer_norm] = _layer_norm
+_FORMS[torch.group_norm] = _group_norm
+_FORMS[torch.batch_norm] = _batch_norm
+_FORMS[torch.max_pool1d] = _max_pool1d
+_FORMS[torch.lstm_cell] = _lstm_cell
+_FORMS[torch.gru_cell] = _gru_cell
+for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+    _FORMS[getattr(torch, _name)] = functools.partial(_recurrent_layer, _name)
+_FORMS[F.scaled_dot_product_attention] = _attention
+for _name in ops.RULES:
+    if "upsample" in _name:
+        _function = scale_factors.with_float_factors(getattr(torch_private.functional, _name))
+        _FORMS[_function] = functools.partial(_upsample, _name)

@@ -1,0 +1,68 @@
+"""Finds out whether a model takes derivatives in `forward`, and what it needs in order to do so.
+
+Most models do not, and are traced with autograd switched off, which is quicker. So every run is watched for a
+derivative. A model that takes one may switch autograd on by itself, or leave that to its caller:
+
+    with torch.enable_grad():                       # runs under `no_grad`, like any other model
+        x = x.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(f(x), x)
+
+    (slope,) = torch.autograd.grad(f(x), x)         # needs autograd to be on, and an input that requires a gradient
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from torchferry.compat import autograd_private
+
+#: What torch says when it is asked for the gradient of a tensor that autograd did not follow.
+_NOT_FOLLOWED = ("does not require grad", "doesn't require gradient", "requires_grad=False")
+
+
+class GradientUse:
+    """How one model uses autograd. The `BoundModel` owns it. `example` holds the user's own tensors, by name."""
+
+    def __init__(self, example: Mapping[str, torch.Tensor]) -> None:
+        #: Whether some run has taken a derivative.
+        self.is_seen = False
+        #: Whether the model is called with autograd on.
+        self.is_enabled = False
+        #: The names of the inputs that are to require a gradient.
+        self.tracked_inputs: list[str] = []
+        as_given = [name for name, tensor in example.items() if tensor.requires_grad]
+        floating = [name for name, tensor in example.items() if tensor.is_floating_point()]
+        self._inputs_to_try = [as_given, floating]
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Notes whether a derivative is taken inside the block."""
+        with contextlib.ExitStack() as stack:
+            for entry in autograd_private.DIFFERENTIATION:
+                stack.enter_context(autograd_private.intercepted(entry, self._note_and_call))
+            yield
+
+    def _note_and_call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.is_seen = True
+        return function(*args, **kwargs)
+
+    def repair_after(self, error: BaseException) -> bool:
+        """Has autograd follow more, if that may cure the error of a run. Returns whether the run is worth repeating."""
+        if not self._inputs_to_try or not any(words in str(error) for words in _NOT_FOLLOWED):
+            return False
+        self.is_seen = True
+        self.is_enabled = True
+        self.tracked_inputs = self._inputs_to_try.pop(0)
+        return True
+
+    @contextlib.contextmanager
+    def calling(self, inputs: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        """Sets autograd up for a call of the model on these tensors, which the block makes."""
+        for name in self.tracked_inputs:
+            inputs[name].requires_grad_()
+        with torch.set_grad_enabled(self.is_enabled):
+            yield

@@ -23,7 +23,8 @@ Read `model_capture` first, then `paths`. These are the layers from the bottom; 
     trace_session   Runs the model once under all of the above, and returns a `Trace`.
     paths           Traces the other side of each branch, and merges all the traces into one graph.
     size_nodes      Writes the ONNX nodes that compute a size expression.
-    to_onnx         Writes the merged graph as an ONNX model, and decides what goes inside each If and Loop.
+    to_onnx         Writes the merged graph as an ONNX model.
+    placement       Decides what goes inside each If and Loop.
     fallback        Tries `torch.onnx.export` on a model that has an operator without a translation.
     model_capture   The entry points, `capture` and `plan_probes`.
 """

@@ -1,7 +1,7 @@
 """Writes the merged graph as an ONNX model.
 
 The captured graph is flat. An If or a Loop only lists the values that its sides or its body return, whereas ONNX wants
-each node inside one particular graph. So the main job here is to place the nodes:
+each node inside one particular graph. `placement` decides in which:
 
     a = conv(x)                                 main graph:   a = conv(x)
     y = If(test, then=pool(a), else=relu(a))    then branch:  pool(a)
@@ -32,13 +32,12 @@ from torchferry.capture.ir.values import (
     SIZES,
     Node,
     Value,
-    operands,
     resolved,
     subgraph_results,
-    topological_order,
 )
 from torchferry.capture.ops import random_ops
 from torchferry.capture.paths.region import Region
+from torchferry.capture.placement import Placement, is_standard
 from torchferry.capture.size_names import SizeNames
 from torchferry.capture.size_nodes import SizeEmitter
 from torchferry.core.origin import Origin
@@ -56,7 +55,7 @@ def to_onnx(
 
     With `replay_noise`, random ops read the fixed noise table that the model reads during verification.
     """
-    context = _ModelContext(valid, replay_noise)
+    context = _ModelContext(valid, replay_noise, Placement(outputs.values()))
     output_shapes = {name: context.output_shape(name, value) for name, value in outputs.items()}
     writer = _GraphWriter(context, outer=None)
     graph_inputs = [writer.declare(value, ir.Value(name=value.name)) for value in inputs]
@@ -72,69 +71,13 @@ def to_onnx(
     return model
 
 
-def _is_standard(node: Node, op_type: str) -> bool:
-    """Whether the node is this ONNX operator, and not a custom one of the same name."""
-    return node.op == op_type and not node.domain
-
-
-class _Placement:
-    """Decides which nodes belong in a graph, as opposed to the subgraphs of its Ifs and Loops."""
-
-    def __init__(self) -> None:
-        self._needed_by_both_sides: dict[Node, set[Node]] = {}
-        self._loop_states: dict[Node, frozenset[Node]] = {}
-
-    def always_needed(self, results: Sequence[Value]) -> set[Node]:
-        """The nodes that the results need whichever way the Ifs go, and the loop-invariant nodes of Loop bodies."""
-        found: set[Node] = set()
-        pending = [resolved(value).node for value in results]
-        while pending:
-            node = pending.pop()
-            if node in found:
-                continue
-            found.add(node)
-            pending += [resolved(value).node for value in operands(node)]
-            if _is_standard(node, "If"):
-                found |= self._common_to_both_sides(node)
-            elif subgraph_results(node):
-                found |= self._loop_invariant(node)
-        return found
-
-    def _common_to_both_sides(self, if_node: Node) -> set[Node]:
-        if if_node not in self._needed_by_both_sides:
-            then_nodes = self.always_needed(if_node.attrs["then"])
-            else_nodes = self.always_needed(if_node.attrs["else"])
-            self._needed_by_both_sides[if_node] = then_nodes & else_nodes
-        return self._needed_by_both_sides[if_node]
-
-    def _loop_invariant(self, loop: Node) -> set[Node]:
-        state = loop.attrs["carried"][0].node
-        body = self.always_needed(subgraph_results(loop))
-        return {node for node in body if state not in self._loop_states_read_by(node)}
-
-    def _loop_states_read_by(self, node: Node) -> frozenset[Node]:
-        """The `CARRIED` nodes of enclosing Loops on which a node depends, directly or not."""
-        if node in self._loop_states:
-            return self._loop_states[node]
-        for ancestor in topological_order(node.outputs[:1]):
-            if ancestor in self._loop_states:
-                continue
-            states = {ancestor} if ancestor.op == CARRIED else set()
-            for value in (*operands(ancestor), *subgraph_results(ancestor)):
-                states |= self._loop_states[resolved(value).node]
-            # A Loop's own state is not visible from outside it.
-            states -= {value.node for value in ancestor.attrs.get("carried", ())}
-            self._loop_states[ancestor] = frozenset(states)
-        return self._loop_states[node]
-
-
 class _ModelContext:
     """What the main graph and all the subgraphs of one model share."""
 
-    def __init__(self, valid: Region, replay_noise: bool) -> None:
+    def __init__(self, valid: Region, replay_noise: bool, placement: Placement) -> None:
         self.valid = valid
         self.replay_noise = replay_noise
-        self.placement = _Placement()
+        self.placement = placement
         self._seeds = np.random.default_rng(0)
         self._constants: dict[Value, ir.Value] = {}
         self._size_names = SizeNames(valid.domain.axes.example)
@@ -190,10 +133,9 @@ class _GraphWriter:
 
     def write(self, results: Sequence[Value]) -> list[ir.Value]:
         """Writes the nodes that belong in this graph, and returns its outputs."""
-        needed = self.context.placement.always_needed(results)
-        for node in topological_order(results):
+        for node in self.context.placement.nodes_for(results, self._in_scope):
             is_made_on_use = node.op in (CONSTANT, SIZES)
-            if node in needed and not is_made_on_use and node.outputs[0] not in self._in_scope:
+            if not is_made_on_use and node.outputs[0] not in self._in_scope:
                 self._write_node(node)
         own_nodes = set(self.nodes)
         outputs: list[ir.Value] = []
@@ -248,12 +190,12 @@ class _GraphWriter:
         assert node.op != INPUT
         self._origin = node.origin
         result = node.outputs[0]
-        if _is_standard(node, "Identity"):  # it only gives the sizes of its operand other expressions
+        if is_standard(node, "Identity"):  # it only gives the sizes of its operand other expressions
             self._in_scope[result] = self._onnx_value(result.first_input)
             self._sizes.register(self._in_scope[result], result.dims)
         elif node.op == RANDOM:
             self.declare(result, self._noise(result, **node.attrs))
-        elif _is_standard(node, "Reshape"):
+        elif is_standard(node, "Reshape"):
             self._write_reshape(node)
         else:
             self._write_operator(node)
@@ -261,7 +203,7 @@ class _GraphWriter:
     def _write_operator(self, node: Node) -> None:
         inputs = [self._onnx_value(value) if value else None for value in node.inputs]
         attrs = node.attrs
-        if _is_standard(node, "If"):
+        if is_standard(node, "If"):
             attrs = {f"{side}_branch": self._if_side(side, node.attrs[side]) for side in ("then", "else")}
         elif subgraph_results(node):
             attrs = {"body": self._loop_body(node.attrs["carried"], node.attrs["body"])}

@@ -27,9 +27,9 @@ Resolver = Callable[[Value], Value]
 
 # What PyTorch says when there is nothing to stack, or to take the maximum of. A wording that is missing
 # here only makes the error count as unexplained, so that the side is traced again or refused.
+_EMPTY_LIST_ERROR = re.compile(r"non-empty (TensorList|list of Tensors)|empty list of sequences")
 _EMPTY_TENSOR_ERROR = re.compile(
-    r"non-empty (TensorList|list of Tensors)|numel\(\) == 0|non-zero size|with size 0|of 0 elements|of shape \[0\]"
-    r"|empty list of sequences"
+    _EMPTY_LIST_ERROR.pattern + r"|numel\(\) == 0|non-zero size|with size 0|of 0 elements|of shape \[0\]"
 )
 
 
@@ -110,6 +110,8 @@ class Trace:
         is_about_emptiness = not self._failed_in_decomposition() and _EMPTY_TENSOR_ERROR.search(str(self.error))
         if is_about_emptiness and self._is_empty_on_whole_path():
             return True
+        if self._failed_on_empty_list():
+            return True
         if isinstance(self.error, EndlessLoop):
             return True
         if not self.failed_in_python:
@@ -119,6 +121,13 @@ class Trace:
         innermost = self._traceback()[-1]
         opcode = innermost.tb_frame.f_code.co_code[innermost.tb_lasti]
         return dis.opname[opcode] == "RAISE_VARARGS"  # a `raise` or an `assert`
+
+    def _failed_on_empty_list(self) -> bool:
+        """The length of a Python list follows from the tests alone, unless a made-up number was specialized."""
+        data_guards = [guard for guard in self.guards() if guard.expression.data_dependent]
+        if any(guard.expression.kind is not bool for guard in data_guards) or self._failed_in_decomposition():
+            return False
+        return bool(_EMPTY_LIST_ERROR.search(str(self.error)))
 
     def _failed_in_decomposition(self) -> bool:
         """The functional form of a write is traced as a decomposition is, but fails where the write would."""

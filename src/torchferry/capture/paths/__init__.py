@@ -22,6 +22,7 @@ The other files serve these steps.
 - `untraced_runs` runs each input in plain PyTorch first.
 - `failed_traces` decides what an error in a trace shows.
 - `budgets` says when a path is not worth another trace.
+- `loop_remedies` has a loop captured or joined, where its branches make too many paths.
 - `joint_flips` takes the other sides of many branches on data in one trace, as for the experts of a mixture.
 - `generalization` ends an exploration early when one trace's graph is right for all the others.
 - `unbacked` reasons about tests on sizes that depend on the data, such as the number of detections.

@@ -36,6 +36,7 @@ from torchferry.capture.paths import (
     generalization,
     joint_flips,
     limits,
+    loop_remedies,
     path_tree,
     proofs,
     size_choice,
@@ -264,16 +265,11 @@ class Explorer:
         The remedies, in order: join or capture a loop around the branch (raises `Replan`), accept a limit, or refuse.
         """
         rewriter = self.session.rewriter
-        self._capture_branching_while(open_paths)
+        loop_remedies.capture_branching_while(rewriter, [path.branch for path in open_paths])
         for path, untried in open_paths.items():
             guard = path.branch.guard
-            repeats = budgets.repeats_like_a_loop(path.branch)
-            if budgets.multiplies_paths(path.branch) and rewriter.join_enclosing_loop(guard.callers, repeats):
-                raise Replan
             refusal = budgets.refusal_for(path, untried, self.domain, len(self.traces))
-            may_need_loop = refusal is not None or repeats
-            if may_need_loop and rewriter.capture_enclosing_loop(guard.callers, guard.expression.kind is bool):
-                raise Replan
+            loop_remedies.join_or_capture(rewriter, path.branch, is_over_budget=refusal is not None)
             if refusal is None:
                 continue
             if len(self.traces) >= budgets.MAX_TRACES and rewriter.join_functions(path.branch.first_trace.guards()):
@@ -288,14 +284,6 @@ class Explorer:
             self.run_time_checks[sym.negate(path.condition)] = path.branch
             return True
         return False
-
-    def _capture_branching_while(self, open_paths: Iterable[UnexploredPath]) -> None:
-        """Raises `Replan` if there is a `while` whose few iterations would use up all the traces."""
-        rewriter = self.session.rewriter
-        for branch in (path.branch for path in open_paths):
-            if budgets.is_branching_while(branch) and rewriter.capture_enclosing_loop(branch.guard.callers, True):
-                rewriter.join_functions(branch.first_trace.guards())
-                raise Replan
 
     # Tracing a path.
 

@@ -28,6 +28,8 @@ from torchferry.capture.symbolic import lazy_lists, python_data
 from torchferry.capture.symbolic.pieces import Pieces
 from torchferry.capture.symbolic.sym_node import compute, is_symbolic
 
+_MAX_CHAINED_CHOICES = 8  # items of which the data picks one, that are tested one after the other
+
 
 class IndexedSequence(python_data.LazyList):
     """The list `[item(0), item(1), ...]`, where both `size` and the index may be symbolic. Size None is endless."""
@@ -163,10 +165,25 @@ def _as_indexed_operand(iterable: Any) -> IndexedSequence | None:
 def choose_by_branching(items: Any, position: Any) -> Any:
     """The item that the data picks, found so that each item is a side of a branch."""
     position = position % len(items)
+    if len(items) > _MAX_CHAINED_CHOICES:
+        return _choose_by_bisection(items, position)
     for candidate, item in enumerate(items[:-1]):
         if position == candidate:
             return item
     return items[-1]
+
+
+def _choose_by_bisection(items: Any, position: Any) -> Any:
+    """A chain of Ifs would be nested deeper than a protobuf may be."""
+    low = 0
+    high = len(items)
+    while high - low > 1:
+        middle = (low + high) // 2
+        if position < middle:
+            high = middle
+        else:
+            low = middle
+    return items[low]
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> IndexedSequence | None:

@@ -225,7 +225,7 @@ class Coverage:
                     return _graft(inside, self._walk_after_call(end, flow, returns, exits))
                 [(signature, returned)] = returns.items()
                 segment = end.after[signature]
-                flow = replace(flow, mask=returned.mask, last_branch=returned.last_branch, facts=returned.facts)
+                flow = replace(returned, condition=flow.condition, forced_outcomes=flow.forced_outcomes)
             elif isinstance(end, CallExit):
                 _add_exit(exits, end.signature, flow)
                 return end
@@ -339,19 +339,20 @@ def _has_untraced_outcome(branch: Branch, known_outcomes: feasibility.Outcomes) 
     guard = branch.guard
     if guard.expression.kind is not bool:
         return True  # a specialized number can always have yet another value
-    if len(branch.sides) != 1:
+    if len(branch.sides) != 1 or (guard.expression, guard.value) in known_outcomes:
         return False
     return feasibility.are_possible((*known_outcomes, (guard.expression, not guard.value)))
 
 
 def _add_exit(exits: _Exits, signature: Hashable, flow: _Flow) -> None:
     """Joins a flow with those that have already left the call with the same signature."""
-    joined = _Flow(flow.mask, flow.condition, flow.last_branch, flow.facts)
+    joined = _Flow(flow.mask, flow.condition, flow.last_branch, flow.facts, known_outcomes=flow.known_outcomes)
     earlier = exits.get(signature)
     if earlier is not None:
         joined.mask = flow.mask | earlier.mask
         joined.condition = sym.any_of(flow.condition, earlier.condition)
         joined.facts = _either([earlier.facts, flow.facts])
+        joined.known_outcomes = tuple(known for known in flow.known_outcomes if known in earlier.known_outcomes)
     exits[signature] = joined
 
 

@@ -115,6 +115,8 @@ class CallFrame:
     noise_count: int = 0
     #: How often each test was given an outcome other than its true one.
     forced_outcomes: collections.Counter[Expr] = field(default_factory=collections.Counter)
+    #: How often each `while` on data has been tested since the trace's first forced outcome.
+    forced_while_tests: collections.Counter[Origin] = field(default_factory=collections.Counter)
     #: For a loop's iteration, the value that holds the iteration number.
     iteration: Value | None = None
     #: The same number as `Guard.joined_iteration`, for the guards of this call.
@@ -163,7 +165,6 @@ class GuardRecorder:
         #: The loop whose untraced iterations are running after a forced outcome, or were when the trace failed.
         self.forced_loop: Hashable = None
         self._forced_untraced_steps = 0
-        self._forced_while_tests: collections.Counter[Origin] = collections.Counter()
         self._histories = histories
         self._forced_outcomes = forced
         self._data_dependent_outcomes: dict[Expr, bool] = {}
@@ -264,8 +265,9 @@ class GuardRecorder:
         where = self.current_origin() if self.was_forced else None
         if where is None or not where.source.startswith("while "):
             return
-        self._forced_while_tests[where] += 1
-        if self._forced_while_tests[where] > _MAX_FORCED_WHILE_TESTS:
+        tests = self.frames[-1].forced_while_tests
+        tests[where] += 1
+        if tests[where] > _MAX_FORCED_WHILE_TESTS:
             raise EndlessLoop("After a forced outcome, this loop finds no end.")
 
     def count_untraced_step(self) -> None:

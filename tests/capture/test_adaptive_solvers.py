@@ -73,3 +73,17 @@ def test_nextafter_is_exact(dtype, tmp_path):
     torchferry.convert(model, torch.randn_like(pairs), tmp_path / "model.onnx")
     [actual] = run_file(tmp_path / "model.onnx", pairs)
     torch.testing.assert_close(torch.from_numpy(actual), model(pairs), rtol=0, atol=0, equal_nan=True)
+
+
+class Stepping(torch.nn.Module):
+    def forward(self, times):
+        if not (times[1:] > times[:-1]).all():
+            raise ValueError("The times must increase.")
+        return times.cumsum(0)
+
+
+def test_times_that_must_be_sorted_do_not_limit_their_axis(tmp_path):
+    path = tmp_path / "model.onnx"
+    result = torchferry.convert(Stepping(), torch.tensor([0, 0.3, 1]), path, dynamic={"times": {0: "times"}})
+    assert not result.valid_for
+    assert_matches(path, Stepping(), torch.arange(7.0))

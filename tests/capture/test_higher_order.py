@@ -87,6 +87,8 @@ def extending_a_list(x: Tensor):
 def shrinking(x: Tensor):
     steps = 0
     while x.abs().max() > 0.1:
+        if torch.isnan(x).any():
+            raise ValueError("The values have diverged.")
         x = x / 2
         steps += 1
     return x + steps
@@ -142,6 +144,22 @@ def test_a_custom_operator_that_writes_to_its_argument_is_traced(tmp_path):
         feed_back(signal, 0.8)
         return signal
 
+    convert_right(tmp_path, model, SHAPES, ROWS)
+
+
+def test_a_python_kernel_of_a_library_is_traced(tmp_path):
+    def kernel(signal):
+        for t in range(1, signal.shape[1]):
+            signal[:, t] -= signal[:, t - 1] / 2
+
+    def model(x):
+        signal = x * 2
+        torch.ops.torchferry_library.damp(signal)
+        return signal
+
+    library = torch.library.Library("torchferry_library", "FRAGMENT")
+    library.define("damp(Tensor(a!) signal) -> ()")
+    library.impl("damp", kernel, "CPU")
     convert_right(tmp_path, model, SHAPES, ROWS)
 
 

@@ -24,7 +24,7 @@ from torchferry.capture.higher_order import operators, torchscript
 from torchferry.capture.ir.builder import FLOAT, GraphBuilder, Untranslatable
 from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import INPUT, Node, Value
-from torchferry.capture.loops.plans import Replan
+from torchferry.capture.loops.plans import Replan, Retrace
 from torchferry.capture.rewrite.function_rewriter import Rewriter
 from torchferry.capture.symbolic import numpy_arrays, numpy_views, python_data
 from torchferry.capture.symbolic.guards import CallExit, CallFrame, GuardRecorder, ShapeConstraint
@@ -38,7 +38,7 @@ from torchferry.compat import autograd_private, torch_private
 from torchferry.compat.kernels import Kernel
 from torchferry.core import origin
 from torchferry.core.arrays import Feed
-from torchferry.core.errors import InputRejected, MismatchError
+from torchferry.core.errors import ConversionError, InputRejected, MismatchError
 from torchferry.core.patching import patched
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.axes import Axes
@@ -47,6 +47,7 @@ from torchferry.sources import pytree
 from torchferry.sources.bound_model import BoundModel, to_numpy
 
 _MAX_REWRITE_ROUNDS = 8  # runs that each find more functions to rewrite, before a trace is taken as it is
+_MAX_RETRACES = 256  # runs that each learn something about a loop
 
 
 @dataclass(frozen=True)
@@ -107,22 +108,33 @@ class TraceSession:
         """
         loop_plans = self.rewriter.interceptors.plans
         for _ in range(_MAX_REWRITE_ROUNDS):
-            run = _TraceRun(self, feed, forced_outcomes or {}, forced_sizes or {})
-            loop_plans.deleted_temporaries.clear()
-            trace = run.run()
-            if self.bound_model.gradient_use.is_seen and not self.uses_autograd:  # on a path other than the example's
-                self.uses_autograd = True
-                raise Replan
-            loop_plans.learn_from(trace.error)
-            if run.guards.forced_loop is not None:  # its untraced iterations failed, on made-up values
-                loop_plans.cut_short.add(run.guards.forced_loop)
-                return self.trace(feed, forced_outcomes, forced_sizes, runs_untraced=runs_untraced)
+            run, trace = self._run_until_loops_fit(feed, forced_outcomes or {}, forced_sizes or {})
             suspects = run.guards.specializing_functions
             if runs_untraced and trace.error is not None:
                 suspects = suspects | _user_functions_in_traceback(trace.error)
             if not self.rewriter.add(suspects):
                 break
+        loop_plans.mark_in_use()
         return trace
+
+    def _run_until_loops_fit(
+        self, feed: Feed, forced_outcomes: Mapping[Expr, bool], forced_sizes: Mapping[Expr, int]
+    ) -> tuple[_TraceRun, Trace]:
+        """Repeats a run that has learnt something about a loop which leaves the earlier traces valid."""
+        loop_plans = self.rewriter.interceptors.plans
+        for _ in range(_MAX_RETRACES):
+            run = _TraceRun(self, feed, forced_outcomes, forced_sizes)
+            loop_plans.deleted_temporaries.clear()
+            with contextlib.suppress(Retrace):
+                trace = run.run()
+                if self.bound_model.gradient_use.is_seen and not self.uses_autograd:  # on another path than the first
+                    self.uses_autograd = True
+                    raise Replan
+                loop_plans.learn_from(trace.error)
+                if run.guards.forced_loop is None:
+                    return run, trace
+                loop_plans.cut_short.add(run.guards.forced_loop)  # its untraced iterations failed, on made-up values
+        raise ConversionError(f"The state of the model's loops is still not known after {_MAX_RETRACES} traces.")
 
 
 class _TraceRun:

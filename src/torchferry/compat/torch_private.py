@@ -200,11 +200,16 @@ def composite_of(operator: Any) -> Callable[..., Any] | None:
 
 
 def custom_op_body(operator: Any) -> Callable[..., Any] | None:
-    """The Python function behind a `torch.library.custom_op`. None for any other operator."""
+    """What runs the Python function that was registered with `custom_op` or `Library.impl`. None if there is none."""
     custom_op = torch._library.custom_ops.OPDEFS.get(operator._schema.name)
-    if not custom_op:
+    if custom_op:
+        return custom_op._backend_fns.get("cpu", custom_op._init_fn)
+    if operator.namespace in ("aten", "prims"):
         return None
-    return custom_op._backend_fns.get("cpu", custom_op._init_fn)
+    name = operator.name().replace("::", "/")
+    if torch.library._impls.isdisjoint([f"{name}/CPU", f"{name}/CompositeExplicitAutograd"]):
+        return None
+    return functools.partial(operator.redispatch, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
 
 
 def decomposition_of(operator: Any) -> Callable[..., Any] | None:

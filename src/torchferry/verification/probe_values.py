@@ -9,6 +9,7 @@ something that never happens. Nothing declares what an input means, so we guess 
     lengths [3]                      lengths of an axis scaled with that axis
     edges   [[0, 4, 2], [3, 1, 4]]   indices            wrapped around where their axis shrinks
     offsets [0, 2, 2, 5]             the starts of rows stretched to end where their axis does
+    times   [0., 0.3, 1.]            a grid             interpolated, so that they stay sorted
     boxes   [[0., 1.5, 2.5], ...]    a table            within the range of their own column
     image   [[0.3, -1.2, ...]]       floats             within the example's range
 
@@ -89,6 +90,21 @@ def resized(example: Feed, axes: Axes, sizes: Sizes, random: Random) -> Iterator
     wrapped = {name: _fit_as_indices(example[name], array, axes, sizes) for name, array in tiled.items()}
     if not all(np.array_equal(array, tiled[name]) for name, array in wrapped.items()):
         yield _cast_like(example, wrapped)
+
+    # A sorted vector may be a grid, such as the times for an ODE solver, which has to stay sorted.
+    grids = {name: _regridded(array, tiled[name].size) for name, array in example.items() if _is_grid(array)}
+    if grids:
+        yield _cast_like(example, cautious | grids)
+
+
+def _is_grid(array: np.ndarray) -> bool:
+    if array.dtype.kind != "f" or array.ndim != 1 or array.size < 2:
+        return False
+    return bool((array[1:] > array[:-1]).all() or (array[1:] < array[:-1]).all())
+
+
+def _regridded(grid: np.ndarray, size: int) -> np.ndarray:
+    return np.interp(np.linspace(0, grid.size - 1, size), np.arange(grid.size), grid)
 
 
 def with_other_values(example: Feed, name: str, random: Random) -> Iterator[Feed]:

@@ -12,6 +12,7 @@ import torch
 from torchferry.capture.ir.builder import Untranslatable
 from torchferry.capture.loops import lists
 from torchferry.capture.symbolic import python_data
+from torchferry.capture.symbolic.guards import ScriptedError
 from torchferry.capture.symbolic.lazy_lists import LazyRange
 from torchferry.capture.symbolic.python_builtins import SUBSTITUTES
 from torchferry.capture.symbolic.sym_node import compute, is_symbolic
@@ -78,7 +79,7 @@ def _device(tensor_or_name: Any) -> torch.device:
 
 
 def _raise(message: str, *_: Any) -> None:
-    raise RuntimeError(message)
+    raise ScriptedError(message)
 
 
 def _append(items: list[Any], item: Any) -> list[Any]:

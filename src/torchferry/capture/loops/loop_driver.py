@@ -11,7 +11,7 @@ A captured loop runs in three phases. With five items and one peeled iteration:
     items 2, 3, 4   run untraced, to get the real values that the code after the loop goes on with
 
 The body runs once for each item, as in a plain run. A loop that has no item left after peeling gives no Loop. That
-test is a guard, so the explorer traces the other side too.
+test is a guard, so the explorer traces the other side too. The test at the end of the body is none, if it is a tensor.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from torch import Tensor
 from torchferry.capture.loops import iterables
 from torchferry.capture.loops.body import Assignments, LoopBody
 from torchferry.capture.loops.iterables import IndexedSequence
-from torchferry.capture.loops.plans import CannotCaptureLoop, LoopPlan, LoopPlans, LoopSite, Replan
+from torchferry.capture.loops.plans import CannotCaptureLoop, LoopPlan, LoopPlans, LoopSite, Replan, Retrace
 from torchferry.capture.loops.reachable_state import ReachableState
 from torchferry.capture.symbolic.lazy_lists import LazyRange
 from torchferry.capture.symbolic.sym_node import expression, hint, is_symbolic
@@ -141,8 +141,14 @@ class LoopDriver:
             yield from self._iterate([sequence.item(index)])
             if not self._continues:
                 return
-        if _has_item(sequence, plan.peeled):
+        if not _has_item(sequence, plan.peeled):
+            return
+        try:
             yield from self._run_as_loop_node(recorder, sequence, plan.after_peeling(_calling_context(recorder)))
+        except Replan:  # One from the model's own code does not pass through here, so this one is about `plan`.
+            if plan.is_in_use:
+                raise
+            raise Retrace from None
 
     def _run_as_loop_node(self, recorder: Recorder, sequence: IndexedSequence, plan: LoopPlan) -> Iterations:
         """Runs the iterations after the peeled ones, of which there is at least one."""

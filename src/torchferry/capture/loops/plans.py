@@ -13,6 +13,8 @@ finds that `outputs` grows, and adds a scan output. The third finds nothing new.
         state = row if state is None else state + row
         outputs.append(state)
 
+If no finished trace has used the plan, the exploration is kept, and only the latest trace is made again (`Retrace`).
+
 A trace is kept only if its loops did nothing outside their plans.
 """
 
@@ -40,6 +42,10 @@ class Replan(BaseException):
 
     It is not an `Exception`, so that no `except Exception` in the model can stop it.
     """
+
+
+class Retrace(Replan):
+    """A `Replan` for a plan that no finished trace has used. Only the trace that raised it has to be made again."""
 
 
 class CannotCaptureLoop(Exception):
@@ -115,6 +121,8 @@ class LoopPlan:
     #: The tensors from before the loop that the iterations write to in place.
     mutated: list[AccessPath] = field(default_factory=list)
     lists: dict[AccessPath, AppendedList] = field(default_factory=dict)
+    #: Whether a trace has finished since the plan was made. Such a trace may have used it.
+    is_in_use: bool = False
     parent: LoopPlan | None = None
     children: dict[Hashable, LoopPlan] = field(default_factory=dict)
 
@@ -162,6 +170,10 @@ class LoopPlans:
     def plan_for(self, site: LoopSite, context: Hashable) -> LoopPlan:
         """The plan of a loop. `context` tells apart the times that one run of the model reaches the same site."""
         return self._plans.setdefault((site, context), LoopPlan(set(site.live_out)))
+
+    def mark_in_use(self) -> None:
+        for plan in self._plans.values():
+            plan.is_in_use = True
 
     def stop_joining(self) -> None:
         """From now on, the branches of an unrolled loop multiply the paths."""

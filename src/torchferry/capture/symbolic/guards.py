@@ -57,6 +57,10 @@ class SimulatedFailure(RuntimeError, IndexError, ZeroDivisionError):
     """
 
 
+class ScriptedError(RuntimeError):
+    """What a `raise` or an `assert` in scripted code raises. It is the model's own error, though our code raises it."""
+
+
 class EndlessLoop(RuntimeError):
     """A forced outcome keeps a loop going whose iterations do not change its test."""
 

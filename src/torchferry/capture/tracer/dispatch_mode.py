@@ -226,9 +226,10 @@ class Recorder(torch_private.DispatchMode):
         # Noise differs from run to run, so it is no more a constant than an input is.
         depends_on_inputs = is_random or any(map(self.depends_on_inputs, call.leaves))
         if call.written_parameters():
-            body = ops.DECOMPOSITIONS.get(call.name) or torch_private.custom_op_body(call.operator)
-            if "::" in call.name and body is not None:  # A custom operator has no functional form.
-                return self.record_as(call.operator, body, call.args, call.kwargs)
+            if "::" in call.name and call.operator not in self._decomposing:  # It has no functional form.
+                body = ops.DECOMPOSITIONS.get(call.name) or torch_private.custom_op_body(call.operator)
+                if body is not None:
+                    return self.record_as(call.operator, body, call.args, call.kwargs)
             return mutation.record(self.translator, self.record_as, call, depends_on_inputs, is_random)
         if call.name in ops.DECOMPOSITIONS and (depends_on_inputs or call.name in ops.VIEW_DECOMPOSITIONS):
             result = self._record_our_decomposition(call)

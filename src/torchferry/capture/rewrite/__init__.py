@@ -5,4 +5,5 @@ into a plain number there, which specializes the graph. A function in which that
 source, with its calls and subscripts going through interceptors, and the model is traced again.
 
 Read `function_rewriter` first, then `interceptors` for what the new code calls, and `containers` for subscripts.
+`joined_calls` lets the paths through a plain function join at its return.
 """

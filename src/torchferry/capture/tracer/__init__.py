@@ -14,7 +14,7 @@ writes in place, to `mutation.py`. `torch_lib.py` translates the operators that 
 `strides.py` gives memory layouts as expressions, and `sparse_tensors.py` traces the parts of sparse tensors.
 `traced_writes.py` reports what a trace wrote to the model and to its arguments.
 
-The remaining files each trace one construct: `x[index]` (`subscripts.py`), the fast
-paths of torch's transformers (`fast_paths.py`), the loops of our decompositions (`decomposition_loops.py`), and custom
-operators that stay in the file (`custom_ops.py`).
+The remaining files each trace one construct: `x[index]` (`subscripts.py`), the fast paths of torch's transformers
+(`fast_paths.py`), the loops of our decompositions (`decomposition_loops.py`), and custom operators that stay in the
+file (`custom_ops.py`).
 """

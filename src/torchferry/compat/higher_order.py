@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchferry.compat.torch_private import higher_order_function, tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torchferry.compat.higher_order_private import higher_order_function, tree_flatten, tree_unflatten
+from torchferry.compat.torch_private import tree_leaves, tree_map
 from torchferry.core.patching import copy_of, redirected
 
 Function = Callable[..., Any]

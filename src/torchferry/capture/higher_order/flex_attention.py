@@ -22,7 +22,7 @@ from torch import Tensor
 from torchferry.capture.higher_order import score_functions
 from torchferry.capture.symbolic.sym_node import hint
 from torchferry.capture.tracer.dispatch_mode import Recorder
-from torchferry.compat import torch_private
+from torchferry.compat import higher_order_private
 from torchferry.compat.higher_order import FLEX_ATTENTION_MODULE, Function
 from torchferry.core.errors import ConversionError
 from torchferry.core.patching import copy_of, patched, redirected
@@ -36,7 +36,7 @@ def lazy_block_masks(recorder: Recorder) -> Iterator[None]:
         yield
         return
     create = functools.partial(_create_block_mask, recorder, copy_of(module.create_block_mask))
-    transpose = getattr(module, torch_private.FLEX_TRANSPOSE_BLOCKS)
+    transpose = getattr(module, higher_order_private.FLEX_TRANSPOSE_BLOCKS)
     with (
         redirected(transpose, functools.partial(_transpose_blocks, recorder, copy_of(transpose))),
         redirected(module.create_block_mask, create),
@@ -81,7 +81,7 @@ def _refuse_if_read(recorder: Recorder, blocks: Sequence[Tensor]) -> None:
 
 def _create_mask(mod_fn: Function, B: Any, H: Any, Q_LEN: Any, KV_LEN: Any, device: Any = None) -> Tensor:
     sizes = [1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN]
-    if torch_private.flex_modifies_scores(mod_fn):
+    if higher_order_private.flex_modifies_scores(mod_fn):
         mask = score_functions.evaluate(mod_fn, sizes, [torch.zeros(sizes)]) != -math.inf
     else:
         mask = score_functions.evaluate(mod_fn, sizes, [])
@@ -113,7 +113,7 @@ def attend(
     modified = score_functions.evaluate(score_mod, scores.shape, [scores], score_buffers)
     scores = torch.where(allowed, modified.to(precision), -math.inf).expand_as(scores)
 
-    weights = torch_private.safe_softmax(scores, -1)
+    weights = higher_order_private.safe_softmax(scores, -1)
     output = _with_layout_of(recorder, query, weights.to(query.dtype) @ value.to(query.dtype))
     return output, scores.logsumexp(-1) / math.log(2), scores.amax(-1) / math.log(2)
 

@@ -23,7 +23,7 @@ from torchferry.capture.loops.functional import FunctionalLoop, site_at
 from torchferry.capture.loops.plans import LoopPlans
 from torchferry.capture.tracer.decomposition_loops import MAX_UNROLLED_ITERATIONS
 from torchferry.capture.tracer.dispatch_mode import Recorder
-from torchferry.compat import torch_private
+from torchferry.compat import higher_order_private
 from torchferry.compat.higher_order import Function, HigherOrderFunctions, Step
 from torchferry.compat.torch_private import tree_leaves, tree_map
 from torchferry.core.patching import patched, redirected
@@ -32,7 +32,7 @@ from torchferry.core.patching import patched, redirected
 @contextlib.contextmanager
 def traced(plain: HigherOrderFunctions, recorder: Recorder, plans: LoopPlans) -> Iterator[None]:
     """Inside the block, the higher-order operators that this thread calls are recorded."""
-    associative_scan = torch_private.higher_order_function("associative_scan")
+    associative_scan = higher_order_private.higher_order_function("associative_scan")
     flat_operators: dict[str, Function] = {
         "cond": plain.cond,
         "while_loop": functools.partial(_flat_while_loop, plain),
@@ -46,7 +46,7 @@ def traced(plain: HigherOrderFunctions, recorder: Recorder, plans: LoopPlans) ->
         stack.enter_context(redirected(associative_scan, functools.partial(_associative_scan, plain)))
         stack.enter_context(flex_attention.lazy_block_masks(recorder))
         for name, replacement in flat_operators.items():
-            operator_class = torch_private.higher_order_class(name)
+            operator_class = higher_order_private.higher_order_class(name)
             stack.enter_context(patched(operator_class, "__call__", _in_this_thread(replacement, operator_class)))
         yield
 
@@ -97,10 +97,10 @@ def _associative_scan(
 def _accumulate(combine_fn: Function, total: Any, item: tuple[Any, Tensor]) -> tuple[Any, Any]:
     """The first row goes through the Loop too, which saves a branch on there being only one."""
     row, is_first = item
-    row_leaves, structure = torch_private.tree_flatten(row)
+    row_leaves, structure = higher_order_private.tree_flatten(row)
     combined = tree_leaves(combine_fn(total, row))
     leaves = [torch.where(is_first, own, new) for own, new in zip(row_leaves, combined, strict=True)]
-    total = torch_private.tree_unflatten(leaves, structure)
+    total = higher_order_private.tree_unflatten(leaves, structure)
     return total, total
 
 

@@ -151,7 +151,7 @@ def _name_of(function: Any) -> str:
 def _is_elementwise(name: str) -> bool:
     if name in _ELEMENTWISE:
         return True
-    overloads = getattr(torch.ops.aten, name, None)
+    overloads: Any = getattr(torch.ops.aten, name, None)
     if name.endswith("_") or not hasattr(overloads, "overloads"):
         return False
     return any(torch.Tag.pointwise in getattr(overloads, overload).tags for overload in overloads.overloads())

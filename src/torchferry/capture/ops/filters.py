@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchferry.capture.ops.registry import decomposition
-from torchferry.compat import torch_private
+from torchferry.compat import higher_order_private
 
 
 @decomposition("torchaudio::_lfilter_core_loop")
@@ -26,6 +26,6 @@ def lfilter_core_loop(signal: Tensor, coefficients: Tensor, padded_output: Tenso
         output = sample - (latest * feedback).sum(2)
         return torch.cat([latest, output[:, :, None]], 2)[:, :, 1:], output
 
-    scan = torch_private.higher_order_function("scan")
+    scan = higher_order_private.higher_order_function("scan")
     _, output = scan(step, padded_output[:, :, :order].clone(), drive, dim=2)
     padded_output[:, :, order:] = output

@@ -225,7 +225,7 @@ class Coverage:
                     return _graft(inside, self._walk_after_call(end, flow, returns, exits))
                 [(signature, returned)] = returns.items()
                 segment = end.after[signature]
-                flow = replace(returned, condition=flow.condition, forced_outcomes=flow.forced_outcomes)
+                flow = replace(flow, mask=returned.mask, last_branch=returned.last_branch, facts=returned.facts)
             elif isinstance(end, CallExit):
                 _add_exit(exits, end.signature, flow)
                 return end

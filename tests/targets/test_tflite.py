@@ -88,7 +88,7 @@ def test_the_square_root_of_a_size_stays_exact_without_float64(tmp_path):
 def test_check_lists_only_what_cannot_be_converted(tmp_path):
     text = """
         <ir_version: 8, opset_import: ["": 18]>
-        main (float[3, 3] x) => (float y) {
+        main (float[n, n] x) => (float y) {
             z = Gemm(x, x)
             y = Det(z)
         }

@@ -5,7 +5,7 @@ Read `legaliser.py` first, which drives the rewriting. Then:
 - `target.py` describes what a target accepts, and `restrictions.py` lists limitations that several engines share.
 - `registry.py` has the decorators that register a rule, and `builder.py` the `op` with which a rule writes nodes.
 - `upgrades.py` and `custom_nodes.py` bring the nodes of an existing file to the canonical form that rules expect.
-- `float32_fallback.py`, `rank_reduction.py` and `loops.py` are extra steps for engines.
+- `float32_fallback.py`, `rank_reduction.py`, `scan.py` and `loops.py` are extra steps for engines.
 - `empty_tensors.py` keeps a selection of no rows from the kernels that cannot take one.
 - `scaled_sizes.py` rounds sizes without float64, and `non_finite.py` warns where infinities and NaNs go wrong.
 - `legality.py` reports what a target cannot take, for `torchferry check`.
@@ -18,6 +18,7 @@ from torchferry.lower import (  # noqa: F401  Importing them registers their rul
     attention,
     convolution,
     custom_nodes,
+    determinant,
     einsum,
     elementary,
     indexing,
@@ -32,6 +33,7 @@ from torchferry.lower import (  # noqa: F401  Importing them registers their rul
     shape_ops,
     signals,
     slicing,
+    unique,
     upgrades,
 )
 from torchferry.lower.legaliser import legalise

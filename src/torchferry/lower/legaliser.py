@@ -20,6 +20,7 @@ What stays true:
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 import onnx
 import onnx_ir as ir
@@ -28,7 +29,7 @@ from torchferry.core.errors import ConversionError
 from torchferry.graph import editing, operators
 from torchferry.graph.builder import NodeCache, is_size, shape_source
 from torchferry.graph.origins import source_line
-from torchferry.lower import custom_nodes, empty_tensors
+from torchferry.lower import custom_nodes, empty_tensors, scan
 from torchferry.lower.builder import LoweringBuilder, NoEquivalent
 from torchferry.lower.float32_fallback import with_float32_fallback
 from torchferry.lower.registry import LOWERINGS, find_rules
@@ -58,7 +59,7 @@ def rewrite_nodes(model: ir.Model, target: OpsetTarget, imported: bool) -> dict[
     source_opset = model.opset_imports[""]
     refused = {}
     written = NodeCache()  # All builders share this, so that a common subexpression is written once.
-    for node in list(model.graph.all_nodes()):
+    for node in _lowering_order(model.graph, target, source_opset):
         try:
             results = _lower_node(LoweringBuilder(node, target, written), source_opset, imported)
         except NoEquivalent as reason:
@@ -67,6 +68,32 @@ def rewrite_nodes(model: ir.Model, target: OpsetTarget, imported: bool) -> dict[
         if results is not None:
             editing.replace(node, results)
     return refused
+
+
+def _lowering_order(graph: ir.Graph, target: OpsetTarget, source_opset: int) -> Iterator[ir.Node]:
+    """Yields each node before those of its subgraphs. A Scan that becomes a Loop comes after them, for their ranks."""
+    for node in list(graph):
+        subgraphs = [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
+        becomes_loop = scan.needs_loop(node, target, source_opset)
+        if becomes_loop:
+            scan.infer_body_inputs(node)
+        else:
+            yield node
+        for subgraph in subgraphs:
+            yield from _lowering_order(subgraph, target, source_opset)
+        if becomes_loop:
+            yield node
+        elif node.op_type == "If" and is_standard(node):
+            _infer_from_branches(node, subgraphs)
+
+
+def _infer_from_branches(node: ir.Node, branches: list[ir.Graph]) -> None:
+    """Lowering may have found the shapes in an If's branches, where ONNX's inference found not even a rank."""
+    for output, first, second in zip(node.outputs, *(branch.outputs for branch in branches)):
+        if output.shape is not None or first.shape is None or second.shape is None:
+            continue
+        if len(first.shape) == len(second.shape):
+            output.shape = ir.Shape([one if one == other else None for one, other in zip(first.shape, second.shape)])
 
 
 def is_standard(node: ir.Node) -> bool:
@@ -90,6 +117,8 @@ def _lower_node(op: LoweringBuilder, source_opset: int, imported: bool) -> list[
         return with_float32_fallback(op, pending.inputs, emit)
     if not is_standard(node):
         return _lower_custom_node(op, imported)
+    if scan.needs_loop(node, op.target, source_opset):
+        return scan.as_loop(op, *filter(None, pending.inputs), **attrs)
     if any(isinstance(value, ir.Graph | ir.TypeAndShape) for value in attrs.values()):
         _keep_if_legal(op, pending)
         return None

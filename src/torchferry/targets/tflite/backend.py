@@ -61,6 +61,7 @@ class TFLiteBackend(ChannelsLastBackend):
         if self._weight_scales is not None:
             own_scales.compute_in_int8(translated, self._weight_scales)
         operators.keep_branches_dynamic(translated)
+        operators.keep_loops_dynamic(translated, self.lowering_target)
         operators.copy_empty_outputs(translated, model, self.lowering_target)
         return translated
 

@@ -184,6 +184,29 @@ def keep_branches_dynamic(model: ir.Model) -> None:
         node.outputs[-1].shape = ir.Shape([None])
 
 
+def keep_loops_dynamic(model: ir.Model, target: OpsetTarget) -> None:
+    """Gives each While with a value that may start empty a further one, whose length goes from 1 to 2.
+
+    LiteRT lets sizes change only if they do in the first iteration, and takes a change from 0 rows to 1 for none.
+    """
+    for node in list(model.graph.all_nodes()):
+        if node.op_type != "While":
+            continue
+        lengths = [size for x in node.inputs if x is not None for size in dims(x)[:1]]
+        if not any(size == 0 or may_be_empty(size) for size in lengths):
+            continue
+        body = node.attributes["body"].as_graph()
+        marker = Value(name=f"{node.name}_marker", type=ir.TensorType(T.INT32), shape=ir.Shape([None]))
+        body.inputs.append(marker)
+        body.outputs.append(EngineBuilder(body[0], target).GatherV2(marker, int32([0, 0]), int32(0)))
+        node.resize_inputs(len(node.inputs) + 1)
+        node.replace_input_with(len(node.inputs) - 1, constant(int32([0])))
+        node.resize_outputs(len(node.outputs) + 1)
+        node.outputs[-1].name = f"{node.name}_last_marker"
+        node.outputs[-1].type = marker.type
+        node.outputs[-1].shape = marker.shape
+
+
 def _have_one_shape(a: Value, b: Value) -> bool:
     shape = shape_of(a)
     return shape is not None and None not in shape and shape == shape_of(b)

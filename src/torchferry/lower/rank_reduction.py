@@ -75,6 +75,32 @@ def pad(
     return x
 
 
+def softmax(op: LoweringBuilder, x: Value, *, axis: int = -1) -> Value:
+    view = _ThreeAxisView(op, x, axis)
+    return view.restore(op.call(op.op_type, view.tensor, axis=1))
+
+
+def reduce(
+    op: LoweringBuilder, x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Value:
+    """Reduces one axis after another, which gives the same for a sum, a mean, a product or an extreme."""
+    listed = [] if axes is None else op.require_constant(axes, "axes")
+    if not listed and noop_with_empty_axes:
+        return x
+    rank = op.rank(x)
+    reduced = [axis % rank for axis in listed or range(rank)]
+    kept_sizes = [size for axis, size in enumerate(op.sizes(x)) if axis not in reduced]
+    for axis in reduced:
+        view = _ThreeAxisView(op, x, axis)
+        x = view.restore(op.call(op.op_type, view.tensor, [1]))
+    return x if keepdims else _reshape(op, x, *kept_sizes)
+
+
+def concat(op: LoweringBuilder, *inputs: Value, axis: int) -> Value:
+    views = [_ThreeAxisView(op, x, axis) for x in inputs]
+    return views[0].restore(op.Concat(*(view.tensor for view in views), axis=1))
+
+
 def tile(op: LoweringBuilder, x: Value, repeats: Value) -> Value:
     for axis, count in enumerate(_elements(op, repeats)):
         if count != 1:

@@ -77,7 +77,17 @@ def rank_limits(broadcast: int, slice_: int, pad: int, transpose: int) -> list[R
     ]
 
 
-def _rank_limit(op_types: Collection[str], rank: int, remedy: Rule) -> Restriction:
+def rank_limits_of_other_operators(rank: int) -> list[Restriction]:
+    """For an engine that also limits the operators that work along an axis. A Split then becomes slices."""
+    return [
+        _rank_limit(["Softmax", "LogSoftmax"], rank, rank_reduction.softmax),
+        _rank_limit(BASIC_REDUCTIONS, rank, rank_reduction.reduce),
+        _rank_limit(["Concat"], rank, rank_reduction.concat),
+        _rank_limit(["Split"], rank, None),
+    ]
+
+
+def _rank_limit(op_types: Collection[str], rank: int, remedy: Rule | None) -> Restriction:
     return Restriction(op_types, f"it takes at most {rank} axes", lambda node: _result_rank(node) > rank, remedy)
 
 

@@ -167,6 +167,8 @@ def _build_raw_op(node: ir.Node, inputs: list[Any]) -> list[tf.Tensor]:
     match node.op_type:
         case "Cast":
             attrs = {"DstT": _dtype(node.outputs[0])}
+        case "RandomUniform" | "RandomStandardNormal":
+            attrs = {"dtype": _dtype(node.outputs[0])}
         case "ConcatV2":
             *parts, axis = inputs
             inputs = [parts, axis]

@@ -2,7 +2,7 @@
 
 Only operators of TensorFlow 1.15 are used, and attributes that have their default are left out of the file, so that old
 runtimes can load it. The inputs and attributes that a rule gets are those that the layout rules wrote, which are not
-always ONNX's. Further rules are in `image_operators.py` and `index_operators.py`. TFLite starts from the same table.
+always ONNX's. Further rules are in the files named `*_operators.py`. TFLite starts from the same table.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from torchferry.graph import operators
 from torchferry.graph.builder import Value, constant_value
 from torchferry.lower import OpsetTarget
 from torchferry.targets.int32 import fits_int32
-from torchferry.targets.tensorflow import image_operators, index_operators
+from torchferry.targets.tensorflow import image_operators, index_operators, random_operators
 from torchferry.targets.tensorflow.layout import dims
 from torchferry.targets.translation import STRUCTURAL_OPS, EngineBuilder, Rules, T, constant_list, int32, translate
 
-rules = Rules(image_operators.rules | index_operators.rules)
+rules = Rules(image_operators.rules | index_operators.rules | random_operators.rules)
 rules.keep(
     """Abs Acos Acosh Add Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh DepthToSpace Equal Erf Exp
     Floor Greater Less Log LogSoftmax Mul Neg Range Relu Round Sigmoid Sign Sin Sinh Softmax Softplus SpaceToDepth Sqrt

@@ -34,6 +34,7 @@ COMMON_KERNELS = kernel_table(
     ("AveragePool DepthToSpace MaxPool NonMaxSuppression Resize SpaceToDepth", {T.FLOAT}),
     ("And If Loop Not Or", {T.BOOL, T.INT64}),
     ("Identity Shape ConstantOfShape", set(T)),
+    ("RandomNormal RandomNormalLike RandomUniform RandomUniformLike", set(T)),
     ("NonZero Equal", {T.BOOL, T.FLOAT, *INTEGERS}),
 )
 

@@ -33,6 +33,7 @@ _BUILTIN_NAMES = {
 _OPTIONS_NAMES = {
     **dict.fromkeys(["Max", "Min", "Prod", "Sum", "Mean"], "Reducer"),
     **dict.fromkeys(["MaxPool2D", "AveragePool2D"], "Pool2D"),
+    **dict.fromkeys(["RandomUniform", "RandomStandardNormal"], "Random"),
     "BatchMatMulV2": "BatchMatMul", "ConcatV2": "Concatenation", "GatherV2": "Gather", "RealDiv": "Div",
 }  # fmt: skip
 

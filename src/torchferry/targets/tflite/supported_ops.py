@@ -12,6 +12,7 @@ from torchferry.lower.target import FAILS_ON_EMPTY, PendingNode, Restriction, ke
 from torchferry.targets.int32 import fits_int32
 from torchferry.targets.tensorflow import restrictions
 from torchferry.targets.tensorflow.restrictions import ARITHMETIC_OPS, FLOAT_OPS, INTEGERS, MOVEMENT_OPS, SMALL_TYPES
+from torchferry.targets.tflite import suppression
 
 T = ir.DataType
 
@@ -21,6 +22,9 @@ _KERNELS = restrictions.COMMON_KERNELS | kernel_table(
     (f"{FLOAT_OPS} Gelu HardSwish PRelu", {T.FLOAT}),
     ("Cast", {T.FLOAT16, T.FLOAT, T.DOUBLE, T.UINT16, *INTEGERS, *SMALL_TYPES}),
 )
+
+#: The XNNPACK delegate claims operators on more axes than this, and then fails on them.
+_XNNPACK_RANK = 6
 
 #: On an empty tensor, the XNNPACK delegate rejects some of these, and leaves the result's shape undefined for others.
 _FAILS_ON_EMPTY = {
@@ -47,6 +51,7 @@ LITE = restrictions.LiteTarget(
     [
         *restrictions.NORMALIZING_RESTRICTIONS,
         *shared.rank_limits(broadcast=5, slice_=5, pad=5, transpose=6),
+        *shared.rank_limits_of_other_operators(_XNNPACK_RANK),
         restrictions.GROUPED_CONV_3D,
         *restrictions.COMMON_RESTRICTIONS,
         Restriction(["Div"], "it takes no int64", _needs_int64, elementary.long_division),
@@ -54,6 +59,7 @@ LITE = restrictions.LiteTarget(
         Restriction(["Split"], "it takes floats", lambda node: node.x.dtype != T.FLOAT),
         Restriction(["PRelu"], "its slope is a constant", lambda node: node.has_non_constant(1) or node.rank > 4),
         shared.ROUNDED_SIZE,
+        suppression.BOXES_NEED_AREA,
     ],
     fails_on_empty=FAILS_ON_EMPTY | _FAILS_ON_EMPTY,
     non_finite_faults=_NON_FINITE_FAULTS,

@@ -136,6 +136,7 @@ def _build_graph(explorer: Explorer, coverage: Coverage, diagnostics: Diagnostic
     """Merges the traces of a finished exploration, and writes them as ONNX."""
     bound_model = explorer.bound_model
     session = explorer.session
+    bound_model.diagnostics.working_on(lambda: "Capturing: merging the traces into one graph")
     merger = Merger(session.builder, coverage)
     outputs = merger.merge()
     if explorer.run_time_checks:

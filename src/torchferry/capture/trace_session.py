@@ -8,6 +8,7 @@ state of a single run, and patches torch for as long as that lasts.
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 import traceback
@@ -39,6 +40,7 @@ from torchferry.compat.kernels import Kernel
 from torchferry.core import origin
 from torchferry.core.arrays import Feed
 from torchferry.core.errors import ConversionError, InputRejected, MismatchError
+from torchferry.core.interface import describe_sizes
 from torchferry.core.patching import patched
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.axes import Axes
@@ -65,6 +67,9 @@ class TraceSession:
 
     def __init__(self, bound_model: BoundModel, axes: Axes, trace_options: TraceOptions) -> None:
         self.bound_model = bound_model
+        #: For progress messages: how often the model has been traced, and why it is being traced now.
+        self.run_count = 0
+        self.purpose = ""
         self.axes = axes
         self.trace_options = trace_options
         self.builder = GraphBuilder()
@@ -153,6 +158,7 @@ class _TraceRun:
         )
         self.recorder = Recorder(session.builder, self.guards, self.aliases, self.bound_model.compat.kernels)
         self.recorder.function_mode = SizeFunctionMode(self.recorder)
+        self.recorder.on_operator = functools.partial(self.bound_model.diagnostics.working_on, self._describe_progress)
         self.recorder.replays_noise = self.bound_model.replay_noise is not None
         self.recorder.uses_autograd = session.uses_autograd
         self.gradients = GradientTracer(self.recorder, has_dynamic_axes=bool(self.sizes))
@@ -163,7 +169,17 @@ class _TraceRun:
         #: The patches are global, so they must let the calls of other threads through.
         self._thread = threading.get_ident()
 
+    def _describe_progress(self) -> str:
+        """As in `Capturing: trace 7 at height=65, for the other side of net.py:12, now at net.py:40 in Net.forward`."""
+        heading = f"Capturing: trace {self.session.run_count}"
+        if self.sizes:
+            heading += f" at {describe_sizes(self.sizes)}"
+        line = self.guards.current_origin()
+        position = f"now at {line.place}" if line else ""
+        return ", ".join(filter(None, [heading, self.session.purpose, position]))
+
     def run(self) -> Trace:
+        self.session.run_count += 1
         root = self.guards.frames[0]
         error = None
         self.guards.base_frame = sys._getframe()  # searches of the stack for the model's lines stop at this frame

@@ -10,6 +10,9 @@ from torchferry.core.evidence import Check, Evidence
 from torchferry.core.interface import Interface
 from torchferry.core.result import Result
 
+#: After this long without news, a job says what it is working on.
+_QUIET_SECONDS = 10
+
 
 @dataclass
 class Diagnostics:
@@ -26,11 +29,19 @@ class Diagnostics:
     notes: list[str] = field(default_factory=list)
     evidence: Evidence = field(default_factory=Evidence)
     _start: float = field(default_factory=time.perf_counter)
+    _last_news: float = field(default_factory=time.perf_counter)
 
     @property
     def seconds(self) -> float:
         """The time since the job began."""
         return time.perf_counter() - self._start
+
+    def working_on(self, describe: Callable[[], str]) -> None:
+        """Shows the current step of a slow job, now and then. A quick job shows none, and `describe` is not called."""
+        now = time.perf_counter()
+        if now - self._last_news >= _QUIET_SECONDS:
+            self._last_news = now
+            self.stage(describe())
 
     def repair(self, text: str) -> None:
         """Reports something that was in the way, and was dealt with."""

@@ -54,6 +54,7 @@ def build(request: Request, open_source: SourceOpener, transaction: Transaction,
 
 
 def _build_graph(graph: CapturedGraph, context: ConversionContext) -> BuiltFile:
+    graph.diagnostics.stage = context.diagnostics.stage
     stages.optimize(graph, context)
     stages.lower(graph, context)
     verifier = stages.write_and_verify(graph, context)

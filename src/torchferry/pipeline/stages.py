@@ -37,6 +37,7 @@ def optimize(graph: CapturedGraph, context: ConversionContext) -> None:
     """Fuses and folds nodes. The passes know only the canonical form, so a graph from a file is left as it is."""
     if graph.imported:
         return
+    context.diagnostics.working_on(lambda: f"Optimizing {graph.model.graph.num_nodes():,} nodes")
     feeds = [] if graph.reference is None else [graph.reference.example, *graph.reference.samples]
     is_for_engine = isinstance(context.backend.lowering_target, EngineTarget)
     for model in _models(graph):
@@ -185,6 +186,7 @@ def _write(
         ranges=axes.ranges,
         caveat=context.backend.caveat,
     )
+    context.diagnostics.working_on(lambda: f"Writing {model.graph.num_nodes():,} nodes")
     with staging.writing(context.path):
         backend.write(model, context.staged_path, interface, context.runner)
     return interface

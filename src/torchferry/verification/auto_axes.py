@@ -222,6 +222,7 @@ class _Search:
     def _accepts(self, sizes: Mapping[InputAxis, int]) -> bool:
         key = frozenset(sizes.items())
         if key not in self._outcomes and self.trial_count < _MAX_TRIALS:
+            self._bound_model.diagnostics.working_on(lambda: f"Finding the dynamic axes: trial {self.trial_count + 1}")
             self._outcomes[key] = any(map(self._runs, self._feeds(sizes)))
         return self._outcomes.get(key, False)
 

@@ -22,6 +22,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -120,6 +121,7 @@ class Verifier:
         prober = Prober(self.reference, self.plan, self.diagnostics, _may_select(self._graph))
         for run in self._run_file(path, prober):
             result = ProbeResult(run.probe, axes.sizes(run.probe.feed))
+            self.diagnostics.working_on(functools.partial("Verifying on {}".format, run.probe.label))
             if not self._keeps_all_results:
                 del self.all_results[1:]
             self.all_results.append(result)

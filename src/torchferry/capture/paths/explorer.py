@@ -165,11 +165,18 @@ class Explorer:
         while True:
             coverage = self.coverage()
             open_paths = self._open_paths(coverage)
+            self.session.purpose = ""
+            self.bound_model.diagnostics.working_on(functools.partial(self._describe_progress, len(open_paths)))
             if open_paths:
                 self._advance(open_paths)
             elif not self._add_counterexamples(coverage):
                 self._check_limits(coverage)
                 return coverage
+
+    def _describe_progress(self, open_count: int) -> str:
+        if open_count:
+            return f"Capturing: {len(self.traces)} of at least {len(self.traces) + open_count} paths are traced"
+        return "Capturing: proving that no size takes another path"
 
     def _advance(self, open_paths: Mapping[UnexploredPath, Mask]) -> None:
         if self.dropped_guards:  # That trace lacks guards, so no other fits into its tree.
@@ -292,6 +299,8 @@ class Explorer:
         path, candidates = size_choice.choose_path(self.domain, open_paths, self._odd_sizes, len(self.traces))
         branch = path.branch
         branch.attempts += 1
+        place = branch.guard.origin.place if branch.guard.origin else "a branch"
+        self.session.purpose = f"for the other side of {place}"
         can_reuse_input = (self.domain.at(branch.first_trace.sizes) & candidates).any()
         if branch.guard.expression.data_dependent and can_reuse_input:
             self._force_other_side(path)
@@ -301,7 +310,6 @@ class Explorer:
             self._avoid_sizes_near(sizes)
             return
         feeds = list(probe_values.resized(self.bound_model.example, self.domain.axes, sizes, self._random))
-        place = branch.guard.origin.place if branch.guard.origin else "a branch"
         try:
             trace, probe = self._trace_first_accepted(feeds, f"the other side of {place}", path.forced_outcomes, {})
         except ResourcesExhausted:

@@ -81,6 +81,8 @@ class Recorder(torch_private.DispatchMode):
         self.quantized = QuantizedTensors(self)
         #: The session sets this. Decompositions in Python run under it, so that they get symbolic sizes.
         self.function_mode: Any = contextlib.nullcontext()
+        #: The session sets this too. It is called before each operator, to show progress.
+        self.on_operator: Callable[[], None] = lambda: None
         self.is_paused = False
         #: Whether random ops are recorded with replayed noise. Otherwise they are refused.
         self.replays_noise = False
@@ -210,6 +212,7 @@ class Recorder(torch_private.DispatchMode):
 
     def _record(self, call: OperatorCall) -> Any:
         """Carries out and records one call, and returns what the model gets."""
+        self.on_operator()
         result = subclasses.record(self, call)
         if result is NotImplemented:
             result = self._record_special_case(call)

@@ -121,3 +121,15 @@ def test_an_svd_converges_where_the_singular_values_fall_off_steeply(tmp_path):
     result = torchferry.convert(model, left + right, tmp_path / "m.onnx")
     steep = left * torch.logspace(0, -5, 31, dtype=torch.float64) @ right
     np.testing.assert_allclose(run_file(result.files[0], steep)[0], model(steep), rtol=1e-8)
+
+
+def test_random_numbers_may_be_drawn_on_another_path_than_the_examples(tmp_path):
+    def subsample(x):
+        if x.shape[0] > 16:
+            x = x[torch.randperm(x.shape[0])[:16]]
+        return x * 2
+
+    result = convert_right(tmp_path, subsample, [(4,), (16,)], {"x": {0: "points"}})
+    [drawn] = run_file(result.files[0], torch.arange(40.0))
+    assert len(set(drawn)) == 16
+    assert set(drawn) <= set(range(0, 80, 2))

@@ -78,3 +78,12 @@ def test_a_number_that_changes_its_type_is_refused(tmp_path):
 def test_a_wrong_choice_is_a_usage_error(tmp_path, keep):
     with pytest.raises(UsageError, match="--keep-outputs"):
         convert(tmp_path, several, keep_outputs=keep)
+
+
+@pytest.mark.parametrize("keep", [None, [0]])
+def test_a_number_may_stand_in_for_a_scalar_tensor(tmp_path, keep):
+    model = Apply(lambda x: (x[x > 0].mean() if (x > 0).any() else 0, x * 2))
+    result = torchferry.convert(model, torch.tensor([1.0, -2, 3]), tmp_path / "m.onnx", keep_outputs=keep)
+    for values, expected in [([2.0, 5, -1], 3.5), ([-1.0, -2, -3], 0)]:
+        mean = run_file(result.files[0], torch.tensor(values))[0]
+        assert (mean.dtype, mean.shape, mean.item()) == (np.float32, (), expected)

@@ -49,7 +49,7 @@ def capture(bound_model: BoundModel, trace_options: TraceOptions, accept_limits:
         except MissingOperatorError as error:
             return _capture_with_fallback(explorer, error)
         except refusals.UnreplayedRandomness:
-            if bound_model.replay_noise or not random_ops.follows_global_seed(bound_model.run, bound_model.example):
+            if bound_model.replay_noise:
                 raise
             bound_model.replay_noise = random_ops.Replay
             bound_model.expected = bound_model.run(bound_model.example)

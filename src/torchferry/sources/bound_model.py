@@ -121,7 +121,7 @@ class BoundModel:
         self.labels: list[str] = []
 
         self.output_names: list[str] = []
-        self.selection = outputs.OutputSelection([], kept=None)
+        self.selection = outputs.OutputSelection([], [], is_chosen=False)
         #: The functions that the example goes through.
         self.call_log = CallLog()
         #: The model's outputs for the example.

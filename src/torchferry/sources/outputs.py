@@ -5,6 +5,8 @@
 By default the outputs are the tensors: `boxes`, `features_0` and `features_1`. `--keep-outputs` chooses among those,
 and may name the number `steps` too, which becomes a 0-d tensor. A kept part is found by its path in every later
 result, so the rest of the result may have any form, and may change its form from one input to the next.
+
+A number may also stand in for a 0-d tensor of the example, as in `return errors.mean() if len(errors) else 0`.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ from torchferry.core.errors import ConversionError, UsageError, list_briefly, su
 from torchferry.options.groups import InputOptions
 from torchferry.sources import binding, pytree
 
-#: The dtype of an output that is a Python number. Each holds the kinds before it too.
+#: The dtype of an output that is a Python number.
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
 
 
@@ -32,6 +34,8 @@ class Part:
     path: pytree.Path
     #: `bool`, `int` or `float` if it is a number for the example. None if it is a tensor or an array.
     number_type: type | None
+    #: Its dtype, if it is a 0-d tensor for the example.
+    scalar_dtype: torch.dtype | None = None
 
     def tensor_in(self, result: Any) -> torch.Tensor:
         """Finds this part in a result. Under the tracer, a number that is symbolic stays so."""
@@ -40,13 +44,13 @@ class Part:
             if value is None or isinstance(value, str | Mapping | list | tuple):
                 raise self._changed_form(type(value).__name__)
             return value if isinstance(value, torch.Tensor) else torch.as_tensor(value)
-        kinds = list(_NUMBER_DTYPES)
         kind = _number_type(value)
-        if self.number_type is None or kinds.index(kind) > kinds.index(self.number_type):
+        dtype = self.scalar_dtype if self.number_type is None else _NUMBER_DTYPES[self.number_type]
+        if dtype is None or not torch.can_cast(_NUMBER_DTYPES[kind], dtype):
             raise self._changed_form(kind.__name__)
         if isinstance(value, np.generic):
             value = value.item()
-        return torch.scalar_tensor(value, dtype=_NUMBER_DTYPES[self.number_type])
+        return torch.scalar_tensor(value, dtype=dtype)
 
     def _find(self, result: Any) -> Any:
         value = result
@@ -73,14 +77,24 @@ class OutputSelection:
     """The file's outputs. The `BoundModel` makes this from the example's result, and owns it."""
 
     names: list[str]
-    #: What `--keep-outputs` chose. None if the outputs are all the tensors.
-    kept: list[Part] | None
+    parts: list[Part]
+    #: Whether `--keep-outputs` chose the parts. Otherwise they are all the tensors of the example's result.
+    is_chosen: bool
 
     def apply(self, result: Any) -> Any:
         """The result without what was not kept."""
-        if self.kept is None:
-            return result
-        return [part.tensor_in(result) for part in self.kept]
+        if self.is_chosen or self._has_numbers_for_tensors(result):
+            return [part.tensor_in(result) for part in self.parts]
+        return result
+
+    def _has_numbers_for_tensors(self, result: Any) -> bool:
+        """Whether the result lacks some tensors, and has a number in the place of each."""
+        missing = len(self.parts) - len(list(pytree.output_tensors(result)))
+        if missing <= 0:
+            return False
+        leaves = dict(pytree.leaves(result))
+        scalars = [leaves.get(part.path) for part in self.parts if part.scalar_dtype is not None]
+        return sum(map(pytree.is_number, scalars)) == missing
 
 
 def select(result: Any, given: InputOptions, input_names: Sequence[str], diagnostics: Diagnostics) -> OutputSelection:
@@ -95,7 +109,9 @@ def select(result: Any, given: InputOptions, input_names: Sequence[str], diagnos
             hint = f"To make an output of a number, pass --keep-outputs {','.join(parts)}." if parts else None
             raise UsageError(f"The model returns no tensor, but {type(result).__name__}.", hint=hint)
         _warn_of_dropped(result, tensor_paths, parts, diagnostics)
-        return OutputSelection(binding.choose_names(tensor_names, given.output_names, "output", input_names), None)
+        names = binding.choose_names(tensor_names, given.output_names, "output", input_names)
+        tensors = [_part(path, tensor) for path, tensor in pytree.output_tensors(result)]
+        return OutputSelection(names, tensors, is_chosen=False)
 
     new_names = given.output_names or []
     if any(key in new_names and key not in parts for key in given.keep_outputs):
@@ -107,7 +123,7 @@ def select(result: Any, given: InputOptions, input_names: Sequence[str], diagnos
     if not kept:
         raise UsageError("--keep-outputs names no output.", hint=_list_parts(parts))
     names = binding.choose_names(kept, new_names, "output", input_names)
-    return OutputSelection(names, [parts[name] for name in kept])
+    return OutputSelection(names, [parts[name] for name in kept], is_chosen=True)
 
 
 def _named_parts(result: Any, tensor_names: Mapping[pytree.Path, str], input_names: Sequence[str]) -> dict[str, Part]:
@@ -125,8 +141,16 @@ def _named_parts(result: Any, tensor_names: Mapping[pytree.Path, str], input_nam
         else:
             while name in taken or name in parts:
                 name += "_out"
-        parts[name] = Part(path, _number_type(leaf) if pytree.is_number(leaf) else None)
+        parts[name] = _part(path, leaf)
     return parts
+
+
+def _part(path: pytree.Path, leaf: Any) -> Part:
+    if pytree.is_number(leaf):
+        return Part(path, _number_type(leaf))
+    if isinstance(leaf, torch.Tensor) and leaf.dim() == 0:
+        return Part(path, None, leaf.dtype)
+    return Part(path, None)
 
 
 def _names_for(key: str | int, parts: Mapping[str, Part]) -> list[str]:

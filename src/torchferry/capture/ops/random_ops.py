@@ -28,9 +28,7 @@ from torch import Tensor
 
 from torchferry.compat import torch_private
 from torchferry.core import origin
-from torchferry.core.arrays import Feed, Outputs
 from torchferry.sources.bound_model import running_frames
-from torchferry.verification.tolerance import differing_outputs
 
 # The kinds of noise.
 UNIFORM = "Uniform"
@@ -40,8 +38,6 @@ Noise = Callable[[str, Sequence[Any]], Tensor]
 
 #: The table repeats to fill a large tensor. Its size is a prime, so that the tensor's rows are not in step with it.
 _TABLE_SIZE = 8191
-#: If a model gives one result for all of these seeds, it is taken to have a seed of its own.
-_TRIAL_SEEDS = range(1001, 1009)
 #: The first of the seeds that `SeedWatch` sets. It is arbitrary, so that no model sets it too.
 _FIRST_MARK = 0x5D1F_93A7_C4E2_08B6
 #: The names that Python gives to the frames of comprehensions.
@@ -221,21 +217,3 @@ class SeedWatch:
         self._mark += 1
         torch.default_generator.manual_seed(self._mark)
         return True
-
-
-def follows_global_seed(run: Callable[[Feed], Outputs], feed: Feed) -> bool:
-    """Tells whether the model's outputs change with torch's global seed, which the model leaves alone.
-
-    This only decides whether tracing with replayed noise is worth a try. A wrong no is a refusal, and after a wrong
-    yes, `SeedWatch` still refuses each random op that follows a seed of the model's own.
-    """
-    results = []
-    with torch.random.fork_rng():
-        for seed in _TRIAL_SEEDS:
-            torch.manual_seed(seed)
-            results.append(run(feed))
-            if torch.initial_seed() != seed:
-                return False
-            if differing_outputs(results[-1], results[0]):
-                return True
-    return False

@@ -353,12 +353,7 @@ class Explorer:
         if path.branch.attempts == 1:
             wanted = path.forced_outcomes.get(guard.expression, guard.value)
             flipping_sizes = unbacked.sizes_for_outcome(guard.expression, wanted, first.sizes, first.hints)
-        # A test on a forced size gets its outcome from that size.
-        forced_outcomes = {
-            test: outcome
-            for test, outcome in path.forced_outcomes.items()
-            if flipping_sizes.keys().isdisjoint(unbacked.atoms(test))
-        }
+        forced_outcomes = unbacked.outcomes_beside(flipping_sizes, path.forced_outcomes)
         forced_sizes = {**first.forced_sizes, **flipping_sizes}
         trace, probe = self._trace_first_accepted([first.feed], "", forced_outcomes, forced_sizes)
         if flipping_sizes and trace.error is not None:
@@ -377,7 +372,8 @@ class Explorer:
         for feed in feeds:
             probe = untraced_runs.run(self.session, feed, label)
             if probe is not None:
-                return self.session.trace(probe.feed, forced_outcomes, forced_sizes, runs_untraced=True), probe
+                trace = self.session.trace(probe.feed, forced_outcomes, forced_sizes, runs_untraced=True)
+                return unbacked.retry_with_forced_sizes(self.session, trace, forced_outcomes), probe
         return self.session.trace(feeds[0], forced_outcomes, forced_sizes, runs_untraced=False), None
 
     # Adding a trace to what is known.

@@ -1,0 +1,26 @@
+"""Sides of a branch that need a number of rows which the example's data does not give."""
+
+import torch
+from helpers import Apply, assert_matches, convert_right
+
+
+def test_a_side_that_needs_many_rows_is_traced_with_that_many(tmp_path):
+    def keep_best(x):
+        scores = x[x > 3]
+        if len(scores) > 100:
+            scores = scores.topk(100).values
+        return scores
+
+    result = convert_right(tmp_path, keep_best, [(400,)])
+    assert_matches(result.files[0], Apply(keep_best), torch.randn(400) + 4)
+
+
+def test_a_test_on_sizes_is_explored_behind_a_test_for_rows(tmp_path):
+    def shift_by_peak(x):
+        rows = x[x > 3]
+        shifted = x + rows.max() if len(rows) else x
+        return shifted * 2 if x.shape[0] == 7 else shifted
+
+    result = convert_right(tmp_path, shift_by_peak, [(2, 3), (7, 3)], {"x": {0: "batch"}})
+    for batch in (2, 7):
+        assert_matches(result.files[0], Apply(shift_by_peak), torch.randn(batch, 3) + 4)

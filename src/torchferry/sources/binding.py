@@ -8,7 +8,7 @@ The tensors in a `Call` become the file's inputs, and everything else in it is a
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
@@ -19,7 +19,7 @@ import torch
 from torchferry.core.errors import MissingArgumentsError, UsageError, suggest
 from torchferry.options.groups import Arguments
 from torchferry.shapes.axes import Axes
-from torchferry.sources import pytree, signatures
+from torchferry.sources import dotted_inputs, pytree, signatures
 from torchferry.sources.wrappers import unwrapped
 
 _SHAPE_HELP = "A SHAPE is written as 1x3x224x224 or 2x16:int64. An image, a .npy file or a literal can take its place."
@@ -89,11 +89,11 @@ def bind(model: torch.nn.Module, inputs: Any) -> Call:
     given = _as_arguments(inputs, required=len(signatures.required_names(positional)))
 
     values = _name_positional_inputs(given.args, declared)
-    _check_keywords(given.kwargs, values, declared)
-    for parameter in signatures.named(declared):
-        if parameter.name in given.kwargs:
-            values[parameter.name] = given.kwargs[parameter.name]
-    values |= given.kwargs  # those that only **kwargs takes come last
+    names = [parameter.name for parameter in signatures.named(declared)]
+    keywords = dotted_inputs.nest(given.kwargs, names)
+    _check_keywords(keywords, values, declared)
+    values |= {name: keywords[name] for name in names if name in keywords}
+    values |= keywords  # those that only **kwargs takes come last
 
     missing = [name for name in signatures.required_names(declared) if name not in values]
     if missing:
@@ -216,14 +216,15 @@ def bind_axes(
 ) -> Axes:
     """Reads the user's `dynamic` and `ranges` options. `paths` says where each of `tensors` is in the arguments.
 
-    A key of `dynamic` is the name of one input, or that of a parameter, which stands for all the tensors in it.
+    A key of `dynamic` is the name of one input, or that of a parameter, which stands for all the tensors in it. So does
+    a dotted path into a parameter, such as `data.left`.
     """
     if not isinstance(dynamic, Mapping | None):
         raise UsageError('`dynamic` must be a dict, or "auto".', hint='For example: {"x": {0: "batch"}}.')
     inputs_by_key = _inputs_by_key(list(tensors), paths)
     labels: dict[str, dict[int, str]] = {}
     # What is said of a container comes first, so that what is said of one tensor in it wins.
-    for key, declaration in sorted((dynamic or {}).items(), key=lambda item: item[0] in tensors):
+    for key, declaration in sorted((dynamic or {}).items(), key=lambda item: _depth(item[0], tensors)):
         if key not in inputs_by_key:
             hint = suggest(str(key), inputs_by_key)
             raise UsageError(f"`dynamic` names '{key}', which is no tensor input.", hint=hint)
@@ -242,11 +243,16 @@ def bind_axes(
     return axes
 
 
+def _depth(key: str, input_names: Collection[str]) -> tuple[bool, int]:
+    return key in input_names, str(key).count(".")
+
+
 def _inputs_by_key(names: Sequence[str], paths: Sequence[pytree.Path]) -> dict[str, list[str]]:
     """Maps each possible key of `dynamic` to the inputs that it means. An input's name wins over a parameter's."""
     inputs: dict[str, list[str]] = {}
     for name, path in zip(names, paths):
-        inputs.setdefault(path[0], []).append(name)
+        for length in range(1, len(path) + 1):
+            inputs.setdefault(".".join(map(str, path[:length])), []).append(name)
     for name in names:
         inputs[name] = [name]
     return inputs

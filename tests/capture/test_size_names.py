@@ -33,3 +33,21 @@ def test_counts_never_share_a_name_with_another_size(tmp_path):
     result = torchferry.convert(Detector(), example, tmp_path / "m.onnx", dynamic=dynamic)
     names = [port["shape"][0] for port in result.outputs]
     assert names == ["detections", "detections", "selected_2", "selected_3", "selected_4"]
+
+
+def test_a_size_that_is_the_same_on_both_sides_keeps_its_name(tmp_path):
+    class Refined(nn.Module):
+        def forward(self, x, ratio):
+            small = nn.functional.interpolate(x, scale_factor=ratio)
+            if ratio != 1:
+                return nn.functional.interpolate(torch.cat([small, small], 1), x.shape[2]), small
+            return torch.cat([x[..., ::2].repeat_interleave(2, 2)[..., : x.shape[2]], x], 1), small
+
+    options = {"dynamic": {"x": {2: "length"}}, "variables": ["ratio"]}
+    result = torchferry.convert(Refined(), (torch.rand(1, 2, 16), 0.5), tmp_path / "m.onnx", **options)
+    assert [port["shape"][2] for port in result.outputs] == ["length", "computed"]
+    with torchferry.load(tmp_path / "m.onnx") as loaded:
+        for ratio in (1.0, 0.25):
+            x = torch.rand(1, 2, 21)
+            for got, expected in zip(loaded(x, np.float32(ratio)).values(), Refined()(x, ratio), strict=True):
+                np.testing.assert_allclose(got, expected)

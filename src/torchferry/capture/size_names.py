@@ -4,6 +4,7 @@
     (height + 7) // 8                       ceil(height/8)
     the number of boxes that NMS keeps      detections
     the number of rows of x[mask]           selected
+    int(height * ratio.item())              computed
 
 Invariant: runtimes take equal names for equal sizes, so different expressions never get the same name.
 """
@@ -20,6 +21,7 @@ from torchferry.shapes import expr, intervals
 from torchferry.shapes.expr import Expr
 
 _LENGTH_LIMIT = 60  # characters; an expression of this length or more is no help to a reader of the file
+_SELECTING_OPS = {"NonZero", "Compress", "Unique"}
 _SUM_DIVIDED = re.compile(r"(?<!\w)\((\w+) \+ (\d+)\) // (\d+)")
 
 
@@ -80,7 +82,10 @@ def _what_is_counted(size: Expr) -> str | None:
         return None
     atoms = [part for part in expr.subexpressions(size) if isinstance(part, Expr) and part.op in ("dim", "item")]
     tensors = [atom.args[0] for atom in atoms]
+    op_types = {node.op for node in topological_order(tensors)}
     # Boxes are often filtered again after NMS, and they are still detections.
-    if any(node.op == "NonMaxSuppression" for node in topological_order(tensors)):
+    if "NonMaxSuppression" in op_types:
         return builder.DETECTIONS
-    return builder.SELECTED
+    if op_types & _SELECTING_OPS:
+        return builder.SELECTED
+    return builder.COMPUTED

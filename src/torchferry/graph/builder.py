@@ -60,7 +60,8 @@ def shape_of(value: Value) -> operators.Shape | None:
 # The names of sizes that the data decides and that may be zero. A number may follow, as in `selected_3`.
 SELECTED = "selected"
 DETECTIONS = "detections"
-_MAY_BE_EMPTY = re.compile(rf"({SELECTED}|{DETECTIONS})(_\d+)*")
+COMPUTED = "computed"
+_MAY_BE_EMPTY = re.compile(rf"({SELECTED}|{DETECTIONS}|{COMPUTED})(_\d+)*")
 
 
 def may_be_empty(dim: int | ir.SymbolicDim) -> bool:

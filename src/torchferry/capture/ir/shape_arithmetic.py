@@ -56,11 +56,17 @@ def require_broadcasts_to(require: Require, dims: Dims, target_dims: Sequence[Sy
 
 
 def unify(require: Require, *sizes: Sym) -> Sym:
-    """Requires the sizes to be equal, and returns the simplest: an int, or else one that does not depend on data."""
-    simplest = min(sizes, key=lambda size: (isinstance(size, Expr), is_data_dependent(size)))
+    """Requires the sizes to be equal, and returns the simplest."""
+    simplest = min(sizes, key=_complexity)
     for size in sizes:
         require(sym.eq(size, simplest))
     return simplest
+
+
+def _complexity(size: Sym) -> tuple[bool, bool, bool]:
+    """Orders sizes: an int, an axis, a formula of axes, and last what depends on data."""
+    is_axis = isinstance(size, Expr) and size.op == "axis"
+    return isinstance(size, Expr), is_data_dependent(size), not is_axis
 
 
 def constant_axes(axes: Value | None, rank: int) -> list[int] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -30,6 +31,8 @@ DIFFERENTIATION: list[Entry] = [
 ]
 #: Runs `vmap`. It takes the function, the batch size, the mapped axes and then the list of arguments.
 VMAP: Entry = (vmap, "_flat_vmap")
+#: Splits the list of arguments for a `vmap` with a `chunk_size`. It takes the mapped axes, then the batch size.
+VMAP_CHUNKS: Entry = (vmap, "_get_chunked_inputs")
 #: The older `vmap`, which is behind `vectorize=True` and `is_grads_batched=True`.
 LEGACY_VMAP: list[Entry] = [(_vmap_internals, "_vmap"), (functional, "_vmap")]
 
@@ -76,6 +79,23 @@ def vmap_rules(rules: Mapping[Any, Any], decompositions: Mapping[Any, Any]) -> I
 def is_mapping_or_pushing_forward() -> bool:
     """Whether a transform of `torch.func` or forward-mode autograd is active."""
     return is_inside_transform() or forward_ad._current_level >= 0
+
+
+def newest_node_number() -> int:
+    """The number of the node that autograd has made last. It makes an operator's node before the operator runs."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_node_number() -> int | None:
+    """The number of the node whose gradient the backward pass is computing."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_from_transform(error: BaseException) -> bool:
+    """Whether the error was raised inside a backward pass, or inside a transform of `torch.func`."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(name.startswith(("torch._functorch.", "torch.autograd.graph")) for name in modules)
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -20,7 +20,8 @@ def gelu(op: LoweringBuilder, x: Value, *, approximate: str = "none") -> Value:
     if approximate == "none":
         return op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, math.sqrt(2))), 1.0)), 0.5)
     inner = op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi))
-    return op.Mul(op.Mul(x, 0.5), op.Add(op.Tanh(inner), 1.0))
+    # The constant comes first. ONNX Runtime would share a model's own `x * 0.5` with this, and then fuse it away.
+    return op.Mul(op.Mul(0.5, x), op.Add(op.Tanh(inner), 1.0))
 
 
 @lowers("Gelu", since=20)

@@ -243,6 +243,9 @@ class BoundModel:
             with self.isolated_run():
                 with self.call_log.logging_calls(self.snapshot):
                     result = self._call_model(self.tensors(self.example))
+                if self.gradient_use.follow_given_inputs():
+                    self.mutates_state |= self.snapshot.restore()
+                    return self._first_run()
                 expected = self._as_outputs(self._choose_outputs(result))
                 after_first_run = self._new_snapshot() if self.snapshot.has_changed_globals() else None
         except InputRejected as rejection:

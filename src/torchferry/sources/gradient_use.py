@@ -20,8 +20,9 @@ import torch
 
 from torchferry.compat import autograd_private
 
-#: What torch says when it is asked for the gradient of a tensor that autograd did not follow.
-_NOT_FOLLOWED = ("does not require grad", "doesn't require gradient", "requires_grad=False")
+#: What torch says when it is asked for the gradient of a tensor that autograd did not follow. The last is about the
+#: quicker backward operators that it picks under `no_grad`, some of which have no derivative.
+_NOT_FOLLOWED = ("does not require grad", "doesn't require gradient", "requires_grad=False", "use forward AD with")
 
 
 class GradientUse:
@@ -36,6 +37,7 @@ class GradientUse:
         self.tracked_inputs: list[str] = []
         as_given = [name for name, tensor in example.items() if tensor.requires_grad]
         floating = [name for name, tensor in example.items() if tensor.is_floating_point()]
+        self._inputs_as_given = as_given
         self._inputs_to_try = [as_given, floating]
 
     @contextlib.contextmanager
@@ -52,11 +54,19 @@ class GradientUse:
 
     def repair_after(self, error: BaseException) -> bool:
         """Has autograd follow more, if that may cure the error of a run. Returns whether the run is worth repeating."""
-        if not self._inputs_to_try or not any(words in str(error) for words in _NOT_FOLLOWED):
+        is_grad_missing = self.is_seen and "NoneType" in str(error)  # `.grad` of an input that required none
+        if not self._inputs_to_try or not (is_grad_missing or any(words in str(error) for words in _NOT_FOLLOWED)):
             return False
         self.is_seen = True
         self.is_enabled = True
         self.tracked_inputs = self._inputs_to_try.pop(0)
+        return True
+
+    def follow_given_inputs(self) -> bool:
+        """Has inputs require a gradient where the user's do, once that can matter. Returns whether that is new."""
+        if not self.is_seen or self.tracked_inputs or not self._inputs_as_given:
+            return False
+        self.tracked_inputs = self._inputs_as_given
         return True
 
     @contextlib.contextmanager

@@ -279,6 +279,29 @@ def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tens
     return ((grad / distances).masked_fill(distances == 0, 0)[..., None] * differences).sum(-2)
 
 
+def _fft_norm(scaling: int, forward: bool) -> str:
+    """aten's kernels say what to divide by: nothing, the root of the length, or the length."""
+    return ("backward", "ortho", "forward")[scaling if forward else 2 - scaling]
+
+
+@decomposition("_fft_c2c")
+def complex_fft(x: Tensor, dims: Sequence[int], scaling: int, forward: bool) -> Tensor:
+    transform = torch.fft.fftn if forward else torch.fft.ifftn
+    return transform(x, None, dims, _fft_norm(scaling, forward))
+
+
+@decomposition("_fft_r2c")
+def real_fft(x: Tensor, dims: Sequence[int], scaling: int, onesided: bool) -> Tensor:
+    transform = torch.fft.rfftn if onesided else torch.fft.fftn
+    return transform(x, None, dims, _fft_norm(scaling, True))
+
+
+@decomposition("_fft_c2r")
+def inverse_real_fft(x: Tensor, dims: Sequence[int], scaling: int, last_size: int) -> Tensor:
+    sizes = [*(x.shape[dim] for dim in dims[:-1]), last_size]
+    return torch.fft.irfftn(x, sizes, dims, _fft_norm(scaling, False))
+
+
 @decomposition("_new_zeros_with_same_feature_meta")
 def new_tangent(tangent: Tensor, primal: Tensor, *, self_num_batch_dims: int) -> Tensor:
     return primal.new_zeros([*tangent.shape[:self_num_batch_dims], *primal.shape])

@@ -10,6 +10,7 @@ from __future__ import annotations
 from torchferry.capture import refusals
 from torchferry.capture.paths.path_tree import PathSegment, RaisesHere
 from torchferry.capture.trace import Trace
+from torchferry.compat import autograd_private
 from torchferry.core import origin
 from torchferry.core.errors import MismatchError, describe_exception
 from torchferry.shapes.domain import Domain
@@ -42,6 +43,11 @@ def refuse_unless_deliberate(trace: Trace) -> None:
     if not trace.was_forced:
         error = MismatchError(f"The model runs, but not while it is traced. {cause}", where)
         error.sizes = trace.sizes
+        if autograd_private.is_from_transform(trace.error):
+            error.hint = (
+                "This is inside a gradient or a vmap. Leave the axes that reach it out of --dynamic, or give an "
+                "equivalent for the function that holds this line with --plugin, such as a loop in place of the vmap."
+            )
         raise error from trace.error
     if not trace.failed_deliberately:
         last = [guard for guard in trace.guards() if guard.expression.data_dependent][-1]

@@ -25,8 +25,10 @@ from torchferry.compat import autograd_private, torch_private
 aten = torch.ops.aten
 
 _LAYERS = ("avg_pool", "_adaptive_avg_pool", "adaptive_max_pool", "reflection_pad", "replication_pad")
+_SCATTERS = (aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two)
 _DECOMPOSED = (
-    "convolution_backward", "gelu_backward",
+    "convolution_backward", "gelu_backward", "glu_backward", "pixel_shuffle", "pixel_unshuffle",
+    "binary_cross_entropy", "binary_cross_entropy_backward", "smooth_l1_loss_backward", "huber_loss_backward",
     "native_layer_norm_backward", "native_batch_norm_backward", "native_group_norm_backward",
 )  # fmt: skip
 
@@ -36,7 +38,10 @@ def installed() -> Iterator[None]:
     """Puts these rules in place of torch's inside the block."""
     rules: dict[Any, Callable[..., Any]] = {aten.convolution.default: _convolution, aten.cat.default: _cat}
     rules[aten.linalg_cross.default] = _cross
-    for operator in (aten.gather.default, aten.scatter.src, aten.scatter.value, aten.scatter_add.default):
+    rules[aten.index_select.default] = _index_select
+    rules[aten.index_add.default] = _index_add
+    rules[aten.diagonal_backward.default] = _diagonal_backward
+    for operator in (aten.gather.default, *_SCATTERS):
         rules[operator] = functools.partial(_along_next_axis, operator)
     for name in _per_sample_operators():
         operator = getattr(aten, name).default
@@ -57,7 +62,7 @@ def _per_sample_operators() -> list[str]:
     names = [name for name in ops.RULES if "upsample" in name]
     for rank in (2, 3):
         names += [f"max_pool{rank}d_with_indices", *(f"{layer}{rank}d" for layer in _LAYERS)]
-    return [*names, *(f"{name}_backward" for name in names)]
+    return [*names, *(f"{name}_backward" for name in names), "im2col", "col2im"]
 
 
 def _mapped_axis_first(x: Tensor, axis: int | None, count: int) -> Tensor:
@@ -86,8 +91,7 @@ def _along_next_axis(operator: Any, info: Any, axes: Sequence[Any], *args: Any, 
         if isinstance(arg, Tensor):
             whole[position] = _mapped_axis_first(arg, axis, info.batch_size)
     shape = whole[2 if operator is aten.gather.default else 0].shape
-    # These operators take a 0-d sample as one of length 1.
-    whole = [arg.unsqueeze(1) if isinstance(arg, Tensor) and arg.dim() == 1 else arg for arg in whole]
+    whole = [_as_vectors(arg) if isinstance(arg, Tensor) else arg for arg in whole]
     whole[1] = args[1] + 1 if args[1] >= 0 else args[1]
     return operator(*whole, **options).reshape(shape), 0
 
@@ -96,6 +100,50 @@ def _view_backward(
     operator: Any, info: Any, axes: Sequence[Any], grad: Tensor, shape: Sequence[int], dim: int, *options: Any
 ) -> tuple[Tensor, int]:
     return operator(grad.movedim(axes[0], 0), [info.batch_size, *shape], dim % max(len(shape), 1) + 1, *options), 0
+
+
+def _diagonal_backward(
+    info: Any, axes: Sequence[Any], grad: Tensor, shape: Sequence[int], offset: int, *dims: int
+) -> tuple[Tensor, int]:
+    shifted = [dim % len(shape) + 1 for dim in dims]
+    return aten.diagonal_backward(grad.movedim(axes[0], 0), [info.batch_size, *shape], offset, *shifted), 0
+
+
+def _spread(indices: Tensor, axis: int, shape: Sequence[int]) -> Tensor:
+    """Expands [samples, count] indices to `shape`, with `count` on this axis, as `gather` and `scatter` take them."""
+    sizes = [1] * len(shape)
+    sizes[0] = indices.shape[0]
+    sizes[axis] = -1
+    return indices.long().reshape(sizes).expand(*shape[:axis], -1, *shape[axis + 1 :])
+
+
+def _as_vectors(x: Tensor) -> Tensor:
+    """The indexing operators take a 0-d sample as one of length 1."""
+    return x.unsqueeze(1) if x.dim() == 1 else x
+
+
+def _index_select(info: Any, axes: Sequence[Any], x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, int]:
+    x = _mapped_axis_first(x, axes[0], info.batch_size)
+    whole = _as_vectors(x)
+    axis = dim % (whole.dim() - 1) + 1
+    if axes[2] is None:
+        y = whole.index_select(axis, index)
+    else:
+        y = whole.gather(axis, _spread(index.movedim(axes[2], 0), axis, whole.shape))
+    return (y.squeeze(1) if x.dim() == 1 else y), 0
+
+
+def _index_add(
+    info: Any, axes: Sequence[Any], x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1
+) -> tuple[Tensor, int]:
+    x = _mapped_axis_first(x, axes[0], info.batch_size)
+    source = _as_vectors(_mapped_axis_first(source, axes[3], info.batch_size))
+    axis = dim % (source.dim() - 1) + 1
+    if axes[2] is None:
+        y = _as_vectors(x).index_add(axis, index, source, alpha=alpha)
+    else:
+        y = _as_vectors(x).scatter_add(axis, _spread(index.movedim(axes[2], 0), axis, source.shape), source * alpha)
+    return y.reshape(x.shape), 0
 
 
 def _cross(info: Any, axes: Sequence[Any], a: Tensor, b: Tensor, *, dim: int = -1) -> tuple[Tensor, int]:

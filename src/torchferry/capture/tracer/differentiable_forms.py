@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchferry.capture import ops
 from torchferry.capture.ops.registry import as_list
+from torchferry.capture.symbolic.sym_node import is_symbolic
 from torchferry.capture.tracer import scale_factors
 from torchferry.compat import autograd_private, torch_private
 
@@ -89,6 +91,69 @@ def _recurrent_layer(name: str, *args: Any) -> Any:
         return definition(*args)
 
 
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    products = (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2)
+    return call(F.linear, (products, weight.flatten(1), bias), {})
+
+
+def _pdist(x: Tensor, p: float = 2) -> Tensor:
+    first, second = x.new_ones(x.shape[0], x.shape[0]).triu(1).nonzero().unbind(1)
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
+
+
+def _determinant(x: Tensor) -> Any:
+    """Writes out a small one, as of a deformation. The gradient of any other needs an LU factorization."""
+    size = x.shape[-1]
+    if is_symbolic(size) or size not in (2, 3):
+        return NotImplemented
+    if size == 2:
+        return x[..., 0, 0] * x[..., 1, 1] - x[..., 0, 1] * x[..., 1, 0]
+    return (x[..., 0, :] * torch.linalg.cross(x[..., 1, :], x[..., 2, :])).sum(-1)
+
+
+def _variance(
+    x: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+) -> Any:
+    """Applies the correction as a tensor. torch's gradient divides by `count - 1` as a number, which may be 0."""
+    if isinstance(dim, bool):
+        return _variance(x, None, dim)
+    if correction is None:
+        correction = int(unbiased)
+    axes = range(x.dim()) if dim is None else as_list(dim)
+    count = math.prod(x.shape[axis] for axis in axes) if x.dim() else 1
+    if not correction or not is_symbolic(count):
+        return NotImplemented
+    biased = x.var(dim, correction=0, keepdim=keepdim)
+    total = torch.full((), count, dtype=torch.promote_types(biased.dtype, torch.float32), device=x.device)
+    return biased * (total / (total - correction).clamp_min(0)).to(biased.dtype)
+
+
+def _deviation(
+    x: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+) -> Any:
+    """Where it is 0, so is its gradient."""
+    variance = _variance(x, dim, unbiased, keepdim, correction=correction)
+    if variance is NotImplemented:
+        return NotImplemented
+    is_zero = variance == 0
+    return variance.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not autograd_private.is_batched(x) or not any(map(is_symbolic, x.shape)):
+        return NotImplemented
+    return _scale_and_shift(x @ weight.t(), None, bias, [*weight.shape[:-1]])
+
+
+def _pad(x: Tensor, amounts: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
+    """torch pads circularly by writing to slices of an empty tensor, which `vmap` does one sample at a time."""
+    if mode != "circular" or any(amount < 0 for amount in amounts):
+        return NotImplemented
+    for axis, before, after in zip(range(-1, -x.dim(), -1), amounts[::2], amounts[1::2]):
+        x = torch.cat([x.narrow(axis, x.shape[axis] - before, before), x, x.narrow(axis, 0, after)], axis)
+    return x
+
+
 # The norms need another form only under `vmap` and in forward mode. Elsewhere they stay single operators.
 
 
@@ -131,6 +196,18 @@ def _batch_norm(
     return _scale_and_shift((x - mean.reshape(shape)) * (variance.reshape(shape) + eps).rsqrt(), weight, bias, shape)
 
 
+def _instance_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: Any, eps: float, *_: Any
+) -> Any:
+    if not autograd_private.is_mapping_or_pushing_forward():
+        return NotImplemented
+    if not training:
+        return _batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+    if mean is not None:  # The call updates it.
+        return NotImplemented
+    return _scale_and_shift(_standardize(x, list(range(2, x.dim())), eps), weight, bias, _per_channel(x))
+
+
 def _subscript(x: Tensor, index: Any) -> Any:
     """Takes rows where `vmap` maps over both the tensor and its index."""
     if not isinstance(index, Tensor) or index.dtype != torch.int64:
@@ -145,6 +222,14 @@ _FORMS[Tensor.__getitem__] = _subscript
 _FORMS[torch.layer_norm] = _layer_norm
 _FORMS[torch.group_norm] = _group_norm
 _FORMS[torch.batch_norm] = _batch_norm
+_FORMS[torch.instance_norm] = _instance_norm
+_FORMS[F.linear] = _linear
+_FORMS[F.bilinear] = _bilinear
+_FORMS[F.pdist] = _pdist
+_FORMS[torch_private.functional.pad] = _pad
+_FORMS[torch.det] = _FORMS[Tensor.det] = _FORMS[torch.linalg.det] = _determinant
+_FORMS[torch.var] = _FORMS[Tensor.var] = _variance
+_FORMS[torch.std] = _FORMS[Tensor.std] = _deviation
 _FORMS[torch.max_pool1d] = _max_pool1d
 _FORMS[torch.lstm_cell] = _lstm_cell
 _FORMS[torch.gru_cell] = _gru_cell

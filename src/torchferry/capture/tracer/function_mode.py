@@ -113,6 +113,8 @@ class SizeFunctionMode(TorchFunctionMode):
             torch.linspace: functools.partial(self._record_by_rule, "linspace", ["start", "end", "steps"]),
             torch_private.functional.pad: _pad,
             repeating.repeat: functools.partial(decomposition_loops.record, self.recorder),
+            torch.triu_indices: functools.partial(_triangle_indices, torch.triu),
+            torch.tril_indices: functools.partial(_triangle_indices, torch.tril),
             torch.istft: spectra.istft,
             **self.recorder.sparse.handlers(),
             torch.fft.fftfreq: functools.partial(spectra.fft_frequencies, False),
@@ -272,6 +274,15 @@ def _pad(x: Tensor, amounts: Any, mode: str = "constant", value: Any = None) -> 
     if not is_symbolic(value):
         return NotImplemented
     return aten.constant_pad_nd(x, amounts, value)
+
+
+def _triangle_indices(
+    triangle: Callable[..., Tensor], row: Any, col: Any, offset: Any = 0, *, dtype: Any = torch.int64, **options: Any
+) -> Any:
+    """Handles symbolic sizes, as for the pairs among a dynamic number of atoms. The operators declare plain ints."""
+    if not python_data.holds_symbols([row, col, offset]):
+        return NotImplemented
+    return triangle(torch.ones(row, col, **options), offset).nonzero().T.to(dtype).contiguous()
 
 
 def _pool(rank: int, reduce: Callable[..., Tensor], parameters: list[str], *args: Any, **options: Any) -> Any:

@@ -11,18 +11,21 @@ paths are not joined at a module's return here, and a loop through which a gradi
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchferry.capture.tracer import batching_rules
+from torchferry.capture.symbolic.sym_node import is_symbolic
+from torchferry.capture.tracer import batching_rules, jacobians
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.capture.tracer.symbolic_shapes import SymbolicShapes, real_tensors
 from torchferry.compat import autograd_private
 from torchferry.compat.autograd_private import intercepted
-from torchferry.core.patching import patched
+from torchferry.core.origin import Origin
+from torchferry.core.patching import copy_of, patched, redirected
 
 
 class GradientTracer:
@@ -33,6 +36,7 @@ class GradientTracer:
         self.shapes = SymbolicShapes(recorder)
         self._has_dynamic_axes = has_dynamic_axes
         self._is_mapping = False
+        self._own_jacobian = copy_of(torch.autograd.functional.jacobian)
 
     def autograd_mode(self) -> contextlib.AbstractContextManager[Any]:
         """Inference mode, unless the model takes derivatives. The inputs must be made inside it."""
@@ -43,7 +47,9 @@ class GradientTracer:
         """For use inside the tracer's two modes."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(intercepted(autograd_private.VMAP, self._vmap))
+            stack.enter_context(intercepted(autograd_private.VMAP_CHUNKS, _chunks))
             if self.recorder.uses_autograd:
+                stack.enter_context(redirected(torch.autograd.functional.jacobian, self._jacobian))
                 stack.enter_context(intercepted(autograd_private.BACKWARD_PASS, self._backward_pass))
                 for entry in autograd_private.LEGACY_VMAP:
                     stack.enter_context(intercepted(entry, _as_current_vmap))
@@ -62,8 +68,30 @@ class GradientTracer:
         self.recorder.accumulating_passes += kwargs["accumulate_grad"]
         if self.recorder.is_paused:
             return run(*args, **kwargs)
-        with self.shapes.refusing_plain_sizes():
+        with self.shapes.refusing_plain_sizes(), self._naming_forward_lines():
             return run(*self.shapes.wrap_arguments(args), **kwargs)
+
+    @contextlib.contextmanager
+    def _naming_forward_lines(self) -> Iterator[None]:
+        """Gives each step of a backward pass the line of its forward step, which is the one that a user can change."""
+        guards = self.recorder.guards
+        running_line = guards.current_origin
+        start = running_line()
+
+        def line() -> Origin | None:
+            running = running_line()
+            forward = self.shapes.forward_lines.get(autograd_private.running_node_number())
+            if forward is None or running is None or running != start:  # A hook has lines of its own.
+                return running
+            return dataclasses.replace(forward, module=running.module)
+
+        with patched(guards, "current_origin", line), patched(self.recorder.builder, "origin", line):
+            yield
+
+    def _jacobian(self, *args: Any, **kwargs: Any) -> Any:
+        if self.recorder.is_paused:
+            return self._own_jacobian(*args, **kwargs)
+        return jacobians.jacobian(*args, **kwargs)
 
     def _vmap(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.recorder.is_paused:
@@ -76,6 +104,13 @@ class GradientTracer:
                 return run(*self.shapes.wrap_arguments(args), **kwargs)
             with self.shapes.shown():
                 return real_tensors(run(*self.shapes.wrap_arguments(args), **kwargs))
+
+
+def _chunks(split: Callable[..., Any], arguments: list[Any], axes: Any, count: Any, chunk_size: int) -> Any:
+    """Chunks only save memory, so an axis of dynamic size is mapped whole."""
+    if is_symbolic(count):
+        return [arguments]
+    return split(arguments, axes, count, chunk_size)
 
 
 def _as_current_vmap(_legacy_vmap: Any, function: Callable[..., Any], *_: Any, **_options: Any) -> Callable[..., Any]:

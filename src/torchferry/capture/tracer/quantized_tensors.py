@@ -102,6 +102,8 @@ class QuantizedTensors:
         return self._recorder.translator.translate(call, call.run())
 
     def _is_int8_weight(self, x: Tensor) -> bool:
+        if not isinstance(x, Tensor):  # autograd casts a Python number like a tensor
+            return False
         is_large_matrix = x.dtype == torch.int8 and x.dim() >= 2 and x.numel() >= _SMALLEST_INT8_WEIGHT
         return is_large_matrix and x.layout == torch.strided and not self._aliases.depends_on_inputs(x)
 

@@ -34,6 +34,7 @@ from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.capture.tracer.operator_call import Args, Kwargs, tensors_in
 from torchferry.compat import autograd_private, torch_private
 from torchferry.compat.torch_private import SymbolicShapeTensor, tree_map_only
+from torchferry.core.origin import Origin
 from torchferry.shapes.expr import Expr
 
 aten = torch.ops.aten
@@ -73,6 +74,8 @@ class SymbolicShapes:
         #: The wrappers for real tensors that the model holds, such as a loop's variables. Each gets only one, because
         #: that is where autograd keeps the tensor's history.
         self._wrappers: dict[int, Tensor] = {}
+        #: The line of the model that made each node of autograd's graph, by the node's number.
+        self.forward_lines: dict[int | None, Origin | None] = {}
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
@@ -93,6 +96,12 @@ class SymbolicShapes:
             if not autograd_private.needs_plain_sizes(error):
                 raise
             raise refusals.needs_plain_sizes(self.recorder.guards.current_origin()) from error
+
+    def note_forward_line(self) -> None:
+        """For the start of each operator."""
+        node = autograd_private.newest_node_number()
+        if node not in self.forward_lines:
+            self.forward_lines[node] = self.recorder.guards.current_origin()
 
     def is_dynamic(self, tensor: Tensor) -> bool:
         """Whether it is a dense tensor with a dynamic size. A wrapper cannot stand for any other kind."""
@@ -206,6 +215,7 @@ class ShapeDispatchMode(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         recorder = self.shapes.recorder
+        self.shapes.note_forward_line()
         arguments = tensors_in((args, kwargs))
         wrappers = {id(x.real_tensor()): x for x in arguments if isinstance(x, SymbolicShapeTensor)}
         if wrappers and operator in (aten.view.default, aten._unsafe_view.default):

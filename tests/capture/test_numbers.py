@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROWS, Apply, assert_matches, run_file
+from helpers import ROWS, Apply, assert_matches, convert_right, run_file
 from torch import nn
 
 import torchferry

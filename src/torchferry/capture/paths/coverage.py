@@ -97,8 +97,10 @@ class _Flow:
     facts: Facts = ()
     #: What a trace must force to get here. That includes the tests on data inside calls that have returned.
     forced_outcomes: dict[Expr, bool] = field(default_factory=dict)
-    #: The outcomes of tests on data that all these inputs are known to share.
+    #: The outcomes of tests on data that all these inputs are known to share, and that it takes to get here.
     known_outcomes: feasibility.Outcomes = ()
+    #: The same, with the tests inside calls that return on one side only. The next layer may repeat such a test.
+    settled_outcomes: frozenset[tuple[Expr, bool]] = frozenset()
 
 
 #: The inputs that reach the end of a call, by the signature with which it returns.
@@ -226,6 +228,7 @@ class Coverage:
                 [(signature, returned)] = returns.items()
                 segment = end.after[signature]
                 flow = replace(flow, mask=returned.mask, last_branch=returned.last_branch, facts=returned.facts)
+                flow.settled_outcomes = returned.settled_outcomes
             elif isinstance(end, CallExit):
                 _add_exit(exits, end.signature, flow)
                 return end
@@ -291,7 +294,7 @@ class Coverage:
     def _split_on_data(self, branch: Branch, tests: Mapping[Any, Sym], flow: _Flow) -> list[_Side]:
         expression = branch.guard.expression
         forced_outcomes = flow.forced_outcomes | branch.guard.prior_outcomes
-        if _has_untraced_outcome(branch, flow.known_outcomes):
+        if _has_untraced_outcome(branch, flow):
             to_other_side = forced_outcomes | {expression: not branch.guard.value}
             path = UnexploredPath(branch, flow.mask, to_other_side, flow.condition, flow.facts, flow.known_outcomes)
             self.unexplored.append(path)
@@ -301,6 +304,7 @@ class Coverage:
                 flow,
                 forced_outcomes=forced_outcomes | {expression: outcome},
                 known_outcomes=(*flow.known_outcomes, (expression, outcome)),
+                settled_outcomes=flow.settled_outcomes | {(expression, outcome)},
             )
             sides.append(_Side(tests[outcome], segment, onward))
         return sides
@@ -334,25 +338,26 @@ def _conjuncts(condition: Sym) -> Sequence[Sym]:
     return [condition]
 
 
-def _has_untraced_outcome(branch: Branch, known_outcomes: feasibility.Outcomes) -> bool:
+def _has_untraced_outcome(branch: Branch, flow: _Flow) -> bool:
     """Whether some data might give a branch on data an outcome that no trace has had."""
     guard = branch.guard
     if guard.expression.kind is not bool:
         return True  # a specialized number can always have yet another value
-    if len(branch.sides) != 1 or (guard.expression, guard.value) in known_outcomes:
+    if len(branch.sides) != 1 or (guard.expression, guard.value) in flow.settled_outcomes:
         return False
-    return feasibility.are_possible((*known_outcomes, (guard.expression, not guard.value)))
+    return feasibility.are_possible((*flow.known_outcomes, (guard.expression, not guard.value)))
 
 
 def _add_exit(exits: _Exits, signature: Hashable, flow: _Flow) -> None:
     """Joins a flow with those that have already left the call with the same signature."""
-    joined = _Flow(flow.mask, flow.condition, flow.last_branch, flow.facts, known_outcomes=flow.known_outcomes)
+    joined = replace(flow, forced_outcomes={})
     earlier = exits.get(signature)
     if earlier is not None:
         joined.mask = flow.mask | earlier.mask
         joined.condition = sym.any_of(flow.condition, earlier.condition)
         joined.facts = _either([earlier.facts, flow.facts])
         joined.known_outcomes = tuple(known for known in flow.known_outcomes if known in earlier.known_outcomes)
+        joined.settled_outcomes = flow.settled_outcomes & earlier.settled_outcomes
     exits[signature] = joined
 
 

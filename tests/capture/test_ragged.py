@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_matches
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence, unpad_sequence
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence, unpad_sequence
 
 import torchferry
 
@@ -39,6 +39,16 @@ def padded_fixed_list(linear, x, lengths):
     return pad_sequence([x[x[:, 0] > 0], x[: lengths[0]], x])
 
 
+def padded_by_hand(linear, x, lengths):
+    pieces = x.split(lengths.tolist())
+    longest = max(piece.shape[0] for piece in pieces)
+    return torch.stack([F.pad(piece, (0, 0, 0, longest - len(piece))) for piece in pieces])
+
+
+def packed(linear, x, lengths):
+    return pad_packed_sequence(pack_sequence(x.split(lengths.tolist()), enforce_sorted=False))
+
+
 def unpadded(linear, x, lengths):
     pieces = x.tensor_split(lengths.cumsum(0)[:-1])
     return torch.cat(unpad_sequence(linear(pad_sequence(list(pieces))).cumsum(0), lengths))
@@ -67,6 +77,11 @@ def jagged_block(linear, x, lengths):
     return (nested - nested.mean(1, keepdim=True)).values() * nested.size(0)
 
 
+def jagged_products(linear, x, lengths):
+    nested = torch.nested.nested_tensor_from_jagged(x, lengths=lengths)
+    return (nested @ (nested.transpose(1, 2) @ linear(nested))).values()
+
+
 def jagged_from_pieces(linear, x, lengths):
     nested = torch.nested.nested_tensor(list(x.split(lengths.tolist())), layout=torch.jagged)
     return linear(nested).to_padded_tensor(0.5), torch.stack([item.sum(0) for item in nested.unbind()])
@@ -78,11 +93,14 @@ def jagged_from_pieces(linear, x, lengths):
         padded_left,
         padded_after_two_loops,
         padded_fixed_list,
+        padded_by_hand,
+        packed,
         unpadded,
         pooled,
         attention_per_image,
         jagged_pooling,
         jagged_block,
+        jagged_products,
         jagged_from_pieces,
     ],
 )
@@ -94,11 +112,23 @@ def test_the_number_and_the_lengths_of_the_items_stay_dynamic(tmp_path, function
         assert_matches(result.files[0], model, *batch(*lengths))
 
 
-def jagged_product(linear, x, lengths):
+class Centring(nn.Module):
+    def forward(self, x, counts):
+        return torch.cat([piece - piece.mean() for piece in x.split(counts[counts > 0].tolist())])
+
+
+def test_a_second_layer_may_repeat_a_test_whose_other_side_raises(tmp_path):
+    layer = Centring()
+    model = Ragged(lambda linear, x, lengths: layer(linear(layer(x, lengths)), lengths))
+    torchferry.convert(model, batch(3, 5, 2), tmp_path / "m.onnx", dynamic=DYNAMIC)
+    assert_matches(tmp_path / "m.onnx", model, *batch(4, 0, 1, 2))
+
+
+def jagged_count(linear, x, lengths):
     nested = torch.nested.nested_tensor_from_jagged(x, lengths=lengths)
-    return nested.transpose(1, 2) @ nested
+    return x / nested.numel()
 
 
 def test_an_unknown_use_of_a_jagged_tensor_is_refused_at_its_line(tmp_path):
-    with pytest.raises(torchferry.ConversionError, match=r"(?s)jagged.*nested.transpose\(1, 2\) @ nested.*values"):
-        torchferry.convert(Ragged(jagged_product), batch(3, 5, 2), tmp_path / "m.onnx", dynamic=DYNAMIC)
+    with pytest.raises(torchferry.ConversionError, match=r"(?s)jagged.*x / nested.numel.*values"):
+        torchferry.convert(Ragged(jagged_count), batch(3, 5, 2), tmp_path / "m.onnx", dynamic=DYNAMIC)

@@ -211,6 +211,15 @@ def jagged_operator(name: str, where: Origin | None) -> ConversionError:
     )
 
 
+def jagged_gaps(where: Origin | None) -> ConversionError:
+    """Refuses a jagged nested tensor that has both offsets and lengths, as `torch.nested.narrow` makes."""
+    return ConversionError(
+        "There is no translation for a jagged nested tensor with gaps between its items.",
+        where,
+        "Select the rows first: `nested_tensor_from_jagged(padded[mask], lengths=mask.sum(1))`.",
+    )
+
+
 def jagged_result(where: Origin | None) -> ConversionError:
     """Refuses a jagged nested tensor in a place where it cannot be split into its values and offsets."""
     return ConversionError(

@@ -238,7 +238,7 @@ class PassThrough:
 
 def is_eager(consumer: Any) -> bool:
     """Whether a comprehension is used up at once. `consumer` is None for one that makes a list."""
-    return any(consumer is eager for eager in (None, sum, list, tuple))
+    return any(consumer is eager for eager in (None, sum, min, max, list, tuple))
 
 
 def drive_comprehension(driver: LoopDriver, finished: list[Any]) -> Iterator[tuple[LoopDriver, Any]]:

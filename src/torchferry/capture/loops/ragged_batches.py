@@ -89,6 +89,13 @@ def _pad_sequence(
     return batch if batch_first else batch.transpose(0, 1).contiguous()
 
 
+def _pack_sequence(sequences: Any, enforce_sorted: bool = True) -> rnn.PackedSequence | None:
+    pieces = _as_pieces(sequences)
+    if pieces is None:
+        return None
+    return rnn.pack_padded_sequence(pieces.padded(0), pieces.sizes, batch_first=True, enforce_sorted=enforce_sorted)
+
+
 def _unpad_sequence(padded_sequences: Tensor, lengths: Tensor, batch_first: bool = False) -> Pieces | None:
     if not is_symbolic(lengths.shape[0]):
         return None
@@ -144,6 +151,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.unbind: _unbind,
     torch.nested.nested_tensor: _nested_tensor,
     torch.nested.as_nested_tensor: _nested_tensor,
+    rnn.pack_sequence: _pack_sequence,
     rnn.pad_sequence: _pad_sequence,
     rnn.unpad_sequence: _unpad_sequence,
 }

@@ -55,7 +55,7 @@ _EVALUATED_BACKWARDS = (ast.Assign, ast.AnnAssign, ast.NamedExpr, ast.comprehens
 _UNSUPPORTED = (ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal)
 #: A generator expression is rewritten only as the argument of one of these, which consume it at once.
 #: The model may have given such a name another meaning, so the interceptors get the function, and check.
-_EAGER_CONSUMERS = ("sum", "list", "tuple")
+_EAGER_CONSUMERS = ("sum", "min", "max", "list", "tuple")
 
 # In the templates, the names in capitals are replaced by the user's own nodes.
 _LOOP_TEMPLATE = """

@@ -89,10 +89,20 @@ def _embedding(operator: Any, table: Tensor, ids: Jagged, *args: Any) -> Any:
     return operator(table, ids.values, *args)
 
 
-def _matmul(operator: Any, x: Any, weight: Any) -> Any:
-    if not isinstance(weight, Tensor) or weight.dim() != 2:
+def _matmul(operator: Any, a: Any, b: Any) -> Any:
+    """A matrix that all items share multiplies the values. Otherwise the items are padded with zeros."""
+    if not isinstance(a, Jagged):
         return None
-    return _on_last_axis(operator, x, weight)
+    is_inner_ragged = a.ragged_axis == a.rank - 1
+    if isinstance(b, Jagged):
+        if not is_inner_ragged or (b.rank, b.ragged_axis) != (a.rank, a.rank - 2):
+            return None
+        return operator(a.pieces().padded(0), b.pieces().padded(0))
+    if b.dim() == a.rank and not is_inner_ragged:
+        return a.unpadded(operator(a.pieces().padded(0), b))
+    if b.dim() != 2:
+        return None
+    return _on_last_axis(operator, a, b)
 
 
 def _softmax(operator: Any, x: Jagged, dim: int, *args: Any) -> Any:
@@ -208,6 +218,7 @@ _ELEMENTWISE = (
 #: By the name of the aten operator. Those with torch's `pointwise` tag go to `elementwise` too.
 HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(_ELEMENTWISE, elementwise),
+    **dict.fromkeys(["matmul", "bmm"], _matmul),
     **dict.fromkeys(["layer_norm", "rms_norm"], _layer_norm),
     **dict.fromkeys(["softmax", "_softmax", "log_softmax", "_log_softmax"], _softmax),
     **dict.fromkeys(["to_padded_tensor", "nested_to_padded_tensor"], _to_padded),
@@ -221,7 +232,6 @@ HANDLERS: dict[str, Handler] = {
     "embedding": _embedding,
     "flatten": _flatten,
     "linear": _on_last_axis,
-    "matmul": _matmul,
     "max": functools.partial(_reduce, -math.inf),
     "mean": _mean,
     "min": functools.partial(_reduce, math.inf),

@@ -89,7 +89,7 @@ def _offsets_of(nested: Any) -> Tensor:
 def _construct(recorder: Recorder, call: OperatorCall) -> Any:
     values, offsets, _, lengths, *_ = call.with_defaults().args
     if lengths is not None:
-        raise refusals.jagged_operator("both offsets and lengths", recorder.guards.current_origin())
+        raise refusals.jagged_gaps(recorder.guards.current_origin())
     nested = call.run()
     _track(recorder, nested, values, offsets)
     return nested

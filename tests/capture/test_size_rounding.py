@@ -6,11 +6,11 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import Apply, convert_right
+from helpers import Apply, convert_right, limits
 
 import torchferry
 from torchferry.shapes import algebra as sym
-from torchferry.shapes import expr
+from torchferry.shapes import expr, float32_forms, float_functions
 
 FORMULAS = {
     "float32": lambda n: [
@@ -40,6 +40,9 @@ FORMULAS = {
         int(torch.tensor([n / 10]).item() * 10),
         int(torch.tensor(n) / 10 * 7),
         int(torch.tensor(np.float64(n)) * 0.7),
+        int(torch.tensor(160 * n / 441).ceil()),
+        int((100 - torch.tensor(n) * 0.3).round()),
+        int(torch.div(torch.tensor(n / 2).long() - 9, 4, rounding_mode="trunc")),
     ],
     "math": lambda n: [
         math.isqrt(n),
@@ -107,3 +110,27 @@ def test_a_window_of_dynamic_length_keeps_its_keyword_arguments(tmp_path):
         return x * hamming + torch.hann_window(window_length=length, periodic=False)
 
     convert_right(tmp_path, windows, [(8,), (1,), (21,)], {"x": {0: "length"}})
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "tflite"])
+def test_a_length_that_went_through_a_float_tensor_is_still_a_size(tmp_path, suffix):
+    def frames(x):
+        x = x[: torch.ceil(torch.as_tensor(2 * x.shape[0] / 3)).long()]
+        assert x.shape[0] >= 8
+        return x.as_strided((1 + (x.shape[0] - 8) // 3, 8), (3, 1)) * 2
+
+    result = torchferry.convert(Apply(frames), torch.rand(40), tmp_path / f"m.{suffix}", dynamic={"x": {0: "n"}})
+    assert limits(result) == ["n is at least 11"]
+    with torchferry.load(result.files[0]) as loaded:
+        for length in (11, 15, 16, 100):
+            x = torch.rand(length)
+            np.testing.assert_allclose(loaded(x)["output"], frames(x))
+
+
+@pytest.mark.parametrize(("up", "down"), [(160, 441), (441, 160), (3, 2), (2046, 2047)])
+def test_a_quotient_rounds_alike_without_float64(up, down):
+    lengths = (2 ** np.random.default_rng(0).uniform(0, 30, 200_000)).astype(np.int64)
+    quotient = float_functions.narrowed(sym.div(sym.mul(expr.axis("n"), up), down), "float32")
+    actual = expr.Evaluator({"n": lengths})(float32_forms.float32_form(quotient))
+    for rounding in (np.ceil, np.floor, np.rint):
+        np.testing.assert_array_equal(rounding(actual), rounding((up * lengths / down).astype(np.float32)))

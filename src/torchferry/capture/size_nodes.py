@@ -24,6 +24,7 @@ from torchferry.capture.ir.builder import BOOL, DOUBLE, FLOAT, INT64
 from torchferry.capture.ir.values import Value
 from torchferry.graph import builder
 from torchferry.shapes import algebra as sym
+from torchferry.shapes import float32_forms
 from torchferry.shapes.expr import Expr, Sym, kind_of
 
 _DTYPE_OF_KIND = {int: INT64, float: DOUBLE, bool: BOOL}
@@ -121,7 +122,19 @@ class SizeEmitter:
             case "where":
                 test, x, y = size.args
                 return self._node(dtype, "Where", self._vector(test), self._vector(x, dtype), self._vector(y, dtype))
+        if size.op in float32_forms.ROUNDINGS:
+            return self._rounded(size)
         return self._arithmetic(size, dtype)
+
+    def _rounded(self, size: Expr) -> ir.Value:
+        """Rounds in float32 where that gives the same integer, since engines have no float64."""
+        [number] = size.args
+        narrow = float32_forms.float32_form(number)
+        dtype = DOUBLE if narrow is None else FLOAT
+        x = self._vector(number if narrow is None else narrow, dtype)
+        if size.op != "trunc":  # The cast does that.
+            x = self._node(dtype, size.op.title(), x)
+        return self._cast(x, INT64)
 
     def _arithmetic(self, size: Expr, dtype: ir.DataType) -> ir.Value:
         x, *others = [self._vector(arg) for arg in size.args]
@@ -136,10 +149,8 @@ class SizeEmitter:
                 if may_be_negative:  # ONNX's Div rounds towards zero, so the division is made exact first
                     x = self._node(INT64, "Sub", x, self._node(INT64, "Mod", x, others[0]))
                 return self._node(INT64, "Div", x, others[0])
-            case "float" | "trunc":
+            case "float":
                 return self._cast(x, dtype)
-            case "floor" | "ceil" | "round":
-                return self._cast(self._node(DOUBLE, size.op.title(), x), INT64)
             case "log2":
                 return self._log2(x)
             case "float32" | "float16":

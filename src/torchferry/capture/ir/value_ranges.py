@@ -11,6 +11,7 @@ import math
 
 import onnx_ir as ir
 
+from torchferry.capture.ir import scalar_formulas
 from torchferry.capture.ir.values import RESHAPES, Value
 from torchferry.shapes import expr, intervals
 from torchferry.shapes.expr import Sym
@@ -32,6 +33,9 @@ _SELECTING = RESHAPES | {
 
 def item_of(scalar: Value, kind: type) -> Sym:
     """The expression for the number in a 0-d tensor. It is a constant if the bounds leave only one."""
+    formula = scalar_formulas.integer_in(scalar)
+    if formula is not None:
+        return formula
     low, high = element_bounds(scalar)
     if low == high:
         return int(low)

@@ -15,7 +15,7 @@ Every function accepts plain numbers as well as expressions, and keeps these thi
 - Constants give a constant.
 - Integer sums and products are polynomials in canonical form (see `polynomial`).
 - Float arithmetic is not reordered, since that would change how it rounds. It is turned into integer arithmetic
-  only where no step but the last can round (see `arithmetic._as_ratio`).
+  only where no step but the last can round (see `arithmetic.as_ratio`).
 
 The form is not complete: two expressions can be equal at every size and still be different objects.
 

@@ -89,7 +89,7 @@ def floordiv(x: Sym, y: Sym) -> Sym:
     if are_constant(x, y):
         return x // y
     if any_float(x, y):
-        ratio = _as_ratio(div(x, y))
+        ratio = as_ratio(div(x, y))
         if ratio is None:
             return make("floordiv", float, to_float(x), to_float(y))
         return to_float(floordiv(ratio.numerator, ratio.denominator))
@@ -226,7 +226,7 @@ class _Ratio(NamedTuple):
     denominator: Sym
 
 
-def _as_ratio(x: Sym, is_last_step: bool = True) -> _Ratio | None:
+def as_ratio(x: Sym, is_last_step: bool = True) -> _Ratio | None:
     """Returns integers whose quotient is the float `x`, or None if a step before the last one can round.
 
     `h * 0.75` is `3 * h / 4`, and `h / 3` qualifies too. `h / 3 * 3` does not, since the division rounds first.
@@ -238,8 +238,8 @@ def _as_ratio(x: Sym, is_last_step: bool = True) -> _Ratio | None:
         return _Ratio(x.args[0], 1)
     if x.op not in ("add", "mul", "div"):
         return None
-    left = _as_ratio(x.args[0], is_last_step=False)
-    right = _as_ratio(x.args[1], is_last_step=False)
+    left = as_ratio(x.args[0], is_last_step=False)
+    right = as_ratio(x.args[1], is_last_step=False)
     if left is None or right is None:
         return None
     ratio = _combine_ratios(x, left, right, is_last_step)
@@ -276,7 +276,7 @@ def _round_with(op: str, divide: Callable[[Sym, Sym], Sym], x: Expr) -> Sym:
     """Rounds an expression by the integer division `divide` where it is a ratio, and by `op` otherwise."""
     if x.kind is not float:
         return to_int(x)
-    ratio = _as_ratio(x)
+    ratio = as_ratio(x)
     if ratio is None:
         return make(op, int, x)
     return divide(ratio.numerator, ratio.denominator)
@@ -300,7 +300,7 @@ def trunc(x: Sym) -> Sym:
         return math.trunc(x)
     if x.kind is not float:
         return to_int(x)
-    ratio = _as_ratio(x)
+    ratio = as_ratio(x)
     if ratio is not None:
         quotient = _exact_quotient(ratio.numerator, ratio.denominator)
         if quotient is not None or bounds(ratio.numerator)[0] >= 0:

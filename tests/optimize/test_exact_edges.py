@@ -170,3 +170,9 @@ def test_the_sign_of_a_zero_reaches_atan2(tmp_path, options):
     }
     x = torch.tensor([[0.0, 0.0, 1.0, -1.0], [0.0, 1.0, 0.0, 0.0]])
     assert_right_on(tmp_path, table, torch.rand(2, 4), [x, -x], **options)
+
+
+@pytest.mark.parametrize(("shift", "is_exact"), [(0, False), (-16, True)])
+def test_an_activation_at_an_output_is_exact_only_if_verification_needs_that(tmp_path, shift, is_exact):
+    result = convert_right(tmp_path, lambda x: F.silu(x / 2 + shift), [(4, 256)])
+    assert ("Sigmoid" not in op_types(result.files[0])) == is_exact

@@ -30,12 +30,17 @@ FUSIONS = [fold_affine, fuse_rms_norms, merge_slices]
 EXACT_EDGES = [keep_signed_zeros, bound_grids, steady_means, keep_activations_float, make_weights_unsigned]
 
 
-def optimize(model: ir.Model, feeds: Sequence[Feed], is_for_engine: bool, diagnostics: Diagnostics) -> None:
-    """`feeds` are the example and the samples. `is_for_engine` says that the file is not for an ONNX runtime."""
+def optimize(
+    model: ir.Model, feeds: Sequence[Feed], is_for_engine: bool, diagnostics: Diagnostics, exact_outputs: bool
+) -> None:
+    """`feeds` are the example and the samples. `is_for_engine` says that the file is not for an ONNX runtime.
+
+    `exact_outputs` asks for exact forms of the activations whose results are outputs.
+    """
     for apply in FUSIONS:
         apply(model)
     non_finite.carry_non_finite(model, feeds, is_for_engine, diagnostics)
-    make_tails_exact(model, is_for_engine)
+    make_tails_exact(model, is_for_engine, exact_outputs)
     for apply in EXACT_EDGES:
         apply(model)
     editing.clean_up(model)

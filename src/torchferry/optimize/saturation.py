@@ -9,6 +9,9 @@ comes out as 0:
 So this pass walks up from each operator that magnifies small numbers, through those that can leave a number small, and
 writes each Sigmoid or Tanh that it meets with Exp. An activation that feeds only layers, outputs or the variance of a
 normalization stays as it is.
+
+In `x * sigmoid(x)` the error grows with x, to 2e-6 at -17. That shows only where a whole channel of an output is so far
+out, and so the walk starts from the outputs too only once verification has seen such an error.
 """
 
 from __future__ import annotations
@@ -34,11 +37,14 @@ _TINY_THRESHOLD = 1e-5
 _SOFTPLUS_TAIL = -4.0
 
 
-def make_tails_exact(model: ir.Model, is_for_engine: bool) -> None:
+def make_tails_exact(model: ir.Model, is_for_engine: bool, exact_outputs: bool) -> None:
     forms = _EXACT_FORMS | _ENGINE_FORMS if is_for_engine else _EXACT_FORMS
     if not nodes_of(model, *forms):
         return
-    magnified = dataflow.upstream(_magnified_values(model), _carriers, dataflow.ControlFlow(model))
+    starts = list(_magnified_values(model))
+    if exact_outputs:
+        starts.extend(model.graph.outputs)
+    magnified = dataflow.upstream(starts, _carriers, dataflow.ControlFlow(model))
     for value in list(magnified):
         node = made_by(value, *forms)
         if node:

@@ -8,10 +8,11 @@ into one transaction, and then publishes them all.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import MismatchError
+from torchferry.core.evidence import Check
 from torchferry.core.result import Result
 from torchferry.core.staging import Transaction
 from torchferry.options.groups import Request
@@ -21,6 +22,9 @@ from torchferry.pipeline.publishing import BuiltFile, publish
 from torchferry.pipeline.source import Attempt, GraphSource, SourceOpener
 from torchferry.runtimes.runner import RuntimeFailure
 from torchferry.verification.captured_graph import CapturedGraph
+
+#: A runtime's approximation of an activation is off by less than this.
+_APPROXIMATION_ERROR = 1e-5
 
 
 def convert(request: Request, open_source: SourceOpener, diagnostics: Diagnostics) -> Result:
@@ -43,19 +47,19 @@ def build(request: Request, open_source: SourceOpener, transaction: Transaction,
                 graph = source.capture(attempt)
                 if attempt.repair:
                     graph.diagnostics.repair(attempt.repair)
-                return _build_graph(graph, context)
+                return _build_graph(graph, attempt, context)
             except MismatchError as error:
                 context.backend.locate(error)
                 if first_failure is None:
                     first_failure = stages.Failure.of(error, graph, context)
-                    attempts += _retries(source, error)
+                    attempts += _retries(source, error, first_failure.evidence.checks)
         assert first_failure is not None
         return stages.refuse_or_keep_unverified(first_failure, context)
 
 
-def _build_graph(graph: CapturedGraph, context: ConversionContext) -> BuiltFile:
+def _build_graph(graph: CapturedGraph, attempt: Attempt, context: ConversionContext) -> BuiltFile:
     graph.diagnostics.stage = context.diagnostics.stage
-    stages.optimize(graph, context)
+    stages.optimize(graph, context, attempt.exact_outputs)
     stages.lower(graph, context)
     verifier = stages.write_and_verify(graph, context)
     if context.quantization is None:
@@ -65,9 +69,12 @@ def _build_graph(graph: CapturedGraph, context: ConversionContext) -> BuiltFile:
     return stages.finish(graph, verifier, interface, context)
 
 
-def _retries(source: GraphSource, error: MismatchError) -> Iterator[Attempt]:
+def _retries(source: GraphSource, error: MismatchError, checks: Sequence[Check]) -> Iterator[Attempt]:
     """The further attempts after a first mismatch, in order."""
     if source.traced_axes is not None:
+        if checks and checks[-1]["limit"] < checks[-1]["error"] < _APPROXIMATION_ERROR:
+            repair = "The runtime's activations were too coarse for an output, so those that lead to one are exact."
+            yield Attempt(repair, exact_outputs=True)
         # Libraries take other paths when they are told that they are being exported, and those may compute otherwise.
         retraced = "The first attempt failed, so the model was traced again, without being told of the export"
         yield Attempt(f"{retraced}. {error.message}", exporting=False)

@@ -24,6 +24,8 @@ class Attempt:
     exporting: bool = True
     #: The axes for which size 1 is traced as a case of its own.
     size_one_axes: tuple[str, ...] = ()
+    #: Whether a Sigmoid or a Tanh that leads straight to an output is written exactly, at some cost in speed.
+    exact_outputs: bool = False
     #: For an edited file: a mismatch with the original, which is taken to be what the user wants.
     accepted_mismatch: MismatchError | None = None
 

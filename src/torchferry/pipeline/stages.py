@@ -32,8 +32,13 @@ from torchferry.verification.captured_graph import CapturedGraph
 from torchferry.verification.diagnosis import verify_and_diagnose
 from torchferry.verification.verifier import Verifier
 
+_HALF_HINT = (
+    "The model computes in float16, which a runtime rounds otherwise than PyTorch. Try --dtype float32, or if the "
+    "model's own code casts to float16, the argument that turns that off."
+)
 
-def optimize(graph: CapturedGraph, context: ConversionContext) -> None:
+
+def optimize(graph: CapturedGraph, context: ConversionContext, exact_outputs: bool) -> None:
     """Fuses and folds nodes. The passes know only the canonical form, so a graph from a file is left as it is."""
     if graph.imported:
         return
@@ -41,7 +46,7 @@ def optimize(graph: CapturedGraph, context: ConversionContext) -> None:
     feeds = [] if graph.reference is None else [graph.reference.example, *graph.reference.samples]
     is_for_engine = isinstance(context.backend.lowering_target, EngineTarget)
     for model in _models(graph):
-        optimizer.optimize(model, feeds, is_for_engine, graph.diagnostics)
+        optimizer.optimize(model, feeds, is_for_engine, graph.diagnostics, exact_outputs)
 
 
 def lower(graph: CapturedGraph, context: ConversionContext) -> None:
@@ -150,7 +155,13 @@ def refuse_or_keep_unverified(failure: Failure, context: ConversionContext) -> B
     is_edit = context.backend.lowering_target is None  # `edit` has no --keep-unverified.
     if not is_edit and not failure.error.hint:
         failure.error.hint = "Nothing was written. To look into the file, pass --keep-unverified."
+        if failure.error.output is not None and _computes_in_half(graph.model):
+            failure.error.hint = f"{_HALF_HINT} {failure.error.hint}"
     raise failure.error
+
+
+def _computes_in_half(model: ir.Model) -> bool:
+    return any(value.dtype == ir.DataType.FLOAT16 for node in model.graph.all_nodes() for value in node.outputs)
 
 
 def _models(graph: CapturedGraph) -> list[ir.Model]:

@@ -201,3 +201,12 @@ def test_covariance_and_batch_statistics_take_any_number_of_observations(tmp_pat
         ]
 
     convert_right(tmp_path, statistics, [(5, 3), (9, 3)], {"x": {0: "observations"}})
+
+
+def test_cholesky_ex_says_where_a_matrix_is_not_positive_definite(tmp_path):
+    model = Apply(lambda x: (*linalg.cholesky_ex(x + x.mT), *linalg.cholesky_ex(x + x.mT, upper=True)))
+    example = torch.randn(3, 4, 4) + 9 * torch.eye(4)
+    result = torchferry.convert(model, example, tmp_path / "m.onnx")
+    example[0, 0, 0] = -1
+    example[1, 2, 2] = -1
+    assert_matches(result.files[0], model, example)

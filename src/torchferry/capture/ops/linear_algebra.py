@@ -145,8 +145,19 @@ def cholesky(a: Tensor, upper: bool = False) -> Tensor:
 
 @_real_decomposition("linalg_cholesky_ex")
 def cholesky_ex(a: Tensor, *, upper: bool, **_: Any) -> tuple[Tensor, Tensor]:
-    factor = cholesky(a, upper)
-    return factor, _lapack_info(factor.diagonal(0, -2, -1) > 0)
+    """Stops at a pivot that is not positive, as LAPACK does. It stores the pivot, and leaves the rest of `a`."""
+    if upper:
+        lower, info = cholesky_ex(a.mT, upper=False)
+        return lower.mT, info
+    factor = factoring.cholesky(a)
+    is_good = factor.diagonal(0, -2, -1) > 0
+    failures = (~is_good).long().cumsum(-1)
+    is_done = (failures == 0)[..., None, :]
+    is_first_failure = ~is_good & (failures == 1)
+    pivots = a.diagonal(0, -2, -1) - torch.where(is_done, factor, 0).square().sum(-1)
+    holds_pivot = is_first_failure[..., None, :] & (identity(a) == 1)
+    remainder = torch.where(holds_pivot, pivots[..., None, :], a.tril())
+    return torch.where(is_done, factor, remainder), _lapack_info(is_good)
 
 
 @decomposition("cholesky_solve", checked=True)

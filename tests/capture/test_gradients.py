@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import IMAGE, Apply, assert_matches, convert_right, op_types, run_file
 from torch import func, nn
+from torch.autograd.functional import hessian, jacobian
 
 import torchferry
 
@@ -78,8 +79,8 @@ def test_gradients_of_layers(tmp_path, name):
 def test_second_order_and_jacobians(tmp_path):
     def model(x, net):
         second = slopes(x, lambda x: torch.autograd.grad(net(x).sum(), x, create_graph=True)[0])
-        looped = torch.autograd.functional.jacobian(lambda v: net(v).sum(0), x)
-        return second, looped, torch.autograd.functional.jacobian(net, x, vectorize=True)
+        looped = jacobian(lambda v: net(v).sum(0), x)
+        return second, looped, jacobian(net, x, vectorize=True)
 
     convert_right(tmp_path, Apply(model, net=perceptron()), ROWS, BATCH)
 
@@ -186,3 +187,76 @@ def test_a_gradient_through_a_loop_of_dynamic_length_is_refused(tmp_path):
 
     with pytest.raises(torchferry.ConversionError, match="a gradient can flow"):
         convert_right(tmp_path, lambda x: slopes(x, recur), ROWS, BATCH)
+
+
+def test_a_dynamic_size_of_one_that_broadcasts_sums_the_gradient(tmp_path):
+    shapes = [(3, 3), (1, 4), (4, 1), (1, 1)]
+    convert_right(tmp_path, lambda x: slopes(x, lambda x: x.sum(1) * x.sum(0)), shapes, {"x": {0: "rows", 1: "cols"}})
+
+
+def test_jacobians_of_dynamic_size(tmp_path):
+    def model(x, net):
+        by_both = jacobian(lambda a, _unused: (net(a), a.sum()), (x, x[0]))
+        forward = jacobian(net, x, vectorize=True, strategy="forward-mode")
+        return by_both, forward, hessian(lambda v: net(v).square().sum(), x), torch.vmap(net, chunk_size=2)(x)
+
+    convert_right(tmp_path, Apply(model, net=perceptron()), ROWS, BATCH)
+
+
+def test_second_order_through_convolutions_and_norms(tmp_path):
+    def model(x, net):
+        return slopes(x, lambda x: torch.autograd.grad(net(x).abs().sin().sum(), x, create_graph=True)[0])
+
+    net = nn.Sequential(nn.Conv2d(4, 2, 3, 2), nn.BatchNorm2d(2), nn.GELU("tanh"), nn.MaxPool2d(2), nn.GroupNorm(1, 2))
+    convert_right(tmp_path, Apply(model, net=net), IMAGES, IMAGE)
+
+
+def test_gradients_of_geometry_and_statistics(tmp_path):
+    def pair_distances(x):
+        first, second = torch.triu_indices(x.shape[0], x.shape[0], 1)
+        return (x[first] - x[second]).norm(dim=1)
+
+    def model(x):
+        return slopes(
+            x,
+            pair_distances,
+            lambda x: x.std(0),
+            lambda x: x.view(-1, 2, 2).det(),
+            lambda x: F.gelu(x, approximate="tanh"),
+            lambda x: torch.fft.irfft(torch.fft.rfft(x, norm="ortho").square()),
+        )
+
+    convert_right(tmp_path, model, [(3, 4), (2, 4), (6, 4)], BATCH)
+
+
+def test_vmap_of_gradients_through_indexing(tmp_path):
+    def energy(x):
+        order = x[:, 0].argsort()
+        moved = torch.zeros_like(x).index_add(0, order, x.index_select(0, order.flip(0)))
+        return (moved.diagonal() * F.pad(x[None], (1, 1), "circular").sum()).sin().sum()
+
+    convert_right(tmp_path, func.vmap(func.grad(energy)), [(2, 3, 4), (1, 3, 4), (5, 3, 4)], BATCH)
+
+
+def test_an_input_that_requires_a_gradient_gets_one(tmp_path):
+    def model(x, net):
+        with torch.enable_grad():
+            y = net(x)
+            y.sum().backward()
+        return y, x.grad
+
+    net = nn.Linear(4, 1)
+    example = torch.randn(3, 4, requires_grad=True)
+    result = torchferry.convert(Apply(model, net=net), example, tmp_path / "model.onnx", dynamic=BATCH)
+    assert example.grad is None
+    _, slope = run_file(result.files[0], torch.randn(5, 4))
+    torch.testing.assert_close(torch.from_numpy(slope), net.weight.detach().expand(5, 4))
+
+
+def test_a_refusal_in_the_backward_pass_names_the_forward_line(tmp_path):
+    def products(x):
+        running = x.cumprod(0)
+        return running + 1
+
+    with pytest.raises(torchferry.ConversionError, match=r"(?s)running = x.cumprod\(0\).*--dynamic"):
+        convert_right(tmp_path, lambda x: slopes(x, products), ROWS, BATCH)

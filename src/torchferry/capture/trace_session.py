@@ -74,7 +74,7 @@ class TraceSession:
         self.trace_options = trace_options
         self.builder = GraphBuilder()
         self.rewriter = Rewriter()
-        self.uses_autograd = bound_model.gradient_use.is_seen
+        self.derivative_order = bound_model.gradient_use.order
         #: Numbers the histories of calls and guard outcomes, so that equal ones are recognized across traces.
         self.histories: dict[Hashable, int] = {}
         model = bound_model.model
@@ -132,8 +132,8 @@ class TraceSession:
             loop_plans.deleted_temporaries.clear()
             with contextlib.suppress(Retrace):
                 trace = run.run()
-                if self.bound_model.gradient_use.is_seen and not self.uses_autograd:  # on another path than the first
-                    self.uses_autograd = True
+                if self.bound_model.gradient_use.order > self.derivative_order:  # on another path than the first
+                    self.derivative_order = self.bound_model.gradient_use.order
                     raise Replan
                 loop_plans.learn_from(trace.error)
                 if run.guards.forced_loop is None:
@@ -160,8 +160,8 @@ class _TraceRun:
         self.recorder.function_mode = SizeFunctionMode(self.recorder)
         self.recorder.on_operator = functools.partial(self.bound_model.diagnostics.working_on, self._describe_progress)
         self.recorder.replays_noise = self.bound_model.replay_noise is not None
-        self.recorder.uses_autograd = session.uses_autograd
-        self.gradients = GradientTracer(self.recorder, has_dynamic_axes=bool(self.sizes))
+        self.recorder.uses_autograd = session.derivative_order > 0
+        self.gradients = GradientTracer(self.recorder, session.derivative_order, has_dynamic_axes=bool(self.sizes))
         self.guards.forced_sizes = forced_sizes
         self.guards.was_forced = bool(forced_sizes)
         self.guards.hints.known |= forced_sizes

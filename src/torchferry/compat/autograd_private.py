@@ -6,7 +6,7 @@ import contextlib
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +61,21 @@ def intercepted(entry: Entry, interceptor: Callable[..., Any]) -> Iterator[None]
         return interceptor(original, *args, **kwargs)
 
     with patched(*entry, call):
+        yield
+
+
+def creates_graph(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether these are the arguments of a `BACKWARD_PASS` with `create_graph`."""
+    return "accumulate_grad" in kwargs and bool(args[3])
+
+
+@contextlib.contextmanager
+def decomposed_before_autograd(decompositions: Mapping[Any, Any]) -> Iterator[None]:
+    """Inside the block, autograd differentiates each operator's decomposition, and does not use its own formula."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # torch warns that its own kernels are overridden
+            for operator, decomposition in decompositions.items():
+                library.impl(operator, decomposition, "Autograd")
         yield
 
 

@@ -40,6 +40,10 @@ class Call:
         """Each tensor or NumPy array in the arguments, as a tensor. A path starts with the parameter's name."""
         return [(path, _as_tensor(array)) for path, array in pytree.arrays(self.values)]
 
+    def arrays_as_given(self) -> list[torch.Tensor | np.ndarray]:
+        """The user's own objects, in the order of `tensors()`, which detaches them."""
+        return [array for _, array in pytree.arrays(self.values)]
+
     def constants(self) -> list[tuple[pytree.Path, Any]]:
         """The leaves of the arguments that are no arrays."""
         leaves = pytree.leaves(self.values, pytree.attributes)

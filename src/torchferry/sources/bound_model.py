@@ -85,7 +85,7 @@ class BoundModel:
         tensors = {name: self._cast(name, tensor) for name, (_, tensor) in zip(names, found)}
         _check_weights(self.model)
         _check_inputs(tensors)
-        self.gradient_use = GradientUse(tensors)
+        self.gradient_use = GradientUse(dict(zip(names, self.call.arrays_as_given())))
         self._devices = [tensor.device for tensor in tensors.values()]
         #: The inputs and outputs that are bfloat16 for the model, and float32 for a file.
         self.bfloat16_names = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16}

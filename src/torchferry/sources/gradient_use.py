@@ -28,17 +28,23 @@ _NOT_FOLLOWED = ("does not require grad", "doesn't require gradient", "requires_
 class GradientUse:
     """How one model uses autograd. The `BoundModel` owns it. `example` holds the user's own tensors, by name."""
 
-    def __init__(self, example: Mapping[str, torch.Tensor]) -> None:
-        #: Whether some run has taken a derivative.
-        self.is_seen = False
+    def __init__(self, example: Mapping[str, Any]) -> None:
+        #: 1 once some run has taken a derivative. 2 once one was taken with `create_graph`, which allows for another.
+        self.order = 0
         #: Whether the model is called with autograd on.
         self.is_enabled = False
         #: The names of the inputs that are to require a gradient.
         self.tracked_inputs: list[str] = []
-        as_given = [name for name, tensor in example.items() if tensor.requires_grad]
-        floating = [name for name, tensor in example.items() if tensor.is_floating_point()]
+        tensors = {name: array for name, array in example.items() if isinstance(array, torch.Tensor)}
+        as_given = [name for name, tensor in tensors.items() if tensor.requires_grad]
+        floating = [name for name, tensor in tensors.items() if tensor.is_floating_point()]
         self._inputs_as_given = as_given
         self._inputs_to_try = [as_given, floating]
+
+    @property
+    def is_seen(self) -> bool:
+        """Whether some run has taken a derivative."""
+        return self.order > 0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -49,7 +55,7 @@ class GradientUse:
             yield
 
     def _note_and_call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.is_seen = True
+        self.order = max(self.order, 1 + autograd_private.creates_graph(args, kwargs))
         return function(*args, **kwargs)
 
     def repair_after(self, error: BaseException) -> bool:
@@ -57,7 +63,7 @@ class GradientUse:
         is_grad_missing = self.is_seen and "NoneType" in str(error)  # `.grad` of an input that required none
         if not self._inputs_to_try or not (is_grad_missing or any(words in str(error) for words in _NOT_FOLLOWED)):
             return False
-        self.is_seen = True
+        self.order = max(self.order, 1)
         self.is_enabled = True
         self.tracked_inputs = self._inputs_to_try.pop(0)
         return True

@@ -171,6 +171,8 @@ class GuardRecorder:
         self._forced_untraced_steps = 0
         self._histories = histories
         self._forced_outcomes = forced
+        #: The tests `size == 1` on which a gradient's sum depends. Autograd asks them as if they were only shortcuts.
+        self.broadcast_tests: set[Sym] = set()
         self._data_dependent_outcomes: dict[Expr, bool] = {}
 
     def current_origin(self) -> Origin | None:

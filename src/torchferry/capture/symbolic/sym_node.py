@@ -42,6 +42,7 @@ class Guards(Protocol):
     """What a number needs of the `GuardRecorder` of the trace that it belongs to."""
 
     active: bool
+    broadcast_tests: set[Sym]
 
     def branch_on(self, test: Sym, hint: bool) -> bool: ...
     def specialize(self, value: Sym, hint: Any) -> Any: ...
@@ -93,6 +94,8 @@ class SymNode:
     # torch asks these where the default answer is always right, and the other only allows a shortcut. Giving the
     # default for anything symbolic needs no guard.
     def guard_or_false(self, *_: Any) -> bool:
+        if isinstance(self.expr, Expr) and self.expr in self.guards.broadcast_tests:
+            return bool(self.guard())
         return self.expr is True
 
     def guard_or_true(self, *_: Any) -> bool:

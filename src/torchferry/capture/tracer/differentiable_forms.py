@@ -25,13 +25,19 @@ from torchferry.capture.tracer import scale_factors
 from torchferry.compat import autograd_private, torch_private
 
 _FORMS: dict[Any, Callable[..., Any]] = {}
+#: These split a layer into elementary steps, for `vmap`, forward mode and second derivatives. For a plain backward
+#: pass, the layer stays a single operator.
+_ELEMENTARY_FORMS: dict[Any, Callable[..., Any]] = {}
 
 
-def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], is_elementary: bool) -> Any:
     """Calls the function's form, or the function itself if it has none that takes these arguments."""
+    form = _FORMS.get(function)
+    if is_elementary:
+        form = _ELEMENTARY_FORMS.get(function, form)
     result = NotImplemented
-    if function in _FORMS and _accepts(_FORMS[function], args, kwargs):
-        result = _FORMS[function](*args, **kwargs)
+    if form is not None and _accepts(form, args, kwargs):
+        result = form(*args, **kwargs)
     return function(*args, **kwargs) if result is NotImplemented else result
 
 
@@ -93,7 +99,7 @@ def _recurrent_layer(name: str, *args: Any) -> Any:
 
 def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     products = (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2)
-    return call(F.linear, (products, weight.flatten(1), bias), {})
+    return _scale_and_shift(products @ weight.flatten(1).T, None, bias, [-1])
 
 
 def _pdist(x: Tensor, p: float = 2) -> Tensor:
@@ -154,7 +160,11 @@ def _pad(x: Tensor, amounts: Sequence[int], mode: str = "constant", value: Any =
     return x
 
 
-# The norms need another form only under `vmap` and in forward mode. Elsewhere they stay single operators.
+def _absolute(x: Tensor) -> Any:
+    """The second derivative is zeros, which torch would make from plain sizes."""
+    if not x.requires_grad or x.is_complex():
+        return NotImplemented
+    return x * x.detach().sign()
 
 
 def _standardize(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
@@ -175,14 +185,10 @@ def _per_channel(x: Tensor) -> list[int]:
 def _layer_norm(
     x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Any:
-    if not autograd_private.is_mapping_or_pushing_forward():
-        return NotImplemented
     return _scale_and_shift(_standardize(x, list(range(-len(shape), 0)), eps), weight, bias, shape)
 
 
 def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Any:
-    if not autograd_private.is_mapping_or_pushing_forward():
-        return NotImplemented
     standardized = _standardize(x.reshape(x.shape[0], groups, -1), [2], eps)
     return _scale_and_shift(standardized.reshape(x.shape), weight, bias, _per_channel(x))
 
@@ -190,7 +196,7 @@ def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, ep
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, _momentum: float, eps: float, *_: Any
 ) -> Any:
-    if training or not autograd_private.is_mapping_or_pushing_forward():
+    if training:
         return NotImplemented
     shape = _per_channel(x)
     return _scale_and_shift((x - mean.reshape(shape)) * (variance.reshape(shape) + eps).rsqrt(), weight, bias, shape)
@@ -199,8 +205,6 @@ def _batch_norm(
 def _instance_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: Any, eps: float, *_: Any
 ) -> Any:
-    if not autograd_private.is_mapping_or_pushing_forward():
-        return NotImplemented
     if not training:
         return _batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
     if mean is not None:  # The call updates it.
@@ -218,11 +222,12 @@ def _subscript(x: Tensor, index: Any) -> Any:
     return x.gather(0, rows.expand(-1, *x.shape[1:])).reshape([*index.shape, *x.shape[1:]])
 
 
+_ELEMENTARY_FORMS[torch.abs] = _ELEMENTARY_FORMS[Tensor.abs] = _absolute
+_ELEMENTARY_FORMS[torch.layer_norm] = _layer_norm
+_ELEMENTARY_FORMS[torch.group_norm] = _group_norm
+_ELEMENTARY_FORMS[torch.batch_norm] = _batch_norm
+_ELEMENTARY_FORMS[torch.instance_norm] = _instance_norm
 _FORMS[Tensor.__getitem__] = _subscript
-_FORMS[torch.layer_norm] = _layer_norm
-_FORMS[torch.group_norm] = _group_norm
-_FORMS[torch.batch_norm] = _batch_norm
-_FORMS[torch.instance_norm] = _instance_norm
 _FORMS[F.linear] = _linear
 _FORMS[F.bilinear] = _bilinear
 _FORMS[F.pdist] = _pdist

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchferry.capture import ops
 from torchferry.capture.symbolic.sym_node import is_symbolic
 from torchferry.capture.tracer import batching_rules, jacobians
 from torchferry.capture.tracer.dispatch_mode import Recorder
@@ -27,13 +28,19 @@ from torchferry.compat.autograd_private import intercepted
 from torchferry.core.origin import Origin
 from torchferry.core.patching import copy_of, patched, redirected
 
+#: The backward operators whose own gradient takes plain sizes, with the decompositions that are differentiated instead.
+_DIFFERENTIABLE_STEPS = {
+    getattr(torch.ops.aten, name).default: ops.DECOMPOSITIONS[name]
+    for name in ("convolution_backward", "max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
+}
+
 
 class GradientTracer:
     """What one trace does about autograd and `vmap`."""
 
-    def __init__(self, recorder: Recorder, has_dynamic_axes: bool) -> None:
+    def __init__(self, recorder: Recorder, derivative_order: int, has_dynamic_axes: bool) -> None:
         self.recorder = recorder
-        self.shapes = SymbolicShapes(recorder)
+        self.shapes = SymbolicShapes(recorder, is_higher_order=derivative_order > 1)
         self._has_dynamic_axes = has_dynamic_axes
         self._is_mapping = False
         self._own_jacobian = copy_of(torch.autograd.functional.jacobian)
@@ -59,6 +66,8 @@ class GradientTracer:
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 stack.enter_context(autograd_private.replaying_views(True))
                 stack.enter_context(self.shapes.shown())
+            if self.shapes.is_higher_order and self._has_dynamic_axes:
+                stack.enter_context(autograd_private.decomposed_before_autograd(_DIFFERENTIABLE_STEPS))
             yield
 
     def inputs_for_model(self, tensors: list[Tensor]) -> list[Tensor]:

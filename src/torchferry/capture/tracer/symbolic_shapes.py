@@ -20,7 +20,7 @@ A wrapper claims to be contiguous, whatever its real tensor is, because true str
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ from torchferry.capture.tracer.operator_call import Args, Kwargs, tensors_in
 from torchferry.compat import autograd_private, torch_private
 from torchferry.compat.torch_private import SymbolicShapeTensor, tree_map_only
 from torchferry.core.origin import Origin
+from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr
 
 aten = torch.ops.aten
@@ -49,6 +50,8 @@ _SIZE_ACCESSORS = {Tensor.shape.__get__, Tensor.size, Tensor.numel}
 _VIEW_OR_COPY = {Tensor.contiguous, Tensor.reshape, torch.reshape, Tensor.reshape_as, Tensor.flatten, torch.flatten}
 #: The gradient of these follows the true strides.
 _BY_STRIDES = {Tensor.as_strided, torch.as_strided, Tensor.as_strided_}
+#: These broadcast their arguments, as the pointwise operators do.
+_ALSO_BROADCAST = (aten.expand, aten.copy_, aten.linalg_cross)
 #: These make a tensor without a history, and take `requires_grad`. Our handlers for them know nothing of either.
 _LEAF_FACTORIES = {torch.tensor, Tensor.new_tensor, torch.linspace}
 
@@ -65,11 +68,17 @@ def _needs_autograd(function: Any, args: Args, kwargs: Kwargs) -> bool:
     return torch.is_grad_enabled() and any(x.is_floating_point() or x.is_complex() for x in tensors_in((args, kwargs)))
 
 
+def _broadcasts(operator: Any) -> bool:
+    return torch.Tag.pointwise in operator.tags or operator.overloadpacket in _ALSO_BROADCAST
+
+
 class SymbolicShapes:
     """The wrappers of one trace, and the two modes that make them."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, is_higher_order: bool) -> None:
         self.recorder = recorder
+        #: Whether the model may differentiate a backward pass.
+        self.is_higher_order = is_higher_order
         self.are_shown = False
         #: The wrappers for real tensors that the model holds, such as a loop's variables. Each gets only one, because
         #: that is where autograd keeps the tensor's history.
@@ -102,6 +111,22 @@ class SymbolicShapes:
         node = autograd_private.newest_node_number()
         if node not in self.forward_lines:
             self.forward_lines[node] = self.recorder.guards.current_origin()
+
+    def guard_on_broadcast(self, operands: Sequence[Tensor], result: Tensor) -> None:
+        """Branches on whether an operand's dynamic size is 1, where that would broadcast it to another size.
+
+        The gradient is then a sum over that axis. Left alone, autograd takes a symbolic size to be other than 1.
+        """
+        guards = self.recorder.guards
+        with self.recorder.untraced():
+            result_dims = self.recorder.aliases.dims(result)
+            operand_dims = [self.recorder.aliases.dims(x) for x in operands if x.is_floating_point() or x.is_complex()]
+        for dims in operand_dims:
+            for size, result_size in zip(reversed(dims), reversed(result_dims)):
+                if isinstance(size, Expr) and size != result_size:
+                    test = sym.eq(size, 1)
+                    guards.broadcast_tests.add(test)
+                    guards.branch_on(test, guards.hints(test))
 
     def is_dynamic(self, tensor: Tensor) -> bool:
         """Whether it is a dense tensor with a dynamic size. A wrapper cannot stand for any other kind."""
@@ -183,7 +208,8 @@ class ShapeFunctionMode(TorchFunctionMode):
             raise refusals.needs_plain_sizes(self.shapes.recorder.guards.current_origin())
         if function in _VIEW_OR_COPY and args and isinstance(args[0], SymbolicShapeTensor):
             args = (self._view_or_copy(function, args, kwargs), *args[1:])
-        return differentiable_forms.call(function, args, kwargs)
+        is_elementary = self.shapes.is_higher_order or autograd_private.is_mapping_or_pushing_forward()
+        return differentiable_forms.call(function, args, kwargs, is_elementary)
 
     def _view_or_copy(self, function: Any, args: Args, kwargs: Kwargs) -> Tensor:
         """Returns a copy of the first argument if the real call would copy it, and else a view of it.
@@ -236,4 +262,7 @@ class ShapeDispatchMode(torch_private.DispatchMode):
 
         with torch_private.no_function_modes():
             results = operator(*real_tensors(args), **real_tensors(kwargs or {}))
+            may_be_differentiated = recorder.uses_autograd and torch.is_grad_enabled() and not recorder.is_paused
+            if may_be_differentiated and wrappers and _broadcasts(operator) and isinstance(results, Tensor):
+                self.shapes.guard_on_broadcast(real_tensors(arguments), results)
             return tree_map_only(Tensor, wrap, results)

@@ -42,6 +42,8 @@ class Runtime:
     require: Callable[[], None] = lambda: None
     #: Gives the file to trace in place of a file, for a runtime that shows only a graph's outputs.
     instrumented: Callable[[Path], contextlib.AbstractContextManager[Path]] = contextlib.nullcontext
+    #: The same where only the 8-bit tensors are wanted. Showing no others lets the runtime fuse nodes as usual.
+    instrumented_for_levels: Callable[[Path], contextlib.AbstractContextManager[Path]] = contextlib.nullcontext
     #: Turns the tensors of a traced file into activations, with whatever the format tells of their nodes.
     describe_activations: Callable[[Path, Mapping[str, np.ndarray]], list[Activation]] = _activations_by_name
 

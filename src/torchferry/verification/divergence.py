@@ -305,14 +305,14 @@ def _relative_error(got: np.ndarray, expected: np.ndarray) -> float:
     magnitude = np.abs(expected)
     scale = max(magnitude[magnitude < _MASK_FILL].max(initial=0), 1e-30)
     best = np.inf
-    for rearranged in _layouts(_finite(got), expected.shape):
+    for rearranged in layouts(_finite(got), expected.shape):
         best = min(best, float(np.abs(rearranged - expected).max() / scale))
         if best < RELATIVE:
             break
     return best
 
 
-def _layouts(array: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+def layouts(array: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     """Yields the ways to give the array this shape: first by a plain reshape, and then by transposing it."""
     yield array.reshape(shape)
 

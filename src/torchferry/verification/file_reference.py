@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -108,6 +109,10 @@ class FileReference:
 
     def with_quantization_noise(self, feed: Feed) -> Iterator[Outputs]:
         return iter(())
+
+    def run_in_mode(self, feed: Feed, mode: contextlib.AbstractContextManager[object]) -> Outputs:
+        """torch's modes have no effect on a file."""
+        return self.run(feed)
 
     def with_rounding_noise(self, feed: Feed) -> Iterator[Outputs]:
         """No noise can be put inside a file. So its inputs get it, by a ULP of the example's scale, even where zero."""

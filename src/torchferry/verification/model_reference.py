@@ -105,6 +105,10 @@ class ModelReference:
         count = _QUANTIZATION_RUNS if self.is_quantized else 0
         return self._those_that_run([self._with_moved_roundings] * count, feed)
 
+    def run_in_mode(self, feed: Feed, mode: contextlib.AbstractContextManager[object]) -> Outputs:
+        with self.bound_model.isolated_run(), mode:
+            return self._evaluate(feed)
+
     def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
         """Yields nothing for a model that ranks nothing."""
         for slope in _TIE_SLOPES:

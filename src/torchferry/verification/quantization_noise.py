@@ -21,7 +21,7 @@ from torchferry.compat import packed_weights, quantized_operators, torch_private
 #: The share of the roundings that move. A runtime moves far fewer, mostly because it rounds a layer's bias.
 _USUAL_SHARE = 1 / 32
 #: The share after an operator such as an average, whose results often lie exactly halfway, and in a tiny tensor.
-_LARGEST_SHARE = 1 / 4
+LARGEST_SHARE = 1 / 4
 #: Operators whose results seldom do.
 _PRODUCTS = ("conv", "linear", "matmul")
 #: Operators that only select among the levels that they are given.
@@ -31,14 +31,21 @@ _DYNAMIC_STEPS = 127
 _RECURRENT = ("quantized_", "quantized::quantized_")
 
 
-class QuantizationNoise(torch_private.DispatchMode):
-    """The dispatch mode of one such run. The inputs must be made inside it, with `torch.tensor`."""
+class RoundingMode(torch_private.DispatchMode):
+    """Lets a subclass change what depends on the inputs. Those must be made inside the mode, with `torch.tensor`."""
 
-    def __init__(self, generator: torch.Generator) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._generator = generator
         #: The memory of the tensors that depend on the inputs.
         self._activations: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def changed_operand(self, name: str, args: Any) -> Tensor:
+        """Returns the first argument that the operator is to get."""
+        return args[0]
+
+    def changed_result(self, name: str, args: Any, result: Any) -> Any:
+        """Returns what the model is to get. It is called only for a result with memory of its own."""
+        return result
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = [x for x in torch_private.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
@@ -47,12 +54,15 @@ class QuantizationNoise(torch_private.DispatchMode):
         name = torch_private.name_of(operator)
         is_activation = name == "lift_fresh" or any(map(self._is_activation, operands))
         if args and self._is_activation(args[0]):
-            args = (self._moved_operand(name, args), *args[1:])
+            args = (self.changed_operand(name, args), *args[1:])
         result = operator(*args, **(kwargs or {}))
         if not is_activation:
             return result
-        if isinstance(result, Tensor) and not any(torch_private.shares_memory(result, x) for x in operands):
-            result = self._moved_result(name, result)
+        is_alias = _has_memory(result) and any(
+            torch_private.shares_memory(result, x) for x in operands if _has_memory(x)
+        )
+        if not is_alias:
+            result = self.changed_result(name, args, result)
         for x in torch_private.tree_leaves(result):
             if _has_memory(x):
                 self._activations.add(x.untyped_storage())
@@ -61,13 +71,21 @@ class QuantizationNoise(torch_private.DispatchMode):
     def _is_activation(self, x: Any) -> bool:
         return _has_memory(x) and x.untyped_storage() in self._activations
 
-    def _moved_operand(self, name: str, args: Any) -> Tensor:
+
+class QuantizationNoise(RoundingMode):
+    """The dispatch mode of one run with moved roundings."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    def changed_operand(self, name: str, args: Any) -> Tensor:
         """Moves the first argument of an operator that rounds it, just enough to change the level of a few elements."""
         x = args[0]
         if name == "_int_mm":
             return self._moved_levels(x, _share_for(x))
         if quantized_operators.is_fake(name) or name.rpartition(":")[2] == "quantize_per_tensor":
-            step = _step(name, args)
+            step = given_scale(name, args)
         elif quantized_operators.is_dynamic(name) and x.numel() and not _has_float16_weights(name, args):
             step = (x.max().clamp(min=0) - x.min().clamp(max=0)) / _DYNAMIC_STEPS
             if name.startswith(_RECURRENT):  # The hidden state is rounded too, even where the input is zero.
@@ -78,7 +96,9 @@ class QuantizationNoise(torch_private.DispatchMode):
         reach = 2 * _share_for(x) * step
         return x + ((2 * self._uniform(x) - 1) * reach).to(x.dtype)
 
-    def _moved_result(self, name: str, result: Tensor) -> Tensor:
+    def changed_result(self, name: str, args: Any, result: Any) -> Any:
+        if not isinstance(result, Tensor):
+            return result
         if name.endswith("quantize_per_tensor"):  # Its operand has been moved.
             return result
         if quantized_operators.gives_levels(name) and not result.is_floating_point():
@@ -87,7 +107,7 @@ class QuantizationNoise(torch_private.DispatchMode):
             return result
         if name in ("relu", "quantized::relu6") or any(part in name.replace("softmax", "") for part in _SELECTING):
             return result
-        share = _share_for(result) if any(part in name for part in _PRODUCTS) else _LARGEST_SHARE
+        share = _share_for(result) if any(part in name for part in _PRODUCTS) else LARGEST_SHARE
         return packed_weights.with_levels(result, self._moved_levels(result.int_repr(), share))
 
     def _moved_levels(self, levels: Tensor, share: float) -> Tensor:
@@ -105,7 +125,7 @@ class QuantizationNoise(torch_private.DispatchMode):
 
 def _share_for(x: Tensor) -> float:
     """A small tensor gets a larger share, so that most runs move one of its elements."""
-    return min(max(_USUAL_SHARE, 1 / max(x.numel(), 1)), _LARGEST_SHARE)
+    return min(max(_USUAL_SHARE, 1 / max(x.numel(), 1)), LARGEST_SHARE)
 
 
 def _has_memory(x: Any) -> bool:
@@ -122,7 +142,7 @@ def _has_float16_weights(name: str, args: Any) -> bool:
     return not packed_weights.unpack_linear(packed)[0].is_quantized
 
 
-def _step(name: str, args: Any) -> Any:
+def given_scale(name: str, args: Any) -> Any:
     """The scale that an operator is given, shaped to broadcast with its input."""
     if name == "_fused_moving_avg_obs_fq_helper":
         is_rounding = args[2]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -42,6 +43,9 @@ class Reference(Protocol):
 
     def with_quantization_noise(self, feed: Feed) -> Iterator[Outputs]:
         """Yields the outputs of runs in which some of those roundings are one step off, and nothing if it has none."""
+
+    def run_in_mode(self, feed: Feed, mode: contextlib.AbstractContextManager[object]) -> Outputs:
+        """Like `run`, under one of torch's modes. Only a quantized reference is asked."""
 
     def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
         """Yields the outputs of runs in which ties between scores, as in `topk`, are broken in other ways."""

@@ -38,7 +38,7 @@ from torchferry.core.evidence import Check, LargestError
 from torchferry.core.interface import Interface, Port, Sizes, describe_shape
 from torchferry.graph import files
 from torchferry.runtimes.runner import Runner, RuntimeFailure
-from torchferry.verification import edge_mismatch, specification
+from torchferry.verification import edge_mismatch, followed_roundings, specification
 from torchferry.verification.captured_graph import Baseline, CapturedGraph
 from torchferry.verification.comparison import Comparison
 from torchferry.verification.probes import Probe, Prober
@@ -223,6 +223,7 @@ class Verifier:
         comparison.run(before_variants=lambda: None if self._repeated_probe else self._require_deterministic(probe))
         result.perturbed_runs = comparison.perturbed_runs
         if comparison.passed:
+            self._follow_roundings(result, comparison, path)
             self._accept(result, comparison)
             return
 
@@ -237,6 +238,27 @@ class Verifier:
         error = MismatchError(f"The file does not match the model on {probe.label}: {problem}")
         error.output = output
         raise error
+
+    def _follow_roundings(self, result: ProbeResult, comparison: Comparison, path: Path) -> None:
+        """Looks closer at the outputs that passed only by a wide tolerance for the model's own quantization."""
+        probe = result.probe
+        names = followed_roundings.widely_tolerated(comparison.verdicts or {}, result.got)
+        if probe.is_edge or not names:
+            return
+        try:
+            with self.runner.runtime.instrumented_for_levels(path) as instrumented:
+                tensors = self.runner.trace(instrumented, self.file_feed(probe))
+            follower = followed_roundings.FollowedRoundings(tensors.values())
+            followed = self.reference.run_in_mode(probe.feed, follower)
+        except (RuntimeFailure, InputRejected):
+            self._weak_evidence.note_following(names, is_proved=False)
+            return
+        # A runtime may use other kernels when it shows its tensors, so the outputs are from that run if it names them.
+        got = self._as_reference(tensors) if set(self.outputs) <= set(tensors) else result.got
+        wrong = followed_roundings.first_differing_output(got, probe.feed | followed, names)
+        self._weak_evidence.note_following(names, is_proved=wrong is None)
+        if wrong is not None and follower.saw_all and _shows_all_tensors(self._graph):
+            raise follower.mismatch(probe.label, wrong)
 
     def _accept(self, result: ProbeResult, comparison: Comparison) -> None:
         assert comparison.verdicts is not None
@@ -329,6 +351,11 @@ def _reference_names(ports: Sequence[Port], aliases: Mapping[str, str]) -> dict[
 def _may_select(graph: ir.Model | None) -> bool:
     """Whether the number of rows in some tensor may depend on the values. Without the graph, it may."""
     return graph is None or any(node.op_type in _SELECTING_OPERATORS for node in graph.graph.all_nodes())
+
+
+def _shows_all_tensors(graph: ir.Model | None) -> bool:
+    """No runtime shows those inside an If or a Loop. Without the graph, there may be such."""
+    return graph is not None and not any(True for _ in graph.graph.subgraphs())
 
 
 def _describe_mismatch(result: ProbeResult, comparison: Comparison) -> tuple[str, str]:

@@ -40,6 +40,8 @@ class WeakEvidence:
         self._scales: dict[str, float] = {}
         #: For each output, the largest tolerance that the model's own quantization gave it on an ordinary probe.
         self._steps: dict[str, float] = {}
+        #: For each output that was compared one rounding at a time, whether that always showed it to be right.
+        self._followed: dict[str, bool] = {}
 
     def note_pass(self, probe: Probe, got: Outputs, comparison: Comparison) -> list[str]:
         """Warns of what is weak in a comparison that passed. Returns the sentences for the probe's record."""
@@ -67,6 +69,11 @@ class WeakEvidence:
                 self._errors[name] = max(self._errors.get(name, 0.0), error)
                 self._scales[name] = max(self._scales.get(name, 0.0), error / verdict.largest.relative)
         return list(comparison.skipped.values())
+
+    def note_following(self, outputs: Iterable[str], is_proved: bool) -> None:
+        """Notes the outcome of `followed_roundings` on one probe."""
+        for name in outputs:
+            self._followed[name] = self._followed.get(name, True) and is_proved
 
     def note_variation(self, probe: Probe) -> None:
         """Notes which outputs this probe changed, and warns if an input seems to have no effect."""
@@ -107,7 +114,12 @@ class WeakEvidence:
                 continue
             error = self._errors.get(name, 0.0)
             self._diagnostics.note(f"That gave '{name}' a tolerance of {step:.2g}. Its largest error is {error:.2g}.")
-            if step > _COARSE * self._scales.get(name, np.inf):
+            if self._followed.get(name):
+                self._diagnostics.note(
+                    f"So '{name}' was also compared one rounding at a time. None is more than a step from PyTorch's, "
+                    "and those steps explain the error."
+                )
+            elif step > _COARSE * self._scales.get(name, np.inf):
                 self._diagnostics.warn(f"The model's quantization of '{name}' is so coarse that a match proves little.")
 
     def _note_edge(self, probe: Probe, got: Outputs, comparison: Comparison) -> list[str]:

@@ -23,7 +23,7 @@ _WORKER = Path(__file__).with_name("worker.py")
 
 
 @contextlib.contextmanager
-def _with_every_tensor_an_output(path: Path) -> Iterator[Path]:
+def _with_tensors_as_outputs(path: Path, only_levels: bool = False) -> Iterator[Path]:
     import onnx_ir as ir
 
     from torchferry.graph import files
@@ -31,6 +31,9 @@ def _with_every_tensor_an_output(path: Path) -> Iterator[Path]:
     model = files.read(path)
     for node in model.graph:
         for value in node.outputs:
+            is_levels = node.op_type == "QuantizeLinear" or value.dtype in (ir.DataType.INT8, ir.DataType.UINT8)
+            if only_levels and not is_levels:
+                continue
             if value.name and not value.is_graph_output():
                 value.shape = None  # A stale shape is ignored inside a graph, but is an error in an output.
                 model.graph.outputs.append(value)
@@ -70,7 +73,8 @@ ONNX_RUNTIME = Runtime(
     name="ONNX Runtime",
     command=worker_command(_WORKER),
     environment=NO_TELEMETRY,
-    instrumented=_with_every_tensor_an_output,
+    instrumented=_with_tensors_as_outputs,
+    instrumented_for_levels=functools.partial(_with_tensors_as_outputs, only_levels=True),
     describe_activations=_describe_activations,
 )
 

@@ -281,6 +281,7 @@ _TENSOR_REBUILDERS = {
     "_rebuild_tensor",
     "_rebuild_tensor_v2",
     "_rebuild_tensor_v3",
+    "_rebuild_qtensor",
     "_rebuild_parameter",
     "_rebuild_parameter_with_state",
 }

@@ -144,7 +144,7 @@ def _restricted_pickle_module(allow_layers: bool, refused: list[str]) -> types.M
 def _find_safe_global(module: str, name: str, allow_layers: bool) -> Any:
     """The object for a name in a pickle, or None if the file may not use it."""
     if module == "torch":
-        if isinstance(vars(torch).get(name), torch.dtype) or re.fullmatch(r"[A-Z]\w+Storage", name):
+        if isinstance(vars(torch).get(name), torch.dtype | torch.qscheme) or re.fullmatch(r"[A-Z]\w+Storage", name):
             return getattr(torch, name)
     elif allow_layers and re.fullmatch(r"torch\.nn\.modules\.\w+", module):
         return _find_layer(name)

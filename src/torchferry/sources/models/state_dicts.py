@@ -27,6 +27,10 @@ LayerVersions = Mapping[str, Any]
 #: The buffers in which batch norm, weight averaging and the profiler thop count.
 _COUNTERS = ("num_batches_tracked", "n_averaged", "total_ops", "total_params")
 _ARGUMENTS_HINT = "Check that the constructor's arguments (--arg) are those that the checkpoint was trained with."
+_QUANTIZED_HINT = (
+    "The checkpoint is of a quantized model. Write a function that builds the model and quantizes it in the same way, "
+    "and pass that as MODEL. It needs no calibration, as the checkpoint has the scales."
+)
 
 
 @dataclass
@@ -82,11 +86,14 @@ def _load(model: torch.nn.Module, weights: SavedWeights, versions: LayerVersions
     """Returns the keys that were left out."""
     state = collections.OrderedDict(weights.state)
     torch_private.set_layer_versions(state, versions)
+    hint = _ARGUMENTS_HINT
+    if _has_quantized_layers(state) and not _has_quantized_layers(model.state_dict()):
+        hint = _QUANTIZED_HINT
     try:
         unloaded, extra = model.load_state_dict(state, strict=False)
     except Exception as error:  # a layer's own code for loading can raise anything
         cause = list_briefly(_describe_misshapen(weights.state, model.state_dict()), 3) or describe_exception(error)
-        raise UsageError(f"{weights.source} does not fit the model: {cause}.", hint=_ARGUMENTS_HINT) from error
+        raise UsageError(f"{weights.source} does not fit the model: {cause}.", hint=hint) from error
 
     # safetensors stores tied weights under only one of their names, so the others are not missing.
     model_state = model.state_dict()
@@ -96,7 +103,6 @@ def _load(model: torch.nn.Module, weights: SavedWeights, versions: LayerVersions
     unexplained = [key for key in extra if not is_counter(key) and not _is_under(key, ignored)]
 
     causes = []
-    hint = _ARGUMENTS_HINT
     if missing:
         causes.append(f"{len(missing)} missing ({list_briefly(missing)})")
     if unexplained:
@@ -107,6 +113,10 @@ def _load(model: torch.nn.Module, weights: SavedWeights, versions: LayerVersions
     if causes:
         raise UsageError(f"{weights.source} does not fit the model. Its tensors: {' and '.join(causes)}.", hint=hint)
     return list(extra)
+
+
+def _has_quantized_layers(state: StateDict) -> bool:
+    return any(key.endswith("zero_point") for key in state)
 
 
 def _describe_misshapen(state: StateDict, model_state: StateDict) -> list[str]:

@@ -122,6 +122,31 @@ def test_fake_quantization_with_frozen_observers(tmp_path):
     assert_nearly_all_equal(run_file(tmp_path / "m.onnx", x)[0], model(x).detach(), step)
 
 
+def test_batch_norm_of_training_is_folded(tmp_path):
+    block = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
+    block[1].weight.data = torch.tensor([0.5, -2.0, 1.0, 3.0])
+    model = between_stubs(lambda x, block: block(x), block=quantization.fuse_modules_qat(block, ["0", "1"]))
+    model.qconfig = quantization.get_default_qat_qconfig("qnnpack")
+    model = quantization.prepare_qat(model)
+    model(torch.randn(8, 3, 8, 8))
+    model.apply(quantization.disable_observer).eval()
+    x = torch.randn(IMAGES[0])
+    torchferry.convert(model, x, tmp_path / "m.onnx")
+    assert set(op_types(tmp_path / "m.onnx")) == {"QuantizeLinear", "DequantizeLinear", "Conv"}
+    step = model.layers.block[0].activation_post_process.scale.item()
+    assert_nearly_all_equal(run_file(tmp_path / "m.onnx", x)[0], model(x).detach(), step)
+
+
+def test_tflite_keeps_equal_levels_with_other_scales_apart(tmp_path):
+    layers = nn.Sequential(nn.Conv2d(3, 3, 1, bias=False), nn.Conv2d(3, 3, 1, bias=False))
+    layers[1].weight.data = 4 * layers[0].weight.data
+    model = statically_quantized(lambda x, layers: layers(x), layers=layers)
+    x = torch.randn(IMAGES[0])
+    torchferry.convert(model, x, tmp_path / "m.tflite")
+    with torchferry.load(tmp_path / "m.tflite") as loaded:
+        assert_nearly_all_equal(loaded(x)["output"], model(x), model.layers.layers[1].scale)
+
+
 @pytest.mark.parametrize("opset", [9, 18])
 def test_other_grids(tmp_path, opset):
     scales = torch.linspace(0.01, 0.1, 8)
@@ -150,6 +175,25 @@ DYNAMIC_LAYERS = {
 @pytest.mark.parametrize("name", DYNAMIC_LAYERS)
 def test_dynamic_quantization_is_exact(tmp_path, name):
     convert_right(tmp_path, quantization.quantize_dynamic(DYNAMIC_LAYERS[name]()), SEQUENCES, ROWS)
+
+
+def test_tflite_stores_dynamic_weights_in_int8(tmp_path):
+    model = quantization.quantize_dynamic(Apply(lambda x, layer: layer(x), layer=nn.Linear(128, 128)))
+    torchferry.convert(model, torch.randn(2, 128), tmp_path / "m.tflite")
+    assert_loaded_matches(tmp_path / "m.tflite", model, [(2, 128)])
+    assert (tmp_path / "m.tflite").stat().st_size < 2 * 128 * 128
+
+
+def test_quantized_checkpoint_loads_without_trust(tmp_path):
+    saved = quantization.quantize_dynamic(DYNAMIC_LAYERS["linear"]())
+    weights = tmp_path / "weights.pth"
+    torch.save(saved.state_dict(), weights)
+    model = DYNAMIC_LAYERS["linear"]()
+    x = torch.randn(SEQUENCES[0])
+    with pytest.raises(torchferry.ConversionError, match="quantizes it in the same way"):
+        torchferry.convert(model, x, tmp_path / "m.onnx", weights=weights)
+    torchferry.convert(quantization.quantize_dynamic(model), x, tmp_path / "m.onnx", weights=weights)
+    np.testing.assert_allclose(run_file(tmp_path / "m.onnx", x)[0], saved(x), atol=1e-6)
 
 
 def test_embedding(tmp_path):
@@ -199,6 +243,41 @@ def test_an_error_of_one_step_everywhere_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(quantized_layers.FLOAT_FORMS, "quantized::add_relu", lambda a, b, *_: (a + b + step).relu())
     with pytest.raises(torchferry.ConversionError, match="does not match"):
         torchferry.convert(model, torch.randn(IMAGES[0]), tmp_path / "m.onnx")
+
+
+def deep_model():
+    """No layer damps an error, so flipped roundings add up to several steps."""
+    layers = nn.Sequential(nn.Conv2d(3, 8, 1), *(nn.Conv2d(8, 8, 1) for _ in range(11)))
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight)
+
+    def forward(x, layers):
+        for layer in layers:
+            x = layer(x)
+        return x
+
+    return statically_quantized(forward, layers=layers)
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.tflite"])
+def test_deep_model_is_compared_one_rounding_at_a_time(tmp_path, monkeypatch, name):
+    model = deep_model()
+    x = torch.randn(IMAGES[0])
+    result = torchferry.convert(model, x, tmp_path / name)
+    assert any("one rounding at a time" in note for note in result.notes)
+
+    right = quantized_layers.FLOAT_FORMS["quantized::conv2d"]
+
+    def off_by_less_than_the_noise(x, packed, scale, zero_point):
+        y = right(x, packed)
+        if scale != model.layers.layers[5].scale:
+            return y
+        return y + 2 * scale * (torch.arange(y[0].numel()) % 97 == 0).view(y.shape[1:])
+
+    monkeypatch.setitem(quantized_layers.FLOAT_FORMS, "quantized::conv2d", off_by_less_than_the_noise)
+    with pytest.raises(torchferry.ConversionError, match="further off is the result of quantized::conv2d") as refusal:
+        torchferry.convert(model, x, tmp_path / name)
+    assert "x = layer(x)" in str(refusal.value)
 
 
 def test_eight_bits_in_place_of_seven_are_refused(tmp_path, monkeypatch):

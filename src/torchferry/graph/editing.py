@@ -77,7 +77,9 @@ def _store_constants(graph: ir.Graph) -> None:
         for index, value in enumerate(node.inputs):
             if value is None or value.const_value is None or value.is_graph_input():
                 continue
-            if value.const_value.size <= _LARGEST_SHARED_CONSTANT and value.graph in (None, graph):
+            # In TFLite, equal levels with other scales are other numbers.
+            is_shareable = value.const_value.size <= _LARGEST_SHARED_CONSTANT and "scale" not in value.meta
+            if is_shareable and value.graph in (None, graph):
                 array = value.const_value.numpy()
                 value = shared.setdefault((value.dtype, array.shape, array.tobytes()), value)
                 node.replace_input_with(index, value)

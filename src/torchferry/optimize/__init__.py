@@ -17,17 +17,17 @@ from torchferry.core.arrays import Feed
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.graph import editing
 from torchferry.optimize import non_finite
-from torchferry.optimize.affine import fold_affine
+from torchferry.optimize.affine import fold_affine, fold_qat_batch_norms
 from torchferry.optimize.far_samples import bound_grids
 from torchferry.optimize.flat_frames import steady_means
 from torchferry.optimize.norms import fuse_rms_norms
-from torchferry.optimize.quantized_weights import keep_activations_float, make_weights_unsigned
+from torchferry.optimize.quantized_weights import make_weights_unsigned
 from torchferry.optimize.saturation import make_tails_exact
 from torchferry.optimize.signed_zeros import keep_signed_zeros
 from torchferry.optimize.splits import merge_slices
 
-FUSIONS = [fold_affine, fuse_rms_norms, merge_slices]
-EXACT_EDGES = [keep_signed_zeros, bound_grids, steady_means, keep_activations_float, make_weights_unsigned]
+FUSIONS = [fold_affine, fold_qat_batch_norms, fuse_rms_norms, merge_slices]
+EXACT_EDGES = [keep_signed_zeros, bound_grids, steady_means, make_weights_unsigned]
 
 
 def optimize(

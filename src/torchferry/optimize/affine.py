@@ -19,6 +19,9 @@ from torchferry.graph.builder import Builder, constant, constant_value
 from torchferry.graph.operators import attribute_values
 from torchferry.optimize.patterns import is_private, made_by, nodes_of
 
+#: A scale that was computed in float32 cancels with the exact one up to this.
+_CANCELLED = 1e-6
+
 
 class _Affine(NamedTuple):
     """Each is a vector of one number, or of one for each channel."""
@@ -41,6 +44,42 @@ def fold_affine(model: ir.Model) -> None:
             _fold(layer, node, affine)
 
 
+def fold_qat_batch_norms(model: ir.Model) -> None:
+    """Folds what quantization-aware training leaves behind a convolution, so that it can be an integer kernel.
+
+    The weights were multiplied by the batch norm's scale `s` before they were rounded. The layer then computes
+    `BatchNormalization(Conv(x, W) / s + bias)`, in which the two scales cancel, and only a shift is left.
+    """
+    for norm in nodes_of(model, "BatchNormalization"):
+        add = made_by(norm.inputs[0], "Add")
+        division = made_by((add or norm).inputs[0], "Div")
+        layer = division and made_by(division.inputs[0], "Conv")
+        if not layer or not made_by(layer.inputs[1], "DequantizeLinear") or len(norm.outputs) > 1:
+            continue
+        affine = _composed([node for node in (division, add, norm) if node], len(layer.inputs[1].shape))
+        biases = [constant_value(bias) for bias in layer.inputs[2:]]
+        if affine is None or np.abs(affine.scale - 1).max() > _CANCELLED or any(bias is None for bias in biases):
+            continue
+        bias = constant((affine.shift + sum(biases)).astype(np.float32))
+        result = Builder(layer).Conv(*layer.inputs[:2], bias, **attribute_values(layer))
+        editing.replace(norm, [result])
+        editing.replace(layer, [result])
+
+
+def _composed(chain: list[Any], rank: int) -> _Affine | None:
+    """What these nodes do one after the other. Each must be the only reader of its first input."""
+    total = _Affine(np.ones(1), np.zeros(1))
+    for node in chain:
+        arrays = [constant_value(parameter) for parameter in node.inputs[1:]]
+        if not is_private(node.inputs[0]) or any(array is None for array in arrays):
+            return None
+        affine = _as_affine(node, rank, arrays)
+        if affine is None:
+            return None
+        total = _Affine(total.scale * affine.scale, total.shift * affine.scale + affine.shift)
+    return total
+
+
 def _has_own_float32_weights(layer: Any) -> bool:
     """Weights in half precision would lose digits, and shared weights would be stored twice."""
     weight = layer.inputs[1]
@@ -59,6 +98,8 @@ def _as_affine(node: ir.Node, rank: int, arrays: list[Any]) -> _Affine | None:
     broadcast_shape = [1] * (rank - operand.ndim) + list(operand.shape)
     if operand.ndim > rank or broadcast_shape[1] != operand.size or not np.isfinite(operand).all():
         return None
+    if node.op_type == "Div":
+        return _Affine(1 / operand.reshape(-1), np.zeros(1)) if operand.all() else None
     if node.op_type == "Mul":
         return _Affine(operand.reshape(-1), np.zeros(1))
     return _Affine(np.ones(1), operand.reshape(-1))

@@ -15,7 +15,7 @@ from torchferry.graph.operators import CANONICAL_OPSET
 from torchferry.graph.origins import source_line
 from torchferry.lower import OpsetTarget
 from torchferry.optimize.patterns import nodes_of
-from torchferry.optimize.quantized_weights import keep_weights_float
+from torchferry.optimize.quantized_weights import keep_activations_float, keep_weights_float
 from torchferry.quantize.quantizer import Quantization
 from torchferry.runtimes.runner import Runner
 from torchferry.runtimes.runtime import Runtime
@@ -39,8 +39,12 @@ class OnnxBackend(Backend):
         self.runtime = runtime
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
+        is_quantized = not imported and bool(nodes_of(model, "DequantizeLinear"))
+        if is_quantized:
+            keep_activations_float(model)
+            editing.clean_up(model)
         super().lower(model, imported, diagnostics)
-        if not imported and nodes_of(model, "DequantizeLinear"):
+        if is_quantized:
             keep_weights_float(model)
             editing.clean_up(model)
 

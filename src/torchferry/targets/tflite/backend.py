@@ -30,7 +30,7 @@ class TFLiteBackend(ChannelsLastBackend):
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         """The QDQ nodes of an existing file become float arithmetic, since it is verified with float tolerances."""
-        if not imported and any(node.op_type == "QuantizeLinear" for node in model.graph.all_nodes()):
+        if not imported and any(node.op_type in own_scales.QUANTIZED_OPS for node in model.graph.all_nodes()):
             self._weight_scales = own_scales.keep_roundings(model)
             self.lowering_target = supported_ops.LITE_WITH_ROUNDINGS
         super().lower(model, imported, diagnostics)
@@ -60,6 +60,7 @@ class TFLiteBackend(ChannelsLastBackend):
         operators.fuse(translated)
         if self._weight_scales is not None:
             own_scales.compute_in_int8(translated, self._weight_scales)
+            own_scales.store_weights_in_int8(translated, self._weight_scales)
         operators.keep_branches_dynamic(translated)
         operators.keep_loops_dynamic(translated, self.lowering_target)
         operators.copy_empty_outputs(translated, model, self.lowering_target)

@@ -9,7 +9,7 @@ Before lowering, `keep_roundings` leaves only the pairs of QDQ nodes that round 
 so that the layout pass can rearrange them as usual. After translation, `compute_in_int8` finds their levels again.
 
 A layer becomes int8 only if its levels give back its weights exactly. Any other stays in float32 between the same
-roundings, which computes the same.
+roundings, which computes the same. `store_weights_in_int8` still keeps the file small for such a layer.
 """
 
 from __future__ import annotations
@@ -30,6 +30,9 @@ from torchferry.targets.tflite.supported_ops import LITE
 
 T = ir.DataType
 
+#: A graph with any of these comes from a quantized model.
+QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear", "MatMulInteger")
+
 #: The axis of the output channels in the weight of each layer that has an int8 kernel.
 _CHANNEL_AXES = {"Conv2D": 0, "DepthwiseConv2D": 3, "FullyConnected": 0}
 #: These only move or select elements, so they can do that to the levels.
@@ -42,6 +45,8 @@ _SMALLEST_RATIO = 2.0**-30
 _SMALLEST_RATIO_IN_ADD = 2.0**-10
 #: Half of what int32 holds, which leaves room for the products that are added to it.
 _LARGEST_BIAS = 2**30
+#: With fewer elements, the node that dequantizes a weight costs about as much as it saves.
+_SMALLEST_INT8_WEIGHT = 128
 
 
 def keep_roundings(model: ir.Model) -> list[np.ndarray]:
@@ -63,7 +68,7 @@ def keep_roundings(model: ir.Model) -> list[np.ndarray]:
                 node, LoweringBuilder(node, LITE).emit(node.op_type, node.inputs, attribute_values(node), 1)
             )
     editing.clean_up(model)
-    return weight_scales
+    return [*weight_scales, np.ones(1, np.float32)]  # The weight of an integer product is its levels.
 
 
 def _ends_pair(node: Any) -> bool:
@@ -102,6 +107,25 @@ def compute_in_int8(model: ir.Model, weight_scales: Sequence[np.ndarray]) -> Non
             _add_levels(node)
         elif node.op_type in _CHANNEL_AXES:
             _multiply_levels(node, weight_scales)
+    editing.clean_up(model)
+
+
+def store_weights_in_int8(model: ir.Model, weight_scales: Sequence[np.ndarray]) -> None:
+    """Lets each layer that computes in float32 read its weights through a Dequantize node, if they are levels."""
+    found: dict[Value, Value | None] = {}
+    nodes: list[Any] = list(model.graph.all_nodes())
+    for node in nodes:
+        if node.op_type not in _CHANNEL_AXES:
+            continue
+        weight = node.inputs[1]
+        floats = constant_value(weight)
+        if floats is None or floats.dtype != np.float32 or floats.size < _SMALLEST_INT8_WEIGHT:
+            continue
+        if weight not in found:
+            found[weight] = _weight_levels(floats, _CHANNEL_AXES[node.op_type], weight_scales)
+        levels = found[weight]
+        if levels is not None:
+            node.replace_input_with(1, put_before(node, "Dequantize", [levels], T.FLOAT))
     editing.clean_up(model)
 
 
@@ -183,7 +207,7 @@ def _multiply_levels(node: Any, weight_scales: Sequence[np.ndarray]) -> None:
     if rounding is None or weights is None or biases is None:
         return
     weight = _weight_levels(weights, _CHANNEL_AXES[node.op_type], weight_scales)
-    if weight is None:
+    if weight is None or _may_overflow(weight):
         return
     x = _levels_of(node.inputs[0])
     sum_scales = parameters_of(weight).scale * parameters_of(x).scale
@@ -219,7 +243,12 @@ def _weight_levels(weights: np.ndarray, axis: int, candidates: Sequence[np.ndarr
 
 
 def _are_levels(rows: np.ndarray, scales: np.ndarray) -> bool:
-    """Some ARM kernels add two products in 16 bits, which overflows if both are -128 * -128. So a row may have one."""
     levels = np.rint(rows / scales[:, None])
-    fits = levels.min() >= -128 and levels.max() <= 127 and (levels == -128).sum(1).max() <= 1
+    fits = levels.min() >= -128 and levels.max() <= 127
     return bool(fits) and np.array_equal(levels * scales[:, None], rows)
+
+
+def _may_overflow(weight: Any) -> bool:
+    """Some ARM kernels add two products in 16 bits, which overflows if both are -128 * -128. So a row may have one."""
+    rows = np.moveaxis(weight.const_value.numpy(), parameters_of(weight).axis, 0)
+    return bool((rows == -128).reshape(len(rows), -1).sum(1).max() > 1)

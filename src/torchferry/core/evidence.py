@@ -30,9 +30,12 @@ class LargestError:
     absolute: float = 0.0
     #: An output's largest error, divided by the largest magnitude in that output.
     relative: float = 0.0
+    #: Whether some of it is due to the model's own quantization.
+    has_quantization_steps: bool = False
 
     def combined(self, other: LargestError) -> LargestError:
-        return LargestError(max(self.absolute, other.absolute), max(self.relative, other.relative))
+        has_steps = self.has_quantization_steps or other.has_quantization_steps
+        return LargestError(max(self.absolute, other.absolute), max(self.relative, other.relative), has_steps)
 
 
 @dataclass

@@ -57,7 +57,7 @@ def fold_qat_batch_norms(model: ir.Model) -> None:
         if not layer or not made_by(layer.inputs[1], "DequantizeLinear") or len(norm.outputs) > 1:
             continue
         affine = _composed([node for node in (division, add, norm) if node], len(layer.inputs[1].shape))
-        biases = [constant_value(bias) for bias in layer.inputs[2:]]
+        biases: list[Any] = [constant_value(bias) for bias in layer.inputs[2:]]
         if affine is None or np.abs(affine.scale - 1).max() > _CANCELLED or any(bias is None for bias in biases):
             continue
         bias = constant((affine.shift + sum(biases)).astype(np.float32))

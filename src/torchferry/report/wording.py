@@ -31,6 +31,8 @@ def describe_largest_error(largest: LargestError, probes: int, outputs: Sequence
     dtypes = {port["dtype"] for port in outputs}
     coarsest = next((dtype for dtype in ("float16", "float32", "float64") if dtype in dtypes), "float32")
     errors = f"{largest.absolute:.1e} absolute, {largest.relative:.1e} relative"
+    if largest.has_quantization_steps:
+        return f"{errors}, over {probes} probes: steps of the model's own quantization"
     return f"{errors}, over {probes} probes: {coarsest} rounding"
 
 

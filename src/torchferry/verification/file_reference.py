@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from torchferry.runtimes import tracing
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.shapes.axes import Axes, contradicts_port
 from torchferry.verification import probe_values
+from torchferry.verification.followed_run import FollowedRun
 from torchferry.verification.synthetic_inputs import candidate_feeds, dynamic_axis_names
 
 #: There are this many runs with ULP-perturbed inputs, and then as many with perturbed weights too.
@@ -110,9 +110,8 @@ class FileReference:
     def with_quantization_noise(self, feed: Feed) -> Iterator[Outputs]:
         return iter(())
 
-    def run_in_mode(self, feed: Feed, mode: contextlib.AbstractContextManager[object]) -> Outputs:
-        """torch's modes have no effect on a file."""
-        return self.run(feed)
+    def following(self, feed: Feed, file_tensors: Iterable[np.ndarray]) -> FollowedRun:
+        return FollowedRun(feed | self.run(feed), saw_all=False, first_unfollowed=None)
 
     def with_rounding_noise(self, feed: Feed) -> Iterator[Outputs]:
         """No noise can be put inside a file. So its inputs get it, by a ULP of the example's scale, even where zero."""

@@ -17,7 +17,7 @@ value. A wrong pairing cannot excuse a fault, as the model never takes more than
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -26,19 +26,11 @@ from torch import Tensor
 
 from torchferry.compat import packed_weights, quantized_operators
 from torchferry.core import origin
-from torchferry.core.arrays import Outputs
-from torchferry.core.errors import MismatchError
 from torchferry.verification.divergence import layouts
 from torchferry.verification.quantization_noise import LARGEST_SHARE, RoundingMode, given_scale
-from torchferry.verification.tolerance import Verdict, distance
 
-#: A tolerance above this share of an output's largest magnitude is more than a few steps.
-_WIDE = 0.03
 #: This many elements may differ on top of their share, which says little in a tiny tensor.
 _FEW_ELEMENTS = 2
-#: The error that is left for the float layers after the last rounding, as a share of the output's largest magnitude.
-#: It is a quarter of the finest step that 8 bits can have.
-_FLOAT_ERROR = 1e-3
 
 
 class FollowedRoundings(RoundingMode):
@@ -50,10 +42,9 @@ class FollowedRoundings(RoundingMode):
         for array in file_tensors:
             if array.dtype in (np.int8, np.uint8):
                 self._levels_by_size[array.size].append(array.astype(np.int32))
-        #: False if the model has a rounding whose levels cannot be seen, such as one inside a dynamic layer.
+        #: `FollowedRun` describes these two.
         self.saw_all = True
-        #: The operator and the source line of the first rounding to which no tensor of the file came close.
-        self._first_unfollowed: tuple[str, origin.Origin | None] | None = None
+        self.first_unfollowed: tuple[str, origin.Origin | None] | None = None
 
     def changed_result(self, name: str, args: Any, result: Any) -> Any:
         if quantized_operators.is_fake(name):
@@ -65,17 +56,6 @@ class FollowedRoundings(RoundingMode):
         if quantized_operators.rounds(name) or name == "round":
             self.saw_all = False
         return result
-
-    def mismatch(self, probe_label: str, output: str) -> MismatchError:
-        """The error for an output that differs from this run's."""
-        message = (
-            f"The file does not match the model on {probe_label}: '{output}' differs even when the model takes over "
-            "each of the file's roundings that is at most a quantization step from its own."
-        )
-        if self._first_unfollowed is None:
-            return MismatchError(message)
-        name, where = self._first_unfollowed
-        return MismatchError(f"{message} The first that is further off is the result of {name}.", where)
 
     def _followed_floats(self, name: str, args: Any, result: Any) -> Any:
         """Most forms of fake quantization return a mask as well."""
@@ -104,8 +84,8 @@ class FollowedRoundings(RoundingMode):
             moves = min(close, key=np.count_nonzero)
         elif not candidates:
             self.saw_all = False
-        elif self._first_unfollowed is None:
-            self._first_unfollowed = (name, origin.of_caller())
+        elif self.first_unfollowed is None:
+            self.first_unfollowed = (name, origin.of_caller())
         return torch.as_tensor(moves, device=levels.device)
 
 
@@ -118,26 +98,3 @@ def _difference(theirs: np.ndarray, own: np.ndarray) -> np.ndarray:
 def _is_rounding(difference: np.ndarray) -> bool:
     are_few = np.count_nonzero(difference) <= LARGEST_SHARE * difference.size + _FEW_ELEMENTS
     return bool(are_few and np.abs(difference).max() <= 1)
-
-
-def widely_tolerated(verdicts: Mapping[str, Verdict], got: Outputs) -> list[str]:
-    """Returns the outputs that needed more than a few steps of tolerance."""
-    return [
-        name
-        for name, verdict in verdicts.items()
-        if verdict.quantization and verdict.quantization > _WIDE * _largest_magnitude(got[name])
-    ]
-
-
-def _largest_magnitude(array: np.ndarray) -> float:
-    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
-
-
-def first_differing_output(got: Outputs, followed: Outputs, names: Iterable[str]) -> str | None:
-    """Returns the first of these outputs in which the file differs from the run that followed it."""
-    for name in names:
-        expected = followed[name]
-        tolerance = _FLOAT_ERROR * _largest_magnitude(expected)
-        if got[name].shape != expected.shape or (distance(got[name], expected) > tolerance).any():
-            return name
-    return None

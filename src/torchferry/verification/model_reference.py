@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from torchferry.core.errors import InputRejected
 from torchferry.core.evidence import Activation
 from torchferry.sources.bound_model import BoundModel
 from torchferry.verification import activations, kept_ops, probe_values
+from torchferry.verification.followed_roundings import FollowedRoundings
+from torchferry.verification.followed_run import FollowedRun
 from torchferry.verification.quantization_noise import QuantizationNoise
 from torchferry.verification.reference import refusal_for_second_run
 from torchferry.verification.time_limit import time_limit
@@ -105,9 +107,10 @@ class ModelReference:
         count = _QUANTIZATION_RUNS if self.is_quantized else 0
         return self._those_that_run([self._with_moved_roundings] * count, feed)
 
-    def run_in_mode(self, feed: Feed, mode: contextlib.AbstractContextManager[object]) -> Outputs:
-        with self.bound_model.isolated_run(), mode:
-            return self._evaluate(feed)
+    def following(self, feed: Feed, file_tensors: Iterable[np.ndarray]) -> FollowedRun:
+        with self.bound_model.isolated_run(), FollowedRoundings(file_tensors) as mode:
+            outputs = self._evaluate(feed)
+        return FollowedRun(feed | outputs, mode.saw_all, mode.first_unfollowed)
 
     def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
         """Yields nothing for a model that ranks nothing."""

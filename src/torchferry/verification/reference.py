@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
+
+import numpy as np
 
 from torchferry.core import origin
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.errors import ConversionError, InputRejected, ResourcesExhausted
 from torchferry.core.evidence import Activation
 from torchferry.shapes.axes import Axes
+from torchferry.verification.followed_run import FollowedRun
 
 
 class Reference(Protocol):
@@ -44,8 +46,8 @@ class Reference(Protocol):
     def with_quantization_noise(self, feed: Feed) -> Iterator[Outputs]:
         """Yields the outputs of runs in which some of those roundings are one step off, and nothing if it has none."""
 
-    def run_in_mode(self, feed: Feed, mode: contextlib.AbstractContextManager[object]) -> Outputs:
-        """Like `run`, under one of torch's modes. Only a quantized reference is asked."""
+    def following(self, feed: Feed, file_tensors: Iterable[np.ndarray]) -> FollowedRun:
+        """Runs with each rounding taken from the file's tensors, where those are at most a step off."""
 
     def with_ties_broken(self, feed: Feed) -> Iterator[Outputs]:
         """Yields the outputs of runs in which ties between scores, as in `topk`, are broken in other ways."""

@@ -27,7 +27,7 @@ perturbation. This module keeps these things true:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -158,6 +158,7 @@ class Tolerance:
         loose_share = max(LOOSE, 4 * _epsilon(expected))  # the smallest tolerance of float16 is above LOOSE
         verdict.loose = bool(float_tolerance.max() > loose_share * max(1.0, _magnitude(expected).max()))
         verdict.quantization = float((tolerance - float_tolerance).max())
+        verdict.largest = replace(verdict.largest, has_quantization_steps=verdict.quantization > 0)
         verdict.excused = bool((failing & (error == 0)).any())
         return verdict
 

@@ -38,7 +38,7 @@ from torchferry.core.evidence import Check, LargestError
 from torchferry.core.interface import Interface, Port, Sizes, describe_shape
 from torchferry.graph import files
 from torchferry.runtimes.runner import Runner, RuntimeFailure
-from torchferry.verification import edge_mismatch, followed_roundings, specification
+from torchferry.verification import edge_mismatch, followed_run, specification
 from torchferry.verification.captured_graph import Baseline, CapturedGraph
 from torchferry.verification.comparison import Comparison
 from torchferry.verification.probes import Probe, Prober
@@ -242,23 +242,22 @@ class Verifier:
     def _follow_roundings(self, result: ProbeResult, comparison: Comparison, path: Path) -> None:
         """Looks closer at the outputs that passed only by a wide tolerance for the model's own quantization."""
         probe = result.probe
-        names = followed_roundings.widely_tolerated(comparison.verdicts or {}, result.got)
+        names = followed_run.widely_tolerated(comparison.verdicts or {}, result.got)
         if probe.is_edge or not names:
             return
         try:
             with self.runner.runtime.instrumented_for_levels(path) as instrumented:
                 tensors = self.runner.trace(instrumented, self.file_feed(probe))
-            follower = followed_roundings.FollowedRoundings(tensors.values())
-            followed = self.reference.run_in_mode(probe.feed, follower)
+            followed = self.reference.following(probe.feed, tensors.values())
         except (RuntimeFailure, InputRejected):
             self._weak_evidence.note_following(names, is_proved=False)
             return
         # A runtime may use other kernels when it shows its tensors, so the outputs are from that run if it names them.
         got = self._as_reference(tensors) if set(self.outputs) <= set(tensors) else result.got
-        wrong = followed_roundings.first_differing_output(got, probe.feed | followed, names)
+        wrong = followed.first_differing_output(got, names)
         self._weak_evidence.note_following(names, is_proved=wrong is None)
-        if wrong is not None and follower.saw_all and _shows_all_tensors(self._graph):
-            raise follower.mismatch(probe.label, wrong)
+        if wrong is not None and followed.saw_all and _shows_all_tensors(self._graph):
+            raise followed.mismatch(probe.label, wrong)
 
     def _accept(self, result: ProbeResult, comparison: Comparison) -> None:
         assert comparison.verdicts is not None

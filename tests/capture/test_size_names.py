@@ -10,7 +10,7 @@ import torchferry
 
 class Strided(nn.Module):
     def forward(self, x):
-        return nn.functional.avg_pool1d(x, 8), x[..., ::2][..., ::2], x.repeat(1, 1, 2)
+        return nn.functional.avg_pool1d(x, 8), x[..., ::2][..., ::2], x[..., ::3].repeat(1, 1, 2)
 
 
 class Detector(nn.Module):
@@ -21,9 +21,9 @@ class Detector(nn.Module):
 
 def test_formulas(tmp_path):
     result = torchferry.convert(Strided(), torch.rand(1, 2, 16), tmp_path / "m.onnx", dynamic={"x": {2: "height"}})
-    assert [port["shape"][2] for port in result.outputs] == ["height/8", "ceil(height/4)", "2*height"]
+    assert [port["shape"][2] for port in result.outputs] == ["height/8", "ceil(height/4)", "2*ceil(height/3)"]
     outputs = torchferry.load(tmp_path / "m.onnx")(np.ones((1, 2, 21), np.float32))
-    assert [output.shape[2] for output in outputs.values()] == [2, 6, 42]
+    assert [output.shape[2] for output in outputs.values()] == [2, 6, 14]
 
 
 def test_counts_never_share_a_name_with_another_size(tmp_path):

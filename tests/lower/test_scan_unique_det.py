@@ -42,6 +42,8 @@ UNIQUE = """
         rows, k, l, d = Unique<axis = 0, sorted = 0>(x)
     }
 """
+UNIQUE_HASHES = "g (int64[n] x) => (int64[a] v, int64[a] i, int64[n] j, int64[a] c) { v, i, j, c = Unique(x) }"
+DET_OF_ANY_SIZE = "g (float[n, n] x) => (float y) { y = Det(x) }"
 DET = "g (float[n, 4, 4] x) => (float[n] y) { y = Det(x) }"
 
 #: A graph, and the inputs on which it is run. The first is the example.
@@ -49,6 +51,7 @@ CASES = {
     "Scan": (SCAN, [(RANDOM.random((2, n)), RANDOM.random(2)) for n in (3, 1, 7)]),
     "Scan of scalars": (SCAN_OF_SCALARS, [(RANDOM.random(5), np.array(2.0))]),
     "Unique": (UNIQUE, [(RANDOM.integers(-1, high, (6, 2)),) for high in (1, 0, 2, 50)]),
+    "Det of any size": (DET_OF_ANY_SIZE, [(RANDOM.normal(size=(n, n)),) for n in (3, 1, 6)]),
     "Det": (DET, [(x,) for x in (RANDOM.normal(size=(3, 4, 4)), np.eye(4)[None, [1, 2, 3, 0]], np.ones((2, 4, 4)))]),
 }
 
@@ -65,3 +68,12 @@ def test_agrees_with_the_original(tmp_path, name, target):
         for feed in feeds:
             for actual, expected in zip(loaded(*feed).values(), run_file(source, *feed), strict=True):
                 np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("opset", [9, 10])
+def test_unique_of_any_length_tells_large_integers_apart(tmp_path, opset):
+    source = save_onnx_text(tmp_path, UNIQUE_HASHES)
+    torchferry.convert(source, np.array([3, 1, 3]), tmp_path / "m.onnx", opset=opset)
+    for x in (np.array([2**60 + 1, -(2**60), 2**60, -(2**60) - 1, 2**60 + 1, 5]), np.zeros(0, np.int64)):
+        for actual, expected in zip(run_file(tmp_path / "m.onnx", x), run_file(source, x), strict=True):
+            np.testing.assert_array_equal(actual, expected, strict=True)

@@ -88,15 +88,15 @@ def test_the_square_root_of_a_size_stays_exact_without_float64(tmp_path):
 def test_check_lists_only_what_cannot_be_converted(tmp_path):
     text = """
         <ir_version: 8, opset_import: ["": 18]>
-        main (float[n, n] x) => (float y) {
+        main (float[n, n] x) => (float[m, n] y) {
             z = Gemm(x, x)
-            y = Det(z)
+            y = Unique<axis = 0>(z)
         }
     """
     onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
     status, review = command_json("check", tmp_path / "m.onnx", "--for", "tflite")
     assert status == 1
-    assert [finding["op_type"] for finding in review["findings"]] == ["Det"]
+    assert [finding["op_type"] for finding in review["findings"]] == ["Unique"]
 
 
 def test_a_damaged_file_is_a_clear_error(tmp_path):

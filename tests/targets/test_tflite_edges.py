@@ -49,3 +49,10 @@ def test_each_draw_is_new_and_has_its_distribution(tmp_path, file_name):
     assert not np.array_equal(uniform, other_uniform)
     assert len(np.unique(steps, axis=0)) == len(steps)
     assert not any(np.array_equal(first[name], second[name]) for name in first)
+
+
+def test_a_sample_without_replacement_takes_weights_of_zero_last(tmp_path):
+    weights = torch.tensor([[0.0, 0, 1, 0, 0], [0, 0, 0, 0, 2]])
+    assert torchferry.convert(Apply(lambda x: torch.multinomial(x, 2)), weights, tmp_path / "m.tflite").verified
+    with torchferry.load(tmp_path / "m.tflite") as loaded:
+        assert loaded(weights)["output"][:, 0].tolist() == [2, 4]

@@ -23,6 +23,7 @@ from torchferry.shapes.expr import Expr
 _LENGTH_LIMIT = 60  # characters; an expression of this length or more is no help to a reader of the file
 _SELECTING_OPS = {"NonZero", "Compress", "Unique"}
 _SUM_DIVIDED = re.compile(r"(?<!\w)\((\w+) \+ (\d+)\) // (\d+)")
+_CEILING_IN_PARENTHESES = re.compile(r"(?<!\w)\((ceil\(\w+/\d+\))\)")
 
 
 class SizeNames:
@@ -66,6 +67,7 @@ def _formula(size: Expr) -> str | None:
     if size.data_dependent or len(text) >= _LENGTH_LIMIT or "..." in text:
         return None
     text = _SUM_DIVIDED.sub(_as_ceiling, text)
+    text = _CEILING_IN_PARENTHESES.sub(r"\1", text)
     return text.replace(" // ", "/").replace(" * ", "*")
 
 

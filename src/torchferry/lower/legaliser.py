@@ -117,6 +117,8 @@ def _lower_node(op: LoweringBuilder, source_opset: int, imported: bool) -> list[
         return with_float32_fallback(op, pending.inputs, emit)
     if not is_standard(node):
         return _lower_custom_node(op, imported)
+    if scan.is_batched(node, source_opset):
+        op.refuse("it has the batched form of opset 8")
     if scan.needs_loop(node, op.target, source_opset):
         return scan.as_loop(op, *filter(None, pending.inputs), **attrs)
     if any(isinstance(value, ir.Graph | ir.TypeAndShape) for value in attrs.values()):

@@ -23,9 +23,14 @@ from torchferry.lower.target import OpsetTarget
 _FIRST_OPSET = 9
 
 
+def is_batched(node: ir.Node, source_opset: int) -> bool:
+    """Whether this is the Scan of opset 8, which no later opset has."""
+    return node.op_type == "Scan" and source_opset < _FIRST_OPSET
+
+
 def needs_loop(node: ir.Node, target: OpsetTarget, source_opset: int) -> bool:
     """Whether this is a Scan that the target lacks, or whose axes are negative before opset 11 allowed that."""
-    if node.op_type != "Scan" or node.domain or source_opset < _FIRST_OPSET or not target.has("Loop"):
+    if node.op_type != "Scan" or node.domain or is_batched(node, source_opset) or not target.has("Loop"):
         return False
     axes = [*node.attributes.get_ints("scan_input_axes", ()), *node.attributes.get_ints("scan_output_axes", ())]
     return not target.has("Scan") or (target.opset < 11 and min(axes, default=0) < 0)

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from onnx_ir import DataType
 
-from torchferry.graph.builder import Value
+from torchferry.graph.builder import Value, constant_value
+from torchferry.lower.arithmetic import is_float
 from torchferry.lower.builder import LoweringBuilder
 from torchferry.lower.registry import decomposes
 
@@ -59,8 +60,32 @@ def _columns(op: LoweringBuilder, x: Value, axis: int) -> list[Value]:
     return [op.take(table, position) for position in range(length)]
 
 
+def _sort_keys(op: LoweringBuilder, column: Value) -> list[Value]:
+    """Before opset 11, TopK takes only floats. A float64 holds each half of an int64 exactly, but not the whole."""
+    if column.dtype != DataType.INT64 or op.target.opset >= 11:
+        return [column]
+    high = op.Div(column, 2**32)
+    return [high, op.Sub(column, op.Mul(high, 2**32))]
+
+
+def _argsort_by_counting(op: LoweringBuilder, vector: Value, count: Value) -> Value:
+    """An element's place is the number of those that precede it. This compares all pairs. NaN comes last."""
+    positions = op.arange(count)
+    precedes = op.Less(op.Unsqueeze(vector, [1]), vector)
+    if is_float(vector):
+        is_nan = op.IsNaN(vector)
+        precedes = op.Or(precedes, op.And(op.Unsqueeze(op.Not(is_nan), [1]), is_nan))
+    follows = op.Transpose(precedes, perm=[1, 0])
+    is_earlier = op.Less(op.Unsqueeze(positions, [1]), positions)
+    precedes = op.Or(precedes, op.And(is_earlier, op.Not(follows)))
+    places = op.ReduceSum(op.cast(precedes, DataType.INT64), [0], keepdims=0)
+    return op.ScatterElements(positions, op.Reshape(places, [-1]), positions)
+
+
 def _argsort(op: LoweringBuilder, vector: Value, count: Value) -> Value:
-    """TopK puts the earlier of two equal elements first."""
+    """TopK puts the earlier of two equal elements first. Before opset 10, it needs a fixed length."""
+    if op.target.opset < 10 and constant_value(count) is None:
+        return _argsort_by_counting(op, vector, count)
     _, order = op.TopK(vector, count, axis=0, largest=0, outputs=2)
     return op.Reshape(order, count, allowzero=1)
 
@@ -72,13 +97,14 @@ def _run_numbers(op: LoweringBuilder, is_start: Value) -> Value:
 def _in_sorted_order(op: LoweringBuilder, columns: list[Value], count: Value) -> _Distinct:
     positions = op.arange(count)
     order = positions
-    for column in reversed(columns):  # The last sort decides most, and keeps the earlier order among its ties.
-        order = op.take(order, _argsort(op, op.take(column, order), count))
+    keys = [key for column in columns for key in _sort_keys(op, column)]
+    for key in reversed(keys):  # The last sort decides most, and keeps the earlier order among its ties.
+        order = op.take(order, _argsort(op, op.take(key, order), count))
 
     previous = op.take(order, op.Max(op.Sub(positions, 1), 0))
     is_start = op.Equal(positions, 0)
-    for column in columns:
-        is_same = op.Equal(op.take(column, order), op.take(column, previous))
+    for key in keys:
+        is_same = op.Equal(op.take(key, order), op.take(key, previous))
         is_start = op.Or(is_start, op.Not(is_same))
     starts = op.Reshape(op.NonZero(is_start), [-1])
     ends = op.Slice(op.Concat(starts, count, axis=0), [1], op.Add(count, 1), [0])

@@ -40,7 +40,7 @@ def progress(screen: Console) -> Iterator[Callable[..., None]]:
     if not screen.is_terminal:
         yield functools.partial(_print_stage, screen)
         return
-    columns = [SpinnerColumn(), TextColumn("{task.description}..."), BarColumn(), TaskProgressColumn()]
+    columns = [SpinnerColumn(), TextColumn("{task.description}...", markup=False), BarColumn(), TaskProgressColumn()]
     with Progress(*columns, console=screen, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
         task = bar.add_task("Starting", total=None)
 

@@ -137,7 +137,11 @@ def _multinomial(noise: Noise, weights: Tensor, count: Any, replacement: bool = 
     if replacement:
         weights = weights.unsqueeze(-2).expand(*weights.shape[:-1], count, -1)
     scores = weights / _exponential_like(noise, weights)
-    return scores.argmax(-1) if replacement else scores.topk(count).indices
+    if replacement:
+        return scores.argmax(-1)
+    # Weights of zero would tie, and `topk` orders ties differently in each runtime.
+    positions = torch.arange(weights.shape[-1], device=weights.device)
+    return torch.where(weights > 0, scores, -1.0 - positions).topk(count).indices
 
 
 def _rrelu(

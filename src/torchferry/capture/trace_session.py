@@ -86,6 +86,14 @@ class TraceSession:
         #: The inputs of the graph, with symbolic sizes on their dynamic axes.
         self.inputs = self._make_inputs()
 
+    def between_traces(self, traced_paths: int, open_paths: int) -> None:
+        """Forgets the last trace's purpose, and lets a slow exploration say how far it has got."""
+        self.purpose = ""
+        step = "proving that no size takes another path"
+        if open_paths:
+            step = f"{traced_paths} of at least {traced_paths + open_paths} paths are traced"
+        self.bound_model.diagnostics.working_on(lambda: f"Capturing: {step}")
+
     def _make_inputs(self) -> list[Value]:
         symbols = {name: self.axes.symbol(name) for name in self.axes.example}
         inputs = []

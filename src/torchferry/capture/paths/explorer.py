@@ -165,18 +165,12 @@ class Explorer:
         while True:
             coverage = self.coverage()
             open_paths = self._open_paths(coverage)
-            self.session.purpose = ""
-            self.bound_model.diagnostics.working_on(functools.partial(self._describe_progress, len(open_paths)))
+            self.session.between_traces(len(self.traces), len(open_paths))
             if open_paths:
                 self._advance(open_paths)
             elif not self._add_counterexamples(coverage):
                 self._check_limits(coverage)
                 return coverage
-
-    def _describe_progress(self, open_count: int) -> str:
-        if open_count:
-            return f"Capturing: {len(self.traces)} of at least {len(self.traces) + open_count} paths are traced"
-        return "Capturing: proving that no size takes another path"
 
     def _advance(self, open_paths: Mapping[UnexploredPath, Mask]) -> None:
         if self.dropped_guards:  # That trace lacks guards, so no other fits into its tree.

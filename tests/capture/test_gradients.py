@@ -194,6 +194,14 @@ def test_a_dynamic_size_of_one_that_broadcasts_sums_the_gradient(tmp_path):
     convert_right(tmp_path, lambda x: slopes(x, lambda x: x.sum(1) * x.sum(0)), shapes, {"x": {0: "rows", 1: "cols"}})
 
 
+def test_a_broadcast_that_autograd_rules_out_is_not_reported_as_a_limit(tmp_path):
+    def products(x):
+        return x.sum(0)[:, None, None] @ x.sum(1)[:, None, None]
+
+    with pytest.raises(torchferry.ConversionError, match="The model runs at"):
+        convert_right(tmp_path, lambda x: slopes(x, products), [(3, 3)], {"x": {0: "rows", 1: "cols"}})
+
+
 def test_jacobians_of_dynamic_size(tmp_path):
     def model(x, net):
         by_both = jacobian(lambda a, _unused: (net(a), a.sum()), (x, x[0]))

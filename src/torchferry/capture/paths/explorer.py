@@ -248,7 +248,8 @@ class Explorer:
         """Refuses a limit that is not PyTorch's own, unless the user accepts limits."""
         conditions = coverage.conditions()
         runs_at = functools.partial(untraced_runs.runs_at, self.session)
-        found = limits.find_false_constraint(self.domain, conditions, runs_at)
+        uses_autograd = self.session.derivative_order > 0
+        found = limits.find_false_constraint(self.domain, conditions, runs_at, uses_autograd)
         if found is None:
             return
         condition, sizes = found

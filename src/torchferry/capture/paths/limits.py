@@ -7,6 +7,7 @@ report "the model takes batch=2 only" would then be false. So for each limit, th
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -19,14 +20,20 @@ from torchferry.shapes.expr import Evaluator, Expr, Sym
 
 
 def find_false_constraint(
-    domain: Domain, conditions: Mapping[Sym, Origin | None], runs_at: Callable[[Sizes], bool]
+    domain: Domain, conditions: Mapping[Sym, Origin | None], runs_at: Callable[[Sizes], bool], tries_ones: bool
 ) -> tuple[Expr, Sizes] | None:
-    """Returns one of the conditions, with sizes that break it and at which the model runs all the same."""
+    """Returns one of the conditions, with sizes that break it and at which the model runs all the same.
+
+    With `tries_ones`, it also looks where each axis is 1. Autograd assumes that no symbolic size broadcasts.
+    """
+    regions = [domain.affordable()]
+    if tries_ones:
+        regions += [domain.affordable() & (domain.column(name) == 1) for name in domain.names]
     limits = valid_for.summarize(domain, conditions)
     within = [_points_within(domain, limit) for limit in limits]
-    for index in range(len(limits)):
+    for region, index in itertools.product(regions, range(len(limits))):
         within_others = np.all([domain.everywhere(), *within[:index], *within[index + 1 :]], axis=0)
-        sizes = domain.nearest(within_others & ~within[index] & domain.affordable(), domain.cheap_sizes())
+        sizes = domain.nearest(within_others & ~within[index] & region, domain.cheap_sizes())
         if sizes is None or not runs_at(sizes):
             continue
         evaluate = Evaluator(sizes)

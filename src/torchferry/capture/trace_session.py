@@ -46,7 +46,8 @@ from torchferry.shapes import algebra as sym
 from torchferry.shapes.axes import Axes
 from torchferry.shapes.expr import Expr
 from torchferry.sources import pytree
-from torchferry.sources.bound_model import BoundModel, to_numpy
+from torchferry.sources.bound_model import BoundModel
+from torchferry.sources.file_tensors import to_numpy
 
 _MAX_REWRITE_ROUNDS = 8  # runs that each find more functions to rewrite, before a trace is taken as it is
 _MAX_RETRACES = 256  # runs that each learn something about a loop

@@ -34,7 +34,8 @@ from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.model_source import ModelSource, model_scope
 from torchferry.pipeline.source import GraphSource
 from torchferry.sources import binding, pytree, variables
-from torchferry.sources.bound_model import BoundModel, to_numpy
+from torchferry.sources.bound_model import BoundModel
+from torchferry.sources.file_tensors import to_numpy
 from torchferry.sources.inputs import images
 from torchferry.sources.models import import_roots, loading
 from torchferry.sources.script import execution

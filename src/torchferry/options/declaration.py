@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -80,6 +81,12 @@ def one_of(*choices: str) -> Callable[[str, Any], None]:
             raise UsageError(f"{flag} is {', '.join(choices[:-1])} or {choices[-1]}, not '{value}'.")
 
     return check
+
+
+def is_path(flag: str, value: Any) -> None:
+    """A check that takes only a path."""
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{flag} must be a path, not {type(value).__name__}.")
 
 
 def list_of(*types: type) -> Callable[[str, Any], None]:

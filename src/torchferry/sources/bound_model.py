@@ -33,11 +33,11 @@ from torchferry.core.errors import (
     describe_exception,
 )
 from torchferry.core.interface import describe_shape
-from torchferry.core.resource_limits import ELEMENTS
 from torchferry.options.groups import InputOptions
 from torchferry.options.parsers import AUTO
 from torchferry.sources import binding, dtypes, outputs, pytree, variables
 from torchferry.sources.call_log import CallLog
+from torchferry.sources.file_tensors import check_inputs, describe_array, to_numpy
 from torchferry.sources.gradient_use import GradientUse
 from torchferry.sources.snapshot import Place, Snapshot
 from torchferry.sources.wrappers import unwrapped
@@ -84,7 +84,7 @@ class BoundModel:
         self.variables = [name for name, path in zip(names, self.paths) if path in self.call.variables]
         tensors = {name: self._cast(name, tensor) for name, (_, tensor) in zip(names, found)}
         _check_weights(self.model)
-        _check_inputs(tensors)
+        check_inputs(tensors)
         self.gradient_use = GradientUse(dict(zip(names, self.call.arrays_as_given())))
         self._devices = [tensor.device for tensor in tensors.values()]
         #: The inputs and outputs that are bfloat16 for the model, and float32 for a file.
@@ -255,7 +255,7 @@ class BoundModel:
             if self.gradient_use.repair_after(cause):
                 self.diagnostics.repair("The model takes a gradient, so it was run with autograd on.")
                 return self._first_run()
-            inputs = ", ".join(f"{name}: {_describe_array(array)}" for name, array in self.example.items())
+            inputs = ", ".join(f"{name}: {describe_array(array)}" for name, array in self.example.items())
             hint = f"The example is {inputs}. Give one that the model accepts."
             if self._dtype is None and dtypes.has_half_weights(self.model):
                 hint += " Its weights are in half precision; --dtype float32 casts them."
@@ -354,7 +354,7 @@ class BoundModel:
         sizes_fit = all(isinstance(wanted, str) or wanted == size for wanted, size in zip(declared, array.shape))
         if array.ndim != len(declared) or not sizes_fit or array.dtype != example.dtype:
             raise UsageError(
-                f"In sample {number}, '{name}' is {_describe_array(array)}, but the "
+                f"In sample {number}, '{name}' is {describe_array(array)}, but the "
                 f"file takes {describe_shape(declared)} {example.dtype}.",
                 hint="Samples have the example's dtypes, and differ from it only on dynamic axes.",
             )
@@ -378,41 +378,6 @@ def _check_weights(model: torch.nn.Module) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise UsageError(f"The model's '{name}' has no values yet.", hint="Load its weights, or run it once.")
-
-
-def _check_inputs(example: Mapping[str, torch.Tensor]) -> None:
-    for name, tensor in example.items():
-        if tensor.numel() > ELEMENTS:
-            raise UsageError(f"The input '{name}' has more than {ELEMENTS:,} elements.", hint="Give a smaller example.")
-        if tensor.layout != torch.strided or tensor.is_complex() or tensor.is_quantized:
-            raise ConversionError(
-                f"The input '{name}' is {_describe_tensor_type(tensor)}, which a runtime cannot be fed.",
-                hint="Give its parts as dense, real inputs, and build it from them with --pre FILE.py:fn.",
-            )
-
-
-def _describe_array(array: np.ndarray) -> str:
-    return f"{describe_shape(array.shape)} {array.dtype}"
-
-
-def _describe_tensor_type(tensor: torch.Tensor) -> str:
-    return f"a {tensor.layout} tensor of {str(tensor.dtype).removeprefix('torch.')}"
-
-
-def to_numpy(value: torch.Tensor | np.ndarray) -> np.ndarray:
-    """A contiguous NumPy copy. NumPy has no bfloat16, so that becomes float32."""
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if value.layout != torch.strided:
-        raise ConversionError(
-            f"An output is {_describe_tensor_type(value)}, which a runtime cannot return.",
-            hint="Turn it into dense tensors with --post FILE.py:fn, as by `.to_dense()`.",
-        )
-    if value.is_quantized:
-        value = value.dequantize()
-    if value.dtype == torch.bfloat16:
-        value = value.float()
-    return np.array(value.numpy(force=True), order="C")
 
 
 def running_frames() -> Iterator[types.FrameType]:

@@ -18,7 +18,8 @@ from torchferry.core import origin
 from torchferry.core.arrays import Feed
 from torchferry.core.evidence import Activation
 from torchferry.sources import pytree
-from torchferry.sources.bound_model import BoundModel, to_numpy
+from torchferry.sources.bound_model import BoundModel
+from torchferry.sources.file_tensors import to_numpy
 from torchferry.verification.time_limit import time_limit
 
 

@@ -19,7 +19,7 @@ from torchferry.compat import torch_private
 from torchferry.compat.kernels import Kernel, Kernels
 from torchferry.core.arrays import Outputs
 from torchferry.core.patching import patched
-from torchferry.sources.bound_model import to_numpy
+from torchferry.sources.file_tensors import to_numpy
 
 
 def argument_name(call: int, index: int) -> str:

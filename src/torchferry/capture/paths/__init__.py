@@ -18,6 +18,7 @@ The explorer forces the outcome of the test instead.
 
 The other files serve these steps.
 
+- `decision_tree` holds the branches that remain for `merge`.
 - `size_choice` picks the sizes for the next trace.
 - `untraced_runs` runs each input in plain PyTorch first.
 - `failed_traces` decides what an error in a trace shows.

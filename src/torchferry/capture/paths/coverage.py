@@ -13,8 +13,7 @@ cannot be decided from sizes, so all the points that reach it go down each of it
 
 Where no point goes some way, the walk leaves an `Obligation` to prove that no size does. `proofs` takes those up.
 
-The walk also reduces the path tree to a `DecisionTree` for the merger. That keeps only the branches at which more than
-one side is taken by valid inputs and returns.
+The walk also reduces the path tree to a `DecisionTree` for the merger.
 """
 
 from __future__ import annotations
@@ -23,6 +22,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from torchferry.capture.paths.decision_tree import Decision, DecisionTree, Facts, graft
 from torchferry.capture.paths.path_tree import Branch, ModuleCall, PathSegment, RaisesHere
 from torchferry.capture.paths.region import Region
 from torchferry.capture.symbolic import feasibility
@@ -31,9 +31,6 @@ from torchferry.core.origin import Origin
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.domain import Domain, Mask
 from torchferry.shapes.expr import Expr, Sym
-
-#: Conditions on sizes that all hold.
-Facts = tuple[Sym, ...]
 
 
 @dataclass
@@ -44,24 +41,6 @@ class Obligation:
     facts: Facts
     #: The last branch on the way there, if there is any.
     branch: Branch | None
-
-
-@dataclass
-class Decision:
-    """A test that has valid inputs on both sides. A branch with n outcomes becomes a chain of n - 1 decisions."""
-
-    test: Expr
-    branch: Branch
-    #: The points at which the test is true, and those at which it is false.
-    masks: tuple[Mask, Mask]
-    #: What all the sizes on each of those sides meet.
-    facts: tuple[Facts, Facts]
-    #: What follows if it is true, and if it is false.
-    subtrees: tuple[DecisionTree, DecisionTree]
-
-
-#: A leaf is the return of a call. None means that no valid input is known to get through.
-DecisionTree = Decision | CallExit | None
 
 
 @dataclass(eq=False)
@@ -224,7 +203,7 @@ class Coverage:
                 inside = self._walk(end.inside, flow, returns)
                 self.call_trees.append(inside)
                 if len(returns) != 1:
-                    return _graft(inside, self._walk_after_call(end, flow, returns, exits))
+                    return graft(inside, self._walk_after_call(end, flow, returns, exits))
                 [(signature, returned)] = returns.items()
                 segment = end.after[signature]
                 flow = replace(flow, mask=returned.mask, last_branch=returned.last_branch, facts=returned.facts)
@@ -385,18 +364,3 @@ def _chain_decisions(branch: Branch, sides: Sequence[_Side], subtrees: Sequence[
         else_facts = _either([else_facts, side.flow.facts])
         else_mask = else_mask | side.flow.mask
     return tree
-
-
-def _graft(inside: DecisionTree, continuations: Mapping[Hashable, DecisionTree]) -> DecisionTree:
-    """Replaces each return in a call's tree with the rest of its caller, for paths that do not join at the return."""
-    if inside is None:
-        return None
-    if not isinstance(inside, Decision):
-        return continuations[inside.signature]
-    if_true = _graft(inside.subtrees[0], continuations)
-    if_false = _graft(inside.subtrees[1], continuations)
-    if if_true is None:
-        return if_false
-    if if_false is None or if_false is if_true:
-        return if_true
-    return Decision(inside.test, inside.branch, inside.masks, inside.facts, (if_true, if_false))

@@ -19,7 +19,8 @@ from collections.abc import Callable
 from torchferry.capture import refusals
 from torchferry.capture.ir.builder import GraphBuilder
 from torchferry.capture.ir.values import Value
-from torchferry.capture.paths.coverage import Coverage, Decision, DecisionTree
+from torchferry.capture.paths.coverage import Coverage
+from torchferry.capture.paths.decision_tree import Decision, DecisionTree
 from torchferry.capture.paths.equivalence import covers
 from torchferry.capture.paths.path_tree import Branch
 from torchferry.capture.paths.tail_merge import TailMerger

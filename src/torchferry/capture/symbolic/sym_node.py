@@ -194,7 +194,7 @@ def compute(name: str, *values: Any) -> Any:
         return NotImplemented
     if not any(map(is_symbolic, numbers)):
         return OPERATIONS[name].on_hints(*map(_as_python_number, numbers))
-    if name not in numpy_scalars.PYTHON_CONVERSIONS and any(map(_is_numpy_scalar, numbers)):
+    if name not in numpy_scalars.PYTHON_CONVERSIONS and any(numpy_type(number) is not None for number in numbers):
         return _compute_as_numpy(name, numbers)
     return _compute_as_python(name, numbers)
 
@@ -251,10 +251,6 @@ def numpy_type(number: Any) -> np.dtype[Any] | None:
     if isinstance(number, np.generic):
         return number.dtype
     return getattr(number, "numpy_type", None) if is_symbolic(number) else None
-
-
-def _is_numpy_scalar(number: Any) -> bool:
-    return numpy_type(number) is not None
 
 
 def _as_python_number(value: Any) -> Any:

@@ -54,6 +54,18 @@ def unpadded(linear, x, lengths):
     return torch.cat(unpad_sequence(linear(pad_sequence(list(pieces))).cumsum(0), lengths))
 
 
+def between_borders(linear, x, lengths):
+    borders = [0] + lengths.cumsum(0).tolist()
+    return torch.stack([x[start:end].mean(0) for start, end in zip(borders[:-1], borders[1:])])
+
+
+def extended_borders(linear, x, lengths):
+    borders = [0]
+    for length in lengths.tolist():
+        borders.extend((torch.arange(0, length, 2) + borders[-1] + 1).tolist())
+    return x.sum() * torch.tensor(borders)
+
+
 def pooled(linear, x, lengths):
     sizes = lengths.tolist()
     return torch.stack([piece.sum(0) for piece in x.split(sizes)]) * max(sizes) + sum(sizes)
@@ -96,6 +108,8 @@ def jagged_from_pieces(linear, x, lengths):
         padded_by_hand,
         packed,
         unpadded,
+        between_borders,
+        extended_borders,
         pooled,
         attention_per_image,
         jagged_pooling,

@@ -37,6 +37,7 @@ from torchferry.capture.loops.changes import TracedChanges, UntracedChanges, is_
 from torchferry.capture.loops.lists import (
     LoopList,
     PackedItems,
+    as_block,
     as_tensor,
     real_items_of,
     segments_of,
@@ -179,7 +180,7 @@ class LoopBody:
         """Replaces each `LoopList` by a plain list of its real items, for the untraced iterations."""
         assignments: Assignments = {}
         for path, prefix in self._prefixes.items():
-            assignments |= after.put(path, real_items_of(prefix) + self._appended[path])
+            assignments |= after.put(path, real_items_of(prefix + self._appended[path]))
         return assignments
 
     def repeat_scan_items(self, state: ReachableState, count: int) -> None:
@@ -277,8 +278,9 @@ class LoopBody:
 
         For ragged items the second is the vector of their sizes.
         """
+        count = LoopList(items).length()
         if planned.ragged_axis is None:
-            items = [as_tensor(item)[None] for item in items]
+            items = [as_block(item) for item in items]
         if earlier is None:
             earlier_tensor = self._empty_list_tensor(planned)
             earlier_length = 0
@@ -287,7 +289,7 @@ class LoopBody:
             earlier_length = earlier.length
         tensor = torch.cat([earlier_tensor, *items], planned.ragged_axis or 0)
         if planned.ragged_axis is None:
-            return [tensor, as_tensor(earlier_length + len(items))]
+            return [tensor, as_tensor(earlier_length + count)]
         sizes = sizes_along(items, planned.ragged_axis)
         if earlier is not None and earlier.sizes is not None:
             sizes = torch.cat([earlier.sizes, sizes])

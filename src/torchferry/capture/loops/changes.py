@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchferry.capture.loops.lists import NUMBER_DTYPES, as_tensor, segments_of, widened_type
+from torchferry.capture.loops.lists import NUMBER_DTYPES, are_packed_numbers, as_tensor, segments_of, widened_type
 from torchferry.capture.loops.plans import AppendedList, CannotCaptureLoop, CarriedVariable, LoopPlan, Replan
 from torchferry.capture.loops.reachable_state import ReachableState, is_within
 from torchferry.capture.symbolic.sym_node import expression, is_symbolic
@@ -150,7 +150,7 @@ class TracedChanges(_StateChanges):
     def _plan_list(self, path: AccessPath) -> None:
         self._require_replaceable_list(path)
         items = self.appended(path)
-        if not all(is_carryable(item) for item in items):
+        if not all(is_carryable(item) or are_packed_numbers(item) for item in items):
             raise _uncarryable_item(path)
         planned = self.plan.lists.get(path)
         item_types = [self._item_type(item) for item in items]
@@ -160,12 +160,14 @@ class TracedChanges(_StateChanges):
             return
         common = _common_type(path, item_types)
         was_carried = planned is not None and planned.is_carried
-        is_carried = was_carried or len(items) != 1 or None in common.dims
+        is_carried = was_carried or len(items) != 1 or are_packed_numbers(items[0]) or None in common.dims
         appended_list = AppendedList(common.dtype, common.dims, common.is_number, is_carried)
         self.plan.set_list(path, appended_list)
         self._is_widened |= appended_list != planned
 
     def _item_type(self, item: Any) -> _ItemType:
+        if are_packed_numbers(item):
+            return _ItemType(item.tensor.dtype, [], is_number=True)
         if not isinstance(item, Tensor):
             return _ItemType(NUMBER_DTYPES[item.__class__], [], is_number=True)
         dims = [size if self._is_loop_invariant(size) else None for size in self.aliases.dims(item)]

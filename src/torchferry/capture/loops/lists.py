@@ -22,8 +22,9 @@ import torch
 from torch import Tensor
 
 from torchferry.capture.symbolic import python_builtins, python_data
-from torchferry.capture.symbolic.lazy_lists import LazyTensorList
+from torchferry.capture.symbolic.lazy_lists import LazyTensorList, python_type
 from torchferry.capture.symbolic.pieces import Pieces
+from torchferry.compat import torch_private
 
 #: The dtype that keeps all the digits of each type of Python number, from the narrowest type to the widest.
 NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -77,6 +78,9 @@ class LoopList(python_data.LazyList):
             self.data.append(item)
 
     def extend(self, other: Iterable[Any]) -> None:
+        if self.is_lazy and isinstance(other, LazyTensorList) and other.holds_numbers():
+            self.segments.append(_packed_numbers(other.elements))
+            return
         _note_read(other)
         for segment in segments_of(other):
             self.append(segment)
@@ -105,7 +109,7 @@ class LoopList(python_data.LazyList):
         if self._ragged_axis() is not None:
             return self.as_pieces()[index]
         stacked = self.stacked(0)
-        holds_numbers = any(isinstance(segment, PackedItems) and segment.holds_numbers for segment in self.segments)
+        holds_numbers = any(map(are_packed_numbers, self.segments))
         if not isinstance(index, slice):
             item = stacked[index]
             return item.item() if holds_numbers else item
@@ -131,13 +135,7 @@ class LoopList(python_data.LazyList):
         self.on_read()
         if self._ragged_axis() is not None:
             return self.as_pieces().joined(torch.stack, dim)
-        blocks = []
-        for segment in self.segments:
-            if isinstance(segment, PackedItems):
-                blocks.append(segment.tensor)
-            else:
-                blocks.append(as_tensor(segment)[None])
-        return torch.cat(blocks).movedim(0, dim)
+        return torch.cat([as_block(segment) for segment in self.segments]).movedim(0, dim)
 
     def joined(self, join: Callable[..., Tensor], dim: int) -> Tensor:
         if join is torch.stack:
@@ -175,6 +173,26 @@ class LoopList(python_data.LazyList):
 def sizes_along(items: list[Tensor], axis: int) -> Tensor:
     """The size of each tensor on an axis, as a vector."""
     return python_data.tensor([item.shape[axis] for item in items], torch.int64)
+
+
+def _packed_numbers(vector: Tensor) -> PackedItems:
+    """The items of `vector.tolist()`."""
+    with torch_private.no_function_modes(), torch_private.no_dispatch_modes():
+        real_items = vector.tolist()
+    dtype = NUMBER_DTYPES[python_type(vector.dtype)]
+    return PackedItems(vector.to(dtype), None, vector.shape[0], real_items, holds_numbers=True)
+
+
+def are_packed_numbers(segment: Any) -> bool:
+    """Whether a segment is any count of Python numbers, such as `extend(x.tolist())` adds."""
+    return isinstance(segment, PackedItems) and segment.holds_numbers
+
+
+def as_block(segment: Any) -> Tensor:
+    """The items of a segment that is not ragged, stacked on a first axis."""
+    if isinstance(segment, PackedItems):
+        return segment.tensor
+    return as_tensor(segment)[None]
 
 
 def _note_read(items: Iterable[Any]) -> None:

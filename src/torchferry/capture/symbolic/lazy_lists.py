@@ -10,7 +10,7 @@ A real list would specialize its length. Each class here keeps what is needed to
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -113,8 +113,7 @@ class LazyTensorList(LazyList):
     def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
         if dtype is None:
             # A real list holds Python numbers, so the tensor gets torch's default dtype for those.
-            python_number = torch.zeros((), dtype=self.elements.dtype).item()
-            dtype = torch.tensor(python_number).dtype
+            dtype = torch.tensor(python_type(self.elements.dtype)()).dtype
         return self.elements.to(device, dtype)
 
     def length(self) -> Any:
@@ -124,9 +123,58 @@ class LazyTensorList(LazyList):
         return bool(self.length() > 0)
 
     def __getitem__(self, index: Any) -> Any:
-        if self.is_lazy:
-            return to_list(self.elements[index])
-        return self.data[index]
+        if not self.is_lazy:
+            return self.data[index]
+        if _is_open_ended(index):
+            return LazyTensorList(self.elements[index])
+        return to_list(self.elements[index])
+
+    def holds_numbers(self) -> bool:
+        """Whether the list is still lazy, and its items are real numbers and not lists."""
+        return self.is_lazy and self.elements.dim() == 1 and not self.elements.is_complex()
+
+    def __add__(self, other: Iterable[Any]) -> Any:
+        if not self._can_concatenate(other):
+            return super().__add__(other)
+        return _concatenated(self, other)
+
+    def __radd__(self, other: Iterable[Any]) -> Any:
+        if not self._can_concatenate(other):
+            return super().__radd__(other)
+        return _concatenated(other, self)
+
+    def _can_concatenate(self, other: Any) -> bool:
+        """Whether both lists hold only ints, as in `[0] + ends.tolist()`."""
+        if not self._holds_integers():
+            return False
+        if isinstance(other, LazyTensorList):
+            return other._holds_integers()
+        return isinstance(other, list) and all(item.__class__ is int for item in other)
+
+    def _holds_integers(self) -> bool:
+        return self.holds_numbers() and python_type(self.elements.dtype) is int
+
+
+def _concatenated(*lists: Any) -> LazyTensorList:
+    return LazyTensorList(torch.cat([python_data.tensor(items, torch.int64) for items in lists]))
+
+
+def _is_open_ended(index: Any) -> bool:
+    """Whether the index is a slice such as `1:` or `:-1`, whose length grows with the list's."""
+    if not isinstance(index, slice) or index.step is not None:
+        return False
+    if not all(type(bound) in (int, type(None)) for bound in (index.start, index.stop)):
+        return False
+    return (index.start or 0) >= 0 and (index.stop is None or index.stop < 0)
+
+
+def python_type(dtype: torch.dtype) -> type:
+    """The type of the numbers that `item()` and `tolist()` give for a dtype."""
+    if dtype == torch.bool:
+        return bool
+    if dtype.is_complex:
+        return complex
+    return float if dtype.is_floating_point else int
 
 
 def to_list(x: Tensor) -> Any:

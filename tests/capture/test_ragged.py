@@ -55,8 +55,8 @@ def unpadded(linear, x, lengths):
 
 
 def between_borders(linear, x, lengths):
-    borders = [0] + lengths.cumsum(0).tolist()
-    return torch.stack([x[start:end].mean(0) for start, end in zip(borders[:-1], borders[1:])])
+    borders = [0] + lengths.cumsum(0).tolist()  # noqa: RUF005 (the spelling is what is tested)
+    return torch.stack([x[start:end].mean(0) for start, end in zip(borders[:-1], borders[1:])])  # noqa: RUF007
 
 
 def extended_borders(linear, x, lengths):

@@ -44,7 +44,7 @@ from torchferry.capture.paths import (
     untraced_runs,
     variable_guards,
 )
-from torchferry.capture.paths.coverage import Coverage, Obligation, UnexploredPath
+from torchferry.capture.paths.coverage import Coverage, UnexploredPath
 from torchferry.capture.paths.path_tree import Branch, PathSegment
 from torchferry.capture.symbolic.guards import Guard
 from torchferry.capture.trace import Trace
@@ -221,7 +221,8 @@ class Explorer:
 
     def _add_counterexamples(self, coverage: Coverage) -> bool:
         """Adds to the domain the sizes that go where none of its points does. Returns whether there are any."""
-        obligations = [*coverage.obligations, *self._other_sizes_on_failed_paths(coverage)]
+        failed_paths = [path for path in coverage.unexplored if sym.negate(path.condition) not in self.accepted_limits]
+        obligations = coverage.obligations + proofs.other_sizes_on(failed_paths, self._failed_sizes, self.domain)
         attempt = proofs.attempt_proofs(coverage, obligations)
         for sizes in attempt.counterexamples:
             self.domain.add_counterexample(sizes)
@@ -230,19 +231,6 @@ class Explorer:
         for obligation in (*attempt.undecided, *coverage.presumed_invalid):
             self.run_time_checks[proofs.run_time_check(obligation, coverage)] = obligation.branch
         return False
-
-    def _other_sizes_on_failed_paths(self, coverage: Coverage) -> list[Obligation]:
-        """PyTorch has rejected every point of these paths, which says nothing about their other sizes."""
-        failed = [self._condition_for_point(sizes) for sizes in self._failed_sizes]
-        is_untried = sym.negate(sym.any_of(*failed))
-        return [
-            Obligation(sym.all_of(*path.facts, is_untried), (), path.branch)
-            for path in coverage.unexplored
-            if sym.negate(path.condition) not in self.accepted_limits
-        ]
-
-    def _condition_for_point(self, sizes: Sizes) -> Sym:
-        return sym.all_of(*(sym.eq(self.domain.axes.symbol(name), size) for name, size in sizes.items()))
 
     def _check_limits(self, coverage: Coverage) -> None:
         """Refuses a limit that is not PyTorch's own, unless the user accepts limits."""

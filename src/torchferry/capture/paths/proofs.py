@@ -42,6 +42,17 @@ class ProofAttempt:
     undecided: list[Obligation] = field(default_factory=list)
 
 
+def other_sizes_on(paths: Iterable[UnexploredPath], failed_sizes: Iterable[Sizes], domain: Domain) -> list[Obligation]:
+    """PyTorch has rejected every point of these paths, which says nothing about their other sizes."""
+    failed = [_condition_for_point(domain, sizes) for sizes in failed_sizes]
+    is_untried = sym.negate(sym.any_of(*failed))
+    return [Obligation(sym.all_of(*path.facts, is_untried), (), path.branch) for path in paths]
+
+
+def _condition_for_point(domain: Domain, sizes: Sizes) -> Sym:
+    return sym.all_of(*(sym.eq(domain.axes.symbol(name), size) for name, size in sizes.items()))
+
+
 def attempt_proofs(coverage: Coverage, obligations: Iterable[Obligation]) -> ProofAttempt:
     domain = coverage.domain
     attempt = ProofAttempt()

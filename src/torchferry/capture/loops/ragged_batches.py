@@ -134,7 +134,7 @@ def _unbind(input: Tensor, dim: int = 0) -> Pieces | None:
     """The items of a jagged nested tensor."""
     if not nested_private.is_jagged_type(type(input)) or dim != 0 or not is_symbolic(input.size(0)):
         return None
-    offsets = input.offsets().long()  # type: ignore[attr-defined]
+    offsets = input.offsets().long()
     return Pieces(input.values(), nested_private.ragged_axis_of(input) - 1, offsets[:-1], offsets.diff())
 
 

@@ -46,8 +46,11 @@ def test_a_state_whose_size_follows_the_variable(tmp_path):
 
     example = (torch.rand(1, 1, 8, 8), torch.rand(1, 1, 4, 4), 0.5)
     dynamic = {"x": {2: "side", 3: "side"}, "state": {2: "small", 3: "small"}}
-    result = torchferry.convert(Recurrent(), example, tmp_path / "m.onnx", dynamic=dynamic, variables=["ratio"])
+    sample = {"x": torch.rand(1, 1, 2, 2), "state": torch.rand(1, 1, 2, 2), "ratio": np.float32(1)}
+    options = {"dynamic": dynamic, "variables": ["ratio"], "samples": [sample]}
+    result = torchferry.convert(Recurrent(), example, tmp_path / "m.onnx", **options)
     assert result.valid_for == []
+    assert not any("no limit was found" in warning or "Give a sample with" in warning for warning in result.warnings)
     for ratio, small in [(1, 12), (0.25, 3)]:
         inputs = (torch.rand(1, 1, 12, 12), torch.rand(1, 1, small, small))
         [got] = run_file(result.files[0], *inputs, np.float32(ratio))

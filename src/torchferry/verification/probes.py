@@ -122,6 +122,8 @@ class Prober:
         self._random = np.random.default_rng(2)
         #: The sizes of all probes so far.
         self._accepted: list[Sizes] = []
+        #: Of those with the example's value for each variable. Another value may make other sizes valid.
+        self._accepted_like_example: list[Sizes] = []
         #: The sizes that `_probe_near` has tried, whether the reference accepted them or not.
         self._tried: list[Sizes] = []
         #: Those of them at which it gave no outputs, and the sizes at which it runs against a limit's prediction.
@@ -137,6 +139,8 @@ class Prober:
         for probe in self._attempts():
             if probe is not None:
                 self._accepted.append(self._axes.sizes(probe.feed))
+                if not any(self._differs_from_example(probe.feed, name) for name in self._plan.variables):
+                    self._accepted_like_example.append(self._accepted[-1])
                 yield probe
         if not self._plan.keeps_learned_limits:
             self.dropped_limits = [limit for limit in self._plan.limits if limit not in original_limits]
@@ -183,14 +187,18 @@ class Prober:
     def _probe_other_values(self, name: str) -> Probe | None:
         feeds = probe_values.with_other_values(self._reference.example, name, self._random)
         probe = self._first_accepted(f"other values of {name}", feeds)
+        has_sample = any(self._differs_from_example(sample, name) for sample in self._reference.samples)
         if probe is not None:
             probe.changed = name
-        elif self._failure is not None and not isinstance(self._failure, ResourcesExhausted):
+        elif self._failure is not None and not isinstance(self._failure, ResourcesExhausted) and not has_sample:
             self._diagnostics.warn(
                 f"The model rejected all other values of '{name}' that were tried, so the file may hold the example's. "
                 f"Give a sample with other values. {self._failure}"
             )
         return probe
+
+    def _differs_from_example(self, feed: Feed, name: str) -> bool:
+        return not np.array_equal(feed[name], self._reference.example[name])
 
     def _probe_sample(self, number: int, feed: Feed) -> Probe | None:
         """The user says that a sample is valid, so it is an error if it is not."""
@@ -213,7 +221,7 @@ class Prober:
         """Returns the example, or if that is costly an input like it, at cheap sizes that the reference accepts."""
         example = self._reference.example
         goal = probe_sizes.goal_for_edges(self._domain)
-        sizes = min(self._accepted, key=lambda accepted: probe_sizes.log_distance(accepted, goal))
+        sizes = min(self._accepted_like_example, key=lambda accepted: probe_sizes.log_distance(accepted, goal))
         if sizes == self._axes.example:
             return example
         return next(probe_values.resized(example, self._axes, sizes, self._random))
@@ -340,7 +348,7 @@ class Prober:
         if search.counterexample is not None and search.counterexample not in self._counterexamples:
             self._counterexamples.append(search.counterexample)
 
-        if limit is None or any(broken_limit([limit], sizes) for sizes in self._accepted):
+        if limit is None or any(broken_limit([limit], sizes) for sizes in self._accepted_like_example):
             self._diagnostics.warn(
                 f"The model rejected the input that we made for {label}, and no limit was found that explains it, so "
                 f"`valid_for` does not show it. {reason}"

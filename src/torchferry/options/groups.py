@@ -25,6 +25,7 @@ from torchferry.options.declaration import (
     Option,
     above_zero,
     check_options,
+    is_path,
     list_of,
     one_of,
     option,
@@ -254,7 +255,11 @@ class QuantizationOptions:
         check=above_zero,
     )
     calibration: FilePath | None = option(
-        "--calibration", "DIR", "Real images, .npy or .npz files, to calibrate and judge it on.", type=Path
+        "--calibration",
+        "DIR",
+        "Real images, .npy or .npz files, to calibrate and judge it on.",
+        type=Path,
+        check=is_path,
     )
 
 

@@ -21,7 +21,10 @@ README = ROOT / "README.md"
 ARCHITECTURE = ROOT / "docs/architecture.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 #: Matches the commands that need a checkout of somebody's repo, an engine of the reader's, or a long download.
-NEEDS_MORE = re.compile(r"record |:Darknet|:FFDNet|:SwinTransformer|ffdnet\.onnx|--outputs|--install|torchvision:")
+NEEDS_MORE = re.compile(
+    r"record |:Darknet|:FFDNet|:SwinTransformer|ffdnet\.onnx|--outputs|--install|torchvision:|yolo11n|:MattingNetwork"
+    r"|:Generator|:LightGlue|torch_geometric|torchaudio|:GradCam|int8_resnet"
+)
 NET = """
     import torch
 

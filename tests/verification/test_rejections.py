@@ -15,7 +15,8 @@ from torchferry.core.interface import Limit, Port
 from torchferry.shapes.axes import Axes
 from torchferry.shapes.domain import Domain
 from torchferry.verification import learned_limits, port_matching
-from torchferry.verification.probes import ProbePlan, Prober
+from torchferry.verification.prober import Prober
+from torchferry.verification.probes import ProbePlan
 
 
 class Doubler:

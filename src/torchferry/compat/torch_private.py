@@ -1,4 +1,4 @@
-"""Torch's private API, as far as torchferry uses it. Look here first when a new release of torch breaks something."""
+"""Torch's private API, as far as torchferry uses it. Look at `*_private.py` first when a new torch breaks something."""
 
 from __future__ import annotations
 

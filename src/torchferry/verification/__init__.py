@@ -4,7 +4,7 @@ The reference is the PyTorch model, or the file that was converted or edited. Ea
 Start with `verifier`, which drives the rest:
 
 - `reference`, `model_reference`, `file_reference`: what the file is compared with.
-- `probes`, `probe_sizes`, `probe_values`, `edge_values`, `learned_limits`: the sizes and values of the probes.
+- `probes`, `prober`, `probe_sizes`, `probe_values`, `edge_values`, `learned_limits`: the choice of the probes.
 - `comparison`, `tolerance`: how large an error may be, and what shows nothing.
 - `edge_mismatch`, `specification`: whether a mismatch at an edge is the graph's fault.
 - `diagnosis`, `divergence`, `activations`: the layer at which a wrong file begins to differ.

@@ -8,7 +8,7 @@ in the real runtime and given the reference's outputs:
     verifier.checks             # for each probe, the error that came closest to its tolerance
     verifier.largest_error      # the largest error over all probes
 
-`probes` chooses the inputs, and `comparison` judges the outputs. This module keeps these things true:
+`prober` chooses the inputs, and `comparison` judges the outputs. This module keeps these things true:
 
 - A probe passes only if every output has the right dtype, the right shape, and values within the tolerance.
   What was not compared is in the field `skipped` of its check. Each output is compared in full on some probe.
@@ -41,7 +41,8 @@ from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.verification import edge_mismatch, followed_run, specification
 from torchferry.verification.captured_graph import Baseline, CapturedGraph
 from torchferry.verification.comparison import Comparison
-from torchferry.verification.probes import Probe, Prober
+from torchferry.verification.prober import Prober
+from torchferry.verification.probes import Probe
 from torchferry.verification.reference import refusal_for_second_run
 from torchferry.verification.tolerance import Tolerance, differing_outputs
 from torchferry.verification.weak_evidence import WeakEvidence

@@ -14,7 +14,8 @@ from torchferry.core.arrays import Outputs
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import MismatchError
 from torchferry.verification.comparison import Comparison
-from torchferry.verification.probes import Probe, Prober
+from torchferry.verification.prober import Prober
+from torchferry.verification.probes import Probe
 from torchferry.verification.reference import Reference
 from torchferry.verification.tolerance import ABSOLUTE, LOOSE, ROUNDING_FACTOR, distance
 

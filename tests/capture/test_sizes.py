@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.onnx.operators
 from helpers import IMAGE, ROWS, Apply, assert_matches, convert_right, limits, op_types, run_file
 from torch import nn
 
@@ -297,3 +298,12 @@ def test_an_error_that_the_model_catches_is_a_branch(tmp_path):
 )
 def test_float_arithmetic_on_sizes_rounds_as_python_does(tmp_path, function):
     convert_right(tmp_path, function, [(1, 9), (1, 62), (1, 123), (1, 1000)], ROWS)
+
+
+def test_shapes_may_be_handled_as_tensors(tmp_path):
+    def project(x):
+        shape = torch.onnx.operators.shape_as_tensor(x)
+        rows = torch.onnx.operators.reshape_from_tensor_shape(x, torch.cat([torch.tensor([-1]), shape[2:]]))
+        return torch.onnx.operators.reshape_from_tensor_shape(rows[:, :2], torch.cat([shape[:2], torch.tensor([-1])]))
+
+    convert_right(tmp_path, project, [(2, 3, 4), (5, 1, 4)], {"x": {0: "batch", 1: "length"}})

@@ -92,3 +92,35 @@ def test_one_filter_for_all_channels_stays_a_convolution(tmp_path):
 
     result = convert_right(tmp_path, blur, [(2, 3, 5, 6), (1, 3, 5, 6), (5, 3, 5, 6)], {"x": {0: "batch"}})
     assert "Conv" in op_types(result.files[0])
+
+
+@pytest.mark.parametrize(
+    "view_or_copy",
+    [
+        lambda y: y[:, ::2].reshape(-1),
+        lambda y: y[:, ::3].transpose(1, 2).reshape(-1, (y.shape[1] + 2) // 3),
+        lambda y: y[:, :5].flatten(0, 1),
+        lambda y: y[:, 2:].contiguous(),
+        lambda y: y.diagonal().reshape(-1),
+    ],
+)
+def test_a_reshape_sees_a_later_write_at_just_the_sizes_where_it_is_a_view(tmp_path, view_or_copy):
+    def function(x):
+        y = x * 2
+        z = view_or_copy(y)
+        y += 1
+        return z
+
+    shapes = [(batch, length, 4) for batch in (2, 1, 3) for length in (7, 3, 4, 5, 6, 10, 12, 13)]
+    convert_right(tmp_path, function, shapes, {"x": {0: "batch", 1: "length"}})
+
+
+@pytest.mark.parametrize("overlapping", [lambda y: y.expand(3, *y.shape), lambda y: y.unfold(1, 3, 1).transpose(0, 1)])
+def test_a_write_to_part_of_an_overlapping_view_reaches_every_repeat(tmp_path, overlapping):
+    def function(x):
+        y = x * 2
+        view = overlapping(y)
+        view[0][-1].zero_()
+        return y, view
+
+    convert_right(tmp_path, function, SIGNALS, {"x": {0: "batch", 1: "length"}})

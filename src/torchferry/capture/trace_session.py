@@ -30,11 +30,12 @@ from torchferry.capture.rewrite.function_rewriter import Rewriter
 from torchferry.capture.symbolic import numpy_arrays, numpy_views, python_data
 from torchferry.capture.symbolic.guards import CallExit, CallFrame, GuardRecorder, ShapeConstraint
 from torchferry.capture.trace import Trace
-from torchferry.capture.tracer import custom_ops, fast_paths, join_points, scale_factors, traced_writes
+from torchferry.capture.tracer import custom_ops, fast_paths, join_points, scale_factors, strides, traced_writes
 from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.capture.tracer.function_mode import SizeFunctionMode
 from torchferry.capture.tracer.gradients import GradientTracer
+from torchferry.capture.tracer.view_tree import MayAlias
 from torchferry.compat import autograd_private, torch_private
 from torchferry.compat.kernels import Kernel
 from torchferry.core import origin
@@ -163,7 +164,7 @@ class _TraceRun:
         self.sizes = session.axes.sizes(feed)
         self.guards = GuardRecorder(self.sizes, session.histories, forced_outcomes)
         self.aliases = AliasTracker(
-            session.builder, self.bound_model.snapshot, session.weight_names, self.guards.guard_on_condition
+            session.builder, self.bound_model.snapshot, session.weight_names, self._guard_on_sharing
         )
         self.recorder = Recorder(session.builder, self.guards, self.aliases, self.bound_model.compat.kernels)
         self.recorder.function_mode = SizeFunctionMode(self.recorder)
@@ -277,6 +278,9 @@ class _TraceRun:
             self.gradients.tracing(),
         ):
             yield
+
+    def _guard_on_sharing(self, may_alias: MayAlias) -> None:
+        strides.guard_on_view_or_copy(self.recorder.translator, may_alias)
 
     def _note_copied_view(self, source: torch.Tensor, copy: torch.Tensor) -> None:
         with self.recorder.untraced():

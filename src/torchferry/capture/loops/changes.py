@@ -28,7 +28,8 @@ from torchferry.capture.loops.lists import NUMBER_DTYPES, are_packed_numbers, as
 from torchferry.capture.loops.plans import AppendedList, CannotCaptureLoop, CarriedVariable, LoopPlan, Replan
 from torchferry.capture.loops.reachable_state import ReachableState, is_within
 from torchferry.capture.symbolic.sym_node import expression, is_symbolic
-from torchferry.capture.tracer.aliasing import AliasTracker, TensorState
+from torchferry.capture.tracer.aliasing import AliasTracker
+from torchferry.capture.tracer.view_tree import TensorState
 from torchferry.shapes import expr
 from torchferry.sources.access_paths import AccessPath, Global, as_source
 

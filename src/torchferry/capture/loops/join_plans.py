@@ -16,8 +16,9 @@ from torchferry.capture.loops.lists import NUMBER_DTYPES, LoopList, PackedItems,
 from torchferry.capture.loops.plans import LoopPlans, Replan
 from torchferry.capture.loops.reachable_state import ReachableState, leads_through_code
 from torchferry.capture.symbolic import python_data
-from torchferry.capture.tracer.aliasing import AliasTracker, TensorState
+from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.dispatch_mode import Recorder
+from torchferry.capture.tracer.view_tree import TensorState
 from torchferry.shapes.expr import Sym, is_data_dependent
 from torchferry.sources.access_paths import AccessPath, Global
 
@@ -153,8 +154,6 @@ class SharedMemory:
         self._plan = plan
         self._roots: set[TensorState] = set()
         self._stale: set[TensorState] = set()
-        #: The alias tracker takes this object as it does a `MayAlias`, but no guard on sizes decides here.
-        self.tests: list[Sym] = []
 
     def add(self, tensor: Tensor) -> None:
         root = self._aliases.state_of(tensor).root

@@ -40,9 +40,9 @@ from torchferry.capture.loops.reachable_state import is_within
 from torchferry.capture.refusals import shared_list
 from torchferry.capture.symbolic.guards import CallExit, CallFrame
 from torchferry.capture.symbolic.sym_node import expression, numpy_type
-from torchferry.capture.tracer.aliasing import TensorState
 from torchferry.capture.tracer.descriptions import Describer
 from torchferry.capture.tracer.dispatch_mode import Recorder
+from torchferry.capture.tracer.view_tree import TensorState
 from torchferry.shapes.expr import is_data_dependent
 from torchferry.sources.access_paths import ABSENT, AccessPath, as_source
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchferry.capture.ir import shape_arithmetic
@@ -61,6 +62,17 @@ def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
 @decomposition("view_as", "reshape_as", view=True)
 def reshape_as(x: Tensor, other: Tensor) -> Tensor:
     return x.reshape(other.shape)
+
+
+@decomposition("_shape_as_tensor")
+def shape_as_tensor(x: Tensor) -> Tensor:
+    """Code that was written for the TorchScript exporter calls this and the next, through `torch.onnx.operators`."""
+    return torch.tensor(list(x.shape), dtype=torch.int64)
+
+
+@decomposition("_reshape_from_tensor", view=True)
+def reshape_from_tensor(x: Tensor, shape: Tensor) -> Tensor:
+    return x.reshape(shape.tolist())
 
 
 @decomposition("ravel", view=True)

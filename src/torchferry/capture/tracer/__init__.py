@@ -4,8 +4,9 @@ Two torch modes do the watching. Read these three files first:
 
 - `function_mode.py` sees calls to torch's Python API, and answers `shape` and `item()` with symbolic numbers.
 - `dispatch_mode.py` sees every aten operator, and decides how to record it.
-- `aliasing.py` knows which value each tensor holds, through views and in-place writes. `external_memory.py`
-  finds the arrays that share a tensor's memory, and `copied_views.py` guards the NumPy views that torch lacks.
+- `aliasing.py` knows which value each tensor holds, through views and in-place writes (`view_tree.py`).
+  `external_memory.py` finds the arrays that share a tensor's memory, and `copied_views.py` guards the NumPy views
+  that torch lacks.
 
 The dispatch mode wraps each call as an `OperatorCall` (`operator_call.py`), and hands it to `translation.py` or, if it
 writes in place, to `mutation.py`. `torch_lib.py` translates the operators that have no rule of ours.

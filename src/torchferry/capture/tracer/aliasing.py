@@ -23,12 +23,10 @@ The tracker keeps these things true:
 from __future__ import annotations
 
 import collections
-import enum
 import functools
 import itertools
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import ml_dtypes
@@ -42,10 +40,10 @@ from torchferry.capture.ir.values import Dims, Value
 from torchferry.capture.ops.quantization import quantized_constant
 from torchferry.capture.tracer import external_memory
 from torchferry.capture.tracer.copied_views import CopiedViews
-from torchferry.capture.tracer.operator_call import OperatorCall
+from torchferry.capture.tracer.view_tree import MayAlias, TensorState, View, identity_view, view_across_overlaps
 from torchferry.compat import autograd_private, torch_private
 from torchferry.shapes import algebra as sym
-from torchferry.shapes.expr import Expr, Sym
+from torchferry.shapes.expr import Expr
 from torchferry.sources.snapshot import Snapshot
 
 #: A sweep visits every tracked tensor, so it waits until this many bytes of new results have piled up.
@@ -55,97 +53,15 @@ _BYTES_BETWEEN_SWEEPS = 2**29
 _OUT_OF_DATE = -1
 
 
-@dataclass(eq=False)
-class View:
-    """How a tensor is derived from its parent, whose memory it shares."""
-
-    parent: TensorState
-    #: Computes the view's value from the parent's.
-    read: Callable[[Value], Value]
-    #: Computes the parent's value after a write, from its old value and the view's new one. If this is None, a
-    #: general scatter is used.
-    write: Callable[[Value, Value], Value] | None
-    #: Whether the view has all of the parent's elements, in the same order.
-    is_reshape: bool = False
-    #: The call that takes the view, with a placeholder for the parent. Its strides follow from that.
-    call: OperatorCall | None = None
-
-
-@dataclass(eq=False)
-class TensorState:
-    """What the `AliasTracker` knows about one tensor."""
-
-    #: None once a sweep has released the tensor. The state lives on as the parent of its views.
-    tensor: torch.Tensor | None
-    #: The tick of `AliasTracker.clock` at which the tensor was made, or 0 if the trace did not see it being made.
-    created_at: int
-    #: None for a constant. A view's value may be out of date, so use `AliasTracker.read`.
-    value: Value | None = None
-    #: None for a root.
-    view: View | None = None
-    #: For a root, the number of writes to its memory. For a view, the root's version at which `value` was computed.
-    version: int = 0
-
-    @property
-    def root(self) -> TensorState:
-        """The state of the tensor that owns the memory."""
-        state = self
-        while state.view is not None:
-            state = state.view.parent
-        return state
-
-    def lineage(self) -> list[TensorState]:
-        """Returns this state, its parent, and so on up to the root."""
-        if self.view is None:
-            return [self]
-        return [self, *self.view.parent.lineage()]
-
-
-class _Side(enum.Enum):
-    """One of the two groups of tensors that a `MayAlias` relates."""
-
-    SOURCE = enum.auto()
-    RESULT = enum.auto()
-
-
-@dataclass(eq=False)
-class MayAlias:
-    """Two tensors that share memory at some sizes and not at others.
-
-    For example, `y = x.t().contiguous()` is a copy in general, but it is a view of `x` if a size is 1. The difference
-    shows only if one side is written to and the other is then read, so only then do the `tests` become guards.
-    """
-
-    source: TensorState
-    result: TensorState
-    #: The conditions on sizes that decide between a view and a copy.
-    tests: list[Sym]
-    written_sides: set[_Side] = field(default_factory=set)
-
-    def note_write(self, state: TensorState) -> None:
-        self.written_sides.add(self._side_of(state) or _Side.SOURCE)
-
-    def affects_read_of(self, state: TensorState) -> bool:
-        """Whether a side other than this tensor's has been written to."""
-        return bool(self.written_sides - {self._side_of(state)})
-
-    def _side_of(self, state: TensorState) -> _Side | None:
-        if self.result in state.lineage():
-            return _Side.RESULT
-        if state.root is self.source.root:
-            return _Side.SOURCE
-        return None
-
-
 class AliasTracker:
     """Maps the real tensors of one trace to graph values. The trace session makes a new one for each trace.
 
-    `snapshot` holds copies of the model's weights, and `names` gives their names by tensor identity. `guard` adds a
-    guard on a condition. The methods call torch, so they must run where the tracer's modes are off.
+    `snapshot` holds copies of the model's weights, and `names` gives their names by tensor identity. `guard` adds
+    the guards that decide a `MayAlias`. The methods call torch, so they must run where the tracer's modes are off.
     """
 
     def __init__(
-        self, builder: GraphBuilder, snapshot: Snapshot, names: dict[int, str], guard: Callable[[Sym], object]
+        self, builder: GraphBuilder, snapshot: Snapshot, names: dict[int, str], guard: Callable[[MayAlias], None]
     ) -> None:
         self.builder = builder
         self.snapshot = snapshot
@@ -182,8 +98,7 @@ class AliasTracker:
         state = self.state_of(tensor)
         for may_alias in self._may_aliases_by_root.get(state.root, ()):
             if may_alias.affects_read_of(state):
-                for test in may_alias.tests:
-                    self._guard(test)
+                self._guard_on(may_alias)
         return self.read(state)
 
     def read(self, state: TensorState) -> Value:
@@ -262,7 +177,7 @@ class AliasTracker:
     def _root_value_after_write(self, state: TensorState, value: Value) -> Value:
         """Carries a write up through each view, from the tensor that was written to its root."""
         while state.view is not None:
-            view = state.view
+            view = view_across_overlaps(state)
             old_parent = self.read(view.parent)
             write = view.write or functools.partial(self._scatter, view)
             value = write(old_parent, value)
@@ -279,35 +194,34 @@ class AliasTracker:
         flat = op.ScatterElements(op.reshape(old_parent, [-1]), op.reshape(targets, [-1]), op.reshape(new_view, [-1]))
         return op.reshape(flat, old_parent.dims)
 
-    def contiguity_tests(self, tensor: torch.Tensor) -> list[Sym]:
-        """Returns the tests that decide whether a view is contiguous: which sizes are 1, and which slices are whole.
-
-        The list is empty for a root, and for a view that only reshapes one. Data-dependent tests are left out.
-        """
+    def may_have_gaps(self, tensor: torch.Tensor) -> bool:
+        """Whether the sizes decide if a tensor is contiguous. A contiguous root is taken to stay so."""
         lineage = self.state_of(tensor).lineage()
-        strided_views = [state for state in lineage if state.view is not None and not state.view.is_reshape]
-        if not strided_views:
-            return []
-
-        tests = [sym.eq(size, 1) for size in self.dims(tensor)]
-        for state in strided_views:
-            assert state.view is not None
-            view_dims = self.read(state).dims
-            parent_dims = self.read(state.view.parent).dims
-            if len(view_dims) == len(parent_dims):
-                tests += [sym.eq(size, whole) for size, whole in zip(view_dims, parent_dims) if size not in parent_dims]
-            tests += [sym.eq(size, 1) for size in parent_dims if size not in view_dims]
-        return [test for test in dict.fromkeys(tests) if isinstance(test, Expr) and not test.data_dependent]
+        is_strided_view = any(state.view is not None and not state.view.is_reshape for state in lineage)
+        if not is_strided_view and tensor.is_contiguous():
+            return False
+        return any(isinstance(size, Expr) for state in lineage if state.value is not None for size in state.value.dims)
 
     def guard_on_sharing(self, tensor: torch.Tensor) -> None:
         """Adds the guards that decide which tensors share this one's memory."""
         for may_alias in self._may_aliases_by_root.get(self.state_of(tensor).root, ()):
-            for test in may_alias.tests:
-                self._guard(test)
+            self._guard_on(may_alias)
 
-    def note_may_alias(self, source: torch.Tensor, result: torch.Tensor, tests: list[Sym]) -> None:
-        """Notes that the tests decide whether `result` is a view of `source` or a copy."""
-        may_alias = MayAlias(self.state_of(source), self.state_of(result), tests)
+    def _guard_on(self, may_alias: Any) -> None:
+        """The source's strides depend on whether it came from an earlier view or copy, so those are decided first."""
+        if not isinstance(may_alias, MayAlias):
+            return  # no guard on sizes decides for a watcher
+        lineage = may_alias.source.lineage()
+        for earlier in self._may_aliases_by_root[may_alias.source.root]:
+            if isinstance(earlier, MayAlias) and earlier.result in lineage:
+                self._guard_on(earlier)
+        self._guard(may_alias)
+
+    def note_may_alias(
+        self, source: torch.Tensor, result: torch.Tensor, memory_format: torch.memory_format | None
+    ) -> None:
+        """Notes that the sizes decide whether `result` is a view of `source` or a copy."""
+        may_alias = MayAlias(self.state_of(source), self.state_of(result), memory_format)
         for root in {may_alias.source.root, may_alias.result.root}:
             self._may_aliases_by_root[root].append(may_alias)
 
@@ -363,10 +277,6 @@ class AliasTracker:
                     return identity_view(state)
                 root = state.root
         return None if root is None else View(root, _refuse_untraced_view, None)
-
-
-def identity_view(parent: TensorState, is_reshape: bool = False) -> View:
-    return View(parent, read=lambda value: value, write=lambda old, new: new, is_reshape=is_reshape)
 
 
 def _refuse_untraced_view(_: Value) -> Value:

@@ -11,6 +11,9 @@ parent's:
 The order in which an operator lays out its result follows from the layouts of its arguments, and from which of their
 sizes are 1. So before that order is read from the real tensor, the tests `size == 1` that led to it become guards.
 
+The layout also decides whether `reshape` and `contiguous` return a view or a copy. With `x` of sizes [n, w],
+`x[:, ::2].reshape(-1)` is a view if n is 1, if w is at most 2, or if w is even, and is otherwise a copy.
+
 Every layout is compared with the real tensor's. Where it differs, or a view is of an unknown kind, there is none, and
 the caller specializes the sizes.
 """
@@ -28,9 +31,9 @@ from torchferry.capture.ir.builder import GraphBuilder
 from torchferry.capture.ir.values import INPUT, Dims, Value, topological_order
 from torchferry.capture.ops import views
 from torchferry.capture.symbolic.sym_node import expression
-from torchferry.capture.tracer.aliasing import TensorState, View
 from torchferry.capture.tracer.operator_call import OperatorCall
 from torchferry.capture.tracer.translation import Translator
+from torchferry.capture.tracer.view_tree import MayAlias, TensorState, View
 from torchferry.compat.torch_private import tree_map
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym, is_data_dependent
@@ -78,6 +81,75 @@ def record_as_strided(translator: Translator, call: OperatorCall) -> Any:
     return result
 
 
+def guard_on_view_or_copy(translator: Translator, may_alias: MayAlias) -> None:
+    """Adds the guards under which a `reshape` or a `contiguous` gives a view or a copy, as it does in this trace."""
+    source = may_alias.source
+    layout = _layout(translator, source)
+    if layout is None or not _has_real_strides(translator, layout, source.tensor):
+        for state in source.lineage():
+            for size in _dims(translator, state):
+                translator.guards.specialize_always(size, translator.guards.hints(size))
+        return
+    if may_alias.memory_format is None:
+        _viewed_as(translator, layout, _dims(translator, may_alias.result))
+        return
+    order = list(range(len(layout.dims)))
+    if may_alias.memory_format != torch.contiguous_format:
+        order.append(order.pop(1))
+    runs = _even_runs(translator, _permute(layout, tuple(layout.dims[axis] for axis in order), order))
+    if len(runs) == 1:
+        _holds(translator, sym.eq(runs[0].stride, 1))
+
+
+class _Run(NamedTuple):
+    """Neighbouring axes whose elements are evenly spaced in memory, so that they can be viewed in any shape."""
+
+    count: Sym
+    stride: Sym
+
+
+def _even_runs(translator: Translator, layout: Layout) -> list[_Run]:
+    """Merges the axes into as few runs as possible, the outermost first. An axis of size 1 belongs to none."""
+    runs: list[_Run] = []
+    for size, stride in zip(layout.dims, layout.strides):
+        if _holds(translator, sym.eq(size, 1)):
+            continue
+        if runs and _holds(translator, sym.eq(runs[-1].stride, sym.mul(size, stride))):
+            runs[-1] = _Run(sym.mul(runs[-1].count, size), stride)
+        else:
+            runs.append(_Run(size, stride))
+    return runs
+
+
+def _viewed_as(translator: Translator, layout: Layout, dims: Dims) -> Layout | None:
+    """The layout of a view with these sizes. There is none if a new axis would reach across two runs."""
+    runs = _even_runs(translator, layout) or [_Run(1, 1)]
+    run = runs.pop()
+    covered: Sym = 1
+    strides: list[Sym] = []
+    for size in reversed(dims):
+        strides.insert(0, sym.mul(covered, run.stride))
+        covered = sym.mul(covered, size)
+        if runs and _holds(translator, sym.eq(covered, run.count)):
+            run = runs.pop()
+            covered = 1
+    return None if runs else Layout(dims, strides, layout.offset)
+
+
+def _holds(translator: Translator, condition: Sym) -> bool:
+    """Evaluates a condition for this trace, and guards on it."""
+    return translator.guards.branch_on(condition, bool(translator.guards.hints(condition)))
+
+
+def _has_real_strides(translator: Translator, layout: Layout, tensor: Tensor | None) -> bool:
+    """The stride of an axis of size 1 leads nowhere, so it may differ."""
+    if tensor is None:
+        return False
+    hints = translator.guards.hints
+    axes = zip(tensor.shape, tensor.stride(), layout.strides)
+    return all(size == 1 or hints(stride) == real_stride for size, real_stride, stride in axes)
+
+
 def _positions(op: GraphBuilder, layout: Layout) -> Value:
     """Returns the place of each element in memory."""
     positions = op.literal(layout.offset)
@@ -114,11 +186,17 @@ def _layout(translator: Translator, state: TensorState) -> Layout | None:
         return _root_layout(translator, state)
     parent = _layout(translator, state.view.parent)
     call = state.view.call
+    if state.view.is_identity:
+        return parent
     if parent is None or call is None or call.name not in _VIEW_LAYOUTS:
         return None
     dims = _dims(translator, state)
     arguments = tree_map(expression, list(call.with_defaults().args[1:]))
-    return _VIEW_LAYOUTS[call.name](parent, dims, *arguments)
+    rule = _VIEW_LAYOUTS[call.name]
+    layout = rule(parent, dims, *arguments)
+    if layout is None and rule is _reshape:
+        return _viewed_as(translator, parent, dims)
+    return layout
 
 
 # Tensors that own their memory.
@@ -206,6 +284,23 @@ def _unfold(parent: Layout, dims: Dims, dim: int, _size: Sym, step: Sym) -> Layo
     return Layout(dims, [*strides, parent.strides[dim]], parent.offset)
 
 
+def _expand(parent: Layout, dims: Dims, *_: Any) -> Layout:
+    new_axes = len(dims) - len(parent.dims)
+    old_axes = zip(dims[new_axes:], parent.dims, parent.strides)
+    strides = [sym.where(sym.eq(size, old_size), stride, 0) for size, old_size, stride in old_axes]
+    return Layout(dims, [0] * new_axes + strides, parent.offset)
+
+
+def _diagonal(parent: Layout, dims: Dims, shift: Sym, first: int, second: int) -> Layout:
+    first %= len(parent.dims)
+    second %= len(parent.dims)
+    others = [stride for axis, stride in enumerate(parent.strides) if axis not in (first, second)]
+    down = sym.mul(sym.maximum(sym.sub(0, shift), 0), parent.strides[first])
+    across = sym.mul(sym.maximum(shift, 0), parent.strides[second])
+    strides = [*others, sym.add(parent.strides[first], parent.strides[second])]
+    return Layout(dims, strides, sym.total(parent.offset, down, across))
+
+
 def _as_strided(_parent: Layout, dims: Dims, _sizes: Any, strides: Sequence[Sym], offset: Sym | None) -> Layout | None:
     return None if offset is None else Layout(dims, strides, offset)
 
@@ -232,6 +327,8 @@ _VIEW_LAYOUTS: dict[str, Callable[..., Layout | None]] = {
     **dict.fromkeys(["view", "reshape", "_unsafe_view", "flatten", "unflatten"], _reshape),
     **dict.fromkeys(["transpose", "swapaxes", "swapdims"], _transpose),
     "as_strided": _as_strided,
+    **dict.fromkeys(["expand", "broadcast_to"], _expand),
+    "diagonal": _diagonal,
     "permute": _permute,
     "select": _select,
     "slice": _slice,

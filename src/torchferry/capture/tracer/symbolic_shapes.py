@@ -220,15 +220,17 @@ class ShapeFunctionMode(TorchFunctionMode):
         x = args[0]
         real = x.real_tensor()
         with recorder.untraced(), autograd_private.outside_transforms():
-            tests = recorder.aliases.contiguity_tests(real)
-            if real.is_contiguous() and not tests:
+            may_alias = recorder.aliases.may_have_gaps(real)
+            if real.is_contiguous() and not may_alias:
                 return x
             plain_args, plain_kwargs = torch_private.tree_map(hint, real_tensors((args, kwargs)))
             real_result = function(*plain_args, **plain_kwargs)
             is_view = torch_private.shares_memory(real_result, real)
         result = aten.alias(x) if is_view else x.clone(memory_format=torch.contiguous_format)
-        with recorder.untraced():
-            recorder.aliases.note_may_alias(x, result, tests)
+        if may_alias:
+            memory_format = kwargs.get("memory_format", torch.contiguous_format)
+            with recorder.untraced():
+                recorder.aliases.note_may_alias(x, result, memory_format if function is Tensor.contiguous else None)
         return result
 
 

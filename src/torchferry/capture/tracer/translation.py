@@ -27,8 +27,9 @@ from torchferry.capture.ops.views import reshape_back
 from torchferry.capture.symbolic.guards import GuardRecorder
 from torchferry.capture.symbolic.sym_node import expression, is_symbolic
 from torchferry.capture.tracer import torch_lib
-from torchferry.capture.tracer.aliasing import AliasTracker, View
+from torchferry.capture.tracer.aliasing import AliasTracker
 from torchferry.capture.tracer.operator_call import Args, OperatorCall, tensors_in
+from torchferry.capture.tracer.view_tree import View
 from torchferry.compat import torch_private
 from torchferry.compat.torch_private import tree_leaves, tree_map
 from torchferry.core.errors import ConversionError
@@ -61,11 +62,9 @@ class Translator:
         outputs = tensors_in(result)
         values = self._checked_values(call, outputs)
 
-        contiguity_tests = []
-        if call.name in _VIEW_OR_COPY:
-            contiguity_tests = self.aliases.contiguity_tests(call.args[0])
+        may_alias = call.name in _VIEW_OR_COPY and self.aliases.may_have_gaps(call.args[0])
         if call.args and result is call.args[0]:
-            if values[0] is self.aliases.value_of(result) and not contiguity_tests:
+            if values[0] is self.aliases.value_of(result) and not may_alias:
                 return result
             # The operator returned its argument, but only at these sizes. The result needs a tensor of its own.
             result = torch.ops.aten.alias(result)
@@ -77,8 +76,11 @@ class Translator:
                 self.bind_refused(output, call.args, error)
             else:
                 self.aliases.bind(output, value, self._view_of(call, output, index))
-        if contiguity_tests:
-            self.aliases.note_may_alias(call.args[0], result, contiguity_tests)
+        if may_alias:
+            memory_format = None
+            if call.name == "contiguous":
+                memory_format = call.kwargs.get("memory_format") or torch.contiguous_format
+            self.aliases.note_may_alias(call.args[0], result, memory_format)
         return result
 
     def bind_constants(self, call: OperatorCall, result: Any) -> None:

@@ -192,7 +192,15 @@ def _assert_file_matches(run, program_class, x):
         actual = run(x)
     except Exception as error:
         raise AssertionError(f"The file fails at {described}: {error}") from error
-    assert _are_close(actual, expected) or _is_ill_conditioned(program_class, x), f"The file is wrong at {described}."
+    if _are_close(actual, expected) or _matches_float64(actual, program_class, x):
+        return
+    assert _is_ill_conditioned(program_class, x), f"The file is wrong at {described}."
+
+
+def _matches_float64(actual, program_class, x):
+    """PyTorch's float32 answer may be the one that is off, as when it normalizes the logarithm of a sigmoid near 1."""
+    precise = _run_program(program_class, x.double())
+    return precise is not None and _are_close(actual, [y.astype(a.dtype) for y, a in zip(precise, actual)])
 
 
 def _run_program(program_class, x):

@@ -56,3 +56,13 @@ def test_a_sample_without_replacement_takes_weights_of_zero_last(tmp_path):
     assert torchferry.convert(Apply(lambda x: torch.multinomial(x, 2)), weights, tmp_path / "m.tflite").verified
     with torchferry.load(tmp_path / "m.tflite") as loaded:
         assert loaded(weights)["output"][:, 0].tolist() == [2, 4]
+
+
+def test_a_size_that_is_zero_at_some_lengths_works_there(tmp_path):
+    def function(x):
+        rows = x[: (x.shape[0] + 2) % 7]
+        return rows, rows.softmax(-1) @ x.T, x[: round(x.shape[0] / 2)]
+
+    model = Apply(function)
+    result = torchferry.convert(model, torch.randn(6, 4), tmp_path / "m.tflite", dynamic={"x": {0: "length"}})
+    assert_loaded_matches(result.files[0], model, [(length, 4) for length in (6, 5, 1, 12, 7)])

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torchferry.capture.ir.values import topological_order
 from torchferry.graph import builder
@@ -29,9 +29,21 @@ _CEILING_IN_PARENTHESES = re.compile(r"(?<!\w)\((ceil\(\w+/\d+\))\)")
 class SizeNames:
     """The names in one model."""
 
-    def __init__(self, axis_names: Iterable[str]) -> None:
+    def __init__(self, axis_names: Iterable[str], reaches_zero: Callable[[Expr], bool]) -> None:
+        """`reaches_zero` tells whether some valid input is known to make a size 0."""
+        self._reaches_zero = reaches_zero
         self._names: dict[Expr, str] = {}
+        self._inner_names: dict[Expr, str] = {}
         self._taken = set(axis_names)
+
+    def inside_graph(self, size: Expr) -> str:
+        """Returns the name on a tensor that is no output. If the size can be 0, lowering must see that from it."""
+        if size not in self._inner_names:
+            if size.op != "axis" and self._reaches_zero(size):
+                self._inner_names[size] = self._take(f"{builder.COMPUTED}_{len(self._taken)}")
+            else:
+                self._inner_names[size] = self.of(size)
+        return self._inner_names[size]
 
     def of(self, size: Expr) -> str:
         """Returns the name of any size. One that has no readable formula gets a number."""
@@ -50,10 +62,13 @@ class SizeNames:
         self._assign(size, name or f"{output}_axis_{axis}")
 
     def _assign(self, size: Expr, wanted: str) -> None:
+        self._names[size] = self._take(wanted)
+
+    def _take(self, wanted: str) -> str:
         numbered = (f"{wanted}_{number}" for number in itertools.count(2))
         name = next(name for name in itertools.chain([wanted], numbered) if name not in self._taken)
         self._taken.add(name)
-        self._names[size] = name
+        return name
 
 
 def _may_be_zero(size: Expr) -> bool:

@@ -24,7 +24,7 @@ from torchferry.capture.ir.builder import BOOL, DOUBLE, FLOAT, INT64
 from torchferry.capture.ir.values import Value
 from torchferry.graph import builder
 from torchferry.shapes import algebra as sym
-from torchferry.shapes import float32_forms
+from torchferry.shapes import float32_forms, integer_forms
 from torchferry.shapes.expr import Expr, Sym, kind_of
 
 _DTYPE_OF_KIND = {int: INT64, float: DOUBLE, bool: BOOL}
@@ -122,6 +122,9 @@ class SizeEmitter:
             case "where":
                 test, x, y = size.args
                 return self._node(dtype, "Where", self._vector(test), self._vector(x, dtype), self._vector(y, dtype))
+        in_integers = integer_forms.integer_form(size)
+        if in_integers is not None:
+            return self._vector(in_integers, dtype)
         if size.op in float32_forms.ROUNDINGS:
             return self._rounded(size)
         return self._arithmetic(size, dtype)

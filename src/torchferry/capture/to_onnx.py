@@ -80,7 +80,7 @@ class _ModelContext:
         self.placement = placement
         self._seeds = np.random.default_rng(0)
         self._constants: dict[Value, ir.Value] = {}
-        self._size_names = SizeNames(valid.domain.axes.example)
+        self._size_names = SizeNames(valid.domain.axes.example, valid.reaches_zero)
 
     def next_seed(self) -> float:
         return float(self._seeds.integers(_SEED_LIMIT))
@@ -93,7 +93,7 @@ class _ModelContext:
         return self._constants[value]
 
     def shape(self, dims: Sequence[Sym]) -> ir.Shape:
-        return ir.Shape([self._size_names.of(size) if isinstance(size, Expr) else size for size in dims])
+        return ir.Shape([self._size_names.inside_graph(size) if isinstance(size, Expr) else size for size in dims])
 
     def output_shape(self, name: str, output: Value) -> ir.Shape:
         """The shape of a model output. Users read these, so each size is put as simply as the valid sizes allow."""
@@ -103,7 +103,7 @@ class _ModelContext:
         for axis, size in enumerate(sizes):
             if isinstance(size, Expr):
                 self._size_names.describe(size, name, axis)
-        return self.shape(sizes)
+        return ir.Shape([self._size_names.of(size) if isinstance(size, Expr) else size for size in sizes])
 
 
 class _GraphWriter:

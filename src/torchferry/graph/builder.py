@@ -57,7 +57,7 @@ def shape_of(value: Value) -> operators.Shape | None:
     return [dim if isinstance(dim, int) else dim.value for dim in value.shape]
 
 
-# The names of sizes that the data decides and that may be zero. A number may follow, as in `selected_3`.
+# The names of sizes that may be zero. A number may follow, as in `selected_3`.
 SELECTED = "selected"
 DETECTIONS = "detections"
 COMPUTED = "computed"

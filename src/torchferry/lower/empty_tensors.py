@@ -12,8 +12,8 @@ results have is an axis of independent rows, and one that they lack is summed ov
 
 What stays true:
 
-- Only an axis whose size the data decides gets a spare row, so no other graph changes. Such sizes are known by their
-  names (`graph.builder.may_be_empty`).
+- An axis gets a spare row only if the data decides its size, or a valid input is known to make it 0. So no other graph
+  changes. Such sizes are known by their names (`graph.builder.may_be_empty`).
 - Only the operators that a target lists in `fails_on_empty` get one.
 """
 

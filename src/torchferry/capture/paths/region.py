@@ -60,6 +60,12 @@ class Region:
             self._positive_cache[size] = self.equal(sym.gt(size, 0), True)
         return self._positive_cache[size]
 
+    def reaches_zero(self, size: Sym) -> bool:
+        """Whether a size that follows from the axes is 0 at one of the points, as `length % 5` is."""
+        if is_data_dependent(size) or sym.bounds(size)[0] >= 1:
+            return False
+        return bool((self.domain.values(size)[self.mask] == 0).any())
+
     def constant(self, expression: Sym) -> Sym | None:
         """The value of the expression if that is the same at every point, or else None."""
         if is_data_dependent(expression):

@@ -17,6 +17,7 @@ from torchferry.lower import OpsetTarget
 from torchferry.quantize.int8 import QuantizationParameters, set_parameters
 from torchferry.targets.tensorflow import index_operators, operators
 from torchferry.targets.tensorflow.layout import dims
+from torchferry.targets.tflite.supported_ops import XNNPACK_RANK
 from torchferry.targets.translation import EngineBuilder, Rules, T, int32
 
 rules = Rules(operators.rules)
@@ -143,15 +144,22 @@ def non_max_suppression(
     return index_operators.non_max_suppression(tf, boxes, scores, max_boxes, iou_threshold, score_threshold)
 
 
+#: Their result is planned with the rest of the memory. A Cast also gives the types that a concatenation does not take.
+_NEVER_ALLOCATE_RESULT = {"Cast", "Conv2D", "DepthwiseConv2D", "FullyConnected"}
+
+
 def copy_empty_outputs(model: ir.Model, lowered: ir.Model, target: OpsetTarget) -> None:
-    """In the translation of `lowered`, copies each output that may be empty.
+    """In the translation of `lowered`, copies each output that has a size of 0, or one that the graph computes.
 
     An operator whose result's shape depends on values, such as If or StridedSlice, allocates that result itself. If it
     is then empty, LiteRT's Python API refuses to read it. The result of a concatenation is never of that kind.
     """
+    input_axes = {size for x in lowered.graph.inputs for size in shape_of(x) or () if isinstance(size, str)}
     for index, (y, original) in enumerate(zip(model.graph.outputs, lowered.graph.outputs)):
         node = y.producer()
-        if node is None or not any(map(may_be_empty, original.shape or ())):
+        sizes = shape_of(original) or []
+        has_elements = all(size in input_axes or (isinstance(size, int) and size > 0) for size in sizes)
+        if node is None or has_elements or node.op_type in _NEVER_ALLOCATE_RESULT or len(sizes) > XNNPACK_RANK:
             continue
         copy = EngineBuilder(node, target).ConcatV2(y, int32(0))
         model.graph.append(copy.producer())

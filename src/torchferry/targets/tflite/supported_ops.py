@@ -24,7 +24,7 @@ _KERNELS = restrictions.COMMON_KERNELS | kernel_table(
 )
 
 #: The XNNPACK delegate claims operators on more axes than this, and then fails on them.
-_XNNPACK_RANK = 6
+XNNPACK_RANK = 6
 
 #: On an empty tensor, the XNNPACK delegate rejects some of these, and leaves the result's shape undefined for others.
 _FAILS_ON_EMPTY = {
@@ -51,7 +51,7 @@ LITE = restrictions.LiteTarget(
     [
         *restrictions.NORMALIZING_RESTRICTIONS,
         *shared.rank_limits(broadcast=5, slice_=5, pad=5, transpose=6),
-        *shared.rank_limits_of_other_operators(_XNNPACK_RANK),
+        *shared.rank_limits_of_other_operators(XNNPACK_RANK),
         restrictions.GROUPED_CONV_3D,
         *restrictions.COMMON_RESTRICTIONS,
         Restriction(["Div"], "it takes no int64", _needs_int64, elementary.long_division),

@@ -84,6 +84,19 @@ def segments(a, x):
     ]
 
 
+def picks(a, x):
+    nodes = x.argmax(0)  # These may repeat.
+    constant = torch.eye(3).to_sparse()
+    hybrid = torch.sparse_coo_tensor(a._indices(), x[a._indices()[0]], (*a.shape, 3))
+    subgraph = a.index_select(0, nodes).index_select(-1, nodes)
+    return [subgraph @ x[nodes], *dense(constant.index_select(0, x.argmax(1)), hybrid.index_select(2, x.argmax(1)))]
+
+
+def joins(a, x):
+    batch = torch.stack([a, a.t()])
+    return [torch.bmm(batch, torch.stack([x, x])), *dense(torch.cat([a, x.to_sparse()], 1), a.unsqueeze(1))]
+
+
 def writes(a, x):
     before = a @ x
     a._values().mul_(2)
@@ -98,7 +111,8 @@ def old_constructors(a, x):
 
 
 @pytest.mark.parametrize(
-    "function", [products, sparse_products, arithmetic, reductions, layouts, segments, writes, old_constructors]
+    "function",
+    [products, sparse_products, arithmetic, reductions, layouts, segments, picks, joins, writes, old_constructors],
 )
 def test_sparse_operators_match_on_other_graphs(tmp_path, function):
     model = Network(function)
@@ -188,7 +202,6 @@ def test_edges_of_zeros_and_ones_teach_no_limit(tmp_path):
     [
         (lambda a, x: (a + a.t())._values(), "_values"),
         (lambda a, x: a.mul_(2).to_dense(), "mul_"),
-        (lambda a, x: torch.cat([a, a]).to_dense(), "cat"),
         (lambda a, x: a.narrow_copy(0, 0, 1).t().to_dense(), "narrow_copy"),
     ],
 )

@@ -36,6 +36,7 @@ from torchferry.capture.ops import (  # noqa: F401  Importing them registers the
     slicing,
     sparse,
     sparse_products,
+    sparse_slicing,
     special,
     spectra,
     views,

@@ -77,6 +77,19 @@ def offsets_of(rows: Tensor, row_count: int) -> Tensor:
     return occurrences(rows + 1, row_count + 1).cumsum(0)
 
 
+def entries_in_rows(offsets: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Lists the entries of some rows, which may repeat. For each it returns its row's place in `rows`, and its own.
+
+    So with the offsets [0, 1, 3], the rows [1, 0] give [0, 0, 1] and [1, 2, 0].
+    """
+    counts = offsets[rows + 1] - offsets[rows]
+    starts = torch.nn.functional.pad(counts, (1, 0)).cumsum(0)
+    total: Any = starts[-1].item()
+    owner = expand_offsets(starts, total)
+    rank_in_row = torch.arange(owner.shape[0], device=rows.device) - starts[owner]
+    return owner, offsets[rows[owner]] + rank_in_row
+
+
 def per_element(index: Tensor, values: Tensor) -> Tensor:
     """Repeats an index for each element of its entry, as `scatter` wants it."""
     return index.view(index.shape[0], *[1] * (values.dim() - 1)).expand_as(values)

@@ -56,13 +56,7 @@ def _sparse_times_sparse(left: Entries, right: Entries) -> Entries:
     rows, inner = left.indices().unbind(0)
     right = sparse_entries.with_layout(right, torch.sparse_csr)
     offsets, columns = (part.long() for part in right.stored_indices)
-    pair_counts = offsets[inner + 1] - offsets[inner]
-    pair_offsets = torch.nn.functional.pad(pair_counts, (1, 0)).cumsum(0)
-    pair_count: Any = pair_offsets[-1].item()
-
-    left_entry = sparse_entries.expand_offsets(pair_offsets, pair_count)
-    rank_in_row = torch.arange(left_entry.shape[0], device=rows.device) - pair_offsets[left_entry]
-    right_entry = offsets[inner[left_entry]] + rank_in_row
+    left_entry, right_entry = sparse_entries.entries_in_rows(offsets, inner)
     indices = torch.stack([rows[left_entry], columns[right_entry]])
     values = left.values[left_entry] * right.values[right_entry]
     return coo(indices, values, (left.shape[0], right.shape[1]), is_exact=False)

@@ -70,15 +70,15 @@ class SparseTracker:
         if call.name in _STATIC_PROPERTIES:
             return call.run()
         full_call = call.with_defaults()
-        args = [self.entries_of(arg) or arg if is_sparse(arg) else arg for arg in full_call.args]
+        args = [self._as_entries(arg) for arg in full_call.args]
         is_constant = not any(map(self._depends_on_inputs, tree_leaves((args, call.kwargs))))
         if call.written_parameters():
             return NotImplemented if is_constant else self._record_write(call, args[0])
         if is_constant:  # If the model writes to the result of `values()`, the alias tracker finds that by its memory.
-            return call.run() if any(map(is_sparse, call.args)) else NotImplemented
+            return call.run() if any(map(is_sparse, call.leaves)) else NotImplemented
 
         decompose = ops.SPARSE_DECOMPOSITIONS.get(call.name)
-        if decompose is None or any(map(is_sparse, args)):
+        if decompose is None or any(map(is_sparse, tree_leaves(args))):
             return self._refuse(call, args)
         real = self._recorder.run_operator(call, None)
         if call.name in _CASTS and real is call.args[0]:
@@ -111,6 +111,14 @@ class SparseTracker:
             return aliases.read(aliases.state_of(tensor))
         parts = [aliases.read(aliases.state_of(part)) for part in _parts(entries)]
         return entries.layout, entries.is_coalesced, entries.is_exact, aliases.dims(tensor), *parts
+
+    def _as_entries(self, arg: Any) -> Any:
+        """An argument as a decomposition gets it. A sparse tensor whose entries are unknown stays as it is."""
+        if isinstance(arg, list):
+            return [self._as_entries(item) for item in arg]
+        if is_sparse(arg):
+            return self.entries_of(arg) or arg
+        return arg
 
     def _depends_on_inputs(self, arg: Any) -> bool:
         if isinstance(arg, Entries):
@@ -146,7 +154,9 @@ class SparseTracker:
         if not any(map(self._depends_on_inputs, sparse_args)) and not any(map(is_sparse, tensors_in(real))):
             return NotImplemented
         error = refusals.sparse_operator(call.name, self._recorder.guards.current_origin())
-        for arg in filter(is_sparse, args):  # It has no entries, so an earlier operator or a loop is to blame.
+        for arg in filter(
+            is_sparse, tree_leaves(args)
+        ):  # It has no entries, so an earlier operator or a loop is to blame.
             value = self._recorder.aliases.state_of(arg).value
             if value is not None:
                 error = value.node.attrs.get("error", refusals.sparse_result(self._recorder.guards.current_origin()))

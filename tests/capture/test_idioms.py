@@ -1,12 +1,13 @@
 """Legacy PyTorch idioms, in-place writes and wrapped layers are captured, or refused with a reason."""
 
 import copy
+import math
 import threading
 
 import numpy as np
 import pytest
 import torch
-from helpers import IMAGE, ROWS, Apply, convert_right
+from helpers import IMAGE, ROWS, Apply, assert_matches, convert_right
 from torch import nn
 from torch.autograd import Variable
 
@@ -203,3 +204,23 @@ def test_torch_cond_becomes_an_if(tmp_path):
         expected = (x.sin() if x.sum() > 0 else x.cos()) * (x.exp() if x.min() > -1 else x.abs())
         [actual] = torchferry.load(path)(x.numpy()).values()
         np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
+def test_filling_a_diagonal(tmp_path):
+    def model(x):
+        cube = x[0, :, None, None] * x[0, :, None] * x[0]
+        tall = x[0, :, None] * x[:, 0]
+        mask = (x.t() @ x > 0).fill_diagonal_(False)
+        return mask, (x * 2).fill_diagonal_(7), tall.fill_diagonal_(7, wrap=True), cube.fill_diagonal_(1)
+
+    convert_right(tmp_path, model, [(2, 5), (1, 1), (2, 7), (6, 3)], {"x": {0: "rows", 1: "columns"}})
+
+
+def test_a_number_may_be_tested_for_being_finite(tmp_path):
+    def model(x):
+        score = x.max().log().item()
+        return x * 0 if math.isnan(score) or math.isinf(score) else x + math.isfinite(score)
+
+    result = convert_right(tmp_path, model, [(2, 5)])
+    for value in (-1.0, 0.0, 2.0):
+        assert_matches(result.files[0], Apply(model), torch.full((2, 5), value))

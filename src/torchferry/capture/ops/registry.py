@@ -48,6 +48,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from torchferry.capture.ir.builder import Untranslatable
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
@@ -141,11 +143,26 @@ def _index_put(
     return torch.ops.aten.index_put(x, indices, values, accumulate)
 
 
+def _fill_diagonal(x: Tensor, value: Any, wrap: bool = False) -> Tensor:
+    """With `wrap`, the diagonal of a tall matrix starts again after a gap of one row."""
+    positions = [torch.arange(size, device=x.device) for size in x.shape]
+    if wrap and x.dim() == 2:
+        if not x.is_contiguous():  # torch then writes to other places, or past the end of the memory.
+            raise Untranslatable("fill_diagonal_ with `wrap` on a matrix that is not contiguous")
+        positions[0] = positions[0] % (x.shape[1] + 1)
+    first, second, *others = [index.view(-1, *[1] * (x.dim() - axis - 1)) for axis, index in enumerate(positions)]
+    is_diagonal = first == second
+    for index in others:
+        is_diagonal = is_diagonal & (first == index)
+    return x.masked_fill(is_diagonal, value)
+
+
 #: The in-place operators whose functional form is not found by changing their name.
 _FUNCTIONAL_FORMS: dict[str, Callable[..., Any]] = {
     "resize_": _resize,
     "resize_as_": _resize_as,
     "_index_put_impl_": _index_put,
+    "fill_diagonal_": _fill_diagonal,
 }
 
 

@@ -102,6 +102,18 @@ def _isqrt(x: Any) -> Any:
     return math.isqrt(x)
 
 
+def _float_test(on_tensor: Callable[[Tensor], Tensor], original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Makes the substitute for a test such as `math.isnan`, which becomes a branch on data."""
+
+    def substitute(x: Any) -> bool:
+        x = number(x)
+        if not is_symbolic(x):
+            return original(x)
+        return bool(on_tensor(tensor(x, torch.float64)))
+
+    return substitute
+
+
 def _isclose(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
     """The formula holds for finite numbers, which data need not be."""
     is_finite = all(not is_data_dependent(expression(x)) and math.isfinite(hint(x)) for x in (a, b))
@@ -286,6 +298,9 @@ SUBSTITUTES: dict[Any, Any] = {
     math.fabs: _fabs,
     math.isqrt: _isqrt,
     math.isclose: _isclose,
+    math.isnan: _float_test(torch.isnan, math.isnan),
+    math.isinf: _float_test(torch.isinf, math.isinf),
+    math.isfinite: _float_test(torch.isfinite, math.isfinite),
     math.sqrt: _numeric("sqrt", math.sqrt),
     math.exp: _numeric("exp", math.exp),
     math.log2: _numeric("log2", math.log2),

@@ -3,6 +3,8 @@
 The models run here as their users would run them, so the files are compared with torch's own operators.
 """
 
+import math
+
 import onnx
 import pytest
 import torch
@@ -108,10 +110,34 @@ class ScriptedCell(nn.Module):
         return outputs
 
 
-@pytest.mark.parametrize("source", [extending_a_list, shrinking, ScriptedCell()])
+def reading_numbers(x: Tensor):
+    labels: list[int] = x.argmax(0).tolist()
+    queue = [x[0, 0], x[0, 0]]
+    for t, label in enumerate(labels):
+        weight = math.exp(-t / 3) * math.cos(float(x[label, t].item())) + abs(t - 2) + ((t << 1) & 3)
+        queue.append(queue.pop(0) / 2 + weight)
+    half, rest = divmod(len(labels), 2)
+    return queue[-1] * torch.as_tensor(sum([half, rest])) + max(labels)
+
+
+@pytest.mark.parametrize("source", [extending_a_list, shrinking, reading_numbers, ScriptedCell()])
 def test_a_scripted_loop_becomes_a_loop(source, tmp_path):
     result = convert_right(tmp_path, torch.jit.script(source), SHAPES, ROWS)
     assert loop_count(onnx.load(result.files[0]).graph) == 1
+
+
+def forces(x: Tensor):
+    torch.set_grad_enabled(True)
+    positions = x.detach().requires_grad_()
+    energy = (positions[:, None] - positions).cos().sum()
+    slope = torch.autograd.grad([energy], [positions], retain_graph=True)[0]
+    assert slope is not None
+    energy.backward()
+    return -slope, positions.grad
+
+
+def test_scripted_code_may_take_gradients(tmp_path):
+    convert_right(tmp_path, torch.jit.script(forces), SHAPES, ROWS)
 
 
 class Remembering(nn.Module):

@@ -94,6 +94,14 @@ def _reverse(items: Any) -> None:
         items.reverse()
 
 
+def _gradients(outputs: Any, *args: Any) -> Any:
+    """`prim::grad` reads the attribute. `aten::grad` is `torch.autograd.grad`, without its `only_inputs`."""
+    if not args:
+        return outputs.grad
+    *leading, allow_unused = args
+    return list(torch.autograd.grad(outputs, *leading, allow_unused=allow_unused))
+
+
 #: The nodes that are done in Python whatever their arguments, by their names in `prim` or `aten`.
 IN_PYTHON: dict[str, Callable[..., Any]] = {
     "size": _size,
@@ -118,6 +126,18 @@ IN_PYTHON: dict[str, Callable[..., Any]] = {
     "__derive_index": lambda index, start, step: start + index * step,
     "__range_length": lambda *bounds: LazyRange(*bounds).length(),
     "append": _append,
+    "insert": lambda items, index, item: items.insert(index, item),
+    "pop": lambda items, *key: items.pop(*key),
+    "clear": lambda items: items.clear(),
+    "Delete": operator.delitem,
+    "keys": lambda items: list(items.keys()),
+    "items": lambda items: list(items.items()),
+    "get": lambda items, *key: items.get(*key),
+    "item": lambda x: x.item(),
+    "requires_grad_": lambda x, flag: x.requires_grad_(flag),
+    "set_grad_enabled": torch.set_grad_enabled,
+    "grad": _gradients,
+    "backward": torch.autograd.backward,
     "list": lists.SUBSTITUTES[list],
     "unchecked_cast": lambda value: value,
     "Uninitialized": lambda: None,
@@ -135,7 +155,15 @@ IN_PYTHON_WITHOUT_TENSORS: dict[str, Callable[..., Any]] = {
         name: getattr(operator, name)
         for name in ("add", "sub", "mul", "floordiv", "neg", "pow", "eq", "ne", "lt", "le", "gt", "ge")
     },
-    **{name: SUBSTITUTES[getattr(math, name)] for name in ("sqrt", "log", "floor", "ceil")},
+    **{name: getattr(operator, name) for name in ("abs", "__and__", "__or__", "__xor__", "__lshift__", "__rshift__")},
+    **{
+        name: SUBSTITUTES[getattr(math, name)]
+        for name in ("sqrt", "exp", "log", "log10", "sin", "cos", "fabs", "floor", "ceil", "isnan", "isinf", "isfinite")
+    },
+    "divmod": divmod,
+    "sum": lists.SUBSTITUTES[sum],
+    "as_tensor": _tensor,
+    "values": lambda items: list(items.values()),
     "cat": SUBSTITUTES[torch.cat],
     "stack": SUBSTITUTES[torch.stack],
     "reverse": _reverse,
@@ -143,8 +171,8 @@ IN_PYTHON_WITHOUT_TENSORS: dict[str, Callable[..., Any]] = {
     "extend": lambda items, more: items.extend(more),
     "div": operator.truediv,
     "remainder": operator.mod,
-    "min": SUBSTITUTES[min],
-    "max": SUBSTITUTES[max],
+    "min": lists.SUBSTITUTES[min],
+    "max": lists.SUBSTITUTES[max],
     "round": lambda x: compute("sym_float", round(x)),
     "slice": lambda items, *bounds: items[slice(*bounds)],
 }

@@ -145,7 +145,10 @@ def _run_builtin(node: Any, name: str, inputs: list[Any]) -> Sequence[Any]:
     if name in IN_PYTHON:
         return [IN_PYTHON[name](*inputs)]
     if name in IN_PYTHON_WITHOUT_TENSORS and not any(map(torch.is_tensor, inputs)):
-        return [IN_PYTHON_WITHOUT_TENSORS[name](*inputs)]
+        result = IN_PYTHON_WITHOUT_TENSORS[name](*inputs)
+        return result if node.outputsSize() > 1 else [result]
+    if name == "tolist":  # The other inputs only repeat the annotated type.
+        return [iterables.lazy_version(inputs[0].tolist, inputs[0].tolist)()]
     if name in ("unbind", "split"):
         return [iterables.lazy_version(getattr(torch, name), lambda *_: _run_operator(node, inputs)[0])(*inputs)]
     if name == "index" and isinstance(inputs[1], list):

@@ -180,17 +180,22 @@ class LoopBody:
         """Replaces each `LoopList` by a plain list of its real items, for the untraced iterations."""
         assignments: Assignments = {}
         for path, prefix in self._prefixes.items():
-            assignments |= after.put(path, real_items_of(prefix + self._appended[path]))
+            segments = self.plan.lists[path].joined(prefix, self._appended[path])
+            assignments |= after.put(path, real_items_of(segments))
         return assignments
 
     def repeat_scan_items(self, state: ReachableState, count: int) -> None:
         """Stands in for `count` untraced iterations, by giving each scan output the length that it would have."""
         for path in self._scan_lists:
-            state.get(path).extend(self._appended[path] * count)
+            items = state.get(path)
+            items[:] = self.plan.lists[path].joined(items, self._appended[path] * count)
 
     def finish(self, final: ReachableState, iterations: int) -> Assignments:
         """Builds the Loop, and puts its results into the `final` state. `iterations` includes the traced one."""
-        appended = {path: final.get(path)[len(real_items_of(prefix)) :] for path, prefix in self._prefixes.items()}
+        appended = {
+            path: self.plan.lists[path].added(final.get(path), len(real_items_of(prefix)))
+            for path, prefix in self._prefixes.items()
+        }
         with self.recorder.paused():
             UntracedChanges(self.plan, self._after_iteration, final).check(appended, iterations)
             real_results = self._flatten(final, appended, earlier={})
@@ -337,7 +342,8 @@ class LoopBody:
                 tensor = next(remaining, torch.zeros(0))  # inside the body, a scan output has no value
                 real_items = appended.get(path, [])
                 self._packed[path] = PackedItems(tensor, None, tensor.shape[0], real_items, planned.holds_numbers)
-            loop_list = LoopList([*self._prefixes[path], self._packed[path]])
+            packed = self._packed[path].reversed() if planned.grows_at_front else self._packed[path]
+            loop_list = LoopList(planned.joined(self._prefixes[path], [packed]))
             is_inside_body = not appended
             if is_inside_body and not planned.is_carried:
                 loop_list.on_read = functools.partial(_replan_as_carried, planned)

@@ -129,12 +129,21 @@ class TracedChanges(_StateChanges):
         self._require_no_aliases(mutated_roots, lists)
 
     def appended(self, path: AccessPath) -> list[Any]:
-        """The items that the iteration appended to a list."""
+        """The items that the iteration added to a list, in the order of adding."""
         old = self.before.lists[path]
         new = segments_of(self.after.get(path))
-        if len(new) < len(old) or any(old_item is not new_item for old_item, new_item in zip(old, new)):
+        if self._grows_at_front(path):
+            old = old[::-1]
+            new = new[::-1]
+        if not _starts_with(new, old):
             raise CannotCaptureLoop(f"it changes the list `{as_source(path)}` in other ways than by appending")
         return new[len(old) :]
+
+    def _grows_at_front(self, path: AccessPath) -> bool:
+        """An empty list does not show at which end it grew. In the next trace it holds packed items, which do."""
+        if path in self.plan.lists and self.plan.lists[path].grows_at_front:
+            return True
+        return not _starts_with(segments_of(self.after.get(path)), self.before.lists[path])
 
     def _plan_variable(self, path: AccessPath, old: Any, new: Any) -> None:
         self._require_stable_type(path, old, new)
@@ -162,7 +171,10 @@ class TracedChanges(_StateChanges):
         common = _common_type(path, item_types)
         was_carried = planned is not None and planned.is_carried
         is_carried = was_carried or len(items) != 1 or are_packed_numbers(items[0]) or None in common.dims
-        appended_list = AppendedList(common.dtype, common.dims, common.is_number, is_carried)
+        at_front = self._grows_at_front(path)
+        if at_front and (None in common.dims or any(map(are_packed_numbers, items))):
+            raise _ragged_at_front(path)
+        appended_list = AppendedList(common.dtype, common.dims, common.is_number, is_carried, grows_at_front=at_front)
         self.plan.set_list(path, appended_list)
         self._is_widened |= appended_list != planned
 
@@ -274,6 +286,8 @@ class UntracedChanges(_StateChanges):
                 dims[axis] = None
         if len(shapes) < len(items) or dims.count(None) > 1:
             raise CannotCaptureLoop(f"the items of `{as_source(path)}` differ in kind, or in more than one size")
+        if planned.grows_at_front and None in dims:
+            raise _ragged_at_front(path)
         is_carried = planned.is_carried or len(items) != iterations or None in dims
         widened = replace(planned, item_dims=dims, is_carried=is_carried)
         if widened != planned:
@@ -302,6 +316,10 @@ class UntracedChanges(_StateChanges):
         if widened != planned:
             self.plan.variables[path] = widened
             raise Replan
+
+
+def _starts_with(items: Sequence[Any], start: Sequence[Any]) -> bool:
+    return len(items) >= len(start) and all(item is expected for item, expected in zip(items, start))
 
 
 def _is_same(old: Any, new: Any) -> bool:
@@ -340,3 +358,7 @@ def _uncarryable_item(path: AccessPath) -> CannotCaptureLoop:
 
 def _written_and_kept(path: AccessPath) -> CannotCaptureLoop:
     return CannotCaptureLoop(f"it writes to `{as_source(path)}`, which it also keeps elsewhere")
+
+
+def _ragged_at_front(path: AccessPath) -> CannotCaptureLoop:
+    return CannotCaptureLoop(f"what it adds to the front of `{as_source(path)}` differs in size")

@@ -53,6 +53,10 @@ class PackedItems(NamedTuple):
             return self.tensor.movedim(0, axis).flatten(axis, axis + 1)
         return self.tensor
 
+    def reversed(self) -> PackedItems:
+        """The items from last to first. They must not be ragged."""
+        return self._replace(tensor=self.tensor.flip(0), real_items=self.real_items[::-1])
+
     def sizes_along(self, axis: int) -> Tensor:
         """The size of each item on the ragged axis, or on any axis if there is none."""
         if self.sizes is not None:
@@ -76,6 +80,12 @@ class LoopList(python_data.LazyList):
             self.segments.append(item)
         else:
             self.data.append(item)
+
+    def insert(self, index: Any, item: Any) -> None:
+        if self.is_lazy and type(index) is int and index == 0:
+            self.segments.insert(0, item)
+        else:
+            self.data.insert(index, item)
 
     def extend(self, other: Iterable[Any]) -> None:
         if self.is_lazy and isinstance(other, LazyTensorList) and other.holds_numbers():

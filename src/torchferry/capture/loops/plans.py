@@ -96,6 +96,20 @@ class AppendedList:
     is_carried: bool
     #: Whether only untraced iterations have appended so far, so that `item_dims` are the plain sizes of one run.
     is_provisional: bool = False
+    #: Whether items are added at the front, as by `insert(0, item)`. The Loop still holds them in the order of adding.
+    grows_at_front: bool = False
+
+    def joined(self, older: list[Any], added: list[Any]) -> list[Any]:
+        """The list after items were added to the older ones, one by one."""
+        if self.grows_at_front:
+            return added[::-1] + older
+        return older + added
+
+    def added(self, items: list[Any], older_count: int) -> list[Any]:
+        """The items beside the older ones, in the order in which they were added. This undoes `joined`."""
+        if self.grows_at_front:
+            return items[::-1][older_count:]
+        return items[older_count:]
 
     @property
     def ragged_axis(self) -> int | None:

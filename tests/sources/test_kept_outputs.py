@@ -23,6 +23,7 @@ def convert(folder, function, **options):
     [
         ({"keep_outputs": ["features_1", 2]}, ["features_1", "features_0"], [3, 2]),
         ({"keep_outputs": ["features"], "output_names": ["a"]}, ["a", "features_1"], [2, 3]),
+        ({"keep_outputs": ["features.1"]}, ["features_1"], [3]),
         ({"keep_outputs": ["c"], "output_names": ["a", "b", "c"]}, ["c"], [3]),
     ],
 )

@@ -134,3 +134,26 @@ def test_the_commands_take_the_options(tmp_path):
     inputs = ["--input", "x=3:float32", "--input", "gain=0.1", "--input", "mode=str:fast", "--dtype", "float32"]
     status, result = command_json("verify", "m.onnx", "net.py:Net", *options, *inputs, cwd=tmp_path)
     assert (status, result["verified"]) == (0, True)
+
+
+def test_a_variable_may_be_named_by_its_dotted_path(tmp_path):
+    x = torch.randn(3)
+    inputs = {"x": x, "settings.steps": 2, "settings.gain": 0.5}
+    result = torchferry.convert(Settings(), inputs, tmp_path / "m.onnx", variables=["settings.gain"])
+    [output] = run_file(result.files[0], x, np.float32(3))
+    np.testing.assert_allclose(output, Settings()(x, {"steps": 2, "gain": 3.0}), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("parse", "text", "hint"),
+    [
+        (parsers.inputs, "mode=fast", "write str:fast"),
+        (parsers.inputs, "flip=false", "Did you mean False?"),
+        (parsers.inputs, "data.left[0]=1x3", "with dots"),
+        (parsers.dynamic_or_auto, "x=auto", "Pass --dynamic auto"),
+    ],
+)
+def test_a_likely_slip_gets_its_own_hint(parse, text, hint):
+    with pytest.raises(UsageError) as error:
+        parse([text])
+    assert hint in error.value.hint

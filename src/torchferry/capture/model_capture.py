@@ -188,12 +188,11 @@ def _report_control_flow(
         if node.op == CARRIED and node.origin:
             diagnostics.repair(f"The loop at {node.origin.place} became a Loop.")
     for branch in branches:
-        place = branch.guard.origin.place if branch.guard.origin else "the start"
-        diagnostics.repair(f"The branch at {place} became an If.")
+        # A bool variable is decided before `forward` starts, and a scripted module runs no line of Python.
+        place = f"at {branch.guard.origin.place}" if branch.guard.origin else "on a bool variable or in TorchScript"
+        diagnostics.repair(f"The branch {place} became an If.")
         if not all(side.reached_by_real_input for side in branch.sides.values()):
-            diagnostics.warn(
-                f"No probe reached one side of the branch at {place}. Give a sample that does, to verify it."
-            )
+            diagnostics.warn(f"No probe reached one side of the branch {place}. Give a sample that does, to verify it.")
     for where in coverage.data_rejections:
         if where is not None:
             diagnostics.warn(f"The model rejects some values at {where.place}. The file does not check for them.")

@@ -81,6 +81,17 @@ def inputs(texts: Sequence[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return args, kwargs
 
 
+def _hint_for_spec(spec: str) -> str:
+    """Says what an unreadable SPEC was likely meant to be, and then lists the forms."""
+    if spec.capitalize() in ("True", "False", "None"):
+        return f"Did you mean {spec.capitalize()}? {_SPEC_HINT}"
+    if spec.isidentifier():
+        return f"For that text, write {_TEXT_PREFIX}{spec}. {_SPEC_HINT}"
+    if re.match(r"[\w.]+\[.*=", spec):
+        return "Name an item of an argument with dots, as in data.left.0=1x3x8x8."
+    return _SPEC_HINT
+
+
 def _input_value(spec: str, random: np.random.Generator) -> Any:
     """Reads a SPEC as text, else as a shape, else as a literal, else as a path."""
     if spec.lstrip().startswith(_TEXT_PREFIX):
@@ -95,7 +106,8 @@ def _input_value(spec: str, random: np.random.Generator) -> Any:
         value = ast.literal_eval(spec.removeprefix("tensor:"))
     except _LITERAL_ERRORS:
         if not os.path.exists(spec):
-            raise UsageError(f"'{spec}' is neither a shape, a literal nor an existing file.", hint=_SPEC_HINT) from None
+            hint = _hint_for_spec(spec)
+            raise UsageError(f"'{spec}' is neither a shape, a literal nor an existing file.", hint=hint) from None
         return Path(spec)
     if spec.startswith(("tensor:", "[")):
         return _literal_array(value, spec)
@@ -155,6 +167,13 @@ def numbers(text: str, option: str) -> list[float]:
 
 
 def dynamic_or_auto(texts: Sequence[str]) -> dict[str, dict[int, str]] | str:
+    for text in texts:
+        name, _, labels = text.partition("=")
+        if labels == AUTO:
+            raise UsageError(
+                f"--dynamic {text} would only call the first axis 'auto'.",
+                hint=f"Pass --dynamic auto for all inputs, or name the axes, as in {name}=batch,_,height,width.",
+            )
     if AUTO not in texts:
         return dynamic(texts)
     if set(texts) != {AUTO}:

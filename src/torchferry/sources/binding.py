@@ -143,8 +143,12 @@ def _check_keywords(kwargs: Mapping[str, Any], by_position: Mapping[str, Any], d
         if name in by_position:
             raise UsageError(f"The input '{name}' was given twice.", hint=_list_parameters(declared))
         if name not in known and not signatures.takes_any_keyword(declared):
-            hint = f"{suggest(str(name), known)} To pass a dict as one argument, put it in a tuple."
-            raise UsageError(f"forward has no parameter '{name}'.", hint=hint)
+            parameter = str(name).partition(".")[0]
+            hint = (
+                f"{suggest(parameter, known)} To pass a dict as one argument, put it in a tuple, "
+                "or name each item as PARAMETER.KEY."
+            )
+            raise UsageError(f"forward has no parameter '{parameter}'.", hint=hint)
 
 
 def _list_parameters(declared: Sequence[Parameter]) -> str:
@@ -255,8 +259,8 @@ def _inputs_by_key(names: Sequence[str], paths: Sequence[pytree.Path]) -> dict[s
     """Maps each possible key of `dynamic` to the inputs that it means. An input's name wins over a parameter's."""
     inputs: dict[str, list[str]] = {}
     for name, path in zip(names, paths):
-        for length in range(1, len(path) + 1):
-            inputs.setdefault(".".join(map(str, path[:length])), []).append(name)
+        for key in pytree.dotted_prefixes(path):
+            inputs.setdefault(key, []).append(name)
     for name in names:
         inputs[name] = [name]
     return inputs

@@ -154,14 +154,18 @@ def _part(path: pytree.Path, leaf: Any) -> Part:
 
 
 def _names_for(key: str | int, parts: Mapping[str, Part]) -> list[str]:
-    """Reads one item of `--keep-outputs`: a name, a position, or the key of a container, for all the tensors in it."""
+    """Reads one item of `--keep-outputs`: a name, a position, a dotted path, or a container, for all its tensors."""
     if isinstance(key, str) and key in parts:
         return [key]
     if isinstance(key, int) or key.removeprefix("-").isdecimal():
         if not -len(parts) <= int(key) < len(parts):
             raise UsageError(f"--keep-outputs names position {key}, and there is none.", hint=_list_parts(parts))
         return [list(parts)[int(key)]]
-    inside = [name for name, part in parts.items() if key in part.path and part.number_type is None]
+    by_path = [name for name, part in parts.items() if pytree.dotted_prefixes(part.path)[-1:] == [key]]
+    if by_path:
+        return by_path
+    tensors = {name: part.path for name, part in parts.items() if part.number_type is None}
+    inside = [name for name, path in tensors.items() if key in path or key in pytree.dotted_prefixes(path)]
     if not inside:
         hint = suggest(key, parts) if parts else None
         raise UsageError(f"--keep-outputs names '{key}', which the model does not return.", hint=hint)

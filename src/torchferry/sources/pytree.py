@@ -153,6 +153,11 @@ def _with_items(container: Any, items: Items) -> Any:
     return result
 
 
+def dotted_prefixes(path: Path) -> list[str]:
+    """The names by which an option can mean a leaf or a container around it: `data`, `data.left`, `data.left.0`."""
+    return [".".join(map(str, path[:length])) for length in range(1, len(path) + 1)]
+
+
 def unique_names(paths: Sequence[Path], default: str, taken: Sequence[str] = ()) -> list[str]:
     """Gives each path a name of its own, which is not among `taken`.
 

@@ -100,15 +100,17 @@ def _is_scalar(value: Any) -> bool:
 def _paths_named(
     name: str, paths: Sequence[pytree.Path], arguments: Mapping[str, Any], declared: Mapping[str, Parameter]
 ) -> list[pytree.Path]:
-    """A name is that of a parameter, which stands for all the numbers in it, or that of one number inside one."""
-    if name in arguments:
-        inside = [path for path in paths if path[0] == name]
-        if not inside:
-            raise UsageError(
-                f"--variable names '{name}', which is no number but {type(arguments[name]).__name__}.",
-                hint=f"Give it a number, as in --input {name}=0.5. A tensor is an input anyway, and text cannot be.",
-            )
+    """A parameter, or a dotted path into one, stands for all the numbers in it. One number also has its own name."""
+    inside = [path for path in paths if name in pytree.dotted_prefixes(path)]
+    if inside:
         return inside
+    if name in arguments:
+        if pytree.is_array(arguments[name]):
+            raise UsageError(f"--variable names '{name}', which is a tensor.", hint="That is an input anyway.")
+        raise UsageError(
+            f"--variable names '{name}', which is no number but {type(arguments[name]).__name__}.",
+            hint="Only a number can become an input. For anything else, convert a file for each value that you need.",
+        )
     by_name = dict(zip(pytree.unique_names(paths, "input"), paths))
     if name not in by_name:
         hint = suggest(name, dict.fromkeys([*by_name, *declared]))

@@ -268,3 +268,11 @@ def test_a_refusal_in_the_backward_pass_names_the_forward_line(tmp_path):
 
     with pytest.raises(torchferry.ConversionError, match=r"(?s)running = x.cumprod\(0\).*--dynamic"):
         convert_right(tmp_path, lambda x: slopes(x, products), ROWS, BATCH)
+
+
+def test_the_gradient_at_a_kink_is_that_of_pytorch(tmp_path):
+    def model(x):
+        return slopes(x, F.relu6, F.hardtanh, F.hardswish, F.hardsigmoid, lambda x: x.clamp(-1, 1))
+
+    result = convert_right(tmp_path, model, ROWS, BATCH)
+    assert_matches(result.files[0], Apply(model), torch.tensor([[0.0, 1, -1, 6], [3, -3, 0, 2]]))

@@ -268,6 +268,12 @@ def shrink_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
     return grad.masked_fill(x.abs() <= threshold, 0)
 
 
+@decomposition("hardtanh_backward")
+def hardtanh_backward(grad: Tensor, x: Tensor, low: float, high: float) -> Tensor:
+    """The gradient is 0 at the bounds themselves, where torch_lib's is not. ReLU6 meets that for every zero."""
+    return grad.masked_fill((x <= low) | (x >= high), 0)
+
+
 @decomposition("_cdist_backward")
 def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Any:
     """Returns the gradient for `a`. A pair of equal points adds nothing to it."""

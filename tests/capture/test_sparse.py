@@ -209,3 +209,9 @@ def test_other_operators_are_refused_at_their_line(tmp_path, function, name):
     with pytest.raises(torchferry.ConversionError, match=f"no translation for {name} on this sparse") as refusal:
         torchferry.convert(Network(function), graph(6, 14), tmp_path / "model.onnx", dynamic=GRAPH)
     assert "test_sparse.py" in str(refusal.value)
+
+
+def test_a_graph_may_have_no_edges(tmp_path):
+    model = Network(lambda a, x: [a.to_sparse_csr() @ x, *dense(a @ a, torch.sparse.softmax(a, 1))])
+    result = torchferry.convert(model, graph(6, 14), tmp_path / "model.onnx", dynamic=GRAPH)
+    assert_matches(result.files[0], model, *graph(4, 0))

@@ -99,8 +99,10 @@ class _Runs(NamedTuple):
 
 
 def _find_runs(rows: Tensor) -> _Runs:
-    differs = (rows != rows.roll(1, 0)).unsqueeze(-1).flatten(1).any(1)
-    is_start = differs | (torch.arange(rows.shape[0], device=rows.device) == 0)
+    positions = torch.arange(rows.shape[0], device=rows.device)
+    previous = rows[(positions - 1).clamp_min(0)]  # A roll would divide by the number of rows, which may be 0.
+    differs = (rows != previous).unsqueeze(-1).flatten(1).any(1)
+    is_start = differs | (positions == 0)
     starts = is_start.nonzero()[:, 0]
     run_of_row = is_start.cumsum(0) - 1
     lengths = torch.cat([starts, starts.new_full([1], rows.shape[0])])[1:] - starts

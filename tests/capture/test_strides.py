@@ -124,3 +124,14 @@ def test_a_write_to_part_of_an_overlapping_view_reaches_every_repeat(tmp_path, o
         return y, view
 
     convert_right(tmp_path, function, SIGNALS, {"x": {0: "batch", 1: "length"}})
+
+
+@pytest.mark.parametrize("view_or_copy", [lambda y: y[:, :7].reshape(-1), lambda y: y.T.contiguous()])
+def test_a_write_to_a_reshape_reaches_its_source_at_just_the_sizes_where_it_is_a_view(tmp_path, view_or_copy):
+    def function(x):
+        y = x * 2
+        view_or_copy(y).add_(1)
+        return y
+
+    shapes = [(batch, length) for batch in (3, 1) for length in (5, 1, 7, 9)]
+    convert_right(tmp_path, function, shapes, {"x": {0: "batch", 1: "length"}})

@@ -141,7 +141,7 @@ class AliasTracker:
 
     def bind(self, tensor: torch.Tensor, value: Value | None, view: View | None = None) -> None:
         """Starts tracking a new tensor, which holds the given value, or is a constant if that is None."""
-        state = TensorState(tensor, next(self.clock), value, view)
+        state = TensorState(tensor, next(self.clock), value, view, first_value=value)
         self._states[torch_private.tensor_identity(tensor)] = state
         if view is not None:
             state.version = state.root.version

@@ -206,17 +206,18 @@ def _root_layout(translator: Translator, root: TensorState) -> Layout | None:
     real = root.tensor
     if real is None:
         return None
-    if root.value is None:
+    value = root.first_value
+    if value is None:
         return Layout(tuple(real.shape), real.stride(), real.storage_offset())
 
-    dims = root.value.dims
+    dims = value.dims
     contiguous = _dense_layout(dims, range(len(dims)))
-    if len(dims) <= 1 or (root.value.node.op == INPUT and _is_real(translator, contiguous, real)):
+    if len(dims) <= 1 or (value.node.op == INPUT and _is_real(translator, contiguous, real)):
         return contiguous
     if any(map(is_data_dependent, dims)):
         return None
-    earlier_values = [value for node in topological_order([root.value]) for value in node.outputs]
-    for size in dict.fromkeys(size for value in earlier_values for size in value.dims):
+    earlier_values = [output for node in topological_order([value]) for output in node.outputs]
+    for size in dict.fromkeys(size for earlier in earlier_values for size in earlier.dims):
         if isinstance(size, Expr) and not size.data_dependent:
             translator.guards.guard_on_condition(sym.eq(size, 1))
     return _dense_layout(dims, _memory_order(real))

@@ -47,6 +47,8 @@ class TensorState:
     view: View | None = None
     #: For a root, the number of writes to its memory. For a view, the root's version at which `value` was computed.
     version: int = 0
+    #: The value that it was made with, which decided its strides. Later writes do not change those.
+    first_value: Value | None = None
 
     @property
     def root(self) -> TensorState:

@@ -146,3 +146,29 @@ def jagged_count(linear, x, lengths):
 def test_an_unknown_use_of_a_jagged_tensor_is_refused_at_its_line(tmp_path):
     with pytest.raises(torchferry.ConversionError, match=r"(?s)jagged.*x / nested.numel.*values"):
         torchferry.convert(Ragged(jagged_count), batch(3, 5, 2), tmp_path / "m.onnx", dynamic=DYNAMIC)
+
+
+def test_the_extremes_of_an_empty_item_are_those_of_pytorch(tmp_path):
+    def extremes(linear, x, lengths):
+        nested = torch.nested.nested_tensor_from_jagged(x, F.pad(lengths.cumsum(0), (1, 0)))
+        return nested.amax(1), nested.amin(1), nested.max(1).values
+
+    model = Ragged(extremes)
+    result = torchferry.convert(model, batch(2, 3, 1), tmp_path / "model.onnx", dynamic=DYNAMIC)
+    assert_matches(result.files[0], model, *batch(3, 0, 0, 1))
+
+
+def test_the_first_item_may_begin_after_the_first_row(tmp_path):
+    def weights(linear, x, offsets):
+        return (torch.nested.nested_tensor_from_jagged(x, offsets).softmax(1) ** 2).sum(1)
+
+    model = Ragged(weights)
+    x = torch.randn(6, 4)
+    result = torchferry.convert(model, (x, torch.tensor([0, 2, 6])), tmp_path / "model.onnx", dynamic=DYNAMIC)
+    assert_matches(result.files[0], model, x, torch.tensor([4, 6]))
+
+
+def test_a_lambda_may_split_by_lengths(tmp_path):
+    model = Ragged(lambda linear, x, lengths: pad_sequence(x.split(lengths.tolist())))
+    result = torchferry.convert(model, batch(2, 3, 1), tmp_path / "model.onnx", dynamic=DYNAMIC)
+    assert_matches(result.files[0], model, *batch(3, 0, 4, 1))

@@ -41,10 +41,16 @@ class Jagged:
     def pieces(self) -> Pieces:
         return Pieces(self.values, self.ragged_axis - 1, self.offsets[:-1], self.offsets[1:] - self.offsets[:-1])
 
+    def padded(self, filler: float) -> Tensor:
+        """The items, filled up to the longest. They get one place even if all are empty, for a maximum to be taken."""
+        pieces = self.pieces()
+        return pieces.padded(filler, length=pieces.sizes.max().clamp_min(1).item())
+
     def unpadded(self, batch: Tensor) -> Tensor:
-        """The values that a padded batch holds."""
+        """The values that a padded batch holds. A row before the first item or after the last gets the nearest."""
         items = self.item_of_each_row()
         places = torch.arange(items.shape[0], device=items.device) - self.offsets[items]
+        places = places.clamp(0, batch.shape[self.ragged_axis] - 1)
         return batch.movedim(self.ragged_axis, 1)[items, places].movedim(0, self.ragged_axis - 1)
 
     def item_of_each_row(self) -> Tensor:
@@ -99,7 +105,7 @@ def _matmul(operator: Any, a: Any, b: Any) -> Any:
             return None
         return operator(a.pieces().padded(0), b.pieces().padded(0))
     if b.dim() == a.rank and not is_inner_ragged:
-        return a.unpadded(operator(a.pieces().padded(0), b))
+        return a.unpadded(operator(a.padded(0), b))
     if b.dim() != 2:
         return None
     return _on_last_axis(operator, a, b)
@@ -108,7 +114,7 @@ def _matmul(operator: Any, a: Any, b: Any) -> Any:
 def _softmax(operator: Any, x: Jagged, dim: int, *args: Any) -> Any:
     if x.dense_axis(dim) is not None:
         return operator(x.values, x.dense_axis(dim), *args)
-    return x.unpadded(operator(x.pieces().padded(-math.inf), dim, *args))
+    return x.unpadded(operator(x.padded(-math.inf), dim, *args))
 
 
 def _reduce(filler: float, operator: Any, x: Jagged, dim: Any = None, *args: Any, **options: Any) -> Any:
@@ -122,9 +128,12 @@ def _reduce(filler: float, operator: Any, x: Jagged, dim: Any = None, *args: Any
         return operator(
             x.values, [axis - 1 for axis in axes] if isinstance(dim, list) else axes[0] - 1, *args, **options
         )
-    if filler and not x.values.is_floating_point():
-        return None
-    return operator(x.pieces().padded(filler), dim, *args, **options)
+    if filler:
+        if not x.values.is_floating_point():
+            return None
+        # PyTorch pads with the extreme finite number, so that is its result for an empty item.
+        filler = math.copysign(torch.finfo(x.values.dtype).max, filler)
+    return operator(x.padded(filler), dim, *args, **options)
 
 
 def _mean(operator: Any, x: Jagged, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:

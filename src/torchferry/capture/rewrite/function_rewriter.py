@@ -200,6 +200,7 @@ class Rewriter:
     def _rewritten(self, definition: ast.stmt, file: str) -> ast.stmt:
         lines = [loop.lineno for loop in _loops_in(definition)]
         lines += [_first_line(node) for node in ast.walk(definition) if isinstance(node, ast.FunctionDef)]
+        lines += [node.lineno for node in ast.walk(definition) if isinstance(node, ast.Lambda)]
         drives_loops = any((file, line) in self._driven_loops for line in lines)
         definition = copy.deepcopy(definition)
         if drives_loops:

@@ -250,3 +250,11 @@ def test_flex_attention_is_refused_at_its_line(function, reason, tmp_path):
     with pytest.raises(torchferry.ConversionError, match=reason) as refusal:
         torchferry.convert(Apply(function), torch.randn(TOKENS[0]), tmp_path / "model.onnx")
     assert function.__name__ in refusal.value.where
+
+
+def test_a_scripted_power_of_ints_is_a_float(tmp_path):
+    @torch.jit.script
+    def powers(x):
+        return torch.tensor(x.size(1) ** 2), x * 2 ** (6 - x.size(1))
+
+    convert_right(tmp_path, lambda x: powers(x), SHAPES, ROWS)

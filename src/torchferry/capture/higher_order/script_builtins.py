@@ -153,7 +153,7 @@ IN_PYTHON: dict[str, Callable[..., Any]] = {
 IN_PYTHON_WITHOUT_TENSORS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(operator, name)
-        for name in ("add", "sub", "mul", "floordiv", "neg", "pow", "eq", "ne", "lt", "le", "gt", "ge")
+        for name in ("add", "sub", "mul", "floordiv", "neg", "eq", "ne", "lt", "le", "gt", "ge")
     },
     **{name: getattr(operator, name) for name in ("abs", "__and__", "__or__", "__xor__", "__lshift__", "__rshift__")},
     **{
@@ -170,6 +170,7 @@ IN_PYTHON_WITHOUT_TENSORS: dict[str, Callable[..., Any]] = {
     "add_": operator.iadd,
     "extend": lambda items, more: items.extend(more),
     "div": operator.truediv,
+    "pow": lambda base, exponent: SUBSTITUTES[float](base) ** exponent,  # a float, even for two ints
     "remainder": operator.mod,
     "min": lists.SUBSTITUTES[min],
     "max": lists.SUBSTITUTES[max],

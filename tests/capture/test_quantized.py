@@ -302,3 +302,14 @@ def test_a_float_layer_between_roundings_keeps_its_weights(tmp_path):
         return torch.fake_quantize_per_tensor_affine(conv(x), 0.01, 128, 0, 255)
 
     convert_right(tmp_path, Apply(forward, conv=nn.Conv2d(3, 4, 3)), IMAGES, IMAGE)
+
+
+@pytest.mark.parametrize("name", ["mul_scalar", "add_scalar"])
+@pytest.mark.parametrize("number", [lambda x: x.shape[0], lambda x: x.max().clamp(min=50)])
+def test_a_number_from_the_inputs_that_sets_a_scale_is_refused(tmp_path, name, number):
+    def forward(x):
+        levels = torch.quantize_per_tensor(x, 0.05, 128, torch.quint8)
+        return getattr(torch.ops.quantized, name)(levels, number(x)).dequantize()
+
+    with pytest.raises(torchferry.ConversionError, match="scale depends on the inputs"):
+        torchferry.convert(Apply(forward), torch.randn(IMAGES[0]), tmp_path / "m.onnx", dynamic=IMAGE)

@@ -257,7 +257,7 @@ def quantized_operator(name: str, where: Origin | None) -> ConversionError:
 def run_time_scale(name: str, where: Origin | None) -> ConversionError:
     """Refuses an operator on a quantized tensor whose scale was computed from the inputs."""
     return ConversionError(
-        f"{name} is applied to a quantized tensor whose scale depends on the inputs.",
+        f"{name} takes or gives a quantized tensor whose scale depends on the inputs.",
         where,
         "Call .dequantize() on the tensor first, or quantize it with a fixed scale.",
     )

@@ -48,6 +48,8 @@ _GIVING_WEIGHTS = {
 _AVERAGING = ("avg_pool", "upsample_bilinear", "mean")
 #: With a number as an operand, these first round it to a multiple of the tensor's scale.
 _ADDING = {"quantized::add", "quantized::add_relu", "quantized::add_scalar", "quantized::add_scalar_relu"}
+#: With a number as an operand, these compute the result's scale from it.
+_RESCALING = _ADDING | {"quantized::mul", "quantized::mul_relu", "quantized::mul_scalar", "quantized::mul_scalar_relu"}
 #: PyTorch's kernels for these can be plainly wrong: oneDNN's transposed convolution unless it has as many input as
 #: output channels, and PReLU where it changes the scale.
 _OFTEN_FAULTY = ("quantized::conv_transpose", "quantized::prelu")
@@ -81,7 +83,7 @@ class QuantizedTensors:
 
         self.rounds_activations |= rounds
         has_run_time_scale = any(self._aliases.state_of(x).root in self._with_run_time_scale for x in quantized)
-        if has_run_time_scale and call.name != "dequantize":
+        if (has_run_time_scale and call.name != "dequantize") or self._rescales_by_input(call):
             raise refusals.run_time_scale(call.name, self._recorder.guards.current_origin())
         if call.name in _QUANTIZING or call.name in _FROM_LEVELS:
             return self._quantize(call)
@@ -92,6 +94,12 @@ class QuantizedTensors:
         if call.name in ("dequantize", "int_repr"):
             return self._unwrap(call)
         return self._by_float_form(call.with_defaults())
+
+    def _rescales_by_input(self, call: OperatorCall) -> bool:
+        if call.name not in _RESCALING:
+            return False
+        numbers = [x for x in call.args if not (isinstance(x, Tensor) and x.is_quantized)]
+        return any(map(self._recorder.depends_on_inputs, numbers))
 
     def _on_constants(self, call: OperatorCall) -> Any:
         weight = call.args[0]

@@ -157,3 +157,12 @@ def test_a_likely_slip_gets_its_own_hint(parse, text, hint):
     with pytest.raises(UsageError) as error:
         parse([text])
     assert hint in error.value.hint
+
+
+def test_the_order_of_a_norm_is_refused_with_the_way_out(tmp_path):
+    class Normalize(torch.nn.Module):
+        def forward(self, x, order=2.0):
+            return F.normalize(x, order)
+
+    with pytest.raises(torchferry.ConversionError, match="Leave out --variable order"):
+        torchferry.convert(Normalize(), torch.rand(2, 3), tmp_path / "m.onnx", variables=["order"])

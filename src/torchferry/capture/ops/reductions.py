@@ -207,6 +207,7 @@ def vector_norm(
     x = op.cast(x)
     if order is None:
         order = 2
+    order = op.specialize(order)  # Each of 0 and the infinities has a formula of its own.
     if order in (1, 2) and x.rank:
         return _reduce(op, f"ReduceL{int(order)}", x, dim, keepdim)
     if math.isinf(order):

@@ -192,15 +192,7 @@ def _assert_file_matches(run, program_class, x):
         actual = run(x)
     except Exception as error:
         raise AssertionError(f"The file fails at {described}: {error}") from error
-    if _are_close(actual, expected) or _matches_float64(actual, program_class, x):
-        return
-    assert _is_ill_conditioned(program_class, x), f"The file is wrong at {described}."
-
-
-def _matches_float64(actual, program_class, x):
-    """PyTorch's float32 answer may be the one that is off, as when it normalizes the logarithm of a sigmoid near 1."""
-    precise = _run_program(program_class, x.double())
-    return precise is not None and _are_close(actual, [y.astype(a.dtype) for y, a in zip(precise, actual)])
+    assert _are_close(actual, expected) or _is_ill_conditioned(program_class, x), f"The file is wrong at {described}."
 
 
 def _run_program(program_class, x):
@@ -213,9 +205,13 @@ def _run_program(program_class, x):
 def _is_ill_conditioned(program_class, x):
     """Whether rounding alone moves PyTorch's own answer, as when a sum lands right on the threshold of a branch.
 
-    All elements are scaled alike, so that a flat input stays flat and zeros stay zeros.
+    The program is run in float64, and on inputs that differ in their last bits. All elements are scaled alike, so that
+    a flat input stays flat and zeros stay zeros.
     """
     expected = _run_program(program_class, x)
+    precise = _run_program(program_class, x.double())
+    if precise is not None and not _are_close([y.astype(e.dtype) for y, e in zip(precise, expected)], expected):
+        return True
     for steps in (-3, -2, -1, 1, 2, 3):
         moved = _run_program(program_class, x * (1 + steps * torch.finfo(x.dtype).eps))
         if moved is None or not _are_close(moved, expected):

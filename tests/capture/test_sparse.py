@@ -94,7 +94,12 @@ def picks(a, x):
 
 def joins(a, x):
     batch = torch.stack([a, a.t()])
-    return [torch.bmm(batch, torch.stack([x, x])), *dense(torch.cat([a, x.to_sparse()], 1), a.unsqueeze(1))]
+    return [
+        torch.bmm(batch, torch.stack([x, x])),
+        batch[1] @ x,
+        a[-1][0],
+        *dense(torch.cat([a, x.to_sparse()], 1), a.unsqueeze(1)),
+    ]
 
 
 def writes(a, x):
@@ -215,3 +220,15 @@ def test_a_graph_may_have_no_edges(tmp_path):
     model = Network(lambda a, x: [a.to_sparse_csr() @ x, *dense(a @ a, torch.sparse.softmax(a, 1))])
     result = torchferry.convert(model, graph(6, 14), tmp_path / "model.onnx", dynamic=GRAPH)
     assert_matches(result.files[0], model, *graph(4, 0))
+
+
+def test_a_gradient_may_pass_through_a_sparse_product_of_fixed_size(tmp_path):
+    class Saliency(Network):
+        @torch.enable_grad()
+        def forward(self, x, edges, weight):
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(super().forward(x, edges, weight).tanh().sum(), x)[0]
+
+    model = Saliency(torch.sparse.mm)
+    result = torchferry.convert(model, graph(6, 14), tmp_path / "model.onnx")
+    assert_matches(result.files[0], model, *graph(6, 14))

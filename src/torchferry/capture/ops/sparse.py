@@ -50,6 +50,12 @@ def make_coo(*args: Any, is_coalesced: bool | None = None, **_: Any) -> Any:
     return coo(indices, values, shape, is_coalesced=bool(is_coalesced))
 
 
+@sparse_decomposition("_sparse_coo_tensor_with_dims_and_tensors")
+def make_coo_with_ranks(_sparse: int, _dense: int, shape: Any, indices: Tensor, values: Tensor, **options: Any) -> Any:
+    """With autograd on, this is what the constructors come down to."""
+    return make_coo(indices, values, shape, **options)
+
+
 def inferred_shape(indices: Tensor, values: Tensor) -> list[Any]:
     """The smallest shape that holds the entries. The appended zero gives no entries a maximum."""
     ends = torch.nn.functional.pad(indices + 1, (0, 1)).amax(1)

@@ -39,6 +39,20 @@ def index_select(x: Entries, dim: int, index: Tensor) -> Entries:
     return coo(torch.stack(places), x.values[picked], shape, is_exact=False)
 
 
+@sparse_decomposition("select")
+def select(x: Entries, dim: int, index: Any) -> Any:
+    dim %= len(x.shape)
+    if dim >= x.sparse_rank or x.layout != torch.sparse_coo:
+        return NotImplemented
+    require_equal([torch.sym_max(x.shape[dim], torch.sym_max(index + 1, -index))], [x.shape[dim]])  # It is in range.
+    indices = x.indices()
+    kept = (indices[dim] == index % x.shape[dim]).nonzero()[:, 0]
+    if x.sparse_rank == 1:
+        return x.values[kept].sum(0)
+    places = [place[kept] for axis, place in enumerate(indices.unbind(0)) if axis != dim]
+    return coo(torch.stack(places), x.values[kept], [*x.shape[:dim], *x.shape[dim + 1 :]], is_exact=False)
+
+
 @sparse_decomposition("unsqueeze")
 def unsqueeze(x: Entries, dim: int) -> Any:
     dim %= len(x.shape) + 1

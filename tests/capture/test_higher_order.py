@@ -140,6 +140,17 @@ def test_scripted_code_may_take_gradients(tmp_path):
     convert_right(tmp_path, torch.jit.script(forces), SHAPES, ROWS)
 
 
+def forking(x: Tensor):
+    with torch.no_grad():
+        mean = x.mean()
+    futures = [torch.jit.fork(shrinking, x * scale) for scale in [1, 2]]
+    return torch.stack([torch.jit.wait(future) for future in futures]) + mean
+
+
+def test_scripted_code_may_fork_and_switch_autograd_off(tmp_path):
+    convert_right(tmp_path, torch.jit.script(forking), SHAPES, ROWS)
+
+
 class Remembering(nn.Module):
     def __init__(self):
         super().__init__()

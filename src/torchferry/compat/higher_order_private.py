@@ -33,3 +33,10 @@ def flex_modifies_scores(function: Callable[..., Any]) -> bool:
     """Whether flex attention takes the function for a `score_mod`, and not for a `mask_mod`."""
     module = importlib.import_module("torch.nn.attention.flex_attention")
     return bool(module._get_mod_type(function) == module._ModificationType.SCORE_MOD)
+
+
+def forked_graph(node: Any) -> Any:
+    """The graph that a `prim::fork` runs, with its calls inlined. A function's `inlined_graph` leaves those."""
+    graph = node.g("Subgraph").copy()
+    torch._C._jit_pass_inline(graph)
+    return graph

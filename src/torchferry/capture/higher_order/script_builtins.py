@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -94,6 +95,19 @@ def _reverse(items: Any) -> None:
         items.reverse()
 
 
+def create_object(node: Any) -> Any:
+    """An instance of a scripted class. Its methods are inlined, but for those that a `with` calls."""
+    if node.output().type().qualified_name() == "__torch__.torch.autograd.grad_mode.no_grad":
+        return torch.no_grad()
+    return types.SimpleNamespace()
+
+
+def _enter(manager: Any) -> None:
+    if not isinstance(manager, torch.no_grad):
+        raise Untranslatable("a `with` in TorchScript on anything but `no_grad`")
+    manager.__enter__()
+
+
 def _gradients(outputs: Any, *args: Any) -> Any:
     """`prim::grad` reads the attribute. `aten::grad` is `torch.autograd.grad`, without its `only_inputs`."""
     if not args:
@@ -136,6 +150,9 @@ IN_PYTHON: dict[str, Callable[..., Any]] = {
     "item": lambda x: x.item(),
     "requires_grad_": lambda x, flag: x.requires_grad_(flag),
     "set_grad_enabled": torch.set_grad_enabled,
+    "Enter": _enter,
+    "Exit": lambda manager: manager.__exit__(None, None, None),
+    "wait": lambda result: result,
     "grad": _gradients,
     "backward": torch.autograd.backward,
     "list": lists.SUBSTITUTES[list],

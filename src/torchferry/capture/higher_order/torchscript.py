@@ -18,7 +18,13 @@ from typing import Any
 
 import torch
 
-from torchferry.capture.higher_order.script_builtins import IN_PYTHON, IN_PYTHON_WITHOUT_TENSORS, format_text
+from torchferry.capture.higher_order.script_builtins import (
+    IN_PYTHON,
+    IN_PYTHON_WITHOUT_TENSORS,
+    create_object,
+    format_text,
+)
+from torchferry.capture.ir.builder import Untranslatable
 from torchferry.capture.loops import iterables
 from torchferry.capture.loops.functional import FunctionalLoop, site_at
 from torchferry.capture.loops.plans import LoopSite
@@ -26,7 +32,7 @@ from torchferry.capture.rewrite.interceptors import Interceptors
 from torchferry.capture.symbolic.python_data import LazyList
 from torchferry.capture.tracer import subscripts
 from torchferry.capture.tracer.dispatch_mode import Recorder
-from torchferry.compat import packed_weights, torch_private
+from torchferry.compat import higher_order_private, packed_weights, torch_private
 from torchferry.compat.higher_order import Iteration
 from torchferry.core.patching import patched
 
@@ -35,6 +41,8 @@ Environment = dict[str, Any]
 
 #: The trip count that TorchScript gives a `while` loop.
 _ENDLESS = 2**63 - 1
+#: What a node gives as its schema if it is no operator.
+_NO_SCHEMA = "(no schema)"
 _REMEDY = "A Python loop may do more than a scripted one, so convert the source with PYTORCH_JIT=0 in the environment."
 
 
@@ -110,6 +118,10 @@ class _Interpreter:
                 return self._run_block(then_block if inputs[0] else else_block, [], environment)
             case "Loop":
                 return self._run_loop(node, inputs, environment)
+            case "fork":  # The task runs at once, and its result stands for the future.
+                return self._run_block(higher_order_private.forked_graph(node), inputs, {})
+            case "CreateObject":
+                return [create_object(node)]
         return _run_builtin(node, name, inputs)
 
     def _run_loop(self, node: Any, inputs: list[Any], environment: Environment) -> list[Any]:
@@ -163,6 +175,8 @@ def _run_operator(node: Any, inputs: list[Any]) -> Sequence[Any]:
     """Calls the overload that the node names. A node lists keyword-only arguments by position, after the others."""
     namespace, _, name = node.kind().partition("::")
     inputs = [value.data if isinstance(value, LazyList) else value for value in inputs]
+    if node.schema() == _NO_SCHEMA:
+        raise Untranslatable(f"TorchScript's {node.kind()}")
     schema = torch_private.parse_schema(node.schema())
     overloads = getattr(getattr(torch.ops, namespace), name)
     overload = getattr(overloads, schema.overload_name or "default")

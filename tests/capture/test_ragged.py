@@ -45,6 +45,23 @@ def padded_by_hand(linear, x, lengths):
     return torch.stack([F.pad(piece, (0, 0, 0, longest - len(piece))) for piece in pieces])
 
 
+def stacked_by_other_names(linear, x, lengths):
+    pieces = x.split(lengths.tolist())
+    means = [piece.mean(0) for piece in pieces]
+    columns = [linear(piece).t() for piece in pieces]
+    return (
+        torch.vstack(pieces),
+        torch.vstack(means),
+        torch.hstack(means),
+        torch.hstack(columns),
+        torch.concatenate(means),
+    )
+
+
+def nested_with_the_default_layout(linear, x, lengths):
+    return linear(torch.nested.nested_tensor(list(x.split(lengths.tolist())))).to_padded_tensor(0.0)
+
+
 def packed(linear, x, lengths):
     return pad_packed_sequence(pack_sequence(x.split(lengths.tolist()), enforce_sorted=False))
 
@@ -106,6 +123,8 @@ def jagged_from_pieces(linear, x, lengths):
         padded_after_two_loops,
         padded_fixed_list,
         padded_by_hand,
+        stacked_by_other_names,
+        nested_with_the_default_layout,
         packed,
         unpadded,
         between_borders,

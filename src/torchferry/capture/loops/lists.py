@@ -173,6 +173,18 @@ class LoopList(python_data.LazyList):
                 sizes.append(sizes_along([segment], axis))
         return Pieces.in_a_row(self.joined(torch.cat, axis), axis, torch.cat(sizes))
 
+    def common_rank(self) -> int | None:
+        """The rank of the items, with 0 for numbers. None if they differ in it."""
+        self.on_read()
+        ranks = set()
+        for segment in self.segments:
+            if isinstance(segment, PackedItems):
+                is_stacked = segment.ragged_axis is None
+                ranks.add(segment.tensor.dim() - is_stacked)
+            else:
+                ranks.add(as_tensor(segment).dim())
+        return ranks.pop() if len(ranks) == 1 else None
+
     def _ragged_axis(self) -> int | None:
         axes = {segment.ragged_axis for segment in self.segments if isinstance(segment, PackedItems)} - {None}
         if len(axes) > 1:

@@ -109,7 +109,7 @@ class LoopDriver:
         try:
             yield from self._run_captured(self.recorder, sequence)
         except CannotCaptureLoop as reason:
-            self.plans.unrolled_reasons[self.site] = str(reason)
+            self.plans.unrolled_reasons[self.site] = str(reason).replace(f"`{_RESULTS_VARIABLE}`", "its result")
             raise Replan from None
 
     def _sequence_to_capture(self, iterable: Any) -> IndexedSequence | None:

@@ -79,6 +79,29 @@ def _tensor_split(input: Tensor, cuts: Any = None, dim: int = 0, **by_keyword: A
     return Pieces(input, dim, starts, (ends - starts).clamp_min(0))
 
 
+def _vstack(tensors: Any, **others: Any) -> Tensor | None:
+    rank = _rank_of_items(tensors)
+    if not rank or others:
+        return None
+    return tensors.joined(torch.stack if rank == 1 else torch.cat, 0)
+
+
+def _hstack(tensors: Any, **others: Any) -> Tensor | None:
+    rank = _rank_of_items(tensors)
+    if not rank or others:
+        return None
+    return tensors.joined(torch.cat, 0 if rank == 1 else 1)
+
+
+def _rank_of_items(items: Any) -> int | None:
+    """The rank of the tensors in a lazy list. None for any other list."""
+    if not isinstance(items, Pieces | LoopList) or not items.is_lazy:
+        return None
+    if isinstance(items, Pieces):
+        return items.source.dim()
+    return items.common_rank()
+
+
 def _pad_sequence(
     sequences: Any, batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
 ) -> Tensor | None:
@@ -108,8 +131,11 @@ def _unpad_sequence(padded_sequences: Tensor, lengths: Tensor, batch_first: bool
 def _nested_tensor(
     items: Any = None, dtype: Any = None, device: Any = None, layout: Any = None, **others: Any
 ) -> Tensor | None:
-    """PyTorch would compare the sizes of all the items with each other, and each comparison would be a branch."""
-    if layout != torch.jagged or others:
+    """PyTorch would compare the sizes of all the items with each other, and each comparison would be a branch.
+
+    The older, strided layout hides its sizes from a tracer. The same items are traced as a jagged tensor in its place.
+    """
+    if others:
         return None
     pieces = _as_pieces(items)
     if pieces is not None:
@@ -149,6 +175,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.split_with_sizes: _split,
     torch.tensor_split: _tensor_split,
     torch.unbind: _unbind,
+    torch.vstack: _vstack,
+    torch.hstack: _hstack,
     torch.nested.nested_tensor: _nested_tensor,
     torch.nested.as_nested_tensor: _nested_tensor,
     rnn.pack_sequence: _pack_sequence,

@@ -48,6 +48,8 @@ def refuse_unless_deliberate(trace: Trace) -> None:
                 "This is inside a gradient or a vmap. Leave the axes that reach it out of --dynamic, or give an "
                 "equivalent for the function that holds this line with --plugin, such as a loop in place of the vmap."
             )
+        elif "NestedTensorImpl" in cause:
+            error.hint = "Make the nested tensor with layout=torch.jagged."
         raise error from trace.error
     if not trace.failed_deliberately:
         last = [guard for guard in trace.guards() if guard.expression.data_dependent][-1]

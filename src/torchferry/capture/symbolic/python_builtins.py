@@ -311,6 +311,7 @@ SUBSTITUTES: dict[Any, Any] = {
     **{scalar_type: _numpy_scalar(scalar_type) for scalar_type in _NUMPY_SCALAR_TYPES},
     torch.cat: _cat_or_stack(torch.cat),
     torch.concat: _cat_or_stack(torch.concat),
+    torch.concatenate: _cat_or_stack(torch.concatenate),
     torch.stack: _cat_or_stack(torch.stack),
     torch.from_numpy: _from_numpy,
     torch.Tensor: _legacy_constructor(torch.Tensor, None),

@@ -58,7 +58,9 @@ def call_function(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs)
 
 def record(recorder: Recorder, call: OperatorCall) -> Any:
     """Handles a call that the dispatch mode sees."""
-    if call.name in _QUERIES:
+    # On first use in a process, torch makes itself a placeholder on the meta device.
+    is_placeholder = call.name == "detach" and nested_private.values_of(call.args[0]).is_meta
+    if call.name in _QUERIES or is_placeholder:
         with recorder.paused(), recorder:
             return call.run()
     if call.name == "_nested_view_from_jagged":

@@ -150,7 +150,6 @@ def test_a_variable_may_be_named_by_its_dotted_path(tmp_path):
         (parsers.inputs, "mode=fast", "write str:fast"),
         (parsers.inputs, "flip=false", "Did you mean False?"),
         (parsers.inputs, "data.left[0]=1x3", "with dots"),
-        (parsers.dynamic_or_auto, "x=auto", "Pass --dynamic auto"),
     ],
 )
 def test_a_likely_slip_gets_its_own_hint(parse, text, hint):

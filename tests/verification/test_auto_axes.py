@@ -92,3 +92,9 @@ def test_record_adds_to_the_axes_that_the_script_varied(tmp_path):
 def test_auto_takes_no_other_axes():
     with pytest.raises(UsageError, match="no other --dynamic"):
         parsers.dynamic_or_auto(["auto", "x=batch"])
+
+
+def test_an_axis_that_is_only_named_auto_gets_a_warning(tmp_path):
+    result = torchferry.convert(nn.Linear(4, 2), torch.randn(3, 4), tmp_path / "m.onnx", dynamic={"input": {0: "auto"}})
+    assert result.inputs[0]["shape"] == ["auto", 4]
+    assert any("pass just --dynamic auto" in warning for warning in result.warnings)

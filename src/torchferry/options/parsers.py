@@ -167,13 +167,6 @@ def numbers(text: str, option: str) -> list[float]:
 
 
 def dynamic_or_auto(texts: Sequence[str]) -> dict[str, dict[int, str]] | str:
-    for text in texts:
-        name, _, labels = text.partition("=")
-        if labels == AUTO:
-            raise UsageError(
-                f"--dynamic {text} would only call the first axis 'auto'.",
-                hint=f"Pass --dynamic auto for all inputs, or name the axes, as in {name}=batch,_,height,width.",
-            )
     if AUTO not in texts:
         return dynamic(texts)
     if set(texts) != {AUTO}:

@@ -97,6 +97,8 @@ class BoundModel:
             self.axes = binding.bind_axes(tensors, self.paths, every_axis, None)
         else:
             self.axes = binding.bind_axes(tensors, self.paths, given.dynamic, given.ranges)
+        if AUTO in self.axes.example:
+            self.diagnostics.warn("An axis is named 'auto'. To have the axes found, pass just --dynamic auto.")
 
         #: Further inputs from the user, on which the file is verified.
         self.samples: list[Feed] = []

@@ -18,6 +18,7 @@ import torch
 from sweeps import Outcome, Verdict
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import processes
 import programs
 
 
@@ -42,7 +43,9 @@ def main() -> int:
     seeds = [str(seed) for seed in range(options.first, options.first + options.count)]
     torch.set_num_threads(1)
     judge_for_target = functools.partial(judge, to=options.to, opset=options.opset)
-    verdicts = set(sweeps.measure("random programs", seeds, judge_for_target, options).values())
+    with processes.fork_servers():  # Importing the runtime anew for each program would take a third of the time.
+        processes.fork_workers()
+        verdicts = set(sweeps.measure("random programs", seeds, judge_for_target, options).values())
     return 1 if verdicts & {Verdict.WRONG, Verdict.CRASHED} else 0
 
 

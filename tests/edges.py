@@ -18,5 +18,6 @@ def assert_right_on(folder, table, example, inputs, **options):
     with torchferry.load(path) as loaded:
         for x in inputs:
             for name, actual, expected in zip(table, loaded(x).values(), model(x), strict=True):
-                np.testing.assert_allclose(actual, expected.numpy(), rtol=1e-4, atol=2e-5, err_msg=name, strict=True)
+                assert (actual.shape, actual.dtype) == (expected.shape, expected.numpy().dtype), name
+                np.testing.assert_allclose(actual, expected.numpy(), rtol=1e-4, atol=2e-5, err_msg=name)
     return result

@@ -1,5 +1,6 @@
 """What the tests share: converting a model, judging the file by PyTorch and a real runtime, and running commands."""
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import onnxruntime
 import processes
 import pytest
 import torch
+from packaging.version import Version
 from torch.utils._pytree import tree_leaves
 
 import torchferry
@@ -22,6 +24,13 @@ ROWS = {"x": {0: "batch", 1: "length"}}
 
 CAFFE2_PYTHON = caffe2_runtime.caffe2_runtime().command[0]
 needs_caffe2 = pytest.mark.skipif(not shutil.which(CAFFE2_PYTHON), reason="run `make caffe2`")
+
+
+def skip_up_to(package, release):
+    """Skips a test on a dependency that is this old, for a model which torchferry has to refuse there."""
+    if Version(importlib.metadata.version(package)).release[:2] <= Version(release).release:
+        pytest.skip(f"refused with {package} {release}")
+
 
 #: For `parametrize`.
 EVERY_TARGET = ["onnx", "tf", "tf-frozen", "tflite", pytest.param("caffe2", marks=needs_caffe2)]

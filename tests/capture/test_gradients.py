@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import IMAGE, Apply, assert_matches, convert_right, op_types, run_file
+from helpers import IMAGE, Apply, assert_matches, convert_right, op_types, run_file, skip_up_to
 from torch import func, nn
 from torch.autograd.functional import hessian, jacobian
 
@@ -72,6 +72,8 @@ LAYERS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_gradients_of_layers(tmp_path, name):
+    if name == "attention":
+        skip_up_to("torch", "2.11")  # Its attention takes the batch as a plain number.
     model = Apply(lambda x, layers: slopes(x, *layers), layers=nn.ModuleList(LAYERS[name]()))
     convert_right(tmp_path, model, IMAGES, IMAGE)
 

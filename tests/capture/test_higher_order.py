@@ -8,7 +8,7 @@ import math
 import onnx
 import pytest
 import torch
-from helpers import ROWS, Apply, assert_matches, convert_right, op_types, run_file
+from helpers import ROWS, Apply, assert_matches, convert_right, op_types, run_file, skip_up_to
 from torch import Tensor, cond, nn, while_loop
 from torch._higher_order_ops import associative_scan, scan
 from torch._higher_order_ops import map as map_rows
@@ -122,6 +122,8 @@ def reading_numbers(x: Tensor):
 
 @pytest.mark.parametrize("source", [extending_a_list, shrinking, reading_numbers, ScriptedCell()])
 def test_a_scripted_loop_becomes_a_loop(source, tmp_path):
+    if source is reading_numbers:
+        skip_up_to("onnxruntime", "1.24")  # It has no Cos for float64.
     result = convert_right(tmp_path, torch.jit.script(source), SHAPES, ROWS)
     assert loop_count(onnx.load(result.files[0]).graph) == 1
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import Apply, convert_right, limits
+from helpers import Apply, convert_right, limits, skip_up_to
 
 import torchferry
 from torchferry.shapes import algebra as sym
@@ -62,6 +62,8 @@ FORMULAS = {
 @pytest.mark.filterwarnings("ignore:overflow encountered")
 @pytest.mark.parametrize("name", FORMULAS)
 def test_a_formula_has_pythons_value_at_every_size(tmp_path, name):
+    if name == "math":
+        skip_up_to("onnxruntime", "1.24")  # It has no Cos for float64.
     formula = FORMULAS[name]
     model = Apply(lambda x: torch.tensor(formula(x.shape[0])))
     result = torchferry.convert(model, torch.zeros(12), tmp_path / "m.onnx", dynamic={"x": {0: "length"}})

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from helpers import Apply, needs_caffe2, op_types
+from helpers import Apply, needs_caffe2, op_types, skip_up_to
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -83,6 +83,10 @@ def assert_right_for_any_count(path, function, layers, **options):
 @pytest.mark.parametrize(("name", "options"), TARGETS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_operators_take_a_selection_of_no_rows(tmp_path, family, name, options):
+    if family == "rows" and name == "m.onnx":
+        skip_up_to("onnxruntime", "1.24")  # It crashes on no rows, and so does the next.
+    if family == "sequences" and name == "m.tflite":
+        skip_up_to("ai-edge-litert", "2.1")
     assert_right_for_any_count(tmp_path / name, *FAMILIES[family](), **options)
 
 

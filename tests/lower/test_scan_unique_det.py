@@ -67,7 +67,8 @@ def test_agrees_with_the_original(tmp_path, name, target):
     with torchferry.load(tmp_path / file_name) as loaded:
         for feed in feeds:
             for actual, expected in zip(loaded(*feed).values(), run_file(source, *feed), strict=True):
-                np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6, strict=True)
+                assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+                np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("opset", [9, 10])

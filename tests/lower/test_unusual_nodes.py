@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import run_file
+from helpers import run_file, skip_up_to
 from onnx_files import save_onnx_text
 
 import torchferry
@@ -18,6 +18,7 @@ def test_an_unknown_scatter_reduction_is_refused(tmp_path):
 
 
 def test_a_node_with_a_type_as_attribute_stays(tmp_path):
+    skip_up_to("onnx", "1.21")
     source = save_onnx_text(
         tmp_path, "g (float[3] x) => (bool y) { nothing = Optional<type=float[3]>() y = OptionalHasElement(nothing) }"
     )

@@ -87,7 +87,7 @@ def vmap_rules(rules: Mapping[Any, Any], decompositions: Mapping[Any, Any]) -> I
             for operator, rule in rules.items():
                 torch.library.register_vmap(operator, rule, lib=library)
             for operator, decomposition in decompositions.items():
-                library.impl(operator, decomposition, "FuncTorchBatched")
+                library.impl(operator, decomposition, "FuncTorchBatched", allow_override=True)
         yield
 
 

@@ -19,7 +19,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchferry.compat.higher_order_private import higher_order_function, tree_flatten, tree_unflatten
+from torchferry.compat.higher_order_private import (
+    higher_order_function,
+    scan_restores_axis,
+    tree_flatten,
+    tree_unflatten,
+)
 from torchferry.compat.torch_private import tree_leaves, tree_map
 from torchferry.core.patching import copy_of, redirected
 
@@ -48,6 +53,7 @@ class HigherOrderFunctions:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Inside the block, torch's functions lead here, however the model has imported them."""
+        scan_restores_axis()  # The answer is cached now, so that no trace sees the trial.
         with contextlib.ExitStack() as stack:
             for name in ("cond", "switch", "while_loop", "scan", "map"):
                 function = higher_order_function(name)
@@ -116,7 +122,7 @@ class HigherOrderFunctions:
         def from_rows(rows: Tensor) -> Tensor:
             if reverse:
                 rows = rows.flip(0)
-            return rows.movedim(0, dim) if dim < rows.dim() else rows
+            return rows.movedim(0, dim) if dim < rows.dim() and scan_restores_axis() else rows
 
         carry, stacked = self._scan_rows(combine_fn, init, _map_tensors(to_rows, xs), length, reads=combine_fn)
         return carry, _map_tensors(from_rows, stacked)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -18,6 +19,17 @@ safe_softmax = torch._safe_softmax
 def higher_order_function(name: str) -> Any:
     """A function such as `scan`, which models call. None if this release of torch does not have it."""
     return getattr(sys.modules.get(f"torch._higher_order_ops.{name}"), name, None)
+
+
+@functools.cache
+def scan_restores_axis() -> bool:
+    """Whether `scan` stacks its outputs along `dim`, as in torch 2.14, or along the first axis, as in 2.11.
+
+    The real function would take seconds to compile, so torch's plain Python version of it is asked.
+    """
+    plain_scan = importlib.import_module("torch._higher_order_ops.scan")._fake_scan
+    _, stacked = plain_scan(lambda carry, column: (carry, column), torch.zeros(()), torch.zeros(2, 3), dim=1)
+    return bool(stacked.shape == (2, 3))
 
 
 def higher_order_class(name: str) -> type:

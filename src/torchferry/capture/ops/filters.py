@@ -27,5 +27,5 @@ def lfilter_core_loop(signal: Tensor, coefficients: Tensor, padded_output: Tenso
         return torch.cat([latest, output[:, :, None]], 2)[:, :, 1:], output
 
     scan = higher_order_private.higher_order_function("scan")
-    _, output = scan(step, padded_output[:, :, :order].clone(), drive, dim=2)
-    padded_output[:, :, order:] = output
+    _, output = scan(step, padded_output[:, :, :order].clone(), drive.movedim(2, 0))
+    padded_output[:, :, order:] = output.movedim(0, 2)

@@ -79,6 +79,8 @@ def test_gradients_of_layers(tmp_path, name):
 
 
 def test_second_order_and_jacobians(tmp_path):
+    skip_up_to("torch", "2.11")  # Its Jacobians take plain sizes.
+
     def model(x, net):
         second = slopes(x, lambda x: torch.autograd.grad(net(x).sum(), x, create_graph=True)[0])
         looped = jacobian(lambda v: net(v).sum(0), x)
@@ -88,6 +90,8 @@ def test_second_order_and_jacobians(tmp_path):
 
 
 def test_function_transforms(tmp_path):
+    skip_up_to("torch", "2.11")  # Its Jacobians take plain sizes.
+
     def model(x, net):
         def step(row):
             return net(torch.cat([row[2:], row[row.argsort()[:2]]]))
@@ -205,6 +209,8 @@ def test_a_broadcast_that_autograd_rules_out_is_not_reported_as_a_limit(tmp_path
 
 
 def test_jacobians_of_dynamic_size(tmp_path):
+    skip_up_to("torch", "2.11")  # Its Jacobians take plain sizes.
+
     def model(x, net):
         by_both = jacobian(lambda a, _unused: (net(a), a.sum()), (x, x[0]))
         forward = jacobian(net, x, vectorize=True, strategy="forward-mode")

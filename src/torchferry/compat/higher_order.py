@@ -53,7 +53,6 @@ class HigherOrderFunctions:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Inside the block, torch's functions lead here, however the model has imported them."""
-        scan_restores_axis()  # The answer is cached now, so that no trace sees the trial.
         with contextlib.ExitStack() as stack:
             for name in ("cond", "switch", "while_loop", "scan", "map"):
                 function = higher_order_function(name)

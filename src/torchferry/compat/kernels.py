@@ -262,7 +262,7 @@ class Kernels:
             self._searched.add(key)
             if search_checkout and _is_from_checkout(module):
                 self._install_in_users_module(module, short_names)
-            elif not short_names.isdisjoint(vars(module)):
+            elif not vars(module).keys().isdisjoint(short_names):
                 for name, value in list(vars(module).items()):
                     if name in short_names:
                         self._replace_global(module, name, value)

@@ -122,6 +122,9 @@ class SavedTensor:
         """Returns whether the memory or the values had changed."""
         tensor = self.tensor
         memory = self.memory
+        has_same_gradient = tensor.is_leaf and tensor.grad is None and self.grad is None
+        if has_same_gradient and tensor.requires_grad == self.requires_grad and self.is_unchanged():
+            return False  # This is the usual case, and entering the modes below would take longer than the test.
         changed = False
         with torch.inference_mode(memory.is_inference()), torch.no_grad():
             if not self.has_same_memory():

@@ -256,10 +256,15 @@ class Snapshot:
 
     def restore(self) -> bool:
         """Puts everything back. Returns whether anything but the modes had changed."""
-        changed = bool(self.changes())
-        for container in self._containers.values():
+        suspects = [self._containers[identity] for identity in self._suspects()]
+        all_fields = [fields for fields in self._all_fields() if fields.changes()]
+        changed = bool(all_fields) or any(container.changes() for container in suspects)
+        for container in suspects:
             container.restore()
-        for fields in self._all_fields():
+        assert self._detector is not None
+        for container in self._detector.saved_in_training:
+            container.restore()
+        for fields in all_fields:
             fields.restore()
         for module, training in self._modes:
             if module.training != training:
@@ -329,12 +334,16 @@ class _ChangeDetector:
         self._identities: list[int] = []
         self._views: list[Any] = []
         self._expected: list[list[Any]] = []
+        #: The attributes of the modules that were saved in training mode. A switch to eval mode makes no suspect.
+        self.saved_in_training: list[SavedContainer] = []
         for identity, saved in containers.items():
             self._watch(identity, saved.container, list(saved.contents))
             if isinstance(saved.owner, torch.nn.Module):
                 # The model runs in eval mode, whichever mode it was saved in.
                 values = [False if key == "training" else value for key, value in saved.contents.items()]
                 self._watch(identity, saved.container.values(), values)
+                if saved.contents.get("training"):
+                    self.saved_in_training.append(saved)
             elif saved.contents and isinstance(saved.contents, dict):
                 in_storage_order = [saved.contents.get(key) for key in dict.keys(saved.container)]
                 self._watch(identity, dict.values(saved.container), in_storage_order)
@@ -352,8 +361,10 @@ class _ChangeDetector:
             nonempty_views = compress(self._views, self._expected_lengths)
             if all(map(operator.is_, chain.from_iterable(nonempty_views), self._expected_items)):
                 return ()
-        differences = map(differs, self._views, self._expected)
-        return dict.fromkeys(compress(self._identities, differences))
+        # Most views are of empty dicts of hooks, which need no closer look.
+        needs_look = list(map(operator.or_, map(len, self._views), self._expected_lengths))
+        differences = map(differs, compress(self._views, needs_look), compress(self._expected, needs_look))
+        return dict.fromkeys(compress(compress(self._identities, needs_look), differences))
 
 
 @contextlib.contextmanager

@@ -263,7 +263,7 @@ class _RoundingNoiseMode(TorchFunctionMode):
 
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()
-        self._directions = torch.randint(-1, 2, (_NOISE_PERIOD,), generator=generator, dtype=torch.int8)
+        self._directions = torch.randint(-1, 2, (_NOISE_PERIOD,), generator=generator, dtype=torch.float32)
         self._offset = 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -278,8 +278,11 @@ class _RoundingNoiseMode(TorchFunctionMode):
 
         count = result.numel()
         self._offset = (self._offset + count + 1) % _NOISE_PERIOD
-        directions = self._directions.roll(self._offset).repeat(count // _NOISE_PERIOD + 1)[:count]
-        change = result.frac().nan_to_num_(0).ne_(0).mul_(directions.view(result.shape).to(result.device))
+        missing_periods = (self._offset + count - len(self._directions)) // _NOISE_PERIOD + 1
+        if missing_periods > 0:
+            self._directions = torch.cat([self._directions, self._directions[:_NOISE_PERIOD].repeat(missing_periods)])
+        directions = self._directions[self._offset : self._offset + count].view(result.shape).to(result.device)
+        change = result.frac().ne_(0).mul_(directions)
         return result.mul_(change.mul_(torch.finfo(result.dtype).eps).add_(1))
 
 

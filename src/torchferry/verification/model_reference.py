@@ -97,7 +97,12 @@ class ModelReference:
         return self._those_that_run(runs, feed)
 
     def with_rounding_noise(self, feed: Feed) -> Iterator[Outputs]:
-        return self._those_that_run([self._with_perturbed_activations] * _NOISY_RUNS, feed)
+        """Noise in the inputs alone takes half the time, and mostly settles it. Zeros have no last bit to move."""
+        runs: list[Callable[[Feed], Outputs]] = []
+        if any(array.dtype.kind == "f" and array.any() for array in feed.values()):
+            runs += [self._with_perturbed_inputs] * 2
+        runs += [self._with_perturbed_activations] * _NOISY_RUNS
+        return self._those_that_run(runs, feed)
 
     @property
     def is_quantized(self) -> bool:

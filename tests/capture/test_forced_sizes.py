@@ -24,3 +24,14 @@ def test_a_test_on_sizes_is_explored_behind_a_test_for_rows(tmp_path):
     result = convert_right(tmp_path, shift_by_peak, [(2, 3), (7, 3)], {"x": {0: "batch"}})
     for batch in (2, 7):
         assert_matches(result.files[0], Apply(shift_by_peak), torch.randn(batch, 3) + 4)
+
+
+def test_a_loop_over_selected_rows_may_come_before_a_lookup_by_their_number(tmp_path):
+    def weighted(x):
+        rows = x[x > 0.3]
+        total = rows * 1
+        for index in range(len(rows)):
+            total = total / 2 + rows[index]
+        return total * {1: 2.0, 5: 3.0}.get(len(total) % 3, 0.5)
+
+    convert_right(tmp_path, weighted, [(12,), (5,), (30,)], {"x": {0: "length"}})

@@ -33,7 +33,12 @@ def must_be_zero(size: Expr, outcomes: Outcomes) -> bool:
 
 
 def _is_on_sizes(test: Expr) -> bool:
-    """Tests on a tensor's values are left out: the solver's numbers do not overflow, and are never NaN."""
+    """Tests on a tensor's values are left out: the solver's numbers do not overflow, and are never NaN.
+
+    So is a size that was specialized, which is a number and no test.
+    """
+    if test.kind is not bool:
+        return False
     return not any(isinstance(part, Expr) and part.op == "item" for part in expr.subexpressions(test))
 
 

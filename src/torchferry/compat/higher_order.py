@@ -25,6 +25,7 @@ from torchferry.compat.higher_order_private import (
     tree_flatten,
     tree_unflatten,
 )
+from torchferry.compat.tensor_trees import tensors_in
 from torchferry.compat.torch_private import tree_leaves, tree_map
 from torchferry.core.patching import copy_of, redirected
 
@@ -105,7 +106,7 @@ class HigherOrderFunctions:
     def scan(
         self, combine_fn: Function, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False, length: Any = None
     ) -> tuple[Any, Any]:
-        tensors = _tensors_in(xs)
+        tensors = tensors_in(xs)
         if tensors:
             dim = range(tensors[0].dim())[dim]
             length = _common_length([x.shape[dim] for x in tensors] + ([] if length is None else [length]))
@@ -145,15 +146,11 @@ class HigherOrderFunctions:
             nonlocal latest_output
             row = _map_tensors(lambda x: x.select(0, index), xs)
             carry, latest_output = combine(tree_unflatten(carried, structure), row)
-            return Iteration(tree_leaves(carry), _tensors_in(latest_output))
+            return Iteration(tree_leaves(carry), tensors_in(latest_output))
 
         carried, stacked = self.loop(length, step, carried, reads=(reads, xs))
         remaining = iter(stacked)
         return tree_unflatten(carried, structure), _map_tensors(lambda _: next(remaining), latest_output)
-
-
-def _tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:

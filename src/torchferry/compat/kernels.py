@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import torch
 
 from torchferry.compat import deformable, torch_private
+from torchferry.compat.tensor_trees import tensors_in
 from torchferry.core import origin
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, describe_exception
@@ -134,8 +135,8 @@ class Kernel:
 
 def _describe_mismatch(original_result: Any, equivalent_result: Any) -> str | None:
     """Says how the returned tensors differ, or returns None if they agree. Of several differences it gives the last."""
-    expected_tensors = _tensors_in(original_result)
-    actual_tensors = _tensors_in(equivalent_result)
+    expected_tensors = tensors_in(original_result)
+    actual_tensors = tensors_in(equivalent_result)
     mismatch = None
     if len(actual_tensors) != len(expected_tensors):
         mismatch = f"it gives {len(actual_tensors)} tensors, not {len(expected_tensors)}"
@@ -147,10 +148,6 @@ def _describe_mismatch(original_result: Any, equivalent_result: Any) -> str | No
             if error > _tolerance_for(expected):
                 mismatch = f"they differ by {error:.3g}"
     return mismatch
-
-
-def _tensors_in(result: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in torch_private.tree_leaves(result) if torch.is_tensor(leaf)]
 
 
 def _largest_magnitude(tensor: torch.Tensor) -> float:

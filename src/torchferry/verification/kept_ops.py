@@ -12,11 +12,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch.overrides import TorchFunctionMode
 
 from torchferry.compat import torch_private
 from torchferry.compat.kernels import Kernel, Kernels
+from torchferry.compat.tensor_trees import tensors_in
 from torchferry.core.arrays import Outputs
 from torchferry.core.patching import patched
 from torchferry.sources.file_tensors import to_numpy
@@ -42,20 +42,16 @@ def watching(kernels: Kernels) -> Iterator[Outputs]:
         if not kernel.is_kept_op:
             return kernel.run(args, kwargs)
         call = next(call_numbers)
-        for index, tensor in enumerate(_tensors_in((list(kernel.operands(args)), kwargs))):
+        for index, tensor in enumerate(tensors_in((list(kernel.operands(args)), kwargs))):
             collected[argument_name(call, index)] = to_numpy(tensor)
         with patched(kernels, "interceptor", None):  # kernels that it calls are a part of the same node
             result = kernel.run(args, kwargs)
-        for index, tensor in enumerate(_tensors_in(result)):
+        for index, tensor in enumerate(tensors_in(result)):
             collected[result_name(call, index)] = to_numpy(tensor)
         return result
 
     with patched(kernels, "interceptor", intercept), _RegisteredOperatorMode(kernels):
         yield collected
-
-
-def _tensors_in(tree: object) -> list[torch.Tensor]:
-    return [leaf for leaf in torch_private.tree_leaves(tree) if torch.is_tensor(leaf)]
 
 
 class _RegisteredOperatorMode(TorchFunctionMode):

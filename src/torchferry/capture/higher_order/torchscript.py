@@ -29,7 +29,7 @@ from torchferry.capture.loops import iterables
 from torchferry.capture.loops.functional import FunctionalLoop, site_at
 from torchferry.capture.loops.plans import LoopSite
 from torchferry.capture.rewrite.interceptors import Interceptors
-from torchferry.capture.symbolic.python_data import LazyList
+from torchferry.capture.symbolic.python_data import materialized
 from torchferry.capture.tracer import subscripts
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.compat import higher_order_private, packed_weights, torch_private
@@ -174,7 +174,7 @@ def _run_builtin(node: Any, name: str, inputs: list[Any]) -> Sequence[Any]:
 def _run_operator(node: Any, inputs: list[Any]) -> Sequence[Any]:
     """Calls the overload that the node names. A node lists keyword-only arguments by position, after the others."""
     namespace, _, name = node.kind().partition("::")
-    inputs = [value.data if isinstance(value, LazyList) else value for value in inputs]
+    inputs = [materialized(value) for value in inputs]
     if node.schema() == _NO_SCHEMA:
         raise Untranslatable(f"TorchScript's {node.kind()}")
     schema = torch_private.parse_schema(node.schema())

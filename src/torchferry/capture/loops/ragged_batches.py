@@ -39,12 +39,8 @@ def _call(original: Callable[..., Any], lazy_function: Callable[..., Any], /, *a
     result = lazy_function(*args, **kwargs)
     if result is not None:
         return result
-    args = tuple(_real_list(arg) for arg in args)
-    return original(*args, **{name: _real_list(arg) for name, arg in kwargs.items()})
-
-
-def _real_list(value: Any) -> Any:
-    return value.data if isinstance(value, python_data.LazyList) else value
+    args = tuple(python_data.materialized(arg) for arg in args)
+    return original(*args, **{name: python_data.materialized(arg) for name, arg in kwargs.items()})
 
 
 def _as_pieces(items: Any) -> Pieces | None:

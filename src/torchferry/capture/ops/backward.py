@@ -237,24 +237,6 @@ def layer_norm_with_statistics(
     return torch.layer_norm(x, shape, weight, bias, eps), mean, (variance + eps).rsqrt()
 
 
-@decomposition("native_batch_norm")
-def batch_norm_with_statistics(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_variance: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> tuple[Tensor, ...]:
-    y = torch.batch_norm(x, weight, bias, running_mean, running_variance, training, momentum, eps, False)
-    if not training:
-        return y, x.new_empty(0), x.new_empty(0)
-    variance, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
-    return y, mean, (variance + eps).rsqrt()
-
-
 @decomposition("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss_with_total_weight(scores: Tensor, *args: Any) -> Any:
     """torch_lib's second result is not the total weight, by which the gradient is divided. So this goes before it."""

@@ -85,6 +85,11 @@ class LazyList(collections.UserList[Any]):
     __rmul__ = __mul__
 
 
+def materialized(value: Any) -> Any:
+    """Turns a lazy list into the real list that torch's own functions need. Anything else is returned as it is."""
+    return value.data if isinstance(value, LazyList) else value
+
+
 def is_traced_array(value: Any) -> bool:
     """Whether the value is what the model gets in place of a NumPy array that depends on the inputs."""
     return torch_private.is_numpy_on_torch_array(value)

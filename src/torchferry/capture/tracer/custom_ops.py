@@ -24,8 +24,8 @@ from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.ir.values import INPUT, JOIN, Node, Value
 from torchferry.capture.symbolic.sym_node import is_symbolic
 from torchferry.capture.tracer.dispatch_mode import Recorder
-from torchferry.capture.tracer.operator_call import tensors_in
 from torchferry.compat.kernels import Kernel
+from torchferry.compat.tensor_trees import tensors_in
 from torchferry.compat.torch_private import tree_leaves, tree_map
 from torchferry.core.errors import ConversionError, describe_exception
 from torchferry.graph.operators import hashable_attributes

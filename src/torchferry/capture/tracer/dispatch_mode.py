@@ -40,11 +40,12 @@ from torchferry.capture.symbolic.guards import GuardRecorder
 from torchferry.capture.symbolic.sym_node import SymNode, expression, hint, is_symbolic, wrap
 from torchferry.capture.tracer import jagged_tensors, mutation, sparse_tensors, strides, subclasses
 from torchferry.capture.tracer.aliasing import AliasTracker
-from torchferry.capture.tracer.operator_call import Args, Kwargs, OperatorCall, tensors_in
+from torchferry.capture.tracer.operator_call import Args, Kwargs, OperatorCall
 from torchferry.capture.tracer.quantized_tensors import QuantizedTensors
 from torchferry.capture.tracer.translation import Rule, Translator
 from torchferry.compat import autograd_private, torch_private
 from torchferry.compat.kernels import Kernels
+from torchferry.compat.tensor_trees import tensors_in
 from torchferry.compat.torch_private import SymbolicShapeTensor, tree_map
 from torchferry.core.errors import ConversionError
 from torchferry.core.patching import patched

@@ -68,7 +68,7 @@ class SizeFunctionMode(TorchFunctionMode):
                 result = self._replacements[function](*args, **kwargs)
         if result is not NotImplemented:
             return result
-        return function(*[_materialized(arg) for arg in args], **kwargs)
+        return function(*[python_data.materialized(arg) for arg in args], **kwargs)
 
     def _accessor_handlers(self) -> Handlers:
         """Returns the handlers that access a tensor's sizes, elements or memory. They run with this mode off."""
@@ -297,8 +297,3 @@ def _pool(rank: int, reduce: Callable[..., Tensor], parameters: list[str], *args
     if not python_data.holds_symbols(window):
         return NotImplemented
     return pooling.pool_with_symbolic_window(rank, reduce, given["input"], *window)
-
-
-def _materialized(arg: Any) -> Any:
-    """Turns a lazy list into the real list that torch's own functions need."""
-    return arg.data if isinstance(arg, python_data.LazyList) else arg

@@ -15,8 +15,9 @@ from torch import Tensor
 from torchferry.capture import ops, refusals
 from torchferry.capture.ir.dtypes import DTYPES
 from torchferry.capture.tracer.aliasing import AliasTracker
-from torchferry.capture.tracer.operator_call import Args, Kwargs, OperatorCall, tensors_in
+from torchferry.capture.tracer.operator_call import Args, Kwargs, OperatorCall
 from torchferry.capture.tracer.translation import Translator
+from torchferry.compat.tensor_trees import tensors_in
 from torchferry.compat.torch_private import tree_leaves
 
 #: The type of `Recorder.record_as`, which traces a function in an operator's place.

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from torchferry.capture.symbolic.sym_node import hint
 from torchferry.compat import torch_private
 from torchferry.compat.torch_private import tree_leaves, tree_map
@@ -58,8 +56,3 @@ class OperatorCall:
             elif position >= len(self.args):
                 args.append(self.kwargs.get(name, default))
         return OperatorCall(self.operator, self.name, args, kwargs)
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    """Returns the tensors in a result, or in a nest of arguments, in order."""
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

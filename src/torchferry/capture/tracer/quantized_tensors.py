@@ -23,9 +23,10 @@ from torchferry.capture.ir.values import Value
 from torchferry.capture.ops import quantization
 from torchferry.capture.ops.quantized_dynamic import dynamic_grid
 from torchferry.capture.ops.quantized_layers import FLOAT_FORMS
-from torchferry.capture.tracer.operator_call import OperatorCall, tensors_in
+from torchferry.capture.tracer.operator_call import OperatorCall
 from torchferry.capture.tracer.view_tree import TensorState, identity_view
 from torchferry.compat import quantized_operators
+from torchferry.compat.tensor_trees import tensors_in
 from torchferry.compat.torch_private import shares_memory, tree_map
 from torchferry.shapes import algebra as sym
 

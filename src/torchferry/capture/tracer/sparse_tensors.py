@@ -33,8 +33,9 @@ from torchferry.capture.ops import sparse, sparse_entries
 from torchferry.capture.ops.sparse_entries import COMPRESSED_AXES, Entries
 from torchferry.capture.symbolic import python_data
 from torchferry.capture.symbolic.sym_node import expression
-from torchferry.capture.tracer.operator_call import OperatorCall, tensors_in
+from torchferry.capture.tracer.operator_call import OperatorCall
 from torchferry.compat import sparse_checks, torch_private
+from torchferry.compat.tensor_trees import tensors_in
 from torchferry.compat.torch_private import tree_leaves
 
 if TYPE_CHECKING:

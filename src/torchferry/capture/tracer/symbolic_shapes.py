@@ -31,8 +31,9 @@ from torchferry.capture import refusals
 from torchferry.capture.symbolic.sym_node import expression, hint
 from torchferry.capture.tracer import differentiable_forms
 from torchferry.capture.tracer.dispatch_mode import Recorder
-from torchferry.capture.tracer.operator_call import Args, Kwargs, tensors_in
+from torchferry.capture.tracer.operator_call import Args, Kwargs
 from torchferry.compat import autograd_private, torch_private
+from torchferry.compat.tensor_trees import tensors_in
 from torchferry.compat.torch_private import SymbolicShapeTensor, tree_map_only
 from torchferry.core.origin import Origin
 from torchferry.shapes import algebra as sym

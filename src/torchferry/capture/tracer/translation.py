@@ -28,9 +28,10 @@ from torchferry.capture.symbolic.guards import GuardRecorder
 from torchferry.capture.symbolic.sym_node import expression, is_symbolic
 from torchferry.capture.tracer import torch_lib
 from torchferry.capture.tracer.aliasing import AliasTracker
-from torchferry.capture.tracer.operator_call import Args, OperatorCall, tensors_in
+from torchferry.capture.tracer.operator_call import Args, OperatorCall
 from torchferry.capture.tracer.view_tree import View
 from torchferry.compat import torch_private
+from torchferry.compat.tensor_trees import tensors_in
 from torchferry.compat.torch_private import tree_leaves, tree_map
 from torchferry.core.errors import ConversionError
 from torchferry.shapes.expr import Expr, Sym

@@ -7,7 +7,7 @@ from helpers import Apply
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import InputRejected, ResourcesExhausted
-from torchferry.options.groups import InputOptions
+from torchferry.options.inputs import InputOptions
 from torchferry.pipeline.model_source import model_scope
 from torchferry.sources.bound_model import BoundModel
 

@@ -14,7 +14,7 @@ from PIL import Image
 import torchferry
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
-from torchferry.options.groups import ModelOptions
+from torchferry.options.model import ModelOptions
 from torchferry.pipeline.model_source import model_scope
 from torchferry.sources.inputs.images import ImagePreprocessing
 from torchferry.sources.models import image_processors, loading

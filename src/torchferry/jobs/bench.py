@@ -23,7 +23,8 @@ from torchferry.core.errors import UsageError
 from torchferry.core.interface import Port
 from torchferry.core.job_results import Timing, Timings
 from torchferry.jobs.load import FileSession
-from torchferry.options.groups import Arguments, InputOptions, Request
+from torchferry.options.groups import Request
+from torchferry.options.inputs import Arguments, InputOptions
 from torchferry.runtimes import serving
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.runtimes.runtime import Runtime

@@ -10,7 +10,8 @@ from torchferry.core.errors import UsageError
 from torchferry.core.result import Result
 from torchferry.graph import files
 from torchferry.jobs.reporting import describe_call, with_report
-from torchferry.options.groups import FilePath, Request
+from torchferry.options.declaration import FilePath
+from torchferry.options.groups import Request
 from torchferry.options.signatures import takes_options_of
 from torchferry.pipeline import conversion
 from torchferry.pipeline.file_source import open_file_source

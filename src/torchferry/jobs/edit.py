@@ -23,7 +23,8 @@ from torchferry.graph import editing, operators, surgery
 from torchferry.graph.edited_model import EditedModel
 from torchferry.lower import OpsetTarget, custom_nodes
 from torchferry.lower.builder import LoweringBuilder, NoEquivalent
-from torchferry.options.groups import FilePath, Request
+from torchferry.options.declaration import FilePath
+from torchferry.options.groups import Request
 from torchferry.pipeline import conversion
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.file_source import open_edited_source

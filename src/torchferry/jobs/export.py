@@ -17,7 +17,9 @@ import torch
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError, suggest
 from torchferry.core.result import Result
-from torchferry.options.groups import Arguments, InputOptions, ModelOptions, OutputOptions, Request, TargetOptions
+from torchferry.options.groups import OutputOptions, Request, TargetOptions
+from torchferry.options.inputs import Arguments, InputOptions
+from torchferry.options.model import ModelOptions
 from torchferry.pipeline import conversion
 from torchferry.pipeline.model_source import open_model_source
 from torchferry.shapes.axes import LARGEST_SIZE

@@ -12,7 +12,7 @@ import numpy as np
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.errors import UsageError, suggest
 from torchferry.core.interface import Sizes, describe_sizes
-from torchferry.options.groups import FilePath
+from torchferry.options.declaration import FilePath
 from torchferry.runtimes.runner import Runner
 from torchferry.shapes.axes import broken_limit
 from torchferry.sources.inputs import feeding, images

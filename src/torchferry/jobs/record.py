@@ -28,7 +28,8 @@ from torchferry.core.errors import ConversionError, UsageError, list_briefly, su
 from torchferry.core.result import Result
 from torchferry.jobs import export
 from torchferry.lower import OpsetTarget
-from torchferry.options.groups import Arguments, InputOptions, Request
+from torchferry.options.groups import Request
+from torchferry.options.inputs import Arguments, InputOptions
 from torchferry.pipeline import conversion
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.model_source import ModelSource, model_scope

@@ -10,7 +10,7 @@ from torchferry.core import staging
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError
 from torchferry.core.result import Result
-from torchferry.options.groups import FilePath
+from torchferry.options.declaration import FilePath
 
 #: The keywords whose values are containers of plain literals.
 _LITERAL_KEYWORDS = ("dynamic", "ranges", "image", "input_names", "output_names", "keep_outputs", "variables")

@@ -22,7 +22,8 @@ from torchferry.core.errors import ConversionError, UsageError, suggest
 from torchferry.core.interface import Port
 from torchferry.core.job_results import Run, Runs, Summary
 from torchferry.jobs.load import FileSession
-from torchferry.options.groups import Arguments, Request
+from torchferry.options.groups import Request
+from torchferry.options.inputs import Arguments
 from torchferry.sources.inputs import feeding
 
 #: A classifier's summary has this many classes, for at most this many rows of the batch.

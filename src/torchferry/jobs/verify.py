@@ -23,7 +23,8 @@ from torchferry.core.interface import SAME_ORDER, Interface, Port
 from torchferry.core.result import Result
 from torchferry.core.staging import Transaction
 from torchferry.jobs.reporting import describe_call, with_report
-from torchferry.options.groups import FilePath, Request, TargetOptions
+from torchferry.options.declaration import FilePath
+from torchferry.options.groups import Request, TargetOptions
 from torchferry.options.signatures import takes_options_of
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.targets import registry

@@ -12,6 +12,9 @@ from torchferry.core.errors import UsageError
 
 #: The commands that write a converted file. They take every option that does not say otherwise.
 CONVERTING = ("convert", "record")
+WITH_VERIFY = (*CONVERTING, "verify")
+
+FilePath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The options, in the groups that `--help` shows. Each group is also the object that the stages read them from.
 
-To add an option, add one field to a group:
+The larger groups have files of their own, beside this one. To add an option, add one field to a group:
 
     seed: int | None = option("--seed", "N", "The seed of the probes.", type=int, check=above_zero)
 
@@ -12,207 +12,27 @@ not just these two. docs/architecture.md has the remaining steps.
 from __future__ import annotations
 
 import dataclasses
-import functools
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from torchferry.options import parsers
 from torchferry.options.declaration import (
     CONVERTING,
+    WITH_VERIFY,
+    FilePath,
     Option,
     above_zero,
     check_options,
     is_path,
-    list_of,
     one_of,
     option,
     options_of,
     switch,
 )
 from torchferry.options.images import ImageOptions
-
-FilePath = str | os.PathLike[str]
-
-_WITH_VERIFY = (*CONVERTING, "verify")
-#: The commands that build a model from a MODEL string. `record` gets its model from a script instead.
-_BUILDING_A_MODEL = ("convert", "verify", "bench")
-_LOADING_WEIGHTS = (*_BUILDING_A_MODEL, "record")
-
-
-@dataclass
-class Arguments:
-    """Positional and keyword arguments together, for an example that has both."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-def _parse_inputs(texts: Sequence[str]) -> Arguments:
-    return Arguments(*parsers.inputs(texts))
-
-
-def _parse_constructor_arguments(texts: Sequence[str]) -> Callable[[], Mapping[str, Any]]:
-    """`KEY:=EXPR` may import from the model's repo, so parsing waits until that is importable."""
-    return functools.partial(parsers.arguments, texts)
-
-
-def _is_float_dtype(flag: str, dtype: Any) -> None:
-    one_of("float32", "float64", "float16", "bfloat16")(flag, str(dtype).removeprefix("torch."))
-
-
-@dataclass
-class ModelOptions:
-    """A model, and all that is needed to build it."""
-
-    TITLE: ClassVar = "The model"
-
-    #: A module, or a MODEL string.
-    model: Any = None
-    args: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = option(
-        "--arg",
-        "KEY=VALUE",
-        "A constructor argument. KEY:=EXPR evaluates Python.",
-        repeated=True,
-        parse=_parse_constructor_arguments,
-        commands=_BUILDING_A_MODEL,
-    )
-    weights: FilePath | None = option(
-        "--weights", "FILE", "A checkpoint to load.", type=Path, commands=_LOADING_WEIGHTS
-    )
-    weights_key: str | None = option(
-        "--weights-key", "KEY", "Which entry of the checkpoint, where several fit.", commands=_LOADING_WEIGHTS
-    )
-    ignore_keys: Sequence[str] = option(
-        "--ignore-key",
-        "NAME",
-        "A tensor or a module that the checkpoint has, and the model does not need.",
-        repeated=True,
-        default=(),
-        commands=_LOADING_WEIGHTS,
-    )
-    load_with: str | None = option(
-        "--load-with", "METHOD", "The model's own method that reads --weights.", commands=_LOADING_WEIGHTS
-    )
-    trust_pickle: bool = switch("--trust-pickle", "Let a pickled file run its code.", commands=_LOADING_WEIGHTS)
-    dtype: Any = option(
-        "--dtype",
-        "DTYPE",
-        "Cast the model and its example to float32, float64, float16 or bfloat16.",
-        check=_is_float_dtype,
-        commands=_LOADING_WEIGHTS,
-    )
-    paths: Sequence[FilePath] = option(
-        "--path",
-        "DIR",
-        "A folder to import from, instead of the one that is found.",
-        type=Path,
-        repeated=True,
-        default=(),
-        commands=_LOADING_WEIGHTS,
-    )
-    plugins: Sequence[FilePath] = option(
-        "--plugin",
-        "FILE.py",
-        "A file that says what custom operators or nodes compute.",
-        type=Path,
-        repeated=True,
-        default=(),
-        commands=(*_LOADING_WEIGHTS, "check"),
-    )
-    #: In Python, `pre` and `post` may also be callables.
-    pre: Any = option(
-        "--pre", "FILE.py:fn", "A function from the file's inputs to the model's.", commands=_BUILDING_A_MODEL
-    )
-    post: Any = option(
-        "--post", "FILE.py:fn", "A function from the model's result to the file's.", commands=_BUILDING_A_MODEL
-    )
-
-    @property
-    def dtype_name(self) -> str | None:
-        """In Python, `dtype` may also be a `torch.dtype`."""
-        return None if self.dtype is None else str(self.dtype).removeprefix("torch.")
-
-
-@dataclass
-class InputOptions:
-    """The example input, and what the user says about inputs and outputs."""
-
-    TITLE: ClassVar = "Inputs and outputs"
-
-    inputs: Any = option(
-        "--input",
-        "NAME=SPEC",
-        "An example input: 1x3x224x224, 2x16:int64, an image, a .npy file, a literal or str:TEXT.",
-        repeated=True,
-        parse=_parse_inputs,
-        commands=(*_WITH_VERIFY, "edit", "bench", "run"),
-    )
-    dynamic: Mapping[str, Any] | str | None = option(
-        "--dynamic",
-        "NAME=AXES",
-        "The axes that may vary, as in x=batch,_,height,width, or auto for all that can.",
-        repeated=True,
-        parse=parsers.dynamic_or_auto,
-        commands=_WITH_VERIFY,
-    )
-    ranges: Mapping[str, tuple[int, int]] | None = option(
-        "--range",
-        "AXIS=LOW:HIGH",
-        "The sizes that a dynamic axis will have.",
-        repeated=True,
-        parse=parsers.ranges,
-        commands=_WITH_VERIFY,
-    )
-    samples: Sequence[Any] | None = option(
-        "--sample",
-        "FILE.npz",
-        "More inputs to verify on.",
-        type=Path,
-        repeated=True,
-        parse=parsers.samples,
-        commands=(*_WITH_VERIFY, "edit"),
-    )
-    input_names: Sequence[str] | None = option(
-        "--input-names",
-        "A,B",
-        "Names for the file's inputs.",
-        repeated=True,
-        parse=parsers.names,
-        commands=_WITH_VERIFY,
-    )
-    output_names: Sequence[str] | None = option(
-        "--output-names",
-        "A,B",
-        "Names for the file's outputs.",
-        repeated=True,
-        parse=parsers.names,
-        commands=_WITH_VERIFY,
-    )
-    keep_outputs: Sequence[str | int] | None = option(
-        "--keep-outputs",
-        "A,B",
-        "Keep only these outputs, by name or position.",
-        repeated=True,
-        parse=parsers.names,
-        check=list_of(str, int),
-        commands=_WITH_VERIFY,
-    )
-    variables: Sequence[str] | None = option(
-        "--variable",
-        "NAME",
-        "A Python number among the arguments, which becomes a 0-d input.",
-        repeated=True,
-        parse=parsers.names,
-        check=list_of(str),
-        commands=(*_WITH_VERIFY, "bench"),
-    )
-    #: A script's names for all the model's outputs, before any are dropped.
-    model_output_names: Sequence[str] | None = None
-    #: The `ImageOptions` that were given, by keyword. Python callers pass this one dict in place of those flags.
-    image: Mapping[str, Any] | None = None
+from torchferry.options.inputs import InputOptions
+from torchferry.options.model import ModelOptions
 
 
 @dataclass
@@ -227,14 +47,14 @@ class TargetOptions:
         "--for", "TARGET", "ONNX for {profiles}; or a target as --to takes it.", commands=(*CONVERTING, "check")
     )
     channels_last: bool = switch(
-        "--channels-last", "The file's inputs and outputs of four axes are NHWC.", commands=_WITH_VERIFY
+        "--channels-last", "The file's inputs and outputs of four axes are NHWC.", commands=WITH_VERIFY
     )
     device: str | None = option("--device", "cpu|cuda", "Where Caffe2 nets are to run.", check=one_of("cpu", "cuda"))
     provider: str | None = option(
         "--provider",
         "NAME",
         "Where ONNX Runtime runs the file: cpu, cuda, tensorrt, openvino and others.",
-        commands=(*_WITH_VERIFY, "check", "edit", "bench", "run"),
+        commands=(*WITH_VERIFY, "check", "edit", "bench", "run"),
     )
 
 
@@ -280,10 +100,10 @@ class OutputOptions:
     )
     keep_unverified: bool = switch("--keep-unverified", "Write the file even if it does not match, marked so.")
     save_cases: FilePath | None = option(
-        "--save-cases", "DIR", "Keep the probes, to verify elsewhere with --cases.", type=Path, commands=_WITH_VERIFY
+        "--save-cases", "DIR", "Keep the probes, to verify elsewhere with --cases.", type=Path, commands=WITH_VERIFY
     )
     report: FilePath | None = option(
-        "--report", "FILE.html", "Write a page on the outcome, also on failure.", type=Path, commands=_WITH_VERIFY
+        "--report", "FILE.html", "Write a page on the outcome, also on failure.", type=Path, commands=WITH_VERIFY
     )
 
 

@@ -15,7 +15,8 @@ from torchferry.core.interface import Port
 from torchferry.graph import files
 from torchferry.graph.edited_model import EditedModel
 from torchferry.lower import custom_nodes
-from torchferry.options.groups import InputOptions, Request
+from torchferry.options.groups import Request
+from torchferry.options.inputs import InputOptions
 from torchferry.pipeline import original_file
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.source import Attempt, GraphSource

@@ -20,7 +20,9 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError
 from torchferry.core.interface import Interface, permute_ports
 from torchferry.core.patching import LOCK
-from torchferry.options.groups import InputOptions, ModelOptions, Request
+from torchferry.options.groups import Request
+from torchferry.options.inputs import InputOptions
+from torchferry.options.model import ModelOptions
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.source import Attempt, GraphSource
 from torchferry.sources import binding, dtypes

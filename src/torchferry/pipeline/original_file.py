@@ -28,7 +28,7 @@ from torchferry.core.errors import ConversionError
 from torchferry.core.interface import Port, Sizes, describe_shape
 from torchferry.graph import files, surgery
 from torchferry.graph.edited_model import EditedModel
-from torchferry.options.groups import InputOptions
+from torchferry.options.inputs import InputOptions
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.targets.onnx import backend as onnx_backend
 from torchferry.verification.file_reference import FileReference

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from torchferry.core.errors import MissingArgumentsError, UsageError, suggest
-from torchferry.options.groups import Arguments
+from torchferry.options.inputs import Arguments
 from torchferry.shapes.axes import Axes
 from torchferry.sources import dotted_inputs, pytree, signatures
 from torchferry.sources.wrappers import unwrapped

@@ -33,7 +33,7 @@ from torchferry.core.errors import (
     describe_exception,
 )
 from torchferry.core.interface import describe_shape
-from torchferry.options.groups import InputOptions
+from torchferry.options.inputs import InputOptions
 from torchferry.options.parsers import AUTO
 from torchferry.sources import binding, dtypes, outputs, pytree, variables
 from torchferry.sources.call_log import CallLog

@@ -20,7 +20,7 @@ import torch
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, list_briefly, suggest
-from torchferry.options.groups import InputOptions
+from torchferry.options.inputs import InputOptions
 from torchferry.sources import binding, pytree
 
 #: The dtype of an output that is a Python number.

@@ -23,7 +23,7 @@ import torch
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import InputRejected, UsageError, suggest
-from torchferry.options.groups import Arguments
+from torchferry.options.inputs import Arguments
 from torchferry.sources import binding, pytree
 
 _DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}

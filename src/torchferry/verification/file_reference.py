@@ -12,7 +12,7 @@ from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.errors import InputRejected, ResourcesExhausted, UsageError, suggest
 from torchferry.core.evidence import Activation
 from torchferry.core.interface import Limit, Port, describe_shape
-from torchferry.options.groups import Arguments, InputOptions
+from torchferry.options.inputs import Arguments, InputOptions
 from torchferry.runtimes import tracing
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.shapes.axes import Axes, contradicts_port

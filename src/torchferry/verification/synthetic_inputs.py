@@ -10,7 +10,7 @@ import numpy as np
 
 from torchferry.core.arrays import Feed
 from torchferry.core.interface import Limit, Port, Sizes
-from torchferry.options.groups import InputOptions
+from torchferry.options.inputs import InputOptions
 from torchferry.shapes.axes import broken_limit, is_fixed_size
 
 #: The sizes to try for dynamic axes: two cheap ones, the usual sizes of images, and then ever smaller ones.

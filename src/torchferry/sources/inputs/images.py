@@ -19,7 +19,7 @@ from PIL import Image, ImageOps, TiffImagePlugin
 
 from torchferry.core.errors import UsageError, describe_exception, suggest
 from torchferry.core.interface import Port
-from torchferry.options.groups import Arguments
+from torchferry.options.inputs import Arguments
 
 #: A larger image is refused, as a small file can hold one that fills the memory.
 _MAX_PIXELS = 2**27

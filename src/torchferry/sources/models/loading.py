@@ -28,7 +28,9 @@ import torch
 from torchferry.compat.scope import Compat
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import MissingArgumentsError, UsageError, list_briefly, suggest
-from torchferry.options.groups import Arguments, FilePath, ModelOptions
+from torchferry.options.declaration import FilePath
+from torchferry.options.inputs import Arguments
+from torchferry.options.model import ModelOptions
 from torchferry.sources import dtypes, signatures
 from torchferry.sources.models import checkpoints, import_roots, pickles, saved_models
 from torchferry.sources.models.built_model import BuiltModel, HubRequest

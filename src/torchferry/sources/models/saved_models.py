@@ -11,7 +11,7 @@ import torch
 from torchferry.compat import moved_names
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError, list_briefly, suggest
-from torchferry.options.groups import ModelOptions
+from torchferry.options.model import ModelOptions
 from torchferry.sources.models import checkpoints, exported_programs, import_roots, pickles
 
 #: How many levels of containers are searched for modules.

@@ -27,7 +27,7 @@ from torchferry.compat.scope import Compat
 from torchferry.core import origin
 from torchferry.core.errors import ConversionError, UsageError, describe_exception
 from torchferry.core.patching import patched
-from torchferry.options.groups import Arguments
+from torchferry.options.inputs import Arguments
 from torchferry.sources.models import pickles
 from torchferry.sources.script.watcher import StopScript, Watcher
 

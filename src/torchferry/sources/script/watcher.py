@@ -21,7 +21,7 @@ from torch.nn import Module
 
 from torchferry.compat import torch_private
 from torchferry.compat.torch_private import MODULE_CALL_CODE
-from torchferry.options.groups import Arguments
+from torchferry.options.inputs import Arguments
 from torchferry.sources import pytree
 from torchferry.sources.snapshot import Snapshot
 from torchferry.sources.wrappers import unwrapped

@@ -1,0 +1,103 @@
+"""The options that say which model to build, and with which weights."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torchferry.options import parsers
+from torchferry.options.declaration import (
+    FilePath,
+    one_of,
+    option,
+    switch,
+)
+
+#: The commands that build a model from a MODEL string. `record` gets its model from a script instead.
+_BUILDING_A_MODEL = ("convert", "verify", "bench")
+_LOADING_WEIGHTS = (*_BUILDING_A_MODEL, "record")
+
+
+def _parse_constructor_arguments(texts: Sequence[str]) -> Callable[[], Mapping[str, Any]]:
+    """`KEY:=EXPR` may import from the model's repo, so parsing waits until that is importable."""
+    return functools.partial(parsers.arguments, texts)
+
+
+def _is_float_dtype(flag: str, dtype: Any) -> None:
+    one_of("float32", "float64", "float16", "bfloat16")(flag, str(dtype).removeprefix("torch."))
+
+
+@dataclass
+class ModelOptions:
+    """A model, and all that is needed to build it."""
+
+    TITLE: ClassVar = "The model"
+
+    #: A module, or a MODEL string.
+    model: Any = None
+    args: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = option(
+        "--arg",
+        "KEY=VALUE",
+        "A constructor argument. KEY:=EXPR evaluates Python.",
+        repeated=True,
+        parse=_parse_constructor_arguments,
+        commands=_BUILDING_A_MODEL,
+    )
+    weights: FilePath | None = option(
+        "--weights", "FILE", "A checkpoint to load.", type=Path, commands=_LOADING_WEIGHTS
+    )
+    weights_key: str | None = option(
+        "--weights-key", "KEY", "Which entry of the checkpoint, where several fit.", commands=_LOADING_WEIGHTS
+    )
+    ignore_keys: Sequence[str] = option(
+        "--ignore-key",
+        "NAME",
+        "A tensor or a module that the checkpoint has, and the model does not need.",
+        repeated=True,
+        default=(),
+        commands=_LOADING_WEIGHTS,
+    )
+    load_with: str | None = option(
+        "--load-with", "METHOD", "The model's own method that reads --weights.", commands=_LOADING_WEIGHTS
+    )
+    trust_pickle: bool = switch("--trust-pickle", "Let a pickled file run its code.", commands=_LOADING_WEIGHTS)
+    dtype: Any = option(
+        "--dtype",
+        "DTYPE",
+        "Cast the model and its example to float32, float64, float16 or bfloat16.",
+        check=_is_float_dtype,
+        commands=_LOADING_WEIGHTS,
+    )
+    paths: Sequence[FilePath] = option(
+        "--path",
+        "DIR",
+        "A folder to import from, instead of the one that is found.",
+        type=Path,
+        repeated=True,
+        default=(),
+        commands=_LOADING_WEIGHTS,
+    )
+    plugins: Sequence[FilePath] = option(
+        "--plugin",
+        "FILE.py",
+        "A file that says what custom operators or nodes compute.",
+        type=Path,
+        repeated=True,
+        default=(),
+        commands=(*_LOADING_WEIGHTS, "check"),
+    )
+    #: In Python, `pre` and `post` may also be callables.
+    pre: Any = option(
+        "--pre", "FILE.py:fn", "A function from the file's inputs to the model's.", commands=_BUILDING_A_MODEL
+    )
+    post: Any = option(
+        "--post", "FILE.py:fn", "A function from the model's result to the file's.", commands=_BUILDING_A_MODEL
+    )
+
+    @property
+    def dtype_name(self) -> str | None:
+        """In Python, `dtype` may also be a `torch.dtype`."""
+        return None if self.dtype is None else str(self.dtype).removeprefix("torch.")

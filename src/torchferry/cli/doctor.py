@@ -13,7 +13,7 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.job_results import Diagnosis
 
 _FILE_HELP = "An ONNX file that the runtime must be able to read."
-_INSTALL_HELP = "First build the environment of this target's runtime, as Caffe2 needs."
+_INSTALL_HELP = "First build the environment of this target's runtime: caffe2 or web."
 
 
 def doctor(

@@ -80,6 +80,8 @@ class Interface:
     #: Why running the file here proves less than it seems to.
     caveat: str | None = None
     precision: QuantizationError | None = None
+    #: For ONNX that was verified elsewhere than in ONNX Runtime: the name that `--for` gave.
+    written_for: str | None = None
 
     @property
     def to_file(self) -> Sequence[int]:
@@ -137,6 +139,8 @@ def write_metadata(interface: Interface, with_ports: bool = False) -> str:
         stored["labels"] = interface.labels
     if interface.precision:
         stored["precision"] = interface.precision
+    if interface.written_for:
+        stored["for"] = interface.written_for
     if with_ports:
         stored["inputs"] = interface.inputs
         stored["outputs"] = interface.outputs

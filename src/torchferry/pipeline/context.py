@@ -14,7 +14,7 @@ from torchferry.options.groups import OutputOptions, Request
 from torchferry.quantize.settings import QuantizationSettings, quantization_settings
 from torchferry.runtimes.runner import Runner
 from torchferry.targets.backend import Backend
-from torchferry.targets.selection import choose_backend
+from torchferry.targets.selection import choose_backend, misleading_name
 
 
 @dataclass
@@ -39,6 +39,9 @@ def open_context(request: Request, transaction: Transaction, diagnostics: Diagno
     output = request.output
     path = Path(output.path)
     backend = choose_backend(request.target, path)
+    warning = misleading_name(request.target, path, backend)
+    if warning is not None:
+        diagnostics.warn(warning)
     quantization = quantization_settings(request.quantization, backend.quantization)
     if quantization is not None and (output.save_cases is not None or output.keep_unverified):
         raise UsageError("--save-cases and --keep-unverified are for float files, and not for --precision.")

@@ -116,9 +116,6 @@ def finish(
     diagnostics.merge(graph.diagnostics)
     for note in context.backend.advice(context.path, interface):
         diagnostics.note(note)
-    suffix = context.backend.suffix
-    if suffix is not None and suffix not in (each.lower() for each in context.path.suffixes):
-        diagnostics.warn(f"Whatever its name says, {context.path.name} is a {suffix} file. --to chooses the format.")
     if not context.backend.can_fail and any(guard["outcome"] == "checked" for guard in graph.guards):
         diagnostics.warn(
             f"{context.backend.lowering_target} cannot fail at run time. Keep the inputs within `valid_for`."
@@ -196,6 +193,7 @@ def _write(
         example=axes.example,
         ranges=axes.ranges,
         caveat=context.backend.caveat,
+        written_for=context.backend.written_for,
     )
     context.diagnostics.working_on(lambda: f"Writing {model.graph.num_nodes():,} nodes")
     with staging.writing(context.path):

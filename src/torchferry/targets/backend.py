@@ -37,6 +37,8 @@ class Backend(abc.ABC):
     stand_in: Backend | None = None
     #: What verifying that stand-in leaves open.
     caveat: str | None = None
+    #: For ONNX that has a runtime of its own: the profile's name. The file stores it, so that it is run there later.
+    written_for: str | None = None
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         """Rewrites the graph in place. It may rename inputs and outputs, but not reorder them.

@@ -10,7 +10,7 @@ from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.caffe2.target import Caffe2Target
 from torchferry.targets.onnx.target import OnnxTarget, OpsetProfile
 from torchferry.targets.onnxruntime.target import OnnxRuntimeProfile
-from torchferry.targets.target import OnnxProfile, Target
+from torchferry.targets.target import Entry, OnnxProfile, Target
 from torchferry.targets.tensorflow.target import FrozenGraphTarget, SavedModelTarget
 from torchferry.targets.tensorrt.target import TensorRtProfile
 from torchferry.targets.tflite.target import TFLiteTarget
@@ -36,10 +36,23 @@ def names() -> list[str]:
     return [target.name for target in TARGETS]
 
 
+def with_runtimes() -> list[Entry]:
+    """Returns all that `doctor` tries: the targets, and after ONNX those of its profiles that run elsewhere."""
+    entries: list[Entry] = []
+    for target in TARGETS:
+        entries.append(target)
+        if target is ONNX:
+            entries += [profile for profile in PROFILES if profile.own_runtime() is not None]
+    return entries
+
+
 def by_name(name: str) -> Target:
     for target in TARGETS:
         if target.name == name:
             return target
+    for profile in PROFILES:
+        if profile.name == str(name).partition(":")[0]:
+            raise UsageError(f"There is no target '{name}'.", hint=f"That reads ONNX. Use --for {profile.usage}.")
     raise UsageError(f"There is no target '{name}'.", hint=suggest(str(name), names()))
 
 
@@ -70,8 +83,13 @@ def of_file(path: Path) -> Target:
 
 
 def runtime_of(path: Path, provider: str | None = None) -> Runtime:
-    """Returns the runtime for an existing file."""
+    """Returns the runtime for an existing file. ONNX runs where it was verified, unless a provider is named."""
     target = of_file(path)
+    if target is ONNX and provider is None:
+        written_for = ONNX.written_for(path)
+        for profile in PROFILES:
+            if profile.name == written_for:
+                return profile.own_runtime() or target.runtime()
     if "provider" in target.options:
         return target.runtime(provider)
     if provider not in (None, "cpu"):

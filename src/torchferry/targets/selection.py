@@ -9,7 +9,7 @@ from torchferry.options.declaration import options_of
 from torchferry.options.groups import TargetOptions
 from torchferry.targets import registry
 from torchferry.targets.backend import Backend
-from torchferry.targets.target import Target
+from torchferry.targets.target import OnnxProfile, Target
 
 #: The options that only some targets take, each with the values that ask for nothing.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
@@ -24,15 +24,56 @@ def choose_backend(options: TargetOptions, path: Path = Path()) -> Backend:
     """Returns the backend for a file that is to be written to `path`."""
     target = _choose_target(options, path)
     _check_options_fit(options, target)
+    _check_weights_file(target, path)
     if options.for_ is None or options.for_ in registry.names():
         return target.backend(options)
-    name, colon, argument = options.for_.strip().partition(":")
+    profile, argument = find_profile(options.for_)
+    own_runtime = profile.own_runtime()
+    if own_runtime is None:
+        return profile.backend(argument, target.runtime(options.provider))
+    if options.provider not in _NEUTRAL_VALUES["provider"]:
+        raise UsageError(f"--provider is for ONNX Runtime, and --for {profile.name} verifies in {own_runtime.name}.")
+    return profile.backend(argument, own_runtime)
+
+
+def find_profile(for_: str) -> tuple[OnnxProfile, str]:
+    """Returns the profile that `--for` names, and its argument."""
+    name, colon, argument = for_.strip().partition(":")
     for profile in registry.PROFILES:
         if profile.name == name and bool(colon) == bool(profile.argument):
-            return profile.backend(argument, target.runtime(options.provider))
+            return profile, argument
     profiles = ", ".join(profile.usage for profile in registry.PROFILES)
     others = ", ".join(each.name for each in registry.TARGETS if each is not registry.ONNX)
-    raise UsageError(f"--for takes {profiles} or one of {others}, not '{options.for_}'.")
+    raise UsageError(f"--for takes {profiles} or one of {others}, not '{for_}'.")
+
+
+def misleading_name(options: TargetOptions, path: Path, backend: Backend) -> str | None:
+    """Returns a warning if the name of OUT does not fit its format. It is no error, as programs rely on such names."""
+    target = _choose_target(options, path)
+    named = registry.for_output(path)
+    if named is not target and path.suffix.lower() == named.suffix:
+        flag = f"--to {options.to}" if options.to else f"--for {options.for_}"
+        return (
+            f"{flag} contradicts the name {path.name}: whatever its name says, it is written as {target.name}, and not "
+            f"as {named.name}. Give it another name, or for {named.name} leave out {flag}."
+        )
+    if backend.suffix is not None and backend.suffix not in (each.lower() for each in path.suffixes):
+        return f"Whatever its name says, {path.name} is a {backend.suffix} file. --to chooses the format."
+    return None
+
+
+def _check_weights_file(target: Target, path: Path) -> None:
+    """`model.bin` may be a checkpoint, or the weights of another format's `model.*`. Only OUT's own are replaced."""
+    if target.weights_suffix is None or path.is_dir():
+        return
+    weights = path.with_suffix(target.weights_suffix)
+    if path.suffix.lower() == target.weights_suffix:
+        raise UsageError(f"{path} is the name of the weights.", hint=f"Write to {path.stem}{target.suffix}.")
+    if weights.exists() and not path.exists():
+        raise UsageError(
+            f"The weights of {path.name} would overwrite {weights}, which belongs to something else.",
+            hint="Choose another name, or remove that file.",
+        )
 
 
 def _choose_target(options: TargetOptions, path: Path) -> Target:

@@ -22,6 +22,9 @@ from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.listing import Listing
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from torchferry.core.job_results import Review
     from torchferry.runtimes.runner import Runner
     from torchferry.targets.backend import Backend
 
@@ -34,20 +37,31 @@ class Package:
     module: str
 
 
-class Target(abc.ABC):
-    """A format that `--to` names. The registry owns one instance of each."""
+class Entry:
+    """What `doctor` needs to know of a target or a profile."""
 
     name: str
+    #: What `doctor` tells the user to install if it does not work.
+    package: Package | None = None
+    #: Whether `doctor --install NAME` builds its runtime, by calling `install`.
+    is_installable = False
+
+    def install(self, diagnostics: Diagnostics) -> None:
+        """Builds the runtime's environment."""
+        raise NotImplementedError
+
+
+class Target(Entry, abc.ABC):
+    """A format that `--to` names. The registry owns one instance of each."""
+
     #: The suffix that only files of this format have.
     suffix: str | None = None
+    #: For a format that keeps its weights beside OUT: the suffix that their file has in place of OUT's.
+    weights_suffix: str | None = None
     #: Further endings of OUT that choose this target where `--to` is left out.
     output_endings: Sequence[str] = ()
     #: The fields of `TargetOptions` that it takes, of `opset`, `provider`, `channels_last` and `device`.
     options: Collection[str] = ()
-    #: What `doctor` tells the user to install if the target does not work.
-    package: Package | None = None
-    #: Whether `doctor --install NAME` builds its runtime, by calling `install`.
-    is_installable = False
 
     @abc.abstractmethod
     def backend(self, options: TargetOptions) -> Backend:
@@ -93,21 +107,30 @@ class Target(abc.ABC):
         """Returns what a file takes and gives. A target that can read that itself leaves the runner alone."""
         return self.open(path, runner)
 
-    def install(self, diagnostics: Diagnostics) -> None:
-        """Builds the runtime's environment."""
-        raise NotImplementedError
 
-
-class OnnxProfile(abc.ABC):
+class OnnxProfile(Entry, abc.ABC):
     """ONNX for one consumer, which `--for NAME` or `--for NAME:ARGUMENT` names."""
 
-    name: str
     #: How the help shows its argument, if it takes one.
     argument: str | None = None
 
     @abc.abstractmethod
     def backend(self, argument: str, runtime: Runtime) -> Backend:
-        """Returns what writes such a file. `runtime` is ONNX Runtime, with the user's provider."""
+        """Returns what writes such a file. `runtime` is its own, or else ONNX Runtime with the user's provider."""
+
+    def own_runtime(self) -> Runtime | None:
+        """Returns the runtime in which its files are verified and run, unless that is ONNX Runtime."""
+        return None
+
+    def review(self, argument: str, model: ir.Model, review: Review) -> None:
+        """Adds to the outcome of `check --for` what its consumer cannot take. The model may be rewritten on the way."""
+        from torchferry.lower import legality
+        from torchferry.targets.onnx.runtime import ONNX_RUNTIME
+
+        lowering_target = self.backend(argument, self.own_runtime() or ONNX_RUNTIME).lowering_target
+        assert lowering_target is not None
+        review.target = str(lowering_target)
+        review.findings = legality.find_illegal_nodes(model, lowering_target, as_it_stands=True)
 
     @property
     def usage(self) -> str:

@@ -25,14 +25,13 @@ from torchferry.jobs.doctor import packages
 from torchferry.jobs.doctor.packages import Installed
 from torchferry.targets import registry
 from torchferry.targets.onnx.providers import NO_TELEMETRY, find_provider
-from torchferry.targets.target import Target
+from torchferry.targets.onnx.target import IR_VERSION_TAG
+from torchferry.targets.target import Entry
 
 #: The seconds that one child process may take.
 _TIMEOUT = 300
 #: These are listed even where the runtime lacks them, as most people ask for one of them.
 _POPULAR_PROVIDERS = ("cuda", "tensorrt", "openvino")
-#: Protobuf's tag for field 1 as an integer. In an ONNX file that is the IR version, and it comes first.
-_IR_VERSION_TAG = 8
 
 
 @dataclass
@@ -41,20 +40,20 @@ class _TrialResults:
 
     #: For each installed package.
     import_errors: dict[str, str | None]
-    target_errors: dict[Target, str | None]
+    target_errors: dict[Entry, str | None]
     #: ONNX Runtime's `opsets`, `ir_version` and `providers`, unless its trial failed.
     onnx_runtime: dict[str, Any]
 
 
 def install(name: str, diagnostics: Diagnostics) -> None:
     """Builds the environment of a target's runtime."""
-    installable = [target.name for target in registry.TARGETS if target.is_installable]
+    installable = {entry.name: entry for entry in registry.with_runtimes() if entry.is_installable}
     if name not in installable:
         raise UsageError(
             f"--install takes {' or '.join(installable)}, not '{name}'.",
             hint="`doctor` gives the command for the rest.",
         )
-    registry.by_name(name).install(diagnostics)
+    installable[name].install(diagnostics)
 
 
 def diagnose(file: Path | None, diagnostics: Diagnostics) -> Diagnosis:
@@ -103,7 +102,7 @@ def _read_ir_version(file: Path) -> int:
             head = stream.read(2)
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror or error}.") from error
-    if len(head) < 2 or head[0] != _IR_VERSION_TAG:
+    if len(head) < 2 or head[0] != IR_VERSION_TAG:
         raise UsageError(f"{file} is not an ONNX file.")
     return head[1]
 
@@ -119,7 +118,7 @@ def _run_trials(modules: Mapping[str, str]) -> _TrialResults:
             imports[name] = pool.submit(_run_child, "-c", f"import {module}; print('{{}}')")
         onnx_runtime = pool.submit(_run_child, "-m", "torchferry.targets.onnx.trial")
         conversions = {}
-        for target in registry.TARGETS:
+        for target in registry.with_runtimes():
             arguments = ["-m", "torchferry.jobs.doctor.trials", target.name, inspect.getfile(type(target))]
             conversions[target] = pool.submit(_run_child, *arguments)
     return _TrialResults(
@@ -178,7 +177,7 @@ def _describe_build(build: str, package: str, installed: Installed) -> str:
     return f"{version} ({build})"
 
 
-def _target_item(target: Target, error: str | None, package_items: Mapping[str, Item], first_fix: str | None) -> Item:
+def _target_item(target: Entry, error: str | None, package_items: Mapping[str, Item], first_fix: str | None) -> Item:
     if not error:
         return Item(name=target.name, works=True, detail="a tiny model was converted and ran", fix=None)
     fix = first_fix

@@ -41,12 +41,14 @@ _ON_CONDA_FORGE = {*REQUIRED, "torchvision", "timm", "transformers", "tensorflow
 _CONDA_NAMES = {"torch": "pytorch"}
 #: The endings of other builds of a package, as in onnxruntime-gpu and tensorflow-cpu.
 _BUILD_SUFFIXES = ("gpu", "cpu", "openvino", "directml", "migraphx", "rocm", "cann", "webgpu", "training", "macos")
+#: Builds whose names differ in other ways.
+_OTHER_BUILDS = {"opencv-python-headless": ("opencv-python", "opencv-contrib-python", "opencv-contrib-python-headless")}
 
 
 def optional_modules() -> dict[str, str]:
     """Returns the packages that only some targets or commands need, each with its module."""
     modules = {name: name for name in _EXTRAS}
-    for target in registry.TARGETS:
+    for target in registry.with_runtimes():
         if target.package is not None and target.package.name not in REQUIRED:
             modules[target.package.name] = target.package.module
     return modules
@@ -63,7 +65,7 @@ def find_installed() -> Installed:
 
 def builds_of(name: str, installed: Installed) -> list[str]:
     """Returns the installed distributions that provide a package's module, with the plain one first."""
-    candidates = [name, *(f"{name}-{suffix}" for suffix in _BUILD_SUFFIXES)]
+    candidates = [name, *(f"{name}-{suffix}" for suffix in _BUILD_SUFFIXES), *_OTHER_BUILDS.get(name, ())]
     return [candidate for candidate in candidates if candidate in installed]
 
 

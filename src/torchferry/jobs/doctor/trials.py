@@ -1,4 +1,4 @@
-"""Converts a tiny model to one target, as a child process of `doctor`.
+"""Converts a tiny model to one target or profile, as a child process of `doctor`.
 
 The arguments are the target's name and the file that defines it. The last line printed is the answer, in JSON.
 """
@@ -28,13 +28,13 @@ def _try_target(name: str, folder: Path) -> dict[str, Any]:
 
         model = torch.nn.Linear(2, 2)
     try:
-        return {"works": convert(model, np.eye(2, dtype=np.float32), folder / "out", to=name).verified}
+        return {"works": convert(model, np.eye(2, dtype=np.float32), folder / "out", for_=name).verified}
     except ConversionError as error:
         return {"error": error.message}
 
 
 def main(name: str, defining_file: str) -> None:
-    if name not in registry.names():
+    if name not in [entry.name for entry in registry.with_runtimes()]:
         runpy.run_path(defining_file)  # A target from outside the package registers itself when its file runs.
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps(_try_target(name, Path(folder))))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from torchferry.graph import editing
+from torchferry.graph import editing, tied_weights
 from torchferry.graph.builder import Builder, constant, constant_value
 from torchferry.graph.operators import attribute_values
 from torchferry.optimize.patterns import is_private, made_by, nodes_of
@@ -31,10 +31,11 @@ class _Affine(NamedTuple):
 
 
 def fold_affine(model: ir.Model) -> None:
+    tied = {weight for tie in tied_weights.find(model.graph) for weight in (tie.copy, tie.original)}
     for node in nodes_of(model, "BatchNormalization", "Mul", "Add"):
         x, *parameters = sorted(node.inputs, key=lambda value: value.const_value is not None)
         layer = made_by(x, "Conv", "ConvTranspose", "Gemm")
-        if not layer or not is_private(x) or not _has_own_float32_weights(layer):
+        if not layer or not is_private(x) or not _has_own_float32_weights(layer) or layer.inputs[1] in tied:
             continue
         arrays = [constant_value(parameter) for parameter in parameters]
         if len(node.outputs) > 1 or any(array is None for array in arrays):

@@ -28,7 +28,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from torchferry.graph import editing, operators
+from torchferry.graph import editing, operators, tied_weights
 from torchferry.graph.builder import Builder, Value, constant, constant_value
 from torchferry.lower import OpsetTarget
 from torchferry.lower.builder import NoEquivalent
@@ -192,6 +192,7 @@ def translate(model: ir.Model, target: OpsetTarget, rule: Callable[[EngineBuilde
         elif results is not None:
             _replace(node, results)
     editing.clean_up(model)
+    tied_weights.merge_identical(model.graph)
 
 
 def _replace(node: ir.Node, results: Sequence[Value]) -> None:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, describe_exception
 from torchferry.core.interface import METADATA_KEY, Interface, write_metadata
-from torchferry.graph import editing, files, streaming
+from torchferry.graph import editing, files, streaming, tied_weights
 from torchferry.graph.operators import CANONICAL_OPSET
 from torchferry.graph.origins import source_line
 from torchferry.lower import OpsetTarget
@@ -49,7 +49,10 @@ class OnnxBackend(Backend):
             editing.clean_up(model)
 
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
-        _write_with_metadata(model, path, interface)
+        if self.lowering_target is None:  # an edit, which changes only what the user asked for
+            _write_with_metadata(model, path, interface)
+        else:
+            _write_converted(model, path, interface)
 
     def check(self, path: Path, model: ir.Model) -> None:
         check(path, model)
@@ -57,10 +60,10 @@ class OnnxBackend(Backend):
     def quantization(self, precision: str) -> Quantization:
         assert self.lowering_target is not None
         if precision == "fp16":
-            return Quantization(OnnxFp16, ir.Model.clone, _write_with_metadata)
+            return Quantization(OnnxFp16, ir.Model.clone, _write_converted)
         if self.lowering_target.opset < _LOWEST_OPSET_FOR_INT8:
             raise UsageError("int8 needs opset 13 or higher, which has a scale for each channel.")
-        return Quantization(OnnxInt8, ir.Model.clone, _write_with_metadata)
+        return Quantization(OnnxInt8, ir.Model.clone, _write_converted)
 
 
 def at_opset(opset: int | None) -> OpsetTarget:
@@ -71,6 +74,12 @@ def at_opset(opset: int | None) -> OpsetTarget:
     if not isinstance(opset, int) or not LOWEST_OPSET <= opset <= newest:
         raise UsageError(f"The opset must be from {LOWEST_OPSET} to {newest}, not {opset!r}.")
     return OpsetTarget(opset)
+
+
+def _write_converted(model: ir.Model, path: Path, interface: Interface) -> None:
+    ir.external_data.load_to_model(model)
+    with tied_weights.stored_once(model.graph):
+        _write_with_metadata(model, path, interface)
 
 
 def _write_with_metadata(model: ir.Model, path: Path, interface: Interface) -> None:

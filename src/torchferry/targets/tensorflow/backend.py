@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.interface import Interface, write_metadata
-from torchferry.graph import editing, surgery
+from torchferry.graph import editing, surgery, tied_weights
 from torchferry.runtimes.runner import Runner
 from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.backend import NativeBackend
@@ -20,6 +20,8 @@ from torchferry.targets.translation import Rules
 
 #: The names that TensorFlow allows for a node.
 _NODE_NAME = re.compile(r"[A-Za-z0-9.]([A-Za-z0-9_./-]*[A-Za-z0-9_.-])?")
+#: The attribute that does so, for each of TensorFlow's products.
+_TRANSPOSES_SECOND_OPERAND = {"MatMul": "transpose_b", "BatchMatMulV2": "adj_y"}
 
 
 class ChannelsLastBackend(NativeBackend):
@@ -46,7 +48,9 @@ class SavedModelBackend(ChannelsLastBackend):
         """The worker builds the graph, so that this process never imports TensorFlow."""
         with tempfile.TemporaryDirectory() as folder:
             graph = Path(folder, "graph.onnx")
-            ir.save(self.translated(model, operators.rules), graph)
+            translated = self.translated(model, operators.rules)
+            _read_tied_weights_transposed(translated)
+            ir.save(translated, graph)
             metadata = write_metadata(interface, with_ports=True)
             runner.write(graph=str(graph), path=str(path.absolute()), metadata=metadata, frozen=not self.is_folder)
 
@@ -69,3 +73,19 @@ class FrozenGraphBackend(SavedModelBackend):
             taken.add(new_name)
             surgery.rename(model.graph, {name: new_name})
             diagnostics.repair(f"'{name}' is called '{new_name}', as a frozen graph allows no such name.")
+
+
+def _read_tied_weights_transposed(model: ir.Model) -> None:
+    """A product can transpose its second operand as it reads it, so a transposed copy of a weight is not needed."""
+    for tie in tied_weights.find(model.graph, can_be_copy=_is_second_operand_of_products):
+        if tie.perm != (1, 0) or list(tie.copy.shape or ())[::-1] != list(tie.original.shape or ()):
+            continue
+        for product in tie.copy.consumers():
+            flag = _TRANSPOSES_SECOND_OPERAND[product.op_type]
+            product.attributes.add(ir.AttrInt64(flag, int(not product.attributes.get_int(flag))))
+            product.replace_input_with(1, tie.original)
+    editing.clean_up(model)
+
+
+def _is_second_operand_of_products(weight: ir.Value) -> bool:
+    return all(reader.op_type in _TRANSPOSES_SECOND_OPERAND and index == 1 for reader, index in weight.uses())

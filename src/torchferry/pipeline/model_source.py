@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,14 @@ from torchferry.core.patching import LOCK
 from torchferry.options.groups import Request
 from torchferry.options.inputs import InputOptions
 from torchferry.options.model import ModelOptions
+from torchferry.options.parsers import AUTO
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.source import Attempt, GraphSource
 from torchferry.sources import binding, dtypes
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.inputs import images
 from torchferry.sources.inputs.images import ImagePreprocessing
-from torchferry.sources.models import loading
+from torchferry.sources.models import loading, text_encoders
 from torchferry.sources.snapshot import private_randomness
 from torchferry.sources.wrappers import unwrapped
 from torchferry.verification import auto_axes, model_state, port_matching, synthetic_inputs
@@ -88,9 +89,10 @@ def open_model_baseline(
     made_up = functools.partial(synthetic_inputs.candidate_feeds, ports, interface.valid_for, inputs, {})
     # The samples are checked against the dynamic axes, so they are added once those are known.
     without_samples = replace(inputs, samples=None)
+    port_names = [port["name"] for port in (*interface.inputs, *interface.outputs)]
     with (
         model_scope(diagnostics) as compat,
-        open_bound_model(model, without_samples, compat, made_up, interface.image) as bound_model,
+        open_bound_model(model, without_samples, compat, made_up, interface.image, port_names) as bound_model,
     ):
         input_names = port_matching.match_ports(ports, list(bound_model.example), "input")
         output_names = port_matching.match_ports(interface.outputs, bound_model.output_names, "output")
@@ -127,14 +129,16 @@ def open_bound_model(
     compat: Compat,
     made_up: Callable[[], Iterable[Feed]] = tuple,
     stored_image: Mapping[str, Any] | None = None,
+    stored_names: Collection[str] | None = None,
 ) -> Iterator[BoundModel]:
     """Loads a model, and binds it to its example.
 
     The example is the user's, else the model's own, else the first of `made_up()` that the model accepts.
     `stored_image` is the image settings from a file's metadata, which go before the model's own.
+    `stored_names` are those of that file's inputs and outputs.
     """
     compat.diagnostics.stage("Loading")
-    with loading.open_model(model, compat) as loaded:
+    with loading.open_model(model, compat, _extra_ports(inputs, stored_names)) as loaded:
         preprocessing = ImagePreprocessing.of(stored_image or loaded.image, inputs.image)
         example = loaded.example if inputs.inputs is None else inputs.inputs
 
@@ -148,6 +152,15 @@ def open_bound_model(
         bound_model.labels = loaded.labels
         with contextlib.closing(bound_model):
             yield bound_model
+
+
+def _extra_ports(inputs: InputOptions, stored_names: Collection[str] | None) -> Collection[str]:
+    """A text encoder gets them with `--dynamic auto`. An existing file shows which it has, unless they were renamed."""
+    is_renamed = bool(inputs.input_names or inputs.output_names)
+    is_auto = isinstance(inputs.dynamic, str) and inputs.dynamic == AUTO
+    if is_auto and (stored_names is None or is_renamed):
+        return text_encoders.EXTRA_PORTS
+    return stored_names or ()
 
 
 def _bind_loaded(

@@ -68,7 +68,7 @@ def build(request: HubRequest) -> BuiltModel:
     if "torch_dtype" in args:  # its older name
         args["dtype"] = args.pop("torch_dtype")
     repo = _take_repo(request.name, args)
-    own_classes = _own_model_classes(repo)
+    own_classes = own_model_classes(repo)
     config, other_args = transformers.AutoConfig.from_pretrained(
         repo.name, return_unused_kwargs=True, **repo.auto_arguments(), **args
     )
@@ -117,7 +117,7 @@ def _take_repo(name: str, args: dict[str, Any]) -> Repo:
     return Repo(name, location, is_trusted, args.pop("code_revision", None))
 
 
-def _own_model_classes(repo: Repo) -> dict[str, str]:
+def own_model_classes(repo: Repo) -> dict[str, str]:
     """The model classes in the repo's own code, each as `module.Class` under the name of its Auto class."""
     saved_config, _ = import_library("transformers").PretrainedConfig.get_config_dict(repo.name, **repo.location)
     auto_map = saved_config.get("auto_map") or {}

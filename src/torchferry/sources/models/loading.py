@@ -16,7 +16,7 @@ import inspect
 import os
 import reprlib
 import runpy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from pathlib import Path
@@ -32,7 +32,7 @@ from torchferry.options.declaration import FilePath
 from torchferry.options.inputs import Arguments
 from torchferry.options.model import ModelOptions
 from torchferry.sources import dtypes, signatures
-from torchferry.sources.models import checkpoints, import_roots, pickles, saved_models
+from torchferry.sources.models import checkpoints, import_roots, pickles, saved_models, text_encoders
 from torchferry.sources.models.built_model import BuiltModel, HubRequest
 from torchferry.sources.models.hubs import HUBS, preprocessing_and_labels
 from torchferry.sources.models.processing import Processed
@@ -78,8 +78,11 @@ class _ModelSpec(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_model(source: ModelOptions, compat: Compat) -> Iterator[LoadedModel]:
-    """Builds the model and loads its weights. Its repo stays importable inside the block."""
+def open_model(source: ModelOptions, compat: Compat, extra_ports: Collection[str] = ()) -> Iterator[LoadedModel]:
+    """Builds the model and loads its weights. Its repo stays importable inside the block.
+
+    `extra_ports` says which of `text_encoders.EXTRA_PORTS` a text model of Hugging Face may get.
+    """
     _check_weights_options(source)
     with contextlib.ExitStack() as stack:
         stack.enter_context(import_roots.importable(import_folders(source)))
@@ -89,6 +92,10 @@ def open_model(source: ModelOptions, compat: Compat) -> Iterator[LoadedModel]:
             if (source.weights is not None and model is source.model) or source.dtype is not None:
                 stack.enter_context(dtypes.restored_afterwards(model))  # the caller may hold this very module
             prepare_weights(model, source, compat.diagnostics, has_checkpoint)
+            if _split(source.model).location == "hf":
+                model, example = text_encoders.with_extra_ports(
+                    model, example, release, extra_ports, compat.diagnostics
+                )
             pre = _processing_function(source.pre, stack)
             post = _processing_function(source.post, stack)
             image, labels = preprocessing_and_labels(model, source.model, release)

@@ -97,8 +97,16 @@ def test_without_auto_nothing_is_added(tmp_path):
     assert [port["name"] for port in result.outputs] == ["last_hidden_state", "pooler_output"]
 
 
+def test_the_mask_of_a_plain_encoder_shares_the_axes_of_its_tokens(tmp_path):
+    config = transformers.DistilBertConfig(vocab_size=9, dim=WIDTH, n_layers=1, n_heads=2, hidden_dim=8)
+    transformers.DistilBertModel(config).save_pretrained(tmp_path)
+    result = torchferry.convert(f"hf:{tmp_path}", None, tmp_path / "model.onnx", dynamic="auto")
+    assert [port["shape"] for port in result.inputs] == [["batch", "length"]] * 2
+    assert not result.warnings
+
+
 def test_token_types_need_a_tokenizer_that_makes_them(tmp_path):
-    _, tokenizer = save_transformer(tmp_path)
+    save_transformer(tmp_path)
     assert open_encoder(tmp_path)[0].example["token_type_ids"].unique().tolist() == [0, 1]
     settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
     settings["model_input_names"] = ["input_ids", "attention_mask"]

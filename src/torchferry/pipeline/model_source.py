@@ -150,6 +150,7 @@ def open_bound_model(
         bound_model = _bind_loaded(loaded, examples, inputs, compat, model.dtype_name)
         bound_model.image = preprocessing.settings()
         bound_model.labels = loaded.labels
+        bound_model.aligned_arguments = loaded.aligned_arguments
         with contextlib.closing(bound_model):
             yield bound_model
 

@@ -121,6 +121,8 @@ class BoundModel:
         #: For the file's metadata: how an image is preprocessed, and the names of the classes.
         self.image: dict[str, Any] = {}
         self.labels: list[str] = []
+        #: Arguments whose axes `--dynamic auto` keeps together, where they have one size in the example.
+        self.aligned_arguments: Sequence[str] = ()
 
         self.output_names: list[str] = []
         self.selection = outputs.OutputSelection([], [], is_chosen=False)

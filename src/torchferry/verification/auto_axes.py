@@ -220,11 +220,24 @@ class _Search:
         return []
 
     def _accepts(self, sizes: Mapping[InputAxis, int]) -> bool:
+        if self._separates_aligned_axes(sizes):
+            return False
         key = frozenset(sizes.items())
         if key not in self._outcomes and self.trial_count < _MAX_TRIALS:
             self._bound_model.diagnostics.working_on(lambda: f"Finding the dynamic axes: trial {self.trial_count + 1}")
             self._outcomes[key] = any(map(self._runs, self._feeds(sizes)))
         return self._outcomes.get(key, False)
+
+    def _separates_aligned_axes(self, sizes: Mapping[InputAxis, int]) -> bool:
+        """Whether inputs that are known to have one shape would get different ones."""
+        model = self._bound_model
+        names = [name for name, path in zip(self._example, model.paths) if path[0] in model.aligned_arguments]
+        aligned = [axis for axis in self._axes if axis.input in names]
+        for one, other in itertools.combinations(aligned, 2):
+            is_same_axis = one.index == other.index and self._size(one) == self._size(other)
+            if is_same_axis and sizes.get(one) != sizes.get(other):
+                return True
+        return False
 
     def _feeds(self, sizes: Mapping[InputAxis, int]) -> Iterator[Feed]:
         """Yields inputs of these sizes. Several are needed only where integers may be indices or lengths."""

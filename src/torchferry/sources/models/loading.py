@@ -58,6 +58,8 @@ class LoadedModel:
     labels: list[str]
     #: Whether it was read from a file with weights in half precision, as training scripts save them to halve the file.
     is_stored_in_half: bool
+    #: The arguments that are known to have one shape, where they are given.
+    aligned_arguments: Sequence[str] = ()
 
 
 class _ModelSpec(NamedTuple):
@@ -92,7 +94,9 @@ def open_model(source: ModelOptions, compat: Compat, extra_ports: Collection[str
             if (source.weights is not None and model is source.model) or source.dtype is not None:
                 stack.enter_context(dtypes.restored_afterwards(model))  # the caller may hold this very module
             prepare_weights(model, source, compat.diagnostics, has_checkpoint)
+            aligned_arguments: Sequence[str] = ()
             if _split(source.model).location == "hf":
+                aligned_arguments = text_encoders.TOKENIZER_OUTPUTS
                 model, example = text_encoders.with_extra_ports(
                     model, example, release, extra_ports, compat.diagnostics
                 )
@@ -114,7 +118,7 @@ def open_model(source: ModelOptions, compat: Compat, extra_ports: Collection[str
                 "model's own processor made, or choose a sizing with --resize or --letterbox."
             )
         is_stored_in_half = _split(source.model).is_saved_model and dtypes.has_half_weights(model)
-        yield LoadedModel(model, example, image, labels or [], is_stored_in_half)
+        yield LoadedModel(model, example, image, labels or [], is_stored_in_half, aligned_arguments)
 
 
 def _check_weights_options(source: ModelOptions) -> None:

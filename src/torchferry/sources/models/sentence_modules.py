@@ -15,6 +15,7 @@ import os
 import posixpath
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -102,7 +103,10 @@ class _Folder:
         try:
             return Path(hub.hf_hub_download(self.repo.name, path, **arguments))
         except hub.errors.LocalEntryNotFoundError as error:
-            # The hub was not asked. The cache may remember that it once said that there is no such file.
+            response = getattr(error.__cause__, "response", None)
+            if response is not None and response.status_code == HTTPStatus.NOT_FOUND:
+                return None  # A mirror's answer lacks the header by which the library knows a missing file.
+            # The hub gave no answer. The cache may remember that it once said that there is no such file.
             cache_dir = arguments.get("cache_dir")
             if hub.try_to_load_from_cache(self.repo.name, path, cache_dir, arguments.get("revision")) is None:
                 raise NotReproducible(f"its {path}, if it has one, is not in the cache") from error

@@ -24,6 +24,8 @@ from torchferry.sources.models.sentence_modules import EMBEDDING, NotReproducibl
 _TOKEN_TYPES = "token_type_ids"
 #: The input and the output that can be added.
 EXTRA_PORTS = (_TOKEN_TYPES, EMBEDDING)
+#: A tokenizer gives these one shape. transformers pads or cuts a mask of another length, so trials would not show that.
+TOKENIZER_OUTPUTS = ("input_ids", "attention_mask", _TOKEN_TYPES)
 
 
 def with_extra_ports(

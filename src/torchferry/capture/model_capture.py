@@ -137,7 +137,7 @@ def _build_graph(explorer: Explorer, coverage: Coverage, diagnostics: Diagnostic
     bound_model = explorer.bound_model
     session = explorer.session
     bound_model.diagnostics.working_on(lambda: "Capturing: merging the traces into one graph")
-    merger = Merger(session.builder, coverage)
+    merger = Merger(session.builder, coverage, session.trace_options.keeps_first_branch_whole)
     outputs = merger.merge()
     if explorer.run_time_checks:
         _report_run_time_checks(explorer, diagnostics)

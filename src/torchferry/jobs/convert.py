@@ -62,6 +62,10 @@ def convert(
 
 
 def run(request: Request, diagnostics: Diagnostics) -> Result:
+    if request.output.generate:
+        from torchferry.jobs.convert_generator import convert_generator
+
+        return convert_generator(request, diagnostics)
     if files.is_onnx(request.model.model):
         return conversion.convert(request, open_file_source, diagnostics)
     if request.onnx_source.reference is not None or request.onnx_source.dcn_mask is not None:

@@ -92,6 +92,9 @@ class OutputOptions:
     path: FilePath = option(
         "--output -o", "OUT", "The file to write.", type=Path, required=True, commands=(*CONVERTING, "edit")
     )
+    generate: bool = switch(
+        "--generate", "Write a folder that generates text, for a model of transformers.", commands=("convert",)
+    )
     keep_ops: Sequence[str] = option(
         "--keep-op", "NAME", "Keep a custom operator as a custom node.", repeated=True, default=()
     )

@@ -78,7 +78,11 @@ def write_and_verify(graph: CapturedGraph, context: ConversionContext) -> Verifi
         verify_and_diagnose(verifier, context.staged_path, context.diagnostics.evidence)
         # A probe may have added to `valid_for`. The file stores that, and it is the final bytes that must pass.
         if graph.plan.limits == limits:
-            return verifier
+            break
+    if graph.further_check is not None:
+        graph.further_check(verifier)
+        context.diagnostics.evidence.largest_error = verifier.largest_error
+    return verifier
 
 
 def write_final_file(graph: CapturedGraph, verifier: Verifier | None, context: ConversionContext) -> Interface:

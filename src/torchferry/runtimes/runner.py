@@ -92,6 +92,13 @@ class Runner:
         """Runs the open file, and returns its outputs."""
         return self._request({}, feeds).arrays
 
+    def run_and_carry(self, feeds: Mapping[str, np.ndarray], carried: Mapping[str, str]) -> protocol.Arrays:
+        """Runs the open file on inputs that the worker keeps, so `feeds` need hold only those that have changed.
+
+        `carried` maps outputs to the inputs that they become for the next such run. They are not returned.
+        """
+        return self._request({"carry": dict(carried)}, feeds).arrays
+
     def time(self, feeds: Mapping[str, np.ndarray], seconds: float) -> float:
         """Runs the open file for that many seconds, and returns the median time of a run, measured in the worker."""
         return self._request({"time": seconds}, feeds).header["median"]

@@ -5,6 +5,7 @@ A worker calls `claim_reply_pipe`, imports its runtime, and calls `serve`. It th
     header of the request    its arrays    the reply
     {"open": path}                         what the runtime knows of the file, which later requests run
     {}                       inputs        the outputs
+    {"carry": names}         inputs        the outputs that are not carried; see `Runner.run_and_carry`
     {"time": seconds}        inputs        {"median": the seconds of one run}
     {"trace": path}          inputs        every tensor of a run of that file
     {"costs": path}          inputs        the time of each type of operator, or {} if the runtime cannot tell
@@ -120,11 +121,14 @@ class _Session:
         self._commands = commands
         #: Runs the open file.
         self._run: Any = None
+        #: The inputs of the latest run that carried, and what it carried to the next.
+        self._held: protocol.Arrays = {}
 
     def answer(self, request: Message) -> Message:
         header, feeds = request
         if "open" in header:
             self._run = None  # frees the previous file's weights first
+            self._held = {}
             self._run, facts = self._open_file(header["open"])
             return Message(facts, {})
         if "trace" in header:
@@ -138,4 +142,10 @@ class _Session:
         if "write" in header:
             self._commands["write"](**header["write"])
             return Message({}, {})
+        if "carry" in header:
+            self._held.update(feeds)
+            outputs = self._run(self._held)
+            for output_name, input_name in header["carry"].items():
+                self._held[input_name] = outputs.pop(output_name)
+            return Message({}, outputs)
         return Message({}, self._run(feeds))

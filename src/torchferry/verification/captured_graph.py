@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,9 @@ class CapturedGraph(Baseline):
     stand_in_is_complete: bool = False
     #: Whether the graph comes from an ONNX file or from torch's exporter, and so is not in canonical form.
     imported: bool = False
+    #: Called with the `Verifier` once its probes have passed, while the runtime has the file open. It may raise a
+    #: MismatchError, as a probe does.
+    further_check: Callable[[Any], None] | None = None
     #: The model's guards, each with how the graph accounts for it.
     guards: list[GuardOutcome] = field(default_factory=list)
     #: For the file's metadata: how an image is preprocessed, and the names of the classes.

@@ -97,8 +97,9 @@ class Prober:
         """Yields each probe in turn, and None for one that could not be made."""
         reference = self._reference
         yield Probe("the example", reference.example, reference.expected)
-        for name in list(reference.example)[:_MAX_INPUTS_CHANGED_ALONE]:
-            yield self._probe_other_values(name)
+        if not self._plan.is_brief:
+            for name in list(reference.example)[:_MAX_INPUTS_CHANGED_ALONE]:
+                yield self._probe_other_values(name)
         for number, feed in enumerate(reference.samples, 1):
             yield self._probe_sample(number, feed)
         for number, (feed, outputs) in enumerate(reference.observed_calls, 1):
@@ -106,6 +107,10 @@ class Prober:
         for probe in self._plan.guard_probes:
             if not broken_limit(self._plan.limits, self._axes.sizes(probe.feed)):
                 yield probe
+        if self._plan.is_brief:
+            for goal in (probe_sizes.lowest_sizes(self._axes), probe_sizes.odd_sizes(self._axes.example)):
+                yield self._probe_near(goal, list(self._axes.example))
+            return
         if len(reference.example) > 1:
             yield self._probe_at("other values of all inputs", self._axes.example)
         yield from self._probe_each_axis()

@@ -58,6 +58,8 @@ class ProbePlan:
     keeps_learned_limits: bool = True
     #: The inputs that the model gets as Python numbers.
     variables: Sequence[str] = ()
+    #: Whether to leave out the probes of single inputs, single axes and edges, since another check follows.
+    is_brief: bool = False
 
     def add_stored_limits(self, stored: list[Limit]) -> None:
         """Adds the limits that a file stores, so that it is probed only where it claims to be valid."""

@@ -30,9 +30,10 @@ from torchferry.capture.symbolic.guards import CallExit
 class Merger:
     """Merges the paths of one finished exploration."""
 
-    def __init__(self, builder: GraphBuilder, coverage: Coverage) -> None:
+    def __init__(self, builder: GraphBuilder, coverage: Coverage, keeps_first_branch_whole: bool = False) -> None:
         self.builder = builder
         self.coverage = coverage
+        self._keeps_first_branch_whole = keeps_first_branch_whole
         #: The branches that did not vanish, once for each decision that was tail-merged.
         self.kept_branches: list[Branch] = []
 
@@ -83,6 +84,8 @@ class Merger:
             raise refusals.unexplored_branch(guard.expression, guard.origin, "its sides give different dtypes")
         self.kept_branches.append(tree.branch)
         tail_merger = TailMerger(self.builder, tree.test, guard.origin, then_region, else_region)
+        if self._keeps_first_branch_whole and tree is self.coverage.tree:
+            return tail_merger.select(then_results, else_results)
         return tail_merger.merge(then_results, else_results)
 
 

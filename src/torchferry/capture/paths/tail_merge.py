@@ -76,6 +76,12 @@ class TailMerger:
             self._merged[pair] = self._merge_shared(pair)
         return [self._merged_value(*pair) for pair in results]
 
+    def select(self, then_results: Sequence[Value], else_results: Sequence[Value]) -> list[Value]:
+        """As `merge`, but no tail is shared: the results come straight from the If."""
+        results = list(map(_resolved_pair, then_results, else_results))
+        self._merge_differing([pair for pair in dict.fromkeys(results) if pair.then_value is not pair.else_value])
+        return [self._merged_value(*pair) for pair in results]
+
     def _partition(self, results: Sequence[_Pair]) -> tuple[list[_Pair], list[_Pair]]:
         """The pairs that one node can compute, operands first; and the pairs that the If has to choose between."""
         shared = []

@@ -60,6 +60,8 @@ class LoadedModel:
     is_stored_in_half: bool
     #: The arguments that are known to have one shape, where they are given.
     aligned_arguments: Sequence[str] = ()
+    #: As in `BuiltModel`.
+    release: Any = None
 
 
 class _ModelSpec(NamedTuple):
@@ -118,7 +120,7 @@ def open_model(source: ModelOptions, compat: Compat, extra_ports: Collection[str
                 "model's own processor made, or choose a sizing with --resize or --letterbox."
             )
         is_stored_in_half = _split(source.model).is_saved_model and dtypes.has_half_weights(model)
-        yield LoadedModel(model, example, image, labels or [], is_stored_in_half, aligned_arguments)
+        yield LoadedModel(model, example, image, labels or [], is_stored_in_half, aligned_arguments, release)
 
 
 def _check_weights_options(source: ModelOptions) -> None:

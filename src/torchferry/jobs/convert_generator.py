@@ -1,0 +1,56 @@
+"""`convert --generate`: checks the options, before torch and transformers are imported."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.errors import UsageError
+from torchferry.core.result import Result
+from torchferry.generation import folder
+from torchferry.graph import files
+from torchferry.options.declaration import options_of
+from torchferry.options.groups import Request
+from torchferry.runtimes.runtime import require_package
+from torchferry.targets.selection import choose_backend
+
+#: The options that would change the inputs and outputs, which the folder's layout fixes, or that are for one file.
+_NOT_FOR_A_FOLDER = {
+    "pre",
+    "post",
+    "samples",
+    "input_names",
+    "output_names",
+    "keep_outputs",
+    "variables",
+    "channels_last",
+    "keep_ops",
+    "save_cases",
+    "precision",
+    "reference",
+}
+
+
+def convert_generator(request: Request, diagnostics: Diagnostics) -> Result:
+    _check_options(request)
+    require_package("transformers", "transformers", extra="transformers")
+    from torchferry.pipeline import generating
+
+    return generating.convert(request, diagnostics)
+
+
+def _check_options(request: Request) -> None:
+    if files.is_onnx(request.model.model):
+        raise UsageError("--generate is for a PyTorch model of transformers, and not for an ONNX file.")
+    for group in vars(request).values():
+        for keyword, declared in options_of(group).items():
+            if keyword in _NOT_FOR_A_FOLDER and getattr(group, keyword) not in (None, False, (), [], "fp32"):
+                raise UsageError(f"{declared.flag} does not go with --generate.")
+    path = Path(request.output.path)
+    if path.suffix.lower() == ".onnx":
+        raise UsageError(f"--generate writes a folder, and {path} is named like a file.", hint=f"Try -o {path.stem}.")
+    if choose_backend(request.target, Path(folder.DECODER_ONLY_FILE)).suffix != ".onnx":
+        raise UsageError("--generate writes ONNX, and no other format.")
+    if any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin")):
+        message = f"{path} holds a model's weights, and its config and tokenizer would be written over."
+        raise UsageError(message, hint="Name a folder of its own.")

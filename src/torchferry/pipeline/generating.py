@@ -1,0 +1,188 @@
+"""The stages of `--generate`, in order.
+
+    load -> watch the model's own `generate` -> build the encoder -> build the decoder -> side files -> publish
+
+Each graph goes through `conversion.build` like any other. Its probes are few, because the main check comes after
+them: the files generate from the same prompts as the model did, and must do the same at every step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchferry.compat.scope import Compat
+from torchferry.core import staging
+from torchferry.core.diagnostics import Diagnostics, make_result
+from torchferry.core.errors import ConversionError, UsageError
+from torchferry.core.result import Result
+from torchferry.core.staging import Transaction
+from torchferry.generation import encoder_example, folder, own_generate, prompts, side_files, steps, token_rules
+from torchferry.generation.encoder_example import EncoderExample
+from torchferry.generation.own_generate import OwnRun
+from torchferry.generation.verification import GenerationCheck
+from torchferry.options.groups import Request
+from torchferry.pipeline import conversion, step_sources
+from torchferry.pipeline.model_source import model_scope
+from torchferry.pipeline.publishing import BuiltFile
+from torchferry.sources.bound_model import BoundModel
+from torchferry.sources.inputs.images import ImagePreprocessing
+from torchferry.sources.models import loading
+from torchferry.sources.wrappers import unwrapped
+
+#: Padding that moves a logit by more than this share of the largest is no matter of rounding.
+_PADDING_EFFECT = 1e-2
+
+
+def convert(request: Request, diagnostics: Diagnostics) -> Result:
+    """Builds the folder, and publishes all of it or nothing."""
+    path = Path(request.output.path)
+    with Transaction() as transaction:
+        staged_folder = transaction.stage(path, is_folder=True)
+        with model_scope(diagnostics) as compat:
+            diagnostics.stage("Loading")
+            with loading.open_model(request.model, compat) as loaded:
+                built = _FolderBuilder(request, loaded, transaction, compat).build(staged_folder)
+        transaction.commit()
+    return _result(path, built, diagnostics)
+
+
+class _FolderBuilder:
+    """Fills the transaction with the files for one model."""
+
+    def __init__(self, request: Request, loaded: loading.LoadedModel, transaction: Transaction, compat: Compat) -> None:
+        self._request = request
+        self._transaction = transaction
+        self._compat = compat
+        self._diagnostics = compat.diagnostics
+        self._model = _generating_model(loaded.model)
+        self._preprocessing = ImagePreprocessing.of(loaded.image, request.inputs.image)
+        repo = side_files.repo_of(self._model, loaded.release)
+        self._processors = side_files.load_processors(self._model, repo, self._diagnostics)
+        #: One picture or sound, for an encoder that takes no text.
+        self._signal = self._signal_example()
+        self._maker = prompts.PromptMaker(self._model.config, self._signal.feed if self._signal else None)
+
+    def build(self, staged_folder: Path) -> list[BuiltFile]:
+        """Returns the graphs' files, of which the decoder's is the last."""
+        model = self._model
+        self._diagnostics.stage("Generating with the model")
+        runs = [own_generate.run(model, prompt, self._compat) for prompt in self._maker.prompts(self._diagnostics)]
+        settings = side_files.generation_settings(model)
+        manifest = self._manifest(runs, settings)
+        check = GenerationCheck(model, self._compat, runs, settings, manifest.start)
+        if model.config.is_encoder_decoder:
+            built = self._build_encoder_and_decoder(check)
+        else:
+            built = [self._build_decoder_only(check, manifest)]
+        _report(runs, settings, self._diagnostics)
+        with staging.writing(Path(self._request.output.path)):
+            staged_folder.mkdir()
+            side_files.write(staged_folder, model, self._processors)
+            manifest.write(staged_folder)
+        return built
+
+    def _signal_example(self) -> EncoderExample | None:
+        given = self._request.inputs
+        if self._model.config.is_encoder_decoder and self._model.main_input_name != "input_ids":
+            return encoder_example.of_signal(self._model, given.inputs, self._processors.extractor, self._preprocessing)
+        if given.inputs is not None or given.dynamic not in (None, "auto") or given.ranges:
+            raise UsageError(
+                "With --generate, a model of text takes any batch and length, and needs no example.",
+                hint="Leave out --input, --dynamic and --range. They are for an encoder of pictures or sound.",
+            )
+        return None
+
+    def _manifest(self, runs: Sequence[OwnRun], settings: dict[str, Any]) -> folder.Manifest:
+        config = self._model.config
+        manifest = folder.Manifest(has_tokenizer=self._processors.tokenizer is not None)
+        manifest.max_length = self._length_with_one_cache(runs) or prompts.max_length(config)
+        if config.is_encoder_decoder:
+            manifest.encoder_input = self._model.main_input_name
+            manifest.max_encoder_length = prompts.max_encoder_length(config)
+            manifest.start = own_generate.start_of(runs[0], settings)
+        return manifest
+
+    def _length_with_one_cache(self, runs: Sequence[OwnRun]) -> int | None:
+        """Some models change their positions' encoding at some length, and their `generate` then starts anew."""
+        length = min((own.cache_dropped_after for own in runs if own.cache_dropped_after), default=None)
+        if length is None:
+            return None
+        problem = f"Past {length} tokens, the model's own `generate` drops its cache, and computes all of it again."
+        if not self._request.output.accept_limits:
+            hint = f"For files that are verified up to {length} tokens, pass --accept-limits."
+            raise ConversionError(f"{problem} A program that goes on with the cache would get other logits.", hint=hint)
+        self._diagnostics.warn(f"{problem} A program must do the same, or stop there as `run` does.")
+        return length
+
+    def _build_decoder_only(self, check: GenerationCheck, manifest: folder.Manifest) -> BuiltFile:
+        assert check.runs[0].convention is not None
+        step = steps.DecoderOnlyStep(self._model, check.runs[0].convention)
+        with contextlib.closing(BoundModel(step, step.input_options(self._maker), self._compat)) as bound:
+            step_sources.add_far_positions(bound, manifest.max_length)
+            return self._build_file(folder.DECODER_ONLY_FILE, step_sources.DecoderOnlySource(bound, check))
+
+    def _build_encoder_and_decoder(self, check: GenerationCheck) -> list[BuiltFile]:
+        given = self._request.inputs
+        example = self._signal or encoder_example.of_text(self._maker)
+        dynamic = example.dynamic
+        if self._signal and given.dynamic:
+            dynamic = given.dynamic
+        encoder = steps.EncoderStep(self._model)
+        options = encoder.input_options(example.feed, dynamic, given.ranges)
+        with contextlib.closing(BoundModel(encoder, options, self._compat)) as bound:
+            bound.image = self._preprocessing.settings()
+            encoder_file = self._build_file(folder.ENCODER_FILE, step_sources.EncoderSource(bound, check))
+            encoded = bound.expected["last_hidden_state"]
+
+        assert check.runs[0].convention is not None
+        step = steps.MergedDecoderStep(self._model, check.runs[0].convention)
+        options = step.input_options(self._maker, encoded, has_mask="attention_mask" in example.feed)
+        with contextlib.closing(BoundModel(step, options, self._compat)) as bound:
+            decoder_file = self._build_file(folder.MERGED_DECODER_FILE, step_sources.MergedDecoderSource(bound, check))
+        return [encoder_file, decoder_file]
+
+    def _build_file(self, name: str, source: step_sources.StepSource) -> BuiltFile:
+        output = self._request.output
+        request = replace(self._request, output=replace(output, path=Path(output.path, name)))
+        return conversion.build(request, source.open, self._transaction, self._diagnostics)
+
+
+def _generating_model(module: Any) -> Any:
+    model = unwrapped(module)
+    if hasattr(model, "can_generate") and model.can_generate():
+        return model
+    raise UsageError(
+        f"--generate is for a model of transformers that has `generate`, which {type(model).__name__} has not.",
+        hint="""If it was saved without its head, name the class: --arg "architectures=['...ForCausalLM']".""",
+    )
+
+
+def _report(runs: Sequence[OwnRun], settings: dict[str, Any], diagnostics: Diagnostics) -> None:
+    """Tells the user what was compared, and what the model's own `generate` does that they might not expect."""
+    unsupported = token_rules.unsupported_in(settings)
+    if unsupported:
+        diagnostics.warn(f"`run` ignores these generation settings, and so did verification: {', '.join(unsupported)}.")
+    if "input_ids" in runs[0].prompt.inputs:
+        padded = runs[0].logits[0][prompts.UNPADDED_ROW]
+        alone = runs[1].logits[0][0]
+        is_finite = np.isfinite(alone)
+        if np.abs(padded - alone)[is_finite].max() > _PADDING_EFFECT * np.abs(alone[is_finite]).max():
+            diagnostics.warn("In PyTorch too, this model gives a padded row other logits than the same row alone.")
+
+
+def _result(path: Path, built: Sequence[BuiltFile], diagnostics: Diagnostics) -> Result:
+    """One result for the folder. Its inputs and outputs are the decoder's."""
+    interface = replace(
+        built[-1].interface,
+        verified=all(file.interface.verified for file in built),
+        valid_for=[limit for file in built for limit in file.interface.valid_for],
+    )
+    result = make_result(diagnostics, interface, [str(path)], [check for file in built for check in file.checks])
+    result.guards = [guard for file in built for guard in file.guards]
+    return result

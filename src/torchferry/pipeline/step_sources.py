@@ -1,0 +1,92 @@
+"""The encoder and the decoder of a generating model, each as the source of a graph."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Iterator
+
+from torchferry.capture import model_capture
+from torchferry.capture.trace_session import TraceOptions
+from torchferry.core.errors import InputRejected
+from torchferry.generation import folder, ports
+from torchferry.generation.verification import GenerationCheck
+from torchferry.options.groups import Request
+from torchferry.pipeline.context import ConversionContext
+from torchferry.pipeline.source import Attempt, GraphSource
+from torchferry.sources.bound_model import BoundModel
+from torchferry.verification import auto_axes, model_state
+from torchferry.verification.captured_graph import CapturedGraph
+
+
+class StepSource(GraphSource):
+    """Traces one of `generation/steps.py`, and has its file take part in the check of generation."""
+
+    _keeps_first_branch_whole = False
+
+    def __init__(self, bound_model: BoundModel, check: GenerationCheck) -> None:
+        auto_axes.choose(bound_model)
+        self.traced_axes = bound_model.axes
+        self._bound_model = bound_model
+        self._check = check
+        self._accept_limits = False
+
+    @contextlib.contextmanager
+    def open(self, request: Request, _: ConversionContext) -> Iterator[GraphSource]:
+        """This is the `SourceOpener`."""
+        self._accept_limits = request.output.accept_limits
+        yield self
+
+    def capture(self, attempt: Attempt) -> CapturedGraph:
+        options = TraceOptions(attempt.exporting, attempt.size_one_axes, self._keeps_first_branch_whole)
+        graph = model_capture.capture(self._bound_model, options, self._accept_limits)
+        model_state.warn_of_state(self._bound_model)
+        graph.plan.is_brief = True
+        # The past has a range only so that it may be empty, which is no limit.
+        graph.plan.limits = [
+            limit for limit in graph.plan.limits if limit["condition"] != ["le", 0, folder.PAST_LENGTH]
+        ]
+        self._finish(graph)
+        return graph
+
+    @abc.abstractmethod
+    def _finish(self, graph: CapturedGraph) -> None:
+        """Gives the graph its final inputs, and its part in the check."""
+
+
+class DecoderOnlySource(StepSource):
+    def _finish(self, graph: CapturedGraph) -> None:
+        ports.take_whole_mask(graph.model)
+        graph.further_check = self._check.decode
+
+
+class EncoderSource(StepSource):
+    def _finish(self, graph: CapturedGraph) -> None:
+        graph.image = self._bound_model.image
+        graph.further_check = self._check.encode
+
+
+class MergedDecoderSource(StepSource):
+    _keeps_first_branch_whole = True
+
+    def _finish(self, graph: CapturedGraph) -> None:
+        ports.take_cache_switch(graph.model)
+        graph.further_check = self._check.decode
+        # The last branch to be merged is the first, which is ours and nothing to report.
+        graph.diagnostics.repairs.pop()
+
+
+def add_far_positions(bound_model: BoundModel, max_length: int | None) -> None:
+    """Adds a sample at positions that no prompt reaches, where a rotary embedding may be scaled in another way.
+
+    Those are just past the model's last position if it takes them, and else just before it.
+    """
+    if max_length is None:
+        return
+    positions = bound_model.example["position_ids"]
+    for last in (max_length + positions.max(), max_length - 1):
+        sample = bound_model.example | {"position_ids": positions - positions.max() + last}
+        with contextlib.suppress(InputRejected):
+            bound_model.run(sample)
+            bound_model.samples.append(sample)
+            return

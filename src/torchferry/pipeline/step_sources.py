@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import sys
 from collections.abc import Iterator
 
 from torchferry.capture import model_capture
 from torchferry.capture.trace_session import TraceOptions
 from torchferry.core.errors import InputRejected
+from torchferry.core.patching import patched
 from torchferry.generation import folder, ports
 from torchferry.generation.verification import GenerationCheck
 from torchferry.options.groups import Request
@@ -39,7 +41,8 @@ class StepSource(GraphSource):
 
     def capture(self, attempt: Attempt) -> CapturedGraph:
         options = TraceOptions(attempt.exporting, attempt.size_one_axes, self._keeps_first_branch_whole)
-        graph = model_capture.capture(self._bound_model, options, self._accept_limits)
+        with _experts_as_in_eager_mode():
+            graph = model_capture.capture(self._bound_model, options, self._accept_limits)
         model_state.warn_of_state(self._bound_model)
         graph.plan.is_brief = True
         # The past has a range only so that it may be empty, which is no limit.
@@ -74,6 +77,17 @@ class MergedDecoderSource(StepSource):
         graph.further_check = self._check.decode
         # The last branch to be merged is the first, which is ours and nothing to report.
         graph.diagnostics.repairs.pop()
+
+
+def _experts_as_in_eager_mode() -> contextlib.AbstractContextManager[None]:
+    """Keeps transformers on `grouped_mm` for its experts, which is captured with no branch.
+
+    Told of an export, it would run a Python loop in its place, with a test for each expert.
+    """
+    experts = sys.modules.get("transformers.integrations.moe")
+    if not hasattr(experts, "is_torchdynamo_compiling"):
+        return contextlib.nullcontext()
+    return patched(experts, "is_torchdynamo_compiling", lambda: False)
 
 
 def add_far_positions(bound_model: BoundModel, max_length: int | None) -> None:

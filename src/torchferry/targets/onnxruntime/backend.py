@@ -7,6 +7,7 @@ import onnx_ir as ir
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.targets.onnx.backend import OnnxBackend
 from torchferry.targets.onnxruntime import fusions
+from torchferry.targets.onnxruntime.heads import DOMAIN
 
 
 class OnnxRuntimeBackend(OnnxBackend):
@@ -17,9 +18,9 @@ class OnnxRuntimeBackend(OnnxBackend):
             fusions.fuse(model)
         fusions.drop_round_trips(model)
         # Lowering removes this import again if no node uses it.
-        model.opset_imports[fusions.DOMAIN] = 1
+        model.opset_imports[DOMAIN] = 1
         super().lower(model, imported, diagnostics)
-        if fusions.DOMAIN in model.opset_imports:
-            diagnostics.note(f"It holds operators of {fusions.DOMAIN}, which only ONNX Runtime has.")
+        if DOMAIN in model.opset_imports:
+            diagnostics.note(f"It holds operators of {DOMAIN}, which only ONNX Runtime has.")
         elif imported:
             diagnostics.note("Only a PyTorch model gets ONNX Runtime's own operators, so this file has standard ones.")

@@ -22,7 +22,10 @@ def bench(
     debug: Debug = False,
     **flags: Any,
 ) -> None:
-    """Time files side by side. --input is given as the first file takes it."""
+    """Time files side by side. --input is given as the first file takes it.
+
+    Folders from --generate are timed by their tokens per second.
+    """
 
     def job(diagnostics: Diagnostics) -> Timings:
         from torchferry.jobs.bench import run

@@ -16,7 +16,7 @@ import typer
 from torchferry.core import origin
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, MissingArgumentsError, UsageError, describe_exception
-from torchferry.core.job_results import Diagnosis, Review, Runs
+from torchferry.core.job_results import Diagnosis, Generated, Review, Runs
 from torchferry.core.result import Result
 from torchferry.jobs.reporting import with_report
 from torchferry.report import data, terminal
@@ -39,6 +39,21 @@ def run(job: Callable[[Diagnostics], object], as_json: bool, debug: bool) -> Non
         else:
             terminal.show(outcome, terminal.console(out))
         raise typer.Exit(_exit_status(outcome))
+
+
+def run_streaming(job: Callable[[Callable[[str], None]], Generated], as_json: bool, debug: bool) -> None:
+    """As `run`, for a job that shows its text as it comes. Only that text goes to stdout, so that it can be piped."""
+    with _own_streams(debug) as (out, err):
+
+        def show(piece: str) -> None:
+            if not as_json:
+                print(piece, end="", file=out, flush=True)
+
+        with errors_shown(debug, as_json, out, err):
+            outcome = job(show)
+        print(data.result_json(outcome) if as_json else "", file=out, flush=True)
+        if not as_json:
+            terminal.show(outcome, terminal.console(err))
 
 
 def run_with_report(job: Callable[[Diagnostics], Result], report: Path | None, as_json: bool, debug: bool) -> None:

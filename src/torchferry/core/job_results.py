@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from torchferry.core.interface import Port
 
@@ -69,6 +69,20 @@ class Runs:
 
     runs: list[Run]
     notes: list[str]
+
+
+@dataclass
+class Generated:
+    """The outcome of `run` on a folder that generates text."""
+
+    #: What the model wrote, without the prompt and without special tokens.
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)
+    #: The time of the encoder and of all the decoder's steps.
+    seconds: float = 0.0
+    #: After the first token, for which the model also reads the prompt.
+    tokens_per_second: float = 0.0
+    notes: list[str] = field(default_factory=list)
 
 
 class Node(TypedDict):
@@ -138,6 +152,8 @@ class Timing(TypedDict):
     peak_memory: int | None
     #: The costliest types of operator, each with its share of the time.
     operators: dict[str, float]
+    #: Only for a folder that generates text. One run is then the step for one token.
+    tokens_per_second: NotRequired[float]
 
 
 @dataclass

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,9 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> Manifest:
         path = folder / MANIFEST_FILE
+        if not is_generation_folder(folder):
+            hint = "Write one with: torchferry convert hf:REPO --generate -o DIR"
+            raise UsageError(f"{folder} is not a folder that generates text: it has no {MANIFEST_FILE}.", hint=hint)
         stored = read_json(path)
         try:
             version = stored.pop("version")
@@ -81,7 +85,7 @@ class Manifest:
 
 
 def is_generation_folder(path: Path) -> bool:
-    return (path / MANIFEST_FILE).is_file()
+    return os.path.isfile(path / MANIFEST_FILE)
 
 
 def read_json(path: Path) -> dict[str, Any]:

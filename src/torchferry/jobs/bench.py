@@ -22,6 +22,7 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
 from torchferry.core.interface import Port
 from torchferry.core.job_results import Timing, Timings
+from torchferry.generation import decoding, folder, step_timing
 from torchferry.jobs.load import FileSession
 from torchferry.options.groups import Request
 from torchferry.options.inputs import Arguments, InputOptions
@@ -63,6 +64,8 @@ def run(paths: Sequence[Path], request: Request, threads: int, rounds: int, diag
     _require_at_least("--rounds", rounds, _MIN_ROUNDS)
     provider = request.target.provider
     diagnostics.stage("Loading")
+    if any(map(folder.is_generation_folder, paths)):
+        return _time_folders(paths, request, threads, rounds, diagnostics)
     feed = _shared_feed(paths[0], request.inputs.inputs, provider)
 
     with contextlib.ExitStack() as stack:
@@ -74,6 +77,22 @@ def run(paths: Sequence[Path], request: Request, threads: int, rounds: int, diag
         timings = [_timing(contender, baseline) for contender in contenders]
     ports = [Port(name=name, shape=list(array.shape), dtype=array.dtype.name) for name, array in feed.items()]
     return Timings(timings, ports, threads)
+
+
+def _time_folders(
+    paths: Sequence[Path], request: Request, threads: int, rounds: int, diagnostics: Diagnostics
+) -> Timings:
+    """Times the step for one token, in folders that `--generate` wrote."""
+    if request.model.model or request.inputs.inputs:
+        raise UsageError("A folder that generates text is timed on tokens of ours, with no --model and no --input.")
+    with contextlib.ExitStack() as stack:
+        contenders = [stack.enter_context(_open_folder(path, threads, request.target.provider)) for path in paths]
+        _measure(contenders, rounds, diagnostics)
+        baseline = statistics.median(contenders[0].times)
+        timings = [_timing(contender, baseline) for contender in contenders]
+    for timing in timings:
+        timing["tokens_per_second"] = 1 / timing["median"]
+    return Timings(timings, [Port(name="input_ids", shape=[1, step_timing.PROMPT_LENGTH], dtype="int64")], threads)
 
 
 def _require_at_least(flag: str, value: int, least: int) -> None:
@@ -140,6 +159,27 @@ def _open_file(path: Path, feed: Feed, threads: int, provider: str | None) -> It
             runtime=runner.name,
             measure_time=functools.partial(runner.time, file_feed),
             measure_operators=functools.partial(runner.operator_times, path, file_feed),
+            process=psutil.Process(runner.pid),
+        )
+
+
+@contextlib.contextmanager
+def _open_folder(path: Path, threads: int, provider: str | None) -> Iterator[_Contender]:
+    """An encoder runs once, and is not timed."""
+    manifest = folder.Manifest.read(path)
+    encoded = {}
+    if manifest.encoder_input is not None:
+        with contextlib.closing(FileSession(path / folder.ENCODER_FILE, provider)) as encoder:
+            inputs = step_timing.encoder_inputs(encoder.interface.inputs)
+            encoded = decoding.from_encoder(inputs, encoder.runner.run(inputs))
+    file = path / manifest.decoder_file
+    with Runner(_with_threads(registry.runtime_of(file, provider), threads)) as runner:
+        ports = registry.of_file(file).open(file, runner).inputs
+        yield _Contender(
+            name=str(path),
+            runtime=runner.name,
+            measure_time=lambda _: step_timing.median_step(decoding.Decoding(runner, ports, encoded)),
+            measure_operators=functools.partial(runner.operator_times, file, step_timing.later_step(ports, encoded)),
             process=psutil.Process(runner.pid),
         )
 

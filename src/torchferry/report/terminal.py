@@ -16,10 +16,29 @@ from rich.text import Text
 from torchferry.core.errors import ConversionError, list_briefly
 from torchferry.core.evidence import LargestError
 from torchferry.core.interface import Port, describe_shape
-from torchferry.core.job_results import Contents, Diagnosis, Finding, Item, Node, Review, Run, Runs, Summary, Timings
+from torchferry.core.job_results import (
+    Contents,
+    Diagnosis,
+    Finding,
+    Generated,
+    Item,
+    Node,
+    Review,
+    Run,
+    Runs,
+    Summary,
+    Timing,
+    Timings,
+)
 from torchferry.core.result import Result
 from torchferry.core.staging import size_of
-from torchferry.report.wording import describe_bytes, describe_largest_error, describe_port, describe_valid_sizes
+from torchferry.report.wording import (
+    describe_bytes,
+    describe_largest_error,
+    describe_port,
+    describe_ports,
+    describe_valid_sizes,
+)
 
 #: Output that is piped gets this width, so that no line is wrapped.
 _UNLIMITED_WIDTH = 10_000
@@ -78,8 +97,8 @@ def show_result(result: Result, largest_error: LargestError | None, screen: Cons
     if largest_error is not None and result.checks and not result.precision:
         error_lines.append(describe_largest_error(largest_error, len(result.checks), result.outputs))
     sections: _Sections = {
-        "inputs": [describe_port(port) for port in result.inputs],
-        "outputs": [describe_port(port) for port in result.outputs],
+        "inputs": describe_ports(result.inputs),
+        "outputs": describe_ports(result.outputs),
         "valid for": describe_valid_sizes(result.inputs, result.valid_for),
         "largest error": error_lines,
         "notes": result.notes,
@@ -127,6 +146,15 @@ def _show_runs(outcome: Runs, screen: Console) -> None:
         screen.print(note, soft_wrap=True)
 
 
+@show.register
+def _show_generated(outcome: Generated, screen: Console) -> None:
+    """The text itself has been shown as it came."""
+    speed = f"{outcome.tokens_per_second:.1f} tokens per second"
+    screen.print(f"{len(outcome.tokens)} tokens in {outcome.seconds:.2f} s, {speed}", style="dim")
+    for note in dict.fromkeys(outcome.notes):
+        screen.print(note, soft_wrap=True)
+
+
 def _show_run(run: Run, screen: Console) -> None:
     if run["input"]:
         screen.print(run["input"], style="bold")
@@ -164,13 +192,20 @@ def _show_timings(outcome: Timings, screen: Console) -> None:
         table.add_row(
             timing["name"],
             timing["runtime"],
-            f"{timing['median'] * 1000:.3g} ms",
+            _describe_time(timing),
             f"{timing['spread']:.1%}",
             f"{timing['ratio']:.2f}",
             describe_bytes(memory) if memory else "",
             ", ".join(f"{op_type} {share:.0%}" for op_type, share in timing["operators"].items()),
         )
     screen.print(table)
+
+
+def _describe_time(timing: Timing) -> str:
+    text = f"{timing['median'] * 1000:.3g} ms"
+    if "tokens_per_second" in timing:
+        text += f", {timing['tokens_per_second']:.1f} tokens per second"
+    return text
 
 
 # inspect

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from torchferry.core.evidence import LargestError
 from torchferry.core.interface import Limit, Port
+
+_CACHE_LAYER = re.compile(r"^(past_key_values|present)\.\d+\.")
 
 
 def describe_port(port: Port) -> str:
@@ -13,6 +16,18 @@ def describe_port(port: Port) -> str:
     sizes = ", ".join("?" if size is None else str(size) for size in port["shape"])
     shape = f"[{sizes}]" if sizes else "scalar"
     return f"{port['name']}: {port['dtype']} {shape}"
+
+
+def describe_ports(ports: Sequence[Port]) -> list[str]:
+    """One line for each, but one for all the layers of a cache, as in `present.N.key: float32 [...], for 12 layers`."""
+    groups: dict[str, list[Port]] = {}
+    for port in ports:
+        without_layer = port | {"name": _CACHE_LAYER.sub(r"\1.N.", port["name"])}
+        groups.setdefault(describe_port(without_layer), []).append(port)
+    lines = []
+    for line, group in groups.items():
+        lines.append(f"{line}, for {len(group)} layers" if len(group) > 1 else describe_port(group[0]))
+    return lines
 
 
 def describe_valid_sizes(inputs: Sequence[Port], limits: Sequence[Limit]) -> list[str]:

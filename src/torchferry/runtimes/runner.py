@@ -27,7 +27,7 @@ from typing import IO, Any, Self, TypeVar
 import numpy as np
 
 from torchferry.core.errors import ConversionError
-from torchferry.runtimes import protocol
+from torchferry.runtimes import protocol, serving
 from torchferry.runtimes.runtime import Runtime
 
 T = TypeVar("T")
@@ -62,6 +62,8 @@ class Runner:
         #: Notes for the user on how the open file runs.
         self.notes: list[str] = []
         self._patience = patience
+        #: What `run_and_carry` keeps, if the worker cannot keep it.
+        self._held: protocol.Arrays | None = None
         #: Held from a request until its reply.
         self._lock = threading.Lock()
         self._background = ThreadPoolExecutor(1)
@@ -80,6 +82,7 @@ class Runner:
         """Loads a file, and returns what the runtime knows of it, such as its inputs, outputs and metadata."""
         self._restart_if_stopped()
         facts = self._request({"open": str(path.absolute())}).header
+        self._held = None if facts.pop("carries", False) else {}
         self.notes = [facts["note"]] if "note" in facts else []
         return facts
 
@@ -97,6 +100,8 @@ class Runner:
 
         `carried` maps outputs to the inputs that they become for the next such run. They are not returned.
         """
+        if self._held is not None:
+            return serving.run_carrying(self.run, self._held, feeds, carried)
         return self._request({"carry": dict(carried)}, feeds).arrays
 
     def time(self, feeds: Mapping[str, np.ndarray], seconds: float) -> float:

@@ -11,6 +11,7 @@ A worker calls `claim_reply_pipe`, imports its runtime, and calls `serve`. It th
     {"costs": path}          inputs        the time of each type of operator, or {} if the runtime cannot tell
     {"write": arguments}                   {}
 
+A worker that takes "carry" says so with "carries" in its reply to "open".
 A request that raises gets the reply {"error": message}.
 
 A worker does not outlive its parent, even one that was killed. It ends when its input does, which a thread watches
@@ -31,7 +32,7 @@ import time
 from typing import IO, Any, Callable, Iterable, Mapping  # noqa: UP035
 
 from torchferry.runtimes import protocol
-from torchferry.runtimes.protocol import Message
+from torchferry.runtimes.protocol import Arrays, Message
 
 #: The number of threads that a runtime is to use. `bench` sets it. With 0, the runtime chooses for itself.
 THREADS = int(os.environ.get("TORCHFERRY_THREADS", "0"))
@@ -54,6 +55,17 @@ def median_time(run: Callable[[Any], Any], feeds: Any, seconds: float) -> float:
         run(feeds)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def run_carrying(
+    run: Callable[[Arrays], Arrays], held: Arrays, feeds: Mapping[str, Any], carried: Mapping[str, str]
+) -> Arrays:
+    """Runs on the `held` inputs, updated with `feeds`. Moves the `carried` outputs there, and returns the others."""
+    held.update(feeds)
+    outputs = run(held)
+    for output_name, input_name in carried.items():
+        held[input_name] = outputs.pop(output_name)
+    return outputs
 
 
 def claim_reply_pipe() -> IO[bytes]:
@@ -122,7 +134,7 @@ class _Session:
         #: Runs the open file.
         self._run: Any = None
         #: The inputs of the latest run that carried, and what it carried to the next.
-        self._held: protocol.Arrays = {}
+        self._held: Arrays = {}
 
     def answer(self, request: Message) -> Message:
         header, feeds = request
@@ -130,7 +142,7 @@ class _Session:
             self._run = None  # frees the previous file's weights first
             self._held = {}
             self._run, facts = self._open_file(header["open"])
-            return Message(facts, {})
+            return Message({**facts, "carries": True}, {})
         if "trace" in header:
             return Message({}, self._commands["trace"](header["trace"], feeds))
         if "time" in header:
@@ -143,9 +155,5 @@ class _Session:
             self._commands["write"](**header["write"])
             return Message({}, {})
         if "carry" in header:
-            self._held.update(feeds)
-            outputs = self._run(self._held)
-            for output_name, input_name in header["carry"].items():
-                self._held[input_name] = outputs.pop(output_name)
-            return Message({}, outputs)
+            return Message({}, run_carrying(self._run, self._held, feeds, header["carry"]))
         return Message({}, self._run(feeds))

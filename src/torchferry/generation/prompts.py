@@ -26,6 +26,8 @@ UNPADDED_ROW = 1
 _WINDOW_KEY = re.compile("window$|window_size|chunk_size|max_distance|original_max_position")
 #: Attention is quadratic, so a longer prompt than this would take minutes, and gigabytes for its logits.
 _LONGEST_WINDOW = 8192
+#: The keys under which configs give the most positions of a decoder, the most specific first.
+_MAX_LENGTH_KEYS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings", "max_seq_len")
 #: Tokenizers keep their first few ids for padding and the like, and their last ones for pictures and sound.
 _FIRST_ORDINARY_TOKEN = 4
 
@@ -117,7 +119,7 @@ class PromptMaker:
 def max_length(config: Any) -> int | None:
     """Returns the most positions that a config gives its decoder."""
     decoder = config.get_text_config(decoder=True)
-    return _first_number(decoder, "max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings")
+    return _first_number(decoder, *_MAX_LENGTH_KEYS)
 
 
 def max_encoder_length(config: Any) -> int | None:

@@ -11,6 +11,7 @@ input of the graph, and verification feeds the file with what the step returned.
 
 from __future__ import annotations
 
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,8 +34,12 @@ _ENCODER_LENGTH = 7
 _PAST_RANGE = {folder.PAST_LENGTH: (0, LARGEST_SIZE)}
 
 
-class _Layer(cache_utils.DynamicLayer):
-    """A layer of a cache that holds the step's own arguments, and makes no test of whether they are empty."""
+class _Layer(cache_utils.DynamicLayer, types.SimpleNamespace):
+    """A layer of a cache that holds the step's own arguments, and makes no test of whether they are empty.
+
+    The tracer looks into a namespace, but into no other class of ours. It must, to see that two paths through a block
+    leave the same cache, and so join again.
+    """
 
     def __init__(self, keys: Tensor | None = None, values: Tensor | None = None) -> None:
         super().__init__()

@@ -9,6 +9,7 @@ them: the files generate from the same prompts as the model did, and must do the
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +38,8 @@ from torchferry.sources.wrappers import unwrapped
 
 #: Padding that moves a logit by more than this share of the largest is no matter of rounding.
 _PADDING_EFFECT = 1e-2
+#: A warning about one of these mostly holds for dozens, and is given once.
+_CACHE_OUTPUT = re.compile(rf"'{folder.PRESENT}\.[\w.]+'")
 
 
 def convert(request: Request, diagnostics: Diagnostics) -> Result:
@@ -75,12 +78,15 @@ class _FolderBuilder:
         runs = [own_generate.run(model, prompt, self._compat) for prompt in self._maker.prompts(self._diagnostics)]
         settings = side_files.generation_settings(model)
         manifest = self._manifest(runs, settings)
+        if _depends_on_padding(runs):
+            problem = "In PyTorch itself, this model gives a padded row other logits than the same row alone."
+            self._accept_limit(problem, "prompts without padding")
         check = GenerationCheck(model, self._compat, runs, settings, manifest.start)
         if model.config.is_encoder_decoder:
             built = self._build_encoder_and_decoder(check)
         else:
             built = [self._build_decoder_only(check, manifest)]
-        _report(runs, settings, self._diagnostics)
+        _report(settings, manifest, self._diagnostics)
         with staging.writing(Path(self._request.output.path)):
             staged_folder.mkdir()
             side_files.write(staged_folder, model, self._processors)
@@ -114,11 +120,13 @@ class _FolderBuilder:
         if length is None:
             return None
         problem = f"Past {length} tokens, the model's own `generate` drops its cache, and computes all of it again."
-        if not self._request.output.accept_limits:
-            hint = f"For files that are verified up to {length} tokens, pass --accept-limits."
-            raise ConversionError(f"{problem} A program that goes on with the cache would get other logits.", hint=hint)
-        self._diagnostics.warn(f"{problem} A program must do the same, or stop there as `run` does.")
+        self._accept_limit(problem, f"texts of up to {length} tokens")
         return length
+
+    def _accept_limit(self, problem: str, valid_for: str) -> None:
+        if not self._request.output.accept_limits:
+            raise ConversionError(problem, hint=f"For files that are right for {valid_for} only, pass --accept-limits.")
+        self._diagnostics.warn(f"{problem} Use the files only for {valid_for}, as `run` does.")
 
     def _build_decoder_only(self, check: GenerationCheck, manifest: folder.Manifest) -> BuiltFile:
         assert check.runs[0].convention is not None
@@ -163,17 +171,23 @@ def _generating_model(module: Any) -> Any:
     )
 
 
-def _report(runs: Sequence[OwnRun], settings: dict[str, Any], diagnostics: Diagnostics) -> None:
-    """Tells the user what was compared, and what the model's own `generate` does that they might not expect."""
+def _report(settings: dict[str, Any], manifest: folder.Manifest, diagnostics: Diagnostics) -> None:
+    """Tells the user where the model, or its own `generate`, does what they might not expect."""
+    if manifest.max_length is not None:
+        diagnostics.note(f"The decoder is for texts of up to {manifest.max_length} tokens.")
     unsupported = token_rules.unsupported_in(settings)
     if unsupported:
         diagnostics.warn(f"`run` ignores these generation settings, and so did verification: {', '.join(unsupported)}.")
-    if "input_ids" in runs[0].prompt.inputs:
-        padded = runs[0].logits[0][prompts.UNPADDED_ROW]
-        alone = runs[1].logits[0][0]
-        is_finite = np.isfinite(alone)
-        if np.abs(padded - alone)[is_finite].max() > _PADDING_EFFECT * np.abs(alone[is_finite]).max():
-            diagnostics.warn("In PyTorch too, this model gives a padded row other logits than the same row alone.")
+
+
+def _depends_on_padding(runs: Sequence[OwnRun]) -> bool:
+    """Compares a padded row with the same row alone, both in PyTorch."""
+    if "input_ids" not in runs[0].prompt.inputs:
+        return False
+    padded = runs[0].logits[0][prompts.UNPADDED_ROW]
+    alone = runs[1].logits[0][0]
+    is_finite = np.isfinite(alone)
+    return bool(np.abs(padded[is_finite] - alone[is_finite]).max() > _PADDING_EFFECT * np.abs(alone[is_finite]).max())
 
 
 def _result(path: Path, built: Sequence[BuiltFile], diagnostics: Diagnostics) -> Result:
@@ -183,6 +197,11 @@ def _result(path: Path, built: Sequence[BuiltFile], diagnostics: Diagnostics) ->
         verified=all(file.interface.verified for file in built),
         valid_for=[limit for file in built for limit in file.interface.valid_for],
     )
+    for encoder in built[:-1]:
+        inputs = [f"{port['name']} [{', '.join(map(str, port['shape']))}]" for port in encoder.interface.inputs]
+        diagnostics.note(f"Those inputs are the decoder's. The encoder takes {' and '.join(inputs)}.")
+    warnings = (_CACHE_OUTPUT.sub("the cache", warning) for warning in diagnostics.warnings)
+    diagnostics.warnings = list(dict.fromkeys(warnings))
     result = make_result(diagnostics, interface, [str(path)], [check for file in built for check in file.checks])
     result.guards = [guard for file in built for guard in file.guards]
     return result

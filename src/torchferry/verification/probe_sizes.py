@@ -45,6 +45,11 @@ def lowest_sizes(axes: Axes) -> Sizes:
     return {name: axes.bounds(name)[0] for name in axes.example}
 
 
+def next_sizes(example: Sizes) -> Sizes:
+    """Returns the cheapest sizes that are larger than the example's on every axis."""
+    return {name: size + 1 for name, size in example.items()}
+
+
 def odd_sizes(example: Sizes) -> Sizes:
     """Returns odd sizes about a quarter above the example's. Offsets make axes differ that are equal there."""
     return {name: (size + size // 4 + 2 * index + 1) | 1 for index, (name, size) in enumerate(example.items())}

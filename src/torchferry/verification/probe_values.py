@@ -175,7 +175,7 @@ def ulp_perturbed_feed(feed: Feed, random: Random) -> Feed:
 
 
 def has_floats(feed: Feed) -> bool:
-    return any(array.dtype.kind == "f" for array in feed.values())
+    return any(array.dtype.kind == "f" and array.size for array in feed.values())
 
 
 def _cast_like(example: Feed, arrays: Feed) -> Feed:

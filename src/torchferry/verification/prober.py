@@ -108,7 +108,7 @@ class Prober:
             if not broken_limit(self._plan.limits, self._axes.sizes(probe.feed)):
                 yield probe
         if self._plan.is_brief:
-            for goal in (probe_sizes.lowest_sizes(self._axes), probe_sizes.odd_sizes(self._axes.example)):
+            for goal in (probe_sizes.lowest_sizes(self._axes), probe_sizes.next_sizes(self._axes.example)):
                 yield self._probe_near(goal, list(self._axes.example))
             return
         if len(reference.example) > 1:

@@ -28,6 +28,8 @@ JSON_TYPES = (
     job_results.Contents,
     job_results.Diagnosis,
     job_results.Timings,
+    job_results.Replay,
+    result.Results,
 )
 
 

@@ -174,6 +174,7 @@ def test_keep_unverified_marks_the_file(tmp_path):
     assert result.verified is False
     assert "NOT VERIFIED" in result.warnings[-1]
     metadata = json.loads(onnx.load(result.files[0]).metadata_props[0].value)
+    assert metadata.pop("call")["class_name"] == "Apply"
     assert metadata == {"version": 1, "valid_for": [], "verified": False}
 
 

@@ -16,8 +16,8 @@ import typer
 from torchferry.core import origin
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, MissingArgumentsError, UsageError, describe_exception
-from torchferry.core.job_results import Diagnosis, Generated, Review, Runs
-from torchferry.core.result import Result
+from torchferry.core.job_results import Diagnosis, Generated, Replay, Review, Runs
+from torchferry.core.result import Result, Results
 from torchferry.jobs.reporting import with_report
 from torchferry.report import data, terminal
 
@@ -34,6 +34,8 @@ def run(job: Callable[[Diagnostics], object], as_json: bool, debug: bool) -> Non
             outcome = job(diagnostics)
         if as_json:
             print(data.result_json(outcome), file=out)
+        elif isinstance(outcome, Results):
+            terminal.show_results(outcome, diagnostics.evidence, terminal.console(out))
         elif isinstance(outcome, Result):
             terminal.show_result(outcome, diagnostics.evidence.largest_error, terminal.console(out))
         else:
@@ -64,6 +66,23 @@ def run_with_report(job: Callable[[Diagnostics], Result], report: Path | None, a
         return with_report(lambda: job(diagnostics), diagnostics, report, command)
 
     run(reported_job, as_json, debug)
+
+
+def run_script(job: Callable[[Diagnostics], Replay], as_json: bool, debug: bool) -> None:
+    """As `run`, for a job whose script is to be heard. With `--json`, what that prints goes to stderr."""
+    with contextlib.ExitStack() as stack:
+        out: IO[str] = sys.stdout
+        if as_json:
+            out = stack.enter_context(_redirected(sys.stdout, sys.stderr))
+        with errors_shown(debug, as_json, out):
+            outcome = job(Diagnostics())
+        if as_json:
+            print(data.result_json(outcome), file=out)
+        else:
+            terminal.show(outcome, terminal.console(out))
+        if outcome.error is not None:
+            terminal.show_error(terminal.console(sys.stderr), ConversionError(**outcome.error))
+            raise typer.Exit(_REFUSED)
 
 
 def own_arguments() -> list[str]:

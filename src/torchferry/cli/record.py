@@ -12,6 +12,7 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.result import Result
 
 EXAMPLES = """torchferry record -o model.onnx -- detect.py --weights w.pth
+torchferry record --all -o files -- segment.py photo.jpg
 """
 
 
@@ -24,8 +25,11 @@ def record(
     """Run your own inference or export script, and convert the model that it calls."""
 
     def job(diagnostics: Diagnostics) -> Result:
-        from torchferry.jobs.record import run
+        from torchferry.jobs import record, record_all
 
-        return run(script, read_request(flags), diagnostics)
+        request = read_request(flags)
+        if request.script.all_models or request.model.method_names:
+            return record_all.run(script, request, diagnostics)
+        return record.run(script, request, diagnostics)
 
     execution.run_with_report(job, flags["report"], as_json, debug)

@@ -89,3 +89,5 @@ class Evidence:
     layers: list[LayerComparison] = field(default_factory=list)
     #: For each output, the reference's array and the file's.
     outputs: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    #: For a job with several files: the evidence for each, by its name.
+    parts: dict[str, Evidence] = field(default_factory=dict)

@@ -80,6 +80,8 @@ class Interface:
     #: Why running the file here proves less than it seems to.
     caveat: str | None = None
     precision: QuantizationError | None = None
+    #: Which call of which model the file stands for. `sources/call_form.py` writes and reads it.
+    call: Mapping[str, Any] | None = None
     #: For ONNX that was verified elsewhere than in ONNX Runtime: the name that `--for` gave.
     written_for: str | None = None
 
@@ -141,6 +143,8 @@ def write_metadata(interface: Interface, with_ports: bool = False) -> str:
         stored["precision"] = interface.precision
     if interface.written_for:
         stored["for"] = interface.written_for
+    if interface.call:
+        stored["call"] = interface.call
     if with_ports:
         stored["inputs"] = interface.inputs
         stored["outputs"] = interface.outputs
@@ -169,6 +173,7 @@ def read_interface(inputs: list[Port], outputs: list[Port], metadata: str | None
             image=dict(stored.get("image", {})),
             labels=[str(label) for label in stored.get("labels", ())],
             precision=_read_precision(stored.get("precision")),
+            call=stored.get("call"),
         )
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UsageError(f"The torchferry metadata in {file} is damaged: {describe_exception(error)}") from error

@@ -1,4 +1,4 @@
-"""What `check`, `run`, `inspect`, `doctor` and `bench` report. The attributes are the fields of `--json`."""
+"""What `check`, `run`, `inspect`, `doctor`, `bench` and `replay` report. The attributes are the fields of `--json`."""
 
 from __future__ import annotations
 
@@ -163,3 +163,37 @@ class Timings:
     timings: list[Timing]
     inputs: list[Port]
     threads: int
+
+
+class ServedCalls(TypedDict):
+    """What one file did in a replay. `call` is the class and the method, as in `VAE.decode`."""
+
+    file: str
+    call: str
+    calls: int
+    max_abs_error: float | None
+
+
+class Failure(TypedDict):
+    """The fields of a `ConversionError`."""
+
+    message: str
+    where: str | None
+    hint: str | None
+
+
+@dataclass
+class Replay:
+    """The outcome of `replay`."""
+
+    #: How many calls the files answered.
+    calls: int
+    #: The largest difference from PyTorch in any output of those. None if nothing was compared.
+    max_abs_error: float | None
+    #: The script's exit status. It is 1 if an exception ended it.
+    script_status: int
+    served: list[ServedCalls]
+    repairs: list[str]
+    warnings: list[str]
+    #: Why what the script printed is not to be taken for the files' result. None if it is.
+    error: Failure | None

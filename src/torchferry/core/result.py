@@ -34,3 +34,18 @@ class Result:
     precision: QuantizationError | None = None
     #: Each guard of the model, and how the file accounts for it. Only a conversion knows that, so `verify` lists none.
     guards: list[GuardOutcome] = field(default_factory=list)
+
+
+@dataclass
+class Part:
+    """One of several files that were published together."""
+
+    name: str
+    result: Result
+
+
+@dataclass
+class Results(Result):
+    """The outcome of a job with several files. The inherited fields cover all of them, and `parts` has each one's."""
+
+    parts: list[Part] = field(default_factory=list)

@@ -73,6 +73,18 @@ class Transaction:
             scratch.mkdir()
         return output.staged_path
 
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If the block fails, what it staged is dropped, and the transaction can go on without it."""
+        count = len(self._outputs)
+        try:
+            yield
+        except Exception:
+            for output in self._outputs[count:]:
+                shutil.rmtree(output.scratch, ignore_errors=True)
+            del self._outputs[count:]
+            raise
+
     def commit(self) -> dict[Path, list[str]]:
         """Publishes all that was staged. Returns the paths that each destination came to, its main file first."""
         termination.raise_if_terminated()

@@ -33,10 +33,10 @@ def convert(
 ) -> Result:
     """Writes the model to `path`, once the file has been run and shown to match it.
 
-    `model` is a module, a MODEL string, or the path of an ONNX file. `inputs` is a tensor or array, a tuple
-    (positional), a dict (by name), or None where the model brings its own. `dynamic` names the axes that may vary,
-    as in `{"x": {0: "batch"}}`, or is "auto" for all that can. `ranges` bounds them. The keyword-only options are
-    those of the command line.
+    `model` is a module, a method, a function of tensors, a MODEL string, or the path of an ONNX file.
+    `inputs` is a tensor or array, a tuple (positional), a dict (by name), or None where the model brings its own.
+    `dynamic` names the axes that may vary, as in `{"x": {0: "batch"}}`, or is "auto" for all that can. `ranges` bounds
+    them. The keyword-only options are those of the command line.
 
     Raises ConversionError, and leaves `path` as it was, if no such file can be made.
     """
@@ -70,6 +70,10 @@ def run(request: Request, diagnostics: Diagnostics) -> Result:
         return conversion.convert(request, open_file_source, diagnostics)
     if request.onnx_source.reference is not None or request.onnx_source.dcn_mask is not None:
         raise UsageError("--reference and --dcn-mask are for converting an existing ONNX file.")
+    if len(request.model.method_names) > 1:
+        from torchferry.jobs import convert_methods
+
+        return convert_methods.run(request, diagnostics)
     # This imports torch, which converting a file does not need.
     from torchferry.pipeline.model_source import open_model_source
 

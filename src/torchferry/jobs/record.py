@@ -34,13 +34,13 @@ from torchferry.pipeline import conversion
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.model_source import ModelSource, model_scope
 from torchferry.pipeline.source import GraphSource
-from torchferry.sources import binding, pytree, variables
+from torchferry.sources import binding, methods, pytree, variables
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.file_tensors import to_numpy
 from torchferry.sources.inputs import images
 from torchferry.sources.models import import_roots, loading
 from torchferry.sources.script import execution
-from torchferry.sources.script.watcher import WatchedModel, Watcher
+from torchferry.sources.script.watcher import DEFAULT_CALLS, WatchedModel, Watcher
 from torchferry.targets.backend import Backend
 from torchferry.targets.onnx.backend import LOWEST_OPSET, OnnxBackend
 from torchferry.verification.tolerance import differing_outputs
@@ -63,7 +63,7 @@ def _open_script_source(
 ) -> Iterator[GraphSource]:
     """Runs the script, and takes the model that it exports, or else the one that it calls."""
     diagnostics = context.diagnostics
-    watcher = Watcher(request.script.module, request.script.calls)
+    watcher = Watcher(request.script.module, request.script.calls or DEFAULT_CALLS)
     folders = [*loading.import_folders(request.model), script.folder]
     with model_scope(diagnostics, request.output.keep_ops) as compat, import_roots.importable(folders):
         diagnostics.stage("Running the script")
@@ -73,13 +73,13 @@ def _open_script_source(
         if export_call is not None and request.script.module is None:
             bound_model = _bind_exported_model(export_call, request, context.backend, compat)
         else:
-            bound_model = _bind_called_model(_busiest_model(watcher, diagnostics), request, compat)
+            bound_model = bind_called_model(_busiest_model(watcher, diagnostics), request, compat)
         yield ModelSource(bound_model, request.output.accept_limits)
 
 
 def _bind(model: torch.nn.Module, from_script: InputOptions, request: Request, compat: Compat) -> BoundModel:
     """Loads the user's weights, if any, and binds the model. The script supplies each option that the user left out."""
-    loading.prepare_weights(model, request.model, compat.diagnostics)
+    loading.prepare_weights(methods.owner_of(model), request.model, compat.diagnostics)
     inputs = images.read_files(request.inputs.inputs, lambda _, path: images.ImagePreprocessing().read(path))
     options = replace(request.inputs, inputs=inputs)
     from_script_only = {name: value for name, value in vars(from_script).items() if getattr(options, name) is None}
@@ -167,7 +167,7 @@ def _busiest_model(watcher: Watcher, diagnostics: Diagnostics) -> WatchedModel:
     return busiest
 
 
-def _bind_called_model(watched: WatchedModel, request: Request, compat: Compat) -> BoundModel:
+def bind_called_model(watched: WatchedModel, request: Request, compat: Compat) -> BoundModel:
     if watched.snapshot is not None:
         watched.snapshot.restore()
     calls = _most_common_calls(watched, request.inputs.variables, compat.diagnostics)
@@ -178,7 +178,7 @@ def _bind_called_model(watched: WatchedModel, request: Request, compat: Compat) 
     tensors_by_call = [[tensor for _, tensor in call.bound.tensors()] for call in calls]
     paths = [path for path, _ in calls[0].bound.tensors()]
     names = binding.choose_names(pytree.unique_names(paths, "input"), request.inputs.input_names, "input")
-    from_script = InputOptions(inputs=calls[0].arguments, dynamic=_varied_axes(names, tensors_by_call))
+    from_script = InputOptions(inputs=calls[0].arguments, dynamic=varied_axes(names, tensors_by_call))
     bound_model = _bind(watched.model, from_script, request, compat)
 
     observed_calls: list[tuple[Feed, Outputs]] = []
@@ -194,7 +194,7 @@ def _bind_called_model(watched: WatchedModel, request: Request, compat: Compat) 
         feed, outputs = observed_calls[0]
         eval_mode_differs = bool(differing_outputs(bound_model.run(feed), outputs))
     if eval_mode_differs:
-        _require_running_statistics(watched.model, norm_stats, compat.diagnostics)
+        _require_running_statistics(methods.owner_of(watched.model), norm_stats, compat.diagnostics)
 
     if eval_mode_differs or request.model.weights is not None or request.model.dtype is not None:
         # The file is not meant to give what the script got, so only the script's inputs are of use.
@@ -256,7 +256,7 @@ def _require_running_statistics(model: torch.nn.Module, norm_stats: str | None, 
     diagnostics.warn("With the running statistics, the file gives other outputs than the script got.")
 
 
-def _varied_axes(names: Sequence[str], tensors_by_call: Sequence[Sequence[torch.Tensor]]) -> dict[str, dict[int, str]]:
+def varied_axes(names: Sequence[str], tensors_by_call: Sequence[Sequence[torch.Tensor]]) -> dict[str, dict[int, str]]:
     """Returns the axes whose sizes differed between calls, as `InputOptions.dynamic` has them.
 
     The same axis of two inputs gets one name if their sizes agreed in every call.

@@ -13,7 +13,7 @@ from torchferry.core.result import Result
 from torchferry.options.declaration import FilePath
 
 #: The keywords whose values are containers of plain literals.
-_LITERAL_KEYWORDS = ("dynamic", "ranges", "image", "input_names", "output_names", "keep_outputs", "variables")
+_LITERAL_KEYWORDS = ("dynamic", "ranges", "image", "input_names", "output_names", "keep_outputs", "variables", "method")
 
 
 def with_report(job: Callable[[], Result], diagnostics: Diagnostics, path: FilePath | None, command: str) -> Result:

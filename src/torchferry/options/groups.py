@@ -54,7 +54,7 @@ class TargetOptions:
         "--provider",
         "NAME",
         "Where ONNX Runtime runs the file: cpu, cuda, tensorrt, openvino and others.",
-        commands=(*WITH_VERIFY, "check", "edit", "bench", "run"),
+        commands=(*WITH_VERIFY, "check", "edit", "bench", "run", "replay"),
     )
 
 
@@ -140,12 +140,14 @@ class ScriptOptions:
         check=one_of("running", "input"),
         commands=("record",),
     )
-    calls: int = option(
+    all_models: bool = switch(
+        "--all", "Convert every model and method that the script calls. OUT is a folder.", commands=("record",)
+    )
+    calls: int | None = option(
         "--calls",
         "N",
-        "Stop the script after this many calls of its model.",
+        "Stop the script after this many calls of each model.  [default: 8; with --all, its end]",
         type=int,
-        default=8,
         check=above_zero,
         commands=("record",),
     )

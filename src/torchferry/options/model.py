@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from torchferry.options import parsers
 from torchferry.options.declaration import (
     FilePath,
+    list_of,
     one_of,
     option,
     switch,
@@ -19,6 +20,7 @@ from torchferry.options.declaration import (
 #: The commands that build a model from a MODEL string. `record` gets its model from a script instead.
 _BUILDING_A_MODEL = ("convert", "verify", "bench")
 _LOADING_WEIGHTS = (*_BUILDING_A_MODEL, "record")
+_RUNNING_USERS_CODE = (*_LOADING_WEIGHTS, "replay")
 
 
 def _parse_constructor_arguments(texts: Sequence[str]) -> Callable[[], Mapping[str, Any]]:
@@ -28,6 +30,11 @@ def _parse_constructor_arguments(texts: Sequence[str]) -> Callable[[], Mapping[s
 
 def _is_float_dtype(flag: str, dtype: Any) -> None:
     one_of("float32", "float64", "float16", "bfloat16")(flag, str(dtype).removeprefix("torch."))
+
+
+def _is_names(flag: str, value: Any) -> None:
+    if not isinstance(value, str):
+        list_of(str)(flag, value)
 
 
 @dataclass
@@ -46,6 +53,14 @@ class ModelOptions:
         parse=_parse_constructor_arguments,
         commands=_BUILDING_A_MODEL,
     )
+    method: str | Sequence[str] | None = option(
+        "--method",
+        "NAME",
+        "A method or a submodule, dotted, in place of forward. With several, OUT is a folder.",
+        repeated=True,
+        check=_is_names,
+        commands=_LOADING_WEIGHTS,
+    )
     weights: FilePath | None = option(
         "--weights", "FILE", "A checkpoint to load.", type=Path, commands=_LOADING_WEIGHTS
     )
@@ -63,7 +78,7 @@ class ModelOptions:
     load_with: str | None = option(
         "--load-with", "METHOD", "The model's own method that reads --weights.", commands=_LOADING_WEIGHTS
     )
-    trust_pickle: bool = switch("--trust-pickle", "Let a pickled file run its code.", commands=_LOADING_WEIGHTS)
+    trust_pickle: bool = switch("--trust-pickle", "Let a pickled file run its code.", commands=_RUNNING_USERS_CODE)
     dtype: Any = option(
         "--dtype",
         "DTYPE",
@@ -78,7 +93,7 @@ class ModelOptions:
         type=Path,
         repeated=True,
         default=(),
-        commands=_LOADING_WEIGHTS,
+        commands=_RUNNING_USERS_CODE,
     )
     plugins: Sequence[FilePath] = option(
         "--plugin",
@@ -87,7 +102,7 @@ class ModelOptions:
         type=Path,
         repeated=True,
         default=(),
-        commands=(*_LOADING_WEIGHTS, "check"),
+        commands=(*_RUNNING_USERS_CODE, "check"),
     )
     #: In Python, `pre` and `post` may also be callables.
     pre: Any = option(
@@ -96,6 +111,10 @@ class ModelOptions:
     post: Any = option(
         "--post", "FILE.py:fn", "A function from the model's result to the file's.", commands=_BUILDING_A_MODEL
     )
+
+    @property
+    def method_names(self) -> list[str]:
+        return [self.method] if isinstance(self.method, str) else list(self.method or ())
 
     @property
     def dtype_name(self) -> str | None:

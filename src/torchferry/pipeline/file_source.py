@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ class FileSource(GraphSource):
             imported=True,
             image=_image_settings(edited, inputs),
             labels=_labels(edited),
+            call=_call(edited),
         )
 
     def capture(self, attempt: Attempt) -> CapturedGraph:
@@ -112,6 +113,8 @@ def _against_model(edited: EditedModel, request: Request, context: ConversionCon
 def _reject_model_options(request: Request) -> None:
     if request.model.weights is not None or request.model.paths:
         raise UsageError("With an ONNX file, --weights and --path are for the model that --reference names.")
+    if request.model.method is not None:
+        raise UsageError("--method is for a PyTorch model, and not for an ONNX file.")
     if request.model.pre or request.model.post:
         raise UsageError("--pre and --post are recorded with a PyTorch model, and cannot be added to an ONNX file.")
     if request.model.dtype is not None or request.inputs.variables or request.inputs.keep_outputs is not None:
@@ -188,6 +191,15 @@ def _labels(edited: EditedModel) -> Sequence[str]:
     if _keeps_all(edited, edited.original.outputs, files.outputs(edited.model)):
         return edited.original.labels
     return ()
+
+
+def _call(edited: EditedModel) -> Mapping[str, Any] | None:
+    """The graph stands for the original's call for as long as it has the same inputs and outputs, in their order."""
+    ports = [*files.inputs(edited.model), *files.outputs(edited.model)]
+    old_names = [edited.aliases.get(port["name"], port["name"]) for port in ports]
+    if old_names == [port["name"] for port in (*edited.original.inputs, *edited.original.outputs)]:
+        return edited.original.call
+    return None
 
 
 def _keeps_all(edited: EditedModel, old_ports: Sequence[Port], new_ports: Sequence[Port]) -> bool:

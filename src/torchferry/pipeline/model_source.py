@@ -20,17 +20,18 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError
 from torchferry.core.interface import Interface, permute_ports
 from torchferry.core.patching import LOCK
+from torchferry.options import scoping
 from torchferry.options.groups import Request
 from torchferry.options.inputs import InputOptions
 from torchferry.options.model import ModelOptions
 from torchferry.options.parsers import AUTO
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.source import Attempt, GraphSource
-from torchferry.sources import binding, dtypes
+from torchferry.sources import binding, call_form, dtypes
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.inputs import images
 from torchferry.sources.inputs.images import ImagePreprocessing
-from torchferry.sources.models import loading, text_encoders
+from torchferry.sources.models import functions, loading, text_encoders
 from torchferry.sources.snapshot import private_randomness
 from torchferry.sources.wrappers import unwrapped
 from torchferry.verification import auto_axes, model_state, port_matching, synthetic_inputs
@@ -46,6 +47,7 @@ class ModelSource(GraphSource):
     """Gets its graph by tracing the model."""
 
     def __init__(self, bound_model: BoundModel, accept_limits: bool) -> None:
+        self._call_form = call_form.of(bound_model)
         auto_axes.choose(bound_model)
         model_state.check_for_state(bound_model)
         self.traced_axes = bound_model.axes
@@ -58,6 +60,9 @@ class ModelSource(GraphSource):
         model_state.warn_of_state(self._bound_model)
         graph.image = self._bound_model.image
         graph.labels = self._bound_model.labels
+        if self._call_form is not None:
+            self._call_form.changed_arguments = list(self._bound_model.changed_arguments)
+            graph.call = self._call_form.to_json()
         return graph
 
     def _capture(self, options: TraceOptions) -> CapturedGraph:
@@ -138,21 +143,40 @@ def open_bound_model(
     `stored_names` are those of that file's inputs and outputs.
     """
     compat.diagnostics.stage("Loading")
-    with loading.open_model(model, compat, _extra_ports(inputs, stored_names)) as loaded:
-        preprocessing = ImagePreprocessing.of(stored_image or loaded.image, inputs.image)
-        example = loaded.example if inputs.inputs is None else inputs.inputs
+    for name in model.method_names:
+        inputs = scoping.without_prefix(name, inputs)
+    with (
+        loading.open_model(model, compat, _extra_ports(inputs, stored_names)) as loaded,
+        bind_loaded_model(loaded, model, inputs, compat, made_up, stored_image) as bound_model,
+    ):
+        yield bound_model
 
-        def examples() -> Iterable[Any]:
-            if example is None:
-                return (binding.inputs_from_feed(unwrapped(loaded.model), feed) for feed in made_up())
-            return _with_images_read(example, preprocessing, compat.diagnostics)
 
+@contextlib.contextmanager
+def bind_loaded_model(
+    loaded: loading.LoadedModel,
+    model: ModelOptions,
+    inputs: InputOptions,
+    compat: Compat,
+    made_up: Callable[[], Iterable[Feed]] = tuple,
+    stored_image: Mapping[str, Any] | None = None,
+) -> Iterator[BoundModel]:
+    """The second half of `open_bound_model`, for a job that binds several methods of one model."""
+    preprocessing = ImagePreprocessing.of(stored_image or loaded.image, inputs.image)
+    example = loaded.example if inputs.inputs is None else inputs.inputs
+
+    def examples() -> Iterable[Any]:
+        if example is None:
+            return (binding.inputs_from_feed(unwrapped(loaded.model), feed) for feed in made_up())
+        return _with_images_read(example, preprocessing, compat.diagnostics)
+
+    with functions.both_readings(loaded.factory_error, loaded.model, example):
         bound_model = _bind_loaded(loaded, examples, inputs, compat, model.dtype_name)
-        bound_model.image = preprocessing.settings()
-        bound_model.labels = loaded.labels
-        bound_model.aligned_arguments = loaded.aligned_arguments
-        with contextlib.closing(bound_model):
-            yield bound_model
+    bound_model.image = preprocessing.settings()
+    bound_model.labels = loaded.labels
+    bound_model.aligned_arguments = loaded.aligned_arguments
+    with contextlib.closing(bound_model):
+        yield bound_model
 
 
 def _extra_ports(inputs: InputOptions, stored_names: Collection[str] | None) -> Collection[str]:

@@ -194,6 +194,7 @@ def _write(
         channels_last=channels_last,
         image=graph.image,
         labels=graph.labels,
+        call=graph.call,
         example=axes.example,
         ranges=axes.ranges,
         caveat=context.backend.caveat,

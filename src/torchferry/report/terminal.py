@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from torchferry.core.errors import ConversionError, list_briefly
-from torchferry.core.evidence import LargestError
+from torchferry.core.evidence import Evidence, LargestError
 from torchferry.core.interface import Port, describe_shape
 from torchferry.core.job_results import (
     Contents,
@@ -23,6 +23,7 @@ from torchferry.core.job_results import (
     Generated,
     Item,
     Node,
+    Replay,
     Review,
     Run,
     Runs,
@@ -30,7 +31,7 @@ from torchferry.core.job_results import (
     Timing,
     Timings,
 )
-from torchferry.core.result import Result
+from torchferry.core.result import Result, Results
 from torchferry.core.staging import size_of
 from torchferry.report.wording import (
     describe_bytes,
@@ -108,6 +109,18 @@ def show_result(result: Result, largest_error: LargestError | None, screen: Cons
     _print_sections(screen, sections)
 
 
+def show_results(results: Results, evidence: Evidence, screen: Console) -> None:
+    """Prints each file of a job that has several, and then what is about the job as a whole."""
+    for part in results.parts:
+        show_result(part.result, evidence.parts[part.name].largest_error, screen)
+    screen.print(f"In all: {len(results.parts)} converted in {results.seconds:.1f} s.")
+    prefixes = tuple(f"{part.name}: " for part in results.parts)
+    sections = {"notes": results.notes, "repairs": results.repairs, "warnings": results.warnings}
+    for title, texts in sections.items():
+        sections[title] = [text for text in texts if not text.startswith(prefixes)]
+    _print_sections(screen, sections)
+
+
 @functools.singledispatch
 def show(outcome: object, screen: Console) -> None:
     """Prints the outcome of any other job. Each kind of outcome registers its function below."""
@@ -177,6 +190,27 @@ def _describe_output(output: Summary) -> str:
     if output["lowest"] is None:
         return text
     return f"{text}, from {output['lowest']:.4g} to {output['highest']:.4g}"
+
+
+# replay
+
+
+@show.register
+def _show_replay(replay: Replay, screen: Console) -> None:
+    screen.print(f"Served {_describe_calls(replay.calls, replay.max_abs_error)}.", style="bold", soft_wrap=True)
+    files = [
+        f"{each['file']} for {each['call']}: {_describe_calls(each['calls'], each['max_abs_error'])}"
+        for each in replay.served
+    ]
+    warnings = [Text(warning, "yellow") for warning in replay.warnings]
+    _print_sections(screen, {"files": files, "repairs": replay.repairs, "warnings": warnings})
+
+
+def _describe_calls(count: int, error: float | None) -> str:
+    text = "1 call" if count == 1 else f"{count} calls"
+    if error is None:
+        return text
+    return f"{text}, with a largest error of {error:.2g} against PyTorch"
 
 
 # bench

@@ -82,7 +82,7 @@ def _scripted_parameters(model: torch.jit.ScriptModule, default: Any) -> list[Pa
 
 
 def _declared_signature(model: torch.nn.Module) -> inspect.Signature | None:
-    """The signature that a model with pre- or post-processing declares, as its own `forward` takes anything."""
+    """The signature that a wrapper of ours declares, as its own `forward` takes anything."""
     return vars(model).get("torchferry_signature")
 
 
@@ -188,7 +188,7 @@ def _describe_forward(model: torch.nn.Module) -> str:
     if isinstance(model, torch.jit.ScriptModule):
         return signatures.describe(f"{model.original_name}.forward", _scripted_parameters(model, default=...))
     if _declared_signature(model):  # the user's own class has another signature
-        return signatures.describe("forward", parameters(model))
+        return signatures.describe(vars(model).get("torchferry_name", "forward"), parameters(model))
     return signatures.describe(f"{type(model).__name__}.forward", parameters(model))
 
 

@@ -12,7 +12,7 @@ A number may also stand in for a 0-d tensor of the example, as in `return errors
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ import torch
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, list_briefly, suggest
 from torchferry.options.inputs import InputOptions
-from torchferry.sources import binding, pytree
+from torchferry.sources import binding, pytree, result_form
 
 #: The dtype of an output that is a Python number.
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
@@ -67,7 +67,7 @@ class Part:
     def _changed_form(self, found: str) -> ConversionError:
         expected = "a tensor" if self.number_type is None else self.number_type.__name__
         return ConversionError(
-            f"{_describe(self.path)} is {expected} for the example, and {found} for another input.",
+            f"{result_form.describe_path(self.path)} is {expected} for the example, and {found} for another input.",
             hint="A file's outputs have fixed types. Leave this one out of --keep-outputs, or convert it in --post.",
         )
 
@@ -80,6 +80,8 @@ class OutputSelection:
     parts: list[Part]
     #: Whether `--keep-outputs` chose the parts. Otherwise they are all the tensors of the example's result.
     is_chosen: bool
+    #: The containers around the outputs in the example's result.
+    form: result_form.Form = field(default_factory=dict)
 
     def apply(self, result: Any) -> Any:
         """The result without what was not kept."""
@@ -111,7 +113,7 @@ def select(result: Any, given: InputOptions, input_names: Sequence[str], diagnos
         _warn_of_dropped(result, tensor_paths, parts, diagnostics)
         names = binding.choose_names(tensor_names, given.output_names, "output", input_names)
         tensors = [_part(path, tensor) for path, tensor in pytree.output_tensors(result)]
-        return OutputSelection(names, tensors, is_chosen=False)
+        return OutputSelection(names, tensors, is_chosen=False, form=result_form.describe(result, tensor_paths))
 
     new_names = given.output_names or []
     if any(key in new_names and key not in parts for key in given.keep_outputs):
@@ -123,7 +125,8 @@ def select(result: Any, given: InputOptions, input_names: Sequence[str], diagnos
     if not kept:
         raise UsageError("--keep-outputs names no output.", hint=_list_parts(parts))
     names = binding.choose_names(kept, new_names, "output", input_names)
-    return OutputSelection(names, [parts[name] for name in kept], is_chosen=True)
+    form = result_form.describe(result, [parts[name].path for name in kept])
+    return OutputSelection(names, [parts[name] for name in kept], is_chosen=True, form=form)
 
 
 def _named_parts(result: Any, tensor_names: Mapping[pytree.Path, str], input_names: Sequence[str]) -> dict[str, Part]:
@@ -184,7 +187,7 @@ def _warn_of_dropped(
         holds_output = any(tensor_path[: len(path)] == path for tensor_path in tensor_paths)
         if leaf is None or holds_output:
             continue
-        warning = f"{_describe(path)} is no tensor but {type(leaf).__name__}, so it is not an output."
+        warning = f"{result_form.describe_path(path)} is no tensor but {type(leaf).__name__}, so it is not an output."
         if path in names:
             warning += f" To make it one, list {names[path]} in --keep-outputs."
         diagnostics.warn(warning)
@@ -194,7 +197,3 @@ def _number_type(number: Any) -> type:
     if isinstance(number, bool | np.bool_):
         return bool
     return int if isinstance(number, int | np.integer) else float
-
-
-def _describe(path: pytree.Path) -> str:
-    return "result" + "".join(f"[{key!r}]" for key in path)

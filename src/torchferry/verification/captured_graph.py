@@ -48,3 +48,5 @@ class CapturedGraph(Baseline):
     #: For the file's metadata: how an image is preprocessed, and the names of the classes.
     image: Mapping[str, Any] = field(default_factory=dict)
     labels: Sequence[str] = ()
+    #: Also for the metadata: which call of which model the graph stands for.
+    call: Mapping[str, Any] | None = None

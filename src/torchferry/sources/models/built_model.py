@@ -39,6 +39,8 @@ class BuiltModel(NamedTuple):
     release: Any = None
     #: Whether the builder has loaded the user's --weights itself.
     has_checkpoint: bool = False
+    #: For a function that is taken as the model itself: why it could not be called as a factory.
+    factory_error: UsageError | None = None
 
 
 class PreprocessingAndLabels(NamedTuple):

@@ -1,6 +1,6 @@
 """Turns what the user gave as MODEL into a module with its weights. `open_model` is the entry point.
 
-A MODEL is a module, a class or a function, or a string in one of these forms:
+A MODEL is a module, a class, a method or a function (see `functions`), or a string in one of these forms:
 
     models/net.py:Net       a class, function or instance in a file
     package.module:Net      the same in an importable module
@@ -12,12 +12,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import os
 import reprlib
 import runpy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import Parameter
 from pathlib import Path
 from types import ModuleType
@@ -31,8 +30,8 @@ from torchferry.core.errors import MissingArgumentsError, UsageError, list_brief
 from torchferry.options.declaration import FilePath
 from torchferry.options.inputs import Arguments
 from torchferry.options.model import ModelOptions
-from torchferry.sources import dtypes, signatures
-from torchferry.sources.models import checkpoints, import_roots, pickles, saved_models, text_encoders
+from torchferry.sources import dtypes, methods, signatures
+from torchferry.sources.models import checkpoints, functions, import_roots, pickles, saved_models, text_encoders
 from torchferry.sources.models.built_model import BuiltModel, HubRequest
 from torchferry.sources.models.hubs import HUBS, preprocessing_and_labels
 from torchferry.sources.models.processing import Processed
@@ -62,6 +61,8 @@ class LoadedModel:
     aligned_arguments: Sequence[str] = ()
     #: As in `BuiltModel`.
     release: Any = None
+    #: For a function that is taken as the model itself: why it could not be called as a factory.
+    factory_error: UsageError | None = None
 
 
 class _ModelSpec(NamedTuple):
@@ -88,16 +89,20 @@ def open_model(source: ModelOptions, compat: Compat, extra_ports: Collection[str
     `extra_ports` says which of `text_encoders.EXTRA_PORTS` a text model of Hugging Face may get.
     """
     _check_weights_options(source)
+    if len(source.method_names) > 1:
+        raise UsageError("Give one --method here.", hint="Only `convert` and `record` take several.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(import_roots.importable(import_folders(source)))
         with compat.loading():
             load_plugins(source.plugins, compat)
-            model, example, release, has_checkpoint = _build(source, compat.diagnostics)
-            if (source.weights is not None and model is source.model) or source.dtype is not None:
+            entry, example, release, has_checkpoint, factory_error = _build(source, compat.diagnostics)
+            model = methods.owner_of(entry)
+            is_callers = model is source.model or model is not entry
+            if (source.weights is not None and is_callers) or source.dtype is not None:
                 stack.enter_context(dtypes.restored_afterwards(model))  # the caller may hold this very module
             prepare_weights(model, source, compat.diagnostics, has_checkpoint)
             aligned_arguments: Sequence[str] = ()
-            if _split(source.model).location == "hf":
+            if _split(source.model).location == "hf" and not source.method_names:
                 aligned_arguments = text_encoders.TOKENIZER_OUTPUTS
                 model, example = text_encoders.with_extra_ports(
                     model, example, release, extra_ports, compat.diagnostics
@@ -109,18 +114,38 @@ def open_model(source: ModelOptions, compat: Compat, extra_ports: Collection[str
                 labels = []
         if example is None:
             example = getattr(model, "example_input_array", None)  # Lightning's convention
+        is_stored_in_half = _split(source.model).is_saved_model and dtypes.has_half_weights(model)
+        loaded = LoadedModel(model, example, image, labels or [], is_stored_in_half, aligned_arguments, release)
+        loaded.factory_error = factory_error
+        if isinstance(entry, methods.Method):
+            loaded = _with_entry(loaded, entry)
+        for name in source.method_names:
+            loaded = with_method(loaded, name)
         if pre or post:
-            model = Processed(unwrapped(model), pre, post)
+            loaded.model = Processed(unwrapped(loaded.model), pre, post)
         if pre:  # the example and the image settings are for the model's input, not for that of `pre`
-            example = None
-            image = {}
-        if image.get("approximate"):
+            loaded.example = None
+            loaded.image = {}
+        if loaded.image.get("approximate"):
             compat.diagnostics.warn(
                 "The image settings cannot express the model's own preprocessing. Feed the file with arrays that the "
                 "model's own processor made, or choose a sizing with --resize or --letterbox."
             )
-        is_stored_in_half = _split(source.model).is_saved_model and dtypes.has_half_weights(model)
-        yield LoadedModel(model, example, image, labels or [], is_stored_in_half, aligned_arguments, release)
+        yield loaded
+
+
+def with_method(loaded: LoadedModel, name: str) -> LoadedModel:
+    """The method or the submodule that `--method` names, in place of the model."""
+    return _with_entry(loaded, methods.select(loaded.model, name))
+
+
+def _with_entry(loaded: LoadedModel, entry: torch.nn.Module) -> LoadedModel:
+    """What came with a model is about its `forward`. The example also suits a method that takes the same input."""
+    if unwrapped(entry) is unwrapped(loaded.model):
+        return loaded
+    if methods.shares_first_input(entry, loaded.model):
+        return replace(loaded, model=entry, labels=[])
+    return replace(loaded, model=entry, example=None, image={}, labels=[])
 
 
 def _check_weights_options(source: ModelOptions) -> None:
@@ -306,7 +331,12 @@ def _instantiate(found: Any, name: str, source: ModelOptions, diagnostics: Diagn
         return BuiltModel(found, example)
     if not callable(found):
         raise UsageError(f"{name} is {type(found).__name__}, not a module, a class or a function.", hint=_MODEL_FORMS)
-    model = _construct(found, name, args, diagnostics)
+    try:
+        model = _construct(found, name, args, diagnostics)
+    except UsageError as error:
+        if not functions.may_take_tensors(found, args):
+            raise
+        return functions.as_model(found, name, args, error, has_weights=source.weights is not None)
     if source.weights is None and next(model.parameters(), None) is not None:
         diagnostics.note("No --weights were given, so the file holds those that the model was built with.")
     return BuiltModel(model)
@@ -316,7 +346,7 @@ def _construct(
     constructor: Callable[..., Any], name: str, args: dict[str, Any], diagnostics: Diagnostics
 ) -> torch.nn.Module:
     """Calls a class or a function, and notes all the arguments that it got, defaults included."""
-    parameters = list(inspect.signature(constructor).parameters.values())
+    parameters = list(methods.signature_of(constructor).parameters.values())
     _check_arguments(name, parameters, args, diagnostics, signatures.inherited_names(constructor))
     with import_roots.running_users_code(f"build {name}"):
         model = constructor(**args)

@@ -29,6 +29,7 @@ from torchferry.core.errors import ConversionError, UsageError, describe_excepti
 from torchferry.core.patching import patched
 from torchferry.options.inputs import Arguments
 from torchferry.sources.models import pickles
+from torchferry.sources.script.entry_watcher import EntryWatcher
 from torchferry.sources.script.watcher import StopScript, Watcher
 
 _OPENCV_WINDOW_FUNCTIONS = (
@@ -56,8 +57,8 @@ class Script:
     is_module: bool
 
     @classmethod
-    def parse(cls, words: Sequence[str]) -> Script:
-        """Reads `[python] FILE ARGS...` or `[python] -m MODULE ARGS...`."""
+    def parse(cls, words: Sequence[str], command: str = "record -o m.onnx") -> Script:
+        """Reads `[python] FILE ARGS...` or `[python] -m MODULE ARGS...`. `command` is for the example in an error."""
         words = list(words)
         if words and _is_interpreter(words[0]):
             del words[0]
@@ -65,7 +66,7 @@ class Script:
         if is_module:
             del words[0]
         if not words:
-            hint = "For example: torchferry record -o m.onnx -- detect.py --weights w.pth"
+            hint = f"For example: torchferry {command} -- detect.py --weights w.pth"
             raise UsageError("Name the script to run.", hint=hint)
         name, *arguments = words
         if not is_module and not os.path.isfile(name):
@@ -84,18 +85,27 @@ def _is_interpreter(word: str) -> bool:
     return Path(word).name.lower().startswith("python") and not word.endswith(".py")
 
 
-def run(script: Script, watcher: Watcher, compat: Compat, trust_pickle: bool) -> Arguments | None:
-    """Runs the script under the watcher. Returns the arguments of its call of `torch.onnx.export`, if it makes one."""
+@contextlib.contextmanager
+def environment(script: Script, compat: Compat, trust_pickle: bool) -> Iterator[None]:
+    """What a script runs in: its own arguments, no windows, and a `torch.load` that reads old checkpoints."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_unattended(compat))
+        stack.enter_context(_without_windows(compat))
         stack.enter_context(patched(sys, "argv", [script.name, *script.arguments]))
         stack.enter_context(patched(torch, "load", _with_fallback(torch.load, compat, trust_pickle)))
-        export_calls = stack.enter_context(_stopping_at_export())
         stack.callback(os.chdir, os.getcwd())
+        yield
+
+
+def run(script: Script, watcher: Watcher | EntryWatcher, compat: Compat, trust_pickle: bool) -> Arguments | None:
+    """Runs the script under the watcher. Returns the arguments of its call of `torch.onnx.export`, if it makes one."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(environment(script, compat, trust_pickle))
+        stack.enter_context(patched(sys, "stdin", io.StringIO()))
+        export_calls = stack.enter_context(_intercepting_export(stops=isinstance(watcher, Watcher)))
         stderr = stack.enter_context(contextlib.redirect_stderr(_Tee(sys.stderr)))
         try:
             with compat.loading(), watcher.active():
-                _run_as_main(script)
+                run_as_main(script)
         except StopScript:
             if not export_calls:
                 compat.diagnostics.note(f"Stopped the script after {watcher.calls_wanted} calls of its model.")
@@ -107,7 +117,7 @@ def run(script: Script, watcher: Watcher, compat: Compat, trust_pickle: bool) ->
     return export_calls[0] if export_calls else None
 
 
-def _run_as_main(script: Script) -> None:
+def run_as_main(script: Script) -> None:
     if script.is_module:
         runpy.run_module(script.name, run_name="__main__", alter_sys=True)
     else:
@@ -115,13 +125,14 @@ def _run_as_main(script: Script) -> None:
 
 
 @contextlib.contextmanager
-def _stopping_at_export() -> Iterator[list[Arguments]]:
-    """Makes `torch.onnx.export` stop the script. Yields a list that receives the arguments of that call."""
+def _intercepting_export(stops: bool) -> Iterator[list[Arguments]]:
+    """Makes `torch.onnx.export` stop the script, or do nothing. Yields a list that receives its arguments."""
     calls: list[Arguments] = []
 
     def export(*args: Any, **kwargs: Any) -> None:
         calls.append(Arguments(args=args, kwargs=kwargs))
-        raise StopScript
+        if stops:
+            raise StopScript
 
     with contextlib.ExitStack() as stack:
         for module in (torch.onnx, torch.onnx.utils):
@@ -130,7 +141,9 @@ def _stopping_at_export() -> Iterator[list[Arguments]]:
         yield calls
 
 
-def _report_failure(script: Script, error: BaseException, stderr: str, watcher: Watcher, compat: Compat) -> None:
+def _report_failure(
+    script: Script, error: BaseException, stderr: str, watcher: Watcher | EntryWatcher, compat: Compat
+) -> None:
     """A failure is only a warning if the script has already called a model with weights. Otherwise this raises."""
     cause = _describe_failure(error, stderr)
     if watcher.has_seen_model_with_weights():
@@ -168,8 +181,8 @@ class _Tee(io.StringIO):
 
 
 @contextlib.contextmanager
-def _unattended(compat: Compat) -> Iterator[None]:
-    """Keeps the script from opening windows, and from waiting for a key or for input."""
+def _without_windows(compat: Compat) -> Iterator[None]:
+    """Keeps the script from opening windows, and from waiting for a key in one."""
 
     def open_no_window(*_: Any, **__: Any) -> None:
         compat.diagnostics.repair("Kept the script's windows from opening.")
@@ -192,7 +205,6 @@ def _unattended(compat: Compat) -> Iterator[None]:
     with (
         mock.patch.dict(os.environ, MPLBACKEND="Agg"),
         patched(Image.Image, "show", open_no_window),
-        patched(sys, "stdin", io.StringIO()),
     ):
         yield
 

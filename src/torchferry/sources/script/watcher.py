@@ -27,7 +27,9 @@ from torchferry.sources.snapshot import Snapshot
 from torchferry.sources.wrappers import unwrapped
 
 #: While a larger model has yet to be called, the script goes on for up to this many times the wanted calls.
-_PATIENCE = 10
+PATIENCE = 10
+#: How many calls of a model are kept, unless the user says.
+DEFAULT_CALLS = 8
 
 
 class StopScript(BaseException):
@@ -56,6 +58,12 @@ class WatchedModel:
     call_count: int = 0
     #: A rough measure of its computation: the elements of each layer's weights and result, over all calls.
     work: int = 0
+
+    @classmethod
+    def before_first_call(cls, model: Module) -> WatchedModel:
+        has_lazy_parameters = any(map(torch.nn.parameter.is_lazy, model.parameters()))
+        snapshot = None if has_lazy_parameters else Snapshot(model)
+        return cls(model, snapshot, [layer for layer in model.modules() if layer.training and _keeps_statistics(layer)])
 
 
 @dataclass
@@ -128,17 +136,10 @@ class Watcher:
 
     def _begin_call(self, frame: FrameType, module: Module) -> None:
         model = unwrapped(module)
-        training_modules = [submodule for submodule in model.modules() if submodule.training]
-        norms = [layer for layer in training_modules if getattr(layer, "running_mean", None) is not None]
         if id(model) not in self.models:
-            has_lazy_parameters = any(map(torch.nn.parameter.is_lazy, model.parameters()))
-            snapshot = None if has_lazy_parameters else Snapshot(model)
-            self.models[id(model)] = WatchedModel(model, snapshot, norms)
-        arguments = _copy_arguments(_arguments_in(frame))
-        # The call runs in eval mode, so dropout is off. Only the normalization layers stay as the script has them.
-        for submodule in training_modules:
-            submodule.training = any(submodule is norm for norm in norms)
-        self._running = _RunningCall(frame, self.models[id(model)], arguments, training_modules)
+            self.models[id(model)] = WatchedModel.before_first_call(model)
+        arguments = copy_arguments(arguments_in(frame))
+        self._running = _RunningCall(frame, self.models[id(model)], arguments, turn_dropout_off(model))
 
     def _end_call(self, call: _RunningCall, result: Any) -> None:
         self._running = None
@@ -149,7 +150,7 @@ class Watcher:
         watched = call.watched
         watched.call_count += 1
         if len(watched.calls) < self.calls_wanted:
-            watched.calls.append(ObservedCall(call.arguments, _copy_result(result)))
+            watched.calls.append(ObservedCall(call.arguments, copy_result(result)))
         if watched.call_count % self.calls_wanted == 0 and self._can_stop_after(watched):
             raise StopScript
 
@@ -160,18 +161,35 @@ class Watcher:
         size = _count_weights(watched.model)
         if size == 0:
             return False
-        if watched.call_count >= _PATIENCE * self.calls_wanted:
+        if watched.call_count >= PATIENCE * self.calls_wanted:
             return True
         return not any(_count_weights(module) > size for module in self._uncalled_modules())
 
     def _uncalled_modules(self) -> Iterator[Module]:
         """Yields each module in the process that has no part in common with a watched model."""
         called = {id(module) for watched in self.models.values() for module in watched.model.modules()}
-        for value in gc.get_objects():
-            # `isinstance` would ask for `__class__`, which runs code in a proxy. A module may also be half built.
-            is_module = issubclass(type(value), Module) and torch_private.are_module_attributes(vars(value))
-            if is_module and called.isdisjoint(map(id, value.modules())):
-                yield value
+        for module in living_modules():
+            if called.isdisjoint(map(id, module.modules())):
+                yield module
+
+
+def living_modules() -> Iterator[Module]:
+    for value in gc.get_objects():
+        # `isinstance` would ask for `__class__`, which runs code in a proxy. A module may also be half built.
+        if issubclass(type(value), Module) and torch_private.are_module_attributes(vars(value)):
+            yield value
+
+
+def turn_dropout_off(model: Module) -> list[Module]:
+    """Sets eval mode, but for the normalization layers. Returns the modules to put back in train mode afterwards."""
+    training_modules = [layer for layer in model.modules() if layer.training and not _keeps_statistics(layer)]
+    for layer in training_modules:
+        layer.training = False
+    return training_modules
+
+
+def _keeps_statistics(layer: Module) -> bool:
+    return getattr(layer, "running_mean", None) is not None
 
 
 def _work_of(module: Module, frame: FrameType, result: Any) -> int:
@@ -193,8 +211,8 @@ def _count_weights(model: Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters() if not torch.nn.parameter.is_lazy(parameter))
 
 
-def _arguments_in(frame: FrameType) -> Arguments:
-    """The arguments, without `self`, in a frame that has just entered a module's call or its `forward`."""
+def arguments_in(frame: FrameType) -> Arguments:
+    """The arguments, without `self`, in a frame that has just entered a module's call or one of its methods."""
     if frame.f_code is MODULE_CALL_CODE:
         args, kwargs = torch_private.module_call_arguments(frame)
         return Arguments(args=args, kwargs=kwargs)
@@ -210,13 +228,13 @@ def _arguments_in(frame: FrameType) -> Arguments:
     return Arguments(args=args, kwargs=kwargs)
 
 
-def _copy_arguments(arguments: Arguments) -> Arguments:
+def copy_arguments(arguments: Arguments) -> Arguments:
     """Copies each tensor on its own, so that two arguments which are one tensor become two inputs."""
     args, kwargs = pytree.map_arrays([arguments.args, arguments.kwargs], _copy_array)
     return Arguments(args=args, kwargs=kwargs)
 
 
-def _copy_result(result: Any) -> Any:
+def copy_result(result: Any) -> Any:
     """Copies the outputs and the numbers. Each container becomes a dict, as the user's own may not be copyable."""
     parts = [(path, _copy_array(array)) for path, array in pytree.output_tensors(result)]
     parts += [(path, leaf) for path, leaf in pytree.leaves(result) if pytree.is_number(leaf)]

@@ -1,0 +1,121 @@
+"""Which call of which model a file stands for. A file stores this in its metadata, under `call`, and `replay` reads it.
+
+For `vae.decode({"z": z}, scale=2)`, the class is `VAE`, the method `decode`, the file's first input is the argument at
+`latents.z`, and the file holds the constant `scale=2`. Another call has the same *argument form* if it differs only in
+its tensors.
+"""
+
+from __future__ import annotations
+
+import enum
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry.core.errors import UsageError, describe_exception
+from torchferry.sources import binding, fingerprint, methods, pytree, result_form
+from torchferry.sources.bound_model import BoundModel
+from torchferry.sources.fingerprint import Fingerprint
+from torchferry.sources.models.processing import Processed
+
+_VERSION = 1
+#: A longer text is stored as its checksum. So is a path, as a file that travels names no folder.
+_LONGEST_TEXT = 40
+
+
+@dataclass
+class CallForm:
+    """One way to call one method of one module."""
+
+    class_name: str
+    method: str
+    fingerprint: Fingerprint
+    #: For each input of the file, in order, the dotted path of its argument.
+    inputs: list[str]
+    #: The dtype of the first floating-point tensor among them, if there is one.
+    float_dtype: str | None
+    #: Those of the paths at which the model takes a Python number.
+    variables: list[str]
+    #: The text of each other argument, by its dotted path. One that has its default is left out.
+    constants: dict[str, str]
+    result: result_form.Form
+    #: The arguments that the model changes in place, which the file does not.
+    changed_arguments: list[str]
+
+    @property
+    def name(self) -> str:
+        return f"{self.class_name}.{self.method}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": _VERSION, **asdict(self), "fingerprint": self.fingerprint._asdict()}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any], file: object) -> CallForm:
+        try:
+            fields = dict(stored)
+            if fields.pop("version") > _VERSION:
+                raise UsageError(f"{file} describes its call in a newer format.", hint="Upgrade torchferry.")
+            fields["fingerprint"] = Fingerprint(**fields["fingerprint"])
+            return cls(**fields)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"The torchferry metadata in {file} is damaged: {describe_exception(error)}") from error
+
+
+def of(bound_model: BoundModel) -> CallForm | None:
+    """Returns None where the file is no call of a module: for a plain function, and with --pre or --post."""
+    entry = bound_model.model
+    if isinstance(entry, Processed | methods.Function):
+        return None
+    owner = methods.owner_of(entry)
+    call = bound_model.call
+    return CallForm(
+        class_name=methods.class_name(owner),
+        method=methods.name_of(entry),
+        fingerprint=fingerprint.of(owner, in_eval_mode=True),
+        inputs=[dotted(path) for path in bound_model.paths],
+        float_dtype=_float_dtype(bound_model),
+        variables=[dotted(path) for path in call.variables],
+        constants=constants_of(entry, call.constants()),
+        result=bound_model.selection.form,
+        changed_arguments=list(bound_model.changed_arguments),
+    )
+
+
+def _float_dtype(bound_model: BoundModel) -> str | None:
+    for name, array in bound_model.example.items():
+        if array.dtype.kind == "f" and name not in bound_model.variables:
+            return "bfloat16" if name in bound_model.bfloat16_names else array.dtype.name
+    return None
+
+
+def dotted(path: pytree.Path) -> str:
+    return ".".join(map(str, path))
+
+
+def constants_of(entry: torch.nn.Module, leaves: Sequence[tuple[pytree.Path, Any]]) -> dict[str, str]:
+    """Describes the arguments that are no inputs, so that `f(x)` and `f(x, mode=DEFAULT)` come out alike."""
+    given = {dotted(path): _text_of(leaf) for path, leaf in leaves}
+    for parameter in binding.parameters(entry):
+        if parameter.default is parameter.empty:
+            continue
+        default_leaves = pytree.leaves(parameter.default, pytree.attributes, (parameter.name,))
+        default = {dotted(path): _text_of(leaf) for path, leaf in default_leaves}
+        own = {path: text for path, text in given.items() if path.partition(".")[0] == parameter.name}
+        if own == default:
+            given = {path: text for path, text in given.items() if path not in own}
+    return given
+
+
+def _text_of(constant: Any) -> str:
+    """Of an object whose text would hold an address, only the name counts. A device counts for nothing."""
+    if isinstance(constant, np.generic):
+        constant = constant.item()
+    if isinstance(constant, str) and (len(constant) > _LONGEST_TEXT or "/" in constant or "\\" in constant):
+        return f"<text {zlib.crc32(constant.encode(errors='backslashreplace')):08x}>"
+    if isinstance(constant, int | float | complex | str | range | slice | enum.Enum | torch.dtype | None):
+        return repr(constant)
+    return f"<{getattr(constant, '__name__', type(constant).__name__)}>"

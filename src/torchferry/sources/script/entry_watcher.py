@@ -1,0 +1,261 @@
+"""Sees every call that a running script makes of a module or of its methods, from outside any other such call.
+
+    z = vae.encode(x)          an entry point; the layers that it calls are not
+    vae.evaluate(loader)       takes no tensor, so it is looked through, and the calls in it are entry points
+    vae.show(x)                returns no tensor, so it is looked through too
+
+What a method returns is known only afterwards. So during its first call, the calls inside it are noted as well, and are
+forgotten if it does return tensors. Calls that a module makes while it is being built never count.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from torchferry.compat.torch_private import MODULE_CALL_CODE
+from torchferry.core import origin
+from torchferry.core.errors import UsageError
+from torchferry.options.inputs import Arguments
+from torchferry.sources import binding, methods, pytree
+from torchferry.sources.script import watcher
+from torchferry.sources.script.call_groups import CallGroup, Outline
+from torchferry.sources.script.watcher import ObservedCall, StopScript, WatchedModel
+from torchferry.sources.wrappers import unwrapped
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+#: A module's `id`, and the name of one of its methods.
+_Entry = tuple[int, str]
+_Groups = dict[tuple[_Entry, Hashable], CallGroup]
+
+
+@dataclass
+class _RunningCall:
+    """A call with tensors that has begun, and not yet returned."""
+
+    frame: FrameType
+    entry: _Entry
+    watched: WatchedModel
+    outline: Outline
+    #: Copies of the arguments, if the call is to be kept.
+    arguments: Arguments | None
+    training_modules: list[Module]
+    #: Set if the calls inside this one are being noted: the groups as they were before it.
+    groups_before: _Groups | None
+
+
+@dataclass
+class _Setter:
+    """A running call that was given arrays, and may leave what it makes of them on its module."""
+
+    frame: FrameType
+    module: Module
+    attributes_before: dict[str, Any]
+
+
+class EntryWatcher:
+    """Collects a script's calls in groups. With `calls_wanted`, it raises `StopScript` once it has seen enough."""
+
+    def __init__(self, wanted: Sequence[str], calls_wanted: int | None) -> None:
+        #: Classes, methods or paths, at any depth. Without any, all the outermost calls are watched.
+        self.wanted = wanted
+        self.calls_wanted = calls_wanted
+        #: Ordered sets: the names that the user could have asked for, and the calls that no file can stand for.
+        self.names: dict[str, None] = {}
+        self.looked_through: dict[str, None] = {}
+        #: By a module's `id` and the name of an attribute: the method that assigned tensors to it, and returned none.
+        self.assigned: dict[tuple[int, str], str] = {}
+        self._groups: _Groups = {}
+        self._watched: dict[_Entry, WatchedModel] = {}
+        self._returns_tensors: dict[_Entry, bool] = {}
+        self._paths: dict[int, str] = {}
+        self._entered_modules: set[int] = set()
+        self._stack: list[_RunningCall] = []
+        self._setters: list[_Setter] = []
+
+    @property
+    def groups(self) -> list[CallGroup]:
+        """In the order of their first calls."""
+        return list(self._groups.values())
+
+    def has_seen_model_with_weights(self) -> bool:
+        return any(next(group.watched.model.parameters(), None) is not None for group in self.groups)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        previous = sys.getprofile()
+        sys.setprofile(self._profile)
+        try:
+            yield
+        finally:
+            sys.setprofile(previous)
+
+    def _profile(self, frame: FrameType, event: str, result: Any) -> None:
+        """Python calls this for every function of the script, so the cheapest tests come first."""
+        if event == "return":
+            if self._stack and frame is self._stack[-1].frame:
+                self._end_call(self._stack.pop(), result)
+            if self._setters and frame is self._setters[-1].frame:
+                self._end_setter(self._setters.pop())
+        elif event == "call" and _may_be_method(frame.f_code):
+            module = frame.f_locals.get(frame.f_code.co_varnames[0])
+            if issubclass(type(module), Module):
+                self._entered_modules.add(id(module))
+                if not self._stack or self._stack[-1].groups_before is not None:
+                    self._consider(frame, module)
+
+    def _consider(self, frame: FrameType, module: Any) -> None:
+        name = "forward" if frame.f_code is MODULE_CALL_CODE else frame.f_code.co_name
+        if not _is_method_of(module, name) or is_under_construction(frame):
+            return
+        if name == "forward":
+            module = unwrapped(module)
+        if not self._is_wanted(module, name):
+            return
+        arguments = watcher.arguments_in(frame)
+        arrays = [array for _, array in pytree.arrays([arguments.args, arguments.kwargs])]
+        if arrays and name != "forward":
+            self._setters.append(_Setter(frame, module, _attributes(module)))
+        if any(map(torch.is_tensor, arrays)) and self._returns_tensors.get((id(module), name), True):
+            self._begin_call(frame, module, name, arguments)
+        elif name == "forward":
+            self.looked_through[f"{methods.class_name(module)}.forward"] = None
+
+    def _is_wanted(self, module: Module, method: str) -> bool:
+        """Also notes the names by which the user could have asked for the call."""
+        if id(module) not in self._paths:
+            self._paths |= {id(submodule): path for path, submodule in module.named_modules()}
+        owners = [name for name in (methods.class_name(module), self._paths.get(id(module))) if name]
+        names = [f"{owner}.{method}" for owner in owners]
+        if method == "forward":
+            names += owners
+        if method != "forward" or not self._paths.get(id(module)):
+            names.append(method)
+        self.names |= dict.fromkeys(names)
+        return not self.wanted or any(name in self.wanted for name in names)
+
+    def _begin_call(self, frame: FrameType, module: Module, name: str, arguments: Arguments) -> None:
+        entry = (id(module), name)
+        if entry not in self._watched:
+            callee = module if name == "forward" else methods.Method(module, name)
+            self._watched[entry] = WatchedModel.before_first_call(callee)
+        watched = self._watched[entry]
+        try:
+            outline = Outline.of(watched.model, binding.bind(watched.model, arguments))
+        except UsageError:  # Python is about to reject the call too.
+            return
+        group = self._groups.get((entry, outline.form))
+        kept = None
+        if group is None or group.wants(outline, self.calls_wanted):
+            kept = watcher.copy_arguments(arguments)
+        groups_before = None
+        if name != "forward" and entry not in self._returns_tensors:
+            groups_before = {key: each.copy() for key, each in self._groups.items()}
+        training_modules = watcher.turn_dropout_off(module)
+        self._stack.append(_RunningCall(frame, entry, watched, outline, kept, training_modules, groups_before))
+
+    def _end_call(self, call: _RunningCall, result: Any) -> None:
+        for module in call.training_modules:
+            module.training = True
+        if _has_raised(call.frame):
+            return
+        has_tensors = _has_tensors(result, call.entry[1])
+        self._returns_tensors.setdefault(call.entry, has_tensors)
+        if not has_tensors:
+            owner = methods.owner_of(call.watched.model)
+            self.looked_through[f"{methods.class_name(owner)}.{call.entry[1]}"] = None
+            return
+        if call.groups_before is not None:
+            self._groups = call.groups_before
+        group = self._groups.setdefault((call.entry, call.outline.form), CallGroup(call.watched))
+        observed = None if call.arguments is None else ObservedCall(call.arguments, watcher.copy_result(result))
+        group.add(call.outline, observed)
+        if call.groups_before is not None:
+            in_use = {entry for entry, _ in self._groups} | {running.entry for running in self._stack}
+            self._watched = {entry: watched for entry, watched in self._watched.items() if entry in in_use}
+        if self._can_stop_after(call.entry):
+            raise StopScript
+
+    def _end_setter(self, setter: _Setter) -> None:
+        name = setter.frame.f_code.co_name
+        if self._returns_tensors.get((id(setter.module), name)):
+            return
+        for attribute, value in _attributes(setter.module).items():
+            if value is not setter.attributes_before.get(attribute) and pytree.arrays(value):
+                self.assigned[id(setter.module), attribute] = f"{methods.class_name(setter.module)}.{name}"
+
+    def _can_stop_after(self, entry: _Entry) -> bool:
+        """A model may be called only once, or only after many calls of another. So one that lags is waited for."""
+        if self.calls_wanted is None:
+            return False
+        counts: dict[_Entry, int] = {}
+        for (each, _), group in self._groups.items():
+            counts[each] = counts.get(each, 0) + group.count
+        if counts[entry] >= watcher.PATIENCE * self.calls_wanted:
+            return self.has_seen_model_with_weights() or bool(self.wanted)
+        if self._stack or counts[entry] % self.calls_wanted or min(counts.values()) < self.calls_wanted:
+            return False
+        if self.wanted:
+            return all(name in self.names for name in self.wanted)
+        return self.has_seen_model_with_weights() and not self._has_unused_layers()
+
+    def _has_unused_layers(self) -> bool:
+        unused = (module for module in watcher.living_modules() if id(module) not in self._entered_modules)
+        return any(next(module.parameters(recurse=False), None) is not None for module in unused)
+
+
+@functools.cache
+def _may_be_method(code: CodeType) -> bool:
+    if code is MODULE_CALL_CODE:
+        return True
+    if not code.co_argcount or code.co_flags & _RESUMABLE or origin.is_own_code(code.co_filename):
+        return False
+    return code.co_name == "forward" or origin.is_user_code(code.co_filename)
+
+
+def _is_method_of(module: Module, name: str) -> bool:
+    """What every module has, such as `train`, computes nothing, and neither does a special method."""
+    if name == "forward":
+        return True
+    if name.startswith("__") or hasattr(Module, name):
+        return False
+    return inspect.isfunction(inspect.getattr_static(type(module), name, None))
+
+
+def is_under_construction(frame: FrameType | None) -> bool:
+    """Whether a module's constructor is running. Some call their layers, to find the sizes of the next ones."""
+    while frame is not None:
+        code = frame.f_code
+        is_constructor = code.co_name == "__init__" and code.co_argcount
+        if is_constructor and issubclass(type(frame.f_locals.get(code.co_varnames[0])), Module):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _has_raised(frame: FrameType) -> bool:
+    """A profile function gets None for an exception too, so the frame's last instruction has to tell."""
+    return not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
+def _has_tensors(result: Any, method: str) -> bool:
+    """A method that returns NumPy arrays has left PyTorch, and the calls inside it are what computes."""
+    outputs = [output for _, output in pytree.output_tensors(result)]
+    if method == "forward":
+        return bool(outputs)
+    return any(map(torch.is_tensor, outputs))
+
+
+def _attributes(module: Module) -> dict[str, Any]:
+    return vars(module) | dict(module.named_buffers(recurse=False))

@@ -82,6 +82,7 @@ def build(request: HubRequest) -> BuiltModel:
         options = {"dtype": torch.float32, "output_loading_info": True} | model_args
         options |= repo.location if saved_class else repo.auto_arguments()
         model, report = (saved_class or transformers.AutoModel).from_pretrained(repo.name, config=config, **options)
+        _read_into_memory(model)
         _check_unused_tensors(model, repo, sorted(report["unexpected_keys"]), request.diagnostics)
         misshapen = [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
         if request.checkpoint is None:
@@ -96,6 +97,14 @@ def build(request: HubRequest) -> BuiltModel:
             model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
     request.diagnostics.note(f"Class: {type(model).__name__}.")
     return BuiltModel(model, _example(model), repo)
+
+
+def _read_into_memory(model: torch.nn.Module) -> None:
+    """transformers maps weights from their file. A snapshot would have to copy those, and compare them after each run."""
+    for parameter in model.parameters():
+        is_plain = type(parameter) is torch.nn.Parameter and parameter.is_cpu
+        if is_plain and not parameter.untyped_storage().resizable():
+            parameter.data = parameter.data.clone()
 
 
 def _take_repo(name: str, args: dict[str, Any]) -> Repo:

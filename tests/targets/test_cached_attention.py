@@ -115,11 +115,16 @@ def test_fixed_sizes(tmp_path):
     assert_matches(tmp_path / "step.onnx", model, *model.inputs(2, 3, 5))
 
 
-def test_a_generating_model_keeps_no_copy_of_its_cache(tmp_path):
+def test_a_generating_model_copies_neither_its_cache_nor_its_embedding(tmp_path):
     layers = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.MistralConfig(vocab_size=50, intermediate_size=8, sliding_window=4, **layers)
+    config = transformers.MistralConfig(
+        vocab_size=50, intermediate_size=8, sliding_window=4, tie_word_embeddings=True, **layers
+    )
     model = transformers.MistralForCausalLM(config)
     assert torchferry.convert(model, None, tmp_path / "out", generate=True, for_="onnxruntime").verified
     graph = onnx.load(tmp_path / "out" / "onnx" / "model.onnx").graph
     readers = {node.op_type for node in graph.node if any(name.startswith("past_key_values") for name in node.input)}
     assert readers == {"MultiHeadAttention", "Shape"}
+    [head] = [node for node in graph.node if "logits" in node.output]
+    [lookup] = [node for node in graph.node if node.op_type == "Gather" and "input_ids" in node.input]
+    assert head.input[1] == lookup.input[0]

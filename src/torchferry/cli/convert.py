@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 from typing import Annotated, Any
 
 from typer import Argument
@@ -12,6 +14,8 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.result import Result
 
 _MODEL_HELP = "FILE.py:Name, package.module:Name, torchvision:NAME, timm:NAME, hf:REPO, or a .pt, .pt2 or .onnx file."
+#: How many collections of younger objects come before one of all. Imports cause about 100. The default is 10.
+_FULL_COLLECTION_THRESHOLD = 200
 
 EXAMPLES = r"""A model from a hub, for any batch and image size:
   torchferry convert timm:resnet18.a1_in1k -o resnet18.onnx \
@@ -39,4 +43,15 @@ def convert(
 
         return run(read_request(flags, model), diagnostics)
 
+    _avoid_full_collections()
     execution.run_with_report(job, flags["report"], as_json, debug)
+
+
+def _avoid_full_collections() -> None:
+    """Importing torch and a model's library makes a million objects that live until the process ends.
+
+    Python would search them all for cycles many times, and again as it exits, which takes about two seconds.
+    """
+    youngest, middle, _ = gc.get_threshold()
+    gc.set_threshold(youngest, middle, _FULL_COLLECTION_THRESHOLD)
+    atexit.register(gc.freeze)

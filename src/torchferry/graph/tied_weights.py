@@ -15,7 +15,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -72,6 +72,22 @@ def merge_identical(graph: ir.Graph) -> None:
     for tie in find(graph, can_be_copy=lambda _: False):
         tie.copy.replace_all_uses_with(tie.original)
         del graph.initializers[str(tie.copy.name)]
+
+
+def transposed_operands(graph: ir.Graph, op_types: Collection[str]) -> list[tuple[ir.Node, Value]]:
+    """Returns the products of these types that could read another weight transposed, each with that weight.
+
+    It is for a runtime whose products can transpose their second operand as they read it.
+    """
+
+    def is_second_operand(weight: Value) -> bool:
+        return all(reader.op_type in op_types and index == 1 for reader, index in weight.uses())
+
+    found = []
+    for tie in find(graph, can_be_copy=is_second_operand):
+        if tie.perm == (1, 0) and _bits(tie.copy).shape == _bits(tie.original).T.shape:
+            found += [(product, tie.original) for product in tie.copy.consumers()]
+    return found
 
 
 @contextlib.contextmanager

@@ -100,7 +100,7 @@ def build(request: HubRequest) -> BuiltModel:
 
 
 def _read_into_memory(model: torch.nn.Module) -> None:
-    """transformers maps weights from their file. A snapshot would have to copy those, and compare them after each run."""
+    """transformers maps weights from their file. A snapshot would copy those, and compare them after each run."""
     for parameter in model.parameters():
         is_plain = type(parameter) is torch.nn.Parameter and parameter.is_cpu
         if is_plain and not parameter.untyped_storage().resizable():

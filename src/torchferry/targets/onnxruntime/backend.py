@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import onnx_ir as ir
 
 from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.interface import Interface
+from torchferry.runtimes.runner import Runner
 from torchferry.targets.onnx.backend import OnnxBackend
 from torchferry.targets.onnxruntime import fusions
 from torchferry.targets.onnxruntime.heads import DOMAIN
@@ -24,3 +28,9 @@ class OnnxRuntimeBackend(OnnxBackend):
             diagnostics.note(f"It holds operators of {DOMAIN}, which only ONNX Runtime has.")
         elif imported:
             diagnostics.note("Only a PyTorch model gets ONNX Runtime's own operators, so this file has standard ones.")
+
+    def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
+        """Tied weights are fused only in the file, as quantization needs the graph with its plain products."""
+        if DOMAIN in model.opset_imports:
+            model = fusions.with_tied_products(model)
+        super().write(model, path, interface, runner)

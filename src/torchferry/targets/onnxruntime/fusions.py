@@ -29,7 +29,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from torchferry.graph import editing
+from torchferry.graph import editing, tied_weights
 from torchferry.graph.builder import NodeCache, Value
 from torchferry.optimize.patterns import nodes_of
 from torchferry.targets.onnxruntime import attention, heads, rotary
@@ -53,6 +53,22 @@ def drop_round_trips(model: ir.Model) -> None:
         if flat is not None and flat.shape == reshape.outputs[0].shape:
             editing.replace(reshape, [flat])
     editing.clean_up(model)
+
+
+def with_tied_products(model: ir.Model) -> ir.Model:
+    """Returns the graph with products that read a tied weight transposed. The given graph stays as it is.
+
+    A Transpose node would be as fast to run, but folding it costs time and memory whenever the file is loaded.
+    """
+    if not tied_weights.transposed_operands(model.graph, ["MatMul"]):
+        return model
+    model = model.clone()
+    for product, weight in tied_weights.transposed_operands(model.graph, ["MatMul"]):
+        if weight.dtype == ir.DataType.FLOAT:
+            inputs = [product.inputs[0], weight]
+            editing.replace(product, FusionBuilder(product).fused("FusedMatMul", inputs, product.outputs, transB=1))
+    editing.clean_up(model)
+    return model
 
 
 def _fuse_each(model: ir.Model, op_type: str, fusion: Callable[..., Value | None]) -> None:

@@ -77,15 +77,8 @@ class FrozenGraphBackend(SavedModelBackend):
 
 def _read_tied_weights_transposed(model: ir.Model) -> None:
     """A product can transpose its second operand as it reads it, so a transposed copy of a weight is not needed."""
-    for tie in tied_weights.find(model.graph, can_be_copy=_is_second_operand_of_products):
-        if tie.perm != (1, 0) or list(tie.copy.shape or ())[::-1] != list(tie.original.shape or ()):
-            continue
-        for product in tie.copy.consumers():
-            flag = _TRANSPOSES_SECOND_OPERAND[product.op_type]
-            product.attributes.add(ir.AttrInt64(flag, int(not product.attributes.get_int(flag))))
-            product.replace_input_with(1, tie.original)
+    for product, weight in tied_weights.transposed_operands(model.graph, _TRANSPOSES_SECOND_OPERAND):
+        flag = _TRANSPOSES_SECOND_OPERAND[product.op_type]
+        product.attributes.add(ir.AttrInt64(flag, int(not product.attributes.get_int(flag))))
+        product.replace_input_with(1, weight)
     editing.clean_up(model)
-
-
-def _is_second_operand_of_products(weight: ir.Value) -> bool:
-    return all(reader.op_type in _TRANSPOSES_SECOND_OPERAND and index == 1 for reader, index in weight.uses())

@@ -23,7 +23,7 @@ PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 #: Matches the commands that need a checkout of somebody's repo, an engine of the reader's, or a long download.
 NEEDS_MORE = re.compile(
     r"record |:Darknet|:FFDNet|:SwinTransformer|ffdnet\.onnx|--outputs|--install|torchvision:|yolo11n|:MattingNetwork"
-    r"|:Generator|:LightGlue|torch_geometric|torchaudio|:GradCam|int8_resnet"
+    r"|:Generator|:LightGlue|torch_geometric|torchaudio|:GradCam|int8_resnet|--generate|generators/"
 )
 NET = """
     import torch

@@ -29,6 +29,7 @@ JSON_TYPES = (
     job_results.Diagnosis,
     job_results.Timings,
     job_results.Replay,
+    job_results.Generated,
     result.Results,
 )
 

@@ -9,6 +9,7 @@ torchferry.json                                                what `run` needs 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import os
 from dataclasses import dataclass, field
@@ -79,9 +80,18 @@ class Manifest:
             if version > MANIFEST_VERSION:
                 message = f"{path} is of version {version}; this release reads up to version {MANIFEST_VERSION}."
                 raise UsageError(message, hint="Upgrade torchferry.")
-            return cls(**stored)
-        except (KeyError, TypeError) as error:
+            manifest = cls(**stored)
+            manifest._check()
+        except (KeyError, TypeError, ValueError) as error:
             raise UsageError(f"{path} is damaged: {describe_exception(error)}") from error
+        return manifest
+
+    def _check(self) -> None:
+        if not all(self.start) or bool(self.start) != (self.encoder_input is not None):
+            raise ValueError("`start` must list tokens for an encoder-decoder, and for no other model.")
+        numbers = [self.max_length or 0, self.max_encoder_length or 0, *itertools.chain(*self.start)]
+        if not all(isinstance(number, int) and number >= 0 for number in numbers):
+            raise ValueError("Its lengths and tokens must be whole numbers.")
 
 
 def is_generation_folder(path: Path) -> bool:

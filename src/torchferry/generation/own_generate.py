@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import cache_utils
+from transformers import cache_utils, logging
 
 from torchferry.compat.scope import Compat
 from torchferry.core import origin
@@ -92,6 +92,7 @@ def run(model: Any, prompt: Prompt, compat: Compat) -> OwnRun:
             patched(model, "generation_config", _greedy_config(model.generation_config)),
             model.register_forward_hook(watcher.note_call, with_kwargs=True),
             compat.running(),
+            _without_advice(),
             contextlib.suppress(_Enough),
         ):
             model.generate(**inputs, **_GREEDY, **SETTINGS)
@@ -135,6 +136,17 @@ def as_input(array: np.ndarray, model: Any) -> torch.Tensor:
     """Returns a copy on the model's device, and if it holds floats in the model's dtype."""
     tensor = torch.tensor(array, device=model.device)
     return tensor.to(model.dtype) if tensor.is_floating_point() else tensor
+
+
+@contextlib.contextmanager
+def _without_advice() -> Iterator[None]:
+    """`generate` logs advice on its arguments, which are ours and not the user's."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _greedy_config(config: Any) -> Any:

@@ -17,6 +17,7 @@ from torchferry.targets.selection import choose_backend
 #: The options that would change the inputs and outputs, which the folder's layout fixes, or that are for one file.
 _NOT_FOR_A_FOLDER = {
     "method",
+    "stateful",
     "pre",
     "post",
     "samples",

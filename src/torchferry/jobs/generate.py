@@ -43,14 +43,14 @@ def run(path: Path, request: Request, prompt: PromptOptions, show: Callable[[str
     provider = request.target.provider
     if manifest.encoder_input is None:
         tokens = generator.tokenize(prompt, manifest.max_length)
-        with contextlib.closing(FileSession(path / manifest.decoder_file, provider)) as decoder:
+        with contextlib.closing(FileSession(path / manifest.decoder_file, provider, huge_pages=True)) as decoder:
             generator.generate(decoder, tokens)
         return generator.outcome
 
     inputs = generator.encoder_inputs(prompt, given)
     with (
         contextlib.closing(FileSession(path / folder.ENCODER_FILE, provider, request.inputs.image)) as encoder,
-        contextlib.closing(FileSession(path / manifest.decoder_file, provider)) as decoder,
+        contextlib.closing(FileSession(path / manifest.decoder_file, provider, huge_pages=True)) as decoder,
     ):
         for piece in inputs:
             generator.encode_and_generate(encoder, decoder, encoder.prepare((), piece).feed)

@@ -38,8 +38,13 @@ class FileSession:
     `run` and `bench` use it directly. Users get it wrapped in a `Loaded`.
     """
 
-    def __init__(self, path: Path, provider: str | None = None, image: Mapping[str, Any] | None = None) -> None:
-        self.runner = Runner(registry.runtime_of(path, provider))
+    def __init__(
+        self, path: Path, provider: str | None = None, image: Mapping[str, Any] | None = None, huge_pages: bool = False
+    ) -> None:
+        runtime = registry.runtime_of(path, provider)
+        if huge_pages:
+            runtime = runtime.with_huge_pages()
+        self.runner = Runner(runtime)
         self.interface = registry.of_file(path).open(path, self.runner)
         self.input_ports = {port["name"]: port for port in self.interface.inputs}
         layout = {"layout": "nhwc"} if self.interface.channels_last else None

@@ -136,8 +136,9 @@ class Runner:
     def _start_worker(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed with the process.
         # Linux kills a worker when the thread that started it ends, and the caller's thread may end before the runner.
-        parent_thread = ThreadPoolExecutor(1)
-        starting = parent_thread.submit(
+        # The same thread then talks to the worker.
+        self._parent_thread = ThreadPoolExecutor(1)
+        starting = self._parent_thread.submit(
             subprocess.Popen,
             self.runtime.command,
             stdin=subprocess.PIPE,
@@ -146,7 +147,7 @@ class Runner:
             env={**os.environ, **self.runtime.environment},
         )
         self._process: subprocess.Popen[bytes] = starting.result()
-        self._finalizer = weakref.finalize(self, _stop_worker, self._process, self._log, parent_thread)
+        self._finalizer = weakref.finalize(self, _stop_worker, self._process, self._log, self._parent_thread)
 
     def _restart_if_stopped(self) -> None:
         if not self.is_alive:
@@ -155,11 +156,11 @@ class Runner:
     def _request(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray] | None = None) -> protocol.Message:
         """Sends a request and returns the reply. Raises RuntimeFailure for an error, a crash or a timeout."""
         # Reading a pipe has no portable timeout, so a thread does it. Killing the worker is what ends that thread.
-        with self._lock, ThreadPoolExecutor(1) as pool:
+        with self._lock:
             if not self.is_alive:
                 raise RuntimeFailure(f"{self.name} has been closed.")
             try:
-                reply = pool.submit(self._exchange, header, arrays).result(self._patience)
+                reply = self._parent_thread.submit(self._exchange, header, arrays).result(self._patience)
             except TimeoutError:
                 self.close()
                 raise RuntimeTimeout(f"{self.name} gave no answer within {self._patience:g} seconds.") from None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -46,6 +47,14 @@ class Runtime:
     instrumented_for_levels: Callable[[Path], contextlib.AbstractContextManager[Path]] = contextlib.nullcontext
     #: Turns the tensors of a traced file into activations, with whatever the format tells of their nodes.
     describe_activations: Callable[[Path, Mapping[str, np.ndarray]], list[Activation]] = _activations_by_name
+
+    def with_huge_pages(self) -> Runtime:
+        """Has glibc ask for huge pages, unless the user tunes it. Any other C library ignores the variable.
+
+        A decoder reads all its weights for each token, and with small pages, 3% of that time goes into finding them.
+        """
+        tunables = os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+        return replace(self, environment={**self.environment, "GLIBC_TUNABLES": tunables})
 
 
 def worker_command(file: Path, *arguments: str, python: str = sys.executable) -> list[str]:

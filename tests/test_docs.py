@@ -69,6 +69,7 @@ def anchors(page):
 @pytest.fixture
 def readers_folder(tmp_path):
     """A folder with the files that the pages' commands name."""
+    write(tmp_path, {"stream.py": first_block(ROOT / "docs/state.md", "python")})
     write(tmp_path, {"models.py": NET, "net.py": first_block(ARCHITECTURE, "python")})
     model = f"{tmp_path}/models.py:Net"
     x = torch.rand(1, 3, 32, 32)

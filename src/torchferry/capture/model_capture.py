@@ -160,7 +160,7 @@ def _build_graph(explorer: Explorer, coverage: Coverage, diagnostics: Diagnostic
     # This adds points to the domain, so it comes after all that reads the coverage's masks.
     if any(branch.guard.expression.data_dependent for branch in merger.kept_branches):
         explorer.probe_data_branches()
-    _report_control_flow(outputs, merger.kept_branches, coverage, diagnostics)
+    _report_control_flow(outputs, merger.kept_branches, coverage, bound_model.is_stateful, diagnostics)
     return captured
 
 
@@ -181,7 +181,11 @@ def _report_run_time_checks(explorer: Explorer, diagnostics: Diagnostics) -> Non
 
 
 def _report_control_flow(
-    outputs: Sequence[Value], branches: Sequence[Branch], coverage: Coverage, diagnostics: Diagnostics
+    outputs: Sequence[Value],
+    branches: Sequence[Branch],
+    coverage: Coverage,
+    is_stateful: bool,
+    diagnostics: Diagnostics,
 ) -> None:
     """Tells the user of each Loop and If, and of what the file or its verification leaves unchecked."""
     for node in topological_order(outputs):
@@ -190,6 +194,8 @@ def _report_control_flow(
     for branch in branches:
         # A bool variable is decided before `forward` starts, and a scripted module runs no line of Python.
         place = f"at {branch.guard.origin.place}" if branch.guard.origin else "on a bool variable or in TorchScript"
+        if branch.guard.origin is None and not branch.guard.expression.data_dependent and is_stateful:
+            place = "on the form of the state"
         diagnostics.repair(f"The branch {place} became an If.")
         if not all(side.reached_by_real_input for side in branch.sides.values()):
             diagnostics.warn(f"No probe reached one side of the branch {place}. Give a sample that does, to verify it.")

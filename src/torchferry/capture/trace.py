@@ -14,7 +14,14 @@ from typing import Any
 
 from torchferry.capture.ir.values import Node, Value, topological_order
 from torchferry.capture.symbolic import feasibility
-from torchferry.capture.symbolic.guards import CallFrame, EndlessLoop, Guard, ScriptedError, ShapeConstraint
+from torchferry.capture.symbolic.guards import (
+    CallFrame,
+    EndlessLoop,
+    Guard,
+    MissingState,
+    ScriptedError,
+    ShapeConstraint,
+)
 from torchferry.capture.tracer import custom_ops, mutation
 from torchferry.capture.tracer.dispatch_mode import Recorder
 from torchferry.core import origin
@@ -101,7 +108,7 @@ class Trace:
 
         The guards alone then decide that it is raised. An operator may fail for reasons of its own.
         """
-        if isinstance(self.error, ScriptedError):
+        if isinstance(self.error, ScriptedError | MissingState):
             return True
         raised_in = self._traceback()[-1].tb_frame.f_code
         return not origin.is_own_code(raised_in.co_filename) and not self._failed_inside(Recorder.run_operator)
@@ -114,7 +121,7 @@ class Trace:
             return True
         if self._failed_on_empty_list():
             return True
-        if isinstance(self.error, EndlessLoop):
+        if isinstance(self.error, EndlessLoop | MissingState):
             return True
         if not self.failed_in_python:
             return False

@@ -62,6 +62,8 @@ class TraceOptions:
     exporting: bool = True
     #: Axes for which size 1 is a path of its own, since whether a view shares memory can depend on that.
     branch_on_size_one: tuple[str, ...] = ()
+    #: Given the traces so far, it returns inputs by label that may take other paths, and that resizing would not find.
+    real_inputs: Callable[[Sequence[Trace]], Mapping[str, Feed]] | None = None
     #: Whether the model's first branch becomes an If around all that follows it, whose sides share no tail.
     keeps_first_branch_whole: bool = False
 

@@ -81,6 +81,7 @@ def make_result(diagnostics: Diagnostics, interface: Interface, files: list[str]
         notes=diagnostics.notes,
         seconds=diagnostics.seconds,
         precision=interface.precision,
+        state=interface.state,
     )
 
 

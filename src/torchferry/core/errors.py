@@ -18,6 +18,8 @@ class ConversionError(Exception):
 
     #: Dynamic axes that are in the way: with these fixed, this refusal would not arise.
     blamed_axes: Sequence[str] = ()
+    #: The same for inputs that the model gets as Python numbers.
+    blamed_variables: Sequence[str] = ()
 
     def __init__(self, message: str, where: object = None, hint: str | None = None) -> None:
         super().__init__(message)

@@ -59,6 +59,13 @@ class QuantizationError(TypedDict):
     max_error: float
 
 
+class StatePair(TypedDict):
+    """An input that holds state, and the output that the next call gets there."""
+
+    input: str
+    output: str
+
+
 @dataclass
 class Interface:
     """A file of any target, as a program that runs it sees it."""
@@ -82,8 +89,19 @@ class Interface:
     precision: QuantizationError | None = None
     #: Which call of which model the file stands for. `sources/call_form.py` writes and reads it.
     call: Mapping[str, Any] | None = None
+    #: The inputs and outputs that carry state from one call to the next. They come after the model's own.
+    state: list[StatePair] = field(default_factory=list)
     #: For ONNX that was verified elsewhere than in ONNX Runtime: the name that `--for` gave.
     written_for: str | None = None
+
+    @property
+    def own_inputs(self) -> list[Port]:
+        """The inputs that are no state."""
+        return [port for port in self.inputs if all(port["name"] != pair["input"] for pair in self.state)]
+
+    @property
+    def own_outputs(self) -> list[Port]:
+        return [port for port in self.outputs if all(port["name"] != pair["output"] for pair in self.state)]
 
     @property
     def to_file(self) -> Sequence[int]:
@@ -145,6 +163,8 @@ def write_metadata(interface: Interface, with_ports: bool = False) -> str:
         stored["for"] = interface.written_for
     if interface.call:
         stored["call"] = interface.call
+    if interface.state:
+        stored["state"] = interface.state
     if with_ports:
         stored["inputs"] = interface.inputs
         stored["outputs"] = interface.outputs
@@ -174,6 +194,7 @@ def read_interface(inputs: list[Port], outputs: list[Port], metadata: str | None
             labels=[str(label) for label in stored.get("labels", ())],
             precision=_read_precision(stored.get("precision")),
             call=stored.get("call"),
+            state=[StatePair(input=str(pair["input"]), output=str(pair["output"])) for pair in stored.get("state", ())],
         )
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UsageError(f"The torchferry metadata in {file} is damaged: {describe_exception(error)}") from error

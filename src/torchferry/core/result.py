@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from torchferry.core.evidence import Check
-from torchferry.core.interface import GuardOutcome, Limit, Port, QuantizationError
+from torchferry.core.interface import GuardOutcome, Limit, Port, QuantizationError, StatePair
 
 
 @dataclass
@@ -34,6 +34,8 @@ class Result:
     precision: QuantizationError | None = None
     #: Each guard of the model, and how the file accounts for it. Only a conversion knows that, so `verify` lists none.
     guards: list[GuardOutcome] = field(default_factory=list)
+    #: For a file with state: each input that is fed one of the outputs of the call before.
+    state: list[StatePair] = field(default_factory=list)
 
 
 @dataclass

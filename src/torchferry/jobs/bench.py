@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from torchferry.core import state_file
 from torchferry.core.arrays import Feed
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
@@ -26,6 +27,7 @@ from torchferry.generation import decoding, folder, step_timing
 from torchferry.jobs.load import FileSession
 from torchferry.options.groups import Request
 from torchferry.options.inputs import Arguments, InputOptions
+from torchferry.quantize import stateful_runs
 from torchferry.runtimes import serving
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.runtimes.runtime import Runtime
@@ -107,13 +109,14 @@ def _shared_feed(path: Path, inputs: Arguments | None, provider: str | None) -> 
     """Returns the user's input for the first file, or else one that is made up. It is in PyTorch's layout."""
     with contextlib.closing(FileSession(path, _provider_for(path, provider))) as session:
         feed = _made_up_feed(session, path) if inputs is None else session.prepare(inputs.args, inputs.kwargs).feed
-        return {name: permute_4d(array, session.interface.to_model) for name, array in feed.items()}
+        names = [port["name"] for port in session.interface.own_inputs]
+        return {name: permute_4d(feed[name], session.interface.to_model) for name in names}
 
 
 def _made_up_feed(session: FileSession, path: Path) -> Feed:
     interface = session.interface
-    for feed in synthetic_inputs.candidate_feeds(interface.inputs, interface.valid_for, InputOptions(), {}):
-        with contextlib.suppress(RuntimeFailure):
+    for feed in synthetic_inputs.candidate_feeds(interface.own_inputs, interface.valid_for, InputOptions(), {}):
+        with contextlib.suppress(RuntimeFailure, UsageError):
             session.run((), feed)
             return feed
     hint = "Give one, such as --input x=1x3x224x224."
@@ -148,12 +151,17 @@ def _open_file(path: Path, feed: Feed, threads: int, provider: str | None) -> It
     runtime = registry.runtime_of(path, _provider_for(path, provider))
     with Runner(_with_threads(runtime, threads)) as runner:
         interface = registry.of_file(path).open(path, runner)
-        names = [port["name"] for port in interface.inputs]
+        names = [port["name"] for port in interface.own_inputs]
         if len(names) != len(feed):
             raise UsageError(f"{path} takes {len(names)} inputs, and the first file {len(feed)}.")
         if feed.keys() != set(names):
             feed = dict(zip(names, feed.values()))
         file_feed = {name: permute_4d(feed[name], interface.to_file) for name in names}
+        if interface.state:  # It is timed on a second call, as most calls are like that.
+            file_feed |= state_file.read(path, interface)
+            second_call = file_feed | stateful_runs.next_state(interface, runner.run(file_feed))
+            if stateful_runs.fits(interface, second_call):
+                file_feed = second_call
         yield _Contender(
             name=str(path),
             runtime=runner.name,

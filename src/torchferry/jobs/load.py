@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from torchferry.core import state_file
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.errors import UsageError, suggest
 from torchferry.core.interface import Sizes, describe_sizes
@@ -47,6 +48,9 @@ class FileSession:
         self.runner = Runner(runtime)
         self.interface = registry.of_file(path).open(path, self.runner)
         self.input_ports = {port["name"]: port for port in self.interface.inputs}
+        self._first_state = state_file.read(path, self.interface)
+        #: What the next call is fed besides its own inputs.
+        self.state = self._first_state
         layout = {"layout": "nhwc"} if self.interface.channels_last else None
         #: The settings that the file stores, overridden by the caller's.
         self.preprocessing = images.ImagePreprocessing.of(self.interface.image, layout, image)
@@ -55,7 +59,8 @@ class FileSession:
         """Runs the file. If the first image among the inputs was padded, that padding is cut off the outputs."""
         inputs = self.prepare(args, kwargs)
         results = self.runner.run(inputs.feed)
-        outputs = {port["name"]: results[port["name"]] for port in self.interface.outputs}
+        self.state = {pair["input"]: results[pair["output"]] for pair in self.interface.state}
+        outputs = {port["name"]: results[port["name"]] for port in self.interface.own_outputs}
         if not inputs.images:
             return outputs
         padding, layout = inputs.images[0]
@@ -78,39 +83,51 @@ class FileSession:
         feed = {name: feeding.fit_array(self.input_ports[name], value, sizes) for name, value in values.items()}
         limit = broken_limit(valid_for, sizes)
         if limit:
+            hint = "The state has its sizes from the calls before. To start anew, call reset()." if self.state else None
             raise UsageError(
-                f"The file is valid only where {limit['text']}, and these inputs have {describe_sizes(sizes)}."
+                f"The file is valid only where {limit['text']}, and these inputs have {describe_sizes(sizes)}.",
+                hint=hint,
             )
         return PreparedInputs(feed, padded_images)
+
+    def reset(self) -> None:
+        self.state = self._first_state
 
     def close(self) -> None:
         self.runner.close()
 
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        names = list(self.input_ports)
+        """Adds the state to the inputs. A part of it that the caller gives by name goes before the carried one."""
         for name in kwargs:
-            if name not in names:
-                raise UsageError(f"The file has no input '{name}'.", hint=suggest(name, names))
-        named = dict(zip(names, args)) | dict(kwargs)
-        if len(args) + len(kwargs) != len(names) or len(named) != len(names):
+            if name not in self.input_ports:
+                raise UsageError(f"The file has no input '{name}'.", hint=suggest(name, self.input_ports))
+        names = [port["name"] for port in self.interface.own_inputs]
+        own = {name: value for name, value in kwargs.items() if name not in self.state}
+        named = dict(zip(names, args)) | own
+        if len(args) + len(own) != len(names) or len(named) != len(names):
             raise UsageError(f"The file takes each of these inputs once: {', '.join(names)}.")
-        return named
+        return named | self.state | dict(kwargs)
 
 
 class Loaded:
     """A file that `load` has opened.
 
     Call it with arrays or the `Path`s of images, by name or in order. It returns each output's array by name.
+    The state of a file that has some is carried from each call to the next, and is among neither.
     """
 
     def __init__(self, path: Path, provider: str | None = None, image: Mapping[str, Any] | None = None) -> None:
         self._session = FileSession(path, provider, image)
-        self.inputs = self._session.interface.inputs
-        self.outputs = self._session.interface.outputs
+        self.inputs = self._session.interface.own_inputs
+        self.outputs = self._session.interface.own_outputs
         self.valid_for = self._session.interface.valid_for
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
         return self._session.run(args, kwargs)
+
+    def reset(self) -> None:
+        """Makes the next call a first call again. For a file without state, every call is."""
+        self._session.reset()
 
     def close(self) -> None:
         """Ends the runtime's process. That also happens when the object is no longer used."""

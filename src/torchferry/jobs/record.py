@@ -170,7 +170,7 @@ def _busiest_model(watcher: Watcher, diagnostics: Diagnostics) -> WatchedModel:
 def bind_called_model(watched: WatchedModel, request: Request, compat: Compat) -> BoundModel:
     if watched.snapshot is not None:
         watched.snapshot.restore()
-    calls = _most_common_calls(watched, request.inputs.variables, compat.diagnostics)
+    calls = _most_common_calls(watched, request.inputs, compat.diagnostics)
     norm_stats = request.script.norm_stats
     if norm_stats == "input":
         _use_input_statistics(watched.training_norms)
@@ -204,13 +204,14 @@ def bind_called_model(watched: WatchedModel, request: Request, compat: Compat) -
     return bound_model
 
 
-def _most_common_calls(
-    watched: WatchedModel, variable_names: Sequence[str] | None, diagnostics: Diagnostics
-) -> list[_ScriptCall]:
+def _most_common_calls(watched: WatchedModel, options: InputOptions, diagnostics: Diagnostics) -> list[_ScriptCall]:
     """Returns the largest group of calls that one file can serve."""
     groups = collections.defaultdict(list)
+    first = variables.bind(watched.model, watched.calls[0].arguments, options.variables)
     for arguments, result in watched.calls:
-        bound = variables.bind(watched.model, arguments, variable_names)
+        bound = variables.bind(watched.model, arguments, options.variables)
+        if options.stateful:
+            bound = _with_first_caches(bound, first)
         groups[_signature(bound)].append(_ScriptCall(arguments, bound, result))
     calls = max(groups.values(), key=len)
 
@@ -222,6 +223,17 @@ def _most_common_calls(
             f"The file is for {len(calls)} of {len(watched.calls)}{ending}"
         )
     return calls
+
+
+def _with_first_caches(call: binding.Call, first: binding.Call) -> binding.Call:
+    """Puts back each list, dict or object that has been filled since the first call. The file carries those itself."""
+    values = dict(call.values)
+    for name, value in first.values.items():
+        is_mutable = isinstance(value, list | dict) or pytree.is_plain_object(value)
+        signatures = [_signature(binding.Call({name: each}, 0)) for each in (value, values.get(name))]
+        if is_mutable and type(values.get(name)) is type(value) and signatures[0] != signatures[1]:
+            values[name] = value
+    return replace(call, values=values)
 
 
 def _signature(call: binding.Call) -> str:

@@ -7,6 +7,7 @@ several such inputs, files go together by name: `left/7.png` runs with `right/7.
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +51,7 @@ class SaveOptions:
 
 def run(path: Path, request: Request, saving: SaveOptions, diagnostics: Diagnostics) -> Runs:
     with contextlib.closing(FileSession(path, request.target.provider, request.inputs.image)) as session:
-        output_names = [port["name"] for port in session.interface.outputs]
+        output_names = [port["name"] for port in session.interface.own_outputs]
         if saving.name is not None and saving.name not in output_names:
             raise UsageError(f"The file has no output '{saving.name}'.", hint=suggest(saving.name, output_names))
         inputs = _named_inputs(request.inputs.inputs or Arguments((), {}), session.input_ports)
@@ -63,6 +64,9 @@ def run(path: Path, request: Request, saving: SaveOptions, diagnostics: Diagnost
         notes = list(session.runner.notes)
         if session.interface.caveat:
             notes.append(session.interface.caveat)
+        if session.interface.state:
+            folder_listings = {name: sorted(listing, key=_numeric_order) for name, listing in folder_listings.items()}
+            notes.append("The file has state. It starts anew, and goes through a folder's files in their names' order.")
         if folder_listings:
             return Runs(_run_on_folders(session, inputs, folder_listings, saving, diagnostics), notes)
         return Runs([_run_once(session, inputs, saving, saving.path)], notes)
@@ -93,6 +97,11 @@ def _fit_literal(value: Any, port: Port) -> np.ndarray:
     if array.size == 1 and port["shape"]:
         return array.reshape([1] * len(port["shape"]))
     return array
+
+
+def _numeric_order(file: Path) -> list[int | str]:
+    """Puts `frame2` before `frame10`."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", file.name)]
 
 
 def _matching_file(file: Path, candidates: Sequence[Path], folder: Path) -> Path:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchferry.core import arrays
+from torchferry.core import arrays, state_file
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.diagnostics import Diagnostics, make_result
 from torchferry.core.errors import MismatchError, UsageError
@@ -29,8 +29,11 @@ from torchferry.options.signatures import takes_options_of
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.targets import registry
 from torchferry.verification import cases, port_matching
+from torchferry.verification.captured_graph import Baseline
 from torchferry.verification.diagnosis import verify_and_diagnose
-from torchferry.verification.verifier import Verifier, permute_4d
+from torchferry.verification.sequence_verifier import verifier_for
+from torchferry.verification.tolerance import differing_outputs
+from torchferry.verification.verifier import permute_4d
 
 
 @takes_options_of("verify")
@@ -86,7 +89,8 @@ def _file_against_model(path: Path, request: Request, diagnostics: Diagnostics) 
 
         with open_model_baseline(interface, request.model, request.inputs, diagnostics) as baseline:
             diagnostics.stage("Verifying")
-            verifier = Verifier(baseline, interface, runner, keeps_all_results=cases_folder is not None)
+            _check_first_state(path, interface, baseline)
+            verifier = verifier_for(baseline, interface, runner, keeps_all_results=cases_folder is not None)
             verify_and_diagnose(verifier, path, diagnostics.evidence)
             interface.valid_for = baseline.plan.limits
             if cases_folder is not None and staged_cases is not None:
@@ -94,6 +98,16 @@ def _file_against_model(path: Path, request: Request, diagnostics: Diagnostics) 
         transaction.commit()
     diagnostics.merge(baseline.diagnostics)
     return make_result(diagnostics, interface, [str(path)], verifier.checks)
+
+
+def _check_first_state(path: Path, interface: Interface, baseline: Baseline) -> None:
+    if baseline.state is None:
+        return
+    stored = state_file.read(path, interface)
+    first_state = {baseline.aliases[name]: permute_4d(array, interface.to_model) for name, array in stored.items()}
+    differing = differing_outputs(first_state, baseline.state.first)
+    if differing:
+        raise MismatchError(f"In {state_file.path_for(path)}, '{differing[0]}' is not what the model starts with.")
 
 
 def _file_against_cases(path: Path, cases_folder: Path, options: TargetOptions, diagnostics: Diagnostics) -> Result:

@@ -12,6 +12,7 @@ from torchferry.options.declaration import (
     WITH_VERIFY,
     list_of,
     option,
+    switch,
 )
 
 
@@ -100,6 +101,7 @@ class InputOptions:
         check=list_of(str),
         commands=(*WITH_VERIFY, "bench"),
     )
+    stateful: bool = switch("--stateful", "What one call leaves for the next becomes inputs and outputs.")
     #: A script's names for all the model's outputs, before any are dropped.
     model_output_names: Sequence[str] | None = None
     #: The `ImageOptions` that were given, by keyword. Python callers pass this one dict in place of those flags.

@@ -31,6 +31,8 @@ class ConversionContext:
     #: The target's runtime.
     runner: Runner
     diagnostics: Diagnostics
+    #: For side files that only a later stage knows of.
+    transaction: Transaction
 
 
 @contextlib.contextmanager
@@ -51,4 +53,6 @@ def open_context(request: Request, transaction: Transaction, diagnostics: Diagno
         staged_cases = transaction.stage(Path(output.save_cases), is_folder=True)
     # The runtime is closed before publishing, as Windows renames no file that is open.
     with Runner(backend.runtime) as runner:
-        yield ConversionContext(output, path, staged_path, staged_cases, backend, quantization, runner, diagnostics)
+        yield ConversionContext(
+            output, path, staged_path, staged_cases, backend, quantization, runner, diagnostics, transaction
+        )

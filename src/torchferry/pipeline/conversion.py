@@ -80,7 +80,9 @@ def _retries(source: GraphSource, error: MismatchError, checks: Sequence[Check])
         yield Attempt(f"{retraced}. {error.message}", exporting=False)
         # Whether a view shares memory can depend on a size being 1, and no guard shows that.
         example = source.traced_axes.example
-        axes = tuple(axis for axis, size in (error.sizes or {}).items() if (size == 1) != (example[axis] == 1))
+        axes = tuple(
+            axis for axis, size in (error.sizes or {}).items() if (size == 1) != (example.get(axis, size) == 1)
+        )
         if axes:
             repair = f"{retraced}, and with {' and '.join(axes)} of size 1 as a case of its own. {error.message}"
             yield Attempt(repair, exporting=False, size_one_axes=axes)

@@ -11,7 +11,7 @@ from typing import Any
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, suggest
 from torchferry.core.evidence import Evidence
-from torchferry.core.interface import Interface, Port
+from torchferry.core.interface import Interface, Port, StatePair
 from torchferry.core.result import Part, Result, Results
 from torchferry.core.staging import Transaction
 from torchferry.options.groups import Request
@@ -119,6 +119,10 @@ def _combined(parts: list[Part], diagnostics: Diagnostics) -> Results:
         combined.outputs += _renamed(result.outputs, part.name)
         combined.valid_for += [limit | {"text": f"{part.name}: {limit['text']}"} for limit in result.valid_for]
         combined.checks += [check | {"probe": f"{part.name}: {check['probe']}"} for check in result.checks]
+        combined.state += [
+            StatePair(input=f"{part.name}.{pair['input']}", output=f"{part.name}.{pair['output']}")
+            for pair in result.state
+        ]
         combined.guards += result.guards
         _add_messages(result, part.name, diagnostics)
     combined.repairs = diagnostics.repairs

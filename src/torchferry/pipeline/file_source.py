@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torchferry.core import state_file
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError, list_briefly
 from torchferry.core.interface import Port
@@ -26,6 +27,7 @@ from torchferry.shapes.domain import Domain
 from torchferry.sources.inputs import feeding, images
 from torchferry.sources.inputs.images import ImagePreprocessing
 from torchferry.targets import registry
+from torchferry.verification.call_sequences import CarriedState
 from torchferry.verification.captured_graph import Baseline, CapturedGraph
 from torchferry.verification.probes import ProbePlan
 
@@ -93,7 +95,12 @@ def open_edited_source(edited: EditedModel, inputs: InputOptions, context: Conve
                 edited, reference, context.staged_path, context.runner, diagnostics
             ):
                 reference = None
-        yield FileSource(edited, Baseline(plan, reference, aliases=edited.aliases), inputs, diagnostics)
+        yield FileSource(
+            edited,
+            Baseline(plan, reference, aliases=edited.aliases, state=_state(edited, diagnostics)),
+            inputs,
+            diagnostics,
+        )
 
 
 @contextlib.contextmanager
@@ -115,6 +122,9 @@ def _reject_model_options(request: Request) -> None:
         raise UsageError("With an ONNX file, --weights and --path are for the model that --reference names.")
     if request.model.method is not None:
         raise UsageError("--method is for a PyTorch model, and not for an ONNX file.")
+    if request.inputs.stateful:
+        hint = "A file that was written with it keeps its state without the option."
+        raise UsageError("--stateful is for a PyTorch model, and not for an ONNX file.", hint=hint)
     if request.model.pre or request.model.post:
         raise UsageError("--pre and --post are recorded with a PyTorch model, and cannot be added to an ONNX file.")
     if request.model.dtype is not None or request.inputs.variables or request.inputs.keep_outputs is not None:
@@ -200,6 +210,19 @@ def _call(edited: EditedModel) -> Mapping[str, Any] | None:
     if old_names == [port["name"] for port in (*edited.original.inputs, *edited.original.outputs)]:
         return edited.original.call
     return None
+
+
+def _state(edited: EditedModel, diagnostics: Diagnostics) -> CarriedState | None:
+    """The original's state is carried for as long as the graph keeps all the inputs and outputs that hold it."""
+    pairs = edited.original.state
+    if not pairs:
+        return None
+    ports = [*files.inputs(edited.model), *files.outputs(edited.model)]
+    kept = {edited.aliases.get(port["name"], port["name"]) for port in ports}
+    if not kept.issuperset(name for pair in pairs for name in pair.values()):
+        diagnostics.warn("The edits cut the file's state, so what is left of that are plain inputs and outputs.")
+        return None
+    return CarriedState(pairs, state_file.read(edited.path, edited.original))
 
 
 def _keeps_all(edited: EditedModel, old_ports: Sequence[Port], new_ports: Sequence[Port]) -> bool:

@@ -34,6 +34,7 @@ from torchferry.sources.inputs.images import ImagePreprocessing
 from torchferry.sources.models import functions, loading, text_encoders
 from torchferry.sources.snapshot import private_randomness
 from torchferry.sources.wrappers import unwrapped
+from torchferry.state.lifting import Lifter
 from torchferry.verification import auto_axes, model_state, port_matching, synthetic_inputs
 from torchferry.verification.captured_graph import Baseline, CapturedGraph
 from torchferry.verification.model_reference import ModelReference, rejections_as_refusals
@@ -49,7 +50,9 @@ class ModelSource(GraphSource):
     def __init__(self, bound_model: BoundModel, accept_limits: bool) -> None:
         self._call_form = call_form.of(bound_model)
         auto_axes.choose(bound_model)
-        model_state.check_for_state(bound_model)
+        self._lifter = Lifter(bound_model) if bound_model.is_stateful else None
+        if self._lifter is None:
+            model_state.check_for_state(bound_model)
         self.traced_axes = bound_model.axes
         self._bound_model = bound_model
         self._accept_limits = accept_limits
@@ -57,11 +60,14 @@ class ModelSource(GraphSource):
     def capture(self, attempt: Attempt) -> CapturedGraph:
         options = TraceOptions(attempt.exporting, attempt.size_one_axes)
         graph = self._capture(options)
-        model_state.warn_of_state(self._bound_model)
+        if self._lifter is None:
+            model_state.warn_of_state(self._bound_model)
         graph.image = self._bound_model.image
         graph.labels = self._bound_model.labels
         if self._call_form is not None:
             self._call_form.changed_arguments = list(self._bound_model.changed_arguments)
+            if self._lifter is not None:
+                self._call_form.drop_arguments(self._lifter.carried)
             graph.call = self._call_form.to_json()
         return graph
 
@@ -69,6 +75,8 @@ class ModelSource(GraphSource):
         """Captures again for as long as an axis that `--dynamic auto` chose is in the way, and can be fixed."""
         while True:
             try:
+                if self._lifter is not None:
+                    return self._lifter.capture(options, self._accept_limits)
                 return model_capture.capture(self._bound_model, options, self._accept_limits)
             except ConversionError as refusal:
                 if not auto_axes.fix_blamed_axis(self._bound_model, refusal):
@@ -90,7 +98,7 @@ def open_model_baseline(
     interface: Interface, model: ModelOptions, inputs: InputOptions, diagnostics: Diagnostics
 ) -> Iterator[Baseline]:
     """Opens a PyTorch model as the reference for a file with this interface. The file says which axes are dynamic."""
-    ports = permute_ports(interface.inputs, interface.to_model)
+    ports = permute_ports(interface.own_inputs, interface.to_model)
     made_up = functools.partial(synthetic_inputs.candidate_feeds, ports, interface.valid_for, inputs, {})
     # The samples are checked against the dynamic axes, so they are added once those are known.
     without_samples = replace(inputs, samples=None)
@@ -100,15 +108,29 @@ def open_model_baseline(
         open_bound_model(model, without_samples, compat, made_up, interface.image, port_names) as bound_model,
     ):
         input_names = port_matching.match_ports(ports, list(bound_model.example), "input")
-        output_names = port_matching.match_ports(interface.outputs, bound_model.output_names, "output")
+        output_names = port_matching.match_ports(interface.own_outputs, bound_model.output_names, "output")
         auto_axes.choose(bound_model)
         bound_model.axes = port_matching.declared_axes(ports, input_names, bound_model.example, bound_model.axes)
         bound_model.add_samples(inputs.samples)
+        if interface.state:
+            yield _baseline_with_state(interface, bound_model)
+            return
         model_state.check_for_state(bound_model)
         plan = model_capture.plan_probes(bound_model)
         model_state.warn_of_state(bound_model)
         plan.add_stored_limits(interface.valid_for)
         yield Baseline(plan, ModelReference(bound_model), aliases=input_names | output_names)
+
+
+def _baseline_with_state(interface: Interface, bound_model: BoundModel) -> Baseline:
+    """Finds the model's state as a conversion does, so that it has the same parts as the file's."""
+    step = Lifter(bound_model).capture(TraceOptions(exporting=False), accept_limits=True)
+    assert step.reference is not None
+    input_names = port_matching.match_ports(interface.inputs, list(step.reference.example), "input")
+    output_names = port_matching.match_ports(interface.outputs, list(step.reference.expected), "output")
+    step.plan.add_stored_limits(interface.valid_for)
+    aliases = input_names | output_names
+    return Baseline(step.plan, step.reference, aliases=aliases, state=step.state, sequences=step.sequences)
 
 
 @contextlib.contextmanager

@@ -22,6 +22,8 @@ class BuiltFile:
     checks: list[Check]
     guards: list[GuardOutcome]
     diagnostics: Diagnostics
+    #: The other destinations in the transaction that belong to this file, such as its first state.
+    side_files: Sequence[Path] = ()
 
 
 def publish(transaction: Transaction, built: Sequence[BuiltFile]) -> list[Result]:
@@ -29,7 +31,8 @@ def publish(transaction: Transaction, built: Sequence[BuiltFile]) -> list[Result
     published = transaction.commit()
     results = []
     for file in built:
-        result = make_result(file.diagnostics, file.interface, published[file.path], file.checks)
+        files = [name for destination in (file.path, *file.side_files) for name in published[destination]]
+        result = make_result(file.diagnostics, file.interface, files, file.checks)
         result.guards = file.guards
         results.append(result)
     return results

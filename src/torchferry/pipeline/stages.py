@@ -17,7 +17,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from torchferry import optimize as optimizer
-from torchferry.core import staging
+from torchferry.core import arrays, staging, state_file
 from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.evidence import Evidence
 from torchferry.core.interface import SAME_ORDER, TO_NHWC, Interface, permute_ports
@@ -30,7 +30,8 @@ from torchferry.targets.backend import Backend
 from torchferry.verification import cases
 from torchferry.verification.captured_graph import CapturedGraph
 from torchferry.verification.diagnosis import verify_and_diagnose
-from torchferry.verification.verifier import Verifier
+from torchferry.verification.sequence_verifier import verifier_for
+from torchferry.verification.verifier import Verifier, permute_4d
 
 _HALF_HINT = (
     "The model computes in float16, which a runtime rounds otherwise than PyTorch. Try --dtype float32, or if the "
@@ -74,7 +75,7 @@ def write_and_verify(graph: CapturedGraph, context: ConversionContext) -> Verifi
         if graph.reference is None:
             return None
         context.diagnostics.stage("Verifying")
-        verifier = Verifier(graph, interface, context.runner, keeps_all_results=keeps_results)
+        verifier = verifier_for(graph, interface, context.runner, keeps_all_results=keeps_results)
         verify_and_diagnose(verifier, context.staged_path, context.diagnostics.evidence)
         # A probe may have added to `valid_for`. The file stores that, and it is the final bytes that must pass.
         if graph.plan.limits == limits:
@@ -125,7 +126,21 @@ def finish(
             f"{context.backend.lowering_target} cannot fail at run time. Keep the inputs within `valid_for`."
         )
     checks = [] if verifier is None else verifier.checks
-    return BuiltFile(context.path, interface, checks, graph.guards, diagnostics)
+    side_files = _stage_first_state(graph, interface, context)
+    return BuiltFile(context.path, interface, checks, graph.guards, diagnostics, side_files)
+
+
+def _stage_first_state(graph: CapturedGraph, interface: Interface, context: ConversionContext) -> list[Path]:
+    """Writes `OUT.state.npz` with the file's names and layout, if the graph carries state. Returns its destination."""
+    if graph.state is None:
+        return []
+    first_state = {}
+    for pair, in_file in zip(graph.state.pairs, interface.state, strict=True):
+        first_state[in_file["input"]] = permute_4d(graph.state.first[pair["input"]], interface.to_file)
+    destination = state_file.path_for(context.path)
+    with staging.writing(destination):
+        arrays.write(context.transaction.stage(destination), first_state, compressed=True)
+    return [destination]
 
 
 @dataclass
@@ -198,6 +213,7 @@ def _write(
         example=axes.example,
         ranges=axes.ranges,
         caveat=context.backend.caveat,
+        state=[] if graph.state is None else graph.state.pairs_in_file(graph.aliases),
         written_for=context.backend.written_for,
     )
     context.diagnostics.working_on(lambda: f"Writing {model.graph.num_nodes():,} nodes")

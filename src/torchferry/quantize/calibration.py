@@ -21,7 +21,8 @@ from torchferry.core import arrays
 from torchferry.core.arrays import Feed
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError, suggest
-from torchferry.core.interface import Port, Sizes, permute_ports
+from torchferry.core.interface import Interface, Port, Sizes, permute_ports
+from torchferry.quantize import stateful_runs
 from torchferry.quantize.settings import QuantizationSettings
 from torchferry.runtimes.runner import RuntimeFailure
 from torchferry.sources.inputs import feeding, images
@@ -73,7 +74,7 @@ def gather(settings: QuantizationSettings, verifier: Verifier, diagnostics: Diag
     if settings.kind == "int8":
         if len(real) < _ENOUGH_REAL_INPUTS:
             diagnostics.warn(f"With so few real inputs ({len(real)}), the error of int8 says little. Give a few dozen.")
-        for name in float_inputs(example):
+        for name in own_float_inputs(example, verifier.interface):
             if name in reader.made_up_inputs or _never_varies(name, real):
                 diagnostics.warn(
                     f"int8 may be far off unless '{name}' stays near its values in calibration, "
@@ -112,6 +113,10 @@ def float_inputs(feed: Feed) -> list[str]:
     return [name for name, array in feed.items() if array.dtype.kind == "f"]
 
 
+def own_float_inputs(feed: Feed, interface: Interface) -> list[str]:
+    return float_inputs({port["name"]: feed[port["name"]] for port in interface.own_inputs})
+
+
 def describe_range(name: str, feeds: list[Feed]) -> str:
     """Describes the values that one input has over the feeds, as in `from -2.1 to 2.6`."""
     values = np.concatenate([feed[name].reshape(-1) for feed in feeds])
@@ -132,18 +137,23 @@ class _FileReader:
         self._verifier = verifier
         self._diagnostics = diagnostics
         self._interface = verifier.interface
-        ports = permute_ports(self._interface.inputs, self._interface.to_model)
+        ports = permute_ports(self._interface.own_inputs, self._interface.to_model)
         self._ports = {port["name"]: port for port in ports}
         #: The inputs that some file lacked.
         self.made_up_inputs: set[str] = set()
+        #: For a file with state: that of its first call, and what the last of the files has left.
+        self._first_state = verifier.first_state()
+        self._state = self._first_state
 
     def read(self, path: Path) -> Feed:
         """Returns a whole feed, which the float file has been shown to take."""
         given = self._read_checked(path)
         self.made_up_inputs |= self._ports.keys() - given.keys()
-        feed = self._completed(given)
+        feed = self._completed(given) | self._state
+        if not stateful_runs.fits(self._interface, feed):
+            feed |= self._first_state
         try:
-            self._verifier.runner.run(feed)
+            self._state = stateful_runs.next_state(self._interface, self._verifier.runner.run(feed))
         except RuntimeFailure as failure:
             raise UsageError(f"The float file rejects {path} as '{', '.join(given)}'. {failure.message}") from failure
         return feed

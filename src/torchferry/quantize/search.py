@@ -42,7 +42,7 @@ from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, list_briefly
 from torchferry.core.interface import Interface, QuantizationError, describe_sizes
-from torchferry.quantize import calibration
+from torchferry.quantize import calibration, stateful_runs
 from torchferry.quantize.calibration import CalibrationData
 from torchferry.quantize.error import quantization_error
 from torchferry.quantize.quantizer import Quantizer, Ranges, layer_key
@@ -94,6 +94,8 @@ class PrecisionSearch:
         self._runner = verifier.runner
         #: The inputs on which the float file was verified. The first is the example.
         self._probes = [verifier.file_feed(result.probe) for result in verifier.probe_results]
+        #: For a file with state: the inputs that it runs on before each one that is judged.
+        self._leading_feeds: list[Feed] = []
         #: Filled in by calibration.
         self._ranges: Ranges = {}
         #: Why the runtime rejected a choice of layers, if it did.
@@ -104,6 +106,7 @@ class PrecisionSearch:
         # All that is needed of the float file is taken first, as the search writes over it.
         self._runner.open(self._path)
         data = calibration.gather(self._settings, self._verifier, diagnostics)
+        self._leading_feeds = data.calibration
         float_cost = self._measure_cost()
         selection = self._test_set(data.selection)
         held_out = self._test_set(data.held_out)
@@ -129,7 +132,13 @@ class PrecisionSearch:
     # Running the float file
 
     def _test_set(self, feeds: list[Feed]) -> _TestSet:
-        return _TestSet(feeds, [self._runner.run(feed) for feed in feeds])
+        return _TestSet(feeds, [self._run(feed) for feed in feeds])
+
+    def _run(self, feed: Feed) -> Outputs:
+        interface = self._verifier.interface
+        if interface.state:
+            return stateful_runs.run_after_others(self._runner, interface, feed, self._leading_feeds)
+        return self._runner.run(feed)
 
     def _probes_with_values_of(self, values: Feed) -> dict[str, _TestSet]:
         """Returns one input for each of the probes' sizes, by a description of those.
@@ -244,7 +253,7 @@ class PrecisionSearch:
 
     def _error_on(self, test_set: _TestSet) -> float:
         """Measures the error of the file that is open."""
-        got = [self._runner.run(feed) for feed in test_set.feeds]
+        got = [self._run(feed) for feed in test_set.feeds]
         return quantization_error(got, test_set.expected)
 
     def _write_and_open(self, chosen: Collection[str], interface: Interface) -> None:
@@ -303,7 +312,7 @@ class PrecisionSearch:
         )
         ranges = [
             f"{name} {calibration.describe_range(name, data.calibration)}"
-            for name in calibration.float_inputs(self._probes[0])
+            for name in calibration.own_float_inputs(self._probes[0], self._verifier.interface)
         ]
         if ranges:
             diagnostics.note(f"That holds for values like calibration's: {list_briefly(ranges)}.")

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from torchferry.core.errors import ConversionError, list_briefly
 from torchferry.core.evidence import Evidence, LargestError
-from torchferry.core.interface import Port, describe_shape
+from torchferry.core.interface import Port, StatePair, describe_shape
 from torchferry.core.job_results import (
     Contents,
     Diagnosis,
@@ -100,6 +100,7 @@ def show_result(result: Result, largest_error: LargestError | None, screen: Cons
     sections: _Sections = {
         "inputs": describe_ports(result.inputs),
         "outputs": describe_ports(result.outputs),
+        "state": _describe_state(result.state),
         "valid for": describe_valid_sizes(result.inputs, result.valid_for),
         "largest error": error_lines,
         "notes": result.notes,
@@ -119,6 +120,10 @@ def show_results(results: Results, evidence: Evidence, screen: Console) -> None:
     for title, texts in sections.items():
         sections[title] = [text for text in texts if not text.startswith(prefixes)]
     _print_sections(screen, sections)
+
+
+def _describe_state(pairs: Sequence[StatePair]) -> list[str]:
+    return [f"{pair['input']} is fed the last call's {pair['output']}" for pair in pairs]
 
 
 @functools.singledispatch
@@ -270,6 +275,7 @@ def _metadata_sections(metadata: Mapping[str, Any]) -> dict[str, list[str]]:
     sections = {
         "verified": ["yes" if metadata.get("verified") else "no"],
         "precision": [f"{name}: {value}" for name, value in metadata.get("precision", {}).items()],
+        "state": _describe_state(metadata.get("state", [])),
         "valid for": [limit["text"] for limit in metadata.get("valid_for", [])],
         "images": [f"{name}: {value}" for name, value in metadata.get("image", {}).items()],
     }

@@ -117,7 +117,7 @@ def as_source(path: AccessPath) -> str:
             is_registered = False
             text += f".{step}" if isinstance(step, str) else ""
         elif not isinstance(step, Referent):
-            text += f"[{step!r}]" if _is_literal(step) else "[...]"
+            text += f"[{step!r}]" if is_literal(step) else "[...]"
     return text
 
 
@@ -155,10 +155,10 @@ def contents_of(cell: types.CellType) -> Any:
         return ABSENT
 
 
-def _is_literal(key: Any) -> bool:
+def is_literal(key: Any) -> bool:
     """Whether the key can be printed without running any code of the model or the tracer."""
     if isinstance(key, tuple):
-        return all(map(_is_literal, key))
+        return all(map(is_literal, key))
     return type(key) in ATOM_TYPES or type(key) in (torch.dtype, torch.device)
 
 

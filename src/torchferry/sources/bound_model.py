@@ -71,6 +71,8 @@ class BoundModel:
         self.diagnostics = compat.diagnostics
         self._given = given
         self._dtype = dtype
+        #: Whether the file is to carry the model's state. Otherwise it stands for the first call.
+        self.is_stateful = given.stateful
 
         #: The example as arguments of `forward`. Every run uses these, with other tensors in them.
         self.call = variables.bind(self.model, given.inputs, given.variables)

@@ -50,6 +50,11 @@ class CallForm:
     def name(self) -> str:
         return f"{self.class_name}.{self.method}"
 
+    def drop_arguments(self, carried: Sequence[str]) -> None:
+        """Takes the tensors of these parameters off the inputs, as they are state, which the file carries itself."""
+        self.inputs = [path for path in self.inputs if path.partition(".")[0] not in carried]
+        self.changed_arguments = list(dict.fromkeys([*self.changed_arguments, *carried]))
+
     def to_json(self) -> dict[str, Any]:
         return {"version": _VERSION, **asdict(self), "fingerprint": self.fingerprint._asdict()}
 

@@ -25,6 +25,8 @@ class CodeNames:
     mentioned: set[str] = field(default_factory=set)
     #: The attributes, variables and strings that it loads, other than just to append to them.
     read: set[str] = field(default_factory=set)
+    #: Those of them that it loads other than to update them in place, as `self.calls += 1` does.
+    used: set[str] = field(default_factory=set)
 
 
 _known: weakref.WeakKeyDictionary[types.CodeType, CodeNames] = weakref.WeakKeyDictionary()
@@ -40,6 +42,7 @@ def names_in(code: types.CodeType) -> CodeNames:
 
 def _collect(code: types.CodeType, names: CodeNames) -> None:
     names.mentioned.update(code.co_names)
+    previous = ""
     for instruction, following in itertools.pairwise(dis.get_instructions(code)):
         if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):
             names.globals[instruction.argval] = None
@@ -48,9 +51,13 @@ def _collect(code: types.CodeType, names: CodeNames) -> None:
         is_blind = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _BLIND_METHODS
         if instruction.opname in _LOADS and not is_blind:
             names.read.add(instruction.argval)
+            if previous != "COPY":  # An augmented assignment copies the object, to store into it afterwards.
+                names.used.add(instruction.argval)
+        previous = instruction.opname
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             _collect(constant, names)
         elif isinstance(constant, str) and constant.isidentifier():
             names.mentioned.add(constant)
             names.read.add(constant)
+            names.used.add(constant)

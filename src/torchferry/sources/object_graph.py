@@ -87,6 +87,10 @@ class ObjectWalk:
         self.globals: dict[Global, None] = {}
         self.namespaces: dict[int, dict[str, Any]] = {}
         self.functions: list[types.FunctionType] = []
+        #: How many paths have led to each object, by its `id`.
+        self.path_counts: collections.Counter[int] = collections.Counter()
+        #: For each object in a holder, by its `id`: that holder, and the step from there.
+        self.holders: dict[int, tuple[Any, Any]] = {}
         self._queue: collections.deque[tuple[AccessPath, Any]] = collections.deque()
         self._entered: dict[int, Any] = {}
         self._modules: list[dict[str, Any]] = []
@@ -121,6 +125,7 @@ class ObjectWalk:
                 yield path, value, False
                 continue
             is_holder = self.is_holder(kind)
+            self.path_counts[id(value)] += 1
             if isinstance(value, tuple) or id(value) not in self._entered:
                 self._entered[id(value)] = value
                 self._enter(path, value, is_holder)
@@ -140,7 +145,9 @@ class ObjectWalk:
         if issubclass(kind, torch.nn.Module):
             self._layer_files.add(_file_of(kind.__module__))
         if is_holder:
-            self._queue += [((*path, step), child) for step, child in contents(value)]
+            for step, child in contents(value):
+                self._queue.append(((*path, step), child))
+                self.holders[id(child)] = (value, step)
         elif kind is types.FunctionType:
             self._enter_function(path, value)
         elif kind is _CACHED_FUNCTION_TYPE:

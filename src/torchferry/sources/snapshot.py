@@ -122,6 +122,20 @@ class Snapshot:
         """The NumPy arrays that the model reaches."""
         return [saved.value for saved in self._opaque.values() if isinstance(saved.value, np.ndarray)]
 
+    def count_paths_to(self, value: Any) -> int:
+        """In how many ways the model reached an object when the snapshot was taken."""
+        return self._walk.path_counts[id(value)]
+
+    def only_place_of(self, value: Any, path: AccessPath) -> Place | None:
+        """The attribute or item that held an object, if nothing else did, and if that can be assigned."""
+        holder, step = self._walk.holders.get(id(value), ((), ABSENT))
+        if self.count_paths_to(value) != 1 or isinstance(holder, tuple):
+            return None
+        return Place(path, holder, step)
+
+    def is_holder(self, value: Any) -> bool:
+        return self._walk.is_holder(type(value))
+
     def has_changed_globals(self) -> bool:
         return any(isinstance(place.path[0], Global) for place in self.writes(written_storages=()).values())
 
@@ -213,7 +227,10 @@ class Snapshot:
             if is_written:
                 places.append(Place(saved.path, saved.tensor))
         places += [Place(saved.path, saved.value) for saved in self._all_opaque() if not saved.is_unchanged()]
-        return {access_paths.as_source(place.path): place for place in places}
+        by_name: dict[str, Place] = {}
+        for place in places:  # An attribute that was assigned goes before the tensor that it held.
+            by_name.setdefault(access_paths.as_source(place.path), place)
+        return by_name
 
     def changed_indices(self, sequence: Any) -> list[int]:
         """Where one of the model's lists or deques now holds another item."""
@@ -232,7 +249,7 @@ class Snapshot:
                 yield id(value) if is_older else None
             elif issubclass(kind, set | frozenset):
                 pending += value
-            elif self._walk.is_holder(kind) or torch_private.is_numpy_on_torch_array(value):
+            elif self.is_holder(value) or torch_private.is_numpy_on_torch_array(value):
                 entered.add(id(value))
                 pending += [part for pair in object_graph.contents(value) for part in pair]
             else:

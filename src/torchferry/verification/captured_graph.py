@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.interface import GuardOutcome
+from torchferry.verification.call_sequences import CallSequence, CarriedState
 from torchferry.verification.probes import ProbePlan
 from torchferry.verification.reference import Reference
 
@@ -25,6 +26,10 @@ class Baseline:
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
     #: Maps the file's name for an input or output to the reference's, where the two may differ.
     aliases: dict[str, str] = field(default_factory=dict)
+    #: What the file carries from one call to the next. None unless it was asked to.
+    state: CarriedState | None = None
+    #: For a model with state: the calls in a row on which the file is verified.
+    sequences: Sequence[CallSequence] = ()
 
 
 @dataclass(kw_only=True)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from torchferry.core.arrays import Feed, Outputs
+from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import list_briefly
 from torchferry.sources.access_paths import ABSENT
 from torchferry.sources.bound_model import BoundModel
@@ -43,14 +44,14 @@ def check_for_state(bound_model: BoundModel) -> None:
     other_feed, other_as_first_call = other
     with bound_model.isolated_run():
         example_as_first_call = call(bound_model, example)
-        if _differ(call(bound_model, example), example_as_first_call):
+        if differ(call(bound_model, example), example_as_first_call):
             return
-        if not _differ(call(bound_model, other_feed), other_as_first_call):
+        if not differ(call(bound_model, other_feed), other_as_first_call):
             return
         for scale in _LOUD_SCALES:
             loud = {name: _scaled(array, scale) for name, array in example.items()}
             call(bound_model, variable_values.with_settings_of(example, bound_model.variables, loud))
-        if _differ(call(bound_model, example), example_as_first_call):
+        if differ(call(bound_model, example), example_as_first_call):
             return
     bound_model.warm_up()
     bound_model.diagnostics.warn(
@@ -62,20 +63,22 @@ def warn_of_state(bound_model: BoundModel) -> None:
     """Warns of what one call hands to the next, or back through its arguments. It needs the traces of all paths."""
     state = []
     if bound_model.mutates_state or any(traced.writes for traced in bound_model.traced_calls):
-        state = _StateSearch(bound_model).run()
+        state = StateSearch(bound_model).run()
     if state:
         bound_model.diagnostics.warn(
             f"The model keeps state from one call to the next, in {_listed(state)}. The file keeps none: it computes "
-            "the first call. To carry the state, make it an input and an output."
+            "the first call. To carry the state, pass --stateful."
         )
-    if bound_model.changed_arguments:
-        bound_model.diagnostics.warn(
-            f"The model changes its argument {_listed(list(bound_model.changed_arguments))} in place. The file does "
-            "not: return the new value if the caller needs it."
-        )
+    remedy = "If the next call needs the new value, pass --stateful."
+    warn_of_changed_arguments(list(bound_model.changed_arguments), remedy, bound_model.diagnostics)
 
 
-class _StateSearch:
+def warn_of_changed_arguments(names: Sequence[str], remedy: str, diagnostics: Diagnostics) -> None:
+    if names:
+        diagnostics.warn(f"The model changes its argument {_listed(names)} in place. The file does not. {remedy}")
+
+
+class StateSearch:
     """Finds the places in which one model keeps state."""
 
     def __init__(self, bound_model: BoundModel) -> None:
@@ -86,34 +89,50 @@ class _StateSearch:
         self.suspects: set[str] = set()
         #: Those of them that a plain call was seen to change.
         self.changed: set[str] = set()
-        #: Whether a later call failed on the example, or gave other outputs than a first call.
-        self.has_drifted = False
+        #: Calls in a row of which the last failed, or gave other outputs than a first call. Empty if none did.
+        self.drifting_calls: list[Feed] = []
+        #: Whether there is a path that no known input takes, so that only the code can say what it reads.
+        self.goes_by_code = any(traced.was_forced for traced in bound_model.traced_calls)
 
     def run(self) -> list[str]:
-        feeds = self._feed_for_each_path()
+        self.watch_calls()
+        return self.places_that_are_read() or self.blame_for_drift()
+
+    def watch_calls(self) -> None:
+        """Finds the places that are written, and those of them that are no caches."""
         self._judge_traces()
-        self._judge_repeated_calls(feeds)
+        self._judge_repeated_calls(self.feed_for_each_path())
         self._suspect_hidden_assignments()
         for name, place in list(self.places.items()):
             if place.path[0] in self.bound_model.call.values:
                 self.bound_model.changed_arguments[place.path[0]] = None
                 del self.places[name]
+            elif self.ignores(place):
+                del self.places[name]
 
+    def places_that_are_read(self) -> list[str]:
         suspects = {name: place for name, place in self.places.items() if name in self.suspects}
         state: set[str] = set()
-        if any(traced.was_forced for traced in self.bound_model.traced_calls):
-            # No input is known that takes such a path, so only the code can say what it reads.
+        if self.goes_by_code:
             read = state_reads.names_read_by_code(self.bound_model)
             state |= {name for name, place in suspects.items() if place.variable in read}
-        for feed in feeds:
+        for feed in self.feed_for_each_path():
             unread = {name: place for name, place in suspects.items() if name not in state}
             state |= state_reads.read_places(self.bound_model, feed, unread)
-        if self.has_drifted and not state:
-            # A backward pass adds to the gradients that the call before has left.
-            return [*self.places, ".grad"] if self.bound_model.gradient_use.is_seen else list(self.places)
         return [name for name in self.places if name in state]
 
-    def _feed_for_each_path(self) -> list[Feed]:
+    def ignores(self, place: Place) -> bool:
+        """A subclass may leave some places out of the search."""
+        return False
+
+    def blame_for_drift(self) -> list[str]:
+        """Names the state when the outputs drift, though each place looks like a cache or seems to be unread."""
+        if not self.drifting_calls:
+            return []
+        # A backward pass adds to the gradients that the call before has left.
+        return [*self.places, ".grad"] if self.bound_model.gradient_use.is_seen else list(self.places)
+
+    def feed_for_each_path(self) -> list[Feed]:
         """The example, and the other inputs that were traced as they run."""
         feeds = [self.bound_model.example]
         for traced in self.bound_model.traced_calls:
@@ -139,7 +158,8 @@ class _StateSearch:
             with bound_model.isolated_run():
                 first_calls.append((feed, call(bound_model, feed)))
                 contents = self._contents()
-                self.has_drifted |= _differ(call(bound_model, feed), first_calls[-1][1])
+                if differ(call(bound_model, feed), first_calls[-1][1]):
+                    self.drifting_calls = self.drifting_calls or [feed, feed]
                 self._suspect_changes(contents)
 
         axes = bound_model.axes
@@ -149,12 +169,13 @@ class _StateSearch:
         with bound_model.isolated_run():
             call(bound_model, bound_model.example)
             contents = self._contents()
+            calls = [bound_model.example]
             if other_values is not None:
-                self._call_again(*other_values)
+                self._call_again(calls, *other_values)
                 self._suspect_changes(contents)
-            for later_call in (other_sizes, *reversed(first_calls)):
+            for later_call in (other_sizes, *reversed(first_calls), *first_calls[1:]):
                 if later_call is not None:
-                    self._call_again(*later_call)
+                    self._call_again(calls, *later_call)
             self._contents()
 
     def _suspect_hidden_assignments(self) -> None:
@@ -162,10 +183,12 @@ class _StateSearch:
         assigned = {name for name, place in self.places.items() if place.step is not ABSENT}
         self.suspects |= assigned - self.changed
 
-    def _call_again(self, feed: Feed, as_first_call: Outputs | None) -> None:
+    def _call_again(self, calls: list[Feed], feed: Feed, as_first_call: Outputs | None) -> None:
         """A cache that was built for other sizes may make the call fail. That gives nobody a wrong result."""
         outputs = call(self.bound_model, feed)
-        self.has_drifted |= outputs is not None and _differ(outputs, as_first_call)
+        calls.append(feed)
+        if outputs is not None and differ(outputs, as_first_call):
+            self.drifting_calls = self.drifting_calls or list(calls)
 
     def _contents(self) -> dict[str, Any]:
         """A digest of each place that has been written since the snapshot."""
@@ -190,7 +213,7 @@ def _other_call(bound_model: BoundModel, sizes: Mapping[str, int]) -> tuple[Feed
     return None
 
 
-def _differ(outputs: Outputs | None, expected: Outputs | None) -> bool:
+def differ(outputs: Outputs | None, expected: Outputs | None) -> bool:
     """Whether a call went otherwise than a first call that succeeded."""
     if expected is None:
         return False

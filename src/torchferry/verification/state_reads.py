@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -26,7 +26,7 @@ from torchferry.core.errors import ConversionError, InputRejected
 from torchferry.sources import access_paths
 from torchferry.sources.access_paths import ABSENT
 from torchferry.sources.bound_model import BoundModel
-from torchferry.sources.code_names import names_in
+from torchferry.sources.code_names import CodeNames, names_in
 from torchferry.sources.snapshot import Place, private_randomness
 from torchferry.verification.tolerance import differing_outputs
 
@@ -62,17 +62,28 @@ def call(bound_model: BoundModel, feed: Feed) -> Outputs | None:
 
 def names_read_by_code(bound_model: BoundModel) -> set[str]:
     """The attributes and variables that the code of a call may read, on any path."""
+    return {name for names in _names_in_reach(bound_model) for name in names.read}
+
+
+def names_only_added_to(bound_model: BoundModel) -> set[str]:
+    """The attributes that the code reads only in an augmented assignment to themselves."""
+    used = {name for names in _names_in_reach(bound_model) for name in names.used}
+    if not used.isdisjoint({"__dict__", "vars", "getattr"}):  # these can read an attribute without naming it
+        return set()
+    return names_read_by_code(bound_model) - used
+
+
+def _names_in_reach(bound_model: BoundModel) -> Iterator[CodeNames]:
+    """The names in each function that a call may run."""
     uncalled = collections.defaultdict(list)
     for function in bound_model.snapshot.functions:
         uncalled[function.__name__].append(function.__code__)
     pending = [code for code, _ in bound_model.snapshot.included_code]
-    read: set[str] = set()
     for code in pending:  # the list grows as it is read
         names = names_in(code)
-        read |= names.read
+        yield names
         for name in names.mentioned:
             pending += uncalled.pop(name, [])
-    return read
 
 
 def read_places(bound_model: BoundModel, feed: Feed, places: Mapping[str, Place]) -> set[str]:

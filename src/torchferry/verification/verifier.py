@@ -91,6 +91,7 @@ class Verifier:
         assert baseline.reference is not None
         self.reference = baseline.reference
         self.plan = baseline.plan
+        self.state = baseline.state
         self.diagnostics = baseline.diagnostics
         self.runner = runner
         self.interface = interface
@@ -105,7 +106,7 @@ class Verifier:
         self.largest_error = LargestError()
         self._keeps_all_results = keeps_all_results
         self._tolerances: dict[str, Tolerance] = collections.defaultdict(Tolerance)
-        self._weak_evidence = WeakEvidence(self.reference, self.diagnostics)
+        self.weak_evidence = WeakEvidence(self.reference, self.diagnostics)
         #: The graph that the file was written from, if we wrote it.
         self._graph = (baseline.stand_in or baseline.model) if isinstance(baseline, CapturedGraph) else None
         #: The latest probe on which the reference was seen to give the same outputs twice.
@@ -118,9 +119,21 @@ class Verifier:
 
     def verify(self, path: Path) -> list[Check]:
         """Runs all probes. Raises MismatchError at the first that fails."""
+        prober = Prober(self.reference, self.plan, self.diagnostics, self.may_select)
+        self.check_probes(path, prober)
+        self.weak_evidence.conclude(prober, self.outputs.values())
+        return self.checks
+
+    @property
+    def may_select(self) -> bool:
+        """Whether the number of rows in some tensor may depend on the values. Without the graph, it may."""
+        graph = self._graph
+        return graph is None or any(node.op_type in _SELECTING_OPERATORS for node in graph.graph.all_nodes())
+
+    def check_probes(self, path: Path, probes: Iterable[Probe], is_open: bool = False) -> None:
+        """Runs and judges these probes. `is_open` says that the runner has the file open already."""
         axes = self.plan.domain.axes
-        prober = Prober(self.reference, self.plan, self.diagnostics, _may_select(self._graph))
-        for run in self._run_file(path, prober):
+        for run in self._run_file(path, probes, is_open):
             result = ProbeResult(run.probe, axes.sizes(run.probe.feed))
             self.diagnostics.working_on(functools.partial("Verifying on {}".format, run.probe.label))
             if not self._keeps_all_results:
@@ -133,9 +146,7 @@ class Verifier:
                 error.sizes = result.sizes
                 error.changed_axes = [name for name, size in result.sizes.items() if size != axes.example[name]]
                 raise
-            self._weak_evidence.note_variation(run.probe)
-        self._weak_evidence.conclude(prober, self.outputs.values())
-        return self.checks
+            self.weak_evidence.note_variation(run.probe)
 
     def check_runs_on_example(self, path: Path) -> None:
         """Checks only that a file runs on the example. This is for a file whose stand-in graph has been verified."""
@@ -150,6 +161,11 @@ class Verifier:
         """Converts an array from the reference's layout to the file's, which may be channels-last."""
         return permute_4d(array, self.interface.to_file)
 
+    def first_state(self) -> Feed:
+        """Returns the state that a first call gets, with the file's names and layout. It is empty without state."""
+        first = {} if self.state is None else self.state.first
+        return {file_name: self.to_file_layout(first[name]) for file_name, name in self.inputs.items() if name in first}
+
     def file_feed(self, probe: Probe) -> Feed:
         """Returns the probe's inputs with the file's names and layout."""
         tensors = probe.tensors()
@@ -157,13 +173,13 @@ class Verifier:
 
     # Running the file
 
-    def _run_file(self, path: Path, probes: Iterable[Probe]) -> Iterator[_PendingRun]:
+    def _run_file(self, path: Path, probes: Iterable[Probe], is_open: bool) -> Iterator[_PendingRun]:
         """Sends the probes to the runtime, and yields them in the same order.
 
         The runtime is another process. It loads the file and runs each probe while the reference runs the next.
         """
         pending: collections.deque[_PendingRun] = collections.deque()
-        loading = self.runner.run_in_background(self.runner.open, path)
+        loading = self.runner.run_in_background(lambda: is_open or self.runner.open(path))
         try:
             for probe in probes:
                 outputs = self.runner.run_in_background(self.runner.run, self.file_feed(probe))
@@ -251,12 +267,12 @@ class Verifier:
                 tensors = self.runner.trace(instrumented, self.file_feed(probe))
             followed = self.reference.following(probe.feed, tensors.values())
         except (RuntimeFailure, InputRejected):
-            self._weak_evidence.note_following(names, is_proved=False)
+            self.weak_evidence.note_following(names, is_proved=False)
             return
         # A runtime may use other kernels when it shows its tensors, so the outputs are from that run if it names them.
         got = self._as_reference(tensors) if set(self.outputs) <= set(tensors) else result.got
         wrong = followed.first_differing_output(got, names)
-        self._weak_evidence.note_following(names, is_proved=wrong is None)
+        self.weak_evidence.note_following(names, is_proved=wrong is None)
         if wrong is not None and followed.saw_all and _shows_all_tensors(self._graph):
             raise followed.mismatch(probe.label, wrong)
 
@@ -265,7 +281,7 @@ class Verifier:
         is_lenient = any(verdict.loose or verdict.excused for verdict in comparison.verdicts.values())
         if comparison.perturbed_runs and (is_lenient or comparison.skipped or comparison.has_other_shapes):
             self._require_deterministic(result.probe)  # only some inputs may lead to a random number
-        result.skipped = self._weak_evidence.note_pass(result.probe, result.got, comparison)
+        result.skipped = self.weak_evidence.note_pass(result.probe, result.got, comparison)
         self._record(result, comparison)
 
     def _record(self, result: ProbeResult, comparison: Comparison) -> None:
@@ -346,11 +362,6 @@ def permute_4d(array: np.ndarray, order: Sequence[int]) -> np.ndarray:
 
 def _reference_names(ports: Sequence[Port], aliases: Mapping[str, str]) -> dict[str, str]:
     return {port["name"]: aliases.get(port["name"], port["name"]) for port in ports}
-
-
-def _may_select(graph: ir.Model | None) -> bool:
-    """Whether the number of rows in some tensor may depend on the values. Without the graph, it may."""
-    return graph is None or any(node.op_type in _SELECTING_OPERATORS for node in graph.graph.all_nodes())
 
 
 def _shows_all_tensors(graph: ir.Model | None) -> bool:

@@ -277,7 +277,8 @@ def _sum(items: Any, start: Any = 0) -> Any:
         return start + (total.item() if _holds_numbers(items) else total)
     integers = _as_integers(items)
     if integers is None:
-        return sum(items, start)
+        is_lazy = isinstance(items, python_data.LazyList) and items.is_lazy
+        return items.total(start) if is_lazy else sum(items, start)
     return start + integers.sum().item()
 
 

@@ -162,15 +162,34 @@ class Explorer:
         if first.error is not None:
             failed_traces.refuse_unless_deliberate(first)
         self._add(first)
+        tried_labels: set[str] = set()
         while True:
             coverage = self.coverage()
-            open_paths = self._open_paths(coverage)
+            open_paths = size_choice.open_paths(coverage, self._failed_sizes, self.accepted_limits)
             self.session.between_traces(len(self.traces), len(open_paths))
+            if open_paths and self._trace_real_inputs(tried_labels):
+                continue
             if open_paths:
                 self._advance(open_paths)
             elif not self._add_counterexamples(coverage):
                 self._check_limits(coverage)
                 return coverage
+
+    def _trace_real_inputs(self, tried_labels: set[str]) -> bool:
+        """Traces the next of the caller's inputs, which is better than forcing. Returns whether there was one."""
+        real_inputs = self.session.trace_options.real_inputs
+        if real_inputs is None or self.dropped_guards:
+            return False
+        for label, feed in real_inputs(self.traces).items():
+            if label not in tried_labels:
+                tried_labels.add(label)
+                trace, probe = self._trace_first_accepted([feed], label, {}, {})
+                is_new = all(trace.outcomes() != other.outcomes() for other in self.traces)
+                # An operator's error says nothing about the other inputs on this path.
+                if is_new and (probe is not None or trace.error is None or trace.failed_in_python):
+                    self._learn_from(trace, probe)
+                return True
+        return False
 
     def _advance(self, open_paths: Mapping[UnexploredPath, Mask]) -> None:
         if self.dropped_guards:  # That trace lacks guards, so no other fits into its tree.
@@ -192,18 +211,6 @@ class Explorer:
             self._add(trace)
         else:
             path_tree.insert(self.root, trace)
-
-    def _open_paths(self, coverage: Coverage) -> dict[UnexploredPath, Mask]:
-        """The unexplored paths that are still worth a trace, each with its points that have not been tried."""
-        failed = ~self.domain.everywhere()
-        for sizes in self._failed_sizes:
-            failed |= self.domain.at(sizes)
-        open_paths = {}
-        for path in coverage.unexplored:
-            untried = path.mask & ~failed
-            if sym.negate(path.condition) not in self.accepted_limits and untried.any():
-                open_paths[path] = untried
-        return open_paths
 
     def _generalize(self, open_paths: Iterable[UnexploredPath]) -> bool:
         """Replaces all traces with one that covers them. Returns whether there is such a trace."""

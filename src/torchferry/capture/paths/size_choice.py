@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from torchferry.capture.paths.coverage import UnexploredPath
+from torchferry.capture.paths.coverage import Coverage, UnexploredPath
 from torchferry.capture.trace import Trace
 from torchferry.core.interface import Sizes
+from torchferry.shapes import algebra as sym
 from torchferry.shapes.domain import Domain, Mask
+from torchferry.shapes.expr import Sym
 
 _SMALLEST_SPATIAL_SIZE = 8  # a smaller axis, such as a batch, is unlikely to be halved again and again
 _TRACES_BEFORE_ODD_SIZES = 3  # most models are covered by then, with sizes closer to the example's
@@ -86,3 +88,19 @@ def _unseen_outcomes(domain: Domain, traces: Sequence[Trace]) -> Iterator[Mask]:
         if not expression.data_dependent and len(outcomes) == 1:
             [outcome] = outcomes
             yield domain.values(expression) != outcome
+
+
+def open_paths(
+    coverage: Coverage, failed_sizes: Iterable[Sizes], accepted_limits: Collection[Sym]
+) -> dict[UnexploredPath, Mask]:
+    """The unexplored paths that are still worth a trace, each with its points that have not been tried."""
+    domain = coverage.domain
+    failed = ~domain.everywhere()
+    for sizes in failed_sizes:
+        failed |= domain.at(sizes)
+    found = {}
+    for path in coverage.unexplored:
+        untried = path.mask & ~failed
+        if sym.negate(path.condition) not in accepted_limits and untried.any():
+            found[path] = untried
+    return found

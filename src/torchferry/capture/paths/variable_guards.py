@@ -34,6 +34,8 @@ def candidate_feeds(
 def _feeds_near_guards(example: Feed, variables: Sequence[str], traces: Sequence[Trace]) -> Iterator[tuple[str, Feed]]:
     tests = dict.fromkeys(guard.expression for trace in traces for guard in trace.guards())
     for name in variables:
+        if example[name].ndim:  # a number in a model's state, which is empty while it is None
+            continue
         values: list[float] = []
         for test in tests:
             if name in _inputs_read_by(test):
@@ -64,6 +66,7 @@ def add_remedy(refusal: ConversionError, expression: Expr, variables: Sequence[s
     """Where the refused guard is on a variable, the way out is to let that be a constant."""
     names = [name for name in variables if name in _inputs_read_by(expression)]
     if names:
+        refusal.blamed_variables = names
         refusal.hint = f"Leave out --variable {','.join(names)}, and convert a file for each value that you need."
 
 

@@ -10,12 +10,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchferry.capture.ir.values import INPUT, RESHAPES
 from torchferry.shapes import algebra as sym
-from torchferry.shapes import expr, solver
+from torchferry.shapes import expr, intervals, solver
 from torchferry.shapes.expr import Expr, Sym
 
 #: Tests with their outcomes, in the order in which a path meets them.
 Outcomes = tuple[tuple[Expr, bool], ...]
+
+#: A counter with fewer values than this gets a branch for each, where Python needs it as a plain number.
+_MAX_COUNTER_VALUES = 32
 
 
 def are_possible(outcomes: Outcomes) -> bool:
@@ -35,11 +39,30 @@ def must_be_zero(size: Expr, outcomes: Outcomes) -> bool:
 def _is_on_sizes(test: Expr) -> bool:
     """Tests on a tensor's values are left out: the solver's numbers do not overflow, and are never NaN.
 
-    So is a size that was specialized, which is a number and no test.
+    So is a size that was specialized, which is a number and no test. An input that is one integer, such as a counter,
+    counts as a size: the model computes with that as Python does.
     """
     if test.kind is not bool:
         return False
-    return not any(isinstance(part, Expr) and part.op == "item" for part in expr.subexpressions(test))
+    return all(map(_is_counter, _items_in(test)))
+
+
+def is_small_counter(value: Expr) -> bool:
+    """Whether an integer is computed from inputs of one integer each, and has few values, as `calls % 4` has."""
+    low, high = intervals.bounds(value)
+    items = _items_in(value)
+    return high - low < _MAX_COUNTER_VALUES and bool(items) and all(map(_is_counter, items))
+
+
+def _items_in(value: Expr) -> list[Expr]:
+    return [part for part in expr.subexpressions(value) if isinstance(part, Expr) and part.op == "item"]
+
+
+def _is_counter(item: Expr) -> bool:
+    scalar = item.args[0]
+    while scalar.node.op in RESHAPES:
+        scalar = scalar.first_input
+    return item.kind is int and scalar.node.op == INPUT
 
 
 def _upper_bounds(*expressions: Sym) -> Iterator[Sym]:

@@ -33,9 +33,11 @@ from typing import Any
 
 from torchferry.capture import refusals
 from torchferry.capture.ir.values import Value
-from torchferry.capture.symbolic import source_analysis, value_flow
+from torchferry.capture.symbolic import feasibility, source_analysis, value_flow
 from torchferry.core import origin
 from torchferry.core.origin import Origin
+from torchferry.shapes import algebra as sym
+from torchferry.shapes import intervals
 from torchferry.shapes.expr import Evaluator, Expr, Sym
 
 #: The signature that a call has until it returns, and so the one that it keeps if it raises.
@@ -59,6 +61,10 @@ class SimulatedFailure(RuntimeError, IndexError, ZeroDivisionError):
 
 class ScriptedError(RuntimeError):
     """What a `raise` or an `assert` in scripted code raises. It is the model's own error, though our code raises it."""
+
+
+class MissingState(RuntimeError):
+    """Stands for the model's own error on a path that needs what its state does not hold, such as `x - None`."""
 
 
 class EndlessLoop(RuntimeError):
@@ -290,18 +296,29 @@ class GuardRecorder:
             return hint
         # What is done with the number on its way to the message may fail, and the model may go on after that.
         if not self.flow(as_text=False).is_message or self.is_caught():
+            if feasibility.is_small_counter(value):
+                return self._choose_value(value, hint)
             self.specialize_always(value, hint)
         return hint
+
+    def _choose_value(self, value: Expr, hint: int) -> int:
+        """Tests for one value after the other, as for the index in `self.ring[self.calls % 4]`."""
+        self._note_specializing_functions()
+        low, high = map(int, intervals.bounds(value))
+        return next((each for each in range(low, high) if self.branch_on(sym.eq(value, each), hint == each)), high)
 
     def specialize_always(self, value: Sym, hint: Any) -> None:
         """Guards on the value being equal to `hint`, wherever it goes."""
         if not isinstance(value, Expr) or not self.active:
             return
+        self._note_specializing_functions()
+        self._add_guard(value, hint)
+
+    def _note_specializing_functions(self) -> None:
         for frame in self._foreign_frames():
             self.specializing_functions.add(frame.f_code)
             if origin.is_user_code(frame.f_code.co_filename):
                 break
-        self._add_guard(value, hint)
 
     def refuse_unless_message(self, frame: FrameType) -> None:
         """Refuses the text of a tensor that the frame is making, if it can change what the model computes."""

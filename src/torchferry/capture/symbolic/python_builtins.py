@@ -205,6 +205,8 @@ def _is_lazy_range(value: Any) -> bool:
 def _list(*args: Any) -> Any:
     if args and _is_lazy_range(args[0]):
         return LazyRange(*args[0].bounds)
+    if args and isinstance(args[0], LazyList) and args[0].is_lazy:
+        return args[0].shallow_list()
     return list(*args)
 
 

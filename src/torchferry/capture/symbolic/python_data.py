@@ -42,6 +42,14 @@ class LazyList(collections.UserList[Any]):
         """Returns the length. Unlike `len`, a subclass may give a symbolic one."""
         return len(self.data)
 
+    def shallow_list(self) -> Any:
+        """Returns `list(self)`. A subclass may keep that lazy."""
+        return list(self)
+
+    def total(self, start: Any) -> Any:
+        """Returns `sum(self, start)`. A subclass may do without the single items."""
+        return sum(self, start)
+
     def joined(self, join: Callable[..., Tensor], dim: int) -> Tensor:
         """Returns `join(self, dim)`, where `join` is `torch.cat` or `torch.stack`."""
         return join(self.data, dim)

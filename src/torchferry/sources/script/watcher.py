@@ -60,9 +60,10 @@ class WatchedModel:
     work: int = 0
 
     @classmethod
-    def before_first_call(cls, model: Module) -> WatchedModel:
+    def before_first_call(cls, model: Module, arguments: Arguments | None = None) -> WatchedModel:
+        """An object among the `arguments`, such as a cache that the calls fill, is saved with the model."""
         has_lazy_parameters = any(map(torch.nn.parameter.is_lazy, model.parameters()))
-        snapshot = None if has_lazy_parameters else Snapshot(model)
+        snapshot = None if has_lazy_parameters else Snapshot(model, arguments and vars(arguments))
         return cls(model, snapshot, [layer for layer in model.modules() if layer.training and _keeps_statistics(layer)])
 
 
@@ -136,9 +137,9 @@ class Watcher:
 
     def _begin_call(self, frame: FrameType, module: Module) -> None:
         model = unwrapped(module)
-        if id(model) not in self.models:
-            self.models[id(model)] = WatchedModel.before_first_call(model)
         arguments = copy_arguments(arguments_in(frame))
+        if id(model) not in self.models:
+            self.models[id(model)] = WatchedModel.before_first_call(model, arguments)
         self._running = _RunningCall(frame, self.models[id(model)], arguments, turn_dropout_off(model))
 
     def _end_call(self, call: _RunningCall, result: Any) -> None:

@@ -1,0 +1,236 @@
+"""Finds all of a model's state, and captures the step that carries it.
+
+No number of calls shows all the state, as the 1000th may be the first to keep something. But a counter that has been
+lifted is an input, so both sides of `if self.calls == 1000:` are traced, and the trace shows what that call writes.
+So this is repeated until nothing changes:
+
+1. Watch the lifted places in plain runs, and choose a layout for them.
+2. Capture the step. If some path leaves a state that the layout cannot hold, widen the layout and capture again.
+3. If some path keeps state in another place, lift that too, and start again.
+
+Invariant: in the end, every path from every state of the layout leads to a state of the layout, and all else that a
+path writes is a cache or is never read. As a last check the model runs on by itself, and must give the step's outputs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from torchferry.capture import model_capture
+from torchferry.capture.trace_session import TraceOptions
+from torchferry.core.arrays import Feed
+from torchferry.core.errors import ConversionError, InputRejected, list_briefly
+from torchferry.shapes.axes import Axes, range_limits
+from torchferry.sources import access_paths
+from torchferry.sources.bound_model import BoundModel
+from torchferry.sources.snapshot import Place
+from torchferry.state import arguments, sequences
+from torchferry.state.arguments import ModelWithState
+from torchferry.state.forms import Remedies
+from torchferry.state.growing_lists import NeedsSingleItems
+from torchferry.state.observations import MAX_FORMS, Observations, TooManyForms
+from torchferry.state.places import StatePlaces
+from torchferry.state.search import UnliftedState
+from torchferry.state.step_model import LayoutOutgrown, StepModel
+from torchferry.verification import model_state
+from torchferry.verification.call_sequences import CallSequence, CarriedState
+from torchferry.verification.captured_graph import CapturedGraph
+from torchferry.verification.tolerance import differing_outputs
+
+#: Each round lifts at least one more place. A model that needs more makes new places as it runs.
+_MAX_ROUNDS = 16
+#: Each widening adds a form, or drops claims about the sizes.
+_MAX_WIDENINGS = 100
+
+
+class Lifter:
+    """Lifts the state of one model. What it has found is kept from one attempt at capture to the next."""
+
+    def __init__(self, bound_model: BoundModel) -> None:
+        self._bound_model = bound_model
+        self._found: list[Place] = []
+        #: The parameters whose arguments are state.
+        self.carried = arguments.carried_arguments(bound_model, bound_model.changed_arguments)
+        self._remedies = Remedies()
+        self._refusal_before_pinning: ConversionError | None = None
+
+    def capture(self, options: TraceOptions, accept_limits: bool) -> CapturedGraph:
+        for _ in range(_MAX_ROUNDS):
+            self._bound_model.diagnostics.stage("Finding the state")
+            model = ModelWithState(self._bound_model, self.carried)
+            places = StatePlaces(model.snapshot, [*model.argument_places, *self._found], self._remedies)
+            try:
+                graph = self._capture_unless_more_is_found(model, places, options, accept_limits)
+            except TooManyForms as overflow:
+                self._pack_growing_lists(overflow, places)
+                continue
+            except NeedsSingleItems:
+                if not accept_limits:
+                    raise
+                self._remedies.packed = dict.fromkeys(self._remedies.packed)
+                continue
+            if graph is not None:
+                return graph
+        names = list_briefly(f"`{access_paths.as_source(place.path)}`" for place in reversed(self._found))
+        raise ConversionError(f"The model keeps state in ever new places, such as {names}.")
+
+    def _capture_unless_more_is_found(
+        self, model: ModelWithState, places: StatePlaces, options: TraceOptions, accept_limits: bool
+    ) -> CapturedGraph | None:
+        observations = self._first_observations(model, places)
+        if places.places:
+            sequences.rehearse(model, places, observations)
+        for widenings in range(_MAX_WIDENINGS):
+            try:
+                step = StepModel(model, places, observations.layout(model.device))
+                if not widenings and self._lift_more(step):
+                    return None
+                return self._capture_step(step, options, accept_limits)
+            except LayoutOutgrown as outgrown:
+                observations.add(outgrown.observation)
+        raise ConversionError(f"The model's state still takes new shapes after {_MAX_WIDENINGS} attempts.")
+
+    def _first_observations(self, model: ModelWithState, places: StatePlaces) -> Observations:
+        first = places.read()
+        given = model.carried_names
+        names = {slot: given[id(leaf)] for slot, leaf in first.leaves.items() if id(leaf) in given}
+        names = {slot: name for name, slot in {name: slot for slot, name in names.items()}.items()}  # each name once
+        labels = {slot: self._bound_model.axes.labels.get(name, {}) for slot, name in names.items()}
+        return Observations(first, names, labels, taken=[*model.example, *model.output_names, *model.axes.example])
+
+    def _capture_step(self, step: StepModel, options: TraceOptions, accept_limits: bool) -> CapturedGraph | None:
+        """Returns None if it has found a reason to start again."""
+        planner = sequences.Planner(step)
+        if step.pairs:
+            options = replace(options, real_inputs=planner.real_inputs)
+        try:
+            graph = model_capture.capture(step, options, accept_limits)
+        except LayoutOutgrown:
+            raise
+        except ConversionError as refusal:
+            if self._lift_more(step) or self._pin_blamed_counters(step, refusal):
+                return None
+            if refusal.blamed_axes and set(refusal.blamed_axes).isdisjoint(step.own.axes.example):
+                refusal.hint = "That is a size of the model's state. Compute this step on the whole tensor."
+            raise
+        if self._lift_more(step):
+            return None
+        _refuse_written_aliases(step)
+        for sequence in planner.sequences:
+            _compare_with_model(step, sequence)
+
+        graph.state = CarriedState(step.pairs, step.first_state)
+        graph.sequences = planner.sequences if step.pairs else []
+        own_ranges = range_limits(Axes(ranges=step.layout.ranges))
+        graph.plan.limits = [limit for limit in graph.plan.limits if limit not in own_ranges]
+        self._report(step, graph)
+        return graph
+
+    def _lift_more(self, step: StepModel) -> bool:
+        """Returns whether there was more to lift."""
+        found = UnliftedState(step).find()
+        changed = [*self.carried, *(name for name in step.changed_arguments if name not in step.first_state)]
+        carried = self.carried
+        if set(changed) != set(carried):
+            carried = arguments.carried_arguments(self._bound_model, changed)
+        has_more = bool(found) or carried != self.carried
+        self._found += found
+        self.carried = carried
+        return has_more
+
+    def _pin_blamed_counters(self, step: StepModel, refusal: ConversionError) -> bool:
+        """An index into a list has to be a plain number. That is possible if it only goes round a few values."""
+        slots = [each.slot for each in step.layout.tensors if each.input in refusal.blamed_variables and each.slot]
+        if not slots:
+            return False
+        names = list_briefly(f"`{slot}`" for slot in slots)
+        refusal.hint = f"That depends on {names}, which a file carries as an input. Compute this step with tensors."
+        self._refusal_before_pinning = self._refusal_before_pinning or refusal
+        paths = {slot.path for slot in slots if slot.kind is int} - self._remedies.pinned
+        self._remedies.pinned |= paths
+        return bool(paths)
+
+    def _pack_growing_lists(self, overflow: TooManyForms, places: StatePlaces) -> None:
+        """Refuses if there is no list left to pack."""
+        lists = overflow.growing_lists()
+        if lists.keys() - self._remedies.packed.keys():
+            self._remedies.packed |= lists
+            return
+        if self._refusal_before_pinning is not None:
+            raise self._refusal_before_pinning from None
+        paths = [places.places[index].path for index in overflow.changing_places()]
+        raise ConversionError(
+            f"The state in {list_briefly(f'`{access_paths.as_source(path)}`' for path in paths)} takes more than "
+            f"{MAX_FORMS} forms, each of which would be a branch in the file. Each set of keys, each combination of "
+            "flags, and each length of a list that holds more than tensors is a form.",
+            hint="Keep those values in tensors, which may grow by torch.cat.",
+        ) from None
+
+    def _report(self, step: StepModel, graph: CapturedGraph) -> None:
+        diagnostics = graph.diagnostics
+        names = dict.fromkeys(f"`{access_paths.as_source(place.path)}`" for place in step.places.places)
+        if step.pairs:
+            diagnostics.note(f"The file carries the state in {list_briefly(names)}.")
+        else:
+            diagnostics.note("The model keeps no state that a later call reads, so the file carries none.")
+        for path in self._remedies.packed:
+            diagnostics.note(
+                f"The list `{access_paths.as_source(path)}` is carried as one tensor, so the file fails on an item "
+                "whose shape does not fit the others."
+            )
+        uncarried = [name for name in step.changed_arguments if name not in (*step.first_state, *self.carried)]
+        remedy = "That counts as scratch space, and not as state. Return the new value if the caller needs it."
+        model_state.warn_of_changed_arguments(uncarried, remedy, diagnostics)
+        for sequence in graph.sequences:
+            script_calls = [call for call in sequence if call.label.endswith("of the script")]
+            for call, (_, outputs) in zip(script_calls, step.own.observed_calls):
+                if differing_outputs(call.continuing_outputs, outputs):
+                    diagnostics.warn(
+                        f"From {call.label} on, the script got other outputs than these calls give by themselves. It "
+                        "changes the state between calls, as by a reset. A program has to do the same with the file."
+                    )
+                    break
+
+
+def _refuse_written_aliases(step: StepModel) -> None:
+    """A write to one of two tensors that share memory changes both. A file carries each on its own."""
+    for each in step.layout.tensors:
+        if each.slot in step.aliased_slots and each.input in step.changed_arguments:
+            raise ConversionError(
+                f"One call leaves `{each.slot}` sharing its memory with another tensor, and a later one writes to it "
+                "in place. A file would carry the two apart.",
+                hint="Keep a clone() there.",
+            )
+
+
+def _compare_with_model(step: StepModel, sequence: CallSequence) -> None:
+    """Lets the model run on by itself, as the user's does. Stores its outputs, and refuses if the step's differ."""
+    model = step.own
+    model.replay_noise = step.replay_noise
+    with contextlib.suppress(InputRejected), model.isolated_run():
+        for call in sequence:
+            if call.jump:
+                _set_counters(step, call.jump)
+            call.continuing_outputs = model.evaluate(call.feed)
+
+    state = step.first_state
+    for call in sequence:
+        outputs = step.run(call.feed | state | call.jump)
+        state = step.next_state(outputs)
+        if not call.continuing_outputs or differing_outputs(call.continuing_outputs, outputs):
+            raise ConversionError(
+                f"On {call.label}, the model gives other outputs by itself than from the state that was found, so "
+                "no file can be shown to match it.",
+                hint="It may keep state in compiled code or in a file, or in tensors that share their memory.",
+            )
+
+
+def _set_counters(step: StepModel, jump: Feed) -> None:
+    state = step.places.read()
+    for each in step.layout.tensors:
+        if each.input in jump and each.slot in state.leaves:
+            leaf = state.leaves[each.slot]
+            value = jump[each.input].item()
+            state.leaves[each.slot] = value if each.slot.is_number else leaf.new_full(leaf.shape, value)
+    step.places.write(state)

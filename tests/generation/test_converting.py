@@ -145,6 +145,14 @@ def test_a_model_that_drops_its_cache_needs_the_limit_accepted(tmp_path):
     assert json.loads((tmp_path / "torchferry.json").read_text())["max_length"] == 40
 
 
+@sweep
+def test_a_table_of_positions_that_grows_limits_the_length(tmp_path):
+    config = transformers.M2M100Config(**generators.SEQ2SEQ | {"d_model": 64}, **generators.ENCODER)
+    result = generate(transformers.M2M100ForConditionalGeneration(config), tmp_path)
+    assert result.verified
+    assert any("past_sequence_length" in limit["text"] and "1024" in limit["text"] for limit in result.valid_for)
+
+
 def test_a_model_that_padding_changes_is_refused(tmp_path):
     model = transformers.BartForCausalLM(transformers.BartConfig(**generators.SEQ2SEQ))
     with pytest.raises(ConversionError, match="padded row"):

@@ -42,7 +42,7 @@ _NO_CACHE_HINT = (
 class LayerShape(NamedTuple):
     """One layer of a cache. Its keys are `[batch, heads, length, size]`, and so are its values."""
 
-    index: int
+    number: int
     #: The heads and the size.
     key: tuple[int, int]
     value: tuple[int, int]

@@ -42,6 +42,8 @@ def take_cache_switch(model: ir.Model) -> None:
     graph = model.graph
     _remove_output(graph, "use_cache_branch")
     branch = graph.outputs[0].producer()
+    if branch is not None and branch.op_type == "Reshape":  # This is how a graph tests a guard at run time.
+        branch = branch.predecessors()[0]
     if branch is None or branch.op_type != "If":
         raise ConversionError("The decoder's first step and its later ones could not be made the sides of one If.")
     switch = ir.val("use_cache_branch", ir.DataType.BOOL, ir.Shape([1]))

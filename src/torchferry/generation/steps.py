@@ -57,7 +57,7 @@ class _Layer(cache_utils.DynamicLayer, types.SimpleNamespace):
         return keys, values
 
     def get_seq_length(self) -> int:
-        return self.keys.shape[2] if self.is_initialized else 0
+        return 0 if self.keys is None else self.keys.shape[2]
 
 
 class _CachePorts:
@@ -71,17 +71,17 @@ class _CachePorts:
     def build(self, past: Mapping[str, Tensor] | None) -> Any:
         """Returns a cache that holds these inputs, or with None an empty one."""
         cache = cache_utils.DynamicCache()
-        cache.layers = [_Layer() for _ in range(self._shapes[-1].index + 1)]
+        cache.layers = [_Layer() for _ in range(self._shapes[-1].number + 1)]
         if past is not None:
             for shape in self._shapes:
-                cache.layers[shape.index] = _Layer(past[self._name(shape, "key")], past[self._name(shape, "value")])
+                cache.layers[shape.number] = _Layer(past[self._name(shape, "key")], past[self._name(shape, "value")])
         return cache
 
     def outputs(self, cache: Any) -> dict[str, Tensor]:
         outputs = {}
         for shape in self._shapes:
-            outputs[folder.present_name(self._name(shape, "key"))] = cache.layers[shape.index].keys
-            outputs[folder.present_name(self._name(shape, "value"))] = cache.layers[shape.index].values
+            outputs[folder.present_name(self._name(shape, "key"))] = cache.layers[shape.number].keys
+            outputs[folder.present_name(self._name(shape, "value"))] = cache.layers[shape.number].values
         return outputs
 
     def example(self, length: int) -> dict[str, Tensor]:
@@ -94,35 +94,50 @@ class _CachePorts:
         return example
 
     def _name(self, shape: LayerShape, kind: str) -> str:
-        return f"{folder.PAST}.{shape.index}{self._infix}{kind}"
+        return f"{folder.PAST}.{shape.number}{self._infix}{kind}"
 
 
 class Step(torch.nn.Module):
-    """A part of the model that becomes one file. It takes its inputs as one dict, and returns its outputs as one."""
+    """A part of the model that becomes one file. It takes its inputs as one dict."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-
-    def output_names(self, example: Mapping[str, Tensor]) -> list[str]:
-        """The names of its outputs, in order."""
-        cache = [folder.present_name(name) for name in example if name.startswith(folder.PAST)]
-        return ["logits", *cache]
 
     def _options(self, example: Mapping[str, Tensor], dynamic: Any, **others: Any) -> InputOptions:
         on_device = {name: tensor.to(self.model.device) for name, tensor in example.items()}
         return InputOptions((on_device,), dynamic, input_names=list(example), **others)
 
 
-class DecoderOnlyStep(Step):
-    def __init__(self, model: Any, convention: CallingConvention) -> None:
+class DecoderStep(Step):
+    """One step of a decoder. With a `max_length`, it rejects longer texts, so that capture need not cover them."""
+
+    def __init__(self, model: Any, convention: CallingConvention, max_length: int | None) -> None:
         super().__init__(model)
         self._convention = convention
+        self._max_length = max_length
+
+    def _check_length(self, length: int) -> None:
+        """This is a constraint on a shape. An `if` would be a branch, whose other side has to be traced."""
+        if self._max_length is not None:
+            torch.zeros(self._max_length).narrow(0, 0, length)
+
+    def _output_names(self, example: Mapping[str, Tensor]) -> list[str]:
+        cache = [folder.present_name(name) for name in example if name.startswith(folder.PAST)]
+        return ["logits", *cache]
+
+
+class DecoderOnlyStep(DecoderStep):
+    """Both the prompt and the later steps of a decoder-only model. They differ only in their sizes."""
+
+    def __init__(self, model: Any, convention: CallingConvention, max_length: int | None) -> None:
+        super().__init__(model, convention, max_length)
         self._cache = _CachePorts(convention.self_attention, ".")
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         cache = self._cache.build(inputs)
         mask = torch.cat([inputs["past_mask"], inputs["new_mask"]], dim=1)
+        self._check_length(mask.shape[1])
         arguments = {"input_ids": inputs["input_ids"], "attention_mask": mask, self._convention.cache_keyword: cache}
         if self._convention.takes_positions:
             arguments["position_ids"] = inputs["position_ids"]
@@ -142,11 +157,13 @@ class DecoderOnlyStep(Step):
         dynamic = {name: {0: folder.BATCH, 1: folder.LENGTH} for name in (*new, "new_mask")}
         dynamic |= {name: {0: folder.BATCH, 2: folder.PAST_LENGTH} for name in past}
         dynamic["past_mask"] = {0: folder.BATCH, 1: folder.PAST_LENGTH}
-        output_names = [*self.output_names(example), "attention_mask"]
+        output_names = [*self._output_names(example), "attention_mask"]
         return self._options(example, dynamic, ranges=_PAST_RANGE, output_names=output_names)
 
 
 class EncoderStep(Step):
+    """The encoder of an encoder-decoder."""
+
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         return self.model.get_encoder()(**inputs, return_dict=True)[0]
 
@@ -155,21 +172,22 @@ class EncoderStep(Step):
         return self._options(tensors, dynamic, ranges=ranges, output_names=["last_hidden_state"])
 
 
-class MergedDecoderStep(Step):
+class MergedDecoderStep(DecoderStep):
     """Both the first step of an encoder-decoder and the later ones, which become the two sides of one If.
 
     The first step reads no cache, and computes cross-attention's keys and values. The later ones read those, and
     return empty tensors in their place, to save a copy.
     """
 
-    def __init__(self, model: Any, convention: CallingConvention) -> None:
-        super().__init__(model)
-        self._convention = convention
+    def __init__(self, model: Any, convention: CallingConvention, max_length: int | None) -> None:
+        super().__init__(model, convention, max_length)
         self._self_attention = _CachePorts(convention.self_attention, ".decoder.")
         self._cross_attention = _CachePorts(convention.cross_attention, folder.CROSS_ATTENTION)
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        has_past = bool(self._self_attention.build(inputs).layers[-1].get_seq_length() > 0)
+        past_length = self._self_attention.build(inputs).layers[-1].get_seq_length()
+        self._check_length(past_length + inputs["input_ids"].shape[1])
+        has_past = bool(past_length > 0)
         past = inputs if has_past else None
         cache = cache_utils.EncoderDecoderCache(self._self_attention.build(past), self._cross_attention.build(past))
         assert self._convention.encoder_output_type is not None
@@ -205,5 +223,5 @@ class MergedDecoderStep(Step):
         dynamic |= {name: {0: folder.BATCH, 2: folder.PAST_LENGTH} for name in own_past}
         dynamic |= {name: {0: folder.BATCH, 2: folder.ENCODER_LENGTH} for name in cross_past}
         example |= own_past | cross_past
-        output_names = [*self.output_names(example), "use_cache_branch"]
+        output_names = [*self._output_names(example), "use_cache_branch"]
         return self._options(example, dynamic, ranges=_PAST_RANGE, output_names=output_names)

@@ -82,10 +82,12 @@ class _FolderBuilder:
             problem = "In PyTorch itself, this model gives a padded row other logits than the same row alone."
             self._accept_limit(problem, "prompts without padding")
         check = GenerationCheck(model, self._compat, runs, settings, manifest.start)
+        built = []
+        encoded = None
         if model.config.is_encoder_decoder:
-            built = self._build_encoder_and_decoder(check)
-        else:
-            built = [self._build_decoder_only(check, manifest)]
+            encoder_file, encoded = self._build_encoder(check)
+            built.append(encoder_file)
+        built.append(self._build_decoder(check, manifest, encoded))
         _report(settings, manifest, self._diagnostics)
         with staging.writing(Path(self._request.output.path)):
             staged_folder.mkdir()
@@ -128,32 +130,48 @@ class _FolderBuilder:
             raise ConversionError(problem, hint=f"For files that are right for {valid_for} only, pass --accept-limits.")
         self._diagnostics.warn(f"{problem} Use the files only for {valid_for}, as `run` does.")
 
-    def _build_decoder_only(self, check: GenerationCheck, manifest: folder.Manifest) -> BuiltFile:
-        assert check.runs[0].convention is not None
-        step = steps.DecoderOnlyStep(self._model, check.runs[0].convention)
-        with contextlib.closing(BoundModel(step, step.input_options(self._maker), self._compat)) as bound:
-            step_sources.add_far_positions(bound, manifest.max_length)
-            return self._build_file(folder.DECODER_ONLY_FILE, step_sources.DecoderOnlySource(bound, check))
-
-    def _build_encoder_and_decoder(self, check: GenerationCheck) -> list[BuiltFile]:
+    def _build_encoder(self, check: GenerationCheck) -> tuple[BuiltFile, np.ndarray]:
+        """Returns the encoder's output for its example, too."""
         given = self._request.inputs
         example = self._signal or encoder_example.of_text(self._maker)
-        dynamic = example.dynamic
+        dynamic: Any = example.dynamic
         if self._signal and given.dynamic:
             dynamic = given.dynamic
-        encoder = steps.EncoderStep(self._model)
-        options = encoder.input_options(example.feed, dynamic, given.ranges)
-        with contextlib.closing(BoundModel(encoder, options, self._compat)) as bound:
-            bound.image = self._preprocessing.settings()
-            encoder_file = self._build_file(folder.ENCODER_FILE, step_sources.EncoderSource(bound, check))
-            encoded = bound.expected["last_hidden_state"]
-
-        assert check.runs[0].convention is not None
-        step = steps.MergedDecoderStep(self._model, check.runs[0].convention)
-        options = step.input_options(self._maker, encoded, has_mask="attention_mask" in example.feed)
+        step = steps.EncoderStep(self._model)
+        options = step.input_options(example.feed, dynamic, given.ranges)
         with contextlib.closing(BoundModel(step, options, self._compat)) as bound:
-            decoder_file = self._build_file(folder.MERGED_DECODER_FILE, step_sources.MergedDecoderSource(bound, check))
-        return [encoder_file, decoder_file]
+            bound.image = self._preprocessing.settings()
+            file = self._build_file(folder.ENCODER_FILE, step_sources.EncoderSource(bound, check))
+            return file, bound.expected["last_hidden_state"]
+
+    def _build_decoder(
+        self, check: GenerationCheck, manifest: folder.Manifest, encoded: np.ndarray | None
+    ) -> BuiltFile:
+        """A model may do something else past its last position, such as grow its table of them.
+
+        A cache that long is too large to trace. The file is then valid up to that position only.
+        """
+        try:
+            return self._build_step(check, manifest, encoded, max_length=None)
+        except ConversionError as refusal:
+            if not refusal.blamed_axes or manifest.max_length is None:
+                raise
+        return self._build_step(check, manifest, encoded, manifest.max_length)
+
+    def _build_step(
+        self, check: GenerationCheck, manifest: folder.Manifest, encoded: np.ndarray | None, max_length: int | None
+    ) -> BuiltFile:
+        convention = check.runs[0].convention
+        assert convention is not None
+        if encoded is None:
+            step = steps.DecoderOnlyStep(self._model, convention, max_length)
+            with contextlib.closing(BoundModel(step, step.input_options(self._maker), self._compat)) as bound:
+                step_sources.add_far_positions(bound, manifest.max_length)
+                return self._build_file(manifest.decoder_file, step_sources.DecoderOnlySource(bound, check))
+        merged = steps.MergedDecoderStep(self._model, convention, max_length)
+        options = merged.input_options(self._maker, encoded, has_mask=self._signal is None)
+        with contextlib.closing(BoundModel(merged, options, self._compat)) as bound:
+            return self._build_file(manifest.decoder_file, step_sources.MergedDecoderSource(bound, check))
 
     def _build_file(self, name: str, source: step_sources.StepSource) -> BuiltFile:
         output = self._request.output

@@ -1,20 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FLOORS := .venv/floors
-EXTRAS := netron,tensorflow,torchvision,timm,transformers,dev
+EXTRAS := netron,opencv,openvino,tensorflow,torchvision,timm,transformers,dev
 PYTEST_FLAGS := -q -n 2 --dist loadgroup
 PYTEST := $(BIN)/pytest $(PYTEST_FLAGS)
 
-.PHONY: demo caffe2 test test-all test-floors lint
+.PHONY: demo runtimes caffe2 web test test-all test-floors lint
 
 demo: .venv/.demo
 	$(BIN)/torchferry convert timm:resnet18.a1_in1k --dynamic x=batch,_,height,width -o out/resnet18.onnx
 
-# This is the first half of `torchferry doctor --install caffe2`. It needs only a few small packages, which have a
-# folder of their own, so `make -j2 caffe2 lint` builds Caffe2's environment while pip is still installing torch.
-caffe2: .venv/.doctor
+# The runtimes that cannot live in .venv. Without one, its tests are skipped.
+runtimes: caffe2 web .venv/opencv4
+
+# This is the first half of `torchferry doctor --install NAME`. It needs only a few small packages, which have a
+# folder of their own, so `make -j2 runtimes lint` builds these environments while pip is still installing torch.
+caffe2 web: .venv/.doctor
 	PYTHONPATH=src:.venv/doctor $(BIN)/python -S -c "from torchferry.core.diagnostics import Diagnostics; \
-		from torchferry.jobs.doctor import diagnosis; diagnosis.install('caffe2', Diagnostics())"
+		from torchferry.jobs.doctor import diagnosis; diagnosis.install('$@', Diagnostics())"
 
 test: .venv/.test
 	$(PYTEST) -m 'not sweep'
@@ -45,6 +48,10 @@ $(BIN)/pip:
 .venv/.doctor: | $(BIN)/pip
 	$(BIN)/pip install -q --upgrade --target .venv/doctor packaging platformdirs
 	touch $@
+
+# Files for OpenCV are verified in release 5, and the tests run them in release 4 as well.
+.venv/opencv4: | $(BIN)/pip
+	$(BIN)/pip install -q --no-deps --target $@ 'opencv-python-headless<5'
 
 .venv/.test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q --no-compile -e '.[$(EXTRAS)]'

@@ -10,16 +10,33 @@ from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.caffe2.target import Caffe2Target
 from torchferry.targets.onnx.target import OnnxTarget, OpsetProfile
 from torchferry.targets.onnxruntime.target import OnnxRuntimeProfile
+from torchferry.targets.opencv.target import OpenCvProfile
+from torchferry.targets.openvino.target import OpenVinoTarget
 from torchferry.targets.target import Entry, OnnxProfile, Target
 from torchferry.targets.tensorflow.target import FrozenGraphTarget, SavedModelTarget
 from torchferry.targets.tensorrt.target import TensorRtProfile
 from torchferry.targets.tflite.target import TFLiteTarget
+from torchferry.targets.web.target import WebGpuProfile, WebProfile
 
 #: The target where nothing names another. It is also the one format that we convert from.
 ONNX = OnnxTarget()
 
-TARGETS: list[Target] = [ONNX, SavedModelTarget(), FrozenGraphTarget(), TFLiteTarget(), Caffe2Target()]
-PROFILES: list[OnnxProfile] = [OpsetProfile(), OnnxRuntimeProfile(), TensorRtProfile()]
+TARGETS: list[Target] = [
+    ONNX,
+    SavedModelTarget(),
+    FrozenGraphTarget(),
+    TFLiteTarget(),
+    Caffe2Target(),
+    OpenVinoTarget(),
+]
+PROFILES: list[OnnxProfile] = [
+    OpsetProfile(),
+    OnnxRuntimeProfile(),
+    TensorRtProfile(),
+    OpenCvProfile(),
+    WebProfile(),
+    WebGpuProfile(),
+]
 
 #: Enough for the mark at the start of any format.
 _HEAD_BYTES = 8

@@ -1,0 +1,1 @@
+"""`--for opencv`: ONNX that `cv2.dnn` reads and computes rightly. Read `backend.py` first."""

@@ -1,0 +1,1 @@
+"""OpenVINO's IR: `OUT.xml` with the graph, and `OUT.bin` with the weights. Read `backend.py` first."""

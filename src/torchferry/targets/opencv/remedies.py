@@ -14,6 +14,9 @@ from torchferry.lower.builder import LoweringBuilder
 from torchferry.lower.resize import optional_input
 from torchferry.lower.target import PendingNode
 
+#: A running sum of up to this many float32s is about as exact as PyTorch's.
+_LONGEST_EXACT_SUM = 512
+
 # Activations
 
 
@@ -27,7 +30,25 @@ def mish(op: LoweringBuilder, x: Value) -> Value:
     return op.Mul(x, op.Tanh(op.native("Softplus", x)))
 
 
-# Resizing
+# Pooling and resizing
+
+
+def averages_large_image(node: PendingNode) -> bool:
+    if node.rank != 4 or node.x.shape is None:
+        return False
+    if node.op_type == "ReduceMean":
+        axes = constant_value(node.input(1))
+        if axes is None or set(axes % 4) != {2, 3}:
+            return False
+    height, width = node.x.shape[2:]
+    return isinstance(height, int) and isinstance(width, int) and width > 1 and height * width > _LONGEST_EXACT_SUM
+
+
+def mean_of_row_means(op: LoweringBuilder, x: Value, *inputs: Value, **attrs: Any) -> Value:
+    """OpenCV adds one element after the other, and on a flat image each addition rounds the same way."""
+    assert x.shape is not None
+    row_means = op.AveragePool(x, kernel_shape=[1, x.shape[3]])
+    return op.call(op.op_type, row_means, *inputs, **attrs)
 
 
 def is_unsupported_resize(node: PendingNode) -> bool:

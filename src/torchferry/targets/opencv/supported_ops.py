@@ -99,6 +99,13 @@ _RESTRICTIONS_OF_5 = [
     Restriction(["Pad"], "it has other modes, and takes up to five axes", _is_unsupported_pad),
     Restriction(["Resize"], "it has other modes", remedies.is_unsupported_resize),
     Restriction(["ScatterElements"], "its indices are no longer than its data", _may_have_longer_indices),
+    Restriction(
+        ["GlobalAveragePool", "ReduceMean"],
+        "its long sums lose digits",
+        remedies.averages_large_image,
+        remedies.mean_of_row_means,
+        is_certain=False,
+    ),
     Restriction(["MaxPool"], "it gives no indices", lambda node: node.output_count > 1),
     Restriction(["GridSample"], "it takes four axes", lambda node: node.rank != 4),
     Restriction(["BatchNormalization"], "it does not train", lambda node: node.attrs.get("training_mode")),

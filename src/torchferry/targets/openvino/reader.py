@@ -6,6 +6,7 @@ weights are layers too, of the types Parameter, Result and Const. An If or a Loo
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -17,8 +18,8 @@ from torchferry.core.interface import METADATA_KEY, Port
 from torchferry.core.job_results import Node
 from torchferry.targets.listing import Listing
 
-#: The entry of a layer's `rt_info` that holds its line of the model's source.
-SOURCE_KEY = "source_line"
+#: The entry of the net's `rt_info` that holds, as JSON, the line of the model's source for the name of each layer.
+SOURCE_KEY = "torchferry_source_lines"
 
 #: The types whose names do not follow the pattern of `FP32`, `I64` and `U8`.
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16"}
@@ -36,17 +37,25 @@ def read(path: Path) -> Listing:
     inner_layers = [layer for body in net.iterfind("layers//layers/..") for layer in _layers(body)]
     nodes = layers + inner_layers
     weights = [node["outputs"][0] for node in nodes if node["op_type"] == "Const"]
-    metadata = net.find(f"rt_info//*[@name='{METADATA_KEY}']")
-    if metadata is None:
-        metadata = net.find(f"rt_info/{METADATA_KEY}")
+    source_lines = dict(json.loads(_rt_info(net, SOURCE_KEY) or "{}"))
+    for node in nodes:
+        node["where"] = source_lines.get(node["name"])
     return Listing(
         inputs=[node["outputs"][0] for node in layers if node["op_type"] == "Parameter"],
         outputs=[node["inputs"][0] for node in layers if node["op_type"] == "Result"],
         nodes=[node for node in nodes if node["op_type"] not in ("Parameter", "Result", "Const")],
         parameters=sum(math.prod(int(size or 0) for size in weight["shape"]) for weight in weights),
-        metadata=None if metadata is None else metadata.get("value"),
+        metadata=_rt_info(net, METADATA_KEY),
         bytes_beside=path.with_suffix(".bin").stat().st_size if weights else 0,
     )
+
+
+def _rt_info(net: Element, key: str) -> str | None:
+    """Depending on the release, the key is the tag of an entry or its name."""
+    for entry in net.iterfind("rt_info/*"):
+        if key in (entry.tag, entry.get("name")):
+            return entry.get("value")
+    return None
 
 
 def _layers(graph: Element) -> Iterator[Node]:
@@ -60,13 +69,12 @@ def _layers(graph: Element) -> Iterator[Node]:
     for edge in graph.iterfind("edges/edge"):
         feeding[edge.get("to-layer"), edge.get("to-port")] = tensors[edge.get("from-layer"), edge.get("from-port")]
     for layer in layers:
-        source = layer.find(f"rt_info/*[@name='{SOURCE_KEY}']")
         yield Node(
             name=layer.get("name", ""),
             op_type=layer.get("type", ""),
             inputs=[feeding[layer.get("id"), port.get("id")] for port in layer.iterfind("input/port")],
             outputs=[tensors[layer.get("id"), port.get("id")] for port in layer.iterfind("output/port")],
-            where=None if source is None else source.get("value"),
+            where=None,
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import json
 import os
 import tempfile
 from collections.abc import Callable
@@ -24,8 +25,6 @@ Arrays = dict[str, np.ndarray]
 _CORE = openvino.Core()
 #: Left to itself, OpenVINO computes in bfloat16 or float16 on a CPU that has those.
 _SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": serving.THREADS}
-#: Of the entries that a program adds to a layer's `rt_info`, only those with this prefix are saved.
-_SAVED_PREFIX = "[UserData]"
 #: The first of these runs only warms up.
 _PROFILED_RUNS = 3
 
@@ -34,9 +33,8 @@ def _write(source: str, path: str, metadata: str, source_lines: dict[str, str]) 
     """Turns the ONNX file `source` into IR. The library insists on the suffix .xml, which `path` need not have."""
     model = _CORE.read_model(source)
     model.set_rt_info(metadata, METADATA_KEY)
-    for layer in model.get_ops():
-        if layer.get_friendly_name() in source_lines:
-            layer.rt_info[_SAVED_PREFIX + SOURCE_KEY] = source_lines[layer.get_friendly_name()]
+    names = [layer.get_friendly_name() for layer in model.get_ordered_ops()]
+    model.set_rt_info(json.dumps({name: source_lines[name] for name in names if name in source_lines}), SOURCE_KEY)
     destination = Path(path)
     with tempfile.TemporaryDirectory(dir=destination.parent) as folder:
         openvino.save_model(model, Path(folder, "model.xml"), compress_to_fp16=False)

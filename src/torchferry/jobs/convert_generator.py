@@ -25,7 +25,6 @@ _NOT_FOR_A_FOLDER = {
     "output_names",
     "keep_outputs",
     "variables",
-    "stateful",
     "channels_last",
     "keep_ops",
     "save_cases",

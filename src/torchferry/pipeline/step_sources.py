@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from torchferry.capture import model_capture
 from torchferry.capture.trace_session import TraceOptions
-from torchferry.core.errors import InputRejected
+from torchferry.core.errors import InputRejected, list_briefly
 from torchferry.core.patching import patched
 from torchferry.generation import folder, ports
 from torchferry.generation.verification import GenerationCheck
@@ -43,7 +43,7 @@ class StepSource(GraphSource):
         options = TraceOptions(attempt.exporting, attempt.size_one_axes, self._keeps_first_branch_whole)
         with _experts_as_in_eager_mode():
             graph = model_capture.capture(self._bound_model, options, self._accept_limits)
-        model_state.warn_of_state(self._bound_model)
+        _warn_of_other_state(self._bound_model)
         graph.plan.is_brief = True
         # The past has a range only so that it may be empty, which is no limit.
         graph.plan.limits = [
@@ -77,6 +77,19 @@ class MergedDecoderSource(StepSource):
         graph.further_check = self._check.decode
         # The last branch to be merged is the first, which is ours and nothing to report.
         graph.diagnostics.repairs.pop()
+
+
+def _warn_of_other_state(bound_model: BoundModel) -> None:
+    """A model may keep something beside its cache, such as the longest text so far. --stateful is no remedy here."""
+    if not bound_model.mutates_state and not any(traced.writes for traced in bound_model.traced_calls):
+        return
+    state = model_state.StateSearch(bound_model).run()
+    if state:
+        names = list_briefly(f"`{name.replace('self.model.', 'self.', 1)}`" for name in state)
+        bound_model.diagnostics.warn(
+            f"Beside its cache, the model keeps state in {names}. The file keeps none: each step is that of a model "
+            "that was just loaded."
+        )
 
 
 def _experts_as_in_eager_mode() -> contextlib.AbstractContextManager[None]:

@@ -40,7 +40,9 @@ class StepSource(GraphSource):
         yield self
 
     def capture(self, attempt: Attempt) -> CapturedGraph:
-        options = TraceOptions(attempt.exporting, attempt.size_one_axes, self._keeps_first_branch_whole)
+        options = TraceOptions(
+            attempt.exporting, attempt.size_one_axes, keeps_first_branch_whole=self._keeps_first_branch_whole
+        )
         with _experts_as_in_eager_mode():
             graph = model_capture.capture(self._bound_model, options, self._accept_limits)
         _warn_of_other_state(self._bound_model)

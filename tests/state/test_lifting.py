@@ -118,6 +118,7 @@ def zeros(count):
         (ring_in_a_tensor, {"kept": torch.zeros(3, 2, 4), "calls": 0}, SAME),
         (restart_on_new_size, {"kept": None}, VARIED),
         (tracks, {"kept": torch.zeros(0, 4)}, SAME),
+        (tracks, {"kept": torch.tensor([])}, SAME),
         (clock, {"calls": 0.0}, SAME),
         (alternate, {"kept": "even"}, SAME),
         (previous_array, {"kept": None}, SAME),
@@ -183,6 +184,17 @@ def test_state_that_appears_on_a_late_call_is_found(tmp_path, step, calls):
     assert {"call 299", "call 300", "call 301"} <= {check["probe"] for check in result.checks}
 
 
+def test_a_late_write_that_only_a_forced_path_reads_is_state(tmp_path):
+    def step(self, x):
+        self.calls += 1
+        if self.calls == 300:
+            self.gain = torch.full((4,), 2.0)
+        return x * self.gain if x.sum() == 123 else x
+
+    result = convert_and_compare(tmp_path, Host(step, calls=0, gain=torch.ones(4)), SAME)
+    assert "state_gain" in state_names(result)
+
+
 def test_a_guard_after_a_million_calls_is_crossed(tmp_path):
     def step(self, x):
         self.calls += 1
@@ -230,6 +242,7 @@ def test_arguments_that_are_changed_are_state(tmp_path):
     assert cache == {}
 
 
+@pytest.mark.sweep
 def test_a_cache_of_transformers_is_carried(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.MistralConfig(

@@ -41,7 +41,7 @@ from torchferry.compat.kernels import Kernel
 from torchferry.core import origin
 from torchferry.core.arrays import Feed
 from torchferry.core.errors import ConversionError, InputRejected, MismatchError
-from torchferry.core.interface import describe_sizes
+from torchferry.core.interface import Sizes, describe_sizes
 from torchferry.core.patching import patched
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.axes import Axes
@@ -62,8 +62,8 @@ class TraceOptions:
     exporting: bool = True
     #: Axes for which size 1 is a path of its own, since whether a view shares memory can depend on that.
     branch_on_size_one: tuple[str, ...] = ()
-    #: Given the traces so far, it returns inputs by label that may take other paths, and that resizing would not find.
-    real_inputs: Callable[[Sequence[Trace]], Mapping[str, Feed]] | None = None
+    #: Given the traces so far and sizes on unexplored paths, it returns inputs by label that resizing would not find.
+    real_inputs: Callable[[Sequence[Trace], Sequence[Sizes]], Mapping[str, Feed]] | None = None
     #: Whether the model's first branch becomes an If around all that follows it, whose sides share no tail.
     keeps_first_branch_whole: bool = False
 

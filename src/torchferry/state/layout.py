@@ -37,6 +37,8 @@ class FormFacts:
     form: StateForm
     #: The numbers that have one value only. They need no tensor.
     constants: dict[Slot, Any] = field(default_factory=dict)
+    #: The shapes of the tensors that never have any element, such as `torch.tensor([])`. They need none either.
+    empty_shapes: dict[Slot, tuple[Any, ...]] = field(default_factory=dict)
     #: The slots whose values come from tensors.
     variables: list[Slot] = field(default_factory=list)
     #: Lower bounds of integers. With `calls >= 1`, the file needs no branch for `if calls == 0`.
@@ -106,6 +108,8 @@ class Layout:
 
     def decode(self, facts: FormFacts, tensors: Sequence[torch.Tensor]) -> State:
         leaves = dict(facts.constants)
+        for empty, shape in facts.empty_shapes.items():
+            leaves[empty] = torch.zeros(shape, dtype=empty.kind, device=self.device)
         for declared, tensor in zip(self.tensors, tensors):
             slot = declared.slot
             if slot is None or slot not in facts.variables:

@@ -116,6 +116,7 @@ class Lifter:
             raise
         if self._lift_more(step):
             return None
+        self._bound_model.traced_calls += step.traced_calls  # They also show state that other methods may read.
         _refuse_written_aliases(step)
         for sequence in planner.sequences:
             _compare_with_model(step, sequence)

@@ -65,6 +65,8 @@ class Observation:
             return False
         if not all(_is_same_number(self.numbers[slot], value) for slot, value in facts.constants.items()):
             return False
+        if any(self.shapes[slot] != shape for slot, shape in facts.empty_shapes.items()):
+            return False
         if any(intervals.bounds(self.numbers[slot])[0] < lowest for slot, lowest in facts.lowest.items()):
             return False
         sizes: dict[str, Sym] = {}
@@ -171,7 +173,7 @@ class Observations:
         given_labels = self._labels.get(slot, {})
         dynamic = [axis for axis, sizes in enumerate(zip(*shapes)) if not _is_fixed(sizes) or axis in given_labels]
         fixed_shape: list[Any] = list(shapes[0])
-        if len(shapes) < len(seen) and not dynamic and 0 not in fixed_shape:
+        if len(shapes) < len(seen) and not dynamic:
             declared.shape_when_present = list(fixed_shape)
             fixed_shape = fixed_shape or [1]
             dynamic = [fixed_shape.index(min(fixed_shape))]
@@ -191,7 +193,11 @@ def _facts_about(seen: Sequence[Observation]) -> FormFacts:
     facts = FormFacts(seen[0].form)
     for slot in seen[0].shapes:
         if not slot.is_number:
-            facts.variables.append(slot)
+            shapes = [observation.shapes[slot] for observation in seen]
+            if 0 in shapes[0] and all(map(_is_fixed, zip(*shapes))):
+                facts.empty_shapes[slot] = shapes[0]
+            else:
+                facts.variables.append(slot)
             continue
         values = [observation.numbers[slot] for observation in seen]
         if all(_is_same_number(value, values[0]) for value in values):

@@ -34,7 +34,7 @@ class UnliftedState(StateSearch):
         self.watch_calls()
         names = self._causes_of_drift() or self.places_that_are_read() or self.blame_for_drift()
         if not names and self.goes_by_code:
-            names = self._flags()
+            names = self._doubtful_caches()
         return [self.places[name] for name in names if name in self.places]
 
     def ignores(self, place: Place) -> bool:
@@ -77,8 +77,11 @@ class UnliftedState(StateSearch):
             state_reads.call(self._step, self._step.example)
             return not all(map(self.ignores, self._step.snapshot.writes().values()))
 
-    def _flags(self) -> list[str]:
-        """No run shows what a forced path makes of a flag. Only beside a tensor can that be part of a cache."""
+    def _doubtful_caches(self) -> list[str]:
+        """No run shows what a forced path makes of a place. So where that is unlike a cache, it counts as state.
+
+        A cache has a tensor, and the input's sizes alone decide whether a first call fills it.
+        """
         with self._step.isolated_run():
             for feed in self.feed_for_each_path():
                 state_reads.call(self._step, feed)
@@ -89,11 +92,15 @@ class UnliftedState(StateSearch):
                 if any(isinstance(leaf, torch.Tensor) for leaf in snapshot.leaves_at(place))
             }
         read = state_reads.names_read_by_code(self._step)
-        return [
-            name
-            for name, place in self.places.items()
-            if place.variable in read and place.path[:-1] not in with_tensors and name not in self.suspects
-        ]
+        writes_by_sizes = collections.defaultdict(list)
+        for call in self._step.traced_calls:
+            if not call.was_forced:
+                writes_by_sizes[tuple(self._step.own.axes.sizes(call.feed).values())].append(set(call.writes))
+        sometimes = {
+            name for writes in writes_by_sizes.values() for name in set.union(*writes) - set.intersection(*writes)
+        }
+        candidates = {name: place for name, place in self.places.items() if place.variable in read}
+        return [name for name, place in candidates.items() if name in sometimes or place.path[:-1] not in with_tensors]
 
 
 def _holds_number(place: Place) -> bool:

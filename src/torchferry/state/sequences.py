@@ -20,8 +20,8 @@ import numpy as np
 
 from torchferry.capture.trace import Trace
 from torchferry.core.arrays import Feed
-from torchferry.core.errors import InputRejected
-from torchferry.core.interface import describe_sizes
+from torchferry.core.errors import InputRejected, UsageError
+from torchferry.core.interface import Sizes, describe_sizes
 from torchferry.state.arguments import ModelWithState
 from torchferry.state.counters import CounterGuards, Outcomes, Trend
 from torchferry.state.growing_lists import UnevenItems
@@ -39,8 +39,8 @@ _MOST_CALLS_TO_A_GUARD = 32
 _RUN_UP = 2
 #: Guards such as `calls % 7` and `calls % 11` have many combinations, of which this many calls show the first.
 _MOST_CALLS = 256
-#: One for the example's sizes, and the rest for those of other traces.
-_MOST_LONG_SEQUENCES = 6
+#: One for the example's sizes, and the rest for those of other paths.
+_MOST_LONG_SEQUENCES = 8
 #: The last call comes this many later, for arithmetic such as `calls // 10_000`, which has no guard.
 _DISTANT_CALLS = 20_000
 
@@ -107,32 +107,33 @@ class Planner:
         #: The whole input of each call that may take a path of its own, by the call's label.
         self._milestones: dict[str, Feed] = {}
         self._finite = [self._plan_finite(words, feeds) for words, feeds in _finite_sequences(step.own)]
+        self._finite += self._plan_left_out_samples()
         self._long = self._plan_long()
 
     @property
     def sequences(self) -> list[CallSequence]:
         return [*self._long, *self._finite]
 
-    def real_inputs(self, traces: Sequence[Trace]) -> dict[str, Feed]:
+    def real_inputs(self, traces: Sequence[Trace], open_sizes: Sequence[Sizes]) -> dict[str, Feed]:
         """For the explorer: calls that cross the guards of these traces, so that it need not force those."""
         tests = [guard.expression for trace in traces for guard in trace.guards() if guard.expression.kind is bool]
         guards = CounterGuards(dict.fromkeys(tests), self._scalars, self._step.axes.example)
-        has_more_inputs = self._add_inputs(traces, guards)
+        has_more_inputs = any(test.data_dependent for test in guards.tests) and self._add_inputs(open_sizes)
         if guards.tests != self._guards.tests or has_more_inputs:
             self._guards = guards
             self._long = self._plan_long()
         return dict(self._milestones)
 
-    def _add_inputs(self, traces: Sequence[Trace], guards: CounterGuards) -> bool:
-        """Other sizes may lead to guards on counters that the example's do not, so they get long sequences too."""
+    def _add_inputs(self, open_sizes: Sequence[Sizes]) -> bool:
+        """Gives these sizes long sequences too, as resizing would not keep a counter in step with the sizes."""
         own = self._step.own
         count = len(self._inputs)
-        if any(test.data_dependent for test in guards.tests):
-            for trace in traces:
-                sizes = own.axes.sizes(trace.feed)
-                if sizes != own.axes.example and len(self._inputs) < _MOST_LONG_SEQUENCES:
-                    feed = {name: trace.feed[name] for name in own.example}
-                    self._inputs.setdefault(f" at {describe_sizes(sizes)}", [feed])
+        for all_sizes in open_sizes:
+            sizes = {label: all_sizes.get(label, size) for label, size in own.axes.example.items()}
+            words = f" at {describe_sizes(sizes)}"
+            if sizes != own.axes.example and words not in self._inputs and len(self._inputs) < _MOST_LONG_SEQUENCES:
+                feed = _resized(own, sizes, np.random.default_rng(count))
+                self._inputs[words] = [] if feed is None else [feed]
         return len(self._inputs) > count
 
     def _plan_finite(self, words: str, feeds: Iterable[Feed]) -> CallSequence:
@@ -149,6 +150,16 @@ class Planner:
                     self._milestones[label] = feed | state
                 state = step.next_state(outputs)
         return calls
+
+    def _plan_left_out_samples(self) -> Iterator[CallSequence]:
+        """A sample that cannot follow the one before, as when its size differs, starts a sequence of its own."""
+        planned = [call.feed for sequence in self._finite for call in sequence]
+        for number, sample in enumerate(self._step.own.samples, 1):
+            if not any(sample is feed for feed in planned):
+                sequence = self._plan_finite(f"of sample {number}", [sample, sample])
+                if not sequence:
+                    raise UsageError(f"The model rejects sample {number}, in its turn and as a first call.")
+                yield sequence
 
     def _plan_long(self) -> list[CallSequence]:
         sequences = []

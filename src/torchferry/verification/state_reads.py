@@ -32,6 +32,7 @@ from torchferry.verification.tolerance import differing_outputs
 
 #: A comparison ignores NaN, and a maximum or a minimum ignores one of the others.
 _FILL_VALUES = (float("nan"), 1e4, -1e4)
+_CALLED_UNNAMED = ("forward", "__call__", "__getitem__", "__len__", "__bool__", "<lambda>")
 #: Python looks these up on the class, and so not through `__getattribute__`.
 _OPERATORS = "bool eq ne lt le gt ge hash len iter getitem index float add radd sub rsub mul rmul iadd repr"
 
@@ -79,6 +80,8 @@ def _names_in_reach(bound_model: BoundModel) -> Iterator[CodeNames]:
     for function in bound_model.snapshot.functions:
         uncalled[function.__name__].append(function.__code__)
     pending = [code for code, _ in bound_model.snapshot.included_code]
+    # A path that has not run yet may call these without naming them.
+    pending += [code for name in _CALLED_UNNAMED for code in uncalled.pop(name, [])]
     for code in pending:  # the list grows as it is read
         names = names_in(code)
         yield names

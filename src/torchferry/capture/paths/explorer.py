@@ -167,7 +167,7 @@ class Explorer:
             coverage = self.coverage()
             open_paths = size_choice.open_paths(coverage, self._failed_sizes, self.accepted_limits)
             self.session.between_traces(len(self.traces), len(open_paths))
-            if open_paths and self._trace_real_inputs(tried_labels):
+            if open_paths and self._trace_real_inputs(open_paths, tried_labels):
                 continue
             if open_paths:
                 self._advance(open_paths)
@@ -175,12 +175,12 @@ class Explorer:
                 self._check_limits(coverage)
                 return coverage
 
-    def _trace_real_inputs(self, tried_labels: set[str]) -> bool:
+    def _trace_real_inputs(self, open_paths: Mapping[UnexploredPath, Mask], tried_labels: set[str]) -> bool:
         """Traces the next of the caller's inputs, which is better than forcing. Returns whether there was one."""
         real_inputs = self.session.trace_options.real_inputs
         if real_inputs is None or self.dropped_guards:
             return False
-        for label, feed in real_inputs(self.traces).items():
+        for label, feed in real_inputs(self.traces, size_choice.typical_sizes(self.domain, open_paths)).items():
             if label not in tried_labels:
                 tried_labels.add(label)
                 trace, probe = self._trace_first_accepted([feed], label, {}, {})

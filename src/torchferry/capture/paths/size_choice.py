@@ -104,3 +104,10 @@ def open_paths(
         if sym.negate(path.condition) not in accepted_limits and untried.any():
             found[path] = untried
     return found
+
+
+def typical_sizes(domain: Domain, paths: Mapping[UnexploredPath, Mask]) -> list[Sizes]:
+    """For each path, its affordable sizes that are nearest to the example's, and its smallest."""
+    goals = (domain.axes.example, dict.fromkeys(domain.names, 1))
+    found = [domain.nearest(mask & domain.affordable(), goal) for mask in paths.values() for goal in goals]
+    return [sizes for sizes in found if sizes is not None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from torchferry.graph.origins import source_line
 from torchferry.quantize.quantizer import Quantization
 from torchferry.runtimes.runner import Runner
 from torchferry.targets.tensorflow.backend import ChannelsLastBackend
-from torchferry.targets.tflite import operators, own_scales, supported_ops
+from torchferry.targets.tflite import branch_inputs, operators, own_scales, supported_ops
 from torchferry.targets.tflite.quantizers import TFLiteFp16, TFLiteInt8
 
 
@@ -25,6 +26,8 @@ class TFLiteBackend(ChannelsLastBackend):
 
     #: The nodes of the file that was written last, in the order in which LiteRT numbers them.
     _nodes: list[ir.Node]
+    #: The inputs of that file that hold state.
+    _state_inputs: Sequence[str] = ()
     #: The scales of the weights, if the model was quantized in PyTorch.
     _weight_scales: list[np.ndarray] | None = None
 
@@ -36,6 +39,7 @@ class TFLiteBackend(ChannelsLastBackend):
         super().lower(model, imported, diagnostics)
 
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
+        self._state_inputs = [pair["input"] for pair in interface.state]
         self._save(self._final_graph(model), path, interface)
 
     def quantization(self, precision: str) -> Quantization:
@@ -61,6 +65,7 @@ class TFLiteBackend(ChannelsLastBackend):
         if self._weight_scales is not None:
             own_scales.compute_in_int8(translated, self._weight_scales)
             own_scales.store_weights_in_int8(translated, self._weight_scales)
+        branch_inputs.defer_shape_checks(translated, self._state_inputs, self.lowering_target)
         operators.keep_branches_dynamic(translated)
         operators.keep_loops_dynamic(translated, self.lowering_target)
         operators.copy_empty_outputs(translated, model, self.lowering_target)

@@ -148,6 +148,20 @@ def test_a_program_needs_only_the_pairs_and_the_first_values(tmp_path):
         np.testing.assert_allclose(output, model(x).detach().numpy(), atol=1e-5)
 
 
+def test_counters_that_always_agree_are_one_input(tmp_path):
+    result = convert_and_compare(tmp_path, torch.nn.Sequential(*[make_recurrent() for _ in range(8)]), SAME)
+    assert len(result.state) == 8 + 1
+
+
+def test_counters_that_part_on_a_late_call_stay_apart(tmp_path):
+    def step(self, x):
+        self.calls += 1
+        self.other += 2 if self.calls == 50 else 1
+        return x * (self.other - self.calls + 1)
+
+    convert_and_compare(tmp_path, Host(step, calls=0, other=0), [2] * 52)
+
+
 @pytest.mark.parametrize("to", ["tflite", pytest.param("tf", marks=pytest.mark.sweep)])
 def test_other_targets_carry_state(tmp_path, to):
     result = convert_and_compare(tmp_path, make_recurrent(), SAME, to=to, dynamic=BATCH)

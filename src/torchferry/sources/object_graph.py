@@ -260,6 +260,8 @@ def contents(holder: Any) -> list[tuple[Any, Any]]:
 
 def _file_of(module_name: str) -> str:
     """The file of a module, or else of its package, as a compiled submodule has none. Failing both, its name."""
+    if module_name == "__main__":  # After a recorded script, that is torchferry again, which has no classes there.
+        return module_name
     for name in (module_name, module_name.partition(".")[0]):
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
         if file:

@@ -62,6 +62,8 @@ def is_plain_object(value: Any) -> bool:
     module_name = type(value).__module__
     if module_name == "builtins":  # it has no file to judge by
         return False
+    if module_name == "__main__":  # a recorded script, whose module may be gone
+        return True
     file = getattr(sys.modules.get(module_name), "__file__", None)
     return is_user_code(file or module_name)
 

@@ -10,7 +10,7 @@ The size of one axis, the *selector*, says which form the state has: here `state
 that, a further tensor `state_form` does by its length. So the forms are branches on a size, which capture traces,
 proves and merges like any other.
 
-A layout makes claims: that these are all the forms, that a size or a number is constant, that two sizes are equal. They
+A layout makes claims: that these are all the forms, that a size or a number is constant, that two of them are equal. They
 hold for the first state, and each trace checks that a call keeps them true. By induction they hold after every call.
 """
 
@@ -59,6 +59,8 @@ class StateTensor:
     shape: list[int | str]
     #: For a slot of fixed shape that some form lacks: that shape. One axis is dynamic just so that it can be empty.
     shape_when_present: list[int] | None = None
+    #: The other numbers that always equal this one, as each layer's count of calls does. One test then decides for all.
+    equal_slots: list[Slot] = field(default_factory=list)
 
     @property
     def is_scalar(self) -> bool:
@@ -119,6 +121,7 @@ class Layout:
             leaves[slot] = tensor.item() if slot.is_number else tensor
             if slot in facts.lowest:
                 leaves[slot] = _at_least(leaves[slot], facts.lowest[slot])
+            leaves |= dict.fromkeys(declared.equal_slots, leaves[slot])
         return State(facts.form, leaves)
 
     def encode(self, state: State) -> list[torch.Tensor]:

@@ -142,7 +142,8 @@ class Lifter:
 
     def _pin_blamed_counters(self, step: StepModel, refusal: ConversionError) -> bool:
         """An index into a list has to be a plain number. That is possible if it only goes round a few values."""
-        slots = [each.slot for each in step.layout.tensors if each.input in refusal.blamed_variables and each.slot]
+        blamed = [each for each in step.layout.tensors if each.input in refusal.blamed_variables]
+        slots = [slot for each in blamed for slot in (each.slot, *each.equal_slots) if slot is not None]
         if not slots:
             return False
         names = list_briefly(f"`{slot}`" for slot in slots)
@@ -234,4 +235,5 @@ def _set_counters(step: StepModel, jump: Feed) -> None:
             leaf = state.leaves[each.slot]
             value = jump[each.input].item()
             state.leaves[each.slot] = value if each.slot.is_number else leaf.new_full(leaf.shape, value)
+            state.leaves.update(dict.fromkeys(each.equal_slots, value))
     step.places.write(state)

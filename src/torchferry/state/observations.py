@@ -55,6 +55,11 @@ class Observation:
             return 0
         return self.shapes[slot][axis] if slot.rank else 1
 
+    def number_key(self, slot: Slot) -> Expr | str:
+        """Equal for two slots if they hold the same number, or if both are missing."""
+        number = self.numbers.get(slot)
+        return number if isinstance(number, Expr) else repr(number)
+
     def is_nonempty(self, size: Sym) -> bool:
         return intervals.bounds(size)[0] >= 1 or size in self.nonempty_sizes
 
@@ -74,6 +79,8 @@ class Observation:
             slot = declared.slot
             if slot is None:
                 continue
+            if any(self.number_key(other) != self.number_key(slot) for other in declared.equal_slots):
+                return False
             if slot in self.shapes and declared.shape_when_present not in (None, list(self.shapes[slot])):
                 return False
             for axis, claimed in enumerate(declared.shape):
@@ -134,14 +141,17 @@ class Observations:
         self._by_form[observation.form].append(observation)
         if len(self._by_form) <= MAX_FORMS:
             return
-        raise TooManyForms([each for seen in self._by_form.values() for each in seen])
+        raise TooManyForms(self._all())
 
     def layout(self, device: torch.device) -> Layout:
         forms = [_facts_about(seen) for seen in self._by_form.values()]
         slots = dict.fromkeys(slot for facts in forms for slot in facts.variables)
         taken = set(self._taken)
         labels: dict[Any, str] = {}
-        tensors = [self._declare(slot, labels, taken) for slot in sorted(slots, key=lambda slot: slot.place)]
+        tensors = []
+        for slot, *equal_slots in self._group_equal_numbers(sorted(slots, key=lambda slot: slot.place)):
+            tensors.append(self._declare(slot, labels, taken))
+            tensors[-1].equal_slots = equal_slots
 
         # Any one axis stands for all those of its name.
         axes = {label: (each, axis) for each in tensors for axis, label in enumerate(each.shape) if type(label) is str}
@@ -163,9 +173,21 @@ class Observations:
             _choose_selector(layout, empty_in, taken)
         return layout
 
+    def _all(self) -> list[Observation]:
+        return [observation for observations in self._by_form.values() for observation in observations]
+
+    def _group_equal_numbers(self, slots: Iterable[Slot]) -> Iterable[list[Slot]]:
+        """Each tensor is a group by itself."""
+        seen = self._all()
+        groups = collections.defaultdict(list)
+        for slot in slots:
+            values = tuple(observation.number_key(slot) for observation in seen)
+            groups[values if slot.is_number else slot].append(slot)
+        return groups.values()
+
     def _declare(self, slot: Slot, labels: dict[Any, str], taken: set[str]) -> StateTensor:
         """Chooses a slot's names and shape. `labels` has the axes so far, by the sizes that each was seen to have."""
-        seen = [observation for observations in self._by_form.values() for observation in observations]
+        seen = self._all()
         shapes = [observation.shapes[slot] for observation in seen if slot in observation.shapes]
         name = self._names.get(slot) or _unique(f"state_{_as_identifier(slot)}", taken)
         declared = StateTensor(name, _unique(f"next_{name}", taken), slot, shape=[])

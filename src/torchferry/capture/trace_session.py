@@ -62,10 +62,10 @@ class TraceOptions:
     exporting: bool = True
     #: Axes for which size 1 is a path of its own, since whether a view shares memory can depend on that.
     branch_on_size_one: tuple[str, ...] = ()
-    #: Given the traces so far and sizes on unexplored paths, it returns inputs by label that resizing would not find.
-    real_inputs: Callable[[Sequence[Trace], Sequence[Sizes]], Mapping[str, Feed]] | None = None
     #: Whether the model's first branch becomes an If around all that follows it, whose sides share no tail.
     keeps_first_branch_whole: bool = False
+    #: Given the traces so far and sizes on unexplored paths, it returns inputs by label that resizing would not find.
+    real_inputs: Callable[[Sequence[Trace], Sequence[Sizes]], Mapping[str, Feed]] | None = None
 
 
 class TraceSession:

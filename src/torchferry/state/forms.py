@@ -15,7 +15,7 @@ from __future__ import annotations
 import collections
 import enum
 import types
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -60,7 +60,7 @@ class Slot(NamedTuple):
 class Constant:
     """A part of a form that is one particular value or object."""
 
-    key: Hashable
+    key: Any
     value: Any = field(compare=False)
 
 

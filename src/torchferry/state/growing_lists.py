@@ -64,11 +64,11 @@ class GrowingList(IndexedSequence):
         self.maxlen = maxlen
 
     @property
-    def size(self) -> Any:  # type: ignore[override]
+    def size(self) -> Any:
         size = self._count + len(self._appended)
         return size if self.maxlen is None else compute("sym_min", size, self.maxlen)
 
-    def item(self, index: Any) -> Tensor:  # type: ignore[override]
+    def item(self, index: Any) -> Tensor:
         self._require_stack()
         return self.packed()[index]
 
@@ -121,7 +121,7 @@ class GrowingList(IndexedSequence):
         result.extend(other)
         return result
 
-    def __iadd__(self, other: Iterable[Any]) -> GrowingList:  # type: ignore[misc]
+    def __iadd__(self, other: Iterable[Any]) -> GrowingList:
         self.extend(other)
         return self
 
@@ -149,7 +149,7 @@ class GrowingList(IndexedSequence):
         for item in other:
             self.append(item)
 
-    def pop(self, i: int = -1) -> Any:
+    def pop(self, i: Any = -1) -> Any:
         if not self.is_lazy or i not in (0, -1):
             return self.data.pop(i)
         item = self[i]

@@ -10,8 +10,8 @@ The size of one axis, the *selector*, says which form the state has: here `state
 that, a further tensor `state_form` does by its length. So the forms are branches on a size, which capture traces,
 proves and merges like any other.
 
-A layout makes claims: that these are all the forms, that a size or a number is constant, that two of them are equal. They
-hold for the first state, and each trace checks that a call keeps them true. By induction they hold after every call.
+A layout makes claims: that these are all the forms, that a size or a number is constant, that two of them are equal.
+They hold for the first state, and each trace checks that a call keeps them true. So they hold after every call.
 """
 
 from __future__ import annotations

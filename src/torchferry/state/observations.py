@@ -109,7 +109,7 @@ class TooManyForms(Exception):
     def growing_lists(self) -> dict[AccessPath, int | None]:
         """The paths of the lists of tensors that had several lengths, each with an axis on which its items differ."""
         lengths = collections.defaultdict(set)
-        axes = collections.defaultdict(set)
+        axes: dict[AccessPath, set[int]] = collections.defaultdict(set)
         for observation in self.observations:
             lists = collections.defaultdict(list)
             for slot, shape in observation.shapes.items():

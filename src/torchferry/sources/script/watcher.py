@@ -63,7 +63,7 @@ class WatchedModel:
     def before_first_call(cls, model: Module, arguments: Arguments | None = None) -> WatchedModel:
         """An object among the `arguments`, such as a cache that the calls fill, is saved with the model."""
         has_lazy_parameters = any(map(torch.nn.parameter.is_lazy, model.parameters()))
-        snapshot = None if has_lazy_parameters else Snapshot(model, arguments and vars(arguments))
+        snapshot = None if has_lazy_parameters else Snapshot(model, vars(arguments) if arguments else None)
         return cls(model, snapshot, [layer for layer in model.modules() if layer.training and _keeps_statistics(layer)])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torchferry.core.config import Config
 from torchferry.core.errors import ConversionError
 from torchferry.core.result import Result
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from torchferry.jobs.verify import verify
     from torchferry.lower.custom_nodes import expands
 
-__all__ = ["ConversionError", "Result", "convert", "edit", "expands", "export", "load", "replaces", "verify"]
+__all__ = ["Config", "ConversionError", "Result", "convert", "edit", "expands", "export", "load", "replaces", "verify"]
 
 #: Each function is imported on first use, so that `--help` and work on existing files never wait for torch.
 _MODULES = {

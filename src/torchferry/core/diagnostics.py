@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from torchferry.core.evidence import Check, Evidence
 from torchferry.core.interface import Interface
-from torchferry.core.result import Result
+from torchferry.core.result import Discovered, Result
 
 #: After this long without news, a job says what it is working on.
 _QUIET_SECONDS = 10
@@ -28,6 +28,7 @@ class Diagnostics:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     evidence: Evidence = field(default_factory=Evidence)
+    discovered: Discovered | None = None
     _start: float = field(default_factory=time.perf_counter)
     _last_news: float = field(default_factory=time.perf_counter)
 
@@ -82,6 +83,7 @@ def make_result(diagnostics: Diagnostics, interface: Interface, files: list[str]
         seconds=diagnostics.seconds,
         precision=interface.precision,
         state=interface.state,
+        discovered=diagnostics.discovered,
     )
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 #: Other libraries put whole graphs and stack traces into their messages.
@@ -50,6 +51,33 @@ class MissingArgumentsError(UsageError):
     def __init__(self, message: str, hint: str | None = None, flags: Sequence[str] = ()) -> None:
         super().__init__(message, hint=hint)
         self.flags = list(flags)
+
+
+class NoModelError(UsageError):
+    """A MODEL is a file that holds weights, and no model."""
+
+
+class MisfitError(UsageError):
+    """A checkpoint has other keys or shapes than the model."""
+
+
+class ChoiceError(ConversionError):
+    """A checkpoint fits several models, and the user has to say which it is.
+
+    Each of `choices` is a MODEL with its options, and the place in the repo that it comes from, if any.
+    """
+
+    def __init__(self, message: str, choices: Sequence[tuple[list[str], str | None]]) -> None:
+        super().__init__(message)
+        self.choices = choices
+        self.list_choices(lambda words: ["torchferry", "convert", *words])
+
+    def list_choices(self, complete: Callable[[list[str]], list[str]]) -> None:
+        """Writes the hint. `complete` makes a whole command of one choice's words."""
+        lines = ["Run the command for the model that was trained:"]
+        for words, where in self.choices:
+            lines.append(f"  {shlex.join(complete(words))}" + (f"  # {where}" if where else ""))
+        self.hint = "\n".join(lines)
 
 
 class MissingOperatorError(ConversionError):

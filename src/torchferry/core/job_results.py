@@ -114,6 +114,46 @@ class Contents:
     nodes: list[Node] = field(default_factory=list)
 
 
+class Layer(TypedDict):
+    """A module or a tensor in a checkpoint."""
+
+    #: Its dotted path, without the prefix.
+    name: str
+    #: The elements of all the tensors in it.
+    parameters: int
+    #: None for a module.
+    shape: list[int] | None
+    dtype: str | None
+
+
+class CheckpointEntry(TypedDict):
+    """A container of named tensors in a checkpoint."""
+
+    #: The value of `--weights-key` that selects it. The top level is `.`.
+    name: str
+    #: What all its keys start with.
+    prefix: str
+    parameters: int
+    #: The number of tensors of each type.
+    dtypes: dict[str, int]
+    #: Each module comes before what is in it.
+    layers: list[Layer]
+
+
+@dataclass
+class CheckpointContents:
+    """The outcome of `inspect` for a PyTorch checkpoint."""
+
+    file: str
+    #: In bytes.
+    size: int
+    entries: list[CheckpointEntry]
+    #: What it holds beside the weights, such as the epoch or the arguments of training, by dotted name.
+    settings: dict[str, str]
+    #: The classes and functions that the file names, and that were not run.
+    code: list[str]
+
+
 class Item(TypedDict):
     """A package, target, provider or problem that `doctor` reports. `fix` is a shell command."""
 

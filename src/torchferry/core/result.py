@@ -3,9 +3,37 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from torchferry.core.evidence import Check
 from torchferry.core.interface import GuardOutcome, Limit, Port, QuantizationError, StatePair
+
+
+class DiscoveredArgument(TypedDict):
+    """One argument of a constructor that was found for a checkpoint."""
+
+    #: A field of a config object has a dotted name.
+    name: str
+    #: As Python text.
+    value: str
+    #: One of `weights`, `checkpoint`, `repo`, `default`, `user` and `guess`.
+    source: str
+    #: The file and line that state it.
+    where: str | None
+    #: Whether another value that fits the weights too gave other outputs. None if no other was run.
+    changes_outputs: bool | None
+
+
+class Discovered(TypedDict):
+    """What the user left out, and torchferry found."""
+
+    #: The command that says all of it. It is None for a model that was passed as a Python object.
+    command: str | None
+    #: The MODEL. It is None, and there are no arguments, if only the inputs were left out.
+    model: str | None
+    arguments: list[DiscoveredArgument]
+    #: The values of `--input`. There are none if the user or the model brought an example.
+    inputs: list[str]
 
 
 @dataclass
@@ -36,6 +64,8 @@ class Result:
     guards: list[GuardOutcome] = field(default_factory=list)
     #: For a file with state: each input that is fed one of the outputs of the call before.
     state: list[StatePair] = field(default_factory=list)
+    #: For a bare checkpoint, or with no example input: the model, arguments and inputs that were found.
+    discovered: Discovered | None = None
 
 
 @dataclass

@@ -12,10 +12,21 @@ from google.protobuf.message import DecodeError
 from torchferry.core.errors import UsageError
 from torchferry.core.interface import read_interface
 from torchferry.core.job_results import Contents
+from torchferry.core.staging import head_of
 from torchferry.targets import registry
 
 #: What a reader raises when it follows the offsets and lengths of a damaged file.
 _DAMAGED = (ValueError, LookupError, TypeError, RecursionError, DecodeError, struct.error)
+_CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors")
+#: How `torch.save` starts a file: as a zip archive, or before torch 1.6 as a pickle of its magic number.
+_CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
+
+
+def is_checkpoint(path: Path) -> bool:
+    """People give a checkpoint any name, such as `model.pth.tar` or `g_02500000`."""
+    if not path.is_file():
+        return False
+    return path.suffix.lower() in _CHECKPOINT_SUFFIXES or head_of(path, 4) in _CHECKPOINT_STARTS
 
 
 def run(path: Path, with_nodes: bool) -> Contents:

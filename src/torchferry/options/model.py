@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, ClassVar
 from torchferry.options import parsers
 from torchferry.options.declaration import (
     FilePath,
+    is_path,
     list_of,
     one_of,
     option,
@@ -23,9 +23,14 @@ _LOADING_WEIGHTS = (*_BUILDING_A_MODEL, "record")
 _RUNNING_USERS_CODE = (*_LOADING_WEIGHTS, "replay")
 
 
-def _parse_constructor_arguments(texts: Sequence[str]) -> Callable[[], Mapping[str, Any]]:
-    """`KEY:=EXPR` may import from the model's repo, so parsing waits until that is importable."""
-    return functools.partial(parsers.arguments, texts)
+@dataclass(frozen=True)
+class ArgumentTexts:
+    """The values of --arg. `KEY:=EXPR` may import from the model's repo, so parsing waits until that is importable."""
+
+    texts: Sequence[str]
+
+    def __call__(self) -> Mapping[str, Any]:
+        return parsers.arguments(self.texts)
 
 
 def _is_float_dtype(flag: str, dtype: Any) -> None:
@@ -50,7 +55,15 @@ class ModelOptions:
         "KEY=VALUE",
         "A constructor argument. KEY:=EXPR evaluates Python.",
         repeated=True,
-        parse=_parse_constructor_arguments,
+        parse=ArgumentTexts,
+        commands=_BUILDING_A_MODEL,
+    )
+    repo: FilePath | None = option(
+        "--repo",
+        "DIR",
+        "The code in which to find the class and the arguments that a checkpoint was saved from.",
+        type=Path,
+        check=is_path,
         commands=_BUILDING_A_MODEL,
     )
     method: str | Sequence[str] | None = option(

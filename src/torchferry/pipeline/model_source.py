@@ -20,6 +20,7 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError
 from torchferry.core.interface import Interface, permute_ports
 from torchferry.core.patching import LOCK
+from torchferry.discovery import opening
 from torchferry.options import scoping
 from torchferry.options.groups import Request
 from torchferry.options.inputs import InputOptions
@@ -154,21 +155,23 @@ def open_bound_model(
     model: ModelOptions,
     inputs: InputOptions,
     compat: Compat,
-    made_up: Callable[[], Iterable[Feed]] = tuple,
+    made_up: Callable[[], Iterable[Feed]] | None = None,
     stored_image: Mapping[str, Any] | None = None,
     stored_names: Collection[str] | None = None,
 ) -> Iterator[BoundModel]:
     """Loads a model, and binds it to its example.
 
-    The example is the user's, else the model's own, else the first of `made_up()` that the model accepts.
+    The example is the user's, else the model's own, else the first of `made_up()` that the model accepts. With no
+    `made_up`, one is inferred.
     `stored_image` is the image settings from a file's metadata, which go before the model's own.
     `stored_names` are those of that file's inputs and outputs.
     """
     compat.diagnostics.stage("Loading")
     for name in model.method_names:
         inputs = scoping.without_prefix(name, inputs)
+    load = functools.partial(loading.open_model, extra_ports=_extra_ports(inputs, stored_names))
     with (
-        loading.open_model(model, compat, _extra_ports(inputs, stored_names)) as loaded,
+        opening.open_model(model, inputs.inputs, compat, load) as loaded,
         bind_loaded_model(loaded, model, inputs, compat, made_up, stored_image) as bound_model,
     ):
         yield bound_model
@@ -180,15 +183,17 @@ def bind_loaded_model(
     model: ModelOptions,
     inputs: InputOptions,
     compat: Compat,
-    made_up: Callable[[], Iterable[Feed]] = tuple,
+    made_up: Callable[[], Iterable[Feed]] | None = None,
     stored_image: Mapping[str, Any] | None = None,
 ) -> Iterator[BoundModel]:
     """The second half of `open_bound_model`, for a job that binds several methods of one model."""
     preprocessing = ImagePreprocessing.of(stored_image or loaded.image, inputs.image)
     example = loaded.example if inputs.inputs is None else inputs.inputs
+    if example is None and made_up is None:
+        example = opening.inferred_example(unwrapped(loaded.model), inputs, compat)
 
     def examples() -> Iterable[Any]:
-        if example is None:
+        if example is None and made_up is not None:
             return (binding.inputs_from_feed(unwrapped(loaded.model), feed) for feed in made_up())
         return _with_images_read(example, preprocessing, compat.diagnostics)
 

@@ -17,6 +17,7 @@ from torchferry.core.errors import ConversionError, list_briefly
 from torchferry.core.evidence import Evidence, LargestError
 from torchferry.core.interface import Port, StatePair, describe_shape
 from torchferry.core.job_results import (
+    CheckpointContents,
     Contents,
     Diagnosis,
     Finding,
@@ -33,6 +34,8 @@ from torchferry.core.job_results import (
 )
 from torchferry.core.result import Result, Results
 from torchferry.core.staging import size_of
+from torchferry.report.checkpoints import describe_checkpoint
+from torchferry.report.discovered import describe_discovered
 from torchferry.report.wording import (
     describe_bytes,
     describe_largest_error,
@@ -103,11 +106,15 @@ def show_result(result: Result, largest_error: LargestError | None, screen: Cons
         "state": _describe_state(result.state),
         "valid for": describe_valid_sizes(result.inputs, result.valid_for),
         "largest error": error_lines,
+        **describe_discovered(result.discovered),
         "notes": result.notes,
         "repairs": result.repairs,
         "warnings": [Text(warning, "yellow") for warning in result.warnings],
     }
     _print_sections(screen, sections)
+    if result.discovered and result.discovered["command"]:
+        # Outside the table, which would fold it, so that it can be copied.
+        screen.print(f"To do the same with no search:\n  {result.discovered['command']}", soft_wrap=True)
 
 
 def show_results(results: Results, evidence: Evidence, screen: Console) -> None:
@@ -298,6 +305,13 @@ def _shape_or_name(port: Port) -> str:
     if port["dtype"]:
         return describe_shape(port["shape"])
     return port["name"]
+
+
+@show.register
+def _show_checkpoint(contents: CheckpointContents, screen: Console) -> None:
+    screen.print(Text(contents.file, "bold") + Text(f" (checkpoint, {describe_bytes(contents.size)})", "not bold"))
+    for sections in describe_checkpoint(contents):
+        _print_sections(screen, sections)
 
 
 # doctor

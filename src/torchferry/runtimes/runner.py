@@ -91,6 +91,10 @@ class Runner:
         self._restart_if_stopped()
         self._request({"write": arguments})
 
+    def ask(self, **arguments: Any) -> dict[str, Any]:
+        """Calls the worker's `ask`, and returns its answer. This is for a worker that runs no file."""
+        return self._request({"ask": arguments}).header
+
     def run(self, feeds: Mapping[str, np.ndarray]) -> protocol.Arrays:
         """Runs the open file, and returns its outputs."""
         return self._request({}, feeds).arrays

@@ -103,7 +103,7 @@ def serve(pipe: IO[bytes], open_file: Callable[[str], Any], **commands: Callable
     """Answers requests until the process ends.
 
     `open_file` takes a path. It returns a function from inputs to outputs, and what the runtime knows of the file.
-    `commands` are those of `trace`, `costs` and `write` that the runtime has.
+    `commands` are those of `trace`, `costs`, `write` and `ask` that the runtime has.
     """
     session = _Session(open_file, commands)
     while True:
@@ -151,6 +151,8 @@ class _Session:
             if "costs" not in self._commands:
                 return Message({}, {})
             return Message(self._commands["costs"](header["costs"], feeds), {})
+        if "ask" in header:
+            return Message(self._commands["ask"](**header["ask"]), {})
         if "write" in header:
             self._commands["write"](**header["write"])
             return Message({}, {})

@@ -80,7 +80,14 @@ def load_weights(
     ignored: Sequence[str] = (),
 ) -> None:
     """Loads the weights in the file that fit the model best. `key` and `ignored` are --weights-key and --ignore-key."""
-    options = _find_weights(shards.load(path, trust), model.state_dict())
+    load_content(model, shards.load(path, trust), path, diagnostics, key, ignored)
+
+
+def load_content(
+    model: torch.nn.Module, content: Any, path: Path, diagnostics: Diagnostics, key: str | None, ignored: Sequence[str]
+) -> None:
+    """As `load_weights`, for a file that has been read."""
+    options = _find_weights(content, model.state_dict())
     if not options:
         hint = "If it needs its own code to load, add --trust-pickle."
         raise UsageError(f"{path} holds no named tensors.", hint=hint)
@@ -108,7 +115,7 @@ def _differ(first: StateDict, second: StateDict) -> bool:
 
 
 def _find_weights(content: Any, model_state: StateDict) -> list[FoundWeights]:
-    return [option for entry in _entries(content) for option in _ways_to_read(entry, model_state)]
+    return [option for entry in entries_in(content) for option in _ways_to_read(entry, model_state)]
 
 
 def load_with(model: torch.nn.Module, path: Path, method: str, diagnostics: Diagnostics) -> None:
@@ -125,7 +132,7 @@ def load_with(model: torch.nn.Module, path: Path, method: str, diagnostics: Diag
     diagnostics.note(f"Weights: {path.name}, read by {method}.")
 
 
-def _entries(content: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[Entry]:
+def entries_in(content: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[Entry]:
     items = _as_mapping(content)
     if items is None or not depth:
         return
@@ -135,7 +142,7 @@ def _entries(content: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[
         yield Entry(name, named, versions)
     for key, value in items.items():
         child_name = f"{name}.{key}" if name else str(key)
-        yield from _entries(value, child_name, depth - 1)
+        yield from entries_in(value, child_name, depth - 1)
 
 
 def _is_weight(key: str, value: Any) -> bool:
@@ -175,7 +182,7 @@ def _ways_to_read(entry: Entry, model_state: StateDict) -> Iterator[FoundWeights
     # Wrappers' names are ignored on both sides, unless that would make two keys the same. A model may really have
     # both `module.weight` and `weight`.
     ignore_wrappers = _is_distinct_without_wrappers(saved_state) and _is_distinct_without_wrappers(model_state)
-    normalize = _without_wrappers if ignore_wrappers else str
+    normalize = without_wrappers if ignore_wrappers else str
     model_keys = {normalize(key): key for key in model_state}
     normalized = {key: normalize(key) for key in saved_state}
 
@@ -217,7 +224,7 @@ def _versions_for_model(
     return versions
 
 
-def _without_wrappers(key: str) -> str:
+def without_wrappers(key: str) -> str:
     """Turns `module.body.module.weight` into `body.weight`."""
     *module_names, tensor_name = key.split(".")
     kept = [name for name in module_names if name not in WRAPPED_CHILD_NAMES]
@@ -225,7 +232,7 @@ def _without_wrappers(key: str) -> str:
 
 
 def _is_distinct_without_wrappers(state: StateDict) -> bool:
-    return len({_without_wrappers(key) for key in state}) == len(state)
+    return len({without_wrappers(key) for key in state}) == len(state)
 
 
 def _possible_prefixes(saved_keys: Sequence[str], model_keys: Mapping[str, str]) -> list[str]:

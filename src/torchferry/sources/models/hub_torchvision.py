@@ -28,6 +28,8 @@ from torchferry.sources.models.built_model import (
     random_images,
 )
 
+_RGB = 3
+
 
 def build(request: HubRequest) -> BuiltModel:
     models = import_library("torchvision").models
@@ -36,6 +38,9 @@ def build(request: HubRequest) -> BuiltModel:
         raise UsageError(f"torchvision has no model '{name}'.", hint=suggest(name, models.list_models()))
     choices = models.get_model_weights(name)
     args = dict(request.args)
+    channels = args.pop("in_chans", _RGB)
+    if channels != _RGB and request.checkpoint is None and request.pretrained:
+        raise UsageError(f"The weights of {name} are for {_RGB} channels.", hint="Pass --weights with your own.")
     weights = _named_weights(args.pop("weights", choices.DEFAULT if request.pretrained else None), choices, name)
     is_detector = name in models.list_models(models.detection)
     if is_detector or name in models.list_models(models.segmentation):
@@ -50,11 +55,23 @@ def build(request: HubRequest) -> BuiltModel:
     else:
         built = _build_from_published_file(request, request.checkpoint, args) or _build_for_unknown_file(request, args)
 
+    if channels != _RGB:
+        _replace_first_convolution(built.model, channels)
     preset = (built.release or choices.DEFAULT).transforms()
-    images = random_images(3, getattr(preset, "crop_size", [DEFAULT_IMAGE_SIDE])[0])
+    images = random_images(channels, getattr(preset, "crop_size", [DEFAULT_IMAGE_SIDE])[0])
     if is_detector:  # a detector takes a list of images, not a batch
         return built._replace(example=(list(images),))
     return built._replace(example=(images,))
+
+
+def _replace_first_convolution(model: torch.nn.Module, channels: int) -> None:
+    """torchvision has no `in_chans`, as timm has. People who train on other channels change this layer by hand."""
+    first = next((layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d)), None)
+    if first is None or type(channels) is not int or channels < 1:
+        raise UsageError(f"in_chans={channels!r} needs a number above 0, and a model that starts with a convolution.")
+    first.in_channels = channels
+    first.weight = torch.nn.Parameter(torch.empty(first.out_channels, channels, *first.kernel_size))
+    first.reset_parameters()
 
 
 def _named_weights(given: Any, choices: Any, name: str) -> Any:

@@ -166,7 +166,7 @@ def _has_original_classes(source: ModelOptions) -> bool:
     """A library's names for the classes hold only for its own weights, and for outputs that are not post-processed."""
     if source.weights is not None or source.post is not None:
         return False
-    args = _constructor_arguments(source)
+    args = constructor_arguments(source)
     if args.get("checkpoint_path"):  # timm's own way to load a file
         return False
     return bool(args.get("weights", args.get("pretrained", True)))
@@ -253,13 +253,13 @@ def _build(source: ModelOptions, diagnostics: Diagnostics) -> BuiltModel:
     if spec.location in HUBS:
         return _build_from_hub(spec, source, diagnostics)
     if not spec.is_saved_model:
-        return _instantiate(_import_object(source, "model"), spec.name, source, diagnostics)
+        return _instantiate(import_object(source, "model"), spec.name, source, diagnostics)
     saved_model = saved_models.read(_existing_model_file(spec.location), source, diagnostics)
     return _instantiate(saved_model, spec.location, source, diagnostics)
 
 
 def _build_from_hub(spec: _ModelSpec, source: ModelOptions, diagnostics: Diagnostics) -> BuiltModel:
-    args = _constructor_arguments(source)
+    args = constructor_arguments(source)
     pretrained = bool(args.pop("pretrained", source.weights is None))
     shown = {name: value for name, value in args.items() if name != "token"}  # a secret, and notes get into reports
     diagnostics.note(f"Model: {source.model}({_describe_arguments({'pretrained': pretrained} | shown)}).")
@@ -268,7 +268,7 @@ def _build_from_hub(spec: _ModelSpec, source: ModelOptions, diagnostics: Diagnos
         return HUBS[spec.location](HubRequest(spec.name, pretrained, args, checkpoint, diagnostics))
 
 
-def _import_object(source: ModelOptions, kind: str) -> Any:
+def import_object(source: ModelOptions, kind: str) -> Any:
     """The object that `FILE.py:Name` or `module:Name` refers to. `kind` is "model" or "function", for messages."""
     spec = _split(source.model)
     if spec.is_python_file:
@@ -299,7 +299,7 @@ def _processing_function(given: Any, stack: contextlib.ExitStack) -> Any:
         return given
     source = ModelOptions(model=given)
     stack.enter_context(import_roots.importable(import_folders(source)))
-    return _import_object(source, "function")
+    return import_object(source, "function")
 
 
 def _existing_model_file(location: str) -> Path:
@@ -318,7 +318,7 @@ def _existing_model_file(location: str) -> Path:
 
 def _instantiate(found: Any, name: str, source: ModelOptions, diagnostics: Diagnostics) -> BuiltModel:
     """Makes a module of what MODEL refers to: an exported program, a module, a class or a function."""
-    args = _constructor_arguments(source)
+    args = constructor_arguments(source)
     example = None
     if isinstance(found, torch.export.ExportedProgram):
         if found.example_inputs:
@@ -376,7 +376,7 @@ def _check_arguments(
         raise MissingArgumentsError(message, f"Add {' '.join(flags)}.", flags)
 
 
-def _constructor_arguments(source: ModelOptions) -> dict[str, Any]:
+def constructor_arguments(source: ModelOptions) -> dict[str, Any]:
     """The user's --arg values. They may be given as a function, which needs the model's repo to be importable."""
     args = source.args() if callable(source.args) else source.args
     return dict(args or {})

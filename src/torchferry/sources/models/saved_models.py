@@ -10,7 +10,7 @@ import torch
 
 from torchferry.compat import moved_names
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.core.errors import UsageError, list_briefly, suggest
+from torchferry.core.errors import NoModelError, UsageError, list_briefly, suggest
 from torchferry.options.model import ModelOptions
 from torchferry.sources.models import checkpoints, exported_programs, import_roots, pickles
 
@@ -38,7 +38,7 @@ def _read_pickled_module(path: Path, key: str | None, trust_pickle: bool, diagno
     modules = dict(_modules_in(content))
     if not modules:
         hint = f"Name the model's class, and pass --weights {path}."
-        raise UsageError(f"{path} holds weights, but no model.", hint=hint)
+        raise NoModelError(f"{path} holds weights, but no model.", hint=hint)
     if refused:
         raise UsageError(
             f"{path} is a pickled model, and loading it runs code: {list_briefly(dict.fromkeys(refused), 3)}.",

@@ -16,7 +16,7 @@ import torch
 
 from torchferry.compat import torch_private
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.core.errors import UsageError, describe_exception, list_briefly
+from torchferry.core.errors import MisfitError, UsageError, describe_exception, list_briefly
 from torchferry.core.interface import describe_shape
 from torchferry.sources.models import pickles
 
@@ -93,7 +93,7 @@ def _load(model: torch.nn.Module, weights: SavedWeights, versions: LayerVersions
         unloaded, extra = model.load_state_dict(state, strict=False)
     except Exception as error:  # a layer's own code for loading can raise anything
         cause = list_briefly(_describe_misshapen(weights.state, model.state_dict()), 3) or describe_exception(error)
-        raise UsageError(f"{weights.source} does not fit the model: {cause}.", hint=hint) from error
+        raise MisfitError(f"{weights.source} does not fit the model: {cause}.", hint=hint) from error
 
     # safetensors stores tied weights under only one of their names, so the others are not missing.
     model_state = model.state_dict()
@@ -111,7 +111,7 @@ def _load(model: torch.nn.Module, weights: SavedWeights, versions: LayerVersions
         flags = " ".join(f"--ignore-key {shlex.quote(name)}" for name in _foreign_parts(unexplained, model_state))
         hint = f"If the model does not need the extra tensors, add {flags}. {_ARGUMENTS_HINT}"
     if causes:
-        raise UsageError(f"{weights.source} does not fit the model. Its tensors: {' and '.join(causes)}.", hint=hint)
+        raise MisfitError(f"{weights.source} does not fit the model. Its tensors: {' and '.join(causes)}.", hint=hint)
     return list(extra)
 
 

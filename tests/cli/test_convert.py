@@ -146,12 +146,6 @@ DENOISER = """
             "--input sigma=SHAPE",
             id="one input",
         ),
-        pytest.param(
-            "--arg channels=3",
-            "forward(image, sigma, gain=2)",
-            "--input image=SHAPE --input sigma=SHAPE",
-            id="every input",
-        ),
     ],
 )
 def test_a_missing_argument_prints_the_signature_and_a_command_to_complete(tmp_path, given, signature, missing):

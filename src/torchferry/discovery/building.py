@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torchferry.compat.scope import Compat
 from torchferry.core import origin
 from torchferry.core.config import Config
-from torchferry.core.errors import ConversionError, describe_exception
+from torchferry.core.errors import ConversionError, ResourcesExhausted, describe_exception
 from torchferry.core.patching import patched, redirected
 from torchferry.discovery import sandbox
 from torchferry.discovery.layouts import Layout, Misfit, Shape
@@ -40,7 +40,10 @@ _INITIALIZERS = [name for name in dir(torch.nn.init) if name.endswith("_") and n
 #: A build is given up when it has this many times the checkpoint's parameters, and this many more.
 _MAX_GROWTH = 6
 _SPARE_PARAMETERS = 1500
+#: The same for the elements of one parameter, if it takes real memory.
+_SPARE_ELEMENTS = 5 * 10**7
 #: A quick build is given up after this many shapes that it was not to have. A new head and a new stem make three.
+#: It may have more as it goes on, since a backbone's own head is built and then dropped.
 _MAX_FOREIGN_SHAPES = 3
 
 
@@ -56,8 +59,9 @@ class Build:
     layout: Layout | None = None
     misfit: Misfit | None = None
     error: str | None = None
-    #: The class of the model, with its file.
+    #: The class of the model with its file, and how many classes it derives from.
     kind: str = ""
+    base_count: int = 0
     #: The fields that the constructor asked its config objects for, whether they have them or not.
     read: dict[ArgumentPath, None] = field(default_factory=dict)
     #: The fields of those that the model's source mentions. `forward` may read them, on some inputs or on all.
@@ -88,6 +92,8 @@ class Builder:
     def __init__(self, constructor: Callable[..., Any], saved: Layout, compat: Compat) -> None:
         self.saved = saved
         self.count = 0
+        #: Whether it ran out of time before any build had ended. It is then not tried again.
+        self._has_hung = False
         self.constructor = constructor
         self._compat = compat
         self._builds: list[Build] = []
@@ -98,6 +104,8 @@ class Builder:
         for earlier in self._builds:
             if _is_same(earlier, recipe) and (expected is not None or earlier.misfit or earlier.error):
                 return Build(**vars(earlier) | {"recipe": recipe})
+        if self._has_hung:
+            return Build(recipe, error=self._builds[-1].error)
         self.count += 1
         build = self._build(recipe, expected)
         if build.error and self._uses_meta and "meta" in build.error.lower():
@@ -127,9 +135,11 @@ class Builder:
             return build
         except (Exception, SystemExit) as error:
             build.error = describe_failure(error)
+            self._has_hung |= isinstance(error, ResourcesExhausted) and not any(each.misfit for each in self._builds)
             return build
         build.misfit = Misfit(build.layout, self.saved)
         build.kind = f"{type(model).__qualname__} of {_file_of(type(model))}"
+        build.base_count = len(type(model).__mro__)
         if recipe.makers:
             files = {_file_of(base) for cls in set(map(type, model.modules())) for base in cls.__mro__}
             names = set().union(*map(_fields_named_in, files))
@@ -138,16 +148,19 @@ class Builder:
 
     def _counting(self, made: list[Shape], expected: Collection[Shape] | None) -> Any:
         most = _MAX_GROWTH * len(self.saved.shapes) + _SPARE_PARAMETERS
-        foreign = set()
+        largest = _MAX_GROWTH * max(map(math.prod, self.saved.shapes.values())) + _SPARE_ELEMENTS
+        familiar: set[Shape] = set()
+        foreign: set[Shape] = set()
 
         def count(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> None:
             if parameter is None or torch.nn.parameter.is_lazy(parameter):
                 return
             shape = tuple(parameter.shape)
             made.append(shape)
-            if expected is not None and len(shape) > 1 and shape not in expected:
-                foreign.add(shape)
-            if len(made) > most or len(foreign) > _MAX_FOREIGN_SHAPES:
+            if expected is not None and len(shape) > 1:
+                (familiar if shape in expected else foreign).add(shape)
+            is_too_large = not parameter.is_meta and parameter.numel() > largest
+            if is_too_large or len(made) > most or len(foreign) > _MAX_FOREIGN_SHAPES + len(familiar) // 4:
                 raise _GivenUp
 
         return torch.nn.modules.module.register_module_parameter_registration_hook(count)
@@ -190,7 +203,7 @@ def _is_same(earlier: Build, recipe: Recipe) -> bool:
 
 
 class _LargeTensorsOnMeta(TorchFunctionMode):
-    """Makes large tensors on the meta device, and skips all writes to them."""
+    """Makes large tensors on the meta device, and skips all writes to them or from them."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -198,17 +211,21 @@ class _LargeTensorsOnMeta(TorchFunctionMode):
             shape = args[0] if args and isinstance(args[0], tuple | list) else args
             if math.prod(shape) > _MOST_REAL_ELEMENTS:
                 return torch.empty(shape, dtype=kwargs.get("dtype"), device="meta")
-        elif args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
+        elif any(isinstance(operand, torch.Tensor) and operand.is_meta for operand in args):
             name = getattr(function, "__name__", "")
-            if name in _MOVES or name == "__setitem__" or _only_fills(name):
+            if name in _MOVES or _only_fills(name):
                 return args[0]
+            if not name.startswith("__"):
+                args = [operand.to("meta") if isinstance(operand, torch.Tensor) else operand for operand in args]
         return function(*args, **kwargs)
 
 
 def _only_fills(name: str) -> bool:
     """Whether it names an in-place method that leaves the shape alone."""
     changes_shape = name in ("unsqueeze_", "squeeze_", "resize_", "t_", "transpose_", "requires_grad_")
-    return name.endswith("_") and not name.endswith("__") and not changes_shape
+    if name.endswith("__"):
+        return name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
+    return name.endswith("_") and not changes_shape
 
 
 @contextlib.contextmanager

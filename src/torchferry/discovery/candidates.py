@@ -137,8 +137,15 @@ def _factories(tree: SourceTree, classes: list[Definition], is_sequence: bool) -
     makers = list(classes)
     while found := [function for function in returned if function not in makers and returns_a_model(function)]:
         makers += found
-    functions = makers[len(classes) :]
+    functions = [function for function in makers[len(classes) :] if not _always_loads_weights(function)]
     return [function for function in functions if not scripts.does_work(function.node.body, function.file, tree)]
+
+
+def _always_loads_weights(function: Definition) -> bool:
+    """Such a function needs a checkpoint of its own, and the constructor that it calls is a candidate anyway."""
+    statements = [node for node in function.node.body if isinstance(node, ast.Assign | ast.Expr)]
+    calls = [node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    return any(ast.unparse(call.func) == "torch.load" for call in calls)
 
 
 def _returned_names(function: Function) -> Iterator[ast.expr]:

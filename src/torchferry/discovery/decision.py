@@ -69,7 +69,7 @@ def decide(fits: Sequence[Fit], trials: Trials) -> Decision:
     review = _Review(chosen, fits, trials)
     arguments = review.arguments()
     warnings = list(_warnings(chosen, contenders, by_kind, trials))
-    open_arguments = [_describe(argument) for argument in arguments if _is_worth_a_warning(argument)]
+    open_arguments = [_describe(each) for each in arguments if _is_open(each) and each["name"] not in review.forced]
     if open_arguments:
         warnings.append(
             f"The weights do not show {', '.join(open_arguments)}. Other values may change the outputs, so set any "
@@ -90,7 +90,7 @@ def _run(fit: Fit, trials: Trials) -> Trial:
 def _contenders(by_kind: dict[str, list[Fit]], trials: Trials) -> list[Fit]:
     """The fits that may be the model, the likeliest first. One that cannot be run counts only if none can."""
     vouched = [fit for fits in by_kind.values() for fit in _best_vouched(_distinct_fits(fits), trials)]
-    vouched.sort(key=_preference)
+    vouched.sort(key=lambda fit: (fit.build.base_count, _preference(fit)))  # a class goes before its subclass
     if vouched:
         return vouched
     return [fit for fits in by_kind.values() for fit in _best_vouched(_distinct_fits(fits), None)]
@@ -169,7 +169,7 @@ def _warnings(chosen: Fit, contenders: Sequence[Fit], by_kind: dict[str, list[Fi
         )
 
 
-def _is_worth_a_warning(argument: DiscoveredArgument) -> bool:
+def _is_open(argument: DiscoveredArgument) -> bool:
     return argument["source"] in ("repo", "default", "guess") and argument["changes_outputs"] is not False
 
 
@@ -196,6 +196,8 @@ class _Review:
         self._siblings = [fit.build.recipe for fit in fits if fit.build.recipe.model == self._recipe.model]
         self._trials = trials
         self._reference = _run(chosen, trials)
+        #: The names of the arguments for which the constructor rejected every other value that was tried.
+        self.forced: set[str] = set()
         self._seconds_left = float(_REVIEW_SECONDS)
         trials.activate(self._recipe.model)
 
@@ -240,6 +242,8 @@ class _Review:
             is_tested |= build is not None
             if build is not None and build.distance <= self._chosen.build.distance:
                 allowed.append(build.recipe)
+        if groups and not is_tested:
+            self.forced.add(".".join(path))
         return allowed, is_tested
 
     def _changes_outputs(self, recipes: Sequence[Recipe]) -> bool | None:

@@ -178,7 +178,9 @@ class _Search:
             tensors = [tensor.to(self._dtype) if tensor.is_floating_point() else tensor for _, tensor in call.tensors()]
             with time_limit(_TRIAL_SECONDS):
                 result = call_model(self._model, call.with_tensors(tensors), self._compat)
-            self._trial.is_accepted = bool(pytree.output_tensors(result))
+            outputs = [torch.as_tensor(output) for _, output in pytree.output_tensors(result)]
+            # Code that divides by `side - 1` runs on a size that is too small, and gives NaN.
+            self._trial.is_accepted = bool(outputs) and not any(output.isnan().any() for output in outputs)
         except ConversionError as error:
             if error.where:  # the model needs a package that is missing, whatever its input
                 raise

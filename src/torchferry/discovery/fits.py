@@ -67,9 +67,13 @@ class Fitter:
             self._build_in_full(_SCREENING_BUILDS)
         return self._outcome(solutions)
 
-    def solve(self, is_rival: bool) -> Outcome:
-        """`is_rival` says that another constructor fits already, so that this one gets less effort."""
+    def solve(self, known: Fit | None) -> Outcome:
+        """`known` is another constructor's fit. This one then gets less effort, but may borrow its values."""
         builder = self._solver.builder
+        is_rival = known is not None
+        if known is not None:
+            start = min(self._builds, key=lambda build: build.distance).recipe
+            self._builds.append(builder.build(_with_borrowed_values(start, known.build)))
         if not is_rival:
             self._build_in_full(_MAX_FULL_BUILDS)
         elif not isinstance(builder.constructor, type):
@@ -104,6 +108,16 @@ def find_in_zoo(model: str, seed: Seed, solver: Solver) -> Outcome:
     if build.misfit is not None and build.misfit.has_same_keys:
         build = solver.solve(build, needs_all_names=True)
     return Outcome([Fit(build, solver, None, 0)] if build.fits else [], build)
+
+
+def _with_borrowed_values(recipe: Recipe, lender: Build) -> Recipe:
+    """A subclass or a factory mostly has the same names for the same arguments."""
+    by_name = {path[-1].lower(): lender.recipe.values[path] for path in lender.arguments()}
+    for path, value in list(recipe.values.items()):
+        lent = by_name.get(path[-1].lower(), value)
+        if lent.text != value.text and value.source != "user" and lent.source != "default":
+            recipe = recipe.with_guess(path, lent.data)
+    return recipe
 
 
 def _affinity(recipe: Recipe, builder: Builder) -> int:

@@ -90,7 +90,9 @@ class Seeder:
         sites = self._repo.tree.calls_of(self._definition) if self._definition else []
         seeds = [seed for site in sites for seed in self._under_each_document(site)]
         seeds += self._from_sections()
-        if not sites:
+        # Many a `cfg=None` is required all the same, and is passed in a way that cannot be followed.
+        takes_config = any(CONFIG_NAME.fullmatch(parameter.name) for parameter in parameters_of(self._constructor))
+        if not sites or (takes_config and not any(seed.makers for seed in seeds)):
             seeds += self._under_each_document(None)
         self._use(Document())
         defaults = self._seed(None, None, by_name=False)
@@ -140,12 +142,16 @@ class Seeder:
     def _from_sections(self) -> Iterator[Seed]:
         names = {parameter.name for parameter in parameters_of(self._constructor)}
         for document in self._repo.settings.documents:
-            sections = document.sections()
-            for section, own in sections.items():
+            shared = {}
+            for section, own in document.sections().items():
                 is_named = self._is_named_at(document, section)
                 is_filled = len(own & names) >= max(2, 0.6 * len(own))
                 is_for_another = not is_named and own.intersection(_CLASS_KEYS[:1])
                 if own & names and (is_named or is_filled) and not is_for_another:
+                    shared[section] = len(own & names)
+            # A root that says `model: net` may have a `stride` of its own, beside the section for the model.
+            for section, count in shared.items():
+                if count == max(shared.values()):
                     self._use(Document())
                     yield self._seed(None, document.where, by_name=False, section=document.under(section))
 
@@ -177,6 +183,11 @@ class Seeder:
         if site is not None:
             passed = bound_arguments(site.call, [parameter.name for parameter in signatures.positional(parameters)])
             section, by_name = self._unpacked(site)
+        if by_name:
+            # A document's other sections may use the same names for other things.
+            names = {parameter.name for parameter in parameters}
+            self._evaluator.names_read |= names
+            section = self._document.best_section(names) | section
         for parameter in parameters:
             path = (*parent, parameter.name)
             own = {inner[1:]: values for inner, values in section.items() if inner[0] == parameter.name}
@@ -192,7 +203,9 @@ class Seeder:
             if not values and is_open:
                 if self._bind_config(seed, path, parameter):
                     continue
-                values = self._evaluator.setting((parameter.name,))
+                values = self._repo.settings.defaults.lookup((parameter.name,))
+                if not by_name:
+                    values = self._evaluator.setting((parameter.name,))
             self._add_argument(seed, path, parameter, values)
 
     def _unpacked(self, site: CallSite) -> tuple[Fields, bool]:
@@ -261,13 +274,13 @@ class Seeder:
     def _add_argument(self, seed: Seed, path: ArgumentPath, parameter: Parameter, values: list[Value]) -> None:
         if not any(value.source == "checkpoint" for value in values):
             values = self._repo.settings.stored.lookup(path[-1:]) or values
-        if values and all(is_section(value.data) for value in values) and CONFIG_NAME.fullmatch(parameter.name):
-            if len(values) == 1:
-                document = Document()
-                document.add((), values[0].data, values[0].source, values[0].where or "")
-                self._add_config(seed, path, document.fields)
-            else:  # each of them is a document too, and gets a seed of its own
-                self._bind_config(seed, path, parameter)
+        configs = [value for value in values if is_section(value.data) and CONFIG_NAME.fullmatch(parameter.name)]
+        if len(configs) == 1:
+            document = Document()
+            document.add((), configs[0].data, configs[0].source, configs[0].where or "")
+            self._add_config(seed, path, document.fields)
+            return
+        if configs and self._bind_config(seed, path, parameter):  # each is a document too, and gets its own seed
             return
         if not values and parameter.default is not Parameter.empty:
             values = [Value(_default_data(parameter.default), "default")]

@@ -69,6 +69,12 @@ class Session:
         self._rounds = [found for found in self._find_candidates() if found]
         sandbox.enter(scratch, job.memory, functools.cache(self._work_in))
 
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._imports.close()
+
     def plan(self) -> dict[str, Any]:
         """The labels of the candidates, in rounds. A round is needed only if none before it has a fit."""
         rounds = [[candidate.label for candidate in found] for found in self._rounds]
@@ -84,10 +90,10 @@ class Session:
     def solve(self, round_index: int, index: int) -> dict[str, Any]:
         """Searches for arguments with which a candidate fits."""
         candidate = self._rounds[round_index][index]
-        is_rival = any(fit.build.distance == (0, 0) for fit in self._fits)
+        known = next((fit for fit in self._fits if fit.build.distance == (0, 0)), None)
         if candidate.fitter is None:  # an earlier process has screened it
             self.screen(round_index, index)
-        return self._report(candidate, lambda: [self._fitter(candidate).solve(is_rival)])
+        return self._report(candidate, lambda: [self._fitter(candidate).solve(known)])
 
     def _report(self, candidate: _Candidate, search: Callable[[], list[Outcome]]) -> dict[str, Any]:
         is_class = candidate.definition is not None and isinstance(candidate.definition.node, ast.ClassDef)
@@ -223,6 +229,9 @@ class _Imports:
         self._stack.enter_context(import_roots.importable(folders))
         sys.modules.update(self._modules.get(folders, {}))
         self.folders = folders
+
+    def close(self) -> None:
+        self._stack.close()
 
     def constructor(self, model: str) -> Callable[..., Any]:
         self.activate(model)

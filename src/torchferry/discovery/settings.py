@@ -3,7 +3,7 @@
 They come in three layers, of which the first that has a setting wins:
 
 1. what the checkpoint stores beside its weights
-2. one document: a YAML, JSON or TOML file, a dict or a config class in the source, or a command in a README
+2. one document: a YAML, JSON or TOML file, a dict, a config class, a `config.py`, or a command in a README
 3. the repo's defaults: those of argparse, and assignments such as `_C.MODEL.DEPTH = 50`
 
 The code seldom holds the root of a document, so a setting is found by the end of its path.
@@ -153,6 +153,9 @@ class Settings:
             self.documents.append(document)
 
     def _read_source(self, file: SourceFile) -> None:
+        if any(CONFIG_NAME.fullmatch(part) for part in Path(file.label).with_suffix("").parts):
+            variables = [pair for node in file.tree.body for pair in assignments(node) if isinstance(pair[0], ast.Name)]
+            self._add_document({last_name(name): _literal(value) for name, value in variables}, file.label, True)
         for node, scope in file.nodes:
             if isinstance(node, ast.ClassDef) and CONFIG_NAME.fullmatch(node.name):
                 self._add_document(dict(_class_fields(node)), scope.where(node), is_optional=True)

@@ -30,6 +30,7 @@ _MAX_SECONDS = 30
 _MAX_REPAIRS = 80
 #: How many of the values that the sizes point to are tried for one number.
 _MAX_ESTIMATES = 3
+_ROUND_STEPS = (64, 32, 16, 8, 4, 2)
 #: A longer list is data, such as anchors or a mean, or is taken whole from a config.
 _MAX_LIST_NUMBERS = 24
 #: With less than this share of the names in the keys in common, a class is not worth solving for.
@@ -75,7 +76,7 @@ def neighbors(number: float) -> list[float]:
     """Other values to try, in order. Doubling keeps a width divisible by whatever divided it."""
     if isinstance(number, float):
         return [2 * number, number / 2] if number else [0.1]
-    return [other for other in dict.fromkeys([2 * number, number // 2, number + 1]) if other > 0 and other != number]
+    return [other for other in dict.fromkeys([2 * number, number // 2, number + 1, 1]) if other > 0 and other != number]
 
 
 class Solver:
@@ -115,7 +116,7 @@ class Solver:
             is_slow = best.distance[0] > _MOST_DISTANCE_LEFT * before.distance[0]
             if best is before or (is_slow and best.layout and best.layout.names != self._saved.names):
                 break
-        return best
+        return self._rounded(best) if best.fits else best
 
     def other_solutions(self, start: Build, solution: Build) -> Iterator[Build]:
         """Fits in which another number does the work of one that was changed: 48 is 3 * 4 ** 2, and 12 * 2 ** 2."""
@@ -265,6 +266,22 @@ class Solver:
             if not best.fits and not self.is_exhausted and self._may_help(number, best):
                 best = self._solve_number(number, best)
         return best
+
+    def _rounded(self, solution: Build) -> Build:
+        """Images of 96 to 111 pixels all make 6 patches of 16. The roundest number is the one that people choose."""
+        for number in self._numbers(solution):
+            current = number.of(solution.recipe)
+            if type(current) is not int or solution.recipe.values[number.path].source != "guess":
+                continue
+            steps = [step for step in _ROUND_STEPS if current % step and step < current]
+            rounder = [start for step in steps for start in (current - current % step, current + -current % step)]
+            if rounder and any(self._keeps_fit(number, solution, current + change) for change in (-1, 1)):
+                solution = next(filter(None, (self._keeps_fit(number, solution, new) for new in rounder)), solution)
+        return solution
+
+    def _keeps_fit(self, number: Number, solution: Build, new: int) -> Build | None:
+        build = self.builder.build(number.set(solution.recipe, new), set(solution.made))
+        return build if build.distance <= solution.distance else None
 
     def _may_help(self, number: Number, build: Build) -> bool:
         assert build.layout is not None

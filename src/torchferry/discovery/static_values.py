@@ -93,7 +93,7 @@ class Evaluator:
             assigned = _assigned_in(scope.file).get(f"self.{node.attr}", [])
             return [(value, own) for value, own in assigned if own.cls is scope.cls]
         module = self._tree.resolve(node.value, scope.file)
-        return _globals_of(module, node.attr) if isinstance(module, SourceFile) else []
+        return self._global(module, node.attr) if isinstance(module, SourceFile) else []
 
     def _evaluate(self, node: ast.expr, scope: Scope) -> list[Value]:
         if isinstance(node, ast.Constant):
@@ -180,6 +180,12 @@ class Evaluator:
 
     def _reference(self, node: ast.Name | ast.Attribute | ast.Subscript, scope: Scope) -> list[Value]:
         origins = self.origins(node, scope)
+        if isinstance(node, ast.Name) and origins and origins == _globals_of(scope.file, node.id):
+            # A script's constants are its settings, which it may replace with those of a config file.
+            self.names_read.add(node.id)
+            replaced = self._document.fields.get((node.id,))
+            if replaced and self._document.where.endswith(".py"):
+                return replaced
         values = [value for origin in origins for value in self.values(*origin)]
         if values:
             return values
@@ -225,8 +231,16 @@ class Evaluator:
                 return [*self._passed(name.id, scope), *local]
             if local:
                 return local
-        places = [(scope.file, name.id), *self._tree.exporters(name.id, scope.file)]
-        return next(filter(None, itertools.starmap(_globals_of, places)), [])
+        return self._global(scope.file, name.id)
+
+    def _global(self, file: SourceFile, name: str) -> list[Located]:
+        """A variable may have come through several imports."""
+        places = [(file, name)]
+        for module, own_name in places:
+            if _globals_of(module, own_name):
+                return _globals_of(module, own_name)
+            places += [place for place in self._tree.exporters(own_name, module) if place not in places]
+        return []
 
     def _passed(self, name: str, scope: Scope) -> Iterator[Located]:
         """What the callers of a function, or of a class for its `__init__`, pass for a parameter."""

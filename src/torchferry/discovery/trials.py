@@ -72,20 +72,23 @@ class Trials:
                     model = builder.construct(recipe, trial.read)
                     self._load(model)
                     kind = type(model)
-                    trial.outputs = self._outputs(model, may_infer and kind not in self._kinds_run)
+                    trial.outputs = self._outputs(model, trial, may_infer and kind not in self._kinds_run)
                     self._kinds_run.add(kind)
             except (Exception, SystemExit) as error:
                 trial.error = describe_failure(error)
         return self._trials[key]
 
-    def _outputs(self, model: torch.nn.Module, may_infer: bool) -> list[torch.Tensor]:
+    def _outputs(self, model: torch.nn.Module, trial: Trial, may_infer: bool) -> list[torch.Tensor]:
         failure: Exception = ValueError("No input was found that it accepts.")
         for example in self._examples:
             try:
                 return self._call(model, binding.bind(model, example))
             except Exception as error:  # a model rejects an input in any way that it likes
                 failure = error
+        read = dict(trial.read)
         inferred = examples.infer(model, self._compat, prefers_small=True) if may_infer else None
+        for path in trial.read.keys() - read.keys():  # a snapshot of the model reads every field of its config
+            del trial.read[path]
         if inferred is None:
             raise failure
         # By position, as the next class may have other names for the same inputs.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -24,8 +25,8 @@ def main() -> None:
     from torchferry.core.errors import UsageError
     from torchferry.discovery.session import Session
 
-    with Compat(Diagnostics()).active() as compat:
-        session = functools.cache(lambda: Session(scratch, compat))
+    with Compat(Diagnostics()).active() as compat, contextlib.ExitStack() as stack:
+        session = functools.cache(lambda: stack.enter_context(Session(scratch, compat)))
 
         def ask(step: str, **arguments: Any) -> dict[str, Any]:
             try:

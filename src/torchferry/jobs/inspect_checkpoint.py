@@ -18,9 +18,7 @@ from torchferry.sources.models.checkpoints import Entry
 def run(path: Path) -> CheckpointContents:
     pickles.check_file(path)
     if pickles.is_torchscript(path):
-        raise UsageError(
-            f"{path} is a TorchScript program, and not a checkpoint.", hint="Convert it, and inspect that."
-        )
+        raise UsageError(f"{path} is a TorchScript program, not a checkpoint.", hint="Convert it, and inspect that.")
     content, refused = pickles.load(path, trust=False)
     settings = Document()
     settings.add((), saved_weights.stored_settings(content), "checkpoint", path.name)

@@ -24,6 +24,7 @@ PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_MORE = re.compile(
     r"record |:Darknet|:FFDNet|:SwinTransformer|ffdnet\.onnx|--outputs|--install|torchvision:|yolo11n|:MattingNetwork"
     r"|:Generator|:LightGlue|torch_geometric|torchaudio|:GradCam|int8_resnet|--generate|generators/"
+    r"|--repo |checkpoints/"
 )
 NET = """
     import torch

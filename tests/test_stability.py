@@ -31,6 +31,7 @@ JSON_TYPES = (
     job_results.Replay,
     job_results.Generated,
     result.Results,
+    job_results.CheckpointContents,
 )
 
 

@@ -5,12 +5,14 @@ import json
 import runpy
 import shlex
 import threading
+import urllib.request
 
 import pytest
 import torch
 from helpers import assert_matches, command, command_json, write
 
 import torchferry
+from torchferry.discovery import opening
 
 NET = """
     import torch
@@ -97,7 +99,8 @@ def test_a_bare_checkpoint_converts_past_bad_candidates_and_its_command_repeats_
     assert "Trying repo/models/net.py:Net" in done.stderr
     assert contents(tmp_path / "repo") == before
     assert not (tmp_path / "trained").exists()
-    assert requests == []
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{address}/control").close()
+    assert requests == ["/control"]
     report = json.loads(done.stdout)
     sources = {each["name"]: (each["value"], each["source"]) for each in report["discovered"]["arguments"]}
     assert sources == {
@@ -130,8 +133,11 @@ def test_calls_that_disagree_are_refused_with_commands_that_work(tmp_path):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("action", ["os._exit(3)", "time.sleep(1000)", "while True: pass"])
-def test_a_candidate_that_dies_or_hangs_is_passed_over(tmp_path, action):
+@pytest.mark.parametrize(
+    "action", ["os._exit(3)", "time.sleep(1000)", "while True: pass", "kept = b'x' * 2 * 10**9; time.sleep(1)"]
+)
+def test_a_candidate_that_dies_hangs_or_fills_the_memory_is_passed_over(tmp_path, monkeypatch, action):
+    monkeypatch.setattr(opening, "_BASE_MEMORY", 15 * 10**8)
     model = saved_net(tmp_path, {"decoy.py": DECOY.format(action)}, channels=3)
     result = torchferry.convert(tmp_path / "net.pth", None, tmp_path / "m.onnx", repo=tmp_path / "repo")
     assert_is_net(tmp_path / "m.onnx", model)

@@ -144,7 +144,7 @@ def _variants(solution: Build, seed: Seed, solver: Solver) -> Iterator[Fit]:
         values = [value for value in stated if _keeps_fit(solution, solution.recipe.with_value(path, value), builder)]
         if values:
             allowed[path] = values
-        elif stated:
+        elif stated or (seed.where is None and path in seed.options):  # having no default is no merit
             contradictions += 1
 
     # Each value was allowed alone. Two of them together may not be.

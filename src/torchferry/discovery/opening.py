@@ -74,22 +74,23 @@ def open_model(source: ModelOptions, example: Any, compat: Compat, load: _Loader
         yield loaded
 
 
-def inferred_example(model: torch.nn.Module, inputs: InputOptions, compat: Compat) -> dict[str, Any]:
+def inferred_example(model: torch.nn.Module, inputs: InputOptions, compat: Compat, scope: str) -> dict[str, Any]:
     """An example for a model that has none, which is added to what the user is told was discovered."""
     diagnostics = compat.diagnostics
     diagnostics.stage("Finding an example input")
     example = examples.infer(model, compat, prefers_small=bool(inputs.dynamic))
     if example is None:
         raise binding.no_example_error(model)
+    specs = [scope + spec for spec in example.specs]
     if example.has_chosen_size and not inputs.dynamic:
         diagnostics.warn(
-            f"No --input was given, so the file takes {' and '.join(example.specs)} only. Pass --input for another "
+            f"No --input was given, so the file takes {' and '.join(specs)} only. Pass --input for another "
             "size, or --dynamic auto for all that the model accepts."
         )
     discovered = diagnostics.discovered or Discovered(command=None, model=None, arguments=[], inputs=[])
-    discovered["inputs"] = example.specs
+    discovered["inputs"] += specs
     if discovered["command"] is not None:
-        discovered["command"] += "".join(f" --input {shlex.quote(spec)}" for spec in example.specs)
+        discovered["command"] += "".join(f" --input {shlex.quote(spec)}" for spec in specs)
     diagnostics.discovered = discovered
     return example.values
 

@@ -144,5 +144,7 @@ def _plain_items(mapping: Mapping[Any, Any], depth: int) -> Iterator[tuple[Any, 
     if _TRAINING_STATE & mapping.keys():
         return
     for name, value in mapping.items():
-        if not torch.is_tensor(value):
-            yield name, _as_plain(value, depth - 1)
+        plain = _as_plain(value, depth - 1)
+        is_emptied = isinstance(plain, dict) and not plain
+        if not torch.is_tensor(plain) and not is_emptied:
+            yield name, plain

@@ -25,10 +25,11 @@ _WORK = {
 
 def work_on_import(file: SourceFile, tree: SourceTree) -> str | None:
     """The place of the first top-level statement that does work, or None if the file is safe to import."""
-    for statement in file.tree.body:
-        if does_work([statement], file, tree):
-            return f"{file.label}:{statement.lineno}"
-    return None
+    body = file.tree.body
+    if not does_work(body, file, tree):
+        return None
+    first = next(statement for end, statement in enumerate(body, 1) if does_work(body[:end], file, tree))
+    return f"{file.label}:{first.lineno}"
 
 
 def does_work(statements: Sequence[ast.stmt], file: SourceFile, tree: SourceTree) -> bool:

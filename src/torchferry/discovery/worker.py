@@ -34,7 +34,7 @@ def main() -> None:
             except UsageError as error:
                 return {"usage": error.message, "hint": error.hint}
 
-        serving.serve(pipe, None, ask=ask)
+        serving.serve(pipe, open_file=Path, ask=ask)  # It is never asked to open a file.
 
 
 if __name__ == "__main__":

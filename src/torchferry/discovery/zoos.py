@@ -93,8 +93,8 @@ def seed(model: str, saved: Layout, given: Mapping[str, Any]) -> Seed:
     else:
         builder = importlib.import_module("torchvision.models").get_model_builder(name)
         has_auxiliary_head = any(key.lower().startswith("aux") for key in saved.shapes)
-        for switch in ("aux_logits", "aux_loss"):
-            if switch in inspect.getsource(builder):
+        for switch, default in {"aux_logits": True, "aux_loss": False}.items():
+            if switch in inspect.getsource(builder) and has_auxiliary_head != default:
                 values[switch] = Value(has_auxiliary_head, "guess")
         if "optical_flow" in builder.__module__:
             values.clear()

@@ -15,6 +15,7 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, MissingArgumentsError, UsageError
 from torchferry.core.result import Results
 from torchferry.core.staging import Transaction
+from torchferry.discovery import opening
 from torchferry.options.groups import Request
 from torchferry.options.scoping import Scopes
 from torchferry.pipeline.context import ConversionContext
@@ -35,7 +36,7 @@ def run(request: Request, diagnostics: Diagnostics) -> Results:
         files = FileSet(request, transaction, diagnostics)
         with model_scope(diagnostics, request.output.keep_ops) as compat:
             diagnostics.stage("Loading")
-            with loading.open_model(replace(request.model, method=None), compat) as loaded:
+            with opening.open_model(replace(request.model, method=None), None, compat, loading.open_model) as loaded:
                 entries = {name: loading.with_method(loaded, name) for name in names}
                 _build_all(entries, request, files, compat)
         return files.publish()
@@ -56,7 +57,7 @@ def _build_all(entries: dict[str, LoadedModel], request: Request, files: FileSet
 
     @contextlib.contextmanager
     def open_source(name: str, request: Request, context: ConversionContext) -> Iterator[GraphSource]:
-        with bind_loaded_model(entries[name], request.model, request.inputs, compat) as bound_model:
+        with bind_loaded_model(entries[name], request.model, request.inputs, compat, scope=f"{name}.") as bound_model:
             bound_models[name] = bound_model
             yield ModelSource(bound_model, request.output.accept_limits)
 

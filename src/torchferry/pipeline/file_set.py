@@ -125,6 +125,7 @@ def _combined(parts: list[Part], diagnostics: Diagnostics) -> Results:
         ]
         combined.guards += result.guards
         _add_messages(result, part.name, diagnostics)
+    combined.discovered = diagnostics.discovered
     combined.repairs = diagnostics.repairs
     combined.warnings = diagnostics.warnings
     combined.notes = diagnostics.notes

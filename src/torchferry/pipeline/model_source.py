@@ -185,12 +185,16 @@ def bind_loaded_model(
     compat: Compat,
     made_up: Callable[[], Iterable[Feed]] | None = None,
     stored_image: Mapping[str, Any] | None = None,
+    scope: str = "",
 ) -> Iterator[BoundModel]:
-    """The second half of `open_bound_model`, for a job that binds several methods of one model."""
+    """The second half of `open_bound_model`, for a job that binds several methods of one model.
+
+    `scope` is what the user writes before the name of one of this method's inputs.
+    """
     preprocessing = ImagePreprocessing.of(stored_image or loaded.image, inputs.image)
     example = loaded.example if inputs.inputs is None else inputs.inputs
     if example is None and made_up is None:
-        example = opening.inferred_example(unwrapped(loaded.model), inputs, compat)
+        example = opening.inferred_example(unwrapped(loaded.model), inputs, compat, scope)
 
     def examples() -> Iterable[Any]:
         if example is None and made_up is not None:

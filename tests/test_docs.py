@@ -25,6 +25,7 @@ NEEDS_MORE = re.compile(
     r"record |:Darknet|:FFDNet|:SwinTransformer|ffdnet\.onnx|--outputs|--install|torchvision:|yolo11n|:MattingNetwork"
     r"|:Generator|:LightGlue|torch_geometric|torchaudio|:GradCam|int8_resnet|--generate|generators/"
     r"|--repo |checkpoints/"
+    r"|hf:sentence-transformers/"
 )
 NET = """
     import torch

@@ -8,6 +8,7 @@ from torchferry.core.errors import UsageError, suggest
 from torchferry.core.staging import head_of
 from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.caffe2.target import Caffe2Target
+from torchferry.targets.ncnn.target import NcnnTarget
 from torchferry.targets.onnx.target import OnnxTarget, OpsetProfile
 from torchferry.targets.onnxruntime.target import OnnxRuntimeProfile
 from torchferry.targets.opencv.target import OpenCvProfile
@@ -28,6 +29,7 @@ TARGETS: list[Target] = [
     TFLiteTarget(),
     Caffe2Target(),
     OpenVinoTarget(),
+    NcnnTarget(),
 ]
 PROFILES: list[OnnxProfile] = [
     OpsetProfile(),

@@ -1,0 +1,14 @@
+"""ncnn's Python package, which runs its files."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+from torchferry.runtimes.runtime import Runtime, require_package, worker_command
+
+NCNN = Runtime(
+    name="ncnn",
+    command=worker_command(Path(__file__).with_name("worker.py")),
+    require=functools.partial(require_package, "ncnn", "ncnn", extra="ncnn"),
+)

@@ -10,7 +10,7 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError
 from torchferry.core.job_results import Review
 from torchferry.graph import files
-from torchferry.lower import custom_nodes, legality
+from torchferry.lower import custom_nodes
 from torchferry.options.groups import Request, TargetOptions
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.runtimes.runtime import Runtime
@@ -26,10 +26,10 @@ def run(path: Path, request: Request, diagnostics: Diagnostics) -> Review:
     for_ = request.target.for_
     review = Review(file=str(path), opset=None, problems=[])
     profile = None
-    lowering_target = None
+    backend = None
     if for_ in registry.names():
-        lowering_target = choose_backend(TargetOptions(for_=for_)).lowering_target
-        review.target = str(lowering_target)
+        backend = choose_backend(TargetOptions(for_=for_))
+        review.target = str(backend.lowering_target)
     elif for_ is not None:
         profile, argument = find_profile(for_)
     if file_target is not registry.ONNX and for_ not in (None, file_target.name):
@@ -41,8 +41,8 @@ def run(path: Path, request: Request, diagnostics: Diagnostics) -> Review:
             # A profile's consumer reads the file as it stands. For a target, it is converted first.
             if profile is not None:
                 profile.review(argument, model, review)
-            elif lowering_target is not None:
-                review.findings = legality.find_illegal_nodes(model, lowering_target, as_it_stands=False)
+            elif backend is not None:
+                review.findings = backend.findings(model)
 
     with Runner(_runtime_to_load_in(path, profile, request.target.provider, review)) as runner:
         try:

@@ -10,9 +10,10 @@ import onnx_ir as ir
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, MismatchError, UsageError
 from torchferry.core.interface import Interface
+from torchferry.core.job_results import Finding
 from torchferry.graph import files
 from torchferry.graph.origins import source_line
-from torchferry.lower import EngineTarget, OpsetTarget, legalise, loops, non_finite, scaled_sizes
+from torchferry.lower import EngineTarget, OpsetTarget, legalise, legality, loops, non_finite, scaled_sizes
 from torchferry.lower.builder import LOSES_FLOAT64
 from torchferry.lower.restrictions import ROUNDED_SIZE
 from torchferry.quantize.quantizer import Quantization
@@ -59,6 +60,11 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
         """Writes a lowered graph. The graph stays as it is, so that it can be written again."""
+
+    def findings(self, model: ir.Model) -> list[Finding]:
+        """For `check --for`: returns the nodes of an existing file that cannot be converted. It uses up the model."""
+        assert self.lowering_target is not None
+        return legality.find_illegal_nodes(model, self.lowering_target, as_it_stands=False)
 
     def check(self, path: Path, model: ir.Model) -> None:  # noqa: B027  Most formats have no checker but their runtime.
         """Raises ConversionError for a written file that is not valid."""

@@ -10,7 +10,10 @@ import onnx_ir as ir
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError
 from torchferry.core.interface import Interface, write_metadata
+from torchferry.core.job_results import Finding, Place
+from torchferry.graph import files
 from torchferry.graph.builder import Value, constant_value
+from torchferry.graph.origins import source_line
 from torchferry.quantize.fp16 import LARGEST_FP16, as_fp16
 from torchferry.quantize.quantizer import Quantization, Quantizer, input_of
 from torchferry.runtimes.runner import Runner
@@ -44,13 +47,28 @@ class NcnnBackend(NativeBackend):
             diagnostics.note(f"{text}: {place}")
         self._layers[model] = fusions.finish(net.graph, [str(y.name) for y in model.graph.outputs])
 
+    def findings(self, model: ir.Model) -> list[Finding]:
+        """If the table of operators lets all nodes through, this reports the first that the translation refuses."""
+        found = super().findings(model.clone())
+        if found:
+            return found
+        model = files.normalize(model)
+        super().lower(model, imported=True, diagnostics=Diagnostics())
+        try:
+            translation.translate(model)
+        except Refusal as refusal:
+            node = refusal.node
+            places = [] if node is None else [Place(name=node.name or "", where=source_line(node))]
+            return [Finding(op_type=refusal.subject, reason=str(refusal.reason), repairable=False, nodes=places)]
+        return []
+
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
         _save(self._layers[model], path, interface)
 
     def advice(self, path: Path, interface: Interface) -> list[str]:
         return [
-            "The file takes one element of the batch, without axis 0. It was verified in float32, so on ARM set "
-            "use_fp16_packed, use_fp16_storage and use_fp16_arithmetic to false, or check the result of leaving them on."
+            "The file takes one element of the batch, without axis 0. It is verified in float32, while on ARM and on "
+            "a GPU ncnn computes in float16 unless the options use_fp16_* are turned off."
         ]
 
     def quantization(self, precision: str) -> Quantization:
@@ -104,7 +122,7 @@ def _rename_ports(graph: ir.Graph, diagnostics: Diagnostics) -> None:
 
 def _as_error(refusal: Refusal, graph: ir.Graph) -> ConversionError:
     where = None if refusal.node is None else place_of(refusal.node)
-    error = ConversionError(f"Cannot convert to ncnn: {refusal}.", where)
+    error = ConversionError(f"Cannot convert to ncnn: {refusal}.", where, refusal.way_out)
     dynamic_axes = [dim for x in graph.inputs for dim in (x.shape or ())[1:] if not isinstance(dim, int)]
     if isinstance(refusal.reason, MixesBatch):
         error.blamed_axes = _axis_names([x.shape[0] for x in graph.inputs if x.shape])
@@ -112,10 +130,6 @@ def _as_error(refusal: Refusal, graph: ir.Graph) -> ConversionError:
     elif isinstance(refusal.reason, NeedsFixedSizes) and dynamic_axes:
         error.blamed_axes = _axis_names(dynamic_axes)
         error.hint = "Fix the sizes that it depends on, by leaving them out of --dynamic."
-    elif refusal.subject.startswith("The input"):
-        error.hint = "Give the model such inputs, as with --pre, or choose another target."
-    else:
-        error.hint = "Cut the graph before this node (torchferry edit --cut-outputs), and do the rest in your program."
     return error
 
 

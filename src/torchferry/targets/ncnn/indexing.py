@@ -75,9 +75,7 @@ def _take(net: Network, x: Tensor, axis: int, indices: Operand) -> Blob:
         raise NoEquivalent("no blob can be empty")
     flat = indices.reshape(-1)
     if flat.size == 1:
-        return slicing.crop(
-            net, x, axis, sym.where(sym.lt(flat.item(), 0), sym.add(flat.item(), size), flat.item()), 1
-        ).blob
+        return slicing.crop(net, x, axis, slicing.from_front(flat.item(), size), 1).blob
     if flat.dtype == object or (isinstance(size, Expr) and (flat < 0).any()):
         return _sample(net, x, axis, _from_front(net, as_tensor(net, as_data(net, flat)), size))
     if not isinstance(size, Expr):

@@ -100,8 +100,9 @@ _ON_SIZES: dict[str, Callable[..., Sym]] = {
     "Sub": sym.sub,
     "Where": sym.where,
 }
+_REDUCTIONS_OF_SIZES = {"ReduceMax": "Max", "ReduceMin": "Min", "ReduceProd": "Mul", "ReduceSum": "Add"}
 #: Arithmetic on more elements than this is no arithmetic on shapes, and is left to layers.
-_MOST_SIZES = 16
+_MOST_SIZES = 64
 
 
 def evaluate(op_type: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> np.ndarray | None:
@@ -113,8 +114,9 @@ def evaluate(op_type: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> n
         return np.concatenate([x.astype(object) for x in inputs], attrs["axis"])
     if op_type in _MOVES and not any(holds_sizes[1:]):
         return sizes_array(_MOVES[op_type](*inputs, **attrs))
-    if op_type == "ReduceProd" and inputs[0].ndim == 1:
-        return sizes_array(sym.product(inputs[0])).reshape([1] * attrs.get("keepdims", 1))
+    if op_type in _REDUCTIONS_OF_SIZES and inputs[0].ndim == 1:
+        total = functools.reduce(_ON_SIZES[_REDUCTIONS_OF_SIZES[op_type]], inputs[0])
+        return sizes_array(total).reshape([1] * attrs.get("keepdims", 1))
     if op_type in _ON_SIZES and np.broadcast(*inputs).size <= _MOST_SIZES:
         function = np.frompyfunc(functools.partial(_ON_SIZES[op_type], **attrs), len(inputs), 1)
         return sizes_array(function(*(x.astype(object) for x in inputs)))

@@ -19,10 +19,12 @@ class NeedsFixedSizes(NoEquivalent):
 
 
 class Refusal(Exception):
-    """A reason, with what it is about: an operator or a port, and the node if there is one."""
+    """A reason, with what it is about: an operator, an input or an output, and the node if there is one."""
 
-    def __init__(self, reason: NoEquivalent, node: ir.Node | None, subject: str) -> None:
+    def __init__(self, reason: NoEquivalent, node: ir.Node | None, subject: str, way_out: str) -> None:
+        """`way_out` is for a reason whose kind has none of its own."""
         super().__init__(f"{subject} has no equivalent there, as {reason}")
         self.reason = reason
         self.node = node
         self.subject = subject
+        self.way_out = way_out

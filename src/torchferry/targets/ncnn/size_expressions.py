@@ -65,7 +65,7 @@ class SizeExpressions:
         return f"{self.blobs.index(blob)}{AXIS_NAMES[len(blob.shape)][blob.shape.index(size)]}"
 
     def _carried(self, size: Expr) -> str | None:
-        """Returns None for a size that needs no carrier, or cannot have one. An offset keeps a carrier from being empty."""
+        """Returns None for a size that needs no carrier or cannot have one. An offset keeps the carrier's above 0."""
         lowest, _ = sym.bounds(size)
         if not math.isfinite(lowest):
             return None

@@ -53,8 +53,8 @@ def slice_(
 
 def _start_and_count(size: Sym, start: Sym, end: Sym, step: int) -> tuple[Sym, Sym]:
     """With a negative step, the start is counted in the flipped axis."""
-    start = _from_front(start, size)
-    end = _from_front(end, size)
+    start = from_front(start, size)
+    end = from_front(end, size)
     if step < 0:
         start = sym.sub(sym.sub(size, 1), start)
         end = sym.sub(sym.sub(size, 1), end)
@@ -62,7 +62,7 @@ def _start_and_count(size: Sym, start: Sym, end: Sym, step: int) -> tuple[Sym, S
     return start, sym.ceildiv(sym.sub(sym.minimum(end, size), start), abs(step))
 
 
-def _from_front(index: Sym, size: Sym) -> Sym:
+def from_front(index: Sym, size: Sym) -> Sym:
     if not isinstance(index, Expr) and abs(index) >= _ENDLESS:
         return size if index > 0 else -1
     return sym.where(sym.lt(index, 0), sym.add(index, size), index)
@@ -200,8 +200,7 @@ def _pad_axis(net: Network, x: Tensor, axis: int, before: Sym, after: Sym, mode:
 
 
 def _border(net: Network, x: Tensor, axis: int, edge: Sym, size: Sym, mode: str, fill: float) -> Tensor:
+    shape = x.with_size(axis, size)
     if mode == "edge":
-        source = crop(net, x, axis, edge, 1)
-    else:
-        source = tensors.from_constant(net, np.full([1] * x.ndim, fill))
-    return movement.broadcast_to(net, source, x.with_size(axis, size))
+        return movement.broadcast_to(net, crop(net, x, axis, edge, 1), shape)
+    return movement.broadcast_to(net, tensors.from_constant(net, np.full([1] * x.ndim, fill)), shape)

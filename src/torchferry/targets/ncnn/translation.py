@@ -55,6 +55,10 @@ _DATA_INPUTS = {
 _INTEGER_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "CumSum", "ReduceSum", "ReduceProd", "Equal"}
 #: A float32 holds every integer up to this.
 _LARGEST_EXACT_INTEGER = 2**24
+_INTEGERS_AS_FLOATS = f"it holds integers as float32, which is exact only up to {_LARGEST_EXACT_INTEGER:,}"
+
+_NODE_WAY_OUT = "Cut the graph before this node (torchferry edit --cut-outputs), and do the rest in your program."
+_OUTPUT_WAY_OUT = "Leave it out with --keep-outputs, or cut the graph before it (torchferry edit --cut-outputs)."
 
 
 def translate(model: ir.Model) -> Network:
@@ -83,7 +87,7 @@ class _Interpreter:
             try:
                 self._net.graph.outputs.append(self._output(y))
             except NoEquivalent as reason:
-                raise Refusal(reason, y.producer(), f"The output '{y.name}'") from None
+                raise Refusal(reason, y.producer(), f"The output '{y.name}'", _OUTPUT_WAY_OUT) from None
         return self._net
 
     def _operand(self, x: Value | None) -> Any:
@@ -101,7 +105,7 @@ class _Interpreter:
             self._named_sizes[str(batch_name)] = net.batch_size
         sizes = tuple(self._input_size(x, axis) for axis in range(1, len(x.shape)))
         if batch.depends_on_batch(net, *sizes):
-            raise Refusal(MixesBatch("another of its axes has the size of the batch"), None, f"The input '{x.name}'")
+            raise _input_refusal(x, MixesBatch("another of its axes has the size of the batch"))
         blob = net.add_input(str(x.name), sizes or (1,))
         if x.dtype in _INTEGER_INPUTS:
             integers = blob
@@ -142,7 +146,7 @@ class _Interpreter:
             try:
                 results = self._run_node(node)
             except NoEquivalent as reason:
-                raise Refusal(reason, node, node.op_type) from None
+                raise Refusal(reason, node, node.op_type, _NODE_WAY_OUT) from None
             for value, result in zip(node.outputs, results):
                 self._operands[value] = self._with_declared_sizes(result, value)
 
@@ -184,12 +188,10 @@ class _Interpreter:
         constants = [array for array in map(constant_value, node.inputs) if array is not None]
         has_large_constant = any((np.abs(array) >= _LARGEST_EXACT_INTEGER).any() for array in constants)
         if has_large_constant:
-            raise NoEquivalent(f"it holds integers as float32, which is exact only up to {_LARGEST_EXACT_INTEGER:,}")
+            raise NoEquivalent(_INTEGERS_AS_FLOATS)
         is_exact = node.op_type == "Equal" and constants  # A large integer does not round to a small one.
         if node.outputs[0] in self._from_data and not is_exact:
-            self._net.warn(
-                f"ncnn has no integers. It computes them in float32, which is exact only up to {_LARGEST_EXACT_INTEGER:,}"
-            )
+            self._net.warn(f"ncnn has no integer arithmetic, so {_INTEGERS_AS_FLOATS}")
 
     def _with_declared_sizes(self, result: Operand, value: Value) -> Operand:
         """Spells equal sizes alike. Capture knows more than we can derive, such as that a height is even.
@@ -222,6 +224,13 @@ def _require_elements(operand: Operand) -> None:
         raise NoEquivalent("it has a tensor with no elements, and no blob can be empty")
 
 
+def _input_refusal(x: Value, reason: NoEquivalent) -> Refusal:
+    way_out = "Convert a function that takes such inputs and calls the model, or choose another target."
+    if x.dtype in (T.FLOAT16, T.BFLOAT16):
+        way_out = "Use --dtype float32, and --precision fp16 for the weights."
+    return Refusal(reason, None, f"The input '{x.name}'", way_out)
+
+
 def _check_input(x: Value) -> None:
     reason = None
     if x.dtype not in (T.FLOAT, T.DOUBLE, *_INTEGER_INPUTS):
@@ -229,7 +238,7 @@ def _check_input(x: Value) -> None:
     elif x.shape is None or not 1 <= len(x.shape) <= MAX_RANK + 1 or 0 in x.shape:
         reason = f"it needs a batch axis and at most {MAX_RANK} others, none of them empty"
     if reason is not None:
-        raise Refusal(NoEquivalent(reason), None, f"The input '{x.name}'")
+        raise _input_refusal(x, NoEquivalent(reason))
 
 
 def _batch_size(inputs: Sequence[Value]) -> Sym:
@@ -241,5 +250,5 @@ def _batch_size(inputs: Sequence[Value]) -> Sym:
     if len(sizes) > 1:
         first, second, *_ = sizes.values()
         reason = f"its axis 0 is not that of '{first.name}', and that of every input must be the batch"
-        raise Refusal(NoEquivalent(reason), None, f"The input '{second.name}'")
+        raise _input_refusal(second, NoEquivalent(reason))
     return next(iter(sizes), 1)

@@ -19,10 +19,13 @@ from torchferry.targets.onnx.runtime import onnx_runtime
 
 
 def write_tiny_model(folder: Path, opset: int = 13, ir_version: int = 4) -> Path:
-    """Writes a model that takes a 2x2 matrix, and gives 2 in every element for a matrix of ones."""
+    """Writes a model that takes a 2x2 matrix, and gives 2 in every element for a matrix of ones.
+
+    It keeps the rows apart, since ncnn takes them for a batch.
+    """
     text = f"""
         <ir_version: {ir_version}, opset_import: ["": {opset}]>
-        main (float[2, 2] x) => (float[2, 2] y) {{ z = MatMul(x, x)  y = Relu(z) }}
+        main (float[2, 2] x) => (float[2, 2] y) <float[2, 2] w = {{1, 1, 1, 1}}> {{ z = MatMul(x, w)  y = Relu(z) }}
     """
     path = folder / "tiny.onnx"
     onnx.save(onnx.parser.parse_model(text), path)

@@ -4,7 +4,7 @@
     python benchmarks/ncnn_peers.py [MODEL...]
 
 Both files have float32 weights, and run in turns on one thread with ncnn's default kernels. The ratio is the median
-over the rounds of our time divided by pnnx's. The exit status is 1 if their geometric mean is above 1.
+over the rounds of our time divided by pnnx's. The exit status is 1 if a ratio, rounded to two places, is above 1.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import ncnn
@@ -28,7 +29,8 @@ SHAPE = (1, 3, 224, 224)
 
 
 def with_pnnx(model, x, folder):
-    torch.jit.trace(model, x).save(folder / "peer.pt")
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, and is what pnnx reads.
+        torch.jit.trace(model, x).save(folder / "peer.pt")
     program = Path(importlib.util.find_spec("pnnx").origin).with_name("pnnx")
     shape = ",".join(map(str, SHAPE))
     subprocess.run([program, "peer.pt", f"inputshape=[{shape}]", "fp16=0"], cwd=folder, check=True, capture_output=True)
@@ -89,9 +91,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=100)
     options = parser.parse_args()
     print("| model | ours, ms | pnnx, ms | ratio |\n|---|---|---|---|")
-    mean = statistics.geometric_mean([compare(name, options.rounds) for name in options.models])
-    print(f"geometric mean {mean:.3f}")
-    sys.exit(mean > 1)
+    ratios = [compare(name, options.rounds) for name in options.models]
+    sys.exit(round(max(ratios), 2) > 1)
 
 
 if __name__ == "__main__":

@@ -119,6 +119,17 @@ def test_the_first_wrong_layer_is_named(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_winograd_is_turned_off_where_it_rounds_too_coarsely(tmp_path):
+    """The kernels sum to zero, so a large offset of the input leaves only its rounding error."""
+    conv = nn.Conv2d(16, 16, 3, bias=False)
+    conv.weight.data = torch.randint(-1, 2, (16, 16, 3, 3)).float()
+    conv.weight.data[..., 2] = -conv.weight.data[..., :2].sum(-1)
+    model = Apply(lambda x, conv: conv(x.clamp(-4, 4).round() + 1000), conv=conv)
+    result = torchferry.convert(model, torch.randn(1, 16, 14, 14), tmp_path / "net.param")
+    assert result.verified
+    assert any("3x3 convolutions" in repair for repair in result.repairs)
+
+
 def test_an_existing_file_converts_with_its_size_arithmetic(tmp_path):
     source = onnx_file(
         tmp_path,
@@ -175,7 +186,7 @@ MIXING = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [None, {"x": {0: "batch"}}])
+@pytest.mark.parametrize("dynamic", [None, pytest.param({"x": {0: "batch"}}, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", MIXING)
 def test_a_model_that_mixes_its_batch_is_refused_at_its_line(tmp_path, name, dynamic):
     with pytest.raises(torchferry.ConversionError, match="one element at a time") as caught:
@@ -196,7 +207,7 @@ def test_a_batch_of_one_is_the_way_out_and_stays_fixed(tmp_path):
         (lambda x: x.argmax(1), "ArgMax has no equivalent"),
         (lambda x: (x * 3).long(), "it is int64"),
         (lambda x: x.view(2, 2, 1, 3, 1, 1).sin(), "more than 4 axes"),
-        (lambda x: x.T.sin(), "axis 0 is not the batch"),
+        (lambda x: x.T.sin(), "axis 0 must be the batch"),
     ],
 )
 def test_what_no_blob_holds_is_refused_at_its_line(tmp_path, function, reason):

@@ -43,7 +43,7 @@ def movement(x):
     ]
 
 
-def images(x, offsets, deform, frames):
+def images(x, offsets, deform, frames, gate):
     return [
         deform(x, offsets(x)[:, :36], offsets(x)[:, 36:].sigmoid()),
         frames(x.reshape(-1, 4, *x.shape[2:])).reshape(len(x), -1),
@@ -52,6 +52,7 @@ def images(x, offsets, deform, frames):
         F.interpolate(x, (1, 5), mode="bilinear", align_corners=True),
         F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1).tanh(), align_corners=False),
         *(F.max_pool2d(x, 2, 2, 1, ceil_mode=True), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)),
+        x * F.hardsigmoid(gate(x.mean((2, 3), keepdim=True))),
         *(x.amax((2, 3)), x.sum((1, 3)), F.layer_norm(x, x.shape[2:])),
     ]
 
@@ -70,6 +71,7 @@ MODELS = {
         images,
         offsets=nn.Conv2d(8, 54, 3, padding=1),
         deform=ops.DeformConv2d(8, 6, 3, padding=1, groups=2),
+        gate=nn.Conv2d(8, 8, 1),
         frames=nn.Sequential(nn.Conv2d(4, 2, 3, 2, 1), nn.GroupNorm(1, 2)),
     ),
     "sequences": lambda: Apply(
@@ -83,7 +85,11 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+def names(*quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.sweep) for name in MODELS]
+
+
+@pytest.mark.parametrize("name", names("arithmetic", "movement"))
 def test_operators_match_with_dynamic_axes(tmp_path, name):
     model = MODELS[name]()
     ranges = {"height": (8, 64), "width": (8, 64)}
@@ -93,7 +99,7 @@ def test_operators_match_with_dynamic_axes(tmp_path, name):
 
 
 @pytest.mark.parametrize("batch", [pytest.param(1, marks=pytest.mark.sweep), 2])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", names("sequences", "convolutions"))
 def test_operators_match_with_fixed_sizes(tmp_path, name, batch):
     model = MODELS[name]()
     assert torchferry.convert(model, torch.randn(batch, 8, 10, 12), tmp_path / "net.param").verified

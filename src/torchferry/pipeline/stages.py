@@ -76,7 +76,14 @@ def write_and_verify(graph: CapturedGraph, context: ConversionContext) -> Verifi
             return None
         context.diagnostics.stage("Verifying")
         verifier = verifier_for(graph, interface, context.runner, keeps_all_results=keeps_results)
-        verify_and_diagnose(verifier, context.staged_path, context.diagnostics.evidence)
+        try:
+            verify_and_diagnose(verifier, context.staged_path, context.diagnostics.evidence)
+        except MismatchError as error:
+            repair = None if error.output is None else backend.trade_speed_for_precision(model)
+            if repair is None:
+                raise
+            graph.diagnostics.repair(repair)
+            continue
         # A probe may have added to `valid_for`. The file stores that, and it is the final bytes that must pass.
         if graph.plan.limits == limits:
             break

@@ -72,6 +72,10 @@ class Backend(abc.ABC):
     def locate(self, error: MismatchError) -> None:  # noqa: B027  Most runtimes name the node themselves.
         """Adds to a failure of the runtime the node and the source line that it is about."""
 
+    def trade_speed_for_precision(self, model: ir.Model) -> str | None:
+        """After an output was off: makes the next file of this graph more precise, and says how. None if it cannot."""
+        return None
+
     def advice(self, path: Path, interface: Interface) -> list[str]:
         """Returns notes for the user on a file that has been written."""
         return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError
 from torchferry.core.interface import Interface, write_metadata
 from torchferry.core.job_results import Finding, Place
-from torchferry.graph import files
+from torchferry.graph import files, operators
 from torchferry.graph.builder import Value, constant_value
 from torchferry.graph.origins import source_line
 from torchferry.quantize.fp16 import LARGEST_FP16, as_fp16
@@ -19,8 +20,8 @@ from torchferry.quantize.quantizer import Quantization, Quantizer, input_of
 from torchferry.runtimes.runner import Runner
 from torchferry.targets.backend import NativeBackend
 from torchferry.targets.ncnn import fusions, model_files, runtime, supported_ops, translation, writer
-from torchferry.targets.ncnn.layer_types import FLAGGED_WEIGHTS
-from torchferry.targets.ncnn.network import blobs_of, legal_name, place_of
+from torchferry.targets.ncnn.layer_types import FLAGGED_WEIGHTS, NO_WINOGRAD
+from torchferry.targets.ncnn.network import blobs_of, legal_name, place_of, set_parameters
 from torchferry.targets.ncnn.refusals import MixesBatch, NeedsFixedSizes, Refusal
 
 
@@ -65,6 +66,15 @@ class NcnnBackend(NativeBackend):
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
         _save(self._layers[model], path, interface)
 
+    def trade_speed_for_precision(self, model: ir.Model) -> str | None:
+        """Winograd's algorithm has about ten times the rounding error of a plain convolution."""
+        layers = [layer for layer in self._layers[model].graph if _may_use_winograd(layer)]
+        for layer in layers:
+            set_parameters(layer, featmask=NO_WINOGRAD)
+        if not layers:
+            return None
+        return "ncnn's fast kernels for 3x3 convolutions rounded too coarsely, so the file turns them off."
+
     def advice(self, path: Path, interface: Interface) -> list[str]:
         return [
             "The file takes one element of the batch, without axis 0. It is verified in float32, while on ARM and on "
@@ -88,6 +98,14 @@ class Fp16Weights(Quantizer):
         if is_chosen:
             for index in _main_weights(node):
                 node.replace_input_with(index, as_fp16(input_of(node, index)))
+
+
+def _may_use_winograd(layer: ir.Node) -> bool:
+    parameters = operators.attribute_values(layer)
+    if layer.op_type not in ("Convolution", "ConvolutionDepthWise") or "featmask" in parameters:
+        return False
+    is_depthwise = parameters.get("group") == parameters["num_output"]
+    return not is_depthwise and all(parameters[f"kernel_{axis}"] == 3 for axis in "hw")
 
 
 def _main_weights(layer: ir.Node) -> list[int]:
@@ -133,5 +151,5 @@ def _as_error(refusal: Refusal, graph: ir.Graph) -> ConversionError:
     return error
 
 
-def _axis_names(dims: list[int | ir.SymbolicDim]) -> list[str]:
+def _axis_names(dims: Sequence[int | ir.SymbolicDim]) -> list[str]:
     return list(dict.fromkeys(str(dim) for dim in dims if not isinstance(dim, int)))

@@ -1,6 +1,6 @@
 """Rules for arithmetic, comparisons and activations.
 
-ncnn broadcasts between blobs of different ranks by guessing from their sizes, so both operands always get one rank.
+ncnn broadcasts between blobs of different ranks by guessing from their sizes, so both operands get one rank.
 Integers are held as floats, and bools as 0 and 1:
 
     a > b      Threshold(a - b)
@@ -21,7 +21,7 @@ from torchferry.shapes.expr import Expr, Sym
 from torchferry.targets.ncnn import batch, known_values, movement, tensors
 from torchferry.targets.ncnn.layer_types import BINARY_OPERATIONS, UNARY_OPERATIONS
 from torchferry.targets.ncnn.movement import as_tensor
-from torchferry.targets.ncnn.network import MAX_RANK, Network, Shape, rules
+from torchferry.targets.ncnn.network import MAX_RANK, Blob, Network, Shape, rules
 from torchferry.targets.ncnn.tensors import Operand, Tensor, apply_layer
 
 _SWAPPED = {"Sub": "RSub", "Div": "RDiv"}
@@ -60,8 +60,18 @@ def _broadcasting(net: Network, operation: str, a: Operand, b: Operand) -> Tenso
         first = movement.broadcast_to(net, first, shape)
         second = movement.broadcast_to(net, second, shape)
         groups = [list(range(len(shape)))]
-    blobs = [tensors.grouped(net, x, groups) for x in (first, second)]
+    blobs = [_as_operand(net, first, second, groups), _as_operand(net, second, first, groups)]
     return Tensor(net.add("BinaryOp", blobs, tensors.grouped_shape(shape, groups), operation=code), shape, position)
+
+
+def _as_operand(net: Network, x: Tensor, other: Tensor, groups: tensors.Groups) -> Blob:
+    """A vector with an image's number of channels needs no Reshape, as ncnn's first guess is that it is for those."""
+    shape = tensors.grouped_shape(x.shape, groups)
+    image_shape = tensors.grouped_shape(other.shape, groups)
+    is_per_channel = shape == (image_shape[0], 1, 1) and shape != image_shape
+    if is_per_channel and shape[0] != 1 and x.blob.shape == shape[:1] and x.blob.content is None:
+        return x.blob
+    return tensors.view(net, x.blob, shape)
 
 
 def aligned(net: Network, operands: Sequence[Operand]) -> list[Tensor]:

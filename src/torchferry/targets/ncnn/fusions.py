@@ -2,6 +2,7 @@
 
     x * Sigmoid(x)                          Swish
     Convolution, * scale, + shift, ReLU     Convolution with other weights, and an activation
+    InnerProduct, HardSigmoid               InnerProduct with other weights, and a clip to [0, 1]
     * scale, + shift, for each channel      BatchNorm
     Padding with zeros, Convolution         Convolution with more padding
 
@@ -19,7 +20,7 @@ from onnx_ir.passes import common
 
 from torchferry.graph import editing, operators
 from torchferry.targets.ncnn.layer_types import BINARY_OPERATIONS, CONVOLUTIONS
-from torchferry.targets.ncnn.network import as_weight, blobs_of, new_layer, weights_of
+from torchferry.targets.ncnn.network import as_weight, blobs_of, new_layer, set_parameters, weights_of
 
 _OPERATION_NAMES = {code: name for name, code in BINARY_OPERATIONS.items()}
 #: The layer that multiplies its input by each of these functions of it.
@@ -39,7 +40,7 @@ _PADDING_SIDES = {"top": "pad_before_h", "bottom": "pad_after_h", "left": "pad_b
 def finish(graph: ir.Graph, output_names: Sequence[str]) -> ir.Model:
     """Returns the model that the writer takes."""
     model = ir.Model(graph, ir_version=10)
-    for fuse in (_fuse_gate, _fold_affine, _fuse_activation, _fuse_scale_and_shift, _fuse_padding):
+    for fuse in (_fuse_gate, _fold_affine, _fuse_hard_sigmoid, _fuse_activation, _fuse_scale_and_shift, _fuse_padding):
         common.RemoveUnusedNodesPass()(model)
         for layer in list(graph):
             fuse(layer)
@@ -63,11 +64,6 @@ def _operation(layer: ir.Node) -> str | None:
     if layer.op_type != "BinaryOp":
         return None
     return _OPERATION_NAMES[operators.attribute_values(layer)["operation"]]
-
-
-def _set_parameters(layer: ir.Node, **parameters: Any) -> None:
-    for attribute in operators.attributes(parameters):
-        layer.attributes[attribute.name] = attribute
 
 
 def _replace(layer: ir.Node, result: ir.Value) -> None:
@@ -99,7 +95,7 @@ def _channel_constant(layer: ir.Node, axis: int) -> np.ndarray | None:
     """Returns the finite constant of a BinaryOp as a vector, if it varies along this axis of the input at most."""
     parameters = operators.attribute_values(layer)
     if "scalar" in parameters:
-        constant = np.float32([parameters["scalar"]])
+        constant = np.array([parameters["scalar"]], np.float32)
     else:
         first, second = blobs_of(layer)
         producer = second.producer()
@@ -132,9 +128,24 @@ def _fold_affine(layer: ir.Node) -> None:
     apply = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}[str(operation)]
     if operation in ("Mul", "Div"):
         weight = apply(weight, constant.reshape(-1, *[1] * (weight.ndim - 1)))
-    first_weight = len(blobs_of(producer))
-    producer.replace_input_with(first_weight, as_weight(weight))
-    producer.replace_input_with(first_weight + 1, as_weight(apply(bias, constant)))
+    _set_weights(producer, weight, apply(bias, constant))
+    _replace(layer, producer.outputs[0])
+
+
+def _set_weights(layer: ir.Node, *weights: np.ndarray) -> None:
+    for index, weight in enumerate(weights, len(blobs_of(layer))):
+        layer.replace_input_with(index, as_weight(weight))
+
+
+def _fuse_hard_sigmoid(layer: ir.Node) -> None:
+    producer = _exclusive_producer(layer) if layer.op_type == "HardSigmoid" else None
+    if producer is None or producer.op_type not in CONVOLUTIONS or not _has_plain_weights(producer):
+        return
+    parameters = operators.attribute_values(layer)
+    weight, bias = weights_of(producer)
+    _set_weights(producer, weight * parameters["alpha"], bias * parameters["alpha"] + parameters["beta"])
+    clip, _ = _ACTIVATIONS["Clip"]
+    set_parameters(producer, activation_type=clip, activation_params=[0.0, 1.0])
     _replace(layer, producer.outputs[0])
 
 
@@ -144,7 +155,7 @@ def _fuse_activation(layer: ir.Node) -> None:
         return
     parameters = operators.attribute_values(layer)
     number, names = _LEAKY_RELU if "slope" in parameters else _ACTIVATIONS[layer.op_type]
-    _set_parameters(producer, activation_type=number, activation_params=[parameters[name] for name in names] or None)
+    set_parameters(producer, activation_type=number, activation_params=[parameters[name] for name in names] or None)
     _replace(layer, producer.outputs[0])
 
 
@@ -169,7 +180,7 @@ def _fuse_padding(layer: ir.Node) -> None:
     if padding["type"] or padding["value"]:
         return
     own = operators.attribute_values(layer)
-    _set_parameters(layer, **{name: own[name] + padding[side] for side, name in _PADDING_SIDES.items()})
+    set_parameters(layer, **{name: own[name] + padding[side] for side, name in _PADDING_SIDES.items()})
     layer.replace_input_with(0, producer.inputs[0])
 
 

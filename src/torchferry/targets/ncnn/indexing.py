@@ -95,7 +95,7 @@ def _from_front(net: Network, indices: Tensor, size: Sym) -> Tensor:
     return binary(net, "Add", indices, binary(net, "Mul", is_negative, size_value(net, size)))
 
 
-def _coordinates(net: Network, indices: Operand, size: Sym) -> Operand:
+def _coordinates(net: Network, indices: Operand, size: Sym) -> Any:
     """Returns where the centers of these pixels lie, on an axis that runs from -1 to 1."""
     if not isinstance(size, Expr) and size > _LONGEST_AXIS:
         raise NoEquivalent(f"it selects among at most {_LONGEST_AXIS:,} elements")
@@ -168,7 +168,7 @@ def scatter_elements(
     net: Network, x: Operand, indices: Operand, updates: Operand, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
     positions = _constant_indices(indices)
-    index = list(np.indices(positions.shape, sparse=True))
+    index: list[np.ndarray] = list(np.indices(positions.shape, sparse=True))
     index[axis] = positions
     return _scattered(net, x, tuple(index), updates, reduction)
 

@@ -34,8 +34,8 @@ def _expand(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape)))
 
 
-_MOVES = folding.MOVES | {"Expand": _expand, "Tile": np.tile}
-_ON_CONSTANTS = (
+_MOVES: dict[str, Callable[..., Any]] = folding.MOVES | {"Expand": _expand, "Tile": np.tile}
+_ON_CONSTANTS: dict[str, Callable[..., Any]] = (
     folding.ARITHMETIC
     | _MOVES
     | {

@@ -33,7 +33,7 @@ def _each(names: str, parameters: dict[str, int]) -> dict[str, dict[str, int]]:
 PARAMETERS: dict[str, dict[str, int]] = {
     **_each("Erf Exp Log MatMul Mish Sigmoid Split Swish TanH", {}),
     **_each("Input MemoryData", _SIZES),
-    **_each("Convolution ConvolutionDepthWise DeformableConv2D", _WINDOW_2D | {"dynamic_weight": 19}),
+    **_each("Convolution ConvolutionDepthWise DeformableConv2D", _WINDOW_2D | {"dynamic_weight": 19, "featmask": 31}),
     **_each("Convolution3D ConvolutionDepthWise3D", _WINDOW_3D),
     **_each("Deconvolution DeconvolutionDepthWise", _WINDOW_2D | _OUTPUT_PADDING),
     **_each("Deconvolution3D DeconvolutionDepthWise3D", _WINDOW_3D | _OUTPUT_PADDING | {"output_pad_d": 20}),
@@ -85,6 +85,9 @@ UNARY_OPERATIONS = {
     **{"Abs": 0, "Neg": 1, "Floor": 2, "Ceil": 3, "Square": 4, "Sqrt": 5, "Sin": 9, "Cos": 10, "Tan": 11},
     **{"Asin": 12, "Acos": 13, "Atan": 14, "Round": 18, "Trunc": 19, "Log1p": 27},
 }
+
+#: The bit of `featmask` that keeps a convolution from using Winograd's algorithm.
+NO_WINOGRAD = 1 << 6
 
 #: Interp's `resize_type` for the nearest pixel.
 NEAREST = 1

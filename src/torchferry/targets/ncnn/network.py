@@ -85,6 +85,7 @@ class Network:
         blobs: Sequence[Blob],
         shape: Sequence[Sym],
         weights: Sequence[Any] = (),
+        /,
         **parameters: Any,
     ) -> Blob:
         """Appends a layer with one result of this shape, and returns that."""
@@ -143,6 +144,11 @@ def new_layer(
 ) -> ir.Node:
     inputs = [*blobs, *map(as_weight, weights)]
     return ir.Node(DOMAIN, layer_type, inputs, operators.attributes(parameters), num_outputs=result_count, name=name)
+
+
+def set_parameters(layer: ir.Node, **parameters: Any) -> None:
+    for attribute in operators.attributes(parameters):
+        layer.attributes[attribute.name] = attribute
 
 
 def as_weight(array: Any) -> ir.Value:

@@ -78,8 +78,8 @@ class SizeExpressions:
                 return None
             text = _within_length(f"1,+({formula},{offset})")
             self._net.add("Interp", own.blobs, (1, height, 1), resize_type=NEAREST, size_expr=text)
-        text = self._read(height)
-        return f"-({text},{offset})" if offset else text
+        reference = self._read(height)
+        return f"-({reference},{offset})" if offset else reference
 
     def _computed(self, size: Expr) -> str:
         if size.op == "axis":  # Each of the others can be read from an input.

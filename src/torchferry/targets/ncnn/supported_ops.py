@@ -48,11 +48,7 @@ def _attention(
     op: LoweringBuilder, query: Value, key: Value, value: Value, mask: Value | None = None, **attrs: Any
 ) -> Value:
     """A row that the mask hides entirely gives zeros. With a finite mask that takes a product, and no slow Where."""
-    known_mask = constant_value(mask)
-    hides_no_row = (
-        known_mask is not None and (known_mask if mask.dtype == T.BOOL else known_mask > -math.inf).any(-1).all()
-    )
-    if mask is None or hides_no_row or attrs.get("hidden_rows_are_nan"):
+    if mask is None or _hides_no_row(mask) or attrs.get("hidden_rows_are_nan"):
         return shared_attention.attention(op, query, key, value, mask, **attrs)
     if mask.dtype == T.BOOL:
         is_visible = op.cast(mask, query.dtype)
@@ -62,6 +58,14 @@ def _attention(
         finite_mask = op.Max(mask, _LOWEST_FLOAT)
     result = shared_attention.attention(op, query, key, value, finite_mask, scale=attrs["scale"], hidden_rows_are_nan=1)
     return op.Mul(result, op.ReduceMax(is_visible, [-1]))
+
+
+def _hides_no_row(mask: Value) -> bool:
+    known = constant_value(mask)
+    if known is None:
+        return False
+    is_visible = known if mask.dtype == T.BOOL else known > -math.inf
+    return bool(is_visible.any(-1).all())
 
 
 def _as_it_is(op: LoweringBuilder, *inputs: Value | None, **attrs: Any) -> Value:
@@ -97,7 +101,7 @@ def _is_unsupported_resize(node: PendingNode) -> bool:
         if not has_all_taps or attrs.get("cubic_coeff_a", -0.75) != -0.75:
             return True
     if transformation == "pytorch_half_pixel":  # It differs from half_pixel only in a result of size 1.
-        new_sizes = node.input(3) and constant_value(node.input(3))
+        new_sizes = constant_value(optional_input(node.input(3)))
         scales = constant_value(optional_input(node.input(2)))
         return not any(each is not None and (each[2:] > 1).all() for each in (new_sizes, scales))
     return transformation not in ("half_pixel", "align_corners")

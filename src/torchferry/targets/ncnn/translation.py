@@ -129,8 +129,10 @@ class _Interpreter:
         _require_elements(operand)
         position = None if net.batch_size == 1 else BatchPosition(0)
         is_elsewhere = isinstance(operand, Tensor) and operand.batch not in (None, position)
-        if is_elsewhere or batch.full_shape(net, operand)[:1] != (net.batch_size,):
-            raise NoEquivalent("its axis 0 is not the batch, as that of every input and output must be")
+        if batch.full_shape(net, operand)[:1] != (net.batch_size,):
+            raise NoEquivalent("its axis 0 must be the batch, like that of every input and output")
+        if is_elsewhere:
+            raise MixesBatch("it has the batch elsewhere than on axis 0")
         if operand.ndim > MAX_RANK + 1:
             raise NoEquivalent(f"it has more than {MAX_RANK} axes beside the batch")
         tensor = batch.for_one_element(net, operand, position)

@@ -12,6 +12,8 @@ from helpers import IMAGE, Apply, assert_loaded_matches, command_json
 from torch import nn
 
 import torchferry
+from torchferry.core.errors import MismatchError
+from torchferry.pipeline import stages
 from torchferry.targets.ncnn import elementwise, reader
 
 pytest.importorskip("ncnn")
@@ -119,15 +121,21 @@ def test_the_first_wrong_layer_is_named(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_winograd_is_turned_off_where_it_rounds_too_coarsely(tmp_path):
-    """The kernels sum to zero, so a large offset of the input leaves only its rounding error."""
-    conv = nn.Conv2d(16, 16, 3, bias=False)
-    conv.weight.data = torch.randint(-1, 2, (16, 16, 3, 3)).float()
-    conv.weight.data[..., 2] = -conv.weight.data[..., :2].sum(-1)
-    model = Apply(lambda x, conv: conv(x.clamp(-4, 4).round() + 1000), conv=conv)
-    result = torchferry.convert(model, torch.randn(1, 16, 14, 14), tmp_path / "net.param")
+def test_winograd_is_turned_off_after_a_mismatch(tmp_path, monkeypatch):
+    """How much it rounds depends on the processor, so the first verdict is planted."""
+    mismatch = MismatchError("It is slightly off.")
+    mismatch.output = "output"
+    verify = stages.verify_and_diagnose
+
+    def fail_once(*_):
+        monkeypatch.setattr(stages, "verify_and_diagnose", verify)
+        raise mismatch
+
+    monkeypatch.setattr(stages, "verify_and_diagnose", fail_once)
+    result = torchferry.convert(nn.Conv2d(16, 16, 3), torch.randn(1, 16, 14, 14), tmp_path / "net.param")
     assert result.verified
     assert any("3x3 convolutions" in repair for repair in result.repairs)
+    assert reader.read_layers(tmp_path / "net.param")[1].number("featmask") == 64
 
 
 def test_an_existing_file_converts_with_its_size_arithmetic(tmp_path):

@@ -26,6 +26,7 @@ NEEDS_MORE = re.compile(
     r"|:Generator|:LightGlue|torch_geometric|torchaudio|:GradCam|int8_resnet|--generate|generators/"
     r"|--repo |checkpoints/"
     r"|hf:sentence-transformers/"
+    r"|--for web"
 )
 NET = """
     import torch

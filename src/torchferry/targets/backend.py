@@ -82,7 +82,7 @@ class Backend(abc.ABC):
 
     def quantization(self, precision: str) -> Quantization:
         """Returns how this backend writes fp16 or int8. Raises UsageError if it cannot."""
-        raise UsageError(f"--precision is for ONNX and TFLite, and the target is {self.lowering_target}.")
+        raise UsageError(f"--precision {precision} is not for {self.lowering_target}.")
 
 
 class NativeBackend(Backend):

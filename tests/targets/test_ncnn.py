@@ -121,21 +121,26 @@ def test_the_first_wrong_layer_is_named(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_winograd_is_turned_off_after_a_mismatch(tmp_path, monkeypatch):
-    """How much it rounds depends on the processor, so the first verdict is planted."""
+@pytest.mark.parametrize("dynamic", [None, IMAGE])
+def test_a_mismatch_gets_layers_that_round_less(tmp_path, monkeypatch, dynamic):
+    """How much a layer rounds depends on the processor, so the first two verdicts are planted."""
     mismatch = MismatchError("It is slightly off.")
     mismatch.output = "output"
+    planted = [mismatch, mismatch]
     verify = stages.verify_and_diagnose
 
-    def fail_once(*_):
-        monkeypatch.setattr(stages, "verify_and_diagnose", verify)
-        raise mismatch
+    def fail_twice(*arguments):
+        if planted:
+            raise planted.pop()
+        verify(*arguments)
 
-    monkeypatch.setattr(stages, "verify_and_diagnose", fail_once)
-    result = torchferry.convert(nn.Conv2d(16, 16, 3), torch.randn(1, 16, 14, 14), tmp_path / "net.param")
+    monkeypatch.setattr(stages, "verify_and_diagnose", fail_twice)
+    model = Apply(lambda x, conv: conv(x).mean((2, 3)), conv=nn.Conv2d(16, 16, 3, padding=1))
+    result = torchferry.convert(model, torch.randn(1, 16, 20, 20), tmp_path / "net.param", dynamic=dynamic)
     assert result.verified
-    assert any("3x3 convolutions" in repair for repair in result.repairs)
-    assert reader.read_layers(tmp_path / "net.param")[1].number("featmask") == 64
+    assert len(result.repairs) == 2
+    _input, convolution, _rows, _pooling = reader.read_layers(tmp_path / "net.param")
+    assert convolution.number("featmask") == 64
 
 
 def test_an_existing_file_converts_with_its_size_arithmetic(tmp_path):

@@ -8,5 +8,5 @@ by node, but interpreted: `translation.py` runs it on symbolic tensors, and reco
 - `tensors.py` and `batch.py`: how a tensor of any rank lies in a blob, and where its batch is.
 - The rules: `movement.py`, `slicing.py`, `elementwise.py`, `indexing.py`, `reductions.py`, `products.py`,
   `convolution.py`, `images.py`, `recurrent.py` and `size_values.py`. `supported_ops.py` lists their operators.
-- `fusions.py`, and then `writer.py` with its table in `layer_types.py`.
+- `fusions.py`, and then `writer.py` with its table in `layer_types.py`. `rounding.py` is for a second try.
 """

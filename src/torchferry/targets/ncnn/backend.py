@@ -12,16 +12,16 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError
 from torchferry.core.interface import Interface, write_metadata
 from torchferry.core.job_results import Finding, Place
-from torchferry.graph import files, operators
+from torchferry.graph import files
 from torchferry.graph.builder import Value, constant_value
 from torchferry.graph.origins import source_line
 from torchferry.quantize.fp16 import LARGEST_FP16, as_fp16
 from torchferry.quantize.quantizer import Quantization, Quantizer, input_of
 from torchferry.runtimes.runner import Runner
 from torchferry.targets.backend import NativeBackend
-from torchferry.targets.ncnn import fusions, model_files, runtime, supported_ops, translation, writer
-from torchferry.targets.ncnn.layer_types import FLAGGED_WEIGHTS, NO_WINOGRAD
-from torchferry.targets.ncnn.network import blobs_of, legal_name, place_of, set_parameters
+from torchferry.targets.ncnn import fusions, model_files, rounding, runtime, supported_ops, translation, writer
+from torchferry.targets.ncnn.layer_types import FLAGGED_WEIGHTS
+from torchferry.targets.ncnn.network import blobs_of, legal_name, place_of
 from torchferry.targets.ncnn.refusals import MixesBatch, NeedsFixedSizes, Refusal
 
 
@@ -67,13 +67,9 @@ class NcnnBackend(NativeBackend):
         _save(self._layers[model], path, interface)
 
     def trade_speed_for_precision(self, model: ir.Model) -> str | None:
-        """Winograd's algorithm has about ten times the rounding error of a plain convolution."""
-        layers = [layer for layer in self._layers[model].graph if _may_use_winograd(layer)]
-        for layer in layers:
-            set_parameters(layer, featmask=NO_WINOGRAD)
-        if not layers:
-            return None
-        return "ncnn's fast kernels for 3x3 convolutions rounded too coarsely, so the file turns them off."
+        """The remedy that costs least is tried first."""
+        layers = self._layers[model]
+        return rounding.average_rows_first(layers) or rounding.turn_winograd_off(layers)
 
     def advice(self, path: Path, interface: Interface) -> list[str]:
         return [
@@ -98,14 +94,6 @@ class Fp16Weights(Quantizer):
         if is_chosen:
             for index in _main_weights(node):
                 node.replace_input_with(index, as_fp16(input_of(node, index)))
-
-
-def _may_use_winograd(layer: ir.Node) -> bool:
-    parameters = operators.attribute_values(layer)
-    if layer.op_type not in ("Convolution", "ConvolutionDepthWise") or "featmask" in parameters:
-        return False
-    is_depthwise = parameters.get("group") == parameters["num_output"]
-    return not is_depthwise and all(parameters[f"kernel_{axis}"] == 3 for axis in "hw")
 
 
 def _main_weights(layer: ir.Node) -> list[int]:

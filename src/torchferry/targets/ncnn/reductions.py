@@ -46,8 +46,12 @@ def reduce_axes(net: Network, op_type: str, x: Tensor, axes: Collection[int]) ->
         pooled = net.add("Pooling", [blob], blob.shape[:1], pooling_type=POOLING_TYPES[op_type], global_pooling=1)
         return x.holding(pooled, shape)
     blob_axes = [index for index, group in enumerate(groups) if group and group[0] in axes]
-    parameters = {"operation": _OPERATIONS[op_type], "reduce_all": 0, "keepdims": 1, "fixbug0": 1}
-    return x.holding(net.add("Reduction", [blob], blob_shape, axes=blob_axes, **parameters), shape)
+    return x.holding(net.add("Reduction", [blob], blob_shape, **reduction_parameters(op_type, blob_axes)), shape)
+
+
+def reduction_parameters(op_type: str, axes: list[int]) -> dict[str, Any]:
+    """`fixbug0` says that the axes do not count a batch."""
+    return {"operation": _OPERATIONS[op_type], "axes": axes, "reduce_all": 0, "keepdims": 1, "fixbug0": 1}
 
 
 def _along_axis(net: Network, layer_type: str, x: Operand, axis: int, **parameters: Any) -> Tensor:

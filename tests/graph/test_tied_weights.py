@@ -91,3 +91,11 @@ def test_the_tie_survives_fp16_and_another_conversion(tmp_path):
     assert size_of(again) < 1.2 * WEIGHT_BYTES
     assert op_types(again.files[0]).count("Transpose") == 1
     assert_matches(again.files[0], model, x)
+
+
+@pytest.mark.parametrize(("precision", "share"), [(None, 1.2), ("fp16", 0.6)])
+def test_openvino(tmp_path, precision, share):
+    model = Tied(language_model)
+    result = torchferry.convert(model, torch.randn(2, 5, WIDTH), tmp_path / "model.xml", precision=precision)
+    assert result.verified
+    assert size_of(result) < share * WEIGHT_BYTES

@@ -15,7 +15,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ _MOST_PERMS = 24
 #: Runtimes fuse quantized weights with their scales, and only if they are stored as they are read.
 _DTYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 #: Every runtime lets the operands of these be computed. Some want the kernel of a convolution to be stored.
-_TAKING_COMPUTED_WEIGHTS = ("MatMul", "Gemm", "Einsum", "Gather")
+_TAKING_COMPUTED_WEIGHTS = ("MatMul", "Gemm", "Einsum", "Gather", "Cast")
 
 
 class Tie(NamedTuple):
@@ -74,19 +74,19 @@ def merge_identical(graph: ir.Graph) -> None:
         del graph.initializers[str(tie.copy.name)]
 
 
-def transposed_operands(graph: ir.Graph, op_types: Collection[str]) -> list[tuple[ir.Node, Value]]:
-    """Returns the products of these types that could read another weight transposed, each with that weight.
+def transposed_operands(graph: ir.Graph, op_type: str, index: int) -> list[tuple[ir.Node, Value]]:
+    """Returns the nodes of this type whose input at `index` is another weight transposed, each with that weight.
 
-    It is for a runtime whose products can transpose their second operand as they read it.
+    Only copies count that nothing else reads. So a writer that makes these nodes read the other weight is rid of them.
     """
 
-    def is_second_operand(weight: Value) -> bool:
-        return all(reader.op_type in op_types and index == 1 for reader, index in weight.uses())
+    def is_only_such_an_input(weight: Value) -> bool:
+        return all(use.node.op_type == op_type and use.idx == index for use in weight.uses())
 
     found = []
-    for tie in find(graph, can_be_copy=is_second_operand):
+    for tie in find(graph, can_be_copy=is_only_such_an_input):
         if tie.perm == (1, 0) and _bits(tie.copy).shape == _bits(tie.original).T.shape:
-            found += [(product, tie.original) for product in tie.copy.consumers()]
+            found += [(reader, tie.original) for reader in tie.copy.consumers()]
     return found
 
 

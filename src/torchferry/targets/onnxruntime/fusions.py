@@ -60,10 +60,10 @@ def with_tied_products(model: ir.Model) -> ir.Model:
 
     A Transpose node would be as fast to run, but folding it costs time and memory whenever the file is loaded.
     """
-    if not tied_weights.transposed_operands(model.graph, ["MatMul"]):
+    if not tied_weights.transposed_operands(model.graph, "MatMul", 1):
         return model
     model = model.clone()
-    for product, weight in tied_weights.transposed_operands(model.graph, ["MatMul"]):
+    for product, weight in tied_weights.transposed_operands(model.graph, "MatMul", 1):
         if weight.dtype == ir.DataType.FLOAT:
             inputs = [product.inputs[0], weight]
             editing.replace(product, FusionBuilder(product).fused("FusedMatMul", inputs, product.outputs, transB=1))

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.interface import Interface, write_metadata
+from torchferry.graph import tied_weights
 from torchferry.graph.origins import source_line
 from torchferry.lower import engine_forms, scaled_sizes
 from torchferry.quantize.quantizer import Quantization, Quantizer
@@ -77,7 +78,8 @@ class OpenVinoBackend(Backend):
                 self._source_lines |= dict.fromkeys(filter(None, names), line)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             source = Path(folder, "lowered.onnx").absolute()
-            onnx_backend.write(model, source)
+            with tied_weights.stored_once(model.graph):
+                onnx_backend.write(model, source)
             metadata = write_metadata(interface, with_ports=True)
             try:
                 self._runner.write(

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.interface import Interface, write_metadata
 from torchferry.graph import editing, surgery, tied_weights
+from torchferry.graph.builder import Builder
 from torchferry.runtimes.runner import Runner
 from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.backend import NativeBackend
@@ -20,8 +21,6 @@ from torchferry.targets.translation import Rules
 
 #: The names that TensorFlow allows for a node.
 _NODE_NAME = re.compile(r"[A-Za-z0-9.]([A-Za-z0-9_./-]*[A-Za-z0-9_.-])?")
-#: The attribute that does so, for each of TensorFlow's products.
-_TRANSPOSES_SECOND_OPERAND = {"MatMul": "transpose_b", "BatchMatMulV2": "adj_y"}
 
 
 class ChannelsLastBackend(NativeBackend):
@@ -48,9 +47,7 @@ class SavedModelBackend(ChannelsLastBackend):
         """The worker builds the graph, so that this process never imports TensorFlow."""
         with tempfile.TemporaryDirectory() as folder:
             graph = Path(folder, "graph.onnx")
-            translated = self.translated(model, operators.rules)
-            _read_tied_weights_transposed(translated)
-            ir.save(translated, graph)
+            ir.save(self.translated(_with_tied_lookups(model), operators.rules), graph)
             metadata = write_metadata(interface, with_ports=True)
             runner.write(graph=str(graph), path=str(path.absolute()), metadata=metadata, frozen=not self.is_folder)
 
@@ -75,10 +72,18 @@ class FrozenGraphBackend(SavedModelBackend):
             diagnostics.repair(f"'{name}' is called '{new_name}', as a frozen graph allows no such name.")
 
 
-def _read_tied_weights_transposed(model: ir.Model) -> None:
-    """A product can transpose its second operand as it reads it, so a transposed copy of a weight is not needed."""
-    for product, weight in tied_weights.transposed_operands(model.graph, _TRANSPOSES_SECOND_OPERAND):
-        flag = _TRANSPOSES_SECOND_OPERAND[product.op_type]
-        product.attributes.add(ir.AttrInt64(flag, int(not product.attributes.get_int(flag))))
-        product.replace_input_with(1, weight)
+def _with_tied_lookups(model: ir.Model) -> ir.Model:
+    """Returns a copy in which an embedding that is tied to a product's weight is read from that weight's columns.
+
+    A product that transposes its weight as it reads it would be several times slower in TensorFlow.
+    """
+    model = model.clone()
+    for gather, weight in tied_weights.transposed_operands(model.graph, "Gather", 0):
+        indices = gather.inputs[1]
+        if gather.attributes.get_int("axis", 0) != 0 or indices is None or indices.shape is None:
+            continue
+        op = Builder(gather)
+        columns = op.Gather(weight, indices, axis=1)
+        editing.replace(gather, [op.Transpose(columns, perm=[*range(1, len(indices.shape) + 1), 0])])
     editing.clean_up(model)
+    return model

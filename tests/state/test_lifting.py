@@ -163,8 +163,9 @@ def test_counters_that_part_on_a_late_call_stay_apart(tmp_path):
 
 
 @pytest.mark.parametrize("to", ["tflite", pytest.param("tf", marks=pytest.mark.sweep)])
-def test_other_targets_carry_state(tmp_path, to):
-    result = convert_and_compare(tmp_path, make_recurrent(), SAME, to=to, dynamic=BATCH)
+@pytest.mark.parametrize("dynamic", [BATCH, None])
+def test_other_targets_carry_state(tmp_path, to, dynamic):
+    result = convert_and_compare(tmp_path, make_recurrent(), SAME, to=to, dynamic=dynamic)
     assert result.files[1] == f"{result.files[0]}.state.npz"
 
 

@@ -110,7 +110,7 @@ def _build_main_graph(source: ir.Graph, names: dict[ir.Value, str]) -> tuple[Ten
     return inputs, outputs
 
 
-def _build_graph(graph: ir.Graph, visible: Tensors) -> list[tf.Tensor]:
+def _build_graph(graph: ir.Graph, visible: Tensors, is_branch: bool = False) -> list[tf.Tensor]:
     """Builds the nodes and returns the outputs. `visible` has the graph's inputs and the values of outer graphs."""
     tensors = dict(visible)
 
@@ -128,17 +128,34 @@ def _build_graph(graph: ir.Graph, visible: Tensors) -> list[tf.Tensor]:
         elif node.op_type == "While":
             results = _build_while(node, inputs, tensors)
         else:
+            if is_branch and node.op_type == "Reshape":
+                inputs[0] = _with_size_hidden(inputs[0], _shape(node.outputs[0]))
             results = _build_raw_op(node, inputs)
         tensors.update(zip(node.outputs, results))
     return [tensor_of(x) for x in graph.outputs]
+
+
+def _with_size_hidden(x: tf.Tensor, reshaped: tf.TensorShape) -> tf.Tensor:
+    """Copies the operand of a Reshape in a branch, if that fixes its one dynamic size, as [?, 4] to [2, 4] does.
+
+    On loading a SavedModel, Grappler may drop such a Reshape, and then take the size to be 2 outside the branch too.
+    That would decide the very test that leads here, such as whether a model's state is still empty.
+    """
+    if x.shape.rank is None or not reshaped.is_fully_defined():
+        return x
+    dynamic_axes = [axis for axis, size in enumerate(x.shape.as_list()) if size is None]
+    if len(dynamic_axes) != 1:
+        return x
+    [axis] = dynamic_axes
+    return tf.gather(x, tf.range(tf.shape(x)[axis]), axis=axis)
 
 
 def _build_if(node: ir.Node, condition: tf.Tensor, visible: Tensors) -> list[tf.Tensor]:
     branches = attribute_values(node)
     results = v1.cond(
         tf.reshape(condition, []),
-        lambda: _build_graph(branches["then_branch"], visible),
-        lambda: _build_graph(branches["else_branch"], visible),
+        lambda: _build_graph(branches["then_branch"], visible, is_branch=True),
+        lambda: _build_graph(branches["else_branch"], visible, is_branch=True),
         strict=True,
         name=_valid_name(node.name),
     )

@@ -11,6 +11,11 @@ MODELS = """
     import torch
     from torch import nn
 
+    def doubling(method):
+        def wrapper(*args):
+            return method(args[0], args[1] * 2)
+        return wrapper
+
     class Codec(nn.Module):
         def __init__(self):
             super().__init__()
@@ -26,6 +31,14 @@ MODELS = """
 
         def forward(self, x):
             return self.decode(self.encode(x))
+
+        @doubling
+        def sine(self, x):
+            return x.sin()
+
+        @doubling
+        def cosine(self, x):
+            return x.cos()
 
         def score(self, x):
             return float(self(x).sum())
@@ -101,6 +114,15 @@ def test_two_models_of_one_class_each_get_their_file(tmp_path):
     assert record(tmp_path, script, "--all", "--to", "tflite")[0] == 0
     assert list(manifest(tmp_path)) == ["Codec.tflite", "Codec_2.tflite"]
     assert_replays(tmp_path, calls=3)
+
+
+def test_a_decorated_method_is_seen_as_the_script_calls_it(tmp_path):
+    script = """
+    results += [codec.sine(torch.randn(2)), codec.cosine(torch.randn(2))]
+    """
+    assert record(tmp_path, script, "--all")[0] == 0
+    assert list(manifest(tmp_path)) == ["Codec.sine.onnx", "Codec.cosine.onnx"]
+    assert_replays(tmp_path, calls=2)
 
 
 def test_a_number_that_cannot_be_an_input_gets_a_file_for_each_value(tmp_path):

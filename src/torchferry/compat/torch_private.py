@@ -245,17 +245,6 @@ def module_call_arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, 
     return frame.f_locals["args"], frame.f_locals["kwargs"]
 
 
-def persistent_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
-    """The module's own buffers that a checkpoint holds. The others are usually caches."""
-    unsaved = getattr(module, "_non_persistent_buffers_set", ())
-    return [buffer for name, buffer in module.named_buffers(recurse=False) if name not in unsaved]
-
-
-def write_count(tensor: torch.Tensor) -> int:
-    """A number that grows when the tensor is written in place. A tensor from inference mode keeps none."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def scripted_attributes(module: torch.nn.Module) -> list[str]:
     """The names of the attributes, parameters and buffers that a scripted module keeps in C++. Others have none."""
     if not isinstance(module, torch.jit.ScriptModule):

@@ -126,7 +126,8 @@ def show_results(results: Results, evidence: Evidence, screen: Console) -> None:
     sections = {"notes": results.notes, "repairs": results.repairs, "warnings": results.warnings}
     for title, texts in sections.items():
         sections[title] = [text for text in texts if not text.startswith(prefixes)]
-    _print_sections(screen, sections)
+    if any(sections.values()):
+        _print_sections(screen, sections)
 
 
 def _describe_state(pairs: Sequence[StatePair]) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from torchferry.compat import torch_private
+from torchferry.compat import module_tensors
 from torchferry.sources import methods
 
 
@@ -71,7 +71,7 @@ def _used_buffers(layer: Module, in_eval_mode: bool) -> list[torch.Tensor]:
         is_training = layer.training and not in_eval_mode
         if is_training or not layer.track_running_stats:
             return []
-    return torch_private.persistent_buffers(layer)
+    return module_tensors.persistent_buffers(layer)
 
 
 def _settings(layer: Module) -> Iterator[tuple[str, Any]]:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torchferry.compat import torch_private
+from torchferry.compat import module_tensors
 from torchferry.core import origin
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError
@@ -96,7 +96,7 @@ class Dispatcher:
         raise min(refusals, key=lambda refusal: isinstance(refusal, OtherCallError))
 
     def _files_for(self, module: Module, method: str) -> list[ServedFile]:
-        stamp = [(id(weight), torch_private.write_count(weight)) for weight in module.parameters()]
+        stamp = [(id(weight), module_tensors.write_count(weight)) for weight in module.parameters()]
         match = self._matches.get((id(module), method))
         if match is None or match.module() is not module or match.weights_stamp != stamp:
             match = _Match(weakref.ref(module), stamp, self._match(module, method))

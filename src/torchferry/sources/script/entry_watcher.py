@@ -11,29 +11,22 @@ forgotten if it does return tensors. Calls that a module makes while it is being
 from __future__ import annotations
 
 import contextlib
-import dis
-import functools
-import inspect
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from torchferry.compat.torch_private import MODULE_CALL_CODE
-from torchferry.core import origin
 from torchferry.core.errors import UsageError
 from torchferry.options.inputs import Arguments
 from torchferry.sources import binding, methods, pytree
-from torchferry.sources.script import watcher
+from torchferry.sources.script import frames, watcher
 from torchferry.sources.script.call_groups import CallGroup, Outline
 from torchferry.sources.script.watcher import ObservedCall, StopScript, WatchedModel
 from torchferry.sources.wrappers import unwrapped
-
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 #: A module's `id`, and the name of one of its methods.
 _Entry = tuple[int, str]
@@ -61,6 +54,7 @@ class _Setter:
 
     frame: FrameType
     module: Module
+    method: str
     attributes_before: dict[str, Any]
 
 
@@ -108,16 +102,19 @@ class EntryWatcher:
                 self._end_call(self._stack.pop(), result)
             if self._setters and frame is self._setters[-1].frame:
                 self._end_setter(self._setters.pop())
-        elif event == "call" and _may_be_method(frame.f_code):
-            module = frame.f_locals.get(frame.f_code.co_varnames[0])
-            if issubclass(type(module), Module):
+        elif event == "call" and frames.may_be_method(frame.f_code):
+            module = frames.module_of(frame)
+            if module is not None:
                 self._entered_modules.add(id(module))
                 if not self._stack or self._stack[-1].groups_before is not None:
                     self._consider(frame, module)
 
-    def _consider(self, frame: FrameType, module: Any) -> None:
-        name = "forward" if frame.f_code is MODULE_CALL_CODE else frame.f_code.co_name
-        if not _is_method_of(module, name) or is_under_construction(frame):
+    def _consider(self, frame: FrameType, module: Module) -> None:
+        name = frames.method_of(frame, module)
+        if name is None or frames.is_under_construction(frame):
+            return
+        # A private method that another method calls is a detail of that one, even where that is looked through.
+        if name.startswith("_") and name not in self.wanted and frames.is_called_by_module(frame):
             return
         if name == "forward":
             module = unwrapped(module)
@@ -126,7 +123,7 @@ class EntryWatcher:
         arguments = watcher.arguments_in(frame)
         arrays = [array for _, array in pytree.arrays([arguments.args, arguments.kwargs])]
         if arrays and name != "forward":
-            self._setters.append(_Setter(frame, module, _attributes(module)))
+            self._setters.append(_Setter(frame, module, name, _attributes(module)))
         if any(map(torch.is_tensor, arrays)) and self._returns_tensors.get((id(module), name), True):
             self._begin_call(frame, module, name, arguments)
         elif name == "forward":
@@ -168,7 +165,7 @@ class EntryWatcher:
     def _end_call(self, call: _RunningCall, result: Any) -> None:
         for module in call.training_modules:
             module.training = True
-        if _has_raised(call.frame):
+        if frames.has_raised(call.frame):
             return
         has_tensors = _has_tensors(result, call.entry[1])
         self._returns_tensors.setdefault(call.entry, has_tensors)
@@ -188,7 +185,7 @@ class EntryWatcher:
             raise StopScript
 
     def _end_setter(self, setter: _Setter) -> None:
-        name = setter.frame.f_code.co_name
+        name = setter.method
         if self._returns_tensors.get((id(setter.module), name)):
             return
         for attribute, value in _attributes(setter.module).items():
@@ -213,40 +210,6 @@ class EntryWatcher:
     def _has_unused_layers(self) -> bool:
         unused = (module for module in watcher.living_modules() if id(module) not in self._entered_modules)
         return any(next(module.parameters(recurse=False), None) is not None for module in unused)
-
-
-@functools.cache
-def _may_be_method(code: CodeType) -> bool:
-    if code is MODULE_CALL_CODE:
-        return True
-    if not code.co_argcount or code.co_flags & _RESUMABLE or origin.is_own_code(code.co_filename):
-        return False
-    return code.co_name == "forward" or origin.is_user_code(code.co_filename)
-
-
-def _is_method_of(module: Module, name: str) -> bool:
-    """What every module has, such as `train`, computes nothing, and neither does a special method."""
-    if name == "forward":
-        return True
-    if name.startswith("__") or hasattr(Module, name):
-        return False
-    return inspect.isfunction(inspect.getattr_static(type(module), name, None))
-
-
-def is_under_construction(frame: FrameType | None) -> bool:
-    """Whether a module's constructor is running. Some call their layers, to find the sizes of the next ones."""
-    while frame is not None:
-        code = frame.f_code
-        is_constructor = code.co_name == "__init__" and code.co_argcount
-        if is_constructor and issubclass(type(frame.f_locals.get(code.co_varnames[0])), Module):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def _has_raised(frame: FrameType) -> bool:
-    """A profile function gets None for an exception too, so the frame's last instruction has to tell."""
-    return not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
 def _has_tensors(result: Any, method: str) -> bool:

@@ -23,7 +23,7 @@ from torchferry.compat import torch_private
 from torchferry.core.patching import patched
 from torchferry.options.inputs import Arguments
 from torchferry.sources import methods
-from torchferry.sources.script.entry_watcher import is_under_construction
+from torchferry.sources.script.frames import is_under_construction
 
 #: Gets the module, the method's name, the arguments, and a function that makes the call in PyTorch. It returns the
 #: result, or `NotImplemented` to let the call go ahead, with the calls inside it still intercepted.

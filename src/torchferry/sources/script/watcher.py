@@ -220,13 +220,13 @@ def arguments_in(frame: FrameType) -> Arguments:
     declared = inspect.getargvalues(frame)
     values = declared.locals
     positional_count = frame.f_code.co_argcount
-    args = tuple(values[name] for name in declared.args[1:positional_count])
+    args = tuple(values[name] for name in declared.args[:positional_count])
     kwargs = {name: values[name] for name in declared.args[positional_count:]}
     if declared.varargs:
         args += tuple(values.get(declared.varargs, ()))
     if declared.keywords:
         kwargs |= values.get(declared.keywords, {})
-    return Arguments(args=args, kwargs=kwargs)
+    return Arguments(args=args[1:], kwargs=kwargs)
 
 
 def copy_arguments(arguments: Arguments) -> Arguments:

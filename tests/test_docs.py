@@ -27,6 +27,7 @@ NEEDS_MORE = re.compile(
     r"|--repo |checkpoints/"
     r"|hf:sentence-transformers/"
     r"|--for web"
+    r"|replay |:Autoencoder"
 )
 NET = """
     import torch

@@ -40,6 +40,9 @@ MODELS = """
         def cosine(self, x):
             return x.cos()
 
+        def pack(self, x):
+            return x.shape, x.flatten()
+
         def score(self, x):
             return float(self(x).sum())
 
@@ -76,11 +79,11 @@ def manifest(folder):
     return {entry["file"]: entry for entry in stored["files"]}
 
 
-def assert_replays(folder, calls):
+def assert_replays(folder, calls, options=("--no-compare",)):
     """The recorded run was PyTorch's, and left its results behind."""
     expected = torch.load(folder / "results.pt")
     (folder / "results.pt").unlink()
-    status, report = command_json("replay", "out", "--no-compare", "--", "script.py", cwd=folder)
+    status, report = command_json("replay", "out", *options, "--", "script.py", cwd=folder)
     assert (status, report["calls"], report["warnings"]) == (0, calls, [])
     for actual, tensor in zip(torch.load(folder / "results.pt"), expected, strict=True):
         np.testing.assert_allclose(actual, tensor, atol=1e-5)
@@ -123,6 +126,17 @@ def test_a_decorated_method_is_seen_as_the_script_calls_it(tmp_path):
     assert record(tmp_path, script, "--all")[0] == 0
     assert list(manifest(tmp_path)) == ["Codec.sine.onnx", "Codec.cosine.onnx"]
     assert_replays(tmp_path, calls=2)
+
+
+def test_a_size_in_the_result_that_varied_is_an_output(tmp_path):
+    script = """
+    for rows in (2, 3):
+        shape, flat = codec.pack(torch.randn(rows, 4))
+        results.append(flat.reshape(shape))
+    """
+    assert record(tmp_path, script, "--all")[0] == 0
+    assert [port["dtype"] for port in manifest(tmp_path)["Codec.pack.onnx"]["outputs"]] == ["int64", "float32"]
+    assert_replays(tmp_path, calls=2, options=())
 
 
 def test_a_number_that_cannot_be_an_input_gets_a_file_for_each_value(tmp_path):

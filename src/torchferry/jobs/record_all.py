@@ -157,6 +157,8 @@ class _Recording:
         return [group for group in watcher.groups if not _is_library_helper(group)]
 
     def _build_group(self, name: str, group: CallGroup, options: InputOptions) -> None:
+        if options.keep_outputs is None:
+            options = replace(options, keep_outputs=group.outputs_to_keep())
         chosen = options.variables or []
         varied = [path for path in group.varied_numbers() if not _is_among(path, chosen)]
         if not varied:

@@ -152,7 +152,9 @@ class ServedFile:
                 self._add_error(path, _as_array(_item_at(result, path)), _as_array(truth))
             elif form["kind"] == "constant":
                 if pytree.is_array(truth) or truth != form["value"]:
-                    stale[path] = result_form.Absent(result_form.describe_path(path))
+                    is_in_size = isinstance(_item_at(result, path[:-1]), torch.Size)  # That holds only integers.
+                    stale_path = path[:-1] if is_in_size else path
+                    stale[stale_path] = result_form.Absent(result_form.describe_path(stale_path))
             elif not _has_same_keys(truth, form):
                 raise ConversionError(
                     f"In this call, PyTorch's {result_form.describe_path(path)} has another form than {self.path} "

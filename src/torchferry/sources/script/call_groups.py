@@ -91,6 +91,15 @@ class CallGroup:
     def varied_numbers(self) -> list[str]:
         return _varied_numbers(self.outlines)
 
+    def outputs_to_keep(self) -> list[int] | None:
+        """The positions, for `keep_outputs`, of the results' tensors and of their numbers that varied, if any did."""
+        first, *others = [dict(pytree.leaves(call.result)) for call in self.calls]
+        numbers = [path for path, leaf in first.items() if pytree.is_number(leaf)]
+        fixed = [path for path in numbers if not any(_differs(other.get(path), first[path]) for other in others)]
+        if fixed == numbers:
+            return None
+        return [position for position, path in enumerate(first) if path not in fixed]
+
     def split_by(self, paths: Sequence[str]) -> list[CallGroup]:
         """Returns a group for each combination of the numbers at these paths."""
         groups: dict[tuple[Any, ...], CallGroup] = {}
@@ -98,6 +107,10 @@ class CallGroup:
             values = tuple(outline.numbers[path] for path in paths)
             groups.setdefault(values, CallGroup(self.watched)).add(outline, call)
         return list(groups.values())
+
+
+def _differs(leaf: Any, number: Any) -> bool:
+    return pytree.is_number(leaf) and bool(leaf != number)
 
 
 def _shows_more(outlines: Sequence[Outline], new: Outline) -> bool:

@@ -239,6 +239,9 @@ def copy_result(result: Any) -> Any:
     """Copies the outputs and the numbers. Each container becomes a dict, as the user's own may not be copyable."""
     parts = [(path, _copy_array(array)) for path, array in pytree.output_tensors(result)]
     parts += [(path, leaf) for path, leaf in pytree.leaves(result) if pytree.is_number(leaf)]
+    positions = {path: position for position, (path, _) in enumerate(pytree.leaves(result))}
+    if all(path in positions for path, _ in parts):
+        parts.sort(key=lambda part: positions[part[0]])
     root: dict[Any, Any] = {}
     for path, leaf in parts:
         *outer_keys, key = ("result", *path)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from torchferry.core.errors import UsageError, describe_exception
-from torchferry.core.interface import Limit, Port
+from torchferry.core.interface import Limit, Port, StatePair
 
 NAME = "manifest.json"
 _VERSION = 1
@@ -28,6 +28,7 @@ Entry = TypedDict(
         "inputs": list[Port],
         "outputs": list[Port],
         "valid_for": list[Limit],
+        "state": list[StatePair],
     },
 )
 

@@ -44,11 +44,11 @@ def run(words: Sequence[str], request: Request, diagnostics: Diagnostics) -> Res
     script = execution.Script.parse(words)
     wanted = [*request.model.method_names, *filter(None, [request.script.module])]
     if not request.script.all_models and len(wanted) == 1:
-        watcher = EntryWatcher(wanted, request.script.calls or DEFAULT_CALLS)
+        watcher = EntryWatcher(wanted, request.script.calls or DEFAULT_CALLS, request.inputs.stateful)
         return conversion.convert(request, functools.partial(_open_one_method, script, watcher), diagnostics)
     if request.model.weights is not None:
         raise UsageError("--weights is for one model.", hint="With several files, the script loads the weights.")
-    watcher = EntryWatcher(wanted, request.script.calls)
+    watcher = EntryWatcher(wanted, request.script.calls, request.inputs.stateful)
     with Transaction() as transaction:
         files = FileSet(request, transaction, diagnostics)
         with _after_script(script, watcher, request, diagnostics) as compat:
@@ -255,4 +255,5 @@ def _manifest_entry(built: BuiltFile) -> manifest.Entry:
         "inputs": interface.inputs,
         "outputs": interface.outputs,
         "valid_for": interface.valid_for,
+        "state": interface.state,
     }

@@ -68,7 +68,7 @@ class ModelSource(GraphSource):
         if self._call_form is not None:
             self._call_form.changed_arguments = list(self._bound_model.changed_arguments)
             if self._lifter is not None:
-                self._call_form.drop_arguments(self._lifter.carried)
+                self._call_form.add_state(self._bound_model, self._lifter.paths, self._lifter.carried)
             graph.call = self._call_form.to_json()
         return graph
 

@@ -10,14 +10,15 @@ from __future__ import annotations
 import enum
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchferry.core.errors import UsageError, describe_exception
-from torchferry.sources import binding, fingerprint, methods, pytree, result_form
+from torchferry.sources import binding, fingerprint, methods, pytree, result_form, state_places
+from torchferry.sources.access_paths import AccessPath
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.fingerprint import Fingerprint
 from torchferry.sources.models.processing import Processed
@@ -45,15 +46,24 @@ class CallForm:
     result: result_form.Form
     #: The arguments that the model changes in place, which the file does not.
     changed_arguments: list[str]
+    #: For a file with state: where the model keeps that, a digest of it before any call, and the parameters in it.
+    state: list[state_places.StoredPath] = field(default_factory=list)
+    first_state: str | None = None
+    carried_arguments: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
         return f"{self.class_name}.{self.method}"
 
-    def drop_arguments(self, carried: Sequence[str]) -> None:
-        """Takes the tensors of these parameters off the inputs, as they are state, which the file carries itself."""
+    def add_state(self, bound_model: BoundModel, paths: Sequence[AccessPath], carried: Sequence[str]) -> None:
+        """Notes where a file's state is kept. The `carried` parameters are part of that, and so are no inputs."""
+        self.state = state_places.to_json(paths)
+        self.first_state = state_places.digest(self.state, methods.owner_of(bound_model.model), bound_model.call.values)
+        self.carried_arguments = list(carried)
         self.inputs = [path for path in self.inputs if path.partition(".")[0] not in carried]
-        self.changed_arguments = list(dict.fromkeys([*self.changed_arguments, *carried]))
+        self.constants = {path: text for path, text in self.constants.items() if path.partition(".")[0] not in carried}
+        carried_inputs = [name for name, path in zip(bound_model.example, bound_model.paths) if path[0] in carried]
+        self.changed_arguments = [name for name in self.changed_arguments if name not in (*carried, *carried_inputs)]
 
     def to_json(self) -> dict[str, Any]:
         return {"version": _VERSION, **asdict(self), "fingerprint": self.fingerprint._asdict()}

@@ -23,6 +23,7 @@ from torchferry.core.arrays import Feed
 from torchferry.core.errors import ConversionError, InputRejected, list_briefly
 from torchferry.shapes.axes import Axes, range_limits
 from torchferry.sources import access_paths
+from torchferry.sources.access_paths import AccessPath
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.snapshot import Place
 from torchferry.state import arguments, sequences
@@ -52,6 +53,8 @@ class Lifter:
         self._found: list[Place] = []
         #: The parameters whose arguments are state.
         self.carried = arguments.carried_arguments(bound_model, bound_model.changed_arguments)
+        #: Where the state of the latest graph is kept.
+        self.paths: list[AccessPath] = []
         self._remedies = Remedies()
         self._refusal_before_pinning: ConversionError | None = None
 
@@ -125,6 +128,7 @@ class Lifter:
         graph.sequences = planner.sequences if step.pairs else []
         own_ranges = range_limits(Axes(ranges=step.layout.ranges))
         graph.plan.limits = [limit for limit in graph.plan.limits if limit not in own_ranges]
+        self.paths = [place.path for place in step.places.places]
         self._report(step, graph)
         return graph
 

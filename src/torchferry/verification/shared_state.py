@@ -22,16 +22,26 @@ from torchferry.verification.tolerance import differing_outputs
 
 
 def check(bound_models: Mapping[str, BoundModel]) -> None:
-    """The models are by their files' names, and have been traced. Two files of one method do not count as a pair."""
+    """The models are by their files' names, and have been traced."""
     for (writer_name, writer), (reader_name, reader) in itertools.permutations(bound_models.items(), 2):
-        places = {name: None for traced in writer.traced_calls for name in sorted(traced.holding_input_values)}
-        if places and writer.model is not reader.model and _changes_outputs(writer, reader):
+        if writer.is_stateful:
+            may_share = writer.mutates_state
+        else:  # Two files of one method have each been warned of its state.
+            leaves_values = any(traced.holding_input_values for traced in writer.traced_calls)
+            may_share = leaves_values and writer.model is not reader.model
+        if may_share and _changes_outputs(writer, reader):
             raise ConversionError(
-                f"What {reader_name} returns depends on an earlier call of {writer_name}, which leaves its values in "
-                f"{list_briefly(f'`{name}`' for name in places)}. Separate files cannot share that.",
+                f"What {reader_name} returns depends on an earlier call of {writer_name}, which writes to "
+                f"{_written_places(writer)}. Separate files cannot share that.",
                 hint="Name the submodules that these methods call with --method, or convert one function that "
                 "calls both.",
             )
+
+
+def _written_places(writer: BoundModel) -> str:
+    with writer.isolated_run():
+        call(writer, writer.example)
+        return list_briefly(f"`{name}`" for name in writer.snapshot.writes())
 
 
 def _changes_outputs(writer: BoundModel, reader: BoundModel) -> bool:

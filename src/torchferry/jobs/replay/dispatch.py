@@ -88,10 +88,7 @@ class Dispatcher:
             except ConversionError as refusal:
                 refusals.append(refusal)
                 continue
-            result = file.run(file.session, feed, call)
-            if self._compares:
-                return file.compare(result, in_pytorch())
-            return result
+            return file.answer(module, call, feed, in_pytorch, self._compares)
         # A file that took the arguments, and objected only to their sizes, has the most to say.
         raise min(refusals, key=lambda refusal: isinstance(refusal, OtherCallError))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,9 @@ from torchferry.core.errors import ConversionError, UsageError, list_briefly
 from torchferry.core.interface import Port, describe_shape, permute_ports
 from torchferry.core.job_results import ServedCalls
 from torchferry.jobs.load import FileSession
+from torchferry.jobs.replay.carried_state import CarriedState
 from torchferry.shapes.axes import is_fixed_size
-from torchferry.sources import binding, call_form, pytree, result_form
+from torchferry.sources import binding, call_form, methods, pytree, result_form
 from torchferry.sources.call_form import CallForm
 from torchferry.sources.file_tensors import to_numpy
 from torchferry.verification import tolerance
@@ -40,8 +41,8 @@ class ServedFile:
         self.calls = 0
         self.max_abs_error: float | None = None
         self._diagnostics = diagnostics
-        self.session = FileSession(path.absolute(), provider)
-        self._interface = self.session.interface
+        self._session = FileSession(path.absolute(), provider)
+        self._interface = self._session.interface
         if self._interface.call is None:
             self.close()
             raise UsageError(
@@ -50,17 +51,22 @@ class ServedFile:
                 "function, or a file that was cut or comes from another tool, cannot be replayed.",
             )
         self.form = CallForm.from_json(self._interface.call, path)
-        self._ports = permute_ports(self._interface.inputs[: len(self.form.inputs)], self._interface.to_model)
+        self._ports = permute_ports(self._interface.own_inputs, self._interface.to_model)
+        self._state = None
+        if self._interface.state:
+            self._state = CarriedState(path, self.form, self._session.state, diagnostics)
 
     def close(self) -> None:
-        self.session.close()
+        self._session.close()
 
     def summary(self) -> ServedCalls:
         return ServedCalls(file=str(self.path), call=self.form.name, calls=self.calls, max_abs_error=self.max_abs_error)
 
     def feed_for(self, entry: torch.nn.Module, call: binding.Call) -> Feed:
         """Returns the file's inputs for a call. Raises ConversionError if the file does not stand for that call."""
-        call = _with_defaults(entry, call, self.form.variables)
+        arguments = call.values
+        own = {name: value for name, value in arguments.items() if name not in self.form.carried_arguments}
+        call = _with_defaults(entry, replace(call, values=own), self.form.variables)
         given = {call_form.dotted(path): tensor for path, tensor in call.tensors()}
         constants = []
         for path, leaf in call.constants():
@@ -80,8 +86,10 @@ class ServedFile:
             array = to_numpy(given[argument])
             self._check_input(port, array, is_variable=argument in self.form.variables)
             feed[port["name"]] = _permuted(array, self._interface.to_file)
+        if self._state is not None:
+            self._session.state = self._state.before_call(methods.owner_of(entry), arguments)
         try:
-            self.session.prepare((), feed)
+            self._session.prepare((), feed)
         except UsageError as error:
             hint = "Convert again with a wider --range, or record a script that makes such a call."
             raise ConversionError(f"{self.path} cannot serve this call. {error.message}", hint=hint) from error
@@ -114,9 +122,27 @@ class ServedFile:
                     hint="Convert again with that axis in --dynamic.",
                 )
 
-    def run(self, session: FileSession, feed: Feed, call: binding.Call) -> Any:
-        """Answers a call. `session` is this file's own, or another of it that holds one module's state."""
-        arrays = [_permuted(array, self._interface.to_model) for array in session.run((), feed).values()]
+    def answer(
+        self, module: torch.nn.Module, call: binding.Call, feed: Feed, in_pytorch: Callable[[], Any], compares: bool
+    ) -> Any:
+        """Returns the file's result for the call that `feed_for` was last given. `in_pytorch` makes the real call."""
+        result = self._run(feed, call)
+        if self._state is None and not compares:
+            return result
+        expected = in_pytorch()
+        if compares:
+            result = self._compare(result, expected)
+        if self._state is None:
+            return result
+        self._state.after_call(module, call.values, self._session.state)
+        # A model may hand its cache back, for the script to pass to the next call.
+        caches = [call.values.get(name) for name in self.form.carried_arguments]
+        absent = [path for path, form in result_form.nodes(self.form.result) if form["kind"] == "absent"]
+        returned = {path: cache for path in absent for cache in caches if _item_at(expected, path) is cache}
+        return pytree.with_leaves(result, returned)
+
+    def _run(self, feed: Feed, call: binding.Call) -> Any:
+        arrays = [_permuted(array, self._interface.to_model) for array in self._session.run((), feed).values()]
         tensors = [array for array in call.arrays_as_given() if isinstance(array, torch.Tensor)]
         device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
         float_types = self._float_types(call)
@@ -141,7 +167,7 @@ class ServedFile:
                 return {self.form.float_dtype: tensors[argument].dtype}
         return {}
 
-    def compare(self, result: Any, expected: Any) -> Any:
+    def _compare(self, result: Any, expected: Any) -> Any:
         """Takes the error of a result against PyTorch's. Returns it without the constants that turn out to vary."""
         stale = {}
         for path, form in result_form.nodes(self.form.result):

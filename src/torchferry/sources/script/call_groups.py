@@ -11,7 +11,7 @@ and a size may first change in the last of them. So beyond the first few, a call
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -35,9 +35,11 @@ class Outline(NamedTuple):
     numbers: dict[str, Any]
 
     @classmethod
-    def of(cls, entry: Module, call: binding.Call) -> Outline:
-        leaves = call.constants()
-        leaves += [((each.name,), each.default) for each in binding.parameters(entry) if each.name not in call.values]
+    def of(cls, entry: Module, call: binding.Call, without: Collection[str]) -> Outline:
+        """`without` names arguments that do not count."""
+        omitted = [parameter for parameter in binding.parameters(entry) if parameter.name not in call.values]
+        call = replace(call, values={name: value for name, value in call.values.items() if name not in without})
+        leaves = call.constants() + [((parameter.name,), parameter.default) for parameter in omitted]
         numbers = {call_form.dotted(path): leaf for path, leaf in leaves if _is_quantity(leaf)}
         others = [(path, leaf) for path, leaf in call.constants() if not _is_quantity(leaf)]
         tensors = [(call_form.dotted(path), tensor) for path, tensor in call.tensors()]

@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
@@ -22,7 +22,7 @@ from torch.nn import Module
 
 from torchferry.core.errors import UsageError
 from torchferry.options.inputs import Arguments
-from torchferry.sources import binding, methods, pytree
+from torchferry.sources import binding, methods, pytree, state_places
 from torchferry.sources.script import frames, watcher
 from torchferry.sources.script.call_groups import CallGroup, Outline
 from torchferry.sources.script.watcher import ObservedCall, StopScript, WatchedModel
@@ -46,6 +46,9 @@ class _RunningCall:
     training_modules: list[Module]
     #: Set if the calls inside this one are being noted: the groups as they were before it.
     groups_before: _Groups | None
+    #: The script's own arguments, and for a first call that may fill a cache, a digest of each that could be one.
+    given: binding.Call
+    digests: dict[str, str]
 
 
 @dataclass
@@ -61,7 +64,7 @@ class _Setter:
 class EntryWatcher:
     """Collects a script's calls in groups. With `calls_wanted`, it raises `StopScript` once it has seen enough."""
 
-    def __init__(self, wanted: Sequence[str], calls_wanted: int | None) -> None:
+    def __init__(self, wanted: Sequence[str], calls_wanted: int | None, is_stateful: bool) -> None:
         #: Classes, methods or paths, at any depth. Without any, all the outermost calls are watched.
         self.wanted = wanted
         self.calls_wanted = calls_wanted
@@ -70,6 +73,9 @@ class EntryWatcher:
         self.looked_through: dict[str, None] = {}
         #: By a module's `id` and the name of an attribute: the method that assigned tensors to it, and returned none.
         self.assigned: dict[tuple[int, str], str] = {}
+        self._is_stateful = is_stateful
+        #: For each entry point: the arguments that its first call filled, as it was given them. They are state.
+        self._caches: dict[_Entry, dict[str, Any]] = {}
         self._groups: _Groups = {}
         self._watched: dict[_Entry, WatchedModel] = {}
         self._returns_tensors: dict[_Entry, bool] = {}
@@ -146,21 +152,28 @@ class EntryWatcher:
         entry = (id(module), name)
         if entry not in self._watched:
             callee = module if name == "forward" else methods.Method(module, name)
-            self._watched[entry] = WatchedModel.before_first_call(callee)
+            self._watched[entry] = WatchedModel.before_first_call(callee, watcher.copy_arguments(arguments))
         watched = self._watched[entry]
         try:
-            outline = Outline.of(watched.model, binding.bind(watched.model, arguments))
+            call = binding.bind(watched.model, arguments)
         except UsageError:  # Python is about to reject the call too.
             return
+        caches = self._caches.get(entry, {})
+        outline = Outline.of(watched.model, call, without=caches)
         group = self._groups.get((entry, outline.form))
         kept = None
         if group is None or group.wants(outline, self.calls_wanted):
-            kept = watcher.copy_arguments(arguments)
+            with_first_caches = replace(call, values=call.values | caches)
+            kept = watcher.copy_arguments(with_first_caches.with_tensors(with_first_caches.arrays_as_given()))
+        digests = {}
+        if self._is_stateful and kept is not None and entry not in self._caches:
+            digests = _digests_of_containers(module, call)
         groups_before = None
         if name != "forward" and entry not in self._returns_tensors:
             groups_before = {key: each.copy() for key, each in self._groups.items()}
         training_modules = watcher.turn_dropout_off(module)
-        self._stack.append(_RunningCall(frame, entry, watched, outline, kept, training_modules, groups_before))
+        running = _RunningCall(frame, entry, watched, outline, kept, training_modules, groups_before, call, digests)
+        self._stack.append(running)
 
     def _end_call(self, call: _RunningCall, result: Any) -> None:
         for module in call.training_modules:
@@ -175,6 +188,8 @@ class EntryWatcher:
             return
         if call.groups_before is not None:
             self._groups = call.groups_before
+        if call.digests:
+            self._find_caches(call)
         group = self._groups.setdefault((call.entry, call.outline.form), CallGroup(call.watched))
         observed = None if call.arguments is None else ObservedCall(call.arguments, watcher.copy_result(result))
         group.add(call.outline, observed)
@@ -183,6 +198,16 @@ class EntryWatcher:
             self._watched = {entry: watched for entry, watched in self._watched.items() if entry in in_use}
         if self._can_stop_after(call.entry):
             raise StopScript
+
+    def _find_caches(self, call: _RunningCall) -> None:
+        """A cache has another form in every call, so it is left out of what tells the groups apart."""
+        assert call.arguments is not None
+        entry = call.watched.model
+        first = binding.bind(entry, call.arguments)
+        digests = _digests_of_containers(entry, call.given)
+        filled = [name for name, before in call.digests.items() if digests.get(name) != before]
+        self._caches[call.entry] = {name: first.values[name] for name in filled}
+        call.outline = Outline.of(entry, first, without=filled)
 
     def _end_setter(self, setter: _Setter) -> None:
         name = setter.method
@@ -218,6 +243,13 @@ def _has_tensors(result: Any, method: str) -> bool:
     if method == "forward":
         return bool(outputs)
     return any(map(torch.is_tensor, outputs))
+
+
+def _digests_of_containers(module: Module, call: binding.Call) -> dict[str, str]:
+    """The argument that holds the first tensor is an input, whatever the model does to it."""
+    first_path, _ = call.tensors()[0]
+    names = [name for name, value in call.values.items() if name != first_path[0] and not pytree.is_array(value)]
+    return {name: state_places.digest([[name]], module, call.values) for name in names}
 
 
 def _attributes(module: Module) -> dict[str, Any]:

@@ -81,6 +81,17 @@ def _framework_folders() -> tuple[str, ...]:
     return tuple(folders)
 
 
+def file_of_module(module_name: str) -> str:
+    """The file of a module, or else of its package, as a compiled submodule has none. Failing both, its name."""
+    if module_name == "__main__":  # Once a recorded script has ended, that module is our own command again.
+        return module_name
+    for name in (module_name, module_name.partition(".")[0]):
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        if file:
+            return str(file)
+    return module_name
+
+
 def of_caller(stop: FrameType | None = None, module: str = "") -> Origin | None:
     """Returns the innermost line of user code on the stack, looking no further out than `stop`.
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -195,11 +194,8 @@ def _is_among(path: str, variables: Sequence[str]) -> bool:
 
 def _is_library_helper(group: CallGroup) -> bool:
     owner = methods.owner_of(group.watched.model)
-    return not owner.state_dict() and all(origin.is_installed(_file_of(layer)) for layer in owner.modules())
-
-
-def _file_of(layer: object) -> str:
-    return str(getattr(sys.modules.get(type(layer).__module__), "__file__", ""))
+    files = {origin.file_of_module(type(layer).__module__) for layer in owner.modules()}
+    return not owner.state_dict() and all(map(origin.is_installed, files))
 
 
 def _file_name(group: CallGroup) -> str:

@@ -143,7 +143,7 @@ class ObjectWalk:
     def _enter(self, path: AccessPath, value: Any, is_holder: bool) -> None:
         kind = type(value)
         if issubclass(kind, torch.nn.Module):
-            self._layer_files.add(_file_of(kind.__module__))
+            self._layer_files.add(origin.file_of_module(kind.__module__))
         if is_holder:
             for step, child in contents(value):
                 self._queue.append(((*path, step), child))
@@ -178,7 +178,7 @@ class ObjectWalk:
     def _enter_class(self, path: AccessPath, kind: type) -> None:
         if not is_user_class(kind):
             return
-        is_installed = origin.is_installed(_file_of(kind.__module__))
+        is_installed = origin.is_installed(origin.file_of_module(kind.__module__))
         for name, value in vars(kind).items():
             entry = ((*path, Attribute(name)), value)
             is_method = isinstance(value, types.FunctionType | property | staticmethod | classmethod)
@@ -211,7 +211,7 @@ def is_user_class(kind: type) -> bool:
 
 
 def is_own_class(kind: type) -> bool:
-    return origin.is_own_code(_file_of(str(kind.__module__)))
+    return origin.is_own_code(origin.file_of_module(str(kind.__module__)))
 
 
 def is_builtin_iterator(value: Any) -> bool:
@@ -258,16 +258,5 @@ def contents(holder: Any) -> list[tuple[Any, Any]]:
     return found
 
 
-def _file_of(module_name: str) -> str:
-    """The file of a module, or else of its package, as a compiled submodule has none. Failing both, its name."""
-    if module_name == "__main__":  # After a recorded script, that is torchferry again, which has no classes there.
-        return module_name
-    for name in (module_name, module_name.partition(".")[0]):
-        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-        if file:
-            return str(file)
-    return module_name
-
-
 def _is_user_module(name: str) -> bool:
-    return name not in sys.builtin_module_names and origin.is_user_code(_file_of(name))
+    return name not in sys.builtin_module_names and origin.is_user_code(origin.file_of_module(name))

@@ -12,7 +12,6 @@ import collections
 import copy
 import dataclasses
 import re
-import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,7 +20,7 @@ import numpy as np
 import torch
 
 from torchferry.core.errors import UsageError
-from torchferry.core.origin import is_user_code
+from torchferry.core.origin import file_of_module, is_user_code
 from torchferry.core.resource_limits import NESTING
 
 #: The keys, indices and attribute names that lead from the root to a leaf.
@@ -62,10 +61,7 @@ def is_plain_object(value: Any) -> bool:
     module_name = type(value).__module__
     if module_name == "builtins":  # it has no file to judge by
         return False
-    if module_name == "__main__":  # a recorded script, whose module may be gone
-        return True
-    file = getattr(sys.modules.get(module_name), "__file__", None)
-    return is_user_code(file or module_name)
+    return is_user_code(file_of_module(module_name))
 
 
 def is_named_tuple(value: Any) -> bool:

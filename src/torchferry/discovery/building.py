@@ -14,7 +14,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -103,7 +103,7 @@ class Builder:
         """With `expected`, it is given up as soon as it is plain that its parameters have other shapes."""
         for earlier in self._builds:
             if _is_same(earlier, recipe) and (expected is not None or earlier.misfit or earlier.error):
-                return Build(**vars(earlier) | {"recipe": recipe})
+                return replace(earlier, recipe=recipe)
         if self._has_hung:
             return Build(recipe, error=self._builds[-1].error)
         self.count += 1

@@ -180,7 +180,9 @@ def _describe(argument: DiscoveredArgument) -> str:
 def _as_choice(fit: Fit, recipe: Recipe, trial: Trial) -> Choice:
     """Leaves out the arguments that equal their defaults, and the fields of a config that the model has no use for."""
     parameters = inspect.signature(fit.solver.builder.constructor).parameters
-    defaults = {(name,): repr(each.default) for name, each in parameters.items() if is_literal(each.default)}
+    defaults: dict[ArgumentPath, str] = {
+        (name,): repr(each.default) for name, each in parameters.items() if is_literal(each.default)
+    }
     used = {*fit.build.arguments(), *trial.read}
     values = {path: value for path, value in recipe.values.items() if path in used and defaults.get(path) != value.text}
     return Choice(recipe.model, replace(recipe, values=values).argument_texts(), fit.where)

@@ -72,8 +72,8 @@ class Fitter:
         builder = self._solver.builder
         is_rival = known is not None
         if known is not None:
-            start = min(self._builds, key=lambda build: build.distance).recipe
-            self._builds.append(builder.build(_with_borrowed_values(start, known.build)))
+            nearest = min(self._builds, key=lambda build: build.distance)
+            self._builds.append(builder.build(_with_borrowed_values(nearest.recipe, known.build)))
         if not is_rival:
             self._build_in_full(_MAX_FULL_BUILDS)
         elif not isinstance(builder.constructor, type):

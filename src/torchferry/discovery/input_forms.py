@@ -74,7 +74,7 @@ def proposals(model: torch.nn.Module, names: Sequence[str]) -> list[tuple[Form, 
     ranked = [form for layer in first for form in enumerate(_forms_for(layer, len(names) > 1, is_sequential))]
     leading = list(dict.fromkeys(form for _, form in sorted(ranked, key=lambda entry: entry[0] > 2)))
     widths = [width for width in map(input_width, first) if width]
-    found = []
+    found: list[tuple[Form, ...]] = []
     for form in leading:
         further = [_further_forms(name, names[0], form, leading, widths) for name in names[1:]]
         found += itertools.islice(itertools.product([form], *further), _MAX_FORMS // 4)

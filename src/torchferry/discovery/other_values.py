@@ -101,7 +101,7 @@ class OtherValues:
     @functools.cached_property
     def _tested(self) -> dict[tuple[SourceFile | None, str], list[Any]]:
         """The constants with which each file compares a name, and the keys of the tables that it looks it up in."""
-        tested = collections.defaultdict(list)
+        tested: dict[tuple[SourceFile | None, str], list[Any]] = collections.defaultdict(list)
         for file in self._tree.files.values():
             tables = {last_name(target): value for node, _ in file.nodes for target, value in assignments(node)}
             for node, _ in file.nodes:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import linecache
 import math
 import re
@@ -77,13 +78,14 @@ class Build:
     def fits(self) -> bool:
         return self.misfit is not None and self.misfit.fits
 
+    @functools.cached_property
     def arguments(self) -> list[ArgumentPath]:
         """The paths that bear on the model. A config object's other fields are for training."""
         used = self.mentioned.union(self.read)
         return [path for path in self.recipe.values if path in used or not self.recipe.is_in_config(path)]
 
     def texts(self) -> dict[ArgumentPath, str]:
-        return {path: self.recipe.values[path].text for path in self.arguments()}
+        return {path: self.recipe.values[path].text for path in self.arguments}
 
 
 class Builder:
@@ -191,7 +193,7 @@ def _is_same(earlier: Build, recipe: Recipe) -> bool:
     own = earlier.recipe
     if own.makers != recipe.makers:
         return False
-    for path in (*earlier.arguments(), *earlier.read):
+    for path in itertools.chain(earlier.arguments, earlier.read):
         first = own.values.get(path)
         second = recipe.values.get(path)
         if first is not second and (first is None or second is None or first.text != second.text):

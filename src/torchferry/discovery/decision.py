@@ -183,7 +183,7 @@ def _as_choice(fit: Fit, recipe: Recipe, trial: Trial) -> Choice:
     defaults: dict[ArgumentPath, str] = {
         (name,): repr(each.default) for name, each in parameters.items() if is_literal(each.default)
     }
-    used = {*fit.build.arguments(), *trial.read}
+    used = {*fit.build.arguments, *trial.read}
     values = {path: value for path, value in recipe.values.items() if path in used and defaults.get(path) != value.text}
     return Choice(recipe.model, replace(recipe, values=values).argument_texts(), fit.where)
 

@@ -141,7 +141,9 @@ class _Search:
             trials[forms] = self.run(forms, batch, sizes[forms][0])
             if trials[forms].is_accepted:
                 yield forms, sizes[forms][0]
-        resizable = [forms for forms in proposals if SIZE in forms[0].shape]
+            if trials[forms].layers_run and not trials[forms].error:
+                break  # It ran to the end, and gave NaN. The form is right, and the size is not.
+        resizable = [forms for forms in trials if SIZE in forms[0].shape]
         for forms in sorted(resizable, key=lambda forms: -trials[forms].layers_run)[:_MAX_RESIZED_FORMS]:
             has_surplus = False
             for size in sizes[forms][1:]:

@@ -112,7 +112,7 @@ def find_in_zoo(model: str, seed: Seed, solver: Solver) -> Outcome:
 
 def _with_borrowed_values(recipe: Recipe, lender: Build) -> Recipe:
     """A subclass or a factory mostly has the same names for the same arguments."""
-    by_name = {path[-1].lower(): lender.recipe.values[path] for path in lender.arguments()}
+    by_name = {path[-1].lower(): lender.recipe.values[path] for path in lender.arguments}
     for path, value in list(recipe.values.items()):
         lent = by_name.get(path[-1].lower(), value)
         if lent.text != value.text and value.source != "user" and lent.source != "default":
@@ -139,7 +139,7 @@ def _variants(solution: Build, seed: Seed, solver: Solver) -> Iterator[Fit]:
         return
     contradictions = 0
     allowed: dict[ArgumentPath, list[Value]] = {}
-    for path in dict.fromkeys([*solution.arguments(), *solution.read]):
+    for path in dict.fromkeys([*solution.arguments, *solution.read]):
         stated = distinct([value for value in seed.options.get(path, []) if value.source != "guess"])
         values = [value for value in stated if _keeps_fit(solution, solution.recipe.with_value(path, value), builder)]
         if values:
@@ -154,7 +154,7 @@ def _variants(solution: Build, seed: Seed, solver: Solver) -> Iterator[Fit]:
         contradictions += build is None
         first = build or first
     # The seed's fields that only `forward` reads come along too.
-    unread = {path: values[0] for path, values in seed.options.items() if path not in first.arguments()}
+    unread = {path: values[0] for path, values in seed.options.items() if path not in first.arguments}
     unread = {path: value for path, value in unread.items() if path not in first.read}
     recipe = Recipe(first.recipe.model, {**first.recipe.values, **unread}, first.recipe.makers)
     first = _keeps_fit(solution, recipe, builder) or first

@@ -8,6 +8,7 @@ A recipe is only ever built from its `--arg` texts. So the command that the user
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -42,7 +43,7 @@ class Value:
     #: A file and a line, or a place in the checkpoint.
     where: str | None = None
 
-    @property
+    @functools.cached_property
     def text(self) -> str:
         """Values are the same if their texts are. With `==`, True would equal 1, and 2.0 would equal 2."""
         return repr(self.data)

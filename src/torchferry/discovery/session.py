@@ -201,7 +201,7 @@ class Session:
         if self._job.model is not None or self._job.repo is None:
             return True
         recipe = fit.build.recipe
-        used = [path for path in fit.build.arguments() if recipe.values[path].source == "user"]
+        used = [path for path in fit.build.arguments if recipe.values[path].source == "user"]
         return all(any(f".{'.'.join(path)}".endswith(f".{name}") for path in used) for name in self._job.arguments)
 
     def _load_weights(self, model: torch.nn.Module) -> None:

@@ -142,7 +142,7 @@ class Solver:
         return share >= (1 if needs_all else _LEAST_SHARED_NAMES)
 
     def _free(self, build: Build) -> list[ArgumentPath]:
-        return [path for path in build.arguments() if build.recipe.values[path].source != "user"]
+        return [path for path in build.arguments if build.recipe.values[path].source != "user"]
 
     def _numbers(self, build: Build) -> list[Number]:
         return [number for path in self._free(build) for number in numbers_in(path, build.recipe.values[path].data)]

@@ -87,6 +87,8 @@ def pitfalls(x):
     return [
         F.scaled_dot_product_attention(x, x, x, mask),
         F.max_pool2d(x, 2, 3, ceil_mode=True),
+        F.max_pool2d(x, 3, 2, ceil_mode=True),
+        F.avg_pool2d(x, 2, 2, ceil_mode=True),
         (x > 0).to(torch.uint8) * 100 + 200,
         F.pad(x, (1, -1, -1, 2)),
     ]

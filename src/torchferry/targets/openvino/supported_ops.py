@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from onnx_ir import DataType as T
 
 from torchferry.graph.builder import Value
 from torchferry.graph.operators import attribute_values
-from torchferry.lower import engine_forms
+from torchferry.lower import engine_forms, pooling
 from torchferry.lower import restrictions as shared
 from torchferry.lower.builder import LoweringBuilder
+from torchferry.lower.convolution import Window
 from torchferry.lower.target import EngineTarget, PendingNode, Restriction, kernel_table
 from torchferry.optimize.patterns import made_by, number
 
@@ -64,6 +66,27 @@ def _is_unsupported_resize(node: PendingNode) -> bool:
     )
 
 
+def _may_be_shorter_than_window(node: PendingNode) -> bool:
+    """In ceil mode, PyTorch pools an input that is a little shorter than the window."""
+    if not node.attrs.get("ceil_mode"):
+        return False
+    if node.x.shape is None:
+        return True
+    window = Window.from_attributes(node.attrs)
+    shortest = window.span - window.before - window.after
+    return any(not isinstance(size, int) or size < least for size, least in zip(node.x.shape[2:], shortest))
+
+
+def _pool_in_floor_mode(op: LoweringBuilder, x: Value, **attrs: Any) -> Any:
+    """The pool's own padding can stand in for ceil mode, unless it is dilated or its padding counts."""
+    window = Window.from_attributes(attrs)
+    if (window.dilations > 1).any() or (attrs.get("count_include_pad") and window.is_padded):
+        decomposition = pooling.max_pool if op.op_type == "MaxPool" else pooling.average_pool
+        return decomposition(op, x, **attrs)
+    attrs.pop("dilations", None)
+    return pooling.ceil_mode_as_padding(op, x, **attrs)
+
+
 def _tests_maximum_for_minus_infinity(node: PendingNode) -> bool:
     """That is how attention finds the rows that a mask hides entirely."""
     return made_by(node.x, "ReduceMax") is not None and number(node.input(1)) == -math.inf
@@ -80,6 +103,12 @@ _RESTRICTIONS = [
     shared.IMPLICIT_WINDOW,
     shared.MIXED_POWER,
     engine_forms.WINDOW_IN_PADDING,
+    Restriction(
+        ["MaxPool", "AveragePool"],
+        "it takes no input that is shorter than its window",
+        _may_be_shorter_than_window,
+        _pool_in_floor_mode,
+    ),
     engine_forms.SATURATING_CAST,
     Restriction(
         ["Equal"], "a ReduceMax before it never gives -inf", _tests_maximum_for_minus_infinity, _all_are_minus_infinity

@@ -41,7 +41,7 @@ def _narrows_to_small_integer(node: PendingNode) -> bool:
     source = node.x.dtype
     if source is None or not source.is_integer() or not to.is_integer() or to.bitwidth not in (8, 16):
         return False
-    return source.min < to.min or source.max > to.max
+    return bool(source.min < to.min or source.max > to.max)
 
 
 def _cast_with_wrapping(op: LoweringBuilder, x: Value, *, to: int, **_: Any) -> Value:

@@ -40,12 +40,12 @@ class Link(NamedTuple):
 
     producer: ir.Node
     reader: ir.Node
-    index: int
+    position: int
 
 
 def break_chains(model: ir.Model) -> None:
     for link in list(risky_links(model)):
-        link.reader.replace_input_with(link.index, Builder(link.reader).copy(link.producer.outputs[0]))
+        link.reader.replace_input_with(link.position, Builder(link.reader).copy(link.producer.outputs[0]))
     editing.clean_up(model)
 
 

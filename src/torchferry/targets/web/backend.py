@@ -45,6 +45,7 @@ def _keep_pad_apart(pad: Any) -> None:
     """
     if pad is None or len(pad.inputs) > 3 or pad.inputs[0].shape is None:
         return
-    x, pads, value = [*pad.inputs, None][:3]
+    x, pads, *_ = pad.inputs
+    value = pad.inputs[2] if len(pad.inputs) > 2 else None
     axes = list(range(len(x.shape)))
     editing.replace(pad, [Builder(pad).Pad(x, pads, value, axes, mode=pad.attributes.get_string("mode"))])

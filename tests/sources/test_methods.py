@@ -145,12 +145,17 @@ def test_methods_that_share_state_are_refused(tmp_path):
         ({"method": ["encode", "decode"], "dynamic": {"y": [0]}}, "none of the files takes"),
         ({"method": ["encode", "decode"], "ranges": {"n": (1, 2)}}, "no file's dynamic axis"),
         ({"method": ["encode", "decode"], "output_names": ["a"]}, "encode.a"),
-        ({"method": ["encode", "decode"]}, "--input decode.z=SHAPE"),
     ],
 )
 def test_a_wrong_option_is_named(tmp_path, options, message):
     with pytest.raises(torchferry.ConversionError, match=message):
         torchferry.convert(Autoencoder(), {"encode.x": torch.randn(2, 8)}, tmp_path / "out", **options)
+
+
+def test_a_missing_input_is_asked_for_under_its_files_name(tmp_path):
+    inputs = {"encode.x": torch.randn(2, 8), "decode.scale": 2.0}
+    with pytest.raises(torchferry.ConversionError, match=r"--input decode\.z=SHAPE"):
+        torchferry.convert(Autoencoder(), inputs, tmp_path / "out", method=["encode", "decode"])
 
 
 SOURCE = """

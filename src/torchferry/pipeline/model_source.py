@@ -193,7 +193,7 @@ def bind_loaded_model(
     """
     preprocessing = ImagePreprocessing.of(stored_image or loaded.image, inputs.image)
     example = loaded.example if inputs.inputs is None else inputs.inputs
-    if example is None and made_up is None:
+    if example is None and made_up is None and loaded.factory_error is None:  # A factory is not run on guesses.
         example = opening.inferred_example(unwrapped(loaded.model), inputs, compat, scope)
 
     def examples() -> Iterable[Any]:

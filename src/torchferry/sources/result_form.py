@@ -126,7 +126,8 @@ def _subclasses(base: type) -> list[type]:
     found = [base]
     seen = {id(base)}
     for cls in found:  # the list grows as it is read
-        new: list[type] = [subclass for subclass in type.__subclasses__(cls) if id(subclass) not in seen]
+        subclasses: list[type] = type.__subclasses__(cls)
+        new = [subclass for subclass in subclasses if id(subclass) not in seen]
         seen.update(map(id, new))
         found += new
     return found

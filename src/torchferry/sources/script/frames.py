@@ -49,7 +49,8 @@ def method_of(frame: FrameType, module: Module) -> str | None:
     code = frame.f_code
     if code is MODULE_CALL_CODE or code.co_name == "forward":
         return "forward"
-    functions = _methods_by_code(type(module)).get(code, {})
+    cls: type = type(module)
+    functions = _methods_by_code(cls).get(code, {})
     names = [name for name, function in functions.items() if _has_closure_of(frame, function)]
     if code.co_name in names:
         return code.co_name

@@ -8,17 +8,10 @@ import pytest
 import torch
 from helpers import IMAGE, Apply, assert_matches, command_json
 from layers import MODELS
+from tensorrt_models import findings
 from torch import nn
 
 import torchferry
-from torchferry.core.diagnostics import Diagnostics
-from torchferry.jobs import check
-from torchferry.options.groups import Request
-
-
-def findings(path, release):
-    request = Request.from_keywords(for_=f"tensorrt:{release}")
-    return check.run(path, request, Diagnostics()).findings
 
 
 class Restriction(NamedTuple):
@@ -42,6 +35,14 @@ RESTRICTIONS = {
     "'W' must be a constant": Restriction("8.4", "8.5", 13, "float[1, 1, 4, 4] x, float[1, 1, 2, 2] w", "Conv(x, w)"),
     "asymmetric": Restriction("7", "8.0", 11, "float[1, 1, 2, 2] x", 'Resize<mode="linear">(x, none, scales)'),
     "with zeros": Restriction("8.0", "8.2", 13, "float[1, 1, 3, 3] x", 'Pad<mode="reflect">(x, pads)'),
+    "no dilations": Restriction(
+        "8.6", None, 13, "float[1, 1, 4, 4] x", "MaxPool<kernel_shape=[2, 2], dilations=[2, 2]>(x)"
+    ),
+    "fixed shape": Restriction("7.2", "8.0", 11, "float[n] x", "CumSum(x, last)"),
+    "no ellipsis": Restriction("10.11", "10.12", 13, "float[2, 3] x", 'Einsum<equation="...i->...">(x)'),
+    "four axes": Restriction(
+        "11.1", "11.2", 20, "float[1, 1, 2, 2, 2] x, float[1, 1, 1, 1, 3] at", "GridSample(x, at)"
+    ),
     "negative index": Restriction("8.0", "8.2", 13, "float[3] x", "Gather(x, last)"),
 }
 

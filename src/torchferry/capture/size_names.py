@@ -61,6 +61,11 @@ class SizeNames:
         name = _what_is_counted(size)
         self._assign(size, name or f"{output}_axis_{axis}")
 
+    def formulas(self) -> dict[str, Expr]:
+        """Returns the expression behind each name, for the sizes that follow from the input axes alone."""
+        named = [*self._names.items(), *self._inner_names.items()]
+        return {name: size for size, name in named if not size.data_dependent}
+
     def _assign(self, size: Expr, wanted: str) -> None:
         self._names[size] = self._take(wanted)
 

@@ -66,6 +66,7 @@ def to_onnx(
     graph = ir.Graph(graph_inputs, graph_outputs, nodes=writer.nodes, name="main")
     domains = {node.domain for node in graph.all_nodes()}
     graph.opset_imports.update(dict.fromkeys(domains, 1) | {"": operators.CANONICAL_OPSET})
+    graph.meta[builder.SIZE_FORMULAS] = context.size_names.formulas()
     model = ir.Model(graph, ir_version=_IR_VERSION)
     editing.clean_up(model)
     return model
@@ -80,7 +81,7 @@ class _ModelContext:
         self.placement = placement
         self._seeds = np.random.default_rng(0)
         self._constants: dict[Value, ir.Value] = {}
-        self._size_names = SizeNames(valid.domain.axes.example, valid.reaches_zero)
+        self.size_names = SizeNames(valid.domain.axes.example, valid.reaches_zero)
 
     def next_seed(self) -> float:
         return float(self._seeds.integers(_SEED_LIMIT))
@@ -93,7 +94,7 @@ class _ModelContext:
         return self._constants[value]
 
     def shape(self, dims: Sequence[Sym]) -> ir.Shape:
-        return ir.Shape([self._size_names.inside_graph(size) if isinstance(size, Expr) else size for size in dims])
+        return ir.Shape([self.size_names.inside_graph(size) if isinstance(size, Expr) else size for size in dims])
 
     def output_shape(self, name: str, output: Value) -> ir.Shape:
         """The shape of a model output. Users read these, so each size is put as simply as the valid sizes allow."""
@@ -102,8 +103,8 @@ class _ModelContext:
         sizes = [self.valid.simplify(size) for size in output.dims]
         for axis, size in enumerate(sizes):
             if isinstance(size, Expr):
-                self._size_names.describe(size, name, axis)
-        return ir.Shape([self._size_names.of(size) if isinstance(size, Expr) else size for size in sizes])
+                self.size_names.describe(size, name, axis)
+        return ir.Shape([self.size_names.of(size) if isinstance(size, Expr) else size for size in sizes])
 
 
 class _GraphWriter:

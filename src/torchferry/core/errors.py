@@ -97,6 +97,10 @@ class MismatchError(ConversionError):
     first_wrong: Mapping[str, Any] | None = None
 
 
+class RejectedByConsumer(MismatchError):
+    """A file is right, but the engine builder that it is for does not take it. Tracing again would not help."""
+
+
 class InputRejected(Exception):
     """The reference itself fails on an input. The reference's own exception is the `__cause__`."""
 

@@ -50,6 +50,14 @@ def constant(array: np.ndarray) -> Value:
     return Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)
 
 
+def before_copies(value: Value) -> Value:
+    """Looks back through any Identity nodes."""
+    node = value.producer()
+    if node is None or node.op_type != "Identity" or node.inputs[0] is None:
+        return value
+    return before_copies(node.inputs[0])
+
+
 def shape_of(value: Value) -> operators.Shape | None:
     """Each size as a number, a name or None. The whole is None if the rank is unknown."""
     if value.shape is None:
@@ -62,6 +70,9 @@ SELECTED = "selected"
 DETECTIONS = "detections"
 COMPUTED = "computed"
 _MAY_BE_EMPTY = re.compile(rf"({SELECTED}|{DETECTIONS}|{COMPUTED})(_\d+)*")
+
+#: A key in the `meta` of a captured graph: the expression behind the name of each size that follows from the inputs'.
+SIZE_FORMULAS = "size_formulas"
 
 
 def may_be_empty(dim: int | ir.SymbolicDim) -> bool:

@@ -156,17 +156,14 @@ def scatter_elements(
 ) -> Value | None:
     if _opset_has_scatter(op, reduction):
         return None
-    rank = op.rank(x)
-    size = op.size(x, axis)
-    axis %= rank
-    indices = _wrap_negative(op, indices, size)
-    if reduction == "none":
-        return op.native("Scatter", x, indices, updates, axis=axis)
-    return _reducing_scatter(op, x, indices, updates, axis, reduction)
+    if reduction != "none":
+        return scatter_by_comparing(op, x, indices, updates, axis=axis, reduction=reduction)
+    indices = _wrap_negative(op, indices, op.size(x, axis))
+    return op.native("Scatter", x, indices, updates, axis=axis % op.rank(x))
 
 
-def _reducing_scatter(
-    op: LoweringBuilder, x: Value, indices: Value, updates: Value, axis: int, reduction: str
+def scatter_by_comparing(
+    op: LoweringBuilder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str
 ) -> Value:
     """Writes a ScatterElements with a reduction by means of one without, in which repeated indices would overwrite.
 
@@ -181,6 +178,8 @@ def _reducing_scatter(
     """
     rank = op.rank(x)
     size = op.size(x, axis)
+    axis %= rank
+    indices = _wrap_negative(op, indices, size)
     if reduction not in _SCATTER_REDUCTIONS:
         op.refuse(f"it has no reduction '{reduction}'")
     combine, reduce = _SCATTER_REDUCTIONS[reduction]
@@ -207,14 +206,18 @@ def _neutral_element(reduction: str, x: Value) -> float:
 def scatter_nd_as_elements(
     op: LoweringBuilder, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
 ) -> Value | None:
-    """Writes a ScatterND as a ScatterElements on the rows of a matrix.
+    """In ONNX files, a reduction takes this route even where the opset has it.
 
-    In ONNX files, a reduction takes this route even where the opset has it, because the threads of ONNX Runtime's
-    ScatterND lose updates that go to the same row.
+    That is because the threads of ONNX Runtime's ScatterND lose updates that go to the same row.
     """
     is_safe = reduction == "none" or isinstance(op.target, EngineTarget)
     if is_safe and _opset_has_scatter(op, reduction):
         return None
+    return scatter_nd_by_rows(op, x, indices, updates, reduction=reduction)
+
+
+def scatter_nd_by_rows(op: LoweringBuilder, x: Value, indices: Value, updates: Value, *, reduction: str) -> Value:
+    """Writes a ScatterND as a ScatterElements on the rows of a matrix."""
     coordinates = _nd_coordinates(op, x, indices, 0)
     width = op.product(op.sizes(x)[len(coordinates) :])
     rows = op.Reshape(x, op.shape(-1, width))

@@ -33,6 +33,7 @@ from torchferry.lower import custom_nodes, empty_tensors, scan
 from torchferry.lower.builder import LoweringBuilder, NoEquivalent
 from torchferry.lower.float32_fallback import with_float32_fallback
 from torchferry.lower.registry import LOWERINGS, find_rules
+from torchferry.lower.restrictions import no_remedy
 from torchferry.lower.target import EngineTarget, Inputs, OpsetTarget, PendingNode
 
 #: The reason that is given for a custom node.
@@ -156,6 +157,9 @@ def _keep_if_legal(op: LoweringBuilder, node: PendingNode) -> None:
     reason = op.target.why_illegal(node)
     if reason is not None:
         op.refuse(reason)
+    restriction = op.target.violated_restriction(node)
+    if restriction is not None and restriction.remedy is no_remedy:
+        op.refuse(restriction.reason)
 
 
 def no_equivalent_error(node: ir.Node, target: OpsetTarget, reason: str, way_out: str | None = None) -> ConversionError:

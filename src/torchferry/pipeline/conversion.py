@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.core.errors import MismatchError
+from torchferry.core.errors import MismatchError, RejectedByConsumer
 from torchferry.core.evidence import Check
 from torchferry.core.result import Result
 from torchferry.core.staging import Transaction
@@ -66,12 +66,13 @@ def _build_graph(graph: CapturedGraph, attempt: Attempt, context: ConversionCont
         interface = stages.write_final_file(graph, verifier, context)
     else:
         interface = stages.quantize(graph, verifier, context)
+    context.backend.confirm(context.staged_path, graph, interface, verifier)
     return stages.finish(graph, verifier, interface, context)
 
 
 def _retries(source: GraphSource, error: MismatchError, checks: Sequence[Check]) -> Iterator[Attempt]:
     """The further attempts after a first mismatch, in order."""
-    if source.traced_axes is not None:
+    if source.traced_axes is not None and not isinstance(error, RejectedByConsumer):
         if checks and checks[-1]["limit"] < checks[-1]["error"] < _APPROXIMATION_ERROR:
             repair = "The runtime's activations were too coarse for an output, so those that lead to one are exact."
             yield Attempt(repair, exact_outputs=True)

@@ -67,7 +67,7 @@ def write_and_verify(graph: CapturedGraph, context: ConversionContext) -> Verifi
     """Writes the file or its stand-in, and compares it with the reference. Returns None if there is no reference."""
     backend = context.backend.stand_in or context.backend
     model = graph.stand_in or graph.model
-    keeps_results = context.staged_cases is not None or context.quantization is not None
+    keeps_results = context.staged_cases is not None or context.quantization is not None or backend.replays_probes
     while True:
         limits = list(graph.plan.limits)
         interface = _write(model, backend, graph, context, verified=True)

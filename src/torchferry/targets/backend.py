@@ -19,6 +19,8 @@ from torchferry.lower.restrictions import ROUNDED_SIZE
 from torchferry.quantize.quantizer import Quantization
 from torchferry.runtimes.runner import Runner
 from torchferry.runtimes.runtime import Runtime
+from torchferry.verification.captured_graph import CapturedGraph
+from torchferry.verification.verifier import Verifier
 
 
 class Backend(abc.ABC):
@@ -34,6 +36,8 @@ class Backend(abc.ABC):
     is_folder = False
     #: Whether an index that is out of bounds is an error in its runtime. That is how a graph tests a guard.
     can_fail = True
+    #: Whether `confirm` needs all the probes, which the verifier otherwise lets go of.
+    replays_probes = False
     #: For files that cannot run here, such as CUDA nets: the backend whose files are verified in their place.
     stand_in: Backend | None = None
     #: What verifying that stand-in leaves open.
@@ -75,6 +79,11 @@ class Backend(abc.ABC):
     def trade_speed_for_precision(self, model: ir.Model) -> str | None:
         """After an output was off: makes the next file of this graph more precise, and says how. None if it cannot."""
         return None
+
+    def confirm(  # noqa: B027  Most files are verified in the runtime that they are for.
+        self, path: Path, graph: CapturedGraph, interface: Interface, verifier: Verifier | None
+    ) -> None:
+        """Tries the finished file in its consumer, if it was verified elsewhere. Raises MismatchError if that fails."""
 
     def advice(self, path: Path, interface: Interface) -> list[str]:
         """Returns notes for the user on a file that has been written."""

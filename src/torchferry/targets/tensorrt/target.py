@@ -8,6 +8,9 @@ from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.target import OnnxProfile
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from torchferry.core.job_results import Review
     from torchferry.targets.backend import Backend
 
 
@@ -16,7 +19,11 @@ class TensorRtProfile(OnnxProfile):
     argument = "VERSION"
 
     def backend(self, argument: str, runtime: Runtime) -> Backend:
-        from torchferry.targets.tensorrt import supported_ops
         from torchferry.targets.tensorrt.backend import TensorRtBackend
 
-        return TensorRtBackend(supported_ops.target_for_version(argument), runtime)
+        return TensorRtBackend(argument, runtime)
+
+    def review(self, argument: str, model: ir.Model, review: Review) -> None:
+        from torchferry.targets.tensorrt.review import add_findings
+
+        add_findings(argument, model, review)

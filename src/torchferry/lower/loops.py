@@ -11,13 +11,15 @@ becomes
     While(condition and 0 < trip_count, 0, h, empty vector, shape)
         body: (c, i, h, ys, shape) -> (c' and i + 1 < trip_count, i + 1, h', [*ys, *y.flat], [i + 1, *y.shape])
 
-So a scan output is carried as a flat vector beside its shape, and is reshaped after the loop. A While's inputs, its
+So a scan output is carried as a flat vector beside its shape, and is reshaped after the loop. If its shape is fixed,
+the vector has its full length throughout, so that no shape in the loop changes. A While's inputs, its
 outputs, and the inputs and outputs of its body all match one to one. It is no ONNX operator: only the backends that
 write a format of their own read it.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +27,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from torchferry.graph import editing
-from torchferry.graph.builder import Value, constant
+from torchferry.graph.builder import Value, before_copies, constant, constant_value
 from torchferry.lower.builder import LoweringBuilder
 from torchferry.lower.target import OpsetTarget
 
@@ -60,14 +62,53 @@ def _replace_loop(loop: ir.Node, target: OpsetTarget) -> None:
     states = [_Carried(*parts) for parts in zip(initial_states, body.inputs[2:], body.outputs[1:])]
     carried = [condition, counter, *states]
     first_scan = len(carried)
-    for item in body.outputs[1 + len(states) :]:
-        carried += _carry_scan_output(body_op, item, counter.body_output)
+    items = body.outputs[1 + len(states) :]
+    count = _fixed_count(loop, body)
+    fixed_shapes = [_fixed_stack_shape(count, item) for item in items]
+    for item, shape in zip(items, fixed_shapes):
+        if shape is None:
+            carried += _carry_scan_output(body_op, item, counter.body_output)
+        else:
+            carried.append(_carry_fixed_scan_output(op, body_op, item, math.prod(shape)))
 
     outputs = _write_while(op, body_op, body, carried)
-    final_states = outputs[2:first_scan]
-    scans = outputs[first_scan:]
-    stacked = [op.Reshape(flat, shape, allowzero=1) for flat, shape in zip(scans[::2], scans[1::2])]
-    editing.replace(loop, [*final_states, *stacked])
+    results = outputs[2:first_scan]
+    scans = iter(outputs[first_scan:])
+    for shape in fixed_shapes:
+        flat = next(scans)
+        results.append(op.Reshape(flat, shape or next(scans), allowzero=1))
+    editing.replace(loop, results)
+
+
+def _fixed_count(loop: ir.Node, body: ir.Graph) -> int | None:
+    """Returns the number of iterations, if that is a constant and no condition can end the loop before."""
+    trip_count, condition, *_ = [*loop.inputs, None, None]
+    if condition is not None:
+        goes_on = before_copies(body.outputs[0])
+        tests = [condition] if goes_on is body.inputs[1] else [condition, goes_on]
+        if not all(np.all(constant_value(test)) for test in tests):
+            return None
+    count = constant_value(trip_count)
+    return None if count is None else count.item()
+
+
+def _fixed_stack_shape(count: int | None, item: Value) -> list[int] | None:
+    """Returns the shape of a scan output, if it is fixed and not empty."""
+    if count is None or item.shape is None or not item.shape.is_static():
+        return None
+    shape = [count, *item.shape.numpy()]
+    return shape if min(shape) > 0 else None
+
+
+def _carry_fixed_scan_output(op: LoweringBuilder, body_op: LoweringBuilder, item: Value, length: int) -> _Carried:
+    """The vector has its final length from the start. Each iteration drops as many elements in front as it appends."""
+    assert item.dtype is not None and item.shape is not None
+    flat = Value(type=item.type, shape=ir.Shape([length]))
+    next_flat = body_op.Reshape(item, [-1])
+    item_length = math.prod(item.shape.numpy())
+    if item_length < length:
+        next_flat = body_op.Concat(body_op.Slice(flat, [item_length], [length], [0]), next_flat, axis=0)
+    return _Carried(op.Expand(np.zeros((), item.dtype.numpy()), [length]), flat, next_flat)
 
 
 def _carry_condition_and_counter(

@@ -28,14 +28,27 @@ def _as_scalar(tf: EngineBuilder, x: Value) -> Value:
     return tf.Reshape(x, int32([]), shape=[])
 
 
+def sizes_of(tf: EngineBuilder, x: Value) -> Value:
+    """Returns the shape as an int32 vector, which is a constant if the shape is fixed."""
+    if all(isinstance(size, int) for size in dims(x)):
+        return constant(int32(dims(x)))
+    return tf.Shape(x, dtype=T.INT32, shape=[len(dims(x))])
+
+
 def _length(tf: EngineBuilder, x: Value) -> Value:
     """Returns the size of the first axis as an int32 scalar."""
-    shape = tf.Shape(x, dtype=T.INT32, shape=[len(dims(x))])
-    return tf.StridedSlice(shape, int32([0]), int32([1]), int32([1]), shrink_axis_mask=1, shape=[])
+    if isinstance(dims(x)[0], int):
+        return constant(int32(dims(x)[0]))
+    return tf.StridedSlice(sizes_of(tf, x), int32([0]), int32([1]), int32([1]), shrink_axis_mask=1, shape=[])
 
 
 def _arange(tf: EngineBuilder, count: Value) -> Value:
-    return tf.Range(int32(0), count, int32(1), shape=[None])
+    return tf.Range(int32(0), count, int32(1), shape=[_known(count)])
+
+
+def _known(length: Value) -> int | None:
+    array = constant_value(length)
+    return None if array is None else int(array)
 
 
 @rules("Slice")
@@ -89,7 +102,7 @@ def non_zero(tf: EngineBuilder, x: Value) -> Value:
 def scatter(tf: EngineBuilder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     """Lowering leaves only scatters that write whole rows of a matrix."""
     row_count = _length(tf, x)
-    rows = tf.Reshape(tf.cast(indices, T.INT32), int32([-1]), shape=[None])
+    rows = tf.Reshape(tf.cast(indices, T.INT32), int32([-1]), shape=dims(indices)[:1])
     if reduction == "none":
         return _replace_rows(tf, x, rows, updates, row_count)
     if reduction not in _SCATTER_OPERATORS:
@@ -110,12 +123,14 @@ def _replace_rows(tf: EngineBuilder, x: Value, rows: Value, updates: Value, row_
     So each row of the result is gathered from `x` and `updates` joined together.
     """
     update_numbers = _arange(tf, _length(tf, rows))
-    last_update = tf.UnsortedSegmentMax(update_numbers, rows, row_count)  # negative for a row without updates
+    last_update = tf.UnsortedSegmentMax(update_numbers, rows, row_count, shape=dims(x)[:1])  # negative if there is none
     own_row = _arange(tf, row_count)
     is_untouched = tf.Less(last_update, 0, dtype=T.BOOL)
     updated_row = tf.Add(tf.Maximum(last_update, 0), row_count)
     source_row = tf.SelectV2(is_untouched, own_row, updated_row, dtype=T.INT32)
-    joined = tf.ConcatV2(x, updates, int32(0), shape=[None, dims(x)[1]])
+    lengths = [dims(x)[0], dims(updates)[0]]
+    length = sum(lengths) if all(isinstance(each, int) for each in lengths) else None
+    joined = tf.ConcatV2(x, updates, int32(0), shape=[length, dims(x)[1]])
     return tf.GatherV2(joined, source_row, int32(0))
 
 

@@ -16,7 +16,7 @@ from torchferry.graph.origins import source_line
 from torchferry.quantize.quantizer import Quantization
 from torchferry.runtimes.runner import Runner
 from torchferry.targets.tensorflow.backend import ChannelsLastBackend
-from torchferry.targets.tflite import branch_inputs, operators, own_scales, supported_ops
+from torchferry.targets.tflite import branch_inputs, narrowing, operators, own_scales, supported_ops
 from torchferry.targets.tflite.quantizers import TFLiteFp16, TFLiteInt8
 
 
@@ -36,6 +36,7 @@ class TFLiteBackend(ChannelsLastBackend):
         if not imported and any(node.op_type in own_scales.QUANTIZED_OPS for node in model.graph.all_nodes()):
             self._weight_scales = own_scales.keep_roundings(model)
             self.lowering_target = supported_ops.LITE_WITH_ROUNDINGS
+        narrowing.bound_indices(model)
         super().lower(model, imported, diagnostics)
 
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:
@@ -61,6 +62,7 @@ class TFLiteBackend(ChannelsLastBackend):
 
     def _final_graph(self, model: ir.Model) -> ir.Model:
         translated = self.translated(model, operators.rules)
+        narrowing.narrow(translated, self.lowering_target)
         operators.fuse(translated)
         if self._weight_scales is not None:
             own_scales.compute_in_int8(translated, self._weight_scales)

@@ -140,8 +140,7 @@ class _Subgraph:
         return self._tensor_indices[value]
 
     def _new_tensor(self, value: Value) -> schema.TensorT:
-        assert value.dtype is not None
-        dtype = getattr(schema.TensorType, value.dtype.numpy().name.upper())
+        dtype = _tensor_type(value)
         sizes = shape_of(value) or []
         initial_shape = [size if isinstance(size, int) else self.file.example.get(str(size), 1) for size in sizes]
         buffer = self.file.buffer_index(value)
@@ -182,6 +181,9 @@ class _Subgraph:
             self._tensor_indices[y] = index
             self.table.tensors[index].name = y.name
             self._renamed_tensors.add(index)
+            return
+        if x.shape is not None and x.shape.is_static():
+            self._add_operator(node, "Reshape", [x, constant(np.array(x.shape.numpy(), np.int32))], [y], {})
             return
         rank = len(x.shape or ())
         shape = Value(name=f"{y.name}_shape", type=ir.TensorType(ir.DataType.INT32), shape=ir.Shape([rank]))
@@ -233,6 +235,11 @@ class _Subgraph:
         self.nodes.append(node)
 
 
+def _tensor_type(value: Value) -> int:
+    assert value.dtype is not None
+    return int(getattr(schema.TensorType, value.dtype.numpy().name.upper()))
+
+
 def _upper_snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z\d])", "_", name).upper()
 
@@ -255,7 +262,7 @@ def _inputs_and_options(node: ir.Node) -> tuple[list[Value | None], dict[str, An
         case "Shape":
             options = {"out_type": schema.TensorType.INT32}
         case "ArgMax" | "ArgMin":
-            options = {"output_type": schema.TensorType.INT64}
+            options = {"output_type": _tensor_type(node.outputs[0])}
         case "MirrorPad":
             options = {"mode": schema.MirrorPadMode.REFLECT}
         case "FullyConnected" if len(inputs) == 2:

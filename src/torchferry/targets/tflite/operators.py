@@ -57,8 +57,7 @@ def dequantize(tf: EngineBuilder, levels: Value, *_: Value, **__: Any) -> Value:
 @rules("Atan")
 def atan(tf: EngineBuilder, x: Value) -> Value:
     """TFLite has only Atan2, which does not broadcast."""
-    shape = tf.Shape(x, dtype=T.INT32, shape=[len(dims(x))])
-    ones = tf.Fill(shape, np.ones((), np.float32), dtype=T.FLOAT, shape=x.shape)
+    ones = tf.Fill(index_operators.sizes_of(tf, x), np.ones((), np.float32), dtype=T.FLOAT, shape=x.shape)
     return tf.Atan2(x, ones)
 
 

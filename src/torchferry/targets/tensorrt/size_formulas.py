@@ -28,7 +28,7 @@ class SizeFormulas:
 
     def __init__(self, graph: ir.Graph) -> None:
         #: An input and an axis of it, for the name of each dynamic axis.
-        self._axes = {}
+        self._axes: dict[str, tuple[ir.Value, int]] = {}
         for x in graph.inputs:
             self._axes |= {size: (x, axis) for axis, size in enumerate(shape_of(x) or ()) if isinstance(size, str)}
         self._formulas: dict[Any, Sym] = {name: expr.axis(name) for name in self._axes}

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from helpers import IMAGE, ROWS, Apply, assert_loaded_matches, command_json
 from torch import nn
+from torchvision.models import SwinTransformer
 
 import torchferry
 from torchferry.core.errors import UsageError
@@ -54,6 +55,12 @@ def test_it_passes_its_saved_cases_and_can_be_timed(converted):
     status, timings = command_json("bench", path, "--rounds", "3")
     assert status == 0
     assert "Convolution" in str(timings)
+
+
+def test_the_result_of_a_branch_survives_the_first_run_at_a_larger_size(tmp_path):
+    swin = SwinTransformer([4, 4], 96, [2], [3], [7, 7], num_classes=4).eval()
+    torchferry.convert(swin, torch.randn(2, 3, 56, 56), tmp_path / "m.xml", dynamic=IMAGE)
+    assert_loaded_matches(tmp_path / "m.xml", swin, [(2, 3, 20, 20), (3, 3, 70, 90), (4, 3, 130, 120)])
 
 
 def test_a_mismatch_names_the_first_wrong_layer(converted):

@@ -20,7 +20,7 @@ from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.backend import Backend
 from torchferry.targets.onnx import backend as onnx_backend
 from torchferry.targets.onnx.quantizers import OnnxInt8
-from torchferry.targets.openvino import supported_ops
+from torchferry.targets.openvino import branch_results, supported_ops
 from torchferry.targets.openvino.quantizers import Fp16Weights
 
 _QUANTIZERS: dict[str, type[Quantizer]] = {"fp16": Fp16Weights, "int8": OnnxInt8}
@@ -44,6 +44,7 @@ class OpenVinoBackend(Backend):
         if not imported:
             scaled_sizes.compute_in_integers(model)
         super().lower(model, imported, diagnostics)
+        branch_results.copy_dynamic_results(model)
         warning = engine_forms.large_integers_warning(model, "OpenVINO")
         if warning is not None:
             diagnostics.warn(warning)

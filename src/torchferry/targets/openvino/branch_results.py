@@ -16,6 +16,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from torchferry.graph import editing
+from torchferry.graph.builder import Builder
+
 
 def copy_dynamic_results(model: ir.Model) -> None:
     for node in list(model.graph.all_nodes()):
@@ -24,15 +27,15 @@ def copy_dynamic_results(model: ir.Model) -> None:
         for result in node.outputs:
             if result.uses() and (result.shape is None or result.shape.is_dynamic()):
                 _copy_for_readers(node, result)
+    editing.clean_up(model)
 
 
 def _copy_for_readers(node: ir.Node, result: ir.Value) -> None:
     readers = list(result.uses())
-    shape = ir.node("Shape", [result], name=f"{result.name}/Shape")
-    shape.outputs[0].name = shape.name
-    copy = ir.node("Expand", [result, shape.outputs[0]], name=f"{result.name}/Expand")
-    copied = copy.outputs[0]
-    copied.name = copy.name
+    builder = Builder(node)
+    shape = builder.like_anchor("Shape", [result])
+    copy = builder.like_anchor("Expand", [result, shape.outputs[0]])
+    [copied] = copy.outputs
     copied.type = result.type
     copied.shape = result.shape
     node.append([shape, copy])

@@ -153,11 +153,30 @@ def test_a_named_class_gets_the_arguments_that_it_lacks(tmp_path):
 
 
 @pytest.mark.sweep
+def test_the_search_for_a_named_class_runs_no_training_script(tmp_path):
+    """The script's own class is an argument in its call, which is a reason to import it."""
+    script = """
+        import os
+        from models.net import Net
+        class Width:
+            pass
+        for step in range(0):
+            Net(3, Width())(step).backward()
+        os._exit(1)
+    """
+    model = saved_net(tmp_path, {"train.py": script}, channels=3)
+    options = {"weights": tmp_path / "net.pth", "repo": tmp_path / "repo", "paths": [tmp_path / "repo"]}
+    torchferry.convert(f"{tmp_path}/repo/models/net.py:Net", None, tmp_path / "m.onnx", **options)
+    assert_is_net(tmp_path / "m.onnx", model)
+
+
+@pytest.mark.sweep
 def test_with_no_fit_the_nearest_class_and_the_keys_that_differ_are_shown(tmp_path):
-    model = saved_net(tmp_path, channels=3)
+    model = saved_net(tmp_path, {"old.py": "print 'hello'"}, channels=3)
     torch.save(model.state_dict() | {"tail.gate": torch.ones(3)}, tmp_path / "net.pth")
-    with pytest.raises(torchferry.ConversionError, match=r"net\.py:Net: only the checkpoint has tail\.gate"):
+    with pytest.raises(torchferry.ConversionError, match=r"net\.py:Net: only the checkpoint has tail\.gate") as caught:
         torchferry.convert(tmp_path / "net.pth", None, tmp_path / "m.onnx", repo=tmp_path / "repo")
+    assert "old.py: SyntaxError" in caught.value.message
 
 
 @pytest.mark.sweep

@@ -11,7 +11,7 @@ from helpers import write
 from torchferry.compat.scope import Compat
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
-from torchferry.discovery import sandbox, scripts
+from torchferry.discovery import examples, sandbox, scripts, trials
 from torchferry.discovery.search import Job
 from torchferry.discovery.session import Session
 from torchferry.discovery.source_tree import SourceTree
@@ -196,6 +196,142 @@ def test_a_prefix_is_taken_off_and_one_of_several_models_must_be_chosen(repo):
     repo.assert_finds_it(key="g")
 
 
+def script(*lines):
+    return "\n".join(["import functools, nets", "from nets import Stages", "def main():", *(f"    {x}" for x in lines)])
+
+
+def stored(**settings):
+    return lambda state: {"model": state, "args": argparse.Namespace(**settings)}
+
+
+@pytest.mark.parametrize("call", ["Stages(args.base, act='tanh')", "Stages(args.base)"])
+def test_a_stored_setting_that_the_repo_uses_for_something_else_is_not_believed(repo, call):
+    write(repo.folder, {"train.py": script(call, "Critic(args.act)")})
+    repo.save("Stages", wrap=stored(base=8, act="relu" if "tanh" in call else "tanh"))
+    assert "do not show act" in repo.search()["undecided"]
+
+
+def test_a_stored_setting_that_only_has_the_name_of_an_argument_is_warned_of(repo):
+    write(repo.folder, {"train.py": script("Stages(act=ALIASES.resolve(args.act))")})
+    repo.save("Stages", wrap=stored(act="tanh"))
+    assert "act='tanh' (net.pth)" in repo.search()["warnings"][0]
+
+
+def test_the_state_of_a_loss_scaler_is_no_setting(repo):
+    repo.save("Upscales", wrap=lambda state: {"model": state, "amp": {"loss_scaler0": {"scale": 1, "colors": 4}}})
+    repo.assert_finds_it((1, 1, 4, 4))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["make = functools.partial(Stages, 16, act='tanh')"],
+        ["cls = Stages", "cls(16, act='tanh')"],
+        ["models = {'a': Stages}", "models[args.model](16, act='tanh')"],
+        ["getattr(nets, args.model)(base=16, act='tanh')"],
+        ["nets.__dict__[args.model](base=16, act='tanh')"],
+        ["wide(act='tanh')\ndef wide(**options):", "return Stages(16, **options)"],
+    ],
+)
+def test_indirect_calls_are_read(repo, lines):
+    write(repo.folder, {"train.py": script(*lines)})
+    repo.save("Stages", "base=16", "act=tanh")
+    repo.assert_finds_it()
+
+
+def one_class(repo, parameters, layer, result, *lines):
+    source = f"""
+        from torch import nn
+        class Net(nn.Module):
+            def __init__(self, {parameters}):
+                super().__init__()
+                self.layer = {layer}
+            def forward(self, x):
+                return {result}
+    """
+    write(repo.folder, {"nets.py": source, "train.py": script(*lines or ["pass"])})
+
+
+def test_an_argument_behind_kwargs_is_passed_or_warned_of(repo):
+    layer = "nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(kwargs.get('slope', 0.1)))"
+    one_class(repo, "**kwargs", layer, "self.layer(x)")
+    repo.save("Net", "slope=0.5")
+    assert "slope=0.1 (a default)" in repo.search()["warnings"][0]
+    assert repo.assert_finds_it(slope=0.5) == {"slope": "user"}
+    write(repo.folder, {"train.py": script("nets.Net(slope=0.5)")})
+    assert repo.assert_finds_it() == {"slope": "repo"}
+
+
+@pytest.mark.parametrize(
+    ("parameter", "layer"),
+    [
+        ("kind=(4, 0.1)", "nn.Sequential(nn.Linear(4, kind[0]), nn.LeakyReLU(kind[1]))"),
+        ("kind='ReLU'", "nn.Sequential(nn.Linear(4, 4), nn.PReLU() if kind == 'p' else getattr(nn, kind)())"),
+    ],
+)
+def test_an_argument_that_the_weights_show_only_in_part_is_not_marked_as_shown(repo, parameter, layer):
+    one_class(repo, parameter, layer, "self.layer(x - 9)")
+    repo.save("Net")
+    assert repo.assert_finds_it() == {"kind": "default"}
+
+
+def test_calls_whose_models_need_other_inputs_disagree(repo):
+    layer = "nn.Sequential(nn.Conv2d(3, 2, 1, stride), nn.Flatten(), nn.Linear(2 * 64, 2))"
+    one_class(repo, "stride", layer, "self.layer(x)", "nets.Net(1)", "nets.Net(2)")
+    repo.save("Net", "stride=2")
+    assert "do not show stride" in repo.search()["undecided"]
+
+
+def test_a_slow_and_vain_search_for_an_input_is_not_repeated_for_each_call(repo, monkeypatch):
+    searches = []
+    monkeypatch.setattr(examples, "infer", lambda model, *_, **__: searches.append(model))
+    monkeypatch.setattr(trials, "_MAX_SECONDS_LOST", 0)
+    one_class(repo, "gain", "nn.Linear(4, 4)", "self.layer(x)", *(f"nets.Net({gain})" for gain in range(5)))
+    repo.save("Net", "gain=1")
+    assert "Pass --input" in repo.search()["undecided"]
+    assert len(searches) == 1
+
+
+def test_global_settings_and_later_changes_are_warned_of(repo):
+    lines = ["net = nets.Net().cuda()", "net.layer = nn.Linear(4, 4)", "net.best_score = 0"]
+    one_class(repo, "", "nn.Linear(4, 4)", "self.layer(x) * args.gain", *lines)
+    with (repo.folder / "nets.py").open("a") as file:
+        file.write("\nimport argparse\nargs = argparse.Namespace(gain=2)")
+    repo.save("Net")
+    reads, changes = repo.search()["warnings"]
+    assert "args.gain (nets.py:" in reads
+    assert "building it: net.layer (train.py:5)." in changes
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"run.sh": 'ACT="tanh"\npython train.py --base 16 --act $ACT'},
+        {"run.sh": "for base in 12 16; do python train.py --base ${base} --act tanh; done"},
+        {"job.slurm": "accelerate launch train.py --base=16 --act=tanh"},
+        {"run.bat": "python train.py ^\n --base 16 --act tanh"},
+        {"train.py": FLAGS.replace("    if __name__", "    parser.set_defaults(act='tanh')\n    if __name__")},
+        {"a.yaml": "{base: 8, act: tanh}", "more/b.yaml": "{_base_: ../a.yaml, base: 16}"},
+        {"a.yaml": "{base: 8, act: tanh, extends: b}", "b.yaml": "{defaults: [a, _self_], base: 16}"},
+        {"a.yaml": "base: 16\nact: ${names.first}\nnames: {first: tanh}"},
+        {"a.yaml": "!!python/object:argparse.Namespace {base: 16, act: tanh}"},
+        {"a.ini": "[model]\nbase = 16\nact = tanh ; not relu"},
+    ],
+)
+def test_settings_are_read_as_scripts_and_config_libraries_read_them(repo, files):
+    write(repo.folder, {"train.py": FLAGS} | files)
+    repo.save("Stages", "base=16", "act=tanh")
+    repo.assert_finds_it()
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "utf-16", "utf-8-sig"])
+def test_a_config_in_another_encoding_is_read(repo, encoding):
+    write(repo.folder, {"train.py": FLAGS})
+    (repo.folder / "a.yaml").write_text("# 模型\nbase: 16\nact: tanh", encoding=encoding)
+    repo.save("Stages", "base=16", "act=tanh")
+    repo.assert_finds_it()
+
+
 @pytest.mark.parametrize(
     ("code", "is_script"),
     [
@@ -203,6 +339,10 @@ def test_a_prefix_is_taken_off_and_one_of_several_models_must_be_chosen(repo):
         ("from tools import main as run\nrun()", True),
         ("from tools import Trainer\ntrainer = Trainer()\ntrainer.train()", True),
         ("log = open('log.txt', mode='a')", True),
+        ("import fire\nfrom tools import main\nfire.Fire(main)", True),
+        ("from tools import Trainer\nclass Solver(Trainer):\n    pass\nSolver().train()", True),
+        ("import transformers\ntrainer = transformers.Trainer(net)\ntrainer.train()", True),
+        ("from tools import main\nif __name__ == '__main__' and ready:\n    main()", False),
         ("from tools import Trainer\ntrainer = Trainer()", False),
         ("from tools import main\nif __name__ == '__main__':\n    main()", False),
         ("net = Net()\nprint(net(x).shape, open('names.txt').read())", False),

@@ -69,7 +69,7 @@ def decide(fits: Sequence[Fit], trials: Trials) -> Decision:
     review = _Review(chosen, fits, trials)
     arguments = review.arguments()
     warnings = list(_warnings(chosen, contenders, by_kind, trials))
-    open_arguments = [_describe(each) for each in arguments if _is_open(each) and each["name"] not in review.forced]
+    open_arguments = [_describe(each) for each in arguments if review.is_open(each)]
     if open_arguments:
         warnings.append(
             f"The weights do not show {', '.join(open_arguments)}. Other values may change the outputs, so set any "
@@ -134,7 +134,10 @@ def _check_agreement(contenders: Sequence[Fit], trials: Trials) -> None:
             rivals.append(fit)
             continue
         trial = _run(fit, trials)
-        if reference.error or not (trial.error or trial.agrees_with(reference)):
+        if trial.error and not reference.error:  # another stride may need another size of input
+            if trials.has_own_input(fit.build.recipe, fit.solver.builder):
+                rivals.append(fit)
+        elif reference.error or not trial.agrees_with(reference):
             rivals.append(fit)
     if not rivals:
         return
@@ -169,10 +172,6 @@ def _warnings(chosen: Fit, contenders: Sequence[Fit], by_kind: dict[str, list[Fi
         )
 
 
-def _is_open(argument: DiscoveredArgument) -> bool:
-    return argument["source"] in ("repo", "default", "guess") and argument["changes_outputs"] is not False
-
-
 def _describe(argument: DiscoveredArgument) -> str:
     return f"{argument['name']}={argument['value']} ({argument['where'] or 'a ' + argument['source']})"
 
@@ -199,7 +198,7 @@ class _Review:
         self._trials = trials
         self._reference = _run(chosen, trials)
         #: The names of the arguments for which the constructor rejected every other value that was tried.
-        self.forced: set[str] = set()
+        self._forced: set[str] = set()
         self._seconds_left = float(_REVIEW_SECONDS)
         trials.activate(self._recipe.model)
 
@@ -207,6 +206,16 @@ class _Review:
         read = self._chosen.build.read | self._reference.read
         paths = [path for path in self._recipe.values if path in read or not self._recipe.is_in_config(path)]
         return [self._argument(path) for path in paths]
+
+    def is_open(self, argument: DiscoveredArgument) -> bool:
+        """Whether training may have had another value, which gives other outputs."""
+        if argument["changes_outputs"] is False or argument["name"] in self._forced:
+            return False
+        if argument["source"] == "checkpoint":
+            return any(
+                value.is_by_name for path, value in self._recipe.values.items() if ".".join(path) == argument["name"]
+            )
+        return argument["source"] in ("repo", "default", "guess")
 
     def _argument(self, path: ArgumentPath) -> DiscoveredArgument:
         value = self._recipe.values[path]
@@ -220,7 +229,7 @@ class _Review:
             argument.update({"source": "weights", "where": None})
         elif value.source == "guess":
             argument["changes_outputs"] = self._check_guess(path, allowed)
-        elif value.source != "checkpoint" and self._seconds_left > 0:
+        elif (value.source != "checkpoint" or value.is_by_name) and self._seconds_left > 0:
             start = time.process_time()
             argument["changes_outputs"] = self._changes_outputs(allowed)
             self._seconds_left -= time.process_time() - start
@@ -234,7 +243,7 @@ class _Review:
         numbers = numbers_in(path, value.data)
         if not numbers and type(value.data) in (list, tuple):
             groups.append([self._recipe.with_guess(path, value.data[::-1] + value.data[:1])])
-        for number in numbers if value.source == "guess" else numbers[:1]:
+        for number in numbers:  # in a list of (width, stride), the weights show the first number and not the second
             groups.append([number.set(self._recipe, other) for other in neighbors(number.of(self._recipe))])
         allowed = []
         is_tested = False
@@ -244,8 +253,10 @@ class _Review:
             is_tested |= build is not None
             if build is not None and build.distance <= self._chosen.build.distance:
                 allowed.append(build.recipe)
+            if len(allowed) >= _MAX_RUNS_PER_ARGUMENT:
+                break
         if groups and not is_tested:
-            self.forced.add(".".join(path))
+            self._forced.add(".".join(path))
         return allowed, is_tested
 
     def _changes_outputs(self, recipes: Sequence[Recipe]) -> bool | None:

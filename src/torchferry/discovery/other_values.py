@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from torchferry.discovery.recipes import Code, Value, distinct
 from torchferry.discovery.settings import Settings
 from torchferry.discovery.source_tree import SourceFile, SourceTree, assignments, last_name
@@ -67,6 +69,11 @@ class OtherValues:
             # The value may have another name by the time that it is tested.
             groups = [group for group in self._tested.values() if data in group]
             found += [choice for group in sorted(groups, key=len) for choice in group]
+            # It may be tested for one value, and otherwise be looked up, as by `getattr(nn, act)`.
+            if hasattr(torch.nn.modules.activation, data):
+                found += ["ReLU", "GELU"]
+            elif hasattr(torch.nn.functional, data) and "act" in name.lower():
+                found += ["relu", "gelu"]
         if isinstance(data, Code) or data is None or value.source == "guess":
             found += self._layers(name, data, file)
         if not isinstance(data, int | float | list | tuple):

@@ -42,6 +42,8 @@ class Value:
     source: Source
     #: A file and a line, or a place in the checkpoint.
     where: str | None = None
+    #: Whether it is a stored setting of which only the name says that it is this argument.
+    is_by_name: bool = False
 
     @functools.cached_property
     def text(self) -> str:

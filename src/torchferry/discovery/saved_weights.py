@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from torchferry.sources.models.checkpoints import Entry, without_wrappers
 
 #: Keys that mark the state of an optimizer, a scheduler or a gradient scaler, whose `eps` is not the model's.
 _TRAINING_STATE = {"param_groups", "last_epoch", "growth_factor"}
+_TRAINING_SECTION = re.compile(r"optimizer.*|lr_scheduler.*|((amp|grad|loss)_)?scaler\d*")
 #: How many levels of containers are searched for settings. A pickle may hold itself.
 _MAX_DEPTH = 12
 
@@ -144,6 +146,8 @@ def _plain_items(mapping: Mapping[Any, Any], depth: int) -> Iterator[tuple[Any, 
     if _TRAINING_STATE & mapping.keys():
         return
     for name, value in mapping.items():
+        if isinstance(value, Mapping) and _TRAINING_SECTION.fullmatch(str(name)):
+            continue
         plain = _as_plain(value, depth - 1)
         is_emptied = isinstance(plain, dict) and not plain
         if not torch.is_tensor(plain) and not is_emptied:

@@ -19,8 +19,10 @@ from torchferry.discovery.source_tree import Definition, Function, SourceFile, S
 _WORK = {
     *("backward", "zero_grad", "step", "fit", "DataLoader", "SummaryWriter", "init_process_group"),
     *("save", "savez", "savefig", "save_image", "imwrite", "imsave", "write_text", "write_bytes", "touch"),
-    *("system", "Popen", "rmtree"),
+    *("fit_one_cycle", "fine_tune", "system", "Popen", "rmtree"),
 }
+#: The functions and classes of libraries that call what they are given, as in `fire.Fire(main)`.
+_LAUNCHERS = {"Fire", "run", "spawn", "launch", "notebook_launcher", "Process", "Thread"}
 
 
 def work_on_import(file: SourceFile, tree: SourceTree) -> str | None:
@@ -35,26 +37,47 @@ def work_on_import(file: SourceFile, tree: SourceTree) -> str | None:
 def does_work(statements: Sequence[ast.stmt], file: SourceFile, tree: SourceTree) -> bool:
     pending = [(statements, file)]
     followed = set()
-    called = set()
+    called = {"__init__", "__call__"}
     methods: list[Definition] = []
     while pending:
         body, owner = pending.pop()
         reached = []
         for call in _calls_in(body):
-            if last_name(call.func) in _WORK or _opens_for_writing(call):
+            if last_name(call.func) in _WORK or _opens_for_writing(call) or _runs_a_trainer(call):
                 return True
             called.add(last_name(call.func))
-            target = tree.resolve(call.func, owner)
-            if isinstance(target, Definition) and isinstance(target.node, ast.ClassDef):
-                methods += [Definition(target.file, node) for node in target.node.body if isinstance(node, Function)]
-            elif isinstance(target, Definition):
-                reached.append(target)
-        reached += [method for method in methods if method.node.name in called or method.node.name == "__init__"]
+            callees = [call.func]
+            if last_name(call.func) in _LAUNCHERS:
+                callees += [*call.args, *(keyword.value for keyword in call.keywords)]
+            for callee in callees:
+                target = tree.resolve(callee, owner)
+                if isinstance(target, Definition) and isinstance(target.node, ast.ClassDef):
+                    methods += _methods_of(target, tree)
+                elif isinstance(target, Definition):
+                    reached.append(target)
+        reached += [method for method in methods if method.node.name in called]
         for function in reached:
             if function not in followed:
                 followed.add(function)
                 pending.append((function.node.body, function.file))
     return False
+
+
+def _methods_of(cls: Definition, tree: SourceTree) -> list[Definition]:
+    """Its own, and those of its bases."""
+    lineage = [cls]
+    for each in lineage:
+        bases = [tree.resolve(base, each.file) for base in getattr(each.node, "bases", [])]
+        lineage += [base for base in bases if isinstance(base, Definition) and base not in lineage]
+    return [Definition(each.file, node) for each in lineage for node in each.node.body if isinstance(node, Function)]
+
+
+def _runs_a_trainer(call: ast.Call) -> bool:
+    """A library's trainer cannot be followed, and `train` alone is also what sets a module's mode."""
+    callee = call.func
+    if not isinstance(callee, ast.Attribute) or callee.attr not in ("train", "run"):
+        return False
+    return "trainer" in ast.unparse(callee.value).lower()
 
 
 def _calls_in(nodes: Sequence[ast.AST]) -> Iterator[ast.Call]:
@@ -71,6 +94,8 @@ def _calls_in(nodes: Sequence[ast.AST]) -> Iterator[ast.Call]:
 
 
 def _is_main_guard(test: ast.expr) -> bool:
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+        return any(map(_is_main_guard, test.values))
     return ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__")
 
 

@@ -87,6 +87,7 @@ def run(job: Job, diagnostics: Diagnostics) -> Findings:
                 diagnostics.stage("Checking what the weights do not show")
                 findings.verdict = child.ask("decide")
                 break
+    findings.reports += [Report(label, problem=problem) for label, problem in plan["unreadable"].items()]
     return findings
 
 

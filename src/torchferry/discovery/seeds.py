@@ -8,7 +8,6 @@ What the checkpoint stores goes over all of these, and what the user gave with -
 from __future__ import annotations
 
 import ast
-import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from torchferry.discovery.other_values import OtherValues, first_guess
+from torchferry.discovery.parameters import parameters_of
 from torchferry.discovery.recipes import CONFIG_CLASS, ArgumentPath, Code, Recipe, Value, as_data, distinct
-from torchferry.discovery.settings import CONFIG_NAME, Document, Fields, Settings, is_section
+from torchferry.discovery.settings import CONFIG_NAME, Document, Fields, Settings, is_filled_with, is_section
 from torchferry.discovery.source_tree import CallSite, Definition, SourceTree, last_name
 from torchferry.discovery.static_values import Evaluator, bound_arguments
+from torchferry.discovery.stored_arguments import StoredArguments
 from torchferry.options import parsers
 from torchferry.sources import signatures
 from torchferry.sources.models import import_roots
@@ -60,20 +61,6 @@ class Repo:
     given: Mapping[str, Any]
 
 
-def parameters_of(constructor: Callable[..., Any]) -> list[Parameter]:
-    """The named parameters. A class that takes `**kwargs` also has those of its base, which it is taken to pass on."""
-    parameters = list(inspect.signature(constructor).parameters.values())
-    found = {parameter.name: parameter for parameter in signatures.named(parameters)}
-    for base in getattr(constructor, "__mro__", ())[1:]:
-        if not signatures.takes_any_keyword(parameters):
-            break
-        if inspect.isfunction(vars(base).get("__init__")):
-            parameters = list(inspect.signature(base.__init__).parameters.values())[1:]
-            for parameter in signatures.named(parameters):
-                found.setdefault(parameter.name, parameter)
-    return list(found.values())
-
-
 class Seeder:
     """Makes the seeds of one constructor, whose file has been imported from `folders`."""
 
@@ -84,14 +71,17 @@ class Seeder:
         self._constructor = constructor
         self._definition = definition
         self._folders = folders
+        self._sites = repo.tree.calls_of(definition) if definition else []
+        self.parameters = parameters_of(constructor, definition, self._sites)
         self._use(Document())
+        self._stored = StoredArguments(repo.tree, repo.settings, self.parameters, self._sites, self._evaluator)
 
     def seeds(self) -> list[Seed]:
-        sites = self._repo.tree.calls_of(self._definition) if self._definition else []
+        sites = self._sites
         seeds = [seed for site in sites for seed in self._under_each_document(site)]
         seeds += self._from_sections()
         # Many a `cfg=None` is required all the same, and is passed in a way that cannot be followed.
-        takes_config = any(CONFIG_NAME.fullmatch(parameter.name) for parameter in parameters_of(self._constructor))
+        takes_config = any(CONFIG_NAME.fullmatch(parameter.name) for parameter in self.parameters)
         if not sites or (takes_config and not any(seed.makers for seed in seeds)):
             seeds += self._under_each_document(None)
         self._use(Document())
@@ -140,12 +130,12 @@ class Seeder:
         return [plain, *seeds]
 
     def _from_sections(self) -> Iterator[Seed]:
-        names = {parameter.name for parameter in parameters_of(self._constructor)}
+        names = {parameter.name for parameter in self.parameters}
         for document in self._repo.settings.documents:
             shared = {}
             for section, own in document.sections().items():
                 is_named = self._is_named_at(document, section)
-                is_filled = len(own & names) >= max(2, 0.6 * len(own))
+                is_filled = is_filled_with(own, names)
                 is_for_another = not is_named and own.intersection(_CLASS_KEYS[:1])
                 if own & names and (is_named or is_filled) and not is_for_another:
                     shared[section] = len(own & names)
@@ -164,7 +154,7 @@ class Seeder:
 
     def _seed(self, site: CallSite | None, where: str | None, by_name: bool, section: Fields | None = None) -> Seed:
         seed = Seed(where)
-        self._bind(seed, (), self._constructor, site, by_name, section or {})
+        self._bind(seed, (), self.parameters, site, by_name, section or {})
         self._apply_given(seed)
         return seed
 
@@ -172,13 +162,12 @@ class Seeder:
         self,
         seed: Seed,
         parent: ArgumentPath,
-        constructor: Callable[..., Any],
+        parameters: Sequence[Parameter],
         site: CallSite | None,
         by_name: bool,
         section: Fields,
     ) -> None:
         """Adds the arguments of one call to the seed, under `parent`."""
-        parameters = parameters_of(constructor)
         passed = {}
         if site is not None:
             passed = bound_arguments(site.call, [parameter.name for parameter in signatures.positional(parameters)])
@@ -221,6 +210,8 @@ class Seeder:
             for mapping in mappings:
                 for name, data in mapping.data.items():
                     document.fields.setdefault((name,), []).append(Value(data, mapping.source, mapping.where))
+            for name, values in self._evaluator.extra_keywords(keyword.value, site.scope):
+                document.fields.setdefault((name,), []).extend(values)
         return document.fields, has_unknown
 
     def _bind_nested(self, seed: Seed, path: ArgumentPath, node: ast.expr, site: CallSite) -> bool:
@@ -235,11 +226,11 @@ class Seeder:
             if name and _is_built_from_arguments(target, self._repo.tree):
                 try:
                     maker = parsers.arguments([f"maker:={name}"])["maker"]
-                    parameters_of(maker)
+                    parameters = parameters_of(maker, target, [CallSite(origin, scope)])
                 except Exception:  # its file may not import, and then the argument is unknown
                     continue
                 seed.makers[path] = name
-                self._bind(seed, path, maker, CallSite(origin, scope), False, {})
+                self._bind(seed, path, parameters, CallSite(origin, scope), False, {})
                 return True
         return False
 
@@ -272,9 +263,13 @@ class Seeder:
             seed.options[(*path, *inner)] = self._repo.settings.stored.lookup(inner) or values
 
     def _add_argument(self, seed: Seed, path: ArgumentPath, parameter: Parameter, values: list[Value]) -> None:
-        if not any(value.source == "checkpoint" for value in values):
-            values = self._repo.settings.stored.lookup(path[-1:]) or values
-        configs = [value for value in values if is_section(value.data) and CONFIG_NAME.fullmatch(parameter.name)]
+        defaults = []
+        if parameter.default is not Parameter.empty:
+            defaults = [Value(_default_data(parameter.default), "default")]
+        values = self._stored.values(path, values or defaults)
+        configs = [value for value in values if is_section(value.data) and value.source != "default"]
+        if not CONFIG_NAME.fullmatch(parameter.name):
+            configs = []
         if len(configs) == 1:
             document = Document()
             document.add((), configs[0].data, configs[0].source, configs[0].where or "")
@@ -282,8 +277,6 @@ class Seeder:
             return
         if configs and self._bind_config(seed, path, parameter):  # each is a document too, and gets its own seed
             return
-        if not values and parameter.default is not Parameter.empty:
-            values = [Value(_default_data(parameter.default), "default")]
         files = self._repo.other_values.files_for(parameter.name, values)
         seed.options[path] = distinct(files or values) or [Value(first_guess(parameter.name), "guess")]
 

@@ -17,14 +17,14 @@ import torch
 
 from torchferry.compat.scope import Compat
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.discovery import candidates, decision, fits, sandbox, saved_weights, scripts, zoos
+from torchferry.discovery import candidates, decision, fits, sandbox, saved_weights, scripts, side_settings, zoos
 from torchferry.discovery.building import Builder, describe_failure
 from torchferry.discovery.fits import Fit, Fitter, Outcome
 from torchferry.discovery.layouts import Layout
 from torchferry.discovery.other_values import OtherValues
 from torchferry.discovery.recipes import ArgumentPath, Value
 from torchferry.discovery.search import Job, Report
-from torchferry.discovery.seeds import Repo, Seeder, parameters_of
+from torchferry.discovery.seeds import Repo, Seeder
 from torchferry.discovery.settings import Settings
 from torchferry.discovery.solver import Solver
 from torchferry.discovery.source_tree import Definition, SourceTree
@@ -63,11 +63,14 @@ class Session:
         self._tree = SourceTree(job.repo)
         settings = Settings(self._tree, job.checkpoint, saved_weights.stored_settings(self._content))
         self._repo = Repo(self._tree, settings, OtherValues(self._tree, settings), job.arguments)
+        self._work_on_import = functools.cache(lambda file: scripts.work_on_import(file, self._tree))
         self._imports = _Imports(job.paths)
         self._trials = Trials(compat, self._load_weights, self._imports.activate, job.example)
         self._fits: list[Fit] = []
+        #: The file that the user named, with all that it imports, has run in the parent already. No other has.
+        self._may_run_scripts = job.model is not None
         self._rounds = [found for found in self._find_candidates() if found]
-        sandbox.enter(scratch, job.memory, functools.cache(self._work_in))
+        sandbox.enter(scratch, job.memory, self._work_in)
 
     def __enter__(self) -> Session:
         return self
@@ -78,7 +81,7 @@ class Session:
     def plan(self) -> dict[str, Any]:
         """The labels of the candidates, in rounds. A round is needed only if none before it has a fit."""
         rounds = [[candidate.label for candidate in found] for found in self._rounds]
-        return {"rounds": rounds, "is_complete": self._tree.is_complete}
+        return {"rounds": rounds, "is_complete": self._tree.is_complete, "unreadable": self._tree.unreadable}
 
     def screen(self, round_index: int, index: int) -> dict[str, Any]:
         """Tries a candidate with the arguments that the repo gives it."""
@@ -126,9 +129,14 @@ class Session:
 
     def decide(self) -> dict[str, Any]:
         try:
-            return dataclasses.asdict(decision.decide(self._fits, self._trials))
+            decided = decision.decide(self._fits, self._trials)
         except decision.Undecided as undecided:
             return {"undecided": str(undecided), "choices": list(map(dataclasses.asdict, undecided.choices))}
+        definitions = {candidate.label: candidate.definition for found in self._rounds for candidate in found}
+        definition = definitions.get(decided.choice.model)
+        if definition is not None:
+            decided.warnings += side_settings.warnings(definition, self._tree)
+        return dataclasses.asdict(decided)
 
     def _find_candidates(self) -> list[list[_Candidate]]:
         layouts = [reading.layout for reading in self._readings]
@@ -157,9 +165,8 @@ class Session:
         return Definition(file, file.definitions[name]) if file and name in file.definitions else None
 
     def _work_in(self, path: Path) -> str | None:
-        """A file that the user named has run in the parent already."""
         file = self._tree.files.get(path)
-        return scripts.work_on_import(file, self._tree) if file and self._job.model is None else None
+        return self._work_on_import(file) if file and not self._may_run_scripts else None
 
     def _fitter(self, candidate: _Candidate) -> Fitter:
         [model] = candidate.models
@@ -167,12 +174,14 @@ class Session:
         if candidate.fitter is not None:
             return candidate.fitter
         file = candidate.definition.file if candidate.definition else None
-        if file is not None:
+        if file is not None and self._job.model is None:
             sandbox.check_not_a_script(self._work_in(file.path))
         with sandbox.step(sandbox.IMPORT_SECONDS), self._compat.loading():
             constructor = self._imports.constructor(model)
-            seeds = Seeder(self._repo, constructor, candidate.definition, self._imports.folders).seeds()
-        names = {parameter.name for parameter in parameters_of(constructor)}
+            self._may_run_scripts = False
+            seeder = Seeder(self._repo, constructor, candidate.definition, self._imports.folders)
+            seeds = seeder.seeds()
+        names = {parameter.name for parameter in seeder.parameters}
         unknown = [path[0] for path in seeds[0].options if path[0] not in names]
         if unknown and self._job.model is None:
             raise _LacksArgument(f"it has no argument '{unknown[0]}'")

@@ -3,7 +3,7 @@
 They come in three layers, of which the first that has a setting wins:
 
 1. what the checkpoint stores beside its weights
-2. one document: a YAML, JSON or TOML file, a dict, a config class, a `config.py`, or a command in a README
+2. one document: a config file, a dict, a config class, a `config.py`, or a command in a README
 3. the repo's defaults: those of argparse, and assignments such as `_C.MODEL.DEPTH = 50`
 
 The code seldom holds the root of a document, so a setting is found by the end of its path.
@@ -12,24 +12,18 @@ The code seldom holds the root of a document, so a setting is found by the end o
 from __future__ import annotations
 
 import ast
-import contextlib
-import json
 import re
-import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from torchferry.discovery import command_lines
+from torchferry.discovery import command_lines, config_files
 from torchferry.discovery.recipes import ArgumentPath, Source, Value, distinct, is_literal
-from torchferry.discovery.source_tree import MAX_FILE_BYTES, Scope, SourceFile, SourceTree, assignments, last_name
+from torchferry.discovery.source_tree import Scope, SourceFile, SourceTree, assignments, last_name
 
 #: What people call a variable or a class that holds settings.
 CONFIG_NAME = re.compile(r"_*(C|h|hps?|opts?|flags)|.*(cfg|conf|config|args|options?|params|settings)s?", re.IGNORECASE)
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 #: A repo with more config files than this has results or annotations among them.
 _MAX_CONFIG_FILES = 1500
 #: The same for the settings in one file. YAML's aliases can make a small file endless.
@@ -94,6 +88,11 @@ def is_section(data: Any) -> bool:
     return isinstance(data, dict) and bool(data) and all(isinstance(name, str) for name in data)
 
 
+def is_filled_with(section: set[str], names: Collection[str]) -> bool:
+    """Whether so much of a section has these names that it must be written for them."""
+    return len(section.intersection(names)) >= max(2, 0.6 * len(section))
+
+
 def _is_small_literal(data: Any) -> bool:
     pending = [data]
     for _ in range(_MAX_SETTINGS):
@@ -121,12 +120,12 @@ class Settings:
         self.choices = {flag.name: flag.choices for flag in flags if flag.choices}
         for file in tree.files.values():
             self._read_source(file)
-        config_files = [path for path in tree.paths if path.suffix in _CONFIG_SUFFIXES]
-        for path in config_files[:_MAX_CONFIG_FILES]:
-            self._add_document(_read_config(path), tree.label(path))
+        paths = [path for path in tree.paths if path.suffix in config_files.SUFFIXES]
+        for path in paths[:_MAX_CONFIG_FILES]:
+            self._add_config_file(path, tree.label(path))
         for path in _configs_beside(checkpoint):
-            if path.resolve() not in config_files:
-                self._add_document(_read_config(path), str(path))
+            if path.resolve() not in paths:
+                self._add_config_file(path, str(path))
         for where, values in command_lines.documented_commands(tree, flags):
             self._add_document(values, where, is_optional=True)
 
@@ -151,6 +150,16 @@ class Settings:
         document.add((), data, "repo", where)
         if document.fields:
             self.documents.append(document)
+
+    def _add_config_file(self, path: Path, where: str) -> None:
+        root = config_files.read(path)
+        document = Document(where)
+        document.add((), root, "repo", where)
+        resolved = Document(where)
+        for setting, (value, *_) in document.fields.items():
+            resolved.add(setting, config_files.followed(value.data, root), "repo", where)
+        if resolved.fields:
+            self.documents.append(resolved)
 
     def _read_source(self, file: SourceFile) -> None:
         if any(CONFIG_NAME.fullmatch(part) for part in Path(file.label).with_suffix("").parts):
@@ -205,28 +214,5 @@ def _literal(node: ast.expr) -> Any:
 
 def _configs_beside(checkpoint: Path) -> list[Path]:
     """Training scripts leave a `config.json` or an `hparams.yaml` with the weights."""
-    neighbors = [path for path in sorted(checkpoint.parent.iterdir()) if path.suffix in _CONFIG_SUFFIXES]
+    neighbors = [path for path in sorted(checkpoint.parent.iterdir()) if path.suffix in config_files.SUFFIXES]
     return [path for path in neighbors if path.stem == checkpoint.stem or CONFIG_NAME.fullmatch(path.stem)]
-
-
-class _YamlLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Passes over the tags that would run code, and reads `1e-5` as a number, as config libraries do."""
-
-
-_YamlLoader.add_multi_constructor("", lambda *_: object())
-_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node))
-_YamlLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+[eE][-+]?\d+$"), "-+0123456789")
-
-
-def _read_config(path: Path) -> Any:
-    """None for a file that cannot be read."""
-    with contextlib.suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
-        if path.stat().st_size > MAX_FILE_BYTES:
-            return None
-        text = path.read_text(encoding="utf-8-sig")
-        if path.suffix == ".json":
-            return json.loads(re.sub(r"(?m)(^|\s)//.*$", "", text))  # some repos allow themselves comments
-        if path.suffix == ".toml":
-            return tomllib.loads(text)
-        return yaml.load(text, _YamlLoader)
-    return None

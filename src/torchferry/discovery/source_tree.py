@@ -7,10 +7,12 @@ import collections
 import functools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+from torchferry.core.errors import describe_exception
 
 #: A folder with more files than this is more likely a home folder or a data set than a repo.
 _MAX_FILES = 50_000
@@ -82,7 +84,11 @@ class SourceTree:
         self._folder = self.root.resolve()
         self.paths = list(_files_under(self._folder)) if root else []
         self.files: dict[Path, SourceFile] = {}
+        #: The Python files that could not be parsed, each with the reason.
+        self.unreadable: dict[str, str] = {}
         self._calls: dict[str, list[CallSite]] = collections.defaultdict(list)
+        #: The calls that look their callee up in a module, each with that module's name.
+        self._lookups: list[tuple[ast.expr, CallSite]] = []
         python_paths = [path for path in self.paths if path.suffix == ".py"]
         for path in python_paths[:_MAX_PYTHON_FILES]:
             self._read(path)
@@ -124,11 +130,12 @@ class SourceTree:
 
     def _read(self, path: Path) -> None:
         try:
-            if path.stat().st_size > MAX_FILE_BYTES:
+            if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
                 return
             with warnings.catch_warnings(action="ignore"):
-                tree = ast.parse(path.read_bytes())
-        except (SyntaxError, ValueError, OSError, RecursionError):  # it could not be imported either
+                tree = ast.parse(path.read_bytes(), path.name)
+        except (SyntaxError, ValueError, OSError, RecursionError) as error:  # it could not be imported either
+            self.unreadable[self.as_typed(path)] = describe_exception(error)
             return
         file = self.files[path] = SourceFile(path, self.label(path), tree)
         file.nodes = list(_walk(tree, Scope(file)))
@@ -137,11 +144,31 @@ class SourceTree:
                 file.definitions[node.name] = node
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 _add_imports(file, node)
+        assigned = collections.defaultdict(list)
+        for node, _ in file.nodes:
+            for target, value in assignments(node):
+                if isinstance(target, ast.Name):
+                    assigned[target.id].append(value)
         for node, scope in file.nodes:
             if isinstance(node, ast.Call):
-                name = last_name(node.func)
-                for original in {name, *(statement.name for statement in file.imports.get(name, []))}:
-                    self._calls[original or name].append(CallSite(node, scope))
+                self._add_call(node, scope, assigned)
+
+    def _add_call(self, call: ast.Call, scope: Scope, assigned: Mapping[str, list[ast.expr]]) -> None:
+        """Files a call under each name that its callee may have."""
+        if last_name(call.func) == "partial" and call.args:
+            rest = ast.keyword(None, call.func)  # the other arguments come later, and are unknown
+            call = ast.copy_location(ast.Call(call.args[0], call.args[1:], [*call.keywords, rest]), call)
+        for callee in _callees(call.func, assigned):
+            site = CallSite(call, scope)
+            if callee is not call.func:
+                site = CallSite(ast.copy_location(ast.Call(callee, call.args, call.keywords), call), scope)
+            name = last_name(callee)
+            if name == "__dict__" and isinstance(callee, ast.Attribute):
+                self._lookups.append((callee.value, site))
+            elif isinstance(callee, ast.Call) and last_name(callee.func) == "getattr" and callee.args:
+                self._lookups.append((callee.args[0], site))
+            for original in {name, *(statement.name for statement in scope.file.imports.get(name, []))}:
+                self._calls[original or name].append(site)
 
     def _search_for_calls(self, definition: Definition) -> list[CallSite]:
         """A call whose target cannot be resolved counts if the name is right, as in `module.Net(...)`."""
@@ -149,6 +176,12 @@ class SourceTree:
         for site in self._calls.get(definition.node.name, []):
             target = self.resolve(site.call.func, site.scope.file)
             if target == definition or (target is None and last_name(site.call.func) == definition.node.name):
+                sites.append(site)
+        if sites and isinstance(definition.node, ast.ClassDef):  # a lookup then means the functions that call it
+            return sites
+        for name, site in self._lookups:
+            module = self.resolve(name, site.scope.file)
+            if isinstance(module, SourceFile) and self._member(module, definition.node.name, set()) == definition:
                 sites.append(site)
         return sites
 
@@ -233,6 +266,23 @@ def assignments(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
             yield from zip(target.elts, node.value.elts)
         else:
             yield target, node.value
+
+
+def _callees(callee: ast.expr, assigned: Mapping[str, list[ast.expr]]) -> list[ast.expr]:
+    """The callee, and what it may stand for: `Net` for `cls` after `cls = Net`, or for `{"a": Net}[name]`."""
+    found = [callee]
+    for node in found:
+        meanings: list[ast.expr] = []
+        if isinstance(node, ast.Name):
+            meanings = assigned.get(node.id, [])
+        elif isinstance(node, ast.Subscript):
+            meanings = [node.value]
+        elif isinstance(node, ast.Dict):
+            meanings = node.values
+        elif isinstance(node, ast.IfExp):
+            meanings = [node.body, node.orelse]
+        found += [meaning for meaning in meanings if meaning not in found]
+    return found
 
 
 def _files_under(folder: Path) -> Iterator[Path]:

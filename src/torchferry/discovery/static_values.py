@@ -95,6 +95,16 @@ class Evaluator:
         module = self._tree.resolve(node.value, scope.file)
         return self._global(module, node.attr) if isinstance(module, SourceFile) else []
 
+    def extra_keywords(self, node: ast.expr, scope: Scope) -> Iterator[tuple[str, list[Value]]]:
+        """If the expression is its function's `**kwargs`: each name that a caller puts there, with its values."""
+        function = scope.function
+        if function is None or function.args.kwarg is None or last_name(node) != function.args.kwarg.arg:
+            return
+        for call, caller in self._tree.calls_of(Definition(scope.file, _callable_of(function, scope))):
+            for keyword in call.keywords:
+                if keyword.arg is not None and keyword.arg not in _defaults_of(function):
+                    yield keyword.arg, self.values(keyword.value, caller)
+
     def _evaluate(self, node: ast.expr, scope: Scope) -> list[Value]:
         if isinstance(node, ast.Constant):
             return [Value(node.value, "repo", scope.where(node))] if is_literal(node.value) else []
@@ -247,9 +257,8 @@ class Evaluator:
         assert scope.function is not None
         defaults = _defaults_of(scope.function)
         names = list(defaults)
-        owner: ast.ClassDef | Function = scope.function
-        if scope.cls is not None and scope.function.name == "__init__":
-            owner = scope.cls
+        owner = _callable_of(scope.function, scope)
+        if owner is scope.cls:
             del names[0]
         sites = self._tree.calls_of(Definition(scope.file, owner))
         uses_default = not sites
@@ -267,6 +276,11 @@ def bound_arguments(call: ast.Call, names: Sequence[str]) -> dict[str, ast.expr]
     """The expression that a call passes for each parameter, as far as that shows without `*` and `**`."""
     positional = itertools.takewhile(lambda argument: not isinstance(argument, ast.Starred), call.args)
     return dict(zip(names, positional)) | {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
+
+
+def _callable_of(function: Function, scope: Scope) -> ast.ClassDef | Function:
+    """What others call to run the function: its class, if it is an `__init__`."""
+    return scope.cls if scope.cls is not None and function.name == "__init__" else function
 
 
 def _defaults_of(function: Function) -> dict[str, ast.expr | None]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import copy
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +20,8 @@ from torchferry.sources.binding import Call
 
 #: Two orders of the same float32 arithmetic differ by less than this share of an output's largest value.
 _TOLERANCE = 1e-5
+#: The CPU seconds that may go on finding no input for one class. It may have a fit for each of a hundred configs.
+_MAX_SECONDS_LOST = 5
 
 
 @dataclass
@@ -55,9 +59,11 @@ class Trials:
         self.activate = activate
         self._compat = compat
         self._load = load
+        self._is_given = given is not None
         self._examples = [] if given is None else [given]
         #: The classes that have accepted an input. If one of them fails with other arguments, those are at fault.
         self._kinds_run: set[type] = set()
+        self._seconds_lost: dict[type, float] = collections.defaultdict(float)
         self._trials: dict[tuple[str, ...], Trial] = {}
 
     def run(self, recipe: Recipe, builder: Builder, may_infer: bool = True) -> Trial:
@@ -78,6 +84,14 @@ class Trials:
                 trial.error = describe_failure(error)
         return self._trials[key]
 
+    def has_own_input(self, recipe: Recipe, builder: Builder) -> bool:
+        """Whether a model that rejects the inputs so far accepts another. One that rejects the user's is ruled out."""
+        if self._is_given:
+            return False
+        afresh = Trials(self._compat, self._load, self.activate, None)
+        afresh._seconds_lost = self._seconds_lost
+        return not afresh.run(recipe, builder).error
+
     def _outputs(self, model: torch.nn.Module, trial: Trial, may_infer: bool) -> list[torch.Tensor]:
         failure: Exception = ValueError("No input was found that it accepts.")
         for example in self._examples:
@@ -86,7 +100,7 @@ class Trials:
             except Exception as error:  # a model rejects an input in any way that it likes
                 failure = error
         read = dict(trial.read)
-        inferred = examples.infer(model, self._compat, prefers_small=True) if may_infer else None
+        inferred = self._infer(model) if may_infer else None
         for path in trial.read.keys() - read.keys():  # a snapshot of the model reads every field of its config
             del trial.read[path]
         if inferred is None:
@@ -94,6 +108,15 @@ class Trials:
         # By position, as the next class may have other names for the same inputs.
         self._examples.append(tuple(inferred.values.values()))
         return self._call(model, binding.bind(model, self._examples[-1]))
+
+    def _infer(self, model: torch.nn.Module) -> examples.Example | None:
+        if self._seconds_lost[type(model)] > _MAX_SECONDS_LOST:
+            return None
+        start = time.process_time()
+        example = examples.infer(model, self._compat, prefers_small=True)
+        if example is None:
+            self._seconds_lost[type(model)] += time.process_time() - start
+        return example
 
     def _call(self, model: torch.nn.Module, call: Call) -> list[torch.Tensor]:
         arguments = copy.deepcopy(call.with_tensors([tensor for _, tensor in call.tensors()]))

@@ -315,6 +315,7 @@ def test_global_settings_and_later_changes_are_warned_of(repo):
         {"a.yaml": "{base: 8, act: tanh, extends: b}", "b.yaml": "{defaults: [a, _self_], base: 16}"},
         {"a.yaml": "base: 16\nact: ${names.first}\nnames: {first: tanh}"},
         {"a.yaml": "!!python/object:argparse.Namespace {base: 16, act: tanh}"},
+        {"A.JSON": '{"base": 16, // wide\n "act": "tanh",}'},
         {"a.ini": "[model]\nbase = 16\nact = tanh ; not relu"},
     ],
 )

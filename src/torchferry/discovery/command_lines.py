@@ -111,7 +111,7 @@ def documented_commands(tree: SourceTree, flags: Sequence[Flag]) -> Iterator[tup
     """Yields the place of each command that runs Python, and the values that it gives to the flags."""
     by_spelling = {spelling: flag for flag in flags for spelling in flag.spellings}
     for path in tree.paths:
-        if path.suffix not in _SUFFIXES and path.name.lower() not in _NAMES:
+        if path.suffix.lower() not in _SUFFIXES and path.name.lower() not in _NAMES:
             continue
         with contextlib.suppress(OSError):
             if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:

@@ -108,11 +108,12 @@ def _parse(path: Path) -> Any:
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
             return None
         text = read_text(path)
-        if path.suffix == ".json":
-            return json.loads(re.sub(r"(?m)(^|\s)//.*$", "", text))  # some repos allow themselves comments
-        if path.suffix == ".toml":
+        if path.suffix.lower() == ".json":
+            text = re.sub(r"(?m)(^|\s)//.*$", "", text)  # some repos allow themselves comments, and trailing commas
+            return json.loads(re.sub(r",(?=\s*[}\]])", "", text))
+        if path.suffix.lower() == ".toml":
             return tomllib.loads(text)
-        if path.suffix == ".ini":
+        if path.suffix.lower() == ".ini":
             return _parse_ini(text)
         return yaml.load(text, _YamlLoader)
     return None
@@ -126,7 +127,8 @@ def read_text(path: Path) -> str:
 def _parse_ini(text: str) -> dict[str, dict[str, Any]]:
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
     parser.read_string(text)
-    return {section: {name: as_literal(word) for name, word in parser[section].items()} for section in parser}
+    sections = [section for section in parser.values() if section]
+    return {section.name: {name: as_literal(word) for name, word in section.items()} for section in sections}
 
 
 def as_literal(word: str) -> Any:

@@ -120,7 +120,7 @@ class Settings:
         self.choices = {flag.name: flag.choices for flag in flags if flag.choices}
         for file in tree.files.values():
             self._read_source(file)
-        paths = [path for path in tree.paths if path.suffix in config_files.SUFFIXES]
+        paths = [path for path in tree.paths if path.suffix.lower() in config_files.SUFFIXES]
         for path in paths[:_MAX_CONFIG_FILES]:
             self._add_config_file(path, tree.label(path))
         for path in _configs_beside(checkpoint):
@@ -214,5 +214,5 @@ def _literal(node: ast.expr) -> Any:
 
 def _configs_beside(checkpoint: Path) -> list[Path]:
     """Training scripts leave a `config.json` or an `hparams.yaml` with the weights."""
-    neighbors = [path for path in sorted(checkpoint.parent.iterdir()) if path.suffix in config_files.SUFFIXES]
+    neighbors = [path for path in sorted(checkpoint.parent.iterdir()) if path.suffix.lower() in config_files.SUFFIXES]
     return [path for path in neighbors if path.stem == checkpoint.stem or CONFIG_NAME.fullmatch(path.stem)]

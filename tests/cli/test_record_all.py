@@ -79,12 +79,12 @@ def manifest(folder):
     return {entry["file"]: entry for entry in stored["files"]}
 
 
-def assert_replays(folder, calls, options=("--no-compare",)):
+def assert_replays(folder, calls, options=("--no-compare",), warnings=()):
     """The recorded run was PyTorch's, and left its results behind."""
     expected = torch.load(folder / "results.pt")
     (folder / "results.pt").unlink()
     status, report = command_json("replay", "out", *options, "--", "script.py", cwd=folder)
-    assert (status, report["calls"], report["warnings"]) == (0, calls, [])
+    assert (status, report["calls"], report["warnings"]) == (0, calls, list(warnings))
     for actual, tensor in zip(torch.load(folder / "results.pt"), expected, strict=True):
         np.testing.assert_allclose(actual, tensor, atol=1e-5)
 
@@ -189,4 +189,5 @@ def test_one_method_is_found_at_any_depth(tmp_path, name, status):
     assert record(tmp_path, script, "--method", name)[0] == status
     if status == 0:
         assert (tmp_path / "out").is_file()
-        assert_replays(tmp_path, calls=1)
+        warning = "Part of the script's result is PyTorch's: no file answered for Codec.down."
+        assert_replays(tmp_path, calls=1, warnings=[warning])

@@ -67,7 +67,7 @@ CONTAINERS = """
     assert Net.runs == RUNS
     assert type(output) is Output and type(output.extra["pair"]) is Pair and output.extra["none"] is None
     assert output.extra["best"].indices.dtype == torch.int64
-    torch.testing.assert_close(output.image, model.conv(x * 2), atol=1e-5, rtol=0)
+    torch.testing.assert_close(output.image, torch.conv2d(x * 2, model.conv.weight, model.conv.bias), atol=1e-5, rtol=0)
     print("metric", float(output.image.sum()))
 """
 

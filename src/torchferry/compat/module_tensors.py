@@ -13,4 +13,6 @@ def persistent_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
 
 def write_count(tensor: torch.Tensor) -> int:
     """A number that grows when the tensor is written in place. A tensor from inference mode keeps none."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return 0
     return 0 if tensor.is_inference() else tensor._version

@@ -42,11 +42,13 @@ def write(folder: Path, entries: Sequence[Entry]) -> None:
 def read_files(path: Path) -> list[Path]:
     """Returns the files that a manifest lists. They are all in its folder."""
     try:
-        stored: Any = json.loads(path.read_text(encoding="utf-8"))
+        stored: Any = json.loads(path.read_bytes())
         if stored["version"] > _VERSION:
             message = f"{path} is of version {stored['version']}; this release reads up to version {_VERSION}."
             raise UsageError(message, hint="Upgrade torchferry.")
         names = [entry["file"] for entry in stored["files"]]
+        if not names:
+            raise UsageError(f"{path} lists no file.")
         for name in names:
             if Path(name).name != name or name in ("", ".."):
                 raise UsageError(f"{path} lists '{name}', which is not the name of a file in its folder.")

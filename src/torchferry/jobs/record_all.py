@@ -134,6 +134,12 @@ class _Recording:
             try:
                 self._build_group(name, group, replace(options[name], ranges=with_axes[name].ranges))
             except ConversionError as error:
+                if id(methods.owner_of(group.watched.model)) in self._watcher.changed_modules:
+                    cause = (
+                        "The script changes this module's weights or attributes between its calls, and a file holds "
+                        "those of the first. If that is the cause, --calls N counts only the first N."
+                    )
+                    error.hint = f"{error.hint or ''} {cause}".strip()
                 if len(groups) > 1 or isinstance(group.watched.model, methods.Method):
                     way_out = "To convert only some calls, or those inside this one, name each with --method."
                     error.hint = f"{error.hint or ''} {way_out}".strip()

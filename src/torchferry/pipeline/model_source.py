@@ -105,6 +105,7 @@ def open_model_baseline(
     without_samples = replace(inputs, samples=None)
     port_names = [port["name"] for port in (*interface.inputs, *interface.outputs)]
     with (
+        _suggesting_method(interface, model),
         model_scope(diagnostics) as compat,
         open_bound_model(model, without_samples, compat, made_up, interface.image, port_names) as bound_model,
     ):
@@ -121,6 +122,18 @@ def open_model_baseline(
         model_state.warn_of_state(bound_model)
         plan.add_stored_limits(interface.valid_for)
         yield Baseline(plan, ModelReference(bound_model), aliases=input_names | output_names)
+
+
+@contextlib.contextmanager
+def _suggesting_method(interface: Interface, model: ModelOptions) -> Iterator[None]:
+    """The file of a method cannot be expected to match `forward`."""
+    try:
+        yield
+    except ConversionError as error:
+        method = (interface.call or {}).get("method", "forward")
+        if method != "forward" and not model.method_names and isinstance(model.model, str):
+            error.hint = f"The file was made from the method '{method}'. Name that with --method."
+        raise
 
 
 def _baseline_with_state(interface: Interface, bound_model: BoundModel) -> Baseline:

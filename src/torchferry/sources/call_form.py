@@ -8,16 +8,19 @@ its tensors.
 from __future__ import annotations
 
 import enum
+import functools
+import inspect
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchferry.core.errors import UsageError, describe_exception
-from torchferry.sources import binding, fingerprint, methods, pytree, result_form, state_places
+from torchferry.sources import access_paths, binding, fingerprint, methods, pytree, result_form, state_places
 from torchferry.sources.access_paths import AccessPath
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.fingerprint import Fingerprint
@@ -130,7 +133,35 @@ def _text_of(constant: Any) -> str:
     if isinstance(constant, np.generic):
         constant = constant.item()
     if isinstance(constant, str) and (len(constant) > _LONGEST_TEXT or "/" in constant or "\\" in constant):
-        return f"<text {zlib.crc32(constant.encode(errors='backslashreplace')):08x}>"
+        return f"<text {_checksum(constant)}>"
     if isinstance(constant, int | float | complex | str | range | slice | enum.Enum | torch.dtype | None):
         return repr(constant)
+    if isinstance(constant, set | frozenset):
+        return f"<set {_checksum(repr(sorted(map(_text_of, constant))))}>"
+    if isinstance(constant, functools.partial):
+        leaves = pytree.leaves([constant.func, constant.args, constant.keywords])
+        return f"<partial {_checksum(repr([(path, _text_of(leaf)) for path, leaf in leaves]))}>"
+    if inspect.isfunction(constant) and "<" in constant.__qualname__:
+        return f"<function {_checksum(repr(_definition_of(constant)))}>"
     return f"<{getattr(constant, '__name__', type(constant).__name__)}>"
+
+
+def _definition_of(function: FunctionType) -> list[Any]:
+    """A name does not say what a lambda or a nested function computes. Its code and the values that it reads do."""
+    code = function.__code__
+    values = [*code.co_consts, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    values += [access_paths.contents_of(cell) for cell in function.__closure__ or ()]
+    values += [function.__globals__.get(name) for name in code.co_names]
+    # A function may refer to itself, so one among the values counts only by its name.
+    texts = [_name_or_text_of(value) for value in values if not isinstance(value, CodeType)]
+    return [code.co_code, code.co_names, texts]
+
+
+def _name_or_text_of(value: Any) -> str:
+    if callable(value):
+        return str(getattr(value, "__name__", type(value).__name__))
+    return _text_of(value)
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='backslashreplace')):08x}"

@@ -7,7 +7,7 @@ file was made from, and to notice when the script has loaded other weights.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,9 @@ from torch.nn import Module
 
 from torchferry.compat import module_tensors
 from torchferry.sources import methods
+
+#: Their text is the same in every process.
+_SETTING_TYPES = (bool, int, float, str)
 
 
 class Likeness(NamedTuple):
@@ -32,11 +35,36 @@ class Fingerprint(NamedTuple):
     layers: int
     #: Of the values of its parameters and saved buffers.
     weights: int
-    #: Of the numbers and strings among its layers' attributes.
+    #: Of its layers' other tensors, and the numbers and strings among their attributes.
     settings: int
 
     def likeness(self, other: Fingerprint) -> Likeness:
         return Likeness(self.weights == other.weights, self.layers == other.layers, self.settings == other.settings)
+
+
+class Stamp(NamedTuple):
+    """Tells whether a living module has changed. It is quick enough to take for each call, unlike a fingerprint."""
+
+    weights: list[Any]
+    settings: list[Any]
+    modes: list[bool]
+
+
+def stamp(model: Module) -> Stamp:
+    layers = list(model.modules())
+    return Stamp(
+        weights=[_tensor_stamp(weight) for weight in _weights(model, in_eval_mode=False)],
+        settings=[repr(list(_settings(layer, _tensor_stamp))) for layer in layers],
+        modes=[getattr(layer, "training", False) for layer in layers],
+    )
+
+
+def _tensor_stamp(tensor: torch.Tensor) -> tuple[int, int, str]:
+    """A write through `.data`, as in a swap for averaged weights, is not counted. So one value is looked at too."""
+    first = None
+    if _is_plain(tensor) and tensor.layout == torch.strided and tensor.numel():
+        first = tensor.detach()[(0,) * tensor.dim()].item()
+    return id(tensor), module_tensors.write_count(tensor), repr(first)
 
 
 def of(model: Module, in_eval_mode: bool = False) -> Fingerprint:
@@ -44,8 +72,8 @@ def of(model: Module, in_eval_mode: bool = False) -> Fingerprint:
     layers = list(model.modules())
     shapes = [tuple(parameter.shape) for parameter in model.parameters() if not torch.nn.parameter.is_lazy(parameter)]
     structure = repr([[methods.class_name(layer) for layer in layers], shapes])
-    weights = [*model.parameters(), *(buffer for layer in layers for buffer in _used_buffers(layer, in_eval_mode))]
-    settings = repr([list(_settings(layer)) for layer in layers])
+    weights = _weights(model, in_eval_mode)
+    settings = repr([list(_settings(layer, lambda tensor: checksum([tensor]))) for layer in layers])
     return Fingerprint(zlib.crc32(structure.encode()), checksum(weights), zlib.crc32(settings.encode()))
 
 
@@ -53,8 +81,7 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
     """Floats count as float32, so that a model which was only widened keeps its checksum."""
     total = 0
     for tensor in tensors:
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (tensor.is_meta or tensor.is_nested)
-        if not is_plain:
+        if not _is_plain(tensor):
             continue
         values = tensor.detach().cpu().to_dense()
         if values.is_quantized:
@@ -63,6 +90,15 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
             values = values.float()
         total = zlib.crc32(values.contiguous().numpy(force=True).reshape(-1).view("uint8").data, total)
     return total
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (tensor.is_meta or tensor.is_nested)
+
+
+def _weights(model: Module, in_eval_mode: bool) -> list[torch.Tensor]:
+    buffers = [buffer for layer in model.modules() for buffer in _used_buffers(layer, in_eval_mode)]
+    return [*model.parameters(), *buffers]
 
 
 def _used_buffers(layer: Module, in_eval_mode: bool) -> list[torch.Tensor]:
@@ -74,7 +110,19 @@ def _used_buffers(layer: Module, in_eval_mode: bool) -> list[torch.Tensor]:
     return module_tensors.persistent_buffers(layer)
 
 
-def _settings(layer: Module) -> Iterator[tuple[str, Any]]:
-    for name, value in vars(layer).items():
-        if type(value) in (bool, int, float, str) and name != "training" and not name.startswith("_"):
+def _settings(layer: Module, describe: Callable[[torch.Tensor], Any]) -> Iterator[tuple[str, Any]]:
+    saved = set(map(id, module_tensors.persistent_buffers(layer)))
+    unsaved = {name: buffer for name, buffer in layer.named_buffers(recurse=False) if id(buffer) not in saved}
+    for name, value in (vars(layer) | unsaved).items():
+        if name == "training" or name.startswith("_"):
+            continue
+        if _is_setting(value):
             yield name, value
+        elif type(value) is torch.Tensor:
+            yield name, describe(value)
+
+
+def _is_setting(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(type(item) in _SETTING_TYPES for item in value)
+    return type(value) in _SETTING_TYPES

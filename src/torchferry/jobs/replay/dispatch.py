@@ -2,12 +2,14 @@
 
 Calls are matched by class and method. Where several modules of one class are alive, a file is for those that are most
 like the one that it was made from, so a student's file does not answer for its teacher. Where several files are for one
-module, the first that takes the call's arguments answers it.
+module, the first that takes the call's arguments answers it, provided that any other which does gives the same result.
 """
 
 from __future__ import annotations
 
 import gc
+import inspect
+import mmap
 import os
 import threading
 import weakref
@@ -15,11 +17,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import Module
 
-from torchferry.compat import module_tensors
 from torchferry.core import origin
+from torchferry.core.arrays import Feed
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError
 from torchferry.jobs.replay.served_file import OtherCallError, ServedFile
@@ -32,10 +35,10 @@ from torchferry.sources.script.watcher import StopScript
 
 @dataclass
 class _Match:
-    """The files for one method of one module. It holds for as long as the module lives, and keeps its weights."""
+    """The files for one method of one module. It holds until the module dies, or the script changes it."""
 
     module: weakref.ref[Module]
-    weights_stamp: list[tuple[int, int]]
+    stamp: fingerprint.Stamp
     files: list[ServedFile]
 
 
@@ -49,27 +52,35 @@ class Dispatcher:
         self._matches: dict[tuple[int, str], _Match] = {}
         self._process = os.getpid()
         self._lock = threading.RLock()
-        #: The first call that could not be served. It is kept here, since the script may catch any exception.
-        self.failure: ConversionError | None = None
+        self._failure: ConversionError | None = None
+        #: One byte that forked processes share with this one. It is set if a call of a file's was made in one.
+        self._called_in_fork = mmap.mmap(-1, 1)
         wanted: dict[str, set[str]] = {}
         for file in files:
             wanted.setdefault(file.form.class_name, set()).add(file.form.method)
         self.interceptor = Interceptor(wanted, self._handle)
 
+    @property
+    def failure(self) -> ConversionError | None:
+        """The first call that could not be served. It is kept here, since the script may catch any exception."""
+        if self._failure is None and self._called_in_fork[0]:
+            return _error_of_other_process()
+        return self._failure
+
     def _handle(self, module: Module, method: str, arguments: Arguments, in_pytorch: Callable[[], Any]) -> Any:
-        if os.getpid() != self._process:
-            raise ConversionError(
-                f"The script calls {methods.class_name(module)} in a process of its own, where no file can answer.",
-                hint="Run it with one process, as with num_workers=0.",
-            )
         if not any(torch.is_tensor(array) for _, array in pytree.arrays([arguments.args, arguments.kwargs])):
             return NotImplemented
+        if os.getpid() != self._process:
+            if not self._files_for(module, method):
+                return NotImplemented
+            self._called_in_fork[0] = 1
+            raise _error_of_other_process()
         with self._lock:
             try:
                 return self._answer(module, method, arguments, in_pytorch)
             except ConversionError as error:
                 error.where = error.where or str(origin.of_caller() or "") or None
-                self.failure = self.failure or error
+                self._failure = self._failure or error
                 raise StopScript from error
 
     def _answer(self, module: Module, method: str, arguments: Arguments, in_pytorch: Callable[[], Any]) -> Any:
@@ -82,23 +93,34 @@ class Dispatcher:
         except UsageError:  # Python is about to reject the call too.
             return NotImplemented
         refusals = []
-        for file in files:
+        for position, file in enumerate(files):
             try:
                 feed = file.feed_for(entry, call)
             except ConversionError as refusal:
                 refusals.append(refusal)
                 continue
-            return file.answer(module, call, feed, in_pytorch, self._compares)
+            for other in files[position + 1 :]:
+                _check_agreement(file, feed, other, entry, call)
+            result = file.answer(module, call, feed, in_pytorch, self._compares)
+            self._accept_changes(module, before=self._matches[id(module), method].stamp)
+            return result
         # A file that took the arguments, and objected only to their sizes, has the most to say.
         raise min(refusals, key=lambda refusal: isinstance(refusal, OtherCallError))
 
     def _files_for(self, module: Module, method: str) -> list[ServedFile]:
-        stamp = [(id(weight), module_tensors.write_count(weight)) for weight in module.parameters()]
+        stamp = fingerprint.stamp(module)
         match = self._matches.get((id(module), method))
-        if match is None or match.module() is not module or match.weights_stamp != stamp:
+        if match is None or match.module() is not module or match.stamp != stamp:
             match = _Match(weakref.ref(module), stamp, self._match(module, method))
             self._matches[id(module), method] = match
         return match.files
+
+    def _accept_changes(self, module: Module, before: fingerprint.Stamp) -> None:
+        """What a module does to itself in a call, such as filling a cache, does not make it another one."""
+        stamp = fingerprint.stamp(module)
+        for (owner, _), match in self._matches.items():
+            if owner == id(module) and match.stamp == before:
+                match.stamp = stamp
 
     def _match(self, module: Module, method: str) -> list[ServedFile]:
         name = methods.class_name(module)
@@ -133,7 +155,7 @@ class Dispatcher:
         name = file.form.class_name
         if not likeness.weights:
             self._diagnostics.warn(
-                f"The weights of the script's {name} differ from those in {file.path}. The file answered with its own."
+                f"The weights of the script's {name} differ from those in {file.path}. The file answers with its own."
             )
         elif not likeness.settings and not self._compares:
             self._diagnostics.warn(
@@ -142,10 +164,45 @@ class Dispatcher:
             )
         if any(layer.training and _depends_on_mode(layer) for layer in module.modules()):
             self._diagnostics.warn(
-                f"The script runs {name} in train mode. A file has no dropout, and the statistics that it was "
-                "converted with."
+                f"The script runs {name} in train mode. A file computes eval mode: it has no dropout, and the "
+                "statistics that it was converted with."
             )
 
 
+def _check_agreement(file: ServedFile, feed: Feed, other: ServedFile, entry: Module, call: binding.Call) -> None:
+    """Two files may fit a module equally, as when it has the weights of neither. Then the choice must not matter."""
+    if file.has_state and file.form.fingerprint == other.form.fingerprint:
+        return
+    try:
+        other_feed = other.feed_for(entry, call)
+    except ConversionError:
+        return
+    if not (file.has_state or other.has_state):
+        outputs = file.try_out(feed)
+        others = other.try_out(other_feed)
+        if len(outputs) == len(others) and all(map(_are_equal, outputs, others)):
+            return
+    raise ConversionError(
+        f"{file.path} and {other.path} fit this call of {file.form.name} equally, and give different results.",
+        hint="Run the script with the weights that the files were made from, or replay one file.",
+    )
+
+
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.array_equal(first, second, equal_nan=True)
+
+
+def _error_of_other_process() -> ConversionError:
+    return ConversionError(
+        "The script calls its model in a process of its own, where no file can answer.",
+        hint="Run it with one process, as with num_workers=0.",
+    )
+
+
 def _depends_on_mode(layer: Module) -> bool:
-    return "Dropout" in type(layer).__name__ or getattr(layer, "running_mean", None) is not None
+    if "Dropout" in type(layer).__name__ or getattr(layer, "running_mean", None) is not None:
+        return True
+    if not object_graph.is_user_class(type(layer)):
+        return False
+    code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
+    return code is not None and "training" in code.co_names

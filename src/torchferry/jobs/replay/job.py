@@ -7,21 +7,24 @@ call that was a file's could be served, and the script ended well.
 from __future__ import annotations
 
 import contextlib
+import multiprocessing.spawn
 import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from torchferry.compat.scope import Compat
 from torchferry.core import manifest, origin
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, describe_exception, list_briefly
 from torchferry.core.job_results import Failure, Replay
+from torchferry.core.patching import patched
 from torchferry.jobs.replay.dispatch import Dispatcher
 from torchferry.jobs.replay.served_file import ServedFile
 from torchferry.options.groups import Request
 from torchferry.sources.models import import_roots, loading
-from torchferry.sources.script import execution
+from torchferry.sources.script import endings, execution
 from torchferry.sources.script.watcher import StopScript
 from torchferry.targets import registry
 
@@ -35,15 +38,20 @@ def run(path: Path, words: Sequence[str], request: Request, compares: bool, diag
     folders = [*loading.import_folders(request.model), script.folder]
     with contextlib.ExitStack() as stack:
         files = []
-        for each in _files_at(path):
+        for each in _files_at(path, diagnostics):
             files.append(ServedFile(each, request.target.provider, diagnostics))
             stack.callback(files[-1].close)
         dispatcher = Dispatcher(files, compares, diagnostics)
         compat = stack.enter_context(Compat(diagnostics).active())
         stack.enter_context(import_roots.importable(folders))
         loading.load_plugins(request.model.plugins, compat)
+        stack.enter_context(_warning_of_spawned_processes(diagnostics))
+        background_work = endings.BackgroundWork()
+        stack.enter_context(background_work.watched())
         with execution.environment(script, compat, request.model.trust_pickle), dispatcher.interceptor.active():
             status, script_failure = _run_script(script, compat)
+            if script_failure is None and dispatcher.failure is None:
+                background_work.wait()
 
     failure = dispatcher.failure or script_failure or _failure_to_reach(files)
     for file in files:
@@ -51,6 +59,9 @@ def run(path: Path, words: Sequence[str], request: Request, compares: bool, diag
             file.warn_of_limits(compares)
         elif failure is None:
             diagnostics.warn(f"The script never reached {file.path}, which is for {file.form.name}.")
+    layers = dict.fromkeys(dispatcher.interceptor.unserved_layers.values())
+    if layers and failure is None:
+        diagnostics.warn(f"Part of the script's result is PyTorch's: no file answered for {list_briefly(layers)}.")
     errors = [file.max_abs_error for file in files if file.max_abs_error is not None]
     return Replay(
         calls=sum(file.calls for file in files),
@@ -63,18 +74,33 @@ def run(path: Path, words: Sequence[str], request: Request, compares: bool, diag
     )
 
 
-def _files_at(path: Path) -> list[Path]:
+def _warning_of_spawned_processes(diagnostics: Diagnostics) -> contextlib.AbstractContextManager[None]:
+    """A process that is not forked has none of our patches. Every way to start one asks for this data first."""
+    get_preparation_data = multiprocessing.spawn.get_preparation_data
+
+    def warn(name: str) -> dict[str, Any]:
+        diagnostics.warn("The script started another Python process. PyTorch answers any call of a model there.")
+        return get_preparation_data(name)
+
+    return patched(multiprocessing.spawn, "get_preparation_data", warn)
+
+
+def _files_at(path: Path, diagnostics: Diagnostics) -> list[Path]:
     """A folder is one model if a target says so. Otherwise its manifest lists the files, or else their names tell."""
     if path.name == manifest.NAME:
         return manifest.read_files(path)
     if not path.is_dir() or _is_model_folder(path):
         return [path]
-    if (path / manifest.NAME).exists():
-        return manifest.read_files(path / manifest.NAME)
     endings = tuple(
         ending for target in registry.TARGETS for ending in (target.suffix, *target.output_endings) if ending
     )
     files = [each for each in sorted(path.iterdir()) if each.name.lower().endswith(endings) or _is_model_folder(each)]
+    if (path / manifest.NAME).exists():
+        listed = manifest.read_files(path / manifest.NAME)
+        unlisted = [file.name for file in files if file not in listed]
+        if unlisted:
+            diagnostics.warn(f"{path / manifest.NAME} does not list {list_briefly(unlisted)}, which is not used.")
+        return listed
     if not files:
         raise UsageError(f"{path} holds no {manifest.NAME}, and no converted file.")
     return files

@@ -141,6 +141,14 @@ class ServedFile:
         returned = {path: cache for path in absent for cache in caches if _item_at(expected, path) is cache}
         return pytree.with_leaves(result, returned)
 
+    @property
+    def has_state(self) -> bool:
+        return self._state is not None
+
+    def try_out(self, feed: Feed) -> list[np.ndarray]:
+        """Returns the file's outputs, and counts no call."""
+        return [np.array(array) for array in self._session.run((), feed).values()]
+
     def _run(self, feed: Feed, call: binding.Call) -> Any:
         arrays = [_permuted(array, self._interface.to_model) for array in self._session.run((), feed).values()]
         tensors = [array for array in call.arrays_as_given() if isinstance(array, torch.Tensor)]

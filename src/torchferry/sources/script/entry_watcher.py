@@ -10,6 +10,7 @@ forgotten if it does return tensors. Calls that a module makes while it is being
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import sys
 from collections.abc import Hashable, Iterator, Sequence
@@ -22,7 +23,7 @@ from torch.nn import Module
 
 from torchferry.core.errors import UsageError
 from torchferry.options.inputs import Arguments
-from torchferry.sources import binding, methods, pytree, state_places
+from torchferry.sources import binding, fingerprint, methods, pytree, state_places
 from torchferry.sources.script import frames, watcher
 from torchferry.sources.script.call_groups import CallGroup, Outline
 from torchferry.sources.script.watcher import ObservedCall, StopScript, WatchedModel
@@ -73,6 +74,11 @@ class EntryWatcher:
         self.looked_through: dict[str, None] = {}
         #: By a module's `id` and the name of an attribute: the method that assigned tensors to it, and returned none.
         self.assigned: dict[tuple[int, str], str] = {}
+        #: The `id` of each module whose weights or attributes the script has changed between two calls.
+        self.changed_modules: set[int] = set()
+        #: For each entry point: its module's stamp after the last call, and how often the weights or the rest changed.
+        self._stamps: dict[_Entry, fingerprint.Stamp] = {}
+        self._changes: collections.Counter[tuple[_Entry, bool]] = collections.Counter()
         self._is_stateful = is_stateful
         #: For each entry point: the arguments that its first call filled, as it was given them. They are state.
         self._caches: dict[_Entry, dict[str, Any]] = {}
@@ -162,7 +168,8 @@ class EntryWatcher:
         outline = Outline.of(watched.model, call, without=caches)
         group = self._groups.get((entry, outline.form))
         kept = None
-        if group is None or group.wants(outline, self.calls_wanted):
+        follows_change = self._follows_change(entry, module)
+        if group is None or group.wants(outline, self.calls_wanted) or follows_change:
             with_first_caches = replace(call, values=call.values | caches)
             kept = watcher.copy_arguments(with_first_caches.with_tensors(with_first_caches.arrays_as_given()))
         digests = {}
@@ -174,6 +181,19 @@ class EntryWatcher:
         training_modules = watcher.turn_dropout_off(module)
         running = _RunningCall(frame, entry, watched, outline, kept, training_modules, groups_before, call, digests)
         self._stack.append(running)
+
+    def _follows_change(self, entry: _Entry, module: Module) -> bool:
+        """Whether to keep a call because the script has changed the module. The file is verified on it then."""
+        before = self._stamps.get(entry)
+        if before is None:
+            return False
+        now = fingerprint.stamp(module)
+        has_new_weights = now.weights != before.weights
+        if not has_new_weights and now.settings == before.settings:
+            return False
+        self.changed_modules.add(id(module))
+        self._changes[entry, has_new_weights] += 1
+        return self.calls_wanted is None and self._changes[entry, has_new_weights] <= watcher.DEFAULT_CALLS
 
     def _end_call(self, call: _RunningCall, result: Any) -> None:
         for module in call.training_modules:
@@ -188,6 +208,8 @@ class EntryWatcher:
             return
         if call.groups_before is not None:
             self._groups = call.groups_before
+        if not self._is_stateful:  # There, the calls that are kept must be a sequence.
+            self._stamps[call.entry] = fingerprint.stamp(methods.owner_of(call.watched.model))
         if call.digests:
             self._find_caches(call)
         group = self._groups.setdefault((call.entry, call.outline.form), CallGroup(call.watched))

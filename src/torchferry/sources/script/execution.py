@@ -29,6 +29,7 @@ from torchferry.core.errors import ConversionError, UsageError, describe_excepti
 from torchferry.core.patching import patched
 from torchferry.options.inputs import Arguments
 from torchferry.sources.models import pickles
+from torchferry.sources.script import endings
 from torchferry.sources.script.entry_watcher import EntryWatcher
 from torchferry.sources.script.watcher import StopScript, Watcher
 
@@ -92,6 +93,7 @@ def environment(script: Script, compat: Compat, trust_pickle: bool) -> Iterator[
         stack.enter_context(_without_windows(compat))
         stack.enter_context(patched(sys, "argv", [script.name, *script.arguments]))
         stack.enter_context(patched(torch, "load", _with_fallback(torch.load, compat, trust_pickle)))
+        stack.enter_context(endings.unwinding_exit())
         stack.callback(os.chdir, os.getcwd())
         yield
 

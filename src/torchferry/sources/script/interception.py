@@ -24,6 +24,7 @@ from torchferry.core.patching import patched
 from torchferry.options.inputs import Arguments
 from torchferry.sources import methods
 from torchferry.sources.script.frames import is_under_construction
+from torchferry.sources.wrappers import unwrapped
 
 #: Gets the module, the method's name, the arguments, and a function that makes the call in PyTorch. It returns the
 #: result, or `NotImplemented` to let the call go ahead, with the calls inside it still intercepted.
@@ -37,6 +38,9 @@ class Interceptor:
 
     def __init__(self, wanted: Mapping[str, Collection[str]], handler: Handler) -> None:
         """`wanted` has the names of the methods, by the name of their class."""
+        #: By its `id`, a name for each layer with parameters that ran outside any call that the handler answered.
+        self.unserved_layers: dict[int, str] = {}
+        self._layer_names: dict[int, str] = {}
         self._wanted = wanted
         self._handler = handler
         #: Every module that the script has built or loaded, by its `id`. A module need not be hashable.
@@ -52,6 +56,7 @@ class Interceptor:
     def active(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.callback(self._remove_wrappers)
+            stack.enter_context(patched(Module, "__call__", self._noting_unserved_layer(Module.__call__)))
             self._wrap(torch.jit.ScriptModule, "__call__", "forward")
             for name in ("__init__", "__setstate__"):
                 stack.enter_context(patched(Module, name, self._noting_module(getattr(Module, name))))
@@ -71,6 +76,29 @@ class Interceptor:
                     self._wrap(cls, attribute, method)
 
         return note
+
+    def _noting_unserved_layer(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+            if not getattr(self._thread, "is_in_pytorch", False) and id(module) not in self.unserved_layers:
+                # The layers of a scripted module are not called through Python.
+                parameters = module.parameters(recurse=isinstance(module, torch.jit.ScriptModule))
+                is_layer = next(parameters, None) is not None
+                if is_layer and not is_under_construction(sys._getframe()):
+                    self.unserved_layers[id(module)] = self._name_of(module)
+            return original(module, *args, **kwargs)
+
+        return call
+
+    def _name_of(self, layer: Module) -> str:
+        """The class of the outermost module that has the layer, and that one's child which does, as in `Net.head`."""
+        if id(layer) not in self._layer_names:
+            modules = list(self._modules.values())
+            children = {id(child) for module in modules for child in module.children()}
+            for root in (unwrapped(module) for module in modules if id(module) not in children):
+                for name, child in root.named_children():
+                    self._layer_names |= dict.fromkeys(map(id, child.modules()), f"{methods.class_name(root)}.{name}")
+        return self._layer_names.get(id(layer), methods.class_name(layer))
 
     def _wrap(self, cls: type, attribute: str, method: str) -> None:
         if (cls, attribute) in self._patches:

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -53,7 +53,7 @@ class BackgroundWork:
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         start_thread = threading.Thread.start
-        submit_task = ThreadPoolExecutor.submit
+        submit_task: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
 
         @functools.wraps(start_thread)
         def start(thread: threading.Thread) -> None:

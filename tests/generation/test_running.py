@@ -1,5 +1,6 @@
 """`run` and `bench` on a folder: the text is that of the model's own `generate`, from text, sound or a picture."""
 
+import json
 import shutil
 
 import generators
@@ -82,6 +83,15 @@ def test_bench_gives_tokens_per_second(llama):
     [timing] = outcome["timings"]
     assert timing["tokens_per_second"] == pytest.approx(1 / timing["median"])
     assert timing["operators"]
+
+
+@pytest.mark.parametrize("setting", [{"no_repeat_ngram_size": 2.0}, {"repetition_penalty": "1.5"}])
+def test_a_setting_of_the_wrong_type_is_named(llama, tmp_path, setting):
+    folder = shutil.copytree(llama[1], tmp_path / "edited")
+    (folder / "generation_config.json").write_text(json.dumps(setting))
+    status, outcome = command_json("run", folder, "--prompt", "w7")
+    assert status == 2
+    assert f"`{next(iter(setting))}` takes" in outcome["error"]["message"]
 
 
 def test_speech_starts_with_the_language_that_the_model_chooses(tmp_path):

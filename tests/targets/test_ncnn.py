@@ -182,7 +182,7 @@ def test_names_with_spaces_become_words(tmp_path):
 
 
 def test_the_weights_do_not_replace_the_graph(tmp_path):
-    with pytest.raises(torchferry.ConversionError, match="the name that the weights get"):
+    with pytest.raises(torchferry.ConversionError, match="is the name of the weights"):
         torchferry.convert(nn.Tanh(), torch.randn(1, 3), tmp_path / "net.bin", "ncnn")
     assert not list(tmp_path.iterdir())
 

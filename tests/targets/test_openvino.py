@@ -125,13 +125,6 @@ def test_an_onnx_file_converts_under_any_name(tmp_path):
     assert_loaded_matches(tmp_path / "out", model, SHAPES[:1])
 
 
-def test_a_bin_file_of_something_else_is_not_overwritten(tmp_path):
-    (tmp_path / "m.bin").write_text("a checkpoint")
-    with pytest.raises(UsageError, match="would overwrite"):
-        torchferry.convert(nn.ReLU(), torch.randn(2), tmp_path / "m.xml")
-    assert (tmp_path / "m.bin").read_text() == "a checkpoint"
-
-
 def test_without_openvino_the_error_has_the_command(tmp_path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match="pip install openvino"):

@@ -9,6 +9,14 @@ from torchferry.options.groups import TargetOptions
 from torchferry.targets.selection import choose_backend, misleading_name
 
 
+@pytest.mark.parametrize("name", ["net.xml", "net.param"])
+def test_a_bin_file_that_belongs_to_something_else_is_kept(tmp_path, name):
+    (tmp_path / "net.bin").write_text("a checkpoint")
+    with pytest.raises(UsageError, match="would overwrite"):
+        torchferry.convert(torch.nn.ReLU(), torch.randn(1, 3), tmp_path / name)
+    assert (tmp_path / "net.bin").read_text() == "a checkpoint"
+
+
 def test_onnx_under_the_name_of_another_format_is_written_with_a_warning_and_loads(tmp_path):
     x = torch.randn(3)
     result = torchferry.convert(torch.nn.ReLU(), x, tmp_path / "x.tflite", for_="onnxruntime")

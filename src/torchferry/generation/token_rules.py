@@ -8,9 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from torchferry.core.errors import UsageError
 
 #: The settings that change which token is best, and that we do not apply, each with the value that turns it off.
 UNSUPPORTED_SETTINGS: dict[str, Any] = {
@@ -22,6 +25,38 @@ UNSUPPORTED_SETTINGS: dict[str, Any] = {
     "stop_strings": None,
     "return_timestamps": False,
 }
+
+#: The settings that we apply and that hold whole numbers, alone or in lists.
+_WHOLE_NUMBER_SETTINGS = [
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "encoder_no_repeat_ngram_size",
+    "eos_token_id",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "max_length",
+    "max_new_tokens",
+    "min_length",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "suppress_tokens",
+]
+
+
+def check_settings(settings: Mapping[str, Any], file: Path) -> None:
+    """Raises UsageError for a number that an edit of the file has turned into something else."""
+    for name in _WHOLE_NUMBER_SETTINGS:
+        if not _holds_whole_numbers(settings.get(name)):
+            raise UsageError(f"In {file}, `{name}` takes whole numbers, and not {settings[name]!r}.")
+    penalty = settings.get("repetition_penalty")
+    if not isinstance(penalty, int | float | None):
+        raise UsageError(f"In {file}, `repetition_penalty` takes a number, and not {penalty!r}.")
+
+
+def _holds_whole_numbers(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(_holds_whole_numbers(item) for item in value)
+    return isinstance(value, int | None)
 
 
 def unsupported_in(settings: Mapping[str, Any]) -> list[str]:

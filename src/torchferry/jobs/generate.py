@@ -87,6 +87,7 @@ class _Generator:
         self._max_new_tokens = max_new_tokens
         self._show = show
         self._settings = folder.read_json(path / folder.GENERATION_CONFIG_FILE)
+        token_rules.check_settings(self._settings, path / folder.GENERATION_CONFIG_FILE)
         self._tokenizer = processors.load_tokenizer(path)
         self.outcome = Generated(notes=_notes_on(self._settings))
         #: The steps after the first of each text, which take one token each, and their time.

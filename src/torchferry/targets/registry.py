@@ -90,7 +90,8 @@ def of_file(path: Path) -> Target:
         if target.recognizes(path, head):
             return target
     if path.is_dir():
-        raise UsageError(f"{path} is a folder, and holds no saved_model.pb.")
+        hint = "If it holds several converted files, name one of them."
+        raise UsageError(f"{path} is a folder, and holds no saved_model.pb.", hint=hint)
     head = head_of(path, _HEAD_BYTES)  # For a path that is no file, this raises with the system's reason.
     for target in TARGETS:
         if path.suffix.lower() == target.suffix:

@@ -19,7 +19,7 @@ from torchferry.quantize.fp16 import LARGEST_FP16, as_fp16
 from torchferry.quantize.quantizer import Quantization, Quantizer, input_of
 from torchferry.runtimes.runner import Runner
 from torchferry.targets.backend import NativeBackend
-from torchferry.targets.ncnn import fusions, model_files, rounding, runtime, supported_ops, translation, writer
+from torchferry.targets.ncnn import fusions, rounding, runtime, supported_ops, translation, writer
 from torchferry.targets.ncnn.layer_types import FLAGGED_WEIGHTS
 from torchferry.targets.ncnn.network import blobs_of, legal_name, place_of
 from torchferry.targets.ncnn.refusals import MixesBatch, NeedsFixedSizes, Refusal
@@ -109,8 +109,6 @@ def _fits_fp16(weight: Value) -> bool:
 
 
 def _save(layers: ir.Model, path: Path, interface: Interface) -> None:
-    if model_files.weights_file(path).name.lower() == path.name.lower():
-        raise UsageError(f"{path.name} is the name that the weights get.", hint="Name the .param file.")
     writer.write(layers.graph, path, write_metadata(interface, with_ports=True))
 
 

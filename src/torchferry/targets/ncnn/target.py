@@ -21,6 +21,7 @@ class NcnnTarget(Target):
 
     name = "ncnn"
     suffix = ".param"
+    weights_suffix = ".bin"
     package = Package("ncnn", "ncnn")
 
     def backend(self, options: TargetOptions) -> Backend:

@@ -38,7 +38,7 @@ def test_help_does_not_import_torch(words):
         ("The model", "--weights"),
         ("Inputs and outputs", "--dynamic"),
         ("The target", "--opset"),
-        ("Quantization, for ONNX and TFLite", "--precision"),
+        ("Quantization", "--precision"),
         ("When MODEL is an ONNX file", "--reference"),
         ("An image as an input, in the order of these steps", "--resize"),
         ("Other options", "--json"),

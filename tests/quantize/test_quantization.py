@@ -89,7 +89,7 @@ def test_a_tolerance_that_cannot_be_met_is_refused(tmp_path):
         ({"precision": "int8"}, "needs real inputs"),
         ({"precision": "int4"}, "fp32, fp16 or int8"),
         ({"precision": "int8", "opset": 11}, "opset 13"),
-        ({"precision": "fp16", "to": "tf-frozen"}, "ONNX and TFLite"),
+        ({"precision": "fp16", "to": "tf-frozen"}, "fp16 is not for TensorFlow"),
         ({"precision": "int8", "calibration": "nowhere"}, "no folder"),
         ({"precision": "int8", "calibration": [1]}, "must be a path"),
         ({"max_error": 0.1}, "go with --precision"),

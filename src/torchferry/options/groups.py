@@ -62,7 +62,7 @@ class TargetOptions:
 class QuantizationOptions:
     """Whether to quantize the verified float file, and how far from it the result may be."""
 
-    TITLE: ClassVar = "Quantization, for ONNX and TFLite"
+    TITLE: ClassVar = "Quantization"
 
     precision: str | None = option(
         "--precision", "NAME", "fp32, fp16 or int8.  [default: fp32]", check=one_of("fp32", "fp16", "int8")

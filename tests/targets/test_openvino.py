@@ -138,3 +138,10 @@ def test_every_form_of_layer(tmp_path, name):
     model = build()
     torchferry.convert(model, torch.randn(shapes[0]), tmp_path / "m.xml", **options)
     assert_loaded_matches(tmp_path / "m.xml", model, shapes)
+
+
+def test_a_nearest_resize_reads_pytorchs_pixels_at_every_size(tmp_path):
+    model = Apply(lambda x: [F.interpolate(x, (x.shape[3], x.shape[2])), F.interpolate(x, (82, 94))])
+    torchferry.convert(model, torch.randn(2, 1, 10, 14), tmp_path / "net.xml", dynamic=IMAGE)
+    shapes = [(1, 1, height, width) for height in range(2, 130, 4) for width in (30, 82, 94, 110)]
+    assert_loaded_matches(tmp_path / "net.xml", model, shapes)

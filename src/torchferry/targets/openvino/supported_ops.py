@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
+import numpy as np
 from onnx_ir import DataType as T
 
-from torchferry.graph.builder import Value
+from torchferry.graph.builder import Value, constant_value, is_size
 from torchferry.graph.operators import attribute_values
 from torchferry.lower import engine_forms, pooling
 from torchferry.lower import restrictions as shared
@@ -98,6 +100,30 @@ def _all_are_minus_infinity(op: LoweringBuilder, maximum: Value, minus_infinity:
     return op.Equal(op.ReduceMax(is_higher, *reduction.inputs[1:], **attribute_values(reduction)), 0.0)
 
 
+def _divides_sizes(node: PendingNode) -> bool:
+    """The last bit of such a ratio chooses a pixel, as in a nearest resize. A power of two has an exact reciprocal."""
+    if node.x.dtype != T.FLOAT or not all(x is not None and is_size(x) for x in node.inputs):
+        return False
+    divisor = constant_value(node.input(1))
+    return divisor is None or bool((np.frexp(divisor)[0] != 0.5).any())
+
+
+def _corrected_quotient(op: LoweringBuilder, dividend: Value, divisor: Value) -> Value:
+    """Adds what is left over. That is exact, as the products of the halves are (Dekker, 1971)."""
+    quotient = op.native("Div", dividend, divisor)
+    remainder = dividend
+    for factors in itertools.product(_halves(op, quotient), _halves(op, divisor)):
+        remainder = op.Sub(remainder, op.Mul(*factors))
+    return op.Add(quotient, op.native("Div", remainder, divisor))
+
+
+def _halves(op: LoweringBuilder, x: Value) -> tuple[Value, Value]:
+    """Returns two numbers of 12 bits each, whose sum is x."""
+    spread = op.Mul(x, 2.0**12 + 1)
+    high = op.Sub(spread, op.Sub(spread, x))
+    return high, op.Sub(x, high)
+
+
 _RESTRICTIONS = [
     shared.ROUNDED_SIZE,
     shared.IMPLICIT_WINDOW,
@@ -110,6 +136,7 @@ _RESTRICTIONS = [
         _pool_in_floor_mode,
     ),
     engine_forms.SATURATING_CAST,
+    Restriction(["Div"], "it multiplies by the reciprocal", _divides_sizes, _corrected_quotient, is_certain=False),
     Restriction(
         ["Equal"], "a ReduceMax before it never gives -inf", _tests_maximum_for_minus_infinity, _all_are_minus_infinity
     ),

@@ -227,3 +227,92 @@ def test_what_no_blob_holds_is_refused_at_its_line(tmp_path, function, reason):
     with pytest.raises(torchferry.ConversionError, match=reason) as caught:
         torchferry.convert(Apply(function), torch.randn(2, 6), tmp_path / "net.param")
     assert f"test_ncnn.py:{function.__code__.co_firstlineno}" in caught.value.where
+
+
+# Valid inputs that no probe has
+
+
+def assert_matches_on(path, model, x):
+    with torchferry.load(path) as loaded:
+        for got, expected in zip(loaded(x).values(), model(x), strict=True):
+            np.testing.assert_allclose(got, expected.detach(), rtol=0, atol=1e-5)
+
+
+def test_a_negative_index_counts_from_the_end_of_a_table(tmp_path):
+    rows = torch.randn(10, 4)
+    model = Apply(lambda x, table: [rows[x], table(x.abs())], table=nn.Embedding(10, 3))
+    torchferry.convert(model, torch.randint(10, (2, 3)), tmp_path / "net.param")
+    assert_matches_on(tmp_path / "net.param", model, torch.tensor([[-1, -9, 0], [9, -4, 2]]))
+
+
+def test_an_embedding_is_still_one_layer(tmp_path):
+    torchferry.convert(nn.Embedding(10, 3), torch.randint(10, (2, 3)), tmp_path / "net.param")
+    assert layer_types(tmp_path / "net.param") == ["Input", "Embed"]
+
+
+def test_integers_divide_exactly_as_far_as_float32_holds_them(tmp_path):
+    def divide(x):
+        results = [[x % d, x.fmod(d), x // d, x.div(d, rounding_mode="trunc")] for d in (1, 3, 10, -7, 1921)]
+        return [torch.cat(each, 1).float() for each in results]
+
+    torchferry.convert(Apply(divide), torch.randint(-99, 99, (1, 4000)), tmp_path / "net.param")
+    x = torch.randint(-16_700_000, 16_700_000, (1, 4000), generator=torch.Generator().manual_seed(0))
+    assert_matches_on(tmp_path / "net.param", Apply(divide), x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x > x.flip(1)).float(),
+        lambda x: (x == 0) * (torch.arange(x.shape[1]) * torch.arange(x.shape[1]) % 7).float(),
+    ],
+)
+def test_integers_that_may_be_too_large_get_a_warning(tmp_path, function):
+    example = torch.randint(3, (2, 6))
+    result = torchferry.convert(Apply(function), example, tmp_path / "net.param", dynamic={"x": {1: "length"}})
+    assert any("16,777,216" in warning for warning in result.warnings)
+
+
+def test_a_size_beyond_exact_coordinates_is_outside_valid_for(tmp_path):
+    model = Apply(lambda x: x.gather(1, (x[:, :1] > 0).long() * 7))
+    torchferry.convert(model, torch.randn(2, 8, 5, 6), tmp_path / "net.param", dynamic=IMAGE)
+    assert_loaded_matches(tmp_path / "net.param", model, [(1, 8, 256, 512)])
+    with torchferry.load(tmp_path / "net.param") as loaded, pytest.raises(torchferry.ConversionError, match="at most"):
+        loaded(torch.zeros(1, 8, 257, 512))
+
+
+def test_a_where_of_dynamic_sizes_keeps_a_rare_nan_out(tmp_path):
+    model = Apply(lambda x: [torch.where(x > -6, (x + 6).sqrt(), x), torch.where(x == 7, 0, (x - 7) / (x - 7))])
+    torchferry.convert(model, torch.randn(2, 3, 5, 6), tmp_path / "net.param", dynamic=IMAGE)
+    x = torch.tensor([-9.0, 7.0]).repeat(32)[:63].view(1, 3, 3, 7)
+    assert_matches_on(tmp_path / "net.param", model, x)
+
+
+def test_a_computed_dilated_kernel_runs_on_a_small_image_without_packing(tmp_path):
+    kernel = torch.randn(2, 3, 3, 3)
+    model = Apply(lambda x: F.conv2d(x, kernel * x.amax(), padding=4, dilation=4))
+    torchferry.convert(model, torch.randn(1, 3, 9, 10), tmp_path / "net.param", dynamic={"x": {2: "h", 3: "w"}})
+    x = torch.randn(1, 3, 2, 3)
+    np.save(tmp_path / "x.npy", x[0].numpy())
+    subprocess.run([sys.executable, "-c", RUN_IN_NCNN, tmp_path], check=True)
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), model(x)[0], atol=1e-4)
+
+
+def test_a_resize_to_computed_sizes_does_not_mix_the_batch(tmp_path):
+    source = onnx_file(
+        tmp_path,
+        """main (float[batch, 3, height, width] x) => (float[count, 3, rows, columns] y)
+        <int64[4] factors = {1, 1, 2, 2}> {
+            shape = Shape(x)
+            sizes = Mul(shape, factors)
+            y = Resize(x, , , sizes)
+        }""",
+    )
+    torchferry.convert(source, None, tmp_path / "net.param")
+    assert_loaded_matches(tmp_path / "net.param", nn.Upsample(scale_factor=2), [(3, 3, 4, 5), (1, 3, 1, 7)])
+
+
+def test_a_guard_on_a_size_does_not_mix_the_batch(tmp_path):
+    model = Apply(lambda x: F.max_pool2d(x, (x.size(2) // 2, x.size(3))).flatten(1))
+    torchferry.convert(model, torch.randn(2, 3, 8, 6), tmp_path / "net.param", dynamic=IMAGE)
+    assert_loaded_matches(tmp_path / "net.param", model, [(3, 3, 11, 7), (1, 3, 12, 9)])

@@ -209,6 +209,8 @@ class _GraphWriter:
         elif subgraph_results(node):
             attrs = {"body": self._loop_body(node.attrs["carried"], node.attrs["body"])}
         onnx_node = self._append(node.op, inputs, attrs, node.domain, len(node.outputs))
+        if node.counts_from_end:
+            onnx_node.meta[builder.COUNTS_FROM_END] = True
         for value, onnx_value in zip(node.outputs, onnx_node.outputs):
             self.declare(value, onnx_value)
 

@@ -73,6 +73,8 @@ _MAY_BE_EMPTY = re.compile(rf"({SELECTED}|{DETECTIONS}|{COMPUTED})(_\d+)*")
 
 #: A key in the `meta` of a captured graph: the expression behind the name of each size that follows from the inputs'.
 SIZE_FORMULAS = "size_formulas"
+#: A key in the `meta` of a captured Gather: true if it comes from `x[i]`, where PyTorch takes negative indices.
+COUNTS_FROM_END = "counts_from_end"
 
 
 def may_be_empty(dim: int | ir.SymbolicDim) -> bool:
@@ -140,6 +142,8 @@ class Builder:
         node = ir.Node("", op_type, inputs, operators.attributes(attrs or {}), num_outputs=count, name=self.anchor.name)
         node.doc_string = self.anchor.doc_string
         node.meta["origin"] = self.anchor.meta.get("origin")
+        if COUNTS_FROM_END in self.anchor.meta:
+            node.meta[COUNTS_FROM_END] = True
         return node
 
     def copy(self, x: Value) -> Value:

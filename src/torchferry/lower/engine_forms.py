@@ -59,13 +59,13 @@ SATURATING_CAST = Restriction(
 def large_integers_warning(model: ir.Model, engine: str) -> str | None:
     """For an engine that computes integers in float32: warns where the graph shows that they may grow too large."""
     for node in model.graph.all_nodes():
-        if _may_give_large_integers(node):
+        if may_give_large_integers(node):
             place = source_line(node) or f"node '{node.name}'"
             return f"{engine} keeps integers exact only up to 16,777,216, and they may grow beyond that at {place}"
     return None
 
 
-def _may_give_large_integers(node: ir.Node) -> bool:
+def may_give_large_integers(node: ir.Node) -> bool:
     if node.op_type not in _GROWING_OPS:
         return False
     result = node.outputs[0]

@@ -58,6 +58,7 @@ def lower(graph: CapturedGraph, context: ConversionContext) -> None:
     for model in _models(graph):
         old_names = _port_names(model)
         context.backend.lower(model, graph.imported, graph.diagnostics)
+        graph.plan.add_stored_limits(context.backend.size_limits(model))
         # A backend may rename inputs and outputs, and the reference still has their old names.
         for old_name, new_name in zip(old_names, _port_names(model)):
             graph.aliases[new_name] = graph.aliases.get(old_name, old_name)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, MismatchError, UsageError
-from torchferry.core.interface import Interface
+from torchferry.core.interface import Interface, Limit
 from torchferry.core.job_results import Finding
 from torchferry.graph import files
 from torchferry.graph.origins import source_line
@@ -60,6 +60,10 @@ class Backend(abc.ABC):
         nodes = list(model.graph.all_nodes())
         legalise(model, target, imported)
         _warn_of_lost_float64([node for node in nodes if node.meta.get(LOSES_FLOAT64)], target, diagnostics)
+
+    def size_limits(self, model: ir.Model) -> list[Limit]:
+        """Returns the conditions on the dynamic axes that the runtime adds to those of a lowered graph."""
+        return []
 
     @abc.abstractmethod
     def write(self, model: ir.Model, path: Path, interface: Interface, runner: Runner) -> None:

@@ -68,6 +68,8 @@ class Node:
     shape_constraints: list[Expr] = field(default_factory=list)
     #: False where not even the rank of the results is the same for every input.
     has_static_rank: bool = True
+    #: For a Gather: whether PyTorch takes negative indices there. It does in `x[i]`, but not in an embedding.
+    counts_from_end: bool = False
 
 
 @dataclass(eq=False, repr=False)

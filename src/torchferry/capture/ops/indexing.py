@@ -155,7 +155,9 @@ def index(op: GraphBuilder, x: Value, indices: Indices) -> Value:
     by_axis = _indices_by_axis(op, x, indices)
     if len(by_axis) == 1:
         [(axis, axis_indices)] = by_axis.items()
-        return op.Gather(x, axis_indices, axis=axis)
+        selected = op.Gather(x, axis_indices, axis=axis)
+        selected.node.counts_from_end = True
+        return selected
     if _picks_all_in_order(x, by_axis):
         return op.reshape(x, _broadcast_dims(op, by_axis))
     stacked = _stack_indices(op, x, by_axis)

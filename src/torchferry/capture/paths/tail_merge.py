@@ -134,6 +134,7 @@ class TailMerger:
             operands = zip(x.node.inputs, y.node.inputs)
             inputs = tuple(self._merged_value(left, right) if left and right else None for left, right in operands)
             node = Node(x.node.op, inputs, x.node.attrs, x.node.origin, x.node.domain)
+            node.counts_from_end = x.node.counts_from_end or y.node.counts_from_end
             outputs = list(map(_Pair, x.node.outputs, y.node.outputs))
             self._shared_nodes[x.node, y.node] = self._add_node(node, outputs)
         return self._shared_nodes[x.node, y.node][x.node.outputs.index(x)]
@@ -208,6 +209,7 @@ class TailMerger:
                 zero = self.builder.with_dims(zero, zero.dims)
             others = (zero,)
         copy = Node(node.op, (operand, *others), node.attrs, node.origin, node.domain)
+        copy.counts_from_end = node.counts_from_end
         [result] = self.builder.intern_node(copy, copy, [(original.dtype, original.dims)])
         return result
 

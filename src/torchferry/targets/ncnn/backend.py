@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError
-from torchferry.core.interface import Interface, write_metadata
+from torchferry.core.interface import Interface, Limit, write_metadata
 from torchferry.core.job_results import Finding, Place
 from torchferry.graph import files
 from torchferry.graph.builder import Value, constant_value
@@ -34,6 +34,7 @@ class NcnnBackend(NativeBackend):
     def __init__(self) -> None:
         #: The layers of each graph that has been lowered.
         self._layers: dict[ir.Model, ir.Model] = {}
+        self._limits: dict[ir.Model, list[Limit]] = {}
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         super().lower(model, imported, diagnostics)
@@ -47,6 +48,10 @@ class NcnnBackend(NativeBackend):
         for text, place in net.notes.items():
             diagnostics.note(f"{text}: {place}")
         self._layers[model] = fusions.finish(net.graph, [str(y.name) for y in model.graph.outputs])
+        self._limits[model] = net.limits
+
+    def size_limits(self, model: ir.Model) -> list[Limit]:
+        return self._limits[model]
 
     def findings(self, model: ir.Model) -> list[Finding]:
         """If the table of operators lets all nodes through, this reports the first that the translation refuses."""

@@ -57,19 +57,29 @@ def _fit_dilated_kernel(weight: np.ndarray, window: Window, sizes: Sequence[Sym]
     Without `use_packing_layout`, ncnn crashes on such a convolution if it is the same along both axes. Taps that see
     only padding are dropped, which is also faster. If the kernel is square even then, it gets a column of zeros.
     """
-    smallest = min(sym.bounds(count)[0] for count in window_counts(sizes, window))
-    dilation = window.dilations[0]
-    if dilation <= max(smallest, 1) or dilation != window.dilations[1] or (window.strides > 1).any():
+    if not _may_exceed_result(window, sizes):
         return weight
     for axis, size in enumerate(sizes):
         if is_fixed([size]):
             weight = _without_idle_taps(weight, window, axis, size)
+    return np.pad(weight, [(0, 0), (0, 0), (0, 0), (0, _make_oblong(window))])
+
+
+def _may_exceed_result(window: Window, sizes: Sequence[Sym]) -> bool:
+    """Whether both axes have one dilation and no stride, and that dilation may be larger than the result."""
+    smallest = min(sym.bounds(count)[0] for count in window_counts(sizes, window))
+    dilation = window.dilations[0]
+    return bool(dilation > max(smallest, 1) and dilation == window.dilations[1] and (window.strides == 1).all())
+
+
+def _make_oblong(window: Window) -> int:
+    """Widens a square, dilated window. Returns how many columns of zeros the weight then needs."""
     window.dilations[window.kernel == 1] = 1
     if window.kernel[0] != window.kernel[1] or window.kernel[0] == 1:
-        return weight
+        return 0
     window.kernel[1] += 1
-    window.after[1] += dilation
-    return np.pad(weight, [(0, 0), (0, 0), (0, 0), (0, 1)])
+    window.after[1] += window.dilations[1]
+    return 1
 
 
 def _without_idle_taps(weight: np.ndarray, window: Window, axis: int, size: int) -> np.ndarray:
@@ -133,6 +143,8 @@ def _convolve_with_blobs(
         batch.require_apart(each, range(each.ndim))
     if weight.ndim != 4:
         raise NoEquivalent("its 'weight' must be a constant")
+    if _may_exceed_result(window, image.shape[1:]) and _make_oblong(window):  # See `_fit_dilated_kernel`.
+        operands[0] = slicing.pad_image(net, operands[0], (0, 0), (0, 1), "constant", 0.0)
     blobs = [image, *(tensors.view(net, each.blob, each.shape) for each in operands)]
     parameters = window_parameters(window) | per_axis(dilation=window.dilations)
     parameters |= {"num_output": weight.shape[0], "bias_term": int(bias is not None), "dynamic_weight": 1}

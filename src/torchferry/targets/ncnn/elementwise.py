@@ -123,21 +123,29 @@ def _has_integers(net: Network) -> bool:
 def divide(net: Network, a: Operand, b: Operand) -> Operand:
     if not _has_integers(net):
         return binary(net, "Div", a, b)
-    return _rounded_quotient(net, "Trunc", a, b, sign(net, a))
+    nearest, excess = _nearest_quotient(net, a, b)
+    is_too_far_from_zero = is_positive(net, binary(net, "Mul", excess, a))
+    return binary(net, "Sub", nearest, binary(net, "Mul", is_too_far_from_zero, sign(net, nearest)))
 
 
-def _rounded_quotient(net: Network, rounding: str, a: Operand, b: Operand, direction: Operand) -> Tensor:
-    """Divides integers. The division may be off in its last bit, so the dividend is first moved by a half."""
-    moved = binary(net, "Add", a, binary(net, "Mul", direction, 0.5))
-    return unary(net, rounding, binary(net, "Div", moved, b))
+def _nearest_quotient(net: Network, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
+    """Divides integers, and returns `quotient * b - a` too.
+
+    The division may be off in its last bit, so only that exact excess shows which way the quotient was rounded.
+    """
+    quotient = unary(net, "Round", binary(net, "Div", a, b))
+    return quotient, binary(net, "Sub", binary(net, "Mul", quotient, b), a)
 
 
 @rules("Mod")
 def remainder(net: Network, a: Operand, b: Operand, *, fmod: int = 0) -> Operand:
     if not _has_integers(net):
         raise NoEquivalent("its remainder of floats is not exact")
-    quotient = divide(net, a, b) if fmod else _rounded_quotient(net, "Floor", a, b, sign(net, b))
-    return binary(net, "Sub", a, binary(net, "Mul", quotient, b))
+    if fmod:
+        return binary(net, "Sub", a, binary(net, "Mul", divide(net, a, b), b))
+    _, excess = _nearest_quotient(net, a, b)
+    was_rounded_up = is_positive(net, binary(net, "Mul", excess, b))
+    return binary(net, "Sub", binary(net, "Mul", was_rounded_up, b), excess)
 
 
 @rules("Pow")

@@ -116,7 +116,9 @@ def resize(
     x = as_images(net, x)
     if sizes is not None and sizes.shape != (0,):
         new_sizes = known(sizes, "sizes")
-        if tuple(new_sizes[:2]) != batch.full_shape(net, x)[:2]:
+        if tuple(new_sizes) == batch.full_shape(net, x):
+            return x
+        if x.ndim != 4 or tuple(new_sizes[:2]) != batch.full_shape(net, x)[:2]:
             raise NoEquivalent("it resizes only height and width")
     else:
         assert scales is not None

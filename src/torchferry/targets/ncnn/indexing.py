@@ -15,7 +15,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
+from torchferry.graph.builder import COUNTS_FROM_END, constant_value, is_size
 from torchferry.lower.builder import NoEquivalent
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym
@@ -38,12 +40,17 @@ _NEAREST_SAMPLES = 2
 _SHARED = -1
 
 _NAN_MAY_SHOW = "In ncnn, a Where of dynamic or very large sizes is a Min and a Max, which may not keep a NaN out"
+#: The operators that can make NaN of finite numbers.
+_NAN_SOURCES = {"Acos", "Asin", "Div", "Log", "Pow", "Reciprocal", "Sqrt"}
+#: The search for those ends at these. A NaN that reaches one spoils more elements than a Where is there to replace.
+_MIXING_LAYERS = {"Conv", "ConvTranspose", "MatMul"}
 
 
 @rules("Gather")
 def gather(net: Network, x: Operand, indices: Operand, *, axis: int = 0) -> Tensor:
     axis %= x.ndim
-    if isinstance(x, np.ndarray) and axis == 0 and isinstance(indices, Tensor) and indices.blob.integers:
+    is_lookup = axis == 0 and not net.node.meta.get(COUNTS_FROM_END)  # Embed reads row 0 for a negative index.
+    if is_lookup and isinstance(x, np.ndarray) and isinstance(indices, Tensor) and indices.blob.integers:
         return _embed(net, x, indices, indices.blob.integers)
     x = as_tensor(net, x)
     batch.require_apart(x, [axis])
@@ -97,7 +104,9 @@ def _from_front(net: Network, indices: Tensor, size: Sym) -> Tensor:
 
 def _coordinates(net: Network, indices: Operand, size: Sym) -> Any:
     """Returns where the centers of these pixels lie, on an axis that runs from -1 to 1."""
-    if not isinstance(size, Expr) and size > _LONGEST_AXIS:
+    if isinstance(size, Expr):
+        net.limit_size(size, _LONGEST_AXIS)
+    elif size > _LONGEST_AXIS:
         raise NoEquivalent(f"it selects among at most {_LONGEST_AXIS:,} elements")
     centers = binary(net, "Add", binary(net, "Mul", indices, 2), 1)
     return binary(net, "Sub", binary(net, "Div", centers, size_value(net, size)), 1)
@@ -106,8 +115,6 @@ def _coordinates(net: Network, indices: Operand, size: Sym) -> Any:
 def _sample(net: Network, x: Tensor, axis: int, indices: Operand) -> Blob:
     """Makes the axis the width of an image with one row, and all other axes its channels."""
     before, size, after = tensors.around_axis(x.shape, axis)
-    if isinstance(size, Expr):
-        net.remark(f"ncnn selects rightly among at most {_LONGEST_AXIS:,} elements of a dynamic axis")
     count = sym.product(indices.shape)
     column: Operand = indices.reshape(-1, 1) if isinstance(indices, np.ndarray) else Tensor(indices.blob, (count, 1))
     points = as_tensor(net, binary(net, "Mul", _coordinates(net, column, size), np.array([1, 0], np.float32)))
@@ -254,7 +261,7 @@ def where(net: Network, condition: Operand, chosen: Operand, otherwise: Operand)
     dtype = net.node.outputs[0].dtype
     is_float = dtype is None or dtype.is_floating_point()
     may_hold_nan = is_float and any(isinstance(x, Tensor) or np.isnan(x).any() for x in (chosen, otherwise))
-    if may_hold_nan and _can_sample(shape):
+    if may_hold_nan and _can_sample(shape) and (is_fixed(shape) or _is_there_for_nan(net.node)):
         return Tensor(_sample_either(net, shape, *operands), shape, batch.common_position(operands))
     if may_hold_nan:
         net.warn(_NAN_MAY_SHOW)
@@ -263,15 +270,42 @@ def where(net: Network, condition: Operand, chosen: Operand, otherwise: Operand)
     return binary(net, "Max", binary(net, "Min", chosen, ceiling), binary(net, "Min", otherwise, floor))
 
 
+def _is_there_for_nan(where: ir.Node) -> bool:
+    """Whether a NaN can arise on the way to a Where, or is tested for. Only that is worth a limit on dynamic sizes."""
+    pending = [where]
+    seen = {where}
+    while pending:
+        node = pending.pop()
+        if _makes_or_tests_nan(node):
+            return True
+        for producer in node.predecessors():
+            if producer not in seen and producer.op_type not in _MIXING_LAYERS and not is_size(producer.outputs[0]):
+                seen.add(producer)
+                pending.append(producer)
+    return False
+
+
+def _makes_or_tests_nan(node: ir.Node) -> bool:
+    constants = [constant_value(x) for x in node.inputs]
+    if any(array is not None and array.dtype.kind == "f" and np.isnan(array).any() for array in constants):
+        return True
+    if node.op_type == "Equal":
+        return node.inputs[0] is node.inputs[1]
+    if node.op_type == "Div" and constants[1] is not None:
+        return not constants[1].all()
+    if node.op_type == "Pow" and constants[1] is not None:
+        return bool(((constants[1] % 1 != 0) | (constants[1] < 0)).any())
+    return node.op_type in _NAN_SOURCES
+
+
 def _can_sample(shape: Shape) -> bool:
-    if not is_fixed(shape):
-        return False
-    rows, columns = _as_matrix(shape)
+    """Dynamic sizes count as their smallest."""
+    rows, columns = (sym.bounds(size)[0] for size in _as_matrix(shape))
     return 2 * rows * columns <= _MOST_PIXELS and max(2 * rows, columns) <= _LONGEST_AXIS
 
 
-def _as_matrix(shape: Shape) -> tuple[int, int]:
-    return math.prod(shape[:-1]), math.prod(shape[-1:])
+def _as_matrix(shape: Shape) -> tuple[Sym, Sym]:
+    return sym.product(shape[:-1]), sym.product(shape[-1:])
 
 
 def _sample_either(net: Network, shape: Shape, *operands: Tensor) -> Blob:
@@ -280,9 +314,14 @@ def _sample_either(net: Network, shape: Shape, *operands: Tensor) -> Blob:
     condition, chosen, otherwise = (
         Tensor(movement.broadcast_to(net, x, shape).blob, (rows, columns, 1)) for x in operands
     )
-    image = tensors.view(net, movement.join(net, [otherwise, chosen], 0).blob, (1, 2 * rows, columns))
+    if not is_fixed(shape):
+        net.limit_size(sym.product(shape), _MOST_PIXELS // 2)
+    height = sym.mul(2, rows)
+    image = tensors.view(net, movement.join(net, [otherwise, chosen], 0).blob, (1, height, columns))
     across, down = np.eye(2, dtype=np.float32)
+    row_centers = _coordinates(net, _along_axis(elementwise.arange(net, rows), 0, 3), height)
+    column_centers = _coordinates(net, _along_axis(elementwise.arange(net, columns), 1, 3), columns)
     points = binary(net, "Mul", condition, down)
-    points = binary(net, "Add", points, down * _coordinates(net, np.arange(rows).reshape(-1, 1, 1), 2 * rows))
-    points = binary(net, "Add", points, across * _coordinates(net, np.arange(columns).reshape(-1, 1), columns))
+    points = binary(net, "Add", points, binary(net, "Mul", row_centers, down))
+    points = binary(net, "Add", points, binary(net, "Mul", column_centers, across))
     return _nearest_pixels(net, image, tensors.view(net, points.blob, (rows, columns, 2)))

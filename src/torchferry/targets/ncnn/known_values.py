@@ -112,6 +112,9 @@ def evaluate(op_type: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> n
         return _on_constants(op_type, inputs, attrs)
     if op_type == "Concat":
         return np.concatenate([x.astype(object) for x in inputs], attrs["axis"])
+    if op_type == "Gather" and holds_sizes[1] and inputs[0].shape[attrs.get("axis", 0)] == 1:
+        # There is nothing to choose. This is how a graph tests a guard, which `valid_for` then stands in for.
+        return evaluate(op_type, [inputs[0], np.zeros(inputs[1].shape, np.int64)], attrs)
     if op_type in _MOVES and not any(holds_sizes[1:]):
         return sizes_array(_MOVES[op_type](*inputs, **attrs))
     if op_type in _REDUCTIONS_OF_SIZES and inputs[0].ndim == 1:

@@ -14,9 +14,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from torchferry.core.interface import Limit
 from torchferry.graph import operators
 from torchferry.graph.builder import constant
 from torchferry.graph.origins import source_line
+from torchferry.shapes import algebra as sym
+from torchferry.shapes import expr
 from torchferry.shapes.expr import Expr, Sym
 from torchferry.targets.ncnn.layer_types import AXIS_NAMES
 from torchferry.targets.ncnn.size_expressions import SizeExpressions
@@ -57,6 +60,8 @@ class Network:
         #: Each warning and each note for the user, with the first place that it is about.
         self.warnings: dict[str, str] = {}
         self.notes: dict[str, str] = {}
+        #: The conditions on the dynamic axes outside which some layer is wrong. They join the file's `valid_for`.
+        self.limits: list[Limit] = []
         #: A blob for each dynamic size that one has.
         self.size_sources: dict[Expr, Blob] = {}
 
@@ -73,6 +78,12 @@ class Network:
 
     def remark(self, text: str) -> None:
         self.notes.setdefault(text, place_of(self.node))
+
+    def limit_size(self, size: Expr, highest: int) -> None:
+        condition = sym.le(size, highest)
+        if condition is not True:
+            text = f"{expr.to_text(size)} is at most {highest}"
+            self.limits.append(Limit(text=text, condition=expr.to_json(condition), where=place_of(self.node)))
 
     def add_input(self, name: str, shape: Shape) -> Blob:
         blob = self._blob(ir.Value(name=name), shape)

@@ -17,7 +17,7 @@ from torchferry.lower import attention as shared_attention
 from torchferry.lower import restrictions as shared
 from torchferry.lower.builder import LoweringBuilder
 from torchferry.lower.convolution import Window
-from torchferry.lower.resize import optional_input
+from torchferry.lower.resize import optional_input, resize_by_axes
 from torchferry.lower.target import EngineTarget, PendingNode, Restriction, kernel_table
 
 #: The opset that a graph is lowered to before it is translated. It is the first with RMSNormalization.
@@ -107,6 +107,27 @@ def _is_unsupported_resize(node: PendingNode) -> bool:
     return transformation not in ("half_pixel", "align_corners")
 
 
+def _may_resample_batch(node: PendingNode) -> bool:
+    """Computed sizes do not show the decomposition that axis 0 stays as it is."""
+    sizes = optional_input(node.input(3))
+    has_computed_sizes = sizes is not None and constant_value(sizes) is None
+    has_dynamic_batch = node.x.shape is not None and not isinstance(node.x.shape[0], int)
+    has_plain_axes = not node.attrs.get("axes") and node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    has_region = optional_input(node.input(1)) is not None
+    return (
+        has_computed_sizes and has_dynamic_batch and has_plain_axes and not has_region and _is_unsupported_resize(node)
+    )
+
+
+def _resize_each_element(
+    op: LoweringBuilder, x: Value, roi: Value | None, scales: Value | None, sizes: Value, **attrs: Any
+) -> Value:
+    """The last Resize is no layer if axis 0 keeps its size. If not, the translation refuses it."""
+    axes = list(range(1, op.rank(x)))
+    resized = resize_by_axes(op, x, None, None, op.take(sizes, axes), **attrs | {"axes": axes})
+    return op.native("Resize", resized, None, None, sizes, mode="nearest")
+
+
 def _scales_give_whole_sizes(scales: Value | None, sizes: list[Any], aligns_corners: bool) -> bool:
     """Interp takes its scale from the two sizes, which is another than the given one if the new size was rounded."""
     if scales is None:
@@ -155,6 +176,7 @@ NCNN = EngineTarget(
         Restriction(["ConvTranspose"], "it takes no negative padding", _has_negative_padding),
         Restriction(["MaxPool", "AveragePool"], "it has no dilation, and gives no indices", _is_unsupported_pool),
         Restriction(["Pad"], "it does not wrap, and reflects by fixed amounts", _is_unsupported_pad),
+        Restriction(["Resize"], "it samples at other positions", _may_resample_batch, _resize_each_element),
         Restriction(["Resize"], "it samples at other positions", _is_unsupported_resize),
         Restriction(["GridSample"], "it is bilinear, and does not reflect", _is_unsupported_sampling),
         Restriction(["DepthToSpace"], "it has PyTorch's order", lambda node: node.attrs.get("mode") != "CRD"),

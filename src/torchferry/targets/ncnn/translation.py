@@ -26,6 +26,7 @@ import onnx_ir as ir
 
 from torchferry.graph import operators
 from torchferry.graph.builder import Value, constant_value, may_be_empty
+from torchferry.lower import engine_forms
 from torchferry.lower.builder import NoEquivalent
 from torchferry.shapes import expr
 from torchferry.shapes.expr import Expr, Sym
@@ -53,6 +54,7 @@ _DATA_INPUTS = {
 }
 #: The operators whose integers may be larger than those of their inputs, or that make integers of floats.
 _INTEGER_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "CumSum", "ReduceSum", "ReduceProd", "Equal"}
+_ORDERINGS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 #: A float32 holds every integer up to this.
 _LARGEST_EXACT_INTEGER = 2**24
 _INTEGERS_AS_FLOATS = f"it holds integers as float32, which is exact only up to {_LARGEST_EXACT_INTEGER:,}"
@@ -183,16 +185,18 @@ class _Interpreter:
         return [self._operand(y) for y in branch.outputs]
 
     def _warn_of_integers(self, node: ir.Node) -> None:
-        """Arithmetic on positions stays below the sizes of tensors, but the inputs may hold any integers."""
-        x = node.inputs[-1] if node.op_type == "Equal" else node.outputs[0]
-        if node.op_type not in _INTEGER_ARITHMETIC or x is None or x.dtype is None or not x.dtype.is_integer():
+        """Sums of positions stay near the sizes of tensors. Their products do not, and the inputs may hold anything."""
+        is_comparison = node.op_type in ("Equal", *_ORDERINGS)
+        x = node.inputs[-1] if is_comparison else node.outputs[0]
+        if node.op_type not in _INTEGER_ARITHMETIC | _ORDERINGS or x is None or not (x.dtype and x.dtype.is_integer()):
             return
         constants = [array for array in map(constant_value, node.inputs) if array is not None]
         has_large_constant = any((np.abs(array) >= _LARGEST_EXACT_INTEGER).any() for array in constants)
-        if has_large_constant:
+        if has_large_constant and node.op_type not in _ORDERINGS:
             raise NoEquivalent(_INTEGERS_AS_FLOATS)
-        is_exact = node.op_type == "Equal" and constants  # A large integer does not round to a small one.
-        if node.outputs[0] in self._from_data and not is_exact:
+        if is_comparison and constants and not has_large_constant:  # A large integer does not round to a small one.
+            return
+        if node.outputs[0] in self._from_data or engine_forms.may_give_large_integers(node):
             self._net.warn(f"ncnn has no integer arithmetic, so {_INTEGERS_AS_FLOATS}")
 
     def _with_declared_sizes(self, result: Operand, value: Value) -> Operand:

@@ -3,7 +3,7 @@
 Read `scope.py` first: its `Compat` puts all the repairs in force for one job, and undoes them afterwards.
 
 - `imports.py` steps in when an import fails. It supplies an entry of `moved_names.py`, or a stand-in from `stubs.py`.
-  `importer_source.py` reads the file that has the import.
+  `importer_source.py` reads the file that has the import. `slow_imports.py` makes transformers load sooner.
 - `kernels.py` intercepts custom operators. `deformable.py` has the PyTorch equivalents that come built in.
 - `devices.py` keeps on the CPU what the code sends to an absent GPU.
 

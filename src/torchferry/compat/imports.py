@@ -1,7 +1,7 @@
 """Steps in where an `import` statement of old code fails.
 
-While a job runs, `builtins.__import__` is ours. An import is always tried as it is written. If the user's code then
-lacks a module, it gets the first of these that applies:
+While a job runs, `builtins.__import__` is ours. An import is tried as it is written, unless `slow_imports.py` puts it
+off. If the user's code then lacks a module, it gets the first of these that applies:
 
     import cPickle               the module under its present name (`moved_names.MODULES`)
     from torch._six import inf   the names of a removed module (`moved_names.NAMES`)
@@ -27,7 +27,7 @@ from pathlib import Path
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
-from torchferry.compat import importer_source, moved_names
+from torchferry.compat import importer_source, moved_names, slow_imports
 from torchferry.compat.kernels import Kernels
 from torchferry.compat.stubs import StandIn
 from torchferry.core import origin
@@ -48,6 +48,7 @@ class ImportRepairs:
         #: The patches that wait for their module to be imported, by its name.
         self.pending_patches: dict[str, ModulePatch] = dict.fromkeys(moved_names.NAMES, self._restore_moved_names)
         self.pending_patches["torch.utils.cpp_extension"] = self._survive_failed_builds
+        self.pending_patches["transformers.utils.import_utils"] = slow_imports.scan_models_once
         # These two are ordered sets, for `likely_causes`.
         self._missing_modules: dict[str, None] = {}
         self._empty_submodules: dict[Path, None] = {}
@@ -137,6 +138,9 @@ class ImportRepairs:
         importer = sys._getframe(1)
         if threading.get_ident() != self._thread or not origin.is_user_code(importer.f_code.co_filename):
             return self._original_import(name, globals, locals, fromlist, level)
+        late_module = slow_imports.put_off(importer.f_globals.get("__name__") or "", name, fromlist)
+        if late_module is not None:
+            return late_module
         try:
             module = self._original_import(name, globals, locals, fromlist, level)
         except ModuleNotFoundError as error:

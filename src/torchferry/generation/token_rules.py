@@ -90,17 +90,17 @@ class TokenRules:
     def scores(self, logits: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
         """Returns the logits of the next token after the rules. A token that is ruled out has minus infinity."""
         scores = logits.astype(np.float32)
-        vocabulary = np.arange(len(scores))
         if len(tokens) < len(self.start):
-            return np.where(np.isin(vocabulary, self.start[len(tokens)]), scores, -np.inf)
+            return np.where(_among(scores, self.start[len(tokens)]), scores, -np.inf)
 
         penalty = self.settings.get("repetition_penalty") or 1
-        seen = np.unique(tokens)
-        scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
+        if penalty != 1:
+            seen = np.unique(tokens)
+            scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
         _ban(scores, self._banned(tokens))
         forced = self._forced(tokens)
         if forced:
-            scores = np.where(np.isin(vocabulary, forced), 0, -np.inf)
+            scores = np.where(_among(scores, forced), 0, -np.inf)
         _ban(scores, self._tokens("suppress_tokens"))
         if len(tokens) == self._first_free_position():
             _ban(scores, self._tokens("begin_suppress_tokens"))
@@ -140,6 +140,11 @@ class TokenRules:
         if isinstance(value, int):
             return [value]
         return list(value or ())
+
+
+def _among(scores: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
+    """Says for each score whether it is that of one of these tokens."""
+    return np.isin(np.arange(len(scores)), tokens)
 
 
 def _ban(scores: np.ndarray, tokens: Sequence[int]) -> None:

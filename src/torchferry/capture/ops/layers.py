@@ -135,6 +135,50 @@ def batch_norm_with_statistics(
     return output, mean, (variance + eps).rsqrt()
 
 
+@decomposition("batch_norm")
+def batch_norm_in_training(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    *_: Any,
+) -> Any:
+    """The operator then writes to the running statistics, though its schema does not say so."""
+    if not training or running_mean is None or running_variance is None:
+        return NotImplemented
+    output = torch.batch_norm(x, weight, bias, None, None, True, momentum, eps, False)
+    variance, mean = torch.var_mean(x.to(running_mean.dtype), [0, *range(2, x.dim())])
+    running_mean.lerp_(mean, momentum)
+    running_variance.lerp_(variance, momentum)
+    return output
+
+
+@decomposition("instance_norm")
+def instance_norm_in_training(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    use_input_statistics: bool,
+    momentum: float,
+    eps: float,
+    *_: Any,
+) -> Any:
+    """As `batch_norm_in_training`. The running statistics follow the average of each instance's own."""
+    if not use_input_statistics or running_mean is None or running_variance is None:
+        return NotImplemented
+    output = torch.instance_norm(x, weight, bias, None, None, True, momentum, eps, False)
+    variance, mean = torch.var_mean(x.to(running_mean.dtype), list(range(2, x.dim())))
+    running_mean.lerp_(mean.mean(0), momentum)
+    running_variance.lerp_(variance.mean(0), momentum)
+    return output
+
+
 @translates("instance_norm")
 def instance_norm(
     op: GraphBuilder,

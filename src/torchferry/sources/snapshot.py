@@ -133,6 +133,15 @@ class Snapshot:
             return None
         return Place(path, holder, step)
 
+    def variables_of(self, place: Place) -> set[str]:
+        """The attributes and variables through which code gets at a place. A shared list has one in each holder."""
+        variables = {place.variable}
+        if place.step is ABSENT and self.count_paths_to(place.holder) > 1:
+            for saved in self._containers.values():
+                if isinstance(saved.contents, dict):
+                    variables |= {key for key, item in saved.contents.items() if item is place.holder}
+        return variables
+
     def is_holder(self, value: Any) -> bool:
         return self._walk.is_holder(type(value))
 
@@ -181,6 +190,7 @@ class Snapshot:
             has_memory = value.layout == torch.strided and not value.is_meta and not torch.nn.parameter.is_lazy(value)
             if identity not in self._tensors and has_memory:
                 self._tensors[identity] = SavedTensor(path, value)
+                self._containers.setdefault(id(vars(value)), SavedContainer(path, vars(value), owner=value))
             return
         if issubclass(kind, dict | list | set | collections.deque):
             self._containers.setdefault(identity, SavedContainer(path, value))

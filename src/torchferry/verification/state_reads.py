@@ -32,6 +32,8 @@ from torchferry.verification.tolerance import differing_outputs
 
 #: A comparison ignores NaN, and a maximum or a minimum ignores one of the others.
 _FILL_VALUES = (float("nan"), 1e4, -1e4)
+#: Where a `queue.Queue` and a `UserList` keep their items. Their methods are not among the model's code.
+_READ_BY_CONTAINERS = {"queue", "data"}
 _CALLED_UNNAMED = ("forward", "__call__", "__getitem__", "__len__", "__bool__", "<lambda>")
 #: Python looks these up on the class, and so not through `__getattribute__`.
 _OPERATORS = "bool eq ne lt le gt ge hash len iter getitem index float add radd sub rsub mul rmul iadd repr"
@@ -63,7 +65,7 @@ def call(bound_model: BoundModel, feed: Feed) -> Outputs | None:
 
 def names_read_by_code(bound_model: BoundModel) -> set[str]:
     """The attributes and variables that the code of a call may read, on any path."""
-    return {name for names in _names_in_reach(bound_model) for name in names.read}
+    return _READ_BY_CONTAINERS.union(*(names.read for names in _names_in_reach(bound_model)))
 
 
 def names_only_added_to(bound_model: BoundModel) -> set[str]:
@@ -71,7 +73,7 @@ def names_only_added_to(bound_model: BoundModel) -> set[str]:
     used = {name for names in _names_in_reach(bound_model) for name in names.used}
     if not used.isdisjoint({"__dict__", "vars", "getattr"}):  # these can read an attribute without naming it
         return set()
-    return names_read_by_code(bound_model) - used
+    return names_read_by_code(bound_model) - used - _READ_BY_CONTAINERS
 
 
 def _names_in_reach(bound_model: BoundModel) -> Iterator[CodeNames]:
@@ -162,7 +164,7 @@ class _SecondCall:
         """Whether a tripwire has outlived the call, so that a still later one may read it."""
         place = self.places[name]
         if place.step is ABSENT:
-            if place.variable not in names_read_by_code(self.bound_model):
+            if self.bound_model.snapshot.variables_of(place).isdisjoint(names_read_by_code(self.bound_model)):
                 return False  # the code only appends to the list
         elif name not in written:  # this call need not assign it, but must not have moved it
             access_paths.assign(place.holder, place.step, None)

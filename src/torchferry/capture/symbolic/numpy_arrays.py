@@ -12,6 +12,7 @@ A call whose arguments have nothing symbolic in them goes to the real NumPy.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterator
@@ -57,6 +58,8 @@ def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls one of NumPy's functions on arguments of which any may be symbolic."""
     if function in (np.asarray, np.asanyarray, np.ascontiguousarray, np.array) and args:
         args = (_tensor_as_array(args[0]), *args[1:])
+    if args and type(args[0]) is collections.deque and holds_symbols(list(args[0])):
+        args = (list(args[0]), *args[1:])
     if not any(holds_symbols(arg) for arg in (*args, *kwargs.values())):
         return function(*args, **kwargs)
 

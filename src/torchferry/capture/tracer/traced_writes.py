@@ -36,9 +36,11 @@ def report_writes(bound_model: BoundModel, recorder: Recorder, feed: Feed, input
 
     snapshot = bound_model.snapshot
     call = TracedCall(feed, recorder.guards.was_forced, snapshot.writes(storages), set())
-    for name, place in call.writes.items():
+    for name, place in list(call.writes.items()):
         if _holds_input_values(recorder, snapshot.leaves_at(place)):
             call.holding_input_values.add(name)
+        elif not call.was_forced and any(map(is_symbolic, torch_private.tree_leaves(place.step))):
+            del call.writes[name]  # A plain run shows this entry of a dict, under its real key.
     bound_model.traced_calls.append(call)
 
 

@@ -16,6 +16,7 @@ The step is a function without state, so it is captured and verified like any mo
     step_model      The step, as a `BoundModel`.
     counters        Finds how many calls it takes until a guard on a counter has another outcome.
     sequences       The runs of calls that find the forms, guide the traces, and verify the file.
+    later_calls     Traces a later call beside a first one, to show that a place can be left out.
     search          Finds the places that hold state and are not lifted yet.
     lifting         Repeats search and capture until no call leaves anything else behind.
 """

@@ -22,19 +22,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchferry.capture.symbolic import python_data
-from torchferry.capture.symbolic.sym_node import hint, is_symbolic
+from torchferry.capture.symbolic import numpy_arrays, python_data
+from torchferry.capture.symbolic.sym_node import hint, is_symbolic, numpy_type
 from torchferry.core.errors import ConversionError
 from torchferry.sources import access_paths, object_graph, pytree
 from torchferry.sources.access_paths import ABSENT, AccessPath, Attribute
 from torchferry.sources.snapshot import Snapshot
 from torchferry.state import growing_lists
-from torchferry.state.growing_lists import GrowingList
+from torchferry.state.growing_lists import GrowingList, GrowingNumbers
 
 #: Equal values of these types behave alike, and never change.
 _IMMUTABLE_TYPES = (
     type(None), bool, str, bytes, range, enum.Enum, torch.dtype, torch.device, types.MethodType,
+    types.BuiltinFunctionType,
 )  # fmt: skip
+_PACKABLE_TYPES = (list, collections.deque, GrowingList, GrowingNumbers)
 _HINT = "A file can carry tensors, and Python's numbers and flags, in lists, deques, dicts and plain objects."
 
 
@@ -76,14 +78,14 @@ class Container:
 
 @dataclass(frozen=True)
 class Array:
-    """A part of a form that is a NumPy array, whose values are in a tensor."""
+    """A part of a form that is a NumPy array, whose values are in a tensor. With no axis, it is a NumPy scalar."""
 
     slot: Slot
 
 
 @dataclass(frozen=True)
 class PackedList:
-    """A part of a form that is a list or deque of any number of tensors but none. See `growing_lists`."""
+    """A part of a form that is a list or deque of any number of items but none. See `growing_lists`."""
 
     kind: type
     maxlen: int | None
@@ -91,6 +93,8 @@ class PackedList:
     #: The axis along which the items are concatenated, and the slot for their number. None if they are stacked.
     axis: int | None
     count: Slot | None
+    #: `int` or `float` for a list of numbers. None for one of tensors.
+    number_type: type | None
 
 
 @dataclass
@@ -127,11 +131,14 @@ class Flattener:
             return Constant(id(value), value)
         if isinstance(value, torch.Tensor):
             return self.describe_tensor(place, path, value)
+        if numpy_type(value) is not None:
+            return self._describe_array(place, path, value)
         if type(value) in (int, float) or is_symbolic(value):
             return self._describe_number(place, path, value)
-        if isinstance(value, _IMMUTABLE_TYPES):
+        is_plain_function = type(value) is types.FunctionType and value.__closure__ is None
+        if isinstance(value, _IMMUTABLE_TYPES) or is_plain_function:
             return Constant((type(value), value), value)
-        if path in self._remedies.packed and type(value) in (list, collections.deque, GrowingList):
+        if path in self._remedies.packed and type(value) in _PACKABLE_TYPES:
             return self._describe_growing_list(place, path, value)
         if isinstance(value, np.ndarray) or python_data.is_traced_array(value):
             return self._describe_array(place, path, value)
@@ -190,14 +197,17 @@ class Flattener:
         if axis is not None:
             count_slot = Slot(place, (*path, Attribute("count")), int, rank=0)
             self.leaves[count_slot] = count
-        return PackedList(kind, maxlen, self.describe_tensor(place, path, packed), axis, count_slot)
+        slot = self.describe_tensor(place, path, packed)
+        return PackedList(kind, maxlen, slot, axis, count_slot, growing_lists.number_type(items))
 
     def _describe_array(self, place: int, path: AccessPath, array: Any) -> Array:
         self.opened[id(array)] = path
-        if isinstance(array, np.ndarray):
-            if not pytree.is_array(array):
+        if is_symbolic(array):
+            array = python_data.tensor(array, None, None)
+        elif isinstance(array, np.ndarray | np.generic):
+            if not pytree.is_array(np.asarray(array)):
                 raise cannot_carry(path, array)
-            array = torch.from_numpy(array.copy())
+            array = torch.from_numpy(np.array(array))
         return Array(self.describe_tensor(place, path, python_data.unwrap(array)))
 
     def _describe_number(self, place: int, path: AccessPath, number: Any) -> Form:
@@ -228,7 +238,10 @@ def build(form: Form, leaves: Mapping[Slot, Any]) -> Any:
     if isinstance(form, Constant):
         return form.value
     if isinstance(form, Array):
-        return leaves[form.slot].cpu().numpy()
+        array = leaves[form.slot].cpu().numpy()
+        if python_data.is_traced_array(array):
+            return numpy_arrays.as_scalar(array)
+        return array if array.ndim else array[()]
     if isinstance(form, PackedList):
         return _build_list(form, leaves)
     kind: Any = form.kind
@@ -249,8 +262,11 @@ def _build_list(form: PackedList, leaves: Mapping[Slot, Any]) -> Any:
     packed = leaves[form.items]
     count = packed.shape[0] if form.count is None else leaves[form.count]
     if is_symbolic(count):
-        return GrowingList(form.kind, packed, form.axis, count, form.maxlen)
-    items = growing_lists.unpack(packed, form.axis, count)
+        lazy_type = GrowingNumbers if form.number_type else GrowingList
+        return lazy_type(form.kind, packed, form.axis, count, form.maxlen)
+    items: list[Any] = growing_lists.unpack(packed, form.axis, count)
+    if form.number_type:
+        items = [item.item() for item in items]
     return items if form.kind is list else collections.deque(items, form.maxlen)
 
 

@@ -6,6 +6,8 @@
 Items of one shape are stacked. Items whose sizes differ on one axis, as chunks of a stream do, are concatenated along
 it, and only their number is kept besides. The model can then do no more than count and concatenate them.
 
+Python's numbers are stacked too, if they are all of one type.
+
 A plain run gets a real list. A trace gets a `GrowingList`, whose length is symbolic.
 """
 
@@ -19,9 +21,12 @@ import torch
 from torch import Tensor
 
 from torchferry.capture.loops.iterables import IndexedSequence
-from torchferry.capture.symbolic.sym_node import compute
+from torchferry.capture.symbolic.sym_node import compute, is_symbolic
 from torchferry.core import origin
 from torchferry.core.errors import ConversionError
+
+#: The dtypes that hold Python's numbers exactly.
+NUMBER_DTYPES = {int: torch.int64, float: torch.float64}
 
 
 class UnevenItems(RuntimeError):
@@ -37,6 +42,8 @@ def pack(items: Any, axis: int | None) -> tuple[Tensor, Any]:
     try:
         if isinstance(items, GrowingList) and items.is_lazy:
             return items.packed(), items.length()
+        if number_type(items):
+            items = [_as_tensor(number) for number in items]
         packed = torch.stack(list(items)) if axis is None else torch.cat(list(items), axis)
     except RuntimeError as error:
         raise UnevenItems(str(error)) from error
@@ -68,9 +75,9 @@ class GrowingList(IndexedSequence):
         size = self._count + len(self._appended)
         return size if self.maxlen is None else compute("sym_min", size, self.maxlen)
 
-    def item(self, index: Any) -> Tensor:
+    def item(self, index: Any) -> Any:
         self._require_stack()
-        return self.packed()[index]
+        return self._unpacked(self.packed()[index])
 
     def as_list(self) -> list[Any]:
         self._require_stack()
@@ -105,9 +112,9 @@ class GrowingList(IndexedSequence):
         if isinstance(index, slice):
             self._require_stack()
             items = self.packed()[index]
-            return GrowingList(list, items, None, items.shape[0], maxlen=None)
+            return type(self)(list, items, None, items.shape[0], maxlen=None)
         if type(index) is int and -len(self._appended) <= index < 0:
-            return self._appended[index]
+            return self._unpacked(self._appended[index])
         return self.item(index)
 
     def __delitem__(self, index: Any) -> None:
@@ -131,15 +138,16 @@ class GrowingList(IndexedSequence):
         return result
 
     def shallow_list(self) -> GrowingList:
-        return GrowingList(list, self.packed(), self._axis, self.size, maxlen=None)
+        return type(self)(list, self.packed(), self._axis, self.size, maxlen=None)
 
-    def total(self, start: Any) -> Tensor:
+    def total(self, start: Any) -> Any:
         self._require_stack()
-        return start + self.packed().sum(0)
+        return start + self._unpacked(self.packed().sum(0))
 
     def append(self, item: Any) -> None:
-        if self.is_lazy and isinstance(item, Tensor):
-            self._appended.append(item)
+        tensor = self._packable(item) if self.is_lazy else None
+        if tensor is not None:
+            self._appended.append(tensor)
             return
         self.data.append(item)
         if self.maxlen is not None:
@@ -165,6 +173,14 @@ class GrowingList(IndexedSequence):
     def clear(self) -> None:
         self._materialized = []
 
+    def _packable(self, item: Any) -> Tensor | None:
+        """The tensor that stands for an item. None if the item is not of this list's kind."""
+        return item if isinstance(item, Tensor) else None
+
+    def _unpacked(self, tensor: Tensor) -> Any:
+        """The item that a tensor stands for."""
+        return tensor
+
     def _require_stack(self) -> None:
         if self._axis is not None:
             raise NeedsSingleItems(
@@ -176,9 +192,48 @@ class GrowingList(IndexedSequence):
             )
 
 
+class GrowingNumbers(GrowingList):
+    """A list or deque of Python's ints, or of its floats, in a trace."""
+
+    @property
+    def number_type(self) -> type:
+        return float if self._packed.is_floating_point() else int
+
+    def tensor(self, dtype: torch.dtype | None, device: Any) -> Tensor:
+        if not self.is_lazy:
+            return super().tensor(dtype, device)
+        if dtype is None and self.number_type is float:
+            dtype = torch.get_default_dtype()
+        return self.packed().to(device, dtype, copy=True)
+
+    def _packable(self, item: Any) -> Tensor | None:
+        return _as_tensor(item) if _type_of_number(item) is self.number_type else None
+
+    def _unpacked(self, tensor: Tensor) -> Any:
+        return tensor.item()
+
+
+def number_type(items: Sequence[Any]) -> type | None:
+    """`int` or `float` if all the items are of that type, and otherwise None."""
+    if isinstance(items, GrowingList) and items.is_lazy:
+        return items.number_type if isinstance(items, GrowingNumbers) else None
+    types = set(map(_type_of_number, items))
+    return types.pop() if types in ({int}, {float}) else None
+
+
+def _type_of_number(item: Any) -> type:
+    return type(item.plain_hint() if is_symbolic(item) else item)
+
+
+def _as_tensor(number: Any) -> Tensor:
+    return torch.scalar_tensor(number, dtype=NUMBER_DTYPES[_type_of_number(number)])
+
+
 def can_be_packed(items: Sequence[Any]) -> bool:
-    """Whether a list holds tensors of one dtype and rank, and nothing else."""
+    """Whether a list holds nothing but tensors of one dtype and rank, or nothing but numbers of one type."""
     if isinstance(items, GrowingList) and items.is_lazy:
         return bool(items)
+    if number_type(items):
+        return True
     are_tensors = all(isinstance(item, Tensor) for item in items)
     return are_tensors and len({(item.dtype, item.dim()) for item in items}) == 1

@@ -24,10 +24,8 @@ import torch
 
 from torchferry.capture.symbolic.sym_node import compute, is_symbolic
 from torchferry.state.forms import Slot
+from torchferry.state.growing_lists import NUMBER_DTYPES
 from torchferry.state.places import State, StateForm
-
-#: The dtypes that hold Python's numbers exactly.
-_NUMBER_DTYPES = {int: torch.int64, float: torch.float64}
 
 
 @dataclass
@@ -72,7 +70,7 @@ class StateTensor:
     def dtype(self) -> torch.dtype:
         if self.slot is None:
             return torch.float32
-        return _NUMBER_DTYPES.get(self.slot.kind, self.slot.kind)
+        return NUMBER_DTYPES.get(self.slot.kind, self.slot.kind)
 
 
 @dataclass
@@ -96,6 +94,17 @@ class Layout:
             for label, size in zip(declared.shape, tensor.shape):
                 if isinstance(label, str):
                     sizes.setdefault(label, size)
+        return sizes
+
+    def sizes_set_by(self, facts: FormFacts) -> dict[str, int]:
+        """The sizes that follow from a form: its number, and those of the axes that only show a slot's absence."""
+        sizes = {}
+        for declared in self.tensors:
+            if declared.slot is None:
+                sizes[self.selector or ""] = self.selected.index(facts)
+            for label, size in zip(declared.shape, declared.shape_when_present or [1]):
+                if declared.shape_when_present is not None and isinstance(label, str):
+                    sizes[label] = size if declared.slot in facts.variables else 0
         return sizes
 
     def facts_for(self, tensors: Sequence[Any]) -> FormFacts:

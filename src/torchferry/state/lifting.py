@@ -14,13 +14,17 @@ path writes is a cache or is never read. As a last check the model runs on by it
 
 from __future__ import annotations
 
+import collections
 import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torchferry.capture import model_capture
 from torchferry.capture.trace_session import TraceOptions
 from torchferry.core.arrays import Feed
 from torchferry.core.errors import ConversionError, InputRejected, list_briefly
+from torchferry.core.interface import Limit
+from torchferry.shapes import expr
 from torchferry.shapes.axes import Axes, range_limits
 from torchferry.sources import access_paths
 from torchferry.sources.access_paths import AccessPath
@@ -30,6 +34,7 @@ from torchferry.state import arguments, sequences
 from torchferry.state.arguments import ModelWithState
 from torchferry.state.forms import Remedies
 from torchferry.state.growing_lists import NeedsSingleItems
+from torchferry.state.layout import Layout
 from torchferry.state.observations import MAX_FORMS, Observations, TooManyForms
 from torchferry.state.places import StatePlaces
 from torchferry.state.search import UnliftedState
@@ -43,6 +48,9 @@ from torchferry.verification.tolerance import differing_outputs
 _MAX_ROUNDS = 16
 #: Each widening adds a form, or drops claims about the sizes.
 _MAX_WIDENINGS = 100
+#: A list that a counter empties, as on every tenth call, has no longest form, since each form is traced with any value
+#: of the counter. So a list that plain runs shorten, and that capture lengthens more often than this, is packed.
+_MAX_GROWTHS = 1
 
 
 class Lifter:
@@ -63,10 +71,12 @@ class Lifter:
             self._bound_model.diagnostics.stage("Finding the state")
             model = ModelWithState(self._bound_model, self.carried)
             places = StatePlaces(model.snapshot, [*model.argument_places, *self._found], self._remedies)
+            observations = self._first_observations(model, places)
             try:
-                graph = self._capture_unless_more_is_found(model, places, options, accept_limits)
+                graph = self._capture_unless_more_is_found(model, places, observations, options, accept_limits)
             except TooManyForms as overflow:
-                self._pack_growing_lists(overflow, places)
+                if not self._pack(observations.growing_lists(sequences.after_mixed_sizes(model, places))):
+                    raise self._refusal_of_forms(overflow, places) from None
                 continue
             except NeedsSingleItems:
                 if not accept_limits:
@@ -79,11 +89,15 @@ class Lifter:
         raise ConversionError(f"The model keeps state in ever new places, such as {names}.")
 
     def _capture_unless_more_is_found(
-        self, model: ModelWithState, places: StatePlaces, options: TraceOptions, accept_limits: bool
+        self,
+        model: ModelWithState,
+        places: StatePlaces,
+        observations: Observations,
+        options: TraceOptions,
+        accept_limits: bool,
     ) -> CapturedGraph | None:
-        observations = self._first_observations(model, places)
-        if places.places:
-            sequences.rehearse(model, places, observations)
+        shortened = sequences.rehearse(model, places, observations) if places.places else set()
+        growths: collections.Counter[AccessPath] = collections.Counter()
         for widenings in range(_MAX_WIDENINGS):
             try:
                 step = StepModel(model, places, observations.layout(model.device))
@@ -91,7 +105,16 @@ class Lifter:
                     return None
                 return self._capture_step(step, options, accept_limits)
             except LayoutOutgrown as outgrown:
+                longer = observations.lists_outgrown_by(outgrown.observation)
                 observations.add(outgrown.observation)
+            if longer and not growths:
+                sequences.rehearse_while_growing(model, places, observations)
+            growths.update(longer)
+            endless = [path for path in shortened if growths[path] > _MAX_GROWTHS]
+            if endless:
+                lists = observations.growing_lists(sequences.after_mixed_sizes(model, places))
+                if self._pack({path: lists[path] for path in endless}):
+                    return None
         raise ConversionError(f"The model's state still takes new shapes after {_MAX_WIDENINGS} attempts.")
 
     def _first_observations(self, model: ModelWithState, places: StatePlaces) -> Observations:
@@ -117,7 +140,7 @@ class Lifter:
             if refusal.blamed_axes and set(refusal.blamed_axes).isdisjoint(step.own.axes.example):
                 refusal.hint = "That is a size of the model's state. Compute this step on the whole tensor."
             raise
-        if self._lift_more(step):
+        if self._lift_more(step, captured_with=options):
             return None
         self._bound_model.traced_calls += step.traced_calls  # They also show state that other methods may read.
         _refuse_written_aliases(step)
@@ -126,15 +149,14 @@ class Lifter:
 
         graph.state = CarriedState(step.pairs, step.first_state)
         graph.sequences = planner.sequences if step.pairs else []
-        own_ranges = range_limits(Axes(ranges=step.layout.ranges))
-        graph.plan.limits = [limit for limit in graph.plan.limits if limit not in own_ranges]
+        graph.plan.limits = [limit for limit in graph.plan.limits if not _holds_in_every_state(limit, step.layout)]
         self.paths = [place.path for place in step.places.places]
         self._report(step, graph)
         return graph
 
-    def _lift_more(self, step: StepModel) -> bool:
+    def _lift_more(self, step: StepModel, captured_with: TraceOptions | None = None) -> bool:
         """Returns whether there was more to lift."""
-        found = UnliftedState(step).find()
+        found = UnliftedState(step).find(captured_with)
         changed = [*self.carried, *(name for name in step.changed_arguments if name not in step.first_state)]
         carried = self.carried
         if set(changed) != set(carried):
@@ -157,21 +179,23 @@ class Lifter:
         self._remedies.pinned |= paths
         return bool(paths)
 
-    def _pack_growing_lists(self, overflow: TooManyForms, places: StatePlaces) -> None:
-        """Refuses if there is no list left to pack."""
-        lists = overflow.growing_lists()
-        if lists.keys() - self._remedies.packed.keys():
-            self._remedies.packed |= lists
-            return
+    def _pack(self, lists: Mapping[AccessPath, int | None]) -> bool:
+        """Returns whether any of the lists was not packed yet."""
+        if lists.keys() <= self._remedies.packed.keys():
+            return False
+        self._remedies.packed |= lists
+        return True
+
+    def _refusal_of_forms(self, overflow: TooManyForms, places: StatePlaces) -> ConversionError:
         if self._refusal_before_pinning is not None:
-            raise self._refusal_before_pinning from None
+            return self._refusal_before_pinning
         paths = [places.places[index].path for index in overflow.changing_places()]
-        raise ConversionError(
+        return ConversionError(
             f"The state in {list_briefly(f'`{access_paths.as_source(path)}`' for path in paths)} takes more than "
             f"{MAX_FORMS} forms, each of which would be a branch in the file. Each set of keys, each combination of "
-            "flags, and each length of a list that holds more than tensors is a form.",
+            "flags, and each length of a list of anything but tensors or numbers is a form.",
             hint="Keep those values in tensors, which may grow by torch.cat.",
-        ) from None
+        )
 
     def _report(self, step: StepModel, graph: CapturedGraph) -> None:
         diagnostics = graph.diagnostics
@@ -197,6 +221,16 @@ class Lifter:
                         "changes the state between calls, as by a reset. A program has to do the same with the file."
                     )
                     break
+
+
+def _holds_in_every_state(limit: Limit, layout: Layout) -> bool:
+    """Such a limit only restates the layout, and tells a user nothing."""
+    if limit in range_limits(Axes(ranges=layout.ranges)):
+        return True
+    try:
+        return all(expr.evaluate_json(limit["condition"], layout.sizes_set_by(facts)) for facts in layout.forms)
+    except KeyError:  # it is about another axis
+        return False
 
 
 def _refuse_written_aliases(step: StepModel) -> None:

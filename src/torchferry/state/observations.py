@@ -60,6 +60,14 @@ class Observation:
         number = self.numbers.get(slot)
         return number if isinstance(number, Expr) else repr(number)
 
+    def lists(self) -> dict[AccessPath, list[tuple[Sym, ...]]]:
+        """The shapes of the items in each list."""
+        lists = collections.defaultdict(list)
+        for slot, shape in self.shapes.items():
+            if type(slot.path[-1]) is int:
+                lists[slot.path[:-1]].append(shape)
+        return lists
+
     def is_nonempty(self, size: Sym) -> bool:
         return intervals.bounds(size)[0] >= 1 or size in self.nonempty_sizes
 
@@ -106,20 +114,6 @@ class TooManyForms(Exception):
         counts = [len(set(parts)) for parts in zip(*(each.form for each in self.observations))]
         return sorted((index for index, count in enumerate(counts) if count > 1), key=lambda index: -counts[index])
 
-    def growing_lists(self) -> dict[AccessPath, int | None]:
-        """The paths of the lists of tensors that had several lengths, each with an axis on which its items differ."""
-        lengths = collections.defaultdict(set)
-        axes: dict[AccessPath, set[int]] = collections.defaultdict(set)
-        for observation in self.observations:
-            lists = collections.defaultdict(list)
-            for slot, shape in observation.shapes.items():
-                if type(slot.path[-1]) is int and not slot.is_number:
-                    lists[slot.path[:-1]].append(shape)
-            for path, shapes in lists.items():
-                lengths[path].add(len(shapes))
-                axes[path] |= {axis for axis, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1}
-        return {path: min(axes[path], default=None) for path in lengths if len(lengths[path]) > 1}
-
 
 class Observations:
     """All the states seen so far, starting with the first. The `Lifter` owns it, for as long as the places stay.
@@ -142,6 +136,27 @@ class Observations:
         if len(self._by_form) <= MAX_FORMS:
             return
         raise TooManyForms(self._all())
+
+    def growing_lists(self, others: Iterable[Observation]) -> dict[AccessPath, int | None]:
+        """The paths of the lists that had several lengths, each with an axis on which its items differ.
+
+        `others` count for that, and not for the layout.
+        """
+        lengths = collections.defaultdict(set)
+        axes: dict[AccessPath, set[int]] = collections.defaultdict(set)
+        for observation in (*self._all(), *others):
+            for path, shapes in observation.lists().items():
+                lengths[path].add(len(shapes))
+                axes[path] |= {axis for axis, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1}
+        return {path: min(axes[path], default=None) for path in lengths if len(lengths[path]) > 1}
+
+    def lists_outgrown_by(self, observation: Observation) -> list[AccessPath]:
+        """The lists that have been seen with items, but never with as many as they have here."""
+        longest: dict[AccessPath, int] = {}
+        for known in self._all():
+            for path, shapes in known.lists().items():
+                longest[path] = max(longest.get(path, 0), len(shapes))
+        return [path for path, shapes in observation.lists().items() if len(shapes) > longest.get(path, len(shapes))]
 
     def layout(self, device: torch.device) -> Layout:
         forms = [_facts_about(seen) for seen in self._by_form.values()]

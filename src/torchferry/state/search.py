@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 import torch
 
-from torchferry.core.arrays import Outputs
+from torchferry.capture.trace_session import TraceOptions
+from torchferry.core.arrays import Feed, Outputs
 from torchferry.sources import access_paths
 from torchferry.sources.access_paths import ABSENT, Attribute
-from torchferry.sources.saved_state import SavedContainer, SavedFields, SavedOpaque, SavedTensor
 from torchferry.sources.snapshot import Place
+from torchferry.state import sequences
+from torchferry.state.later_calls import LaterCalls, rewinder
 from torchferry.state.step_model import StepModel
 from torchferry.verification import state_reads
 from torchferry.verification.model_state import StateSearch, differ
@@ -25,7 +27,8 @@ class UnliftedState(StateSearch):
         self._step = step
         self._tallies = state_reads.names_only_added_to(step)
 
-    def find(self) -> list[Place]:
+    def find(self, captured_with: TraceOptions | None) -> list[Place]:
+        """With the options of a capture that has succeeded, it goes on to trace later calls."""
         step = self._step
         has_traced_writes = any(not self.ignores(place) for call in step.traced_calls for place in call.writes.values())
         if not has_traced_writes and not self._plain_call_writes():
@@ -35,6 +38,8 @@ class UnliftedState(StateSearch):
         names = self._causes_of_drift() or self.places_that_are_read() or self.blame_for_drift()
         if not names and self.goes_by_code:
             names = self._doubtful_caches()
+        if not names and captured_with is not None:
+            names = self._state_in_later_calls(captured_with)
         return [self.places[name] for name in names if name in self.places]
 
     def ignores(self, place: Place) -> bool:
@@ -55,7 +60,7 @@ class UnliftedState(StateSearch):
         drifted = self._last_outputs(lambda: None)
         causes = []
         for name, place in self.places.items():
-            outputs = self._last_outputs(_rewinder(place))
+            outputs = self._last_outputs(rewinder(place))
             if outputs is None:
                 is_cause = drifted is not None and name in self.suspects
             else:
@@ -71,6 +76,34 @@ class UnliftedState(StateSearch):
                 state_reads.call(self._step, feed)
             before_last_call()
             return state_reads.call(self._step, last)
+
+    def _state_in_later_calls(self, options: TraceOptions) -> list[str]:
+        read = state_reads.names_read_by_code(self._step)
+        snapshot = self._step.snapshot
+        places = {name: place for name, place in self.places.items() if snapshot.variables_of(place) & read}
+        if not places:
+            return []
+        names = LaterCalls(self._step, options, self.feed_for_each_path(), places, self.suspects).find_state()
+        if names:
+            return names
+        self._call_on_distant_sizes()
+        return self._causes_of_drift() or self.blame_for_drift()
+
+    def _call_on_distant_sizes(self) -> None:
+        """Looks for drift from a table that is made for one size and used for others, as `table[:n]` is."""
+        step = self._step
+        for label in step.own.axes.example:
+            feeds = sequences.size_ladder(step.own, label)
+            first_calls = []
+            for feed in feeds:
+                with step.isolated_run():
+                    whole_feed = feed | step.first_state
+                    first_calls.append((whole_feed, state_reads.call(step, whole_feed)))
+            for order in (first_calls, first_calls[::-1]):
+                calls: list[Feed] = []
+                with step.isolated_run():
+                    for feed, outputs in order:
+                        self._call_again(calls, feed, outputs)
 
     def _plain_call_writes(self) -> bool:
         with self._step.isolated_run():
@@ -105,14 +138,3 @@ class UnliftedState(StateSearch):
 
 def _holds_number(place: Place) -> bool:
     return isinstance(access_paths.read(place.holder, place.step), int | float)
-
-
-def _rewinder(place: Place) -> Callable[[], object]:
-    """Returns a function that gives a place the contents that it has now."""
-    if place.step is not ABSENT:
-        return SavedFields(place.path, place.holder, [place.step].copy).restore
-    if isinstance(place.holder, torch.Tensor):
-        return SavedTensor(place.path, place.holder).restore
-    if isinstance(place.holder, list | set | collections.deque):
-        return SavedContainer(place.path, place.holder).restore
-    return SavedOpaque(place.path, place.holder).restore

@@ -14,7 +14,7 @@ import collections
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from torchferry.capture.trace import Trace
 from torchferry.core.arrays import Feed
 from torchferry.core.errors import InputRejected, UsageError
 from torchferry.core.interface import Sizes, describe_sizes
+from torchferry.sources.access_paths import AccessPath
 from torchferry.state.arguments import ModelWithState
 from torchferry.state.counters import CounterGuards, Outcomes, Trend
 from torchferry.state.growing_lists import UnevenItems
@@ -43,21 +44,71 @@ _MOST_CALLS = 256
 _MOST_LONG_SEQUENCES = 8
 #: The last call comes this many later, for arithmetic such as `calls // 10_000`, which has no guard.
 _DISTANT_CALLS = 20_000
+#: A list that gets an item on every tenth call then holds several.
+_MIXED_CALLS = 64
+#: Tables are often made for at least some round size, and for more only when an input needs that.
+_DISTANT_SIZES = (16, 65, 257, 1025)
+#: An input of a distant size has at most this many elements, which keeps its run short.
+_MOST_ELEMENTS = 2**16
 
 
-def rehearse(model: ModelWithState, places: StatePlaces, observations: Observations) -> None:
-    """Watches the state in plain runs, so that the first layout is nearly always the last."""
+def rehearse(model: ModelWithState, places: StatePlaces, observations: Observations) -> set[AccessPath]:
+    """Watches the state in plain runs, so that the first layout is nearly always the last.
+
+    Returns the paths of the lists that some call has shortened.
+    """
+    shortened = set()
     repeated = itertools.cycle(_like_the_example(model))
     for feeds in (*(feeds for _, feeds in _finite_sequences(model)), repeated):
         forms = []
+        lists: Mapping[AccessPath, Sized] = {}
         with contextlib.suppress(InputRejected, UnevenItems), model.isolated_run():
             for number, feed in enumerate(feeds, 1):
                 model.evaluate(feed)
                 state = places.read()
-                observations.add(Observation.of(state))
+                observation = Observation.of(state)
+                observations.add(observation)
+                before = lists
+                lists = observation.lists()
+                shortened |= {path for path in before if len(lists.get(path, ())) < len(before[path])}
                 if feeds is repeated and number >= _FEWEST_CALLS and state.form in forms:
                     break
                 forms.append(state.form)
+    return shortened
+
+
+def rehearse_while_growing(model: ModelWithState, places: StatePlaces, observations: Observations) -> None:
+    """Goes on for as long as new forms come now and then. Capture would find only one of them in each attempt."""
+    forms = set()
+    calls_to_go = _MOST_CALLS_TO_A_GUARD
+    with contextlib.suppress(InputRejected, UnevenItems), model.isolated_run():
+        for feed in itertools.cycle(_like_the_example(model)):
+            model.evaluate(feed)
+            state = places.read()
+            calls_to_go -= 1
+            if state.form not in forms:
+                forms.add(state.form)
+                observations.add(Observation.of(state))
+                calls_to_go = _MOST_CALLS_TO_A_GUARD
+            if not calls_to_go:
+                return
+
+
+def after_mixed_sizes(model: ModelWithState, places: StatePlaces) -> list[Observation]:
+    """The states in a run whose sizes keep changing, for each axis on which the model accepts that.
+
+    Those show whether the items of a list may differ in size, even if only some of the calls add one.
+    """
+    seen = []
+    random = np.random.default_rng(9)
+    for _, feeds in _sequences_on_other_sizes(model):
+        run = []
+        with contextlib.suppress(InputRejected, UnevenItems), model.isolated_run():
+            for index in random.integers(len(feeds), size=_MIXED_CALLS):
+                model.evaluate(feeds[index])
+                run.append(Observation.of(places.read()))
+            seen += run
+    return seen
 
 
 def _like_the_example(model: ModelWithState) -> list[Feed]:
@@ -77,13 +128,29 @@ def _resized(model: ModelWithState, sizes: dict[str, int], random: probe_values.
     return None
 
 
+def size_ladder(model: ModelWithState, label: str) -> list[Feed]:
+    """Inputs on which one axis grows from the smallest size to the largest that is quick to run."""
+    size = model.axes.example[label]
+    lowest, highest = model.axes.bounds(label)
+    elements_per_size = sum(array.size for array in model.example.values()) / max(size, 1)
+    distant = [other for other in _DISTANT_SIZES if other * elements_per_size <= _MOST_ELEMENTS]
+    sizes = {int(min(max(other, lowest), highest)) for other in (1, size, 2 * size, *distant)}
+    random = np.random.default_rng(8)
+    feeds = (_resized(model, model.axes.example | {label: other}, random) for other in sorted(sizes))
+    return list(filter(None, feeds))
+
+
 def _finite_sequences(model: ModelWithState) -> Iterator[tuple[str, list[Feed]]]:
     """Yields lists of inputs, each with the words that describe its calls."""
-    example = model.example
     if model.samples:
-        yield "of the example and the samples", [example, *model.samples]
+        yield "of the example and the samples", [model.example, *model.samples]
     if model.observed_calls:
         yield "of the script", [feed for feed, _ in model.observed_calls]
+    yield from _sequences_on_other_sizes(model)
+
+
+def _sequences_on_other_sizes(model: ModelWithState) -> Iterator[tuple[str, list[Feed]]]:
+    example = model.example
     random = np.random.default_rng(7)
     for label, size in model.axes.example.items():
         lowest, highest = model.axes.bounds(label)

@@ -20,13 +20,12 @@ import enum
 import functools
 import hashlib
 import numbers
-import operator
 import queue
 import random
 import threading
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import chain, compress, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +35,7 @@ from torchferry.compat import torch_private, wrapper_tensors
 from torchferry.core import origin
 from torchferry.sources import access_paths, object_graph
 from torchferry.sources.access_paths import ABSENT, AccessPath, Attribute, Global
+from torchferry.sources.change_detector import ChangeDetector
 from torchferry.sources.copy_on_write import TensorCopy
 from torchferry.sources.object_graph import ObjectWalk
 from torchferry.sources.saved_state import (
@@ -45,7 +45,6 @@ from torchferry.sources.saved_state import (
     SavedScriptedAttribute,
     SavedTensor,
     ScriptedAttribute,
-    differs,
     opaque_state,
 )
 
@@ -109,7 +108,7 @@ class Snapshot:
         self.included_code: list[tuple[types.CodeType, dict[str, Any]]] = []
         self._globals: list[SavedFields] = []
         self._seen_globals = 0
-        self._detector: _ChangeDetector | None = None
+        self._detector: ChangeDetector | None = None
         self._save_reached()
 
     def include(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
@@ -175,7 +174,7 @@ class Snapshot:
 
     def _suspects(self) -> Iterable[int]:
         if self._detector is None:
-            self._detector = _ChangeDetector(self._containers)
+            self._detector = ChangeDetector(self._containers)
         return self._detector.suspects()
 
     def _save(self, path: AccessPath, value: Any, is_holder: bool) -> None:
@@ -255,6 +254,8 @@ class Snapshot:
             is_older = id(value) in self._containers or id(access_paths.attributes_of(value)) in self._containers
             if kind is ScriptedAttribute:
                 pending.append(getattr(*value))
+            elif issubclass(kind, torch.Tensor):
+                yield value
             elif id(value) in entered or (is_older and value is not place.holder):
                 yield id(value) if is_older else None
             elif issubclass(kind, set | frozenset):
@@ -346,52 +347,6 @@ def _digest(leaf: Any) -> Any:
     if type(leaf) in access_paths.ATOM_TYPES or isinstance(leaf, np.generic | numbers.Number | enum.Enum):
         return repr(leaf)
     return type(leaf), opaque_state(leaf)
-
-
-class _ChangeDetector:
-    """Tells quickly which containers may have changed.
-
-    During a trace, every layer that branches asks for the changes, and the usual answer is none. To give that answer
-    without a loop in Python, this class holds views that follow the containers, such as `dict.values()`, and one flat
-    list of the objects that those views are expected to show.
-    """
-
-    def __init__(self, containers: dict[int, SavedContainer]) -> None:
-        # These three run in parallel: a container's `id`, a view of it, and what that view should show.
-        self._identities: list[int] = []
-        self._views: list[Any] = []
-        self._expected: list[list[Any]] = []
-        #: The attributes of the modules that were saved in training mode. A switch to eval mode makes no suspect.
-        self.saved_in_training: list[SavedContainer] = []
-        for identity, saved in containers.items():
-            self._watch(identity, saved.container, list(saved.contents))
-            if isinstance(saved.owner, torch.nn.Module):
-                # The model runs in eval mode, whichever mode it was saved in.
-                values = [False if key == "training" else value for key, value in saved.contents.items()]
-                self._watch(identity, saved.container.values(), values)
-                if saved.contents.get("training"):
-                    self.saved_in_training.append(saved)
-            elif saved.contents and isinstance(saved.contents, dict):
-                in_storage_order = [saved.contents.get(key) for key in dict.keys(saved.container)]
-                self._watch(identity, dict.values(saved.container), in_storage_order)
-        self._expected_lengths = list(map(len, self._expected))
-        self._expected_items = list(chain.from_iterable(self._expected))
-
-    def _watch(self, identity: int, view: Any, expected: list[Any]) -> None:
-        self._identities.append(identity)
-        self._views.append(view)
-        self._expected.append(expected)
-
-    def suspects(self) -> Iterable[int]:
-        """The `id` of each container that does not show what is expected."""
-        if list(map(len, self._views)) == self._expected_lengths:
-            nonempty_views = compress(self._views, self._expected_lengths)
-            if all(map(operator.is_, chain.from_iterable(nonempty_views), self._expected_items)):
-                return ()
-        # Most views are of empty dicts of hooks, which need no closer look.
-        needs_look = list(map(operator.or_, map(len, self._views), self._expected_lengths))
-        differences = map(differs, compress(self._views, needs_look), compress(self._expected, needs_look))
-        return dict.fromkeys(compress(compress(self._identities, needs_look), differences))
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ def load_in_worker(path):
     stored = json.loads(Path(path).read_text())
 
     def run(feed):
-        arrays = dict(feed)
+        arrays = {name: np.array(values, np.float32) for name, values in stored["weights"].items()} | feed
         for op_type, inputs, output in stored["steps"]:
             arrays[output] = FUNCTIONS[op_type](*(arrays[name] for name in inputs))
         return {port["name"]: arrays[port["name"]] for port in stored["outputs"]}
@@ -53,6 +53,7 @@ def register():
         def write(self, model, path, interface, runner):
             stored = {
                 "steps": [[node.op_type, [x.name for x in node.inputs], node.outputs[0].name] for node in model.graph],
+                "weights": {name: x.const_value.numpy().tolist() for name, x in model.graph.initializers.items()},
                 "inputs": interface.inputs,
                 "outputs": interface.outputs,
                 "metadata": write_metadata(interface),

@@ -48,12 +48,12 @@ def test_converts_options_are_in_sections(convert_help, heading, option):
     assert re.search(f"^  {option} ", sections_of(convert_help)[heading], re.MULTILINE)
 
 
-def test_converts_help_ends_with_three_examples_that_use_only_its_flags(convert_help):
+def test_converts_help_ends_with_four_examples_that_use_only_its_flags(convert_help):
     sections = sections_of(convert_help)
     assert list(sections)[-1] == "Examples"
     examples = sections.pop("Examples").replace("\\\n", "").strip().split("\n\n")
     flags = set(re.findall(r"-[\w-]+", "".join(sections.values())))
-    assert len(examples) == 3
+    assert len(examples) == 4
     for example in examples:
         title, line = example.splitlines()
         words = shlex.split(line)

@@ -389,7 +389,8 @@ def _check_weights(model: torch.nn.Module) -> None:
 def running_frames() -> Iterator[types.FrameType]:
     """Yields the frames of the model's own code in the call that is running, innermost first."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is BoundModel.invoke.__code__:
+        # A subclass may run operators in an `invoke` of its own, outside that of BoundModel.
+        if frame.f_code.co_name == "invoke" and origin.is_own_code(frame.f_code.co_filename):
             return
         if origin.is_user_code(frame.f_code.co_filename):
             yield frame

@@ -56,12 +56,15 @@ def names() -> list[str]:
 
 
 def with_runtimes() -> list[Entry]:
-    """Returns all that `doctor` tries: the targets, and after ONNX those of its profiles that run elsewhere."""
+    """Returns all that `doctor` tries: the targets, and after ONNX those of its profiles that run elsewhere.
+
+    It loads no runtime, since `doctor` must work where NumPy does not import.
+    """
     entries: list[Entry] = []
     for target in TARGETS:
         entries.append(target)
         if target is ONNX:
-            entries += [profile for profile in PROFILES if profile.own_runtime() is not None]
+            entries += [profile for profile in PROFILES if profile.package or profile.is_installable]
     return entries
 
 

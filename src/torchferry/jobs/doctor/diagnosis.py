@@ -47,9 +47,7 @@ class _TrialResults:
 
 def install(name: str, diagnostics: Diagnostics) -> None:
     """Builds the environment of a target's runtime."""
-    # This loads no runtime, so that it also works before NumPy and ONNX are installed.
-    entries = (*registry.TARGETS, *registry.PROFILES)
-    installable = {entry.name: entry for entry in entries if entry.is_installable}
+    installable = {entry.name: entry for entry in registry.with_runtimes() if entry.is_installable}
     if name not in installable:
         raise UsageError(
             f"--install takes {' or '.join(installable)}, not '{name}'.",

@@ -103,6 +103,10 @@ class Interface:
     def own_outputs(self) -> list[Port]:
         return [port for port in self.outputs if all(port["name"] != pair["output"] for pair in self.state)]
 
+    def next_state(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Picks from a call's outputs the state that the next call is fed, by input name."""
+        return {pair["input"]: outputs[pair["output"]] for pair in self.state}
+
     @property
     def to_file(self) -> Sequence[int]:
         """The permutation that takes four axes from the model's layout to the file's."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -31,6 +32,17 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def profiled(profile: Callable[[types.FrameType, str, Any], object]) -> Iterator[None]:
+    """Has Python report this thread's calls and returns to `profile`, for the duration of the block."""
+    previous = sys.getprofile()
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous)
 
 
 def copy_of(function: Any) -> Any:

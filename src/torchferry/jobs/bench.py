@@ -159,7 +159,7 @@ def _open_file(path: Path, feed: Feed, threads: int, provider: str | None) -> It
         file_feed = {name: permute_4d(feed[name], interface.to_file) for name in names}
         if interface.state:  # It is timed on a second call, as most calls are like that.
             file_feed |= state_file.read(path, interface)
-            second_call = file_feed | stateful_runs.next_state(interface, runner.run(file_feed))
+            second_call = file_feed | interface.next_state(runner.run(file_feed))
             if stateful_runs.fits(interface, second_call):
                 file_feed = second_call
         yield _Contender(

@@ -59,7 +59,7 @@ class FileSession:
         """Runs the file. If the first image among the inputs was padded, that padding is cut off the outputs."""
         inputs = self.prepare(args, kwargs)
         results = self.runner.run(inputs.feed)
-        self.state = {pair["input"]: results[pair["output"]] for pair in self.interface.state}
+        self.state = self.interface.next_state(results)
         outputs = {port["name"]: results[port["name"]] for port in self.interface.own_outputs}
         if not inputs.images:
             return outputs

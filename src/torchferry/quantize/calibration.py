@@ -153,7 +153,7 @@ class _FileReader:
         if not stateful_runs.fits(self._interface, feed):
             feed |= self._first_state
         try:
-            self._state = stateful_runs.next_state(self._interface, self._verifier.runner.run(feed))
+            self._state = self._interface.next_state(self._verifier.runner.run(feed))
         except RuntimeFailure as failure:
             raise UsageError(f"The float file rejects {path} as '{', '.join(given)}'. {failure.message}") from failure
         return feed

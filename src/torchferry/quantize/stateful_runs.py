@@ -14,10 +14,6 @@ from torchferry.shapes.axes import broken_limit
 LEADING_CALLS = 16
 
 
-def next_state(interface: Interface, outputs: Outputs) -> Feed:
-    return {pair["input"]: outputs[pair["output"]] for pair in interface.state}
-
-
 def run_after_others(runner: Runner, interface: Interface, feed: Feed, others: Sequence[Feed]) -> Outputs:
     """The model's own outputs for `feed`, once the file has gone on from its state through others of the same sizes.
 
@@ -27,7 +23,7 @@ def run_after_others(runner: Runner, interface: Interface, feed: Feed, others: S
     alike = [other for other in others if all(other[name].shape == feed[name].shape for name in own_names)]
     state = {pair["input"]: feed[pair["input"]] for pair in interface.state}
     for other in itertools.islice(itertools.cycle(alike or [feed]), LEADING_CALLS):
-        following = next_state(interface, runner.run(other | state))
+        following = interface.next_state(runner.run(other | state))
         if not fits(interface, other | following):
             break
         state = following

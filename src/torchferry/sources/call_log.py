@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchferry.core import origin
+from torchferry.core.patching import profiled
 from torchferry.sources.snapshot import Snapshot
 
 #: The packages whose compiled functions are not custom kernels.
@@ -73,8 +74,5 @@ class CallLog:
         if previous is not None and not callable(previous):
             yield
             return
-        sys.setprofile(profile)
-        try:
+        with profiled(profile):
             yield
-        finally:
-            sys.setprofile(previous)

@@ -12,8 +12,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
@@ -22,6 +21,7 @@ import torch
 from torch.nn import Module
 
 from torchferry.core.errors import UsageError
+from torchferry.core.patching import profiled
 from torchferry.options.inputs import Arguments
 from torchferry.sources import binding, fingerprint, methods, pytree, state_places
 from torchferry.sources.script import frames, watcher
@@ -98,14 +98,8 @@ class EntryWatcher:
     def has_seen_model_with_weights(self) -> bool:
         return any(next(group.watched.model.parameters(), None) is not None for group in self.groups)
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        previous = sys.getprofile()
-        sys.setprofile(self._profile)
-        try:
-            yield
-        finally:
-            sys.setprofile(previous)
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return profiled(self._profile)
 
     def _profile(self, frame: FrameType, event: str, result: Any) -> None:
         """Python calls this for every function of the script, so the cheapest tests come first."""

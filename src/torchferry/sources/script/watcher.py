@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import inspect
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -21,6 +20,7 @@ from torch.nn import Module
 
 from torchferry.compat import torch_private
 from torchferry.compat.torch_private import MODULE_CALL_CODE
+from torchferry.core.patching import profiled
 from torchferry.options.inputs import Arguments
 from torchferry.sources import pytree
 from torchferry.sources.snapshot import Snapshot
@@ -93,14 +93,8 @@ class Watcher:
         self._paths: dict[int, str] = {}
         self._running: _RunningCall | None = None
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        previous = sys.getprofile()
-        sys.setprofile(self._profile)
-        try:
-            yield
-        finally:
-            sys.setprofile(previous)
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return profiled(self._profile)
 
     def has_seen_model_with_weights(self) -> bool:
         called = [watched.model for watched in self.models.values() if watched.calls]

@@ -84,6 +84,8 @@ class PrecisionSearch:
 
     The file must have a folder to itself, which is emptied for each choice that is tried. `model` is the lowered
     graph that the file was written from, and stays as it is.
+
+    The searches that need no calibration are subclasses. They have their own inputs, layers, choice and measure.
     """
 
     def __init__(self, settings: QuantizationSettings, model: ir.Model, path: Path, verifier: Verifier) -> None:
@@ -105,7 +107,7 @@ class PrecisionSearch:
         """Writes the quantized file, and returns its interface. Raises ConversionError if no layer can be quantized."""
         # All that is needed of the float file is taken first, as the search writes over it.
         self._runner.open(self._path)
-        data = calibration.gather(self._settings, self._verifier, diagnostics)
+        data = self._gather(diagnostics)
         self._leading_feeds = data.calibration
         float_cost = self._measure_cost()
         selection = self._test_set(data.selection)
@@ -114,7 +116,7 @@ class PrecisionSearch:
         sized_probes = self._probes_with_values_of(data.calibration[0])
         self._ranges = self._calibrate(data.calibration, diagnostics)
 
-        node_names = {layer_key(node): str(node.name) for node in self._new_quantizer().layers()}
+        node_names = self._layer_names()
         chosen, error, unused_count = self._search(list(node_names), selection, held_out, diagnostics)
 
         precision = QuantizationError(kind=self._settings.kind, error=error, max_error=self._settings.max_error)
@@ -130,6 +132,9 @@ class PrecisionSearch:
         return interface
 
     # Running the float file
+
+    def _gather(self, diagnostics: Diagnostics) -> CalibrationData:
+        return calibration.gather(self._settings, self._verifier, diagnostics)
 
     def _test_set(self, feeds: list[Feed]) -> _TestSet:
         return _TestSet(feeds, [self._run(feed) for feed in feeds])
@@ -259,8 +264,15 @@ class PrecisionSearch:
     def _write_and_open(self, chosen: Collection[str], interface: Interface) -> None:
         for file in self._path.parent.iterdir():
             file.unlink()
-        self._settings.quantization.save(self._new_quantizer().quantize(chosen), self._path, interface)
+        self._settings.quantization.save(self._quantized(chosen), self._path, interface)
         self._runner.open(self._path)
+
+    def _layer_names(self) -> dict[str, str]:
+        """Returns what the user knows each layer as, by the key under which it is chosen."""
+        return {layer_key(node): str(node.name) for node in self._new_quantizer().layers()}
+
+    def _quantized(self, chosen: Collection[str]) -> ir.Model:
+        return self._new_quantizer().quantize(chosen)
 
     def _new_quantizer(self) -> Quantizer:
         """Returns a quantizer on a copy of the float graph."""

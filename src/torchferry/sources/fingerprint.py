@@ -18,6 +18,8 @@ from torchferry.sources import methods
 
 #: Their text is the same in every process.
 _SETTING_TYPES = (bool, int, float, str)
+#: A tensor is read in pieces of this many elements, which stay in the processor's cache.
+_PIECE_ELEMENTS = 2**16
 
 
 class Likeness(NamedTuple):
@@ -86,9 +88,11 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
         values = tensor.detach().cpu().to_dense()
         if values.is_quantized:
             values = values.dequantize()
-        if values.is_floating_point():
-            values = values.float()
-        total = zlib.crc32(values.contiguous().numpy(force=True).reshape(-1).view("uint8").data, total)
+        dtype = torch.float32 if values.is_floating_point() else values.dtype
+        # NumPy gets copies. torch counts a view for NumPy as a write, so a snapshot could no longer share the memory.
+        for piece in values.reshape(-1).split(_PIECE_ELEMENTS):
+            copy = piece.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            total = zlib.crc32(copy.numpy(force=True).data, total)
     return total
 
 

@@ -1,4 +1,4 @@
-"""Arrays cross the pipe unchanged, in a form that NumPy itself reads."""
+"""Arrays cross the pipe unchanged."""
 
 import io
 
@@ -28,8 +28,6 @@ def test_arrays_arrive_as_they_were_and_can_be_written_to():
     for name, array in ARRAYS.items():
         np.testing.assert_array_equal(received[name], array, strict=True)
         assert received[name].flags.writeable
-        _, _, npy = encoded({name: array}).partition(b"\n")
-        np.testing.assert_array_equal(np.load(io.BytesIO(npy)), array, strict=True)
 
 
 def test_a_message_that_is_cut_off_anywhere_is_no_message():

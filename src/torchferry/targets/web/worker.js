@@ -1,7 +1,7 @@
 // The child process that runs ONNX files in onnxruntime-web, on its WebAssembly provider.
 //
 // It answers the requests that runtimes/serving.py lists, in the format of runtimes/protocol.py: a line of JSON, and
-// then arrays as .npy. Its argument is the folder of the package onnxruntime-web.
+// the arrays' elements. Its argument is the folder of the package onnxruntime-web.
 "use strict";
 
 const fs = require("fs");
@@ -31,43 +31,20 @@ const TYPES = {
   uint64: ["<u8", BigUint64Array],
 };
 
-// The .npy format, version 1: this mark, the header's length in two bytes, the header, and the elements.
-const NPY_MARK = Buffer.from("\x93NUMPY\x01\x00", "latin1");
-const NPY_HEADER_START = NPY_MARK.length + 2;
-
-function tensorFromNpy(bytes) {
-  const dataStart = NPY_HEADER_START + bytes.readUInt16LE(NPY_MARK.length);
-  const header = bytes.toString("latin1", NPY_HEADER_START, dataStart);
-  const code = header.match(/'descr': '([^']*)'/)[1];
+function tensorFromBytes(code, dims, bytes) {
   const type = Object.keys(TYPES).find((name) => TYPES[name][0] === code);
   if (type === undefined) {
     throw new Error(`It takes no array of the type ${code}.`);
   }
-  const dims = (header.match(/'shape': \((.*)\)/)[1].match(/\d+/g) ?? []).map(Number);
-  const aligned = new Uint8Array(bytes.subarray(dataStart));
-  const elements = new TYPES[type][1](aligned.buffer);
-  const isColumnMajor = header.includes("'fortran_order': True");
-  return new ort.Tensor(type, isColumnMajor ? inRowMajorOrder(elements, dims) : elements, dims);
+  const aligned = new Uint8Array(bytes);
+  return new ort.Tensor(type, new TYPES[type][1](aligned.buffer), dims);
 }
 
-function inRowMajorOrder(elements, dims) {
-  return elements.map((_, position) => {
-    let source = 0;
-    for (let axis = dims.length - 1; axis >= 0; axis--) {
-      source = source * dims[axis] + (position % dims[axis]);
-      position = Math.floor(position / dims[axis]);
-    }
-    return elements[source];
-  });
-}
-
-function tensorToNpy({ type, dims, data }) {
-  const shape = dims.map((size) => `${size},`).join("");
-  const header = `{'descr': '${TYPES[type][0]}', 'fortran_order': False, 'shape': (${shape})}\n`;
-  const length = Buffer.alloc(2);
-  length.writeUInt16LE(header.length);
-  const elements = Buffer.from(data.buffer, data.byteOffset, data.byteLength);
-  return Buffer.concat([NPY_MARK, length, Buffer.from(header, "latin1"), elements]);
+// A code ends with the bytes of one element. For text, as in "<U3", it counts characters of four bytes.
+function byteLength(code, dims) {
+  const width = Number(code.match(/\d+/)[0]);
+  const elementBytes = code[1] === "U" ? 4 * width : width;
+  return dims.reduce((product, size) => product * size, elementBytes);
 }
 
 // Messages
@@ -106,24 +83,18 @@ class RequestReader {
 // `tensors` is a list of names and tensors. Sequences and strings are left out.
 function send(header, tensors = []) {
   const numeric = tensors.filter(([, tensor]) => tensor.type in TYPES);
-  const arrays = numeric.map(([name, tensor]) => [name, tensorToNpy(tensor)]);
-  // An object would put a name that is a number first, and the arrays must follow in the order of their names.
-  const lengths = arrays.map(([name, bytes]) => `${JSON.stringify(name)}: ${bytes.length}`).join(", ");
-  process.stdout.write(`[${JSON.stringify(header)}, {${lengths}}]\n`);
-  for (const [, bytes] of arrays) {
-    process.stdout.write(bytes);
+  const descriptions = numeric.map(([name, { type, dims }]) => [name, TYPES[type][0], dims]);
+  process.stdout.write(`${JSON.stringify([header, descriptions])}\n`);
+  for (const [, { data }] of numeric) {
+    process.stdout.write(new Uint8Array(data.buffer, data.byteOffset, data.byteLength).slice());
   }
 }
 
 async function receive(reader) {
-  const line = await reader.line();
-  const [header, lengths] = JSON.parse(line);
-  // For the same reason, the order of the names is read from the text, in which they are the last strings.
-  const strings = line.match(/"(?:[^"\\]|\\.)*"/g) ?? [];
-  const names = strings.slice(strings.length - Object.keys(lengths).length).map((text) => JSON.parse(text));
+  const [header, descriptions] = JSON.parse(await reader.line());
   const arrays = [];
-  for (const name of names) {
-    arrays.push([name, await reader.bytes(lengths[name])]);
+  for (const [name, code, dims] of descriptions) {
+    arrays.push([name, code, dims, await reader.bytes(byteLength(code, dims))]);
   }
   return [header, arrays];
 }
@@ -177,7 +148,7 @@ async function medianTime(session, feed, seconds) {
 let openSession = null;
 
 async function answer(header, arrays) {
-  const feed = Object.fromEntries(arrays.map(([name, bytes]) => [name, tensorFromNpy(bytes)]));
+  const feed = Object.fromEntries(arrays.map(([name, ...array]) => [name, tensorFromBytes(...array)]));
   if ("open" in header) {
     await openSession?.release();
     openSession = null;

@@ -29,3 +29,12 @@ def test_a_nearest_resize_that_keeps_the_size_of_one_axis(tmp_path, layout):
 @pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d])
 def test_a_last_window_that_would_start_in_the_padding_is_dropped(tmp_path, pool):
     convert_right(tmp_path, lambda x: pool(x, 3, padding=1, ceil_mode=True), [(1, 2, 5, 6)])
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 9, 12, 9), (2, 10, 9, 12)])
+def test_a_last_window_that_would_start_beyond_the_input_is_dropped(tmp_path, shape):
+    def pool(x):
+        values, indices = F.max_pool3d(x, 2, 3, ceil_mode=True, return_indices=True)
+        return values, indices, F.max_pool2d(x[0], 2, 3, ceil_mode=True), F.avg_pool3d(x, 2, 3, ceil_mode=True)
+
+    convert_right(tmp_path, pool, [shape])

@@ -58,30 +58,49 @@ class _Window(NamedTuple):
         return self._asdict()
 
 
-def _window(
-    rank: int, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool, dilation: Sizes = 1
-) -> _Window:
+def _images_and_window(
+    op: GraphBuilder,
+    x: Value,
+    rank: int,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool,
+    dilation: Sizes = 1,
+) -> tuple[Value, _Window]:
+    """Returns the input and the attributes for one of ONNX's pooling operators.
+
+    With `ceil_mode`, PyTorch and the runtimes drop a last window that would start beyond the input. ONNX's shape
+    inference counts that window, and would reject the graph. So a fixed axis ends where its last window does: it gets
+    less padding, or loses the elements that no window reads.
+    """
+    images = _with_batch(op, x, rank)
     strides = as_list(stride or kernel, rank)
     rounds_up = ceil_mode and set(strides) != {1}  # With a stride of 1 there is nothing to round.
     kernels = as_list(kernel, rank)
+    dilations = as_list(dilation, rank)
     starts = as_list(padding, rank)
-    ends = starts
-    if rounds_up:
-        ends = list(map(_end_padding, x.dims[-rank:], kernels, strides, starts, as_list(dilation, rank)))
-    return _Window(kernels, strides, [*starts, *ends], rounds_up)
+    ends = list(starts)
+    for axis, size in enumerate(x.dims[-rank:]):
+        if not rounds_up or not isinstance(size, int):
+            continue
+        last_start = (size + starts[axis] - 1) // strides[axis] * strides[axis] - starts[axis]
+        last_end = last_start + (kernels[axis] - 1) * dilations[axis] + 1
+        ends[axis] = max(0, min(starts[axis], last_end - size))
+        if last_end < size:
+            images = op.slice(images, 2 + axis, 0, last_end)
+    return images, _Window(kernels, strides, [*starts, *ends], rounds_up)
 
 
-def _end_padding(size: Sym, kernel: int, stride: int, padding: int, dilation: int) -> int:
-    """With `ceil_mode`, PyTorch and the runtimes drop a last window that would start in the padding.
-
-    ONNX's shape inference counts that window, and would reject the graph. So a fixed axis gets only the padding that
-    its other windows reach.
-    """
-    if not isinstance(size, int):
-        return padding
-    last_start = (size + padding - 1) // stride * stride - padding
-    reached = last_start + (kernel - 1) * dilation + 1 - size
-    return max(0, min(padding, reached))
+def _reindexed(op: GraphBuilder, indices: Value, cropped: Sequence[Sym], whole: Sequence[Sym]) -> Value:
+    """Turns flat indices into a plane of the sizes `cropped` into those of the same elements in the whole plane."""
+    for axis in range(len(whole) - 1, 0, -1):
+        if cropped[axis] == whole[axis]:
+            continue
+        inner_size = sym.product(whole[axis + 1 :])
+        row = op.Div(indices, sym.mul(cropped[axis], inner_size))
+        indices = op.Add(indices, op.Mul(row, sym.mul(whole[axis] - cropped[axis], inner_size)))
+    return indices
 
 
 def max_pool(
@@ -94,8 +113,8 @@ def max_pool(
     dilation: Sizes,
     ceil_mode: bool,
 ) -> Value:
-    window = _window(rank, x, kernel, stride, padding, ceil_mode, dilation)
-    pooled = op.MaxPool(_with_batch(op, x, rank), dilations=as_list(dilation, rank), **window.attributes())
+    images, window = _images_and_window(op, x, rank, kernel, stride, padding, ceil_mode, dilation)
+    pooled = op.MaxPool(images, dilations=as_list(dilation, rank), **window.attributes())
     return _restore_rank(op, pooled, x)
 
 
@@ -109,12 +128,12 @@ def max_pool_with_indices(
     dilation: Sizes,
     ceil_mode: bool,
 ) -> list[Value]:
-    window = _window(rank, x, kernel, stride, padding, ceil_mode, dilation)
-    images = _with_batch(op, x, rank)
+    images, window = _images_and_window(op, x, rank, kernel, stride, padding, ceil_mode, dilation)
     values, indices = op.MaxPool(images, dilations=as_list(dilation, rank), outputs=2, **window.attributes())
     values = _restore_rank(op, values, x)
     # ONNX's indices count through the whole tensor, and PyTorch's within each plane.
-    indices = op.Mod(indices, sym.product(x.dims[-rank:]))
+    indices = op.Mod(indices, sym.product(images.dims[2:]))
+    indices = _reindexed(op, indices, images.dims[2:], x.dims[-rank:])
     return [values, _restore_rank(op, indices, x)]
 
 
@@ -130,8 +149,7 @@ def avg_pool(
     divisor: int | None = None,
 ) -> Value:
     """ONNX has no `divisor`. So every window is averaged over the whole kernel, and the result is rescaled."""
-    window = _window(rank, x, kernel, stride, padding, ceil_mode)
-    images = _with_batch(op, x, rank)
+    images, window = _images_and_window(op, x, rank, kernel, stride, padding, ceil_mode)
     if divisor and window.ceil_mode:
         padded = _pad_to_whole_windows(op, images, window)
         pooled = avg_pool(rank, op, padded, kernel, stride, 0, ceil_mode=False, count_include_pad=True, divisor=divisor)

@@ -57,10 +57,13 @@ $(BIN)/pip:
 	$(BIN)/pip install -q --no-compile -e '.[$(EXTRAS)]'
 	touch $@
 
-# The oldest packages have wheels only for the oldest Python that we support.
+# The oldest packages have wheels only for the oldest Python that we support. OpenCV asks for NumPy 2, but runs with
+# our floor too, which the override keeps.
 .venv/.floors: pyproject.toml .ci/floors.py | $(BIN)/pip
 	$(BIN)/pip install -q uv
 	$(BIN)/uv venv -q --clear --python 3.11 $(FLOORS)
 	$(BIN)/python .ci/floors.py > $(FLOORS)/pins.txt
-	$(BIN)/uv pip install -q --python $(FLOORS) --constraints $(FLOORS)/pins.txt -e '.[$(EXTRAS)]'
+	grep ^numpy $(FLOORS)/pins.txt > $(FLOORS)/overrides.txt
+	$(BIN)/uv pip install -q --python $(FLOORS) --constraints $(FLOORS)/pins.txt --overrides $(FLOORS)/overrides.txt \
+		-e '.[$(EXTRAS)]'
 	touch $@

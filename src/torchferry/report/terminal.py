@@ -358,7 +358,7 @@ def _show_review(review: Review, screen: Console) -> None:
     if review.target is None:
         return
 
-    target = review.target[0].upper() + review.target[1:]
+    target = review.target.replace("opset", "Opset", 1)  # It starts a sentence. A name such as ncnn keeps its case.
     node_count = sum(len(finding["nodes"]) for finding in review.findings)
     if node_count:
         screen.print(f"{target} cannot take {node_count} of its nodes:")

@@ -78,11 +78,6 @@ def is_writing_a_message(frame: types.FrameType) -> bool:
     return frame.f_code is logging.LogRecord.getMessage.__code__ or frame.f_code is torch_private.CHECK_CODE
 
 
-def is_choosing_an_overload(frame: types.FrameType) -> bool:
-    """Whether the frame calls a `torch.ops` operator, which words an error for each overload that does not fit."""
-    return frame.f_code is type(torch.ops.aten.add).__call__.__code__
-
-
 def message_position(function: Any) -> int | None:
     """For one of torch's assertions, the position of the argument that becomes the error's message."""
     return next((position for known, position in torch_private.ASSERTIONS if known is function), None)

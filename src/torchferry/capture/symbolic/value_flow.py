@@ -27,6 +27,7 @@ from typing import Any
 
 from torchferry.capture.symbolic import known_functions, source_analysis
 from torchferry.capture.symbolic.source_analysis import UNKNOWN, Function, Scope
+from torchferry.compat import torch_private
 from torchferry.core import origin
 
 #: The methods whose first argument the interceptors treat as a key.
@@ -87,7 +88,7 @@ def _is_message_of_a_library(frame: FrameType | None) -> bool:
     The text may be made some calls below the message, as by the `repr(self)` in a distribution's ValueError.
     """
     while frame is not None and not _is_model_frame(frame):
-        if known_functions.is_choosing_an_overload(frame) or _Follower().start(frame).is_message:
+        if torch_private.is_choosing_overload(frame) or _Follower().start(frame).is_message:
             return True
         frame = frame.f_back
     return False

@@ -53,7 +53,7 @@ def layout_of(translator: Translator, tensor: Tensor) -> Layout | None:
         return None
     translator.aliases.guard_on_sharing(tensor)
     layout = _layout(translator, translator.aliases.state_of(tensor))
-    if layout is None or not _is_real(translator, layout, tensor):
+    if layout is None or not _has_real_strides_and_offset(translator, layout, tensor):
         return None
     return layout
 
@@ -167,7 +167,7 @@ def _require_inside(op: GraphBuilder, layout: Layout, capacity: Sym) -> None:
     op.require(sym.any_of(is_empty, sym.lt(sym.total(layout.offset, *spans), capacity)))
 
 
-def _is_real(translator: Translator, layout: Layout, tensor: Tensor) -> bool:
+def _has_real_strides_and_offset(translator: Translator, layout: Layout, tensor: Tensor) -> bool:
     hints = translator.guards.hints
     try:
         return [hints(size) for size in (*layout.strides, layout.offset)] == [*tensor.stride(), tensor.storage_offset()]
@@ -212,7 +212,7 @@ def _root_layout(translator: Translator, root: TensorState) -> Layout | None:
 
     dims = value.dims
     contiguous = _dense_layout(dims, range(len(dims)))
-    if len(dims) <= 1 or (value.node.op == INPUT and _is_real(translator, contiguous, real)):
+    if len(dims) <= 1 or (value.node.op == INPUT and _has_real_strides_and_offset(translator, contiguous, real)):
         return contiguous
     if any(map(is_data_dependent, dims)):
         return None

@@ -65,12 +65,15 @@ class QuantizationOptions:
     TITLE: ClassVar = "Quantization"
 
     precision: str | None = option(
-        "--precision", "NAME", "fp32, fp16 or int8.  [default: fp32]", check=one_of("fp32", "fp16", "int8")
+        "--precision",
+        "NAME",
+        "fp32, fp16, int8, or with no calibration int8-dynamic or int4.  [default: fp32]",
+        check=one_of("fp32", "fp16", "int8", "int8-dynamic", "int4"),
     )
     max_error: float | None = option(
         "--max-error",
         "E",
-        "The error that it may add.  [default: 0.01 for fp16, 0.1 for int8]",
+        "The error that it may add.  [default: 0.01 for fp16, 0.1 for int8, 0.25 for int4]",
         type=float,
         check=above_zero,
     )

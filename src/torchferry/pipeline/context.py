@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
 from torchferry.core.staging import Transaction
 from torchferry.options.groups import OutputOptions, Request
+from torchferry.quantize.search import PrecisionSearch
 from torchferry.quantize.settings import QuantizationSettings, quantization_settings
 from torchferry.runtimes.runner import Runner
 from torchferry.targets.backend import Backend
@@ -33,6 +34,8 @@ class ConversionContext:
     diagnostics: Diagnostics
     #: For side files that only a later stage knows of.
     transaction: Transaction
+    #: Makes the search for the quantized file, where the source has inputs and a measure of its own for that.
+    new_search: Callable[..., PrecisionSearch] | None = None
 
 
 @contextlib.contextmanager
@@ -44,7 +47,7 @@ def open_context(request: Request, transaction: Transaction, diagnostics: Diagno
     warning = misleading_name(request.target, path, backend)
     if warning is not None:
         diagnostics.warn(warning)
-    quantization = quantization_settings(request.quantization, backend.quantization)
+    quantization = quantization_settings(request.quantization, backend, output.generate)
     if quantization is not None and (output.save_cases is not None or output.keep_unverified):
         raise UsageError("--save-cases and --keep-unverified are for float files, and not for --precision.")
     staged_path = transaction.stage(path, backend.is_folder)

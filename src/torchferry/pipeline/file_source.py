@@ -21,6 +21,7 @@ from torchferry.options.inputs import InputOptions
 from torchferry.pipeline import original_file
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.source import Attempt, GraphSource
+from torchferry.quantize.weights import WeightQuantization
 from torchferry.runtimes.runner import Runner
 from torchferry.shapes.axes import Axes, range_limits
 from torchferry.shapes.domain import Domain
@@ -140,9 +141,10 @@ def _check_quantization(edited: EditedModel, inputs: InputOptions, context: Conv
     if edited.original.precision:
         raise UsageError(f"{edited.path} is {edited.original.precision['kind']} already. Quantize the float file.")
     if not context.quantization.files and not inputs.samples and inputs.inputs is None:
-        context.diagnostics.warn(
-            "The inputs were made up, and larger ones may overflow fp16. Give a real one with --input."
-        )
+        risk = "larger ones may overflow fp16"
+        if isinstance(context.quantization.quantization, WeightQuantization):
+            risk = "the error may be another on real ones"
+        context.diagnostics.warn(f"The inputs were made up, and {risk}. Give a real one with --input.")
 
 
 def _apply_input_options(edited: EditedModel, inputs: InputOptions) -> None:

@@ -26,6 +26,8 @@ from torchferry.lower.target import EngineTarget
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.publishing import BuiltFile
 from torchferry.quantize.search import PrecisionSearch
+from torchferry.quantize.weight_search import WeightSearch
+from torchferry.quantize.weights import WeightQuantization
 from torchferry.targets.backend import Backend
 from torchferry.verification import cases
 from torchferry.verification.captured_graph import CapturedGraph
@@ -107,12 +109,14 @@ def write_final_file(graph: CapturedGraph, verifier: Verifier | None, context: C
 
 
 def quantize(graph: CapturedGraph, verifier: Verifier | None, context: ConversionContext) -> Interface:
-    """Replaces the verified float file by one in fp16 or int8."""
+    """Replaces the verified float file by a quantized one."""
     assert context.quantization is not None
     if verifier is None or _has_stand_in(graph, context):
         raise ConversionError("Only a file that is itself verified in float32 can be quantized.")
+    is_of_weights = isinstance(context.quantization.quantization, WeightQuantization)
+    new_search = context.new_search or (WeightSearch if is_of_weights else PrecisionSearch)
     with staging.writing(context.path):
-        search = PrecisionSearch(context.quantization, graph.model, context.staged_path, verifier)
+        search = new_search(context.quantization, graph.model, context.staged_path, verifier)
         return search.run(context.diagnostics)
 
 

@@ -45,7 +45,7 @@ from torchferry.core.interface import Interface, QuantizationError, describe_siz
 from torchferry.quantize import calibration, stateful_runs
 from torchferry.quantize.calibration import CalibrationData
 from torchferry.quantize.error import quantization_error
-from torchferry.quantize.quantizer import Quantizer, Ranges, layer_key
+from torchferry.quantize.quantizer import Quantization, Quantizer, Ranges, layer_key
 from torchferry.quantize.settings import QuantizationSettings
 from torchferry.runtimes.runner import RuntimeFailure, RuntimeTimeout
 from torchferry.verification.verifier import Verifier
@@ -277,6 +277,7 @@ class PrecisionSearch:
     def _new_quantizer(self) -> Quantizer:
         """Returns a quantizer on a copy of the float graph."""
         quantization = self._settings.quantization
+        assert isinstance(quantization, Quantization)
         return quantization.quantizer(quantization.final_graph(self._model), self._ranges)
 
     # Reporting

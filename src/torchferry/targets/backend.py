@@ -17,6 +17,7 @@ from torchferry.lower import EngineTarget, OpsetTarget, legalise, legality, loop
 from torchferry.lower.builder import LOSES_FLOAT64
 from torchferry.lower.restrictions import ROUNDED_SIZE
 from torchferry.quantize.quantizer import Quantization
+from torchferry.quantize.weights import WeightQuantization
 from torchferry.runtimes.runner import Runner
 from torchferry.runtimes.runtime import Runtime
 from torchferry.verification.captured_graph import CapturedGraph
@@ -96,6 +97,11 @@ class Backend(abc.ABC):
     def quantization(self, precision: str) -> Quantization:
         """Returns how this backend writes fp16 or int8. Raises UsageError if it cannot."""
         raise UsageError(f"--precision {precision} is not for {self.lowering_target}.")
+
+    def weight_quantization(self, precision: str) -> WeightQuantization:
+        """The same for a precision that needs no calibration. It comes before lowering, and may raise the opset."""
+        hint = "int8-dynamic is for plain ONNX, --for onnxruntime, --for web and TFLite, and int4 for the first three."
+        raise UsageError(f"--precision {precision} is not for {self.lowering_target}.", hint=hint)
 
 
 class NativeBackend(Backend):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 
 import onnx
@@ -17,10 +18,12 @@ from torchferry.lower import OpsetTarget
 from torchferry.optimize.patterns import nodes_of
 from torchferry.optimize.quantized_weights import keep_activations_float, keep_weights_float
 from torchferry.quantize.quantizer import Quantization
+from torchferry.quantize.weights import WeightQuantization, WeightWriter
 from torchferry.runtimes.runner import Runner
 from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.backend import Backend
 from torchferry.targets.onnx.quantizers import OnnxFp16, OnnxInt8
+from torchferry.targets.onnx.weight_forms import LOWEST_OPSETS, OnnxWeights
 
 LOWEST_OPSET = 9
 #: Before this IR version, every weight had to be an input of the graph.
@@ -33,9 +36,12 @@ _LOWEST_OPSET_FOR_INT8 = 13
 
 class OnnxBackend(Backend):
     suffix = ".onnx"
+    #: How quantized weights are written. It is None for a consumer that is not known to compute them rightly.
+    weight_writer: type[WeightWriter] | None = OnnxWeights
 
-    def __init__(self, lowering_target: OpsetTarget | None, runtime: Runtime) -> None:
+    def __init__(self, lowering_target: OpsetTarget | None, runtime: Runtime, is_opset_given: bool = False) -> None:
         self.lowering_target = lowering_target
+        self._is_opset_given = is_opset_given
         self.runtime = runtime
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
@@ -64,6 +70,18 @@ class OnnxBackend(Backend):
         if self.lowering_target.opset < _LOWEST_OPSET_FOR_INT8:
             raise UsageError("int8 needs opset 13 or higher, which has a scale for each channel.")
         return Quantization(OnnxInt8, ir.Model.clone, _write_converted)
+
+    def weight_quantization(self, precision: str) -> WeightQuantization:
+        assert self.lowering_target is not None
+        if self.weight_writer is None:
+            return super().weight_quantization(precision)
+        lowest = LOWEST_OPSETS.get(precision, LOWEST_OPSET)
+        if self.lowering_target.opset < lowest:
+            if self._is_opset_given:
+                message = f"{precision} needs opset {lowest} or higher, and not {self.lowering_target.opset}."
+                raise UsageError(message, hint="Leave out the opset, or use another --precision.")
+            self.lowering_target = dataclasses.replace(self.lowering_target, opset=lowest)
+        return WeightQuantization(self.weight_writer, ir.Model.clone, _write_converted)
 
 
 def at_opset(opset: int | None) -> OpsetTarget:

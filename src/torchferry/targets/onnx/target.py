@@ -38,7 +38,7 @@ class OnnxTarget(Target):
     def backend(self, options: TargetOptions) -> Backend:
         from torchferry.targets.onnx.backend import OnnxBackend, at_opset
 
-        return OnnxBackend(at_opset(options.opset), self.runtime(options.provider))
+        return OnnxBackend(at_opset(options.opset), self.runtime(options.provider), options.opset is not None)
 
     def runtime(self, provider: str | None = None) -> Runtime:
         from torchferry.targets.onnx.runtime import onnx_runtime
@@ -85,4 +85,4 @@ class OpsetProfile(OnnxProfile):
 
         if not re.fullmatch(r"\d{1,4}", argument):
             raise UsageError(f"--for takes opset:N with a number, not 'opset:{argument}'.")
-        return OnnxBackend(at_opset(int(argument)), runtime)
+        return OnnxBackend(at_opset(int(argument)), runtime, is_opset_given=True)

@@ -12,10 +12,13 @@ from torchferry.runtimes.runner import Runner
 from torchferry.targets.onnx.backend import OnnxBackend
 from torchferry.targets.onnxruntime import fusions
 from torchferry.targets.onnxruntime.heads import DOMAIN
+from torchferry.targets.onnxruntime.weight_forms import OnnxRuntimeWeights
 
 
 class OnnxRuntimeBackend(OnnxBackend):
     """The backend of `--for onnxruntime`. It applies `fusions`, and then lowers as for any ONNX file."""
+
+    weight_writer = OnnxRuntimeWeights
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         if not imported:  # the patterns are those of canonical graphs

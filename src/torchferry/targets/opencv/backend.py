@@ -25,6 +25,7 @@ class OpenCvBackend(OnnxBackend):
     written_for = "opencv"
     #: OpenCV does not check every index.
     can_fail = False
+    weight_writer = None
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(supported_ops.OPENCV, runtime)

@@ -40,6 +40,7 @@ class TensorRtBackend(OnnxBackend):
 
     lowering_target: EngineTarget
     can_fail = False
+    weight_writer = None
 
     def __init__(self, version: str, runtime: Runtime) -> None:
         self._version = version

@@ -14,10 +14,12 @@ from torchferry.core.errors import MismatchError
 from torchferry.core.interface import Interface, write_metadata
 from torchferry.graph.origins import source_line
 from torchferry.quantize.quantizer import Quantization
+from torchferry.quantize.weights import WeightQuantization
 from torchferry.runtimes.runner import Runner
 from torchferry.targets.tensorflow.backend import ChannelsLastBackend
 from torchferry.targets.tflite import branch_inputs, narrowing, operators, own_scales, supported_ops
 from torchferry.targets.tflite.quantizers import TFLiteFp16, TFLiteInt8
+from torchferry.targets.tflite.weight_forms import TFLiteWeights
 
 
 class TFLiteBackend(ChannelsLastBackend):
@@ -46,6 +48,11 @@ class TFLiteBackend(ChannelsLastBackend):
     def quantization(self, precision: str) -> Quantization:
         quantizer = TFLiteFp16 if precision == "fp16" else TFLiteInt8
         return Quantization(quantizer, self._final_graph, self._save)
+
+    def weight_quantization(self, precision: str) -> WeightQuantization:
+        if precision != "int8-dynamic":
+            return super().weight_quantization(precision)
+        return WeightQuantization(TFLiteWeights, self._final_graph, self._save)
 
     def locate(self, error: MismatchError) -> None:
         """LiteRT gives only a node's number. A delegate's own node is numbered after all of ours."""

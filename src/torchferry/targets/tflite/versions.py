@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph.builder import Value
@@ -74,6 +75,12 @@ def _version_of_form(builtin: str, inputs: Sequence[Any], options: Mapping[str, 
             return 2
         case "CONV_2D" if inputs[0].shape[3] != inputs[1].shape[3]:  # in groups
             return 6
+        case "CONV_2D" if inputs[0].dtype != inputs[1].dtype:  # dynamic range, with a scale for each channel
+            return 5
+        case "FULLY_CONNECTED" if inputs[0].dtype != inputs[1].dtype:  # the same
+            return 12
+        case "DEQUANTIZE" if "scale" in inputs[0].meta and np.size(inputs[0].meta["scale"].scale) > 1:
+            return 5
         case "DEPTHWISE_CONV_2D" if options["dilation_w_factor"] > 1 or options["dilation_h_factor"] > 1:
             return 2
         case "FULLY_CONNECTED" if options["keep_num_dims"]:

@@ -15,6 +15,7 @@ from torchferry.lower import OpsetTarget
 from torchferry.optimize.patterns import made_by, nodes_of
 from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.onnx.backend import OnnxBackend
+from torchferry.targets.onnxruntime.weight_forms import OnnxRuntimeWeights
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class WebBackend(OnnxBackend):
     """The backend of `--for web`."""
 
     written_for = "web"
+    #: WebGPU has kernels for these operators too.
+    weight_writer = OnnxRuntimeWeights
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(_WebTarget(CANONICAL_OPSET), runtime)

@@ -1,0 +1,214 @@
+"""Writes quantized weights in ONNX's standard operators. `quantize/weights.py` explains forms and readers.
+
+    reader                in 8 bits, with integer arithmetic        in 8 or 4 bits, with float inputs
+    MatMul, Gemm          DynamicQuantizeLinear, MatMulInteger      MatMul(x, DequantizeLinear(levels))
+    Gather                the rows of the levels are gathered, and only those become floats
+    Conv, LSTM, others    Cast and Mul restore the weight
+
+A weight's levels are stored once. Whatever is computed from constants alone, such as a second layout or a restored
+weight, goes to the start of the main graph, and a runtime computes it as it loads the file. That is why a weight is not
+restored by DequantizeLinear, which ONNX Runtime would repeat at every call. Convolutions thus keep their float kernels,
+which are quicker than ConvInteger.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from torchferry.graph import editing
+from torchferry.graph.builder import Builder, Value, constant
+from torchferry.quantize.quantizer import input_of
+from torchferry.quantize.rounding import BLOCK_SIZE
+from torchferry.quantize.weights import Form, Reader, Reading, Role, Weight, WeightWriter
+from torchferry.targets.onnx import weight_readers
+
+#: The first opsets with DynamicQuantizeLinear, and with 4-bit types.
+LOWEST_OPSETS = {"int8-dynamic": 11, "int4": 21}
+#: The first opset whose DequantizeLinear has a scale for each channel.
+_OPSET_WITH_CHANNEL_SCALES = 13
+#: An x86 CPU without VNNI adds two products of a uint8 input and an int8 weight in 16 bits, and 2 * 255 * 64 just
+#: fits. Unsigned weights would not saturate either, but ONNX Runtime takes three times as long with them.
+_HIGHEST_LEVEL_IN_PRODUCTS = 64
+
+_FLOAT = ir.DataType.FLOAT
+_UINT8 = ir.DataType.UINT8
+
+
+class Stored(NamedTuple):
+    """A weight in one layout. In 8 bits, the scales are a vector and there are no zero points."""
+
+    levels: Value
+    scales: Value
+    zero_points: Value | None = None
+
+
+class OnnxWeights(WeightWriter):
+    def __init__(self, model: ir.Model) -> None:
+        super().__init__(model)
+        #: The node that is being rewritten. New nodes take its name and source line.
+        self._anchor = model.graph[0]
+        #: The last of the nodes that read constants alone.
+        self._last_at_load: ir.Node | None = None
+        self._made: dict[Hashable, Any] = {}
+
+    def readings(self) -> Iterator[Reading]:
+        return weight_readers.readings(self.model.graph)
+
+    def quantize(self, forms: Mapping[Weight, Form]) -> ir.Model:
+        model = super().quantize(forms)
+        for graph in model.graph.subgraphs():
+            for name, value in list(graph.initializers.items()):
+                if not value.uses() and not value.is_graph_output():
+                    del graph.initializers[name]
+        return model
+
+    def rewrite(self, node: ir.Node, reader: Reader, weight: Weight, form: Form) -> None:
+        self._anchor = node
+        if reader.role is Role.PRODUCT:
+            self._rewrite_product(node, weight, form)
+        elif reader.role is Role.LOOKUP and form is not Form.FP16:
+            editing.replace(node, [self.lookup(input_of(node, 1), weight, form)])
+        else:
+            restored = self.reshaped(self._restored(weight, form), reader.shape)
+            node.replace_input_with(reader.position, restored)
+
+    # Readers
+
+    def _rewrite_product(self, node: ir.Node, weight: Weight, form: Form) -> None:
+        y = self.product(input_of(node, 0), weight, form)
+        for bias in filter(None, node.inputs[2:]):
+            y = self.at_call("Add", y, bias)
+        editing.replace(node, [y])
+
+    def product(self, x: Value, weight: Weight, form: Form) -> Value:
+        """Returns `x @ weight.matrix.T`."""
+        if form is Form.DYNAMIC:
+            return self._integer_product(x, weight)
+        # ONNX Runtime fuses DequantizeLinear with the MatMul. Inside an If or a Loop, it fails to load the file then.
+        is_in_main_graph = self._anchor.graph is self.model.graph
+        if form is Form.FP16 or not is_in_main_graph or self.model.opset_imports[""] < _OPSET_WITH_CHANNEL_SCALES:
+            transposed = self.once((weight, "float"), lambda: self._transposed(self._restored(weight, form)))
+            return self.at_call("MatMul", x, transposed)
+        stored = filter(None, self._by_columns(weight, form))
+        layout = {"axis": 0, "block_size": BLOCK_SIZE} if form is Form.INT4 else {"axis": 1}
+        return self.at_call("MatMul", x, self.at_call("DequantizeLinear", *stored, **layout))
+
+    def _integer_product(self, x: Value, weight: Weight) -> Value:
+        """These are the very nodes that ONNX Runtime fuses into one. Products of one input share its rounding."""
+        rounding = self.once((x, self._anchor.graph), lambda: self._insert("DynamicQuantizeLinear", [x], {}, count=3))
+        levels, scale, zero_point = rounding.outputs
+        stored = self._by_columns(weight, Form.DYNAMIC)
+        sums = self.at_call("MatMulInteger", levels, stored.levels, zero_point, np.zeros((), np.int8))
+        return self.at_call("Mul", self.at_call("Cast", sums, to=_FLOAT), self.at_call("Mul", scale, stored.scales))
+
+    def lookup(self, indices: Value, weight: Weight, form: Form) -> Value:
+        """Returns `weight.matrix[indices]`."""
+        rows = [self.at_call("Gather", table, indices) for table in filter(None, self.by_rows(weight, form))]
+        if form is Form.INT4:
+            return self.at_call("DequantizeLinear", *rows, axis=-1, block_size=BLOCK_SIZE)
+        levels, scales = rows
+        return self.at_call("Mul", self.at_call("Cast", levels, to=_FLOAT), scales)
+
+    # Layouts
+
+    def _stored(self, weight: Weight, form: Form, transposed: bool) -> Stored:
+        """Returns new constants."""
+        if form is Form.INT4:
+            uint4 = ir.DataType.UINT4.numpy()
+            blocks = weight.blocks
+            arrays = [blocks.levels.view(uint4), blocks.scales, blocks.zero_points.view(uint4)]
+        elif form is Form.DYNAMIC:
+            arrays = list(weight.rows(_HIGHEST_LEVEL_IN_PRODUCTS))
+        else:
+            arrays = list(weight.rows())
+        if transposed:
+            arrays = [array.T for array in arrays]
+        return named_constants(weight, arrays)
+
+    def _by_columns(self, weight: Weight, form: Form) -> Stored:
+        """Returns the weight as a MatMul takes it. If any product reads it, this is what the file holds."""
+        return self.once((weight, "columns"), lambda: self._stored(weight, form, transposed=True))
+
+    def by_rows(self, weight: Weight, form: Form) -> Stored:
+        """Returns three matrices, or two in 8 bits, with the rows of the weight, and in types of whole bytes."""
+        return self.once((weight, "rows"), lambda: self._new_by_rows(weight, form))
+
+    def _new_by_rows(self, weight: Weight, form: Form) -> Stored:
+        is_transposed = weight.has_reader(Role.PRODUCT)
+        stored = self._by_columns(weight, form) if is_transposed else self._stored(weight, form, transposed=False)
+        if stored.zero_points is None:
+            levels = self._transposed(stored.levels) if is_transposed else stored.levels
+            return Stored(levels, self.reshaped(stored.scales, (-1, 1)))
+        levels = self.at_load("Cast", stored.levels, to=_UINT8)
+        stored = Stored(levels, stored.scales, self.at_load("Cast", stored.zero_points, to=_UINT8))
+        return Stored(*map(self._transposed, filter(None, stored))) if is_transposed else stored
+
+    def _restored(self, weight: Weight, form: Form) -> Value:
+        """Returns the matrix in float32."""
+        return self.once((weight, "restored"), lambda: self._new_restored(weight, form))
+
+    def _new_restored(self, weight: Weight, form: Form) -> Value:
+        if form is Form.FP16:
+            half = constant(weight.matrix.astype(np.float16))
+            half.name = f"{weight.name}_fp16"
+            return self.at_load("Cast", half, to=_FLOAT)
+        levels, scales, zero_points = self.by_rows(weight, form)
+        levels = self.at_load("Cast", levels, to=_FLOAT)
+        if zero_points is None:
+            return self.at_load("Mul", levels, scales)
+        columns = weight.matrix.shape[1]
+        block_of_column = self.once(columns, lambda: constant(np.arange(columns, dtype=np.int32) // BLOCK_SIZE))
+        zero_points = self.at_load("Gather", self.at_load("Cast", zero_points, to=_FLOAT), block_of_column, axis=1)
+        scales = self.at_load("Gather", scales, block_of_column, axis=1)
+        return self.at_load("Mul", self.at_load("Sub", levels, zero_points), scales)
+
+    def _transposed(self, matrix: Value) -> Value:
+        return self.at_load("Transpose", matrix, perm=[1, 0])
+
+    def reshaped(self, x: Value, shape: tuple[int, ...]) -> Value:
+        return self.once((x, shape), lambda: self.at_load("Reshape", x, np.array(shape, np.int64)))
+
+    # Nodes. `Builder` would fold those that read constants alone, and so undo the quantization.
+
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def at_call(self, op_type: str, *inputs: Value | np.ndarray | None, domain: str = "", **attrs: Any) -> Value:
+        """Adds a node in front of the one that is being rewritten."""
+        node = self._insert(op_type, _operands(inputs), attrs)
+        if domain:
+            node.domain = domain
+            self.model.opset_imports[domain] = 1
+        return node.outputs[0]
+
+    def at_load(self, op_type: str, *inputs: Value | np.ndarray, **attrs: Any) -> Value:
+        """Adds a node that reads constants alone, after the others of its kind at the start of the main graph."""
+        node = ir.node(op_type, _operands(inputs), attrs, name=f"weights/{op_type}")
+        if self._last_at_load is None:
+            self.model.graph[0].prepend(node)
+        else:
+            self._last_at_load.append(node)
+        self._last_at_load = node
+        return node.outputs[0]
+
+    def _insert(self, op_type: str, inputs: list[Value | None], attrs: dict[str, Any], count: int = 1) -> ir.Node:
+        node = Builder(self._anchor).like_anchor(op_type, inputs, attrs, count)
+        self._anchor.prepend(node)
+        return node
+
+
+def named_constants(weight: Weight, arrays: list[np.ndarray]) -> Stored:
+    values = [constant(array) for array in arrays]
+    for value, part in zip(values, Stored._fields):
+        value.name = f"{weight.name}_{part}"
+    return Stored(*values)
+
+
+def _operands(inputs: tuple[Value | np.ndarray | None, ...]) -> list[Value | None]:
+    return [constant(x) if isinstance(x, np.ndarray) else x for x in inputs]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torchferry.core.evidence import Check, Evidence
@@ -12,6 +13,7 @@ from torchferry.core.result import Discovered, Result
 
 #: After this long without news, a job says what it is working on.
 _QUIET_SECONDS = 10
+MESSAGE_KINDS = ("repairs", "warnings", "notes")
 
 
 @dataclass
@@ -63,6 +65,22 @@ class Diagnostics:
             self.warn(text)
         for text in other.notes:
             self.note(text)
+
+    @contextlib.contextmanager
+    def set_apart(self, name: str) -> Iterator[Diagnostics]:
+        """For a job with several files: yields what is said within the block, whose stages show the file's name."""
+        own = Diagnostics()
+        earlier = {kind: getattr(self, kind) for kind in MESSAGE_KINDS}
+        show_stage = self.stage
+        for kind in MESSAGE_KINDS:
+            setattr(self, kind, getattr(own, kind))
+        self.stage = lambda stage, *counts: show_stage(f"{name}: {stage}", *counts)
+        try:
+            yield own
+        finally:
+            self.stage = show_stage
+            for kind, texts in earlier.items():
+                setattr(self, kind, texts)
 
 
 def make_result(diagnostics: Diagnostics, interface: Interface, files: list[str], checks: list[Check]) -> Result:

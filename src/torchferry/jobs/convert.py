@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torchferry.core.diagnostics import Diagnostics
@@ -14,6 +15,7 @@ from torchferry.options.declaration import FilePath
 from torchferry.options.groups import Request
 from torchferry.options.signatures import takes_options_of
 from torchferry.pipeline import conversion
+from torchferry.pipeline.ahead import Opened, captured
 from torchferry.pipeline.file_source import open_file_source
 
 
@@ -61,11 +63,12 @@ def convert(
     return with_report(job, diagnostics, options.get("report"), describe_call("convert", keywords))
 
 
-def run(request: Request, diagnostics: Diagnostics) -> Result:
+def run(request: Request, diagnostics: Diagnostics, opened: Opened[Any] | None = None) -> Result:
+    """`opened` is what `capture_ahead` gave for a request that differs from this one only in its target."""
     if request.output.generate:
         from torchferry.jobs.convert_generator import convert_generator
 
-        return convert_generator(request, diagnostics)
+        return convert_generator(request, diagnostics, opened)
     if files.is_onnx(request.model.model):
         return conversion.convert(request, open_file_source, diagnostics)
     if request.onnx_source.reference is not None or request.onnx_source.dcn_mask is not None:
@@ -73,8 +76,36 @@ def run(request: Request, diagnostics: Diagnostics) -> Result:
     if len(request.model.method_names) > 1:
         from torchferry.jobs import convert_methods
 
-        return convert_methods.run(request, diagnostics)
+        return convert_methods.run(request, diagnostics, opened)
+    if opened is not None:
+        return conversion.convert(request, lambda *_: opened, diagnostics)
     # This imports torch, which converting a file does not need.
     from torchferry.pipeline.model_source import open_model_source
 
     return conversion.convert(request, open_model_source, diagnostics)
+
+
+def capture_ahead(request: Request, diagnostics: Diagnostics) -> Opened[Any] | None:
+    """Does the part of `run` that is the same for every target. An ONNX file is not captured, so it has none."""
+    if files.is_onnx(request.model.model):
+        return None
+    return Opened(_open_and_capture(request, diagnostics))
+
+
+@contextlib.contextmanager
+def _open_and_capture(request: Request, diagnostics: Diagnostics) -> Iterator[Any]:
+    from torchferry.jobs.convert_methods import open_methods
+    from torchferry.pipeline.generating import open_builder
+    from torchferry.pipeline.model_source import open_for_any_target
+
+    if request.output.generate:
+        with open_builder(request, diagnostics) as builder:
+            builder.capture_ahead()
+            yield builder
+    elif len(request.model.method_names) > 1:
+        with open_methods(request, diagnostics) as methods:
+            methods.capture_ahead()
+            yield methods
+    else:
+        with captured(open_for_any_target(request, diagnostics)) as source:
+            yield source

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
@@ -11,6 +12,7 @@ from torchferry.generation import folder
 from torchferry.graph import files
 from torchferry.options.declaration import options_of
 from torchferry.options.groups import Request
+from torchferry.pipeline.ahead import Opened
 from torchferry.runtimes.runtime import require_package
 from torchferry.targets.selection import choose_backend
 
@@ -33,15 +35,15 @@ _NOT_FOR_A_FOLDER = {
 }
 
 
-def convert_generator(request: Request, diagnostics: Diagnostics) -> Result:
-    _check_options(request)
+def convert_generator(request: Request, diagnostics: Diagnostics, opened: Opened[Any] | None) -> Result:
+    check_options(request)
     require_package("transformers", "transformers", extra="transformers")
     from torchferry.pipeline import generating
 
-    return generating.convert(request, diagnostics)
+    return generating.convert(request, diagnostics, opened)
 
 
-def _check_options(request: Request) -> None:
+def check_options(request: Request) -> None:
     if files.is_onnx(request.model.model):
         raise UsageError("--generate is for a PyTorch model of transformers, and not for an ONNX file.")
     for group in vars(request).values():

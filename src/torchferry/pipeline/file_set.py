@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchferry.core.diagnostics import Diagnostics
+from torchferry.core.diagnostics import MESSAGE_KINDS, Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, suggest
 from torchferry.core.evidence import Evidence
 from torchferry.core.interface import Interface, Port, StatePair
@@ -22,8 +21,6 @@ from torchferry.pipeline.publishing import BuiltFile, publish
 from torchferry.pipeline.source import SourceOpener
 from torchferry.targets import registry
 from torchferry.targets.selection import choose_backend
-
-_MESSAGE_KINDS = ("repairs", "warnings", "notes")
 
 
 class FileSet:
@@ -61,7 +58,7 @@ class FileSet:
         diagnostics.evidence = Evidence(is_wanted=diagnostics.evidence.is_wanted)
         start = diagnostics.seconds
         try:
-            with self._own_messages(name) as own, self._transaction.attempt():
+            with diagnostics.set_apart(name) as own, self._transaction.attempt():
                 built = conversion.build(request, open_source, self._transaction, diagnostics)
         except ConversionError as error:
             error.message = f"{name}: {error.message}"
@@ -69,23 +66,6 @@ class FileSet:
         own.evidence = diagnostics.evidence
         self.built[name] = replace(built, diagnostics=own)
         self._seconds[name] = diagnostics.seconds - start
-
-    @contextlib.contextmanager
-    def _own_messages(self, name: str) -> Iterator[Diagnostics]:
-        """The model and its repairs report to the job. This sets apart what they say while one file is built."""
-        diagnostics = self._diagnostics
-        own = Diagnostics()
-        earlier = {kind: getattr(diagnostics, kind) for kind in _MESSAGE_KINDS}
-        show_stage = diagnostics.stage
-        for kind in _MESSAGE_KINDS:
-            setattr(diagnostics, kind, getattr(own, kind))
-        diagnostics.stage = lambda stage, *counts: show_stage(f"{name}: {stage}", *counts)
-        try:
-            yield own
-        finally:
-            diagnostics.stage = show_stage
-            for kind, texts in earlier.items():
-                setattr(diagnostics, kind, texts)
 
     def publish(self) -> Results:
         results = publish(self._transaction, list(self.built.values()))
@@ -137,7 +117,7 @@ def _renamed(ports: list[Port], file: str) -> list[Port]:
 
 
 def _add_messages(result: Result, file: str, diagnostics: Diagnostics) -> None:
-    for kind in _MESSAGE_KINDS:
+    for kind in MESSAGE_KINDS:
         getattr(diagnostics, kind).extend(f"{file}: {text}" for text in getattr(result, kind))
 
 

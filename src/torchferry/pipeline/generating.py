@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,8 +29,10 @@ from torchferry.generation.own_generate import OwnRun
 from torchferry.generation.verification import GenerationCheck
 from torchferry.options.groups import Request
 from torchferry.pipeline import conversion, step_sources
+from torchferry.pipeline.ahead import Opened, captured
 from torchferry.pipeline.model_source import model_scope
 from torchferry.pipeline.publishing import BuiltFile
+from torchferry.pipeline.source import GraphSource
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.inputs.images import ImagePreprocessing
 from torchferry.sources.models import loading
@@ -41,26 +43,34 @@ _PADDING_EFFECT = 1e-2
 #: A warning about one of these mostly holds for dozens, and is given once.
 _CACHE_OUTPUT = re.compile(rf"'{folder.PRESENT}\.[\w.]+'")
 
+_Opening = contextlib.AbstractContextManager[GraphSource]
 
-def convert(request: Request, diagnostics: Diagnostics) -> Result:
+
+def convert(request: Request, diagnostics: Diagnostics, opened: Opened[FolderBuilder] | None) -> Result:
     """Builds the folder, and publishes all of it or nothing."""
     path = Path(request.output.path)
     with Transaction() as transaction:
         staged_folder = transaction.stage(path, is_folder=True)
-        with model_scope(diagnostics) as compat:
-            diagnostics.stage("Loading")
-            with loading.open_model(request.model, compat) as loaded:
-                built = _FolderBuilder(request, loaded, transaction, compat).build(staged_folder)
+        with opened or open_builder(request, diagnostics) as builder:
+            built = builder.build(request, transaction, staged_folder)
         transaction.commit()
     return _result(path, built, diagnostics)
 
 
-class _FolderBuilder:
-    """Fills the transaction with the files for one model."""
+@contextlib.contextmanager
+def open_builder(request: Request, diagnostics: Diagnostics) -> Iterator[FolderBuilder]:
+    with model_scope(diagnostics) as compat:
+        diagnostics.stage("Loading")
+        with loading.open_model(request.model, compat) as loaded:
+            yield FolderBuilder(request, loaded, compat)
 
-    def __init__(self, request: Request, loaded: loading.LoadedModel, transaction: Transaction, compat: Compat) -> None:
-        self._request = request
-        self._transaction = transaction
+
+class FolderBuilder:
+    """Fills a transaction with the files for one model. Only `build` depends on the target."""
+
+    def __init__(self, request: Request, loaded: loading.LoadedModel, compat: Compat) -> None:
+        self._inputs = request.inputs
+        self._accepts_limits = request.output.accept_limits
         self._compat = compat
         self._diagnostics = compat.diagnostics
         self._model = _generating_model(loaded.model)
@@ -71,32 +81,51 @@ class _FolderBuilder:
         self._signal = self._signal_example()
         self._maker = prompts.PromptMaker(self._model.config, self._signal.feed if self._signal else None)
 
-    def build(self, staged_folder: Path) -> list[BuiltFile]:
-        """Returns the graphs' files, of which the decoder's is the last."""
-        model = self._model
         self._diagnostics.stage("Generating with the model")
-        runs = [own_generate.run(model, prompt, self._compat) for prompt in self._maker.prompts(self._diagnostics)]
-        settings = side_files.generation_settings(model)
-        manifest = self._manifest(runs, settings)
+        runs = [own_generate.run(self._model, prompt, compat) for prompt in self._maker.prompts(self._diagnostics)]
+        self._settings = side_files.generation_settings(self._model)
+        self._manifest = self._make_manifest(runs, self._settings)
         if _depends_on_padding(runs):
             problem = "In PyTorch itself, this model gives a padded row other logits than the same row alone."
             self._accept_limit(problem, "prompts without padding")
-        check = GenerationCheck(model, self._compat, runs, settings, manifest.start)
+        self._check = GenerationCheck(self._model, compat, runs, self._settings, self._manifest.start)
+
+        #: The encoder's output for its example, once the encoder has been opened.
+        self._encoded: np.ndarray | None = None
+        # The sources are not opened until they are entered.
+        self._encoder: _Opening = self._open_encoder()
+        self._decoder: _Opening = self._open_decoder(max_length=None)
+        self._bounded_decoder: _Opening = self._open_decoder(self._manifest.max_length)
+
+    def capture_ahead(self) -> None:
+        if self._model.config.is_encoder_decoder:
+            self._encoder = Opened(captured(self._encoder))
+            if self._encoder.error is not None:
+                return
+        self._decoder = Opened(captured(self._decoder))
+        if self._needs_bound(self._decoder.error):
+            self._bounded_decoder = Opened(captured(self._bounded_decoder))
+
+    def build(self, request: Request, transaction: Transaction, staged_folder: Path) -> list[BuiltFile]:
+        """Returns the graphs' files, of which the decoder's is the last."""
+
+        def build_file(name: str, source: _Opening) -> BuiltFile:
+            output = replace(request.output, path=Path(request.output.path, name))
+            return conversion.build(replace(request, output=output), lambda *_: source, transaction, self._diagnostics)
+
         built = []
-        encoded = None
-        if model.config.is_encoder_decoder:
-            encoder_file, encoded = self._build_encoder(check)
-            built.append(encoder_file)
-        built.append(self._build_decoder(check, manifest, encoded))
-        _report(settings, manifest, self._diagnostics)
-        with staging.writing(Path(self._request.output.path)):
+        if self._model.config.is_encoder_decoder:
+            built.append(build_file(folder.ENCODER_FILE, self._encoder))
+        built.append(self._build_decoder(build_file))
+        _report(self._settings, self._manifest, self._diagnostics)
+        with staging.writing(Path(request.output.path)):
             staged_folder.mkdir()
-            side_files.write(staged_folder, model, self._processors)
-            manifest.write(staged_folder)
+            side_files.write(staged_folder, self._model, self._processors)
+            self._manifest.write(staged_folder)
         return built
 
     def _signal_example(self) -> EncoderExample | None:
-        given = self._request.inputs
+        given = self._inputs
         if self._model.config.is_encoder_decoder and self._model.main_input_name != "input_ids":
             return encoder_example.of_signal(self._model, given.inputs, self._processors.extractor, self._preprocessing)
         if given.inputs is not None or given.dynamic not in (None, "auto") or given.ranges:
@@ -106,7 +135,7 @@ class _FolderBuilder:
             )
         return None
 
-    def _manifest(self, runs: Sequence[OwnRun], settings: dict[str, Any]) -> folder.Manifest:
+    def _make_manifest(self, runs: Sequence[OwnRun], settings: dict[str, Any]) -> folder.Manifest:
         config = self._model.config
         manifest = folder.Manifest(has_tokenizer=self._processors.tokenizer is not None)
         manifest.max_length = self._length_with_one_cache(runs) or prompts.max_length(config)
@@ -126,57 +155,52 @@ class _FolderBuilder:
         return length
 
     def _accept_limit(self, problem: str, valid_for: str) -> None:
-        if not self._request.output.accept_limits:
+        if not self._accepts_limits:
             raise ConversionError(problem, hint=f"For files that are right for {valid_for} only, pass --accept-limits.")
         self._diagnostics.warn(f"{problem} Use the files only for {valid_for}, as `run` does.")
 
-    def _build_encoder(self, check: GenerationCheck) -> tuple[BuiltFile, np.ndarray]:
-        """Returns the encoder's output for its example, too."""
-        given = self._request.inputs
-        example = self._signal or encoder_example.of_text(self._maker)
-        dynamic: Any = example.dynamic
-        if self._signal and given.dynamic:
-            dynamic = given.dynamic
-        step = steps.EncoderStep(self._model)
-        options = step.input_options(example.feed, dynamic, given.ranges)
-        with contextlib.closing(BoundModel(step, options, self._compat)) as bound:
-            bound.image = self._preprocessing.settings()
-            file = self._build_file(folder.ENCODER_FILE, step_sources.EncoderSource(bound, check))
-            return file, bound.expected["last_hidden_state"]
+    def _build_decoder(self, build_file: Callable[[str, _Opening], BuiltFile]) -> BuiltFile:
+        try:
+            return build_file(self._manifest.decoder_file, self._decoder)
+        except ConversionError as refusal:
+            if not self._needs_bound(refusal):
+                raise
+        return build_file(self._manifest.decoder_file, self._bounded_decoder)
 
-    def _build_decoder(
-        self, check: GenerationCheck, manifest: folder.Manifest, encoded: np.ndarray | None
-    ) -> BuiltFile:
+    def _needs_bound(self, error: Exception | None) -> bool:
         """A model may do something else past its last position, such as grow its table of them.
 
         A cache that long is too large to trace. The file is then valid up to that position only.
         """
-        try:
-            return self._build_step(check, manifest, encoded, max_length=None)
-        except ConversionError as refusal:
-            if not refusal.blamed_axes or manifest.max_length is None:
-                raise
-        return self._build_step(check, manifest, encoded, manifest.max_length)
+        return isinstance(error, ConversionError) and bool(error.blamed_axes) and self._manifest.max_length is not None
 
-    def _build_step(
-        self, check: GenerationCheck, manifest: folder.Manifest, encoded: np.ndarray | None, max_length: int | None
-    ) -> BuiltFile:
-        convention = check.runs[0].convention
+    @contextlib.contextmanager
+    def _open_encoder(self) -> Iterator[GraphSource]:
+        example = self._signal or encoder_example.of_text(self._maker)
+        dynamic: Any = example.dynamic
+        if self._signal and self._inputs.dynamic:
+            dynamic = self._inputs.dynamic
+        step = steps.EncoderStep(self._model)
+        options = step.input_options(example.feed, dynamic, self._inputs.ranges)
+        with contextlib.closing(BoundModel(step, options, self._compat)) as bound:
+            bound.image = self._preprocessing.settings()
+            self._encoded = bound.expected["last_hidden_state"]
+            yield step_sources.EncoderSource(bound, self._check, self._accepts_limits)
+
+    @contextlib.contextmanager
+    def _open_decoder(self, max_length: int | None) -> Iterator[GraphSource]:
+        convention = self._check.runs[0].convention
         assert convention is not None
-        if encoded is None:
+        if self._encoded is None:
             step = steps.DecoderOnlyStep(self._model, convention, max_length)
             with contextlib.closing(BoundModel(step, step.input_options(self._maker), self._compat)) as bound:
-                step_sources.add_far_positions(bound, manifest.max_length)
-                return self._build_file(manifest.decoder_file, step_sources.DecoderOnlySource(bound, check))
+                step_sources.add_far_positions(bound, self._manifest.max_length)
+                yield step_sources.DecoderOnlySource(bound, self._check, self._accepts_limits)
+            return
         merged = steps.MergedDecoderStep(self._model, convention, max_length)
-        options = merged.input_options(self._maker, encoded, has_mask=self._signal is None)
+        options = merged.input_options(self._maker, self._encoded, has_mask=self._signal is None)
         with contextlib.closing(BoundModel(merged, options, self._compat)) as bound:
-            return self._build_file(manifest.decoder_file, step_sources.MergedDecoderSource(bound, check))
-
-    def _build_file(self, name: str, source: step_sources.StepSource) -> BuiltFile:
-        output = self._request.output
-        request = replace(self._request, output=replace(output, path=Path(output.path, name)))
-        return conversion.build(request, source.open, self._transaction, self._diagnostics)
+            yield step_sources.MergedDecoderSource(bound, self._check, self._accepts_limits)
 
 
 def _generating_model(module: Any) -> Any:

@@ -85,10 +85,15 @@ class ModelSource(GraphSource):
                 self.traced_axes = self._bound_model.axes
 
 
+def open_model_source(request: Request, context: ConversionContext) -> contextlib.AbstractContextManager[GraphSource]:
+    return open_for_any_target(request, context.diagnostics)
+
+
 @contextlib.contextmanager
-def open_model_source(request: Request, context: ConversionContext) -> Iterator[GraphSource]:
+def open_for_any_target(request: Request, diagnostics: Diagnostics) -> Iterator[GraphSource]:
+    """This must know nothing of the target, as one opened model may serve several (see `ahead.py`)."""
     with (
-        model_scope(context.diagnostics, request.output.keep_ops) as compat,
+        model_scope(diagnostics, request.output.keep_ops) as compat,
         open_bound_model(request.model, request.inputs, compat) as bound_model,
     ):
         yield ModelSource(bound_model, request.output.accept_limits)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import contextlib
 import sys
-from collections.abc import Iterator
 
 from torchferry.capture import model_capture
 from torchferry.capture.trace_session import TraceOptions
@@ -13,8 +12,6 @@ from torchferry.core.errors import InputRejected, list_briefly
 from torchferry.core.patching import patched
 from torchferry.generation import folder, ports
 from torchferry.generation.verification import GenerationCheck
-from torchferry.options.groups import Request
-from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.source import Attempt, GraphSource
 from torchferry.sources.bound_model import BoundModel
 from torchferry.verification import auto_axes, model_state
@@ -26,18 +23,12 @@ class StepSource(GraphSource):
 
     _keeps_first_branch_whole = False
 
-    def __init__(self, bound_model: BoundModel, check: GenerationCheck) -> None:
+    def __init__(self, bound_model: BoundModel, check: GenerationCheck, accept_limits: bool) -> None:
         auto_axes.choose(bound_model)
         self.traced_axes = bound_model.axes
         self._bound_model = bound_model
         self._check = check
-        self._accept_limits = False
-
-    @contextlib.contextmanager
-    def open(self, request: Request, _: ConversionContext) -> Iterator[GraphSource]:
-        """This is the `SourceOpener`."""
-        self._accept_limits = request.output.accept_limits
-        yield self
+        self._accept_limits = accept_limits
 
     def capture(self, attempt: Attempt) -> CapturedGraph:
         options = TraceOptions(

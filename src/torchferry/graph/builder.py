@@ -30,7 +30,7 @@ Value = ir.Value
 NodeCache = dict[Hashable, Sequence[Value]]
 
 #: Two such nodes with the same inputs still give different results.
-_RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
+RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
 #: The last input of each is the shape of its result.
 _OPS_WITH_SHAPE_INPUT = ("Reshape", "Expand", "ConstantOfShape")
 #: These can make a tensor of any length, or any value, out of sizes.
@@ -126,8 +126,8 @@ class Builder:
         self, op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any], count: int, opset: int
     ) -> Sequence[Value]:
         """Adds the node as it stands, in the signature that it has at this opset."""
-        key = (self.anchor.graph, op_type, *map(_operand_key, inputs), operators.hashable_attributes(attrs), count)
-        if key in self._cache and not op_type.startswith(_RANDOM_PREFIXES):
+        key = (self.anchor.graph, op_type, *map(operand_key, inputs), operators.hashable_attributes(attrs), count)
+        if key in self._cache and not op_type.startswith(RANDOM_PREFIXES):
             return self._cache[key]
         node = self.like_anchor(op_type, inputs, attrs, count)
         self.anchor.prepend(node)
@@ -301,7 +301,7 @@ def _fold(op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any]) -
     return folding.fold(op_type, [constant_value(value) for value in inputs], attrs)
 
 
-def _operand_key(value: Value | None) -> Hashable:
+def operand_key(value: Value | None) -> Hashable:
     """Small constants are compared by their content, and other values by identity."""
     if value is None:
         return None

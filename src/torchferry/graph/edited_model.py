@@ -19,6 +19,8 @@ class EditedModel:
         self.defaults = [
             str(value.name) for value in original.graph.inputs if value.is_initializer() and original.ir_version > 3
         ]
+        bodies = [function.graph for function in original.functions.values()]
+        self.nodes_in_file = sum(map(editing.count_nodes, (original.graph, *bodies)))
         self.path, self.model = path, files.normalize(original)
         self.original = files.interface(self.model, path)
         self.original_inputs = {port["name"]: port for port in self.original.inputs}

@@ -48,6 +48,11 @@ def clean_up(model: ir.Model) -> None:
         del model.opset_imports[domain]
 
 
+def count_nodes(graph: ir.Graph) -> int:
+    """Counts those of its subgraphs too."""
+    return sum(1 for _ in graph.all_nodes())
+
+
 def _copy_before(node: ir.Node, value: Value) -> Value:
     identity = ir.Node("", "Identity", [value], name=node.name)
     node.prepend(identity)

@@ -20,6 +20,11 @@ CANONICAL_OPSET = 18
 OWN_DOMAIN = "torchferry"
 OWN_OPERATORS = frozenset({"Attention", "DeformConv", "Gelu", "GroupNorm", "RMSNorm", "Roll"})
 
+#: A key in the `meta` of an imported node that has no canonical form: the opset whose signature it has.
+SOURCE_OPSET = "source_opset"
+#: A key in the `meta` of an imported node that the optimizer has seen, so that lowering has nothing left to fold in it.
+IS_OPTIMIZED = "is_optimized"
+
 #: Shape inference looks at the values of constants up to this many elements, such as a Reshape's shape or Pad's pads.
 LONGEST_SHAPE_OPERAND = 16
 
@@ -30,6 +35,13 @@ Operand = tuple[ir.DataType | None, Shape | None, np.ndarray | None]
 
 def domain_of(op_type: str) -> str:
     return OWN_DOMAIN if op_type in OWN_OPERATORS else ""
+
+
+def is_canonical(node: ir.Node) -> bool:
+    """For a node of an imported graph that has been upgraded: whether it is the operator that we know by its name."""
+    if node.domain != domain_of(node.op_type) or SOURCE_OPSET in node.meta:
+        return False
+    return node.op_type in OWN_OPERATORS or onnx.defs.has(node.op_type)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ Read `legaliser.py` first, which drives the rewriting. Then:
 - `target.py` describes what a target accepts, and `restrictions.py` lists limitations that several engines share.
 - `registry.py` has the decorators that register a rule, and `builder.py` the `op` with which a rule writes nodes.
 - `upgrades.py` and `custom_nodes.py` bring the nodes of an existing file to the canonical form that rules expect.
+  `canonical.py` does that to a whole graph, for the optimizer.
 - `float32_fallback.py`, `rank_reduction.py`, `scan.py` and `loops.py` are extra steps for engines.
 - `empty_tensors.py` keeps a selection of no rows from the kernels that cannot take one.
 - `scaled_sizes.py` rounds sizes without float64, and `non_finite.py` warns where infinities and NaNs go wrong.

@@ -43,8 +43,8 @@ NOT_STANDARD = "it is no standard operator"
 def legalise(model: ir.Model, target: OpsetTarget, imported: bool = False) -> None:
     """Lowers the model in place, or raises ConversionError for the first node that has no equivalent.
 
-    Every node of an `imported` model is rebuilt, even a legal one. That folds constants, and infers the shapes that the
-    rules for later nodes need.
+    Every node of an `imported` model is rebuilt, even a legal one, unless the optimizer has seen it. That folds
+    constants, and infers the shapes that the rules for later nodes need.
     """
     source_opset = model.opset_imports[""]
     refused = rewrite_nodes(model, target, imported)
@@ -105,6 +105,7 @@ def is_standard(node: ir.Node) -> bool:
 def _lower_node(op: LoweringBuilder, source_opset: int, imported: bool) -> list[ir.Value] | None:
     """Writes the replacement of the builder's anchor and returns its outputs, or None if the node may stay."""
     node = op.anchor
+    source_opset = node.meta.get(operators.SOURCE_OPSET, source_opset)
     attrs = operators.attribute_values(node)
     pending = PendingNode(node.op_type, operators.given_inputs(node), attrs, len(node.outputs))
 
@@ -125,7 +126,8 @@ def _lower_node(op: LoweringBuilder, source_opset: int, imported: bool) -> list[
     if any(isinstance(value, ir.Graph | ir.TypeAndShape) for value in attrs.values()):
         _keep_if_legal(op, pending)
         return None
-    if not imported and _can_stay(pending, op.target):
+    needs_rebuilding = imported and not node.meta.get(operators.IS_OPTIMIZED)
+    if not needs_rebuilding and _can_stay(pending, op.target):
         return None
     results = with_float32_fallback(op, pending.inputs, adopt)
     if any(output.uses() or output.is_graph_output() for output in node.outputs[len(results) :]):

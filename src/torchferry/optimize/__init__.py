@@ -6,6 +6,7 @@ costs nodes and time, so each of those passes writes it only where the graph sho
 - Smaller: `affine.py`, `norms.py` and `splits.py`.
 - Exact: `non_finite.py`, `saturation.py`, `signed_zeros.py`, `far_samples.py`, `flat_frames.py` and
   `quantized_weights.py`.
+- For a graph from a file: `imported.py`, which also runs `cleanup/` and `written_out.py`.
 - `patterns.py` and `dataflow.py` tell the passes what a value is computed from.
 """
 
@@ -26,19 +27,24 @@ from torchferry.optimize.saturation import make_tails_exact
 from torchferry.optimize.signed_zeros import keep_signed_zeros
 from torchferry.optimize.splits import merge_slices
 
+#: They run on imported graphs too, where any dynamic axis may be empty, and sizes have names but no formulas.
 FUSIONS = [fold_affine, fold_qat_batch_norms, fuse_rms_norms, merge_slices]
+#: Only for captured graphs, whose reference is PyTorch.
 EXACT_EDGES = [keep_signed_zeros, bound_grids, steady_means, make_weights_unsigned]
 
 
-def optimize(
+def fuse(model: ir.Model) -> None:
+    for apply in FUSIONS:
+        apply(model)
+
+
+def make_exact(
     model: ir.Model, feeds: Sequence[Feed], is_for_engine: bool, diagnostics: Diagnostics, exact_outputs: bool
 ) -> None:
     """`feeds` are the example and the samples. `is_for_engine` says that the file is not for an ONNX runtime.
 
     `exact_outputs` asks for exact forms of the activations whose results are outputs.
     """
-    for apply in FUSIONS:
-        apply(model)
     non_finite.carry_non_finite(model, feeds, is_for_engine, diagnostics)
     make_tails_exact(model, is_for_engine, exact_outputs)
     for apply in EXACT_EDGES:

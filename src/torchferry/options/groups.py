@@ -101,6 +101,9 @@ class OutputOptions:
     keep_ops: Sequence[str] = option(
         "--keep-op", "NAME", "Keep a custom operator as a custom node.", repeated=True, default=()
     )
+    optimize: bool = switch(
+        "--optimize/--no-optimize", "Whether to fold and fuse the graph's nodes.  [default: optimize]", default=True
+    )
     accept_limits: bool = switch(
         "--accept-limits", "Where a size cannot stay dynamic, write a file that fails on other sizes."
     )

@@ -2,6 +2,8 @@
 
     open the source -> capture -> optimize -> lower -> write -> verify -> quantize -> publish
 
+An imported graph that fails in any way once it has been optimized is tried again as it was.
+
 Building is apart from publishing: `build` only fills a transaction. A job with several files builds each of them
 into one transaction, and then publishes them all.
 """
@@ -16,7 +18,7 @@ from torchferry.core.evidence import Check
 from torchferry.core.result import Result
 from torchferry.core.staging import Transaction
 from torchferry.options.groups import Request
-from torchferry.pipeline import stages
+from torchferry.pipeline import imported, stages
 from torchferry.pipeline.context import ConversionContext, open_context
 from torchferry.pipeline.publishing import BuiltFile, publish
 from torchferry.pipeline.source import Attempt, GraphSource, SourceOpener
@@ -59,7 +61,19 @@ def build(request: Request, open_source: SourceOpener, transaction: Transaction,
 
 def _build_graph(graph: CapturedGraph, attempt: Attempt, context: ConversionContext) -> BuiltFile:
     graph.diagnostics.stage = context.diagnostics.stage
+    if imported.is_to_be_optimized(graph, context):
+        try:
+            optimized = imported.optimized_copy(graph, context)
+            built = _build_file(optimized, context)
+            imported.note_node_counts(optimized, context)
+            return built
+        except Exception as error:  # Files from other tools are odd in any number of ways, which a pass may trip over.
+            imported.report_failure(graph, error)
     stages.optimize(graph, context, attempt.exact_outputs)
+    return _build_file(graph, context)
+
+
+def _build_file(graph: CapturedGraph, context: ConversionContext) -> BuiltFile:
     stages.lower(graph, context)
     verifier = stages.write_and_verify(graph, context)
     if context.quantization is None:

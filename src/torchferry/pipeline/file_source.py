@@ -43,6 +43,7 @@ class FileSource(GraphSource):
             **vars(baseline),
             model=edited.model,
             imported=True,
+            nodes_in_file=edited.nodes_in_file,
             image=_image_settings(edited, inputs),
             labels=_labels(edited),
             call=_call(edited),

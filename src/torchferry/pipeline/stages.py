@@ -42,14 +42,16 @@ _HALF_HINT = (
 
 
 def optimize(graph: CapturedGraph, context: ConversionContext, exact_outputs: bool) -> None:
-    """Fuses and folds nodes. The passes know only the canonical form, so a graph from a file is left as it is."""
+    """Fuses and folds nodes. A graph from a file has a stage of its own for that, in `imported.py`."""
     if graph.imported:
         return
     context.diagnostics.working_on(lambda: f"Optimizing {graph.model.graph.num_nodes():,} nodes")
     feeds = [] if graph.reference is None else [graph.reference.example, *graph.reference.samples]
     is_for_engine = isinstance(context.backend.lowering_target, EngineTarget)
     for model in _models(graph):
-        optimizer.optimize(model, feeds, is_for_engine, graph.diagnostics, exact_outputs)
+        if context.output.optimize:
+            optimizer.fuse(model)
+        optimizer.make_exact(model, feeds, is_for_engine, graph.diagnostics, exact_outputs)
 
 
 def lower(graph: CapturedGraph, context: ConversionContext) -> None:

@@ -45,6 +45,8 @@ class CapturedGraph(Baseline):
     stand_in_is_complete: bool = False
     #: Whether the graph comes from an ONNX file or from torch's exporter, and so is not in canonical form.
     imported: bool = False
+    #: For a graph from an ONNX file: how many nodes that has.
+    nodes_in_file: int | None = None
     #: Called with the `Verifier` once its probes have passed, while the runtime has the file open. It may raise a
     #: MismatchError, as a probe does.
     further_check: Callable[[Any], None] | None = None

@@ -1,0 +1,68 @@
+"""Brings a whole imported graph to canonical form, so that the optimizer can work on it before it is lowered.
+
+This applies the rules of `upgrades.py`, and lowers nothing. Operators and attributes of opsets after 18 stay as they
+are. A node that has no canonical form keeps its own, and notes its opset for the legaliser.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import onnx_ir as ir
+
+from torchferry.graph import editing, operators
+from torchferry.graph.builder import Value
+from torchferry.lower import scan
+from torchferry.lower.builder import LoweringBuilder, NoEquivalent
+from torchferry.lower.legaliser import is_standard
+from torchferry.lower.registry import UPGRADES, find_rules
+from torchferry.lower.target import Inputs, OpsetTarget
+
+
+def make_canonical(model: ir.Model, target: OpsetTarget) -> None:
+    """`target` is what the graph will be lowered to. An old node that it takes as it is does not make the detour."""
+    opset = model.opset_imports[""]
+    for node in list(model.graph.all_nodes()):
+        if is_standard(node) and not _upgrade(node, opset, target):
+            node.meta[operators.SOURCE_OPSET] = opset
+    model.opset_imports[""] = operators.CANONICAL_OPSET
+
+
+def _upgrade(node: ir.Node, opset: int, target: OpsetTarget) -> bool:
+    """Returns False if the node has to stay in the form of its opset."""
+    if scan.is_batched(node, opset) or _is_training_batch_norm(node):
+        return False
+    if node.op_type == "Gelu":  # Ours has the same signature.
+        node.domain = operators.OWN_DOMAIN
+    if not find_rules(UPGRADES, node.op_type, opset):
+        return operators.is_canonical(node)
+    op = _CanonicalBuilder(node, target)
+    inputs = operators.given_inputs(node)
+    try:
+        results = op.call_at_opset(node.op_type, inputs, operators.attribute_values(node), len(node.outputs), opset)
+    except NoEquivalent:
+        return False
+    editing.replace(node, results)
+    return True
+
+
+def _is_training_batch_norm(node: ir.Node) -> bool:
+    if node.op_type != "BatchNormalization":
+        return False
+    return len(node.outputs) > 1 or bool(node.attributes.get_int("training_mode", 0))
+
+
+class _CanonicalBuilder(LoweringBuilder):
+    """Inserts the canonical nodes that a rule writes, as they are."""
+
+    def emit(self, op_type: str, inputs: Inputs, attrs: dict[str, Any], count: int) -> Sequence[Value]:
+        if op_type not in operators.OWN_OPERATORS:
+            return self.insert(op_type, inputs, attrs, count, operators.defining_opset(op_type, attrs))
+        node = self.like_anchor(op_type, inputs, attrs, count)
+        node.domain = operators.OWN_DOMAIN
+        self.anchor.prepend(node)
+        return node.outputs
+
+    def native(self, op_type: str, *inputs: Any, outputs: int = 1, **attrs: Any) -> NoReturn:
+        self.refuse("it has no canonical form")

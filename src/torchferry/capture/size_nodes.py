@@ -12,9 +12,10 @@ arithmetic where ONNX's differs: floats are doubles, and division and remainder 
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,15 +54,15 @@ class SizeEmitter:
     def __init__(self, add_node: Callable[..., ir.Value], onnx_value: Callable[[Value], ir.Value]) -> None:
         self._add_node = add_node
         self._onnx_value = onnx_value
-        self._sources: dict[Expr, _TensorAxis] = {}
-        self._vectors: dict[Expr, ir.Value] = {}
-        self._tensors: dict[Hashable, ir.Value] = {}
+        self._sources: MutableMapping[Expr, _TensorAxis] = {}
+        self._vectors: MutableMapping[Expr, ir.Value] = {}
+        self._tensors: MutableMapping[Hashable, ir.Value] = {}
 
     def inherit(self, outer: SizeEmitter) -> None:
-        """Lets a subgraph use what the graph around it has so far."""
-        self._sources.update(outer._sources)
-        self._vectors.update(outer._vectors)
-        self._tensors.update(outer._tensors)
+        """Lets a subgraph use what the graph around it has so far. A copy for each of n Ifs would be quadratic."""
+        self._sources = collections.ChainMap({}, outer._sources)
+        self._vectors = collections.ChainMap({}, outer._vectors)
+        self._tensors = collections.ChainMap({}, outer._tensors)
 
     def register(self, tensor: ir.Value, dims: Sequence[Sym]) -> None:
         """Notes that these sizes can be read from this tensor. The first tensor to have a size stays its source."""

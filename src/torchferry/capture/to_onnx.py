@@ -16,7 +16,8 @@ Invariant: a node that only one side of an If needs never runs on the other side
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import collections
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -115,12 +116,12 @@ class _GraphWriter:
         self.nodes: list[ir.Node] = []
         self._is_subgraph = outer is not None
         #: The ONNX value for each captured value that is in scope, which includes those of the outer graphs.
-        self._in_scope: dict[Value, ir.Value] = {}
+        self._in_scope: MutableMapping[Value, ir.Value] = {}
         #: The line of the model to which new nodes are attributed.
         self._origin: Origin | None = None
         self._sizes: SizeEmitter = SizeEmitter(self._add, self._onnx_value)
         if outer is not None:
-            self._in_scope.update(outer._in_scope)
+            self._in_scope = collections.ChainMap({}, outer._in_scope)
             self._origin = outer._origin
             self._sizes.inherit(outer._sizes)
 

@@ -48,6 +48,7 @@ from torchferry.shapes.axes import Axes
 from torchferry.shapes.expr import Expr
 from torchferry.sources import pytree
 from torchferry.sources.bound_model import BoundModel
+from torchferry.sources.change_watcher import ChangeWatcher
 from torchferry.sources.file_tensors import to_numpy
 
 _MAX_REWRITE_ROUNDS = 8  # runs that each find more functions to rewrite, before a trace is taken as it is
@@ -81,6 +82,7 @@ class TraceSession:
         self.builder = GraphBuilder()
         self.rewriter = Rewriter()
         self.derivative_order = bound_model.gradient_use.order
+        self.watches_changes = True
         #: Numbers the histories of calls and guard outcomes, so that equal ones are recognized across traces.
         self.histories: dict[Hashable, int] = {}
         model = bound_model.model
@@ -146,6 +148,9 @@ class TraceSession:
             loop_plans.deleted_temporaries.clear()
             with contextlib.suppress(Retrace):
                 trace = run.run()
+                if run.aliases.change_watcher.has_missed_a_change:  # paths may have joined that differ
+                    self.watches_changes = False
+                    continue
                 if self.bound_model.gradient_use.order > self.derivative_order:  # on another path than the first
                     self.derivative_order = self.bound_model.gradient_use.order
                     raise Replan
@@ -167,9 +172,8 @@ class _TraceRun:
         self.feed = feed
         self.sizes = session.axes.sizes(feed)
         self.guards = GuardRecorder(self.sizes, session.histories, forced_outcomes)
-        self.aliases = AliasTracker(
-            session.builder, self.bound_model.snapshot, session.weight_names, self._guard_on_sharing
-        )
+        watcher = ChangeWatcher(self.bound_model.snapshot, session.watches_changes)
+        self.aliases = AliasTracker(session.builder, watcher, session.weight_names, self._guard_on_sharing)
         self.recorder = Recorder(session.builder, self.guards, self.aliases, self.bound_model.compat.kernels)
         self.recorder.function_mode = SizeFunctionMode(self.recorder)
         self.recorder.on_operator = functools.partial(self.bound_model.diagnostics.working_on, self._describe_progress)
@@ -200,7 +204,7 @@ class _TraceRun:
         try:
             with self.bound_model.isolated_run(), self.gradients.autograd_mode():
                 tensors = self._bind_inputs()
-                with self._tracing():
+                with self._tracing(), self.aliases.change_watcher.watching():
                     result = self.bound_model.invoke(self.gradients.inputs_for_model(tensors))
                 root.call_exit = CallExit((), self._output_values(result))
                 _drop_broken_constraints(root, self.guards)

@@ -8,7 +8,8 @@ model. It leans on these:
 - `file_tensors.py` turns inputs and outputs into arrays, and `gradient_use.py` serves a model that takes gradients.
 - `snapshot.py` undoes what a run changes. `object_graph.py`, `access_paths.py` and `code_names.py` find the places
   where a model keeps things. `saved_state.py`, `copy_on_write.py` and `random_state.py` keep what was in them.
-  `change_detector.py` tells quickly which of them may have changed.
+  `change_detector.py` tells quickly which of them may have changed, and `change_watcher.py` spares it the modules
+  that a run has not been near.
 - `call_log.py` logs the functions that a run goes through, and `wrappers.py` looks through torch's wrappers.
 
 The folders come before that:

@@ -15,9 +15,9 @@ from torchferry.sources.saved_state import SavedContainer, differs
 class ChangeDetector:
     """Tells quickly which containers may have changed.
 
-    During a trace, every layer that branches asks for the changes, and the usual answer is none. To give that answer
-    without a loop in Python, this class holds views that follow the containers, such as `dict.values()`, and one flat
-    list of the objects that those views are expected to show.
+    It is asked again and again, and the usual answer is none. To give that answer without a loop in Python, this
+    class holds views that follow the containers, such as `dict.values()`, and one flat list of the objects that those
+    views are expected to show.
     """
 
     def __init__(self, containers: dict[int, SavedContainer]) -> None:

@@ -117,6 +117,15 @@ class Snapshot:
         self._walk.add_code(code, namespace)
         self._save_reached()
 
+    @property
+    def containers(self) -> Mapping[int, SavedContainer]:
+        """Every dict, list, set and deque that the model reaches, by its `id`."""
+        return self._containers
+
+    @property
+    def module_count(self) -> int:
+        return len(self._modes)
+
     def arrays(self) -> list[np.ndarray]:
         """The NumPy arrays that the model reaches."""
         return [saved.value for saved in self._opaque.values() if isinstance(saved.value, np.ndarray)]
@@ -208,10 +217,13 @@ class Snapshot:
         elif issubclass(kind, type) and identity not in self._fields and object_graph.is_user_class(value):
             self._fields[identity] = SavedFields(path, value, functools.partial(_class_attributes, value))
 
-    def changes(self) -> list[Change]:
-        """What has been assigned in containers, attributes and variables since, apart from the modules' modes."""
+    def changes(self, suspects: Iterable[int] | None = None) -> list[Change]:
+        """What has been assigned in containers, attributes and variables since, apart from the modules' modes.
+
+        `suspects` are the keys of the only `containers` that may have changed, if the caller knows them.
+        """
         found = []
-        for identity in self._suspects():
+        for identity in self._suspects() if suspects is None else suspects:
             found += _as_changes(identity, self._containers[identity].changes())
         for fields in self._all_fields():
             found += _as_changes(id(fields.holder), {step.name: item for step, item in fields.changes().items()})

@@ -195,7 +195,8 @@ class _Iteration:
         are_objects_alike = self.before.hidden_state == self.after.hidden_state
         is_described = are_lists_alike and are_objects_alike and self.entry_states == self._tensor_states()
         path_taken = None if is_described else self.frame.history
-        return tuple(changed), tuple(leaves), tuple(writes), describer.describe(aliases.snapshot.changes()), path_taken
+        assignments = describer.describe(aliases.change_watcher.changes())
+        return tuple(changed), tuple(leaves), tuple(writes), assignments, path_taken
 
     # The plan.
 

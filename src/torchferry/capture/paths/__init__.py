@@ -24,7 +24,7 @@ The other files serve these steps.
 - `failed_traces` decides what an error in a trace shows.
 - `budgets` says when a path is not worth another trace.
 - `loop_remedies` has a loop captured or joined, where its branches make too many paths.
-- `joint_flips` takes the other sides of many branches on data in one trace, as for the experts of a mixture.
+- `joint_flips` takes the other sides of many branches on data in one trace, as for experts or for blocks.
 - `generalization` ends an exploration early when one trace's graph is right for all the others.
 - `unbacked` reasons about tests on sizes that depend on the data, such as the number of detections.
 - `limits` runs PyTorch just outside each limit on the sizes, to show that the limit is the model's own.

@@ -60,6 +60,8 @@ class Branch:
     attempts: int = 0
     #: Whether it has been the first of many branches that one trace was to flip. See `joint_flips`.
     was_flipped_first: bool = False
+    #: Whether a trace failed that flipped this line of some module together with other modules' branches.
+    fails_in_company: bool = False
 
 
 @dataclass(eq=False)

@@ -24,6 +24,7 @@ _SMALLEST_SPATIAL_SIZE = 8  # a smaller axis, such as a batch, is unlikely to be
 _TRACES_BEFORE_ODD_SIZES = 3  # most models are covered by then, with sizes closer to the example's
 _AMBITIOUS_ATTEMPTS = 2  # attempts at a branch that also aim at other guards; later ones take the nearest point
 _MAX_GROWTH = 4  # how many times the example's elements an input may have in order to reach other guards as well
+_MANY_OUTCOMES = 16  # an input that gives more guards than this a new outcome may be larger still
 
 
 def odd_sizes(domain: Domain) -> list[Sizes]:
@@ -71,6 +72,9 @@ def choose_sizes(
         new_outcomes += mask
     example_elements = domain.elements[0]
     small_enough = candidates & (domain.elements <= _MAX_GROWTH * example_elements)
+    # If each of n layers has a threshold of its own, one long input passes them all, and costs less than n short ones.
+    cost_apart = new_outcomes * domain.elements[candidates].min()
+    small_enough |= candidates & (new_outcomes > _MANY_OUTCOMES) & (domain.elements <= cost_apart)
     if attempt <= _AMBITIOUS_ATTEMPTS and small_enough.any():
         candidates = small_enough & (new_outcomes == new_outcomes[small_enough].max())
     sizes = domain.nearest(candidates, domain.cheap_sizes())

@@ -44,7 +44,7 @@ from torchferry.capture.tracer.view_tree import MayAlias, TensorState, View, ide
 from torchferry.compat import autograd_private, torch_private
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr
-from torchferry.sources.snapshot import Snapshot
+from torchferry.sources.change_watcher import ChangeWatcher
 
 #: A sweep visits every tracked tensor, so it waits until this many bytes of new results have piled up.
 _BYTES_BETWEEN_SWEEPS = 2**29
@@ -56,15 +56,16 @@ _OUT_OF_DATE = -1
 class AliasTracker:
     """Maps the real tensors of one trace to graph values. The trace session makes a new one for each trace.
 
-    `snapshot` holds copies of the model's weights, and `names` gives their names by tensor identity. `guard` adds
+    The watcher's snapshot holds copies of the weights, and `names` gives their names by tensor identity. `guard` adds
     the guards that decide a `MayAlias`. The methods call torch, so they must run where the tracer's modes are off.
     """
 
     def __init__(
-        self, builder: GraphBuilder, snapshot: Snapshot, names: dict[int, str], guard: Callable[[MayAlias], None]
+        self, builder: GraphBuilder, watcher: ChangeWatcher, names: dict[int, str], guard: Callable[[MayAlias], None]
     ) -> None:
         self.builder = builder
-        self.snapshot = snapshot
+        self.change_watcher = watcher
+        self.snapshot = watcher.snapshot
         #: Ticks for each new tensor. A caller takes a tick of its own to tell later which tensors are newer.
         self.clock = itertools.count(1)
         #: The root of each write so far, in order.

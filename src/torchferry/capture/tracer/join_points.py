@@ -64,7 +64,7 @@ def join_at_return(
     if recorder.uses_autograd or autograd_private.is_inside_transform():
         return CallExit(frame.history)  # No other path has this signature. See `gradients.py`.
     aliases = recorder.aliases
-    attribute_changes = aliases.snapshot.changes()
+    attribute_changes = aliases.change_watcher.changes()
     returned = _leaves(result)
     also_visible = _leaves([arguments, attribute_changes])
 

@@ -14,17 +14,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.utils import _pair
 from torch.onnx._internal.exporter import _flags
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
+from torchferry.compat.dispatch_private import no_dispatch_modes
+from torchferry.compat.pytree_private import tree_leaves, tree_map
 from torchferry.compat.wrapper_tensors import wrapper_handles_functions
 from torchferry.core.patching import patched
 
-__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+__all__ = ["no_dispatch_modes", "tree_leaves", "tree_map", "tree_map_only"]
 
 # Modes
 
-no_dispatch_modes = _disable_current_modes
 no_function_modes = torch._C.DisableTorchFunction
 
 #: The function that `Module.to` parses its arguments with, by the name under which a function mode sees it.

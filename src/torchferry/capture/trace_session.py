@@ -215,6 +215,7 @@ class _TraceRun:
             error = reason
         finally:
             self.guards.active = False
+            self.aliases.close()
             self.bound_model.is_quantized |= self.recorder.quantized.rounds_activations
             self.session.builder.require = lambda condition: None
         if isinstance(error, Untranslatable):

@@ -46,8 +46,10 @@ from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr
 from torchferry.sources.change_watcher import ChangeWatcher
 
-#: A sweep visits every tracked tensor, so it waits until this many bytes of new results have piled up.
-_BYTES_BETWEEN_SWEEPS = 2**29
+#: A sweep lets later results reuse memory, which is quicker than getting new pages. But it visits every tracked tensor,
+#: so it waits for this many bytes of new results, and for so many more for each of those tensors.
+_BYTES_BETWEEN_SWEEPS = 2**25
+_BYTES_PER_VISIT = 2**14
 
 #: A version that no root ever has, for a view whose value has yet to be computed.
 _OUT_OF_DATE = -1
@@ -233,20 +235,27 @@ class AliasTracker:
 
     def sweep(self) -> None:
         """Releases the intermediate tensors that only the tracker still refers to, once enough have piled up."""
-        if self._bytes_since_sweep < _BYTES_BETWEEN_SWEEPS:
+        if self._bytes_since_sweep < _BYTES_BETWEEN_SWEEPS + _BYTES_PER_VISIT * len(self._states):
             return
         self._bytes_since_sweep = 0
         # The newest go first, since a view holds on to the tensor that it was taken of.
+        roots_in_use: set[TensorState] = set()
         for key, state in reversed(list(self._states.items())):
-            if state.value is None or state.tensor is None:
+            if state.value is None or state.tensor is None or state in roots_in_use:
                 continue
             # Two references are expected: the state's, and the argument of getrefcount. A variable would add one.
             if sys.getrefcount(state.tensor) > 2 or torch_private.is_held_by_torch(state.tensor):
+                roots_in_use.add(state.root)  # the result of `detach` does not hold on to it, but needs its strides
                 continue
             if state.view is None:
                 self._roots_by_storage.pop(torch_private.storage_identity(state.tensor), None)
             state.tensor = None
             del self._states[key]
+
+    def close(self) -> None:
+        """Releases the real tensors of a finished trace. The tracker is in reference cycles, so it may live on."""
+        for state in self._states.values():
+            state.tensor = None
 
     def _find_untraced_view(self, tensor: torch.Tensor) -> View | None:
         """Handles a tensor that no traced operator made, but that shares the memory of one that depends on the inputs.

@@ -185,7 +185,8 @@ class ModelReference:
     def _perturb_weight(self, weight: Tensor) -> Tensor:
         if weight.dtype == torch.bfloat16:  # NumPy has no such type
             return weight
-        perturbed = probe_values.ulp_perturbed(weight.clone().numpy(force=True), self._random)
+        perturbed = weight.clone(memory_format=torch.contiguous_format).numpy(force=True)
+        probe_values.perturb_in_place(perturbed, self._random)
         return torch.from_numpy(perturbed).to(weight.device)
 
     def _in_float64(self, feed: Feed) -> Outputs:
@@ -287,8 +288,9 @@ class _RoundingNoiseMode(TorchFunctionMode):
         if missing_periods > 0:
             self._directions = torch.cat([self._directions, self._directions[:_NOISE_PERIOD].repeat(missing_periods)])
         directions = self._directions[self._offset : self._offset + count].view(result.shape).to(result.device)
-        change = result.frac().ne_(0).mul_(directions)
-        return result.mul_(change.mul_(torch.finfo(result.dtype).eps).add_(1))
+        is_fraction = result.frac().ne_(0)
+        one = is_fraction.new_ones(())
+        return result.mul_(torch.addcmul(one, is_fraction, directions, value=torch.finfo(result.dtype).eps).to(one))
 
 
 def _is_dense_float(value: object) -> bool:

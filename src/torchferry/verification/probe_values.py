@@ -39,6 +39,8 @@ _INDEXED_SHARE = 0.5
 #: Large arrays repeat a random pattern, which is cheap. These lengths are prime, so that it lines up with no axis.
 _PERTURBATION_PERIOD = 4099
 _SAMPLE_PERIOD = 8191
+#: This many floats fit in the processor's cache, with what is computed from them.
+_BLOCK_LENGTH = 8 * _PERTURBATION_PERIOD
 
 
 class _Extreme(NamedTuple):
@@ -162,12 +164,22 @@ def ulp_perturbed(array: np.ndarray, random: Random) -> np.ndarray:
 
     Whole numbers stay as they are, since they may be labels or masks. So do types that are not NumPy's own floats.
     """
+    perturbed = np.array(array, order="C")
+    perturb_in_place(perturbed, random)
+    return perturbed
+
+
+def perturb_in_place(array: np.ndarray, random: Random) -> None:
+    """Does the same to a contiguous array itself. It goes block by block, as the array may be a large weight."""
     if array.dtype.kind != "f" or array.dtype.isbuiltin != 1:
-        return array
+        return
     directions = random.integers(-1, 2, _PERTURBATION_PERIOD).astype(array.dtype)
-    relative_change = np.resize(directions * np.finfo(array.dtype).eps, array.shape)
+    relative_change = np.resize(directions * np.finfo(array.dtype).eps, min(array.size, _BLOCK_LENGTH))
+    elements = array.reshape(-1)
     with np.errstate(all="ignore"):
-        return np.where(array == np.round(array), array, array + array * relative_change)
+        for start in range(0, array.size, _BLOCK_LENGTH):
+            block = elements[start : start + _BLOCK_LENGTH]
+            np.copyto(block, block + block * relative_change[: block.size], where=block != np.rint(block))
 
 
 def ulp_perturbed_feed(feed: Feed, random: Random) -> Feed:
@@ -187,8 +199,12 @@ def _tile(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     if not array.size:
         return np.zeros(shape, array.dtype)
     for axis, size in enumerate(shape):
-        array = np.take(array, np.arange(size), axis, mode="wrap")
-    return array
+        if size <= array.shape[axis]:
+            array = array[(slice(None),) * axis + (slice(size),)]
+    for axis, size in enumerate(shape):
+        if size > array.shape[axis]:
+            array = np.take(array, np.arange(size) % array.shape[axis], axis)
+    return np.array(array, order="C")
 
 
 def is_continuous(array: np.ndarray) -> bool:
@@ -198,6 +214,8 @@ def is_continuous(array: np.ndarray) -> bool:
     """
     if array.dtype.kind != "f":
         return False
+    if array.size and array.flat[0] != np.round(array.flat[0]):  # this mostly settles it
+        return True
     looks_discrete = array.size and (array == np.round(array)).all() and array.min() != array.max()
     return not looks_discrete
 
@@ -251,13 +269,16 @@ def _random_discrete(example: np.ndarray, tiled: np.ndarray, random: Random) -> 
 
 
 def _random_continuous(example: np.ndarray, tiled: np.ndarray, random: Random) -> np.ndarray:
-    if example.min() == example.max():
-        constant = example.min()
-        if constant == 0:
+    lowest = example.min()
+    highest = example.max()
+    if lowest == highest:
+        if lowest == 0:
             return random.random(tiled.shape).astype(tiled.dtype)
-        return (random.uniform(0.5, 1.5, tiled.shape) * constant).astype(tiled.dtype)
+        return (random.uniform(0.5, 1.5, tiled.shape) * lowest).astype(tiled.dtype)
 
-    finite = np.where(np.isfinite(example), example, 0)
+    finite = example
+    if not (np.isfinite(lowest) and np.isfinite(highest)):
+        finite = np.where(np.isfinite(example), example, 0)
     if _is_table(example, tiled) and len(example) > 1:
         # Each column keeps its own range, as the columns of a table often mean different things.
         uniform = _random_between(finite.min(axis=0), finite.max(axis=0), tiled.shape, random)

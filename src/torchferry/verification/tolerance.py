@@ -156,7 +156,7 @@ class Tolerance:
 
         verdict = Verdict.of(got, expected, error, tolerance)
         loose_share = max(LOOSE, 4 * _epsilon(expected))  # the smallest tolerance of float16 is above LOOSE
-        verdict.loose = bool(float_tolerance.max() > loose_share * max(1.0, _magnitude(expected).max()))
+        verdict.loose = bool(float_tolerance.max() > loose_share * max(1.0, _scale(expected)))
         verdict.quantization = float((tolerance - float_tolerance).max())
         verdict.largest = replace(verdict.largest, has_quantization_steps=verdict.quantization > 0)
         verdict.excused = bool((failing & (error == 0)).any())
@@ -183,7 +183,7 @@ class Tolerance:
         rounding = _rounding_error(expected, perturbed)
         relative = max(RELATIVE, 2 * _epsilon(expected))
 
-        tolerance = np.full(expected.shape, np.inf)
+        tolerance = np.array(np.inf)  # it gains an axis with each slice
         for axis in range(max(expected.ndim, 1)):  # a scalar is one slice
             other_axes = tuple(other for other in range(expected.ndim) if other != axis)
             slice_rounding = rounding.max(other_axes, keepdims=True)
@@ -192,8 +192,8 @@ class Tolerance:
             if elements_per_slice < _FEW_ELEMENTS:
                 slice_rounding = self._pool_with_earlier(axis - expected.ndim, slice_rounding)
             slice_tolerance = np.maximum(ROUNDING_FACTOR * slice_rounding, relative * slice_scale)
-            tolerance = np.minimum(tolerance, slice_tolerance)
-        return np.asarray(np.maximum(tolerance, ABSOLUTE))
+            tolerance = np.minimum(tolerance, np.maximum(slice_tolerance, ABSOLUTE))
+        return np.asarray(tolerance)
 
     def _pool_with_earlier(self, axis: int, slice_rounding: np.ndarray) -> np.ndarray:
         """Returns the largest rounding error that each slice has shown so far, and remembers it."""
@@ -220,6 +220,8 @@ def distance(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         difference = np.abs(_widened(x) - y)
     if y.dtype.kind in "iu":  # large integers that differ can be equal in float64
         difference = np.maximum(difference, 1.0)
+    elif np.isfinite(difference.max(initial=0)):  # the usual case needs no further pass over the elements
+        return np.asarray(difference)
     are_both_nan = (x != x) & (y != y)
     return np.where((x == y) | are_both_nan, 0.0, np.where(np.isnan(difference), np.inf, difference))
 
@@ -320,7 +322,7 @@ def _jump_threshold(expected: np.ndarray) -> float:
     """Returns the change above which an element has jumped. For integers and bools, any change is a jump."""
     if not _is_inexact(expected):
         return 0.0
-    return max(_JUMP, 16 * _epsilon(expected)) * float(_magnitude(expected).max())
+    return max(_JUMP, 16 * _epsilon(expected)) * _scale(expected)
 
 
 def _largest_error(expected: np.ndarray, error: np.ndarray) -> LargestError:
@@ -328,9 +330,7 @@ def _largest_error(expected: np.ndarray, error: np.ndarray) -> LargestError:
     if not _is_inexact(expected):
         return LargestError()
     absolute = float(error.max())
-    scale = float(np.abs(expected).max())
-    if not np.isfinite(scale):  # rare, so the slower way is taken only then
-        scale = float(_magnitude(expected).max())
+    scale = _scale(expected)
     relative = absolute / scale if scale else 0.0
     return LargestError(absolute, relative)
 
@@ -354,6 +354,18 @@ def _widened(array: np.ndarray) -> np.ndarray:
     return array.astype(np.result_type(array.dtype, np.float64))
 
 
+def _scale(array: np.ndarray) -> float:
+    """Returns the largest finite magnitude."""
+    if array.dtype.kind == "f":
+        scale = float(np.abs(array).max())
+        if np.isfinite(scale):
+            return scale
+    return float(_magnitude(array).max())
+
+
 def _magnitude(array: np.ndarray) -> np.ndarray:
     """Returns the absolute values, with 0 for infinities and NaNs."""
-    return np.where(np.isfinite(array), np.abs(_widened(array)), 0.0)
+    magnitude = np.asarray(np.abs(_widened(array)))
+    if np.isfinite(magnitude.max(initial=0)):
+        return magnitude
+    return np.where(np.isfinite(array), magnitude, 0.0)

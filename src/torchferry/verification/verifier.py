@@ -47,8 +47,8 @@ from torchferry.verification.reference import refusal_for_second_run
 from torchferry.verification.tolerance import Tolerance, differing_outputs
 from torchferry.verification.weak_evidence import WeakEvidence
 
-#: The reference may run this many probes ahead of the runtime. Each holds its inputs and outputs in memory.
-_MAX_PENDING = 6
+#: The reference runs ahead of the comparisons until its probes hold this many bytes, but always by one probe.
+_MAX_PENDING_BYTES = 2**26
 #: Operators whose result has no rows for some values of their inputs.
 _SELECTING_OPERATORS = {"NonZero", "Compress", "NonMaxSuppression"}
 
@@ -77,6 +77,10 @@ class _PendingRun(NamedTuple):
 
     probe: Probe
     outputs: Future[Outputs]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.probe.tensors().values())
 
 
 class Verifier:
@@ -176,7 +180,8 @@ class Verifier:
     def _run_file(self, path: Path, probes: Iterable[Probe], is_open: bool) -> Iterator[_PendingRun]:
         """Sends the probes to the runtime, and yields them in the same order.
 
-        The runtime is another process. It loads the file and runs each probe while the reference runs the next.
+        The runtime is another process. It loads the file and runs the probes while the reference runs the next ones.
+        How far the reference gets ahead does not depend on the runtime's speed, so neither do warnings or errors.
         """
         pending: collections.deque[_PendingRun] = collections.deque()
         loading = self.runner.run_in_background(lambda: is_open or self.runner.open(path))
@@ -184,7 +189,7 @@ class Verifier:
             for probe in probes:
                 outputs = self.runner.run_in_background(self.runner.run, self.file_feed(probe))
                 pending.append(_PendingRun(probe, outputs))
-                while pending and (len(pending) > _MAX_PENDING or pending[0].outputs.done()):
+                while len(pending) > 1 and sum(run.nbytes for run in pending) > _MAX_PENDING_BYTES:
                     self._await_loading(loading)
                     yield pending.popleft()
             while pending:

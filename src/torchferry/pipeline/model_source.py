@@ -16,6 +16,7 @@ from torchferry.capture import model_capture
 from torchferry.capture.trace_session import TraceOptions
 from torchferry.compat.scope import Compat
 from torchferry.core.arrays import Feed
+from torchferry.core.collector import fewer_collections
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError
 from torchferry.core.interface import Interface, permute_ports
@@ -161,6 +162,7 @@ def model_scope(diagnostics: Diagnostics, keep_ops: Sequence[str] = ()) -> Itera
     with (
         rejections_as_refusals(),
         LOCK,
+        fewer_collections(),
         private_randomness(),
         warnings.catch_warnings(action="ignore"),
         Compat(diagnostics, keep_ops).active() as compat,

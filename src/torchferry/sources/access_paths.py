@@ -27,6 +27,8 @@ NO_ATTRIBUTES: Any = types.MappingProxyType({})
 ATOM_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes})
 CODE_TYPES = (types.FunctionType, type, types.ModuleType)
 SEQUENCE_TYPES = (list, tuple, collections.deque)
+#: A subclass comes before its base.
+_CONTAINER_TYPES = (collections.OrderedDict, dict, set, *SEQUENCE_TYPES)
 
 
 class Attribute(NamedTuple):
@@ -127,8 +129,9 @@ def is_special(name: Any) -> bool:
 
 def plain_type(container: Any) -> Any:
     """The builtin class of a container. A subclass may give its methods another meaning, so this one's are used."""
-    kinds = (collections.OrderedDict, dict, set, *SEQUENCE_TYPES)
-    return next(kind for kind in kinds if isinstance(container, kind))
+    if type(container) in _CONTAINER_TYPES:
+        return type(container)
+    return next(kind for kind in _CONTAINER_TYPES if isinstance(container, kind))
 
 
 def attributes_of(value: Any) -> Any:

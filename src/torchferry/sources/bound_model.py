@@ -166,8 +166,9 @@ class BoundModel:
     def isolated_run(self) -> Iterator[None]:
         """Sets the model up for inference, and restores its snapshot after the block."""
         try:
-            with contextlib.suppress(NotImplementedError):  # an exported program has one mode only
-                self.model.eval()
+            if self.snapshot.needs_eval():
+                with contextlib.suppress(NotImplementedError):  # an exported program has one mode only
+                    self.model.eval()
             with torch.no_grad(), self.compat.running(), self.gradient_use.watching():
                 yield
         finally:

@@ -65,6 +65,7 @@ _SEALED_TYPES = (
 )
 #: These change while a model runs, but only on their way to a screen or a file.
 _OUTPUT_TYPES = (logging.Filterer, logging.LoggerAdapter, io.IOBase)
+_PLAIN_DICTS = (dict, collections.OrderedDict)
 #: The class of what `functools.lru_cache` returns, which has no public name.
 _CACHED_FUNCTION_TYPE = type(functools.cache(len))
 
@@ -81,7 +82,8 @@ class ObjectWalk:
     def __init__(
         self, is_open: Callable[[type], bool], is_hidden: Callable[[str, types.CellType], bool] = lambda *_: False
     ) -> None:
-        self._is_open: Callable[[type], bool] = functools.cache(is_open)
+        self._is_open = is_open
+        self._holder_types: dict[type, bool] = {}
         self._is_hidden = is_hidden
         #: The globals that were reached or may be created, and the dicts that hold them, by `id`.
         self.globals: dict[Global, None] = {}
@@ -134,6 +136,11 @@ class ObjectWalk:
             yield path, value, is_holder
 
     def is_holder(self, kind: type) -> bool:
+        if kind not in self._holder_types:
+            self._holder_types[kind] = self._is_holder(kind)
+        return self._holder_types[kind]
+
+    def _is_holder(self, kind: type) -> bool:
         if issubclass(kind, (*SEQUENCE_TYPES, dict)):
             return True
         if issubclass(kind, (*CODE_TYPES, *_SEALED_TYPES, *_OUTPUT_TYPES, torch.Tensor, np.ndarray, random.Random)):
@@ -144,6 +151,8 @@ class ObjectWalk:
         kind = type(value)
         if issubclass(kind, torch.nn.Module):
             self._layer_files.add(origin.file_of_module(kind.__module__))
+        if kind in _PLAIN_DICTS and not value:  # each module has a dozen of these, for its hooks
+            return
         if is_holder:
             for step, child in contents(value):
                 self._queue.append(((*path, step), child))
@@ -247,7 +256,7 @@ def contents(holder: Any) -> list[tuple[Any, Any]]:
         found += dict.items(holder)
     elif isinstance(holder, SEQUENCE_TYPES):
         found += enumerate(plain_type(holder).__iter__(holder))
-    if kind in (dict, collections.OrderedDict, *SEQUENCE_TYPES):
+    if kind in _PLAIN_DICTS or kind in SEQUENCE_TYPES:
         return found
     attributes = attributes_of(holder)
     if attributes is not holder:  # a dict may serve as its own `__dict__`

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,8 +13,10 @@ import torch
 
 from torchferry.compat import torch_private
 from torchferry.sources import access_paths, object_graph, random_state
-from torchferry.sources.access_paths import ABSENT, AccessPath
+from torchferry.sources.access_paths import ABSENT, AccessPath, Attribute
 from torchferry.sources.copy_on_write import TensorCopy
+
+_METHOD_TYPES = frozenset({types.FunctionType, property, classmethod, staticmethod})
 
 
 class SavedContainer:
@@ -77,12 +80,41 @@ class SavedFields:
         return {step: access_paths.read(self.holder, step) for step in self._steps()}
 
     def changes(self) -> dict[Any, Any]:
-        changes = _differences(self._contents, self._read())
+        current = self._read()
+        if list(current) == list(self._contents) and not differs(current.values(), self._contents.values()):
+            return {}
+        changes = _differences(self._contents, current)
         return {step: new for step, new in changes.items() if not _binds_code(self._contents.get(step, ABSENT), new)}
 
     def restore(self) -> None:
         for step in self.changes():
             access_paths.assign(self.holder, step, self._contents.get(step, ABSENT))
+
+
+class SavedClass(SavedFields):
+    """The attributes of a class, but for its methods. A library's class has hundreds, and seldom changes any."""
+
+    def __init__(self, path: AccessPath, kind: type) -> None:
+        super().__init__(path, kind, functools.partial(_class_attributes, kind))
+        self._namespace = dict(vars(kind))
+
+    def save(self) -> None:
+        super().save()
+        self._namespace = dict(vars(self.holder))
+
+    def changes(self) -> dict[Any, Any]:
+        namespace = vars(self.holder)
+        if differs(namespace.keys(), self._namespace.keys()) or differs(namespace.values(), self._namespace.values()):
+            return super().changes()
+        return {}
+
+
+def _class_attributes(kind: type) -> list[Attribute]:
+    return [
+        Attribute(name)
+        for name, value in vars(kind).items()
+        if type(value) not in _METHOD_TYPES and not access_paths.is_special(name)
+    ]
 
 
 def _binds_code(old: Any, new: Any) -> bool:

@@ -17,7 +17,6 @@ import argparse
 import collections
 import contextlib
 import enum
-import functools
 import hashlib
 import numbers
 import queue
@@ -39,6 +38,7 @@ from torchferry.sources.change_detector import ChangeDetector
 from torchferry.sources.copy_on_write import TensorCopy
 from torchferry.sources.object_graph import ObjectWalk
 from torchferry.sources.saved_state import (
+    SavedClass,
     SavedContainer,
     SavedFields,
     SavedOpaque,
@@ -60,8 +60,6 @@ _OPEN_LIBRARY_TYPES = (
     queue.Queue,
     threading.local,
 )
-
-_METHOD_TYPES = frozenset({types.FunctionType, property, classmethod, staticmethod})
 
 #: An assignment since the snapshot: the holder's `id`, the key or index, and the new item (None if it was deleted).
 Change = tuple[int, Any, Any]
@@ -95,6 +93,7 @@ class Snapshot:
         self._argument_names = set(arguments or ())
         # A scripted module keeps its mode and its tensors outside `__dict__`, so those are asked for by name.
         self._modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
+        self._has_plain_modes = all(map(_has_plain_mode, model.modules()))
         walk = ObjectWalk(_is_open)
         self._walk = walk
         for name, value in (("", model), *model.named_modules(), *model.named_parameters(), *model.named_buffers()):
@@ -125,6 +124,10 @@ class Snapshot:
     @property
     def module_count(self) -> int:
         return len(self._modes)
+
+    def needs_eval(self) -> bool:
+        """Whether `eval()` could change anything in the model. It is slow for one with many layers."""
+        return not self._has_plain_modes or any(module.training for module, _ in self._modes)
 
     def arrays(self) -> list[np.ndarray]:
         """The NumPy arrays that the model reaches."""
@@ -189,6 +192,9 @@ class Snapshot:
     def _save(self, path: AccessPath, value: Any, is_holder: bool) -> None:
         kind = type(value)
         identity = id(value)
+        if kind is collections.OrderedDict or kind is dict:
+            self._containers.setdefault(identity, SavedContainer(path, value))
+            return
         if wrapper_tensors.is_wrapper(value):  # It has no memory of its own.
             for name, inner in vars(value).items():
                 if isinstance(inner, torch.Tensor):
@@ -204,8 +210,6 @@ class Snapshot:
             self._containers.setdefault(identity, SavedContainer(path, value))
         elif not is_holder and identity not in self._opaque and opaque_state(value) is not None:
             self._opaque[identity] = SavedOpaque(path, value)
-        if kind is collections.OrderedDict or kind is dict:
-            return
         is_function = kind is types.FunctionType and origin.is_user_code(value.__code__.co_filename)
         if is_holder or is_function:
             attributes = access_paths.attributes_of(value)
@@ -215,7 +219,7 @@ class Snapshot:
             if steps and identity not in self._fields:
                 self._fields[identity] = SavedFields(path, value, steps.keys)
         elif issubclass(kind, type) and identity not in self._fields and object_graph.is_user_class(value):
-            self._fields[identity] = SavedFields(path, value, functools.partial(_class_attributes, value))
+            self._fields[identity] = SavedClass(path, value)
 
     def changes(self, suspects: Iterable[int] | None = None) -> list[Change]:
         """What has been assigned in containers, attributes and variables since, apart from the modules' modes.
@@ -320,20 +324,20 @@ def _is_open(kind: type) -> bool:
     return issubclass(kind, _OPEN_LIBRARY_TYPES) or object_graph.is_user_class(kind)
 
 
+def _has_plain_mode(module: torch.nn.Module) -> bool:
+    """Whether the module keeps its mode in an attribute, and switches it with torch's own methods."""
+    methods = ("train", "eval")
+    return "training" in vars(module) and all(
+        name not in vars(module) and getattr(type(module), name) is getattr(torch.nn.Module, name) for name in methods
+    )
+
+
 def _scripted_attributes(model: torch.nn.Module) -> Iterator[SavedScriptedAttribute]:
     for module_name, module in model.named_modules():
         for name in torch_private.scripted_attributes(module):
             if name != "training":
                 path = ("self", Attribute(f"{module_name}.{name}".lstrip(".")))
                 yield SavedScriptedAttribute(path, module, name)
-
-
-def _class_attributes(kind: type) -> list[Attribute]:
-    return [
-        Attribute(name)
-        for name, value in vars(kind).items()
-        if type(value) not in _METHOD_TYPES and not access_paths.is_special(name)
-    ]
 
 
 def _as_changes(identity: int, changes: dict[Any, Any]) -> list[Change]:

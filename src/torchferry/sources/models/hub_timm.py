@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 
 import torch
@@ -58,8 +59,11 @@ def describe(model: torch.nn.Module) -> PreprocessingAndLabels:
         settings["approximate"] = True
 
     subset = timm_data.infer_imagenet_subset(model)
-    if subset:
-        labels = timm_data.ImageNetInfo(subset).label_descriptions()
-    else:
-        labels = model.pretrained_cfg.get("label_names", [])
+    labels = _imagenet_labels(subset) if subset else model.pretrained_cfg.get("label_names", [])
     return PreprocessingAndLabels(settings, list(labels))
+
+
+@functools.cache
+def _imagenet_labels(subset: str) -> list[str]:
+    """timm reads all of ImageNet's 21,000 classes for each answer."""
+    return list(importlib.import_module("timm.data").ImageNetInfo(subset).label_descriptions())

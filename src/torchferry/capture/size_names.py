@@ -21,6 +21,7 @@ from torchferry.shapes import expr, intervals
 from torchferry.shapes.expr import Expr
 
 _LENGTH_LIMIT = 60  # characters; an expression of this length or more is no help to a reader of the file
+_OUTER_LEVELS = 4
 _SELECTING_OPS = {"NonZero", "Compress", "Unique"}
 _SUM_DIVIDED = re.compile(r"(?<!\w)\((\w+) \+ (\d+)\) // (\d+)")
 _CEILING_IN_PARENTHESES = re.compile(r"(?<!\w)\((ceil\(\w+/\d+\))\)")
@@ -83,8 +84,11 @@ def _may_be_zero(size: Expr) -> bool:
 
 def _formula(size: Expr) -> str | None:
     """Writes the expression compactly, or returns None if its text is long or ambiguous. `/` rounds down."""
+    # The whole text can be exponentially longer than the expression, so its outermost levels are looked at first.
+    if size.data_dependent or len(expr.to_text(size, depth=_OUTER_LEVELS)) >= _LENGTH_LIMIT:
+        return None
     text = expr.to_text(size)
-    if size.data_dependent or len(text) >= _LENGTH_LIMIT or "..." in text:
+    if len(text) >= _LENGTH_LIMIT or "..." in text:
         return None
     text = _SUM_DIVIDED.sub(_as_ceiling, text)
     text = _CEILING_IN_PARENTHESES.sub(r"\1", text)

@@ -46,7 +46,8 @@ def constant_value(value: Value | None) -> np.ndarray | None:
 
 def constant(array: np.ndarray) -> Value:
     """A constant that is in no graph yet. `editing.clean_up` makes it an initializer if a node uses it."""
-    tensor = ir.tensor(array)
+    # `ir.tensor` takes ten times as long, to find out that an array is no tensor yet.
+    tensor = ir.Tensor(array) if array.dtype.kind in "biuf" else ir.tensor(array)
     return Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)
 
 

@@ -87,6 +87,8 @@ def attributes(values: Mapping[str, Any]) -> list[ir.Attr]:
     for name, value in values.items():
         if isinstance(value, np.ndarray):
             given[name] = ir.tensor(value)
+        elif type(value) is list and set(map(type, value)) == {int}:  # onnx_ir is slow to infer this common type
+            given[name] = ir.AttrInt64s(name, value)
         elif value is not None:
             given[name] = value
     return list(ir.convenience.convert_attributes(given))

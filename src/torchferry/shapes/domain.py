@@ -65,8 +65,9 @@ class Domain:
         self.names = list(axes.example)
         self.rows: Rows = self._row(axes.example)[None]
         #: How many elements the inputs hold at each point, which stands for the cost of a run there.
-        self.elements: NDArray[np.float64]
-        self._evaluate: Evaluator
+        self.elements: NDArray[np.float64] = self._count_elements(self.rows)
+        self._sorted_hashes = _hashes_of(self.rows)
+        self._evaluate = self._evaluator_for(self.rows)
         self._lowest = np.array([axes.bounds(name)[0] for name in self.names], np.int64)
         self._highest = np.array([min(axes.bounds(name)[1], _MAX_SIZE) for name in self.names], np.int64)
         #: The conditions that `add_points_around` has seen, and the constants in them.
@@ -134,11 +135,11 @@ class Domain:
         """Returns the point in the mask that is closest to the target by ratio. Near ties go to the cheaper point."""
         if not mask.any():
             return None
-        ratios = (self.rows + 0.5) / (self._row(target) + 0.5)  # the halves allow for sizes of 0
+        rows = self.rows[mask]
+        ratios = (rows + 0.5) / (self._row(target) + 0.5)  # the halves allow for sizes of 0
         distance = np.abs(np.log(ratios)).sum(axis=1)
-        score = distance + 0.01 * np.log(self.elements + 1)
-        best = np.where(mask, score, np.inf).argmin()
-        return dict(zip(self.names, self.rows[best].tolist()))
+        score = distance + 0.01 * np.log(self.elements[mask] + 1)
+        return dict(zip(self.names, rows[score.argmin()].tolist()))
 
     def add_point(self, sizes: Sizes, neighbours: bool = True) -> None:
         """Adds a point and, with `neighbours`, points that differ from it in one axis.
@@ -214,7 +215,7 @@ class Domain:
         return np.concatenate([low, high, high + is_moving[crosses]])
 
     def _sign_of_difference(self, comparison: Expr, rows: Rows) -> NDArray[Any]:
-        evaluate = Evaluator(dict(zip(self.names, rows.T)))
+        evaluate = self._evaluator_for(rows)
         left, right = comparison.args
         return np.broadcast_to(np.sign(evaluate(left) - evaluate(right)), len(rows))
 
@@ -235,10 +236,21 @@ class Domain:
         self._append(added)
 
     def _append(self, added: Rows) -> None:
-        self.rows = _unique_rows(np.concatenate([self.rows, added]))
-        self.elements = self._count_elements(self.rows)
-        columns = self.rows.T.copy()  # contiguous, for speed
-        self._evaluate = Evaluator(dict(zip(self.names, columns)))
+        """Appends the first of each new point, in order. If there is none, all that has been evaluated is kept."""
+        hashes, first_indices = np.unique(_hashes_of(added), return_index=True)
+        positions = np.searchsorted(self._sorted_hashes, hashes)
+        is_new = self._sorted_hashes.take(positions, mode="clip") != hashes
+        if not is_new.any():
+            return
+        new_rows = added[np.sort(first_indices[is_new])]
+        self.rows = np.concatenate([self.rows, new_rows])
+        self.elements = np.concatenate([self.elements, self._count_elements(new_rows)])
+        self._sorted_hashes = np.insert(self._sorted_hashes, positions[is_new], hashes[is_new])
+        self._evaluate = self._evaluator_for(self.rows)
+
+    def _evaluator_for(self, rows: Rows) -> Evaluator:
+        columns = rows.T.copy()  # contiguous, for speed
+        return Evaluator(dict(zip(self.names, columns)))
 
     def _count_elements(self, rows: Rows) -> NDArray[np.float64]:
         """Counts the elements of all inputs at each point, in floats, since integers could overflow."""
@@ -298,8 +310,7 @@ def _constants_in(conditions: Iterable[Expr]) -> set[int]:
     return {abs(int(number)) for number in numbers if abs(number) < _MAX_SIZE}
 
 
-def _unique_rows(rows: Rows) -> Rows:
-    """Keeps the first of equal rows, in order. It compares 64-bit hashes, which is far faster than comparing rows."""
+def _hashes_of(rows: Rows) -> Rows:
+    """Returns a 64-bit hash of each row. Comparing those is far faster than comparing rows."""
     multipliers = np.random.default_rng(1).integers(1, 2**62, rows.shape[1])
-    _, first_indices = np.unique(rows @ multipliers, return_index=True)
-    return rows[np.sort(first_indices)]
+    return rows @ multipliers

@@ -80,6 +80,8 @@ class Solver:
         self._proofs: dict[Expr, list[frozenset[Sym]]] = {}
         self._scanned: set[tuple[Sym, frozenset[Sym]]] = set()
         self._undecided: set[tuple[Expr, frozenset[Sym]]] = set()
+        #: The sets of conditions on which Z3 ran out of steps. A question with other facts often leads to the same.
+        self._too_hard: set[frozenset[Sym]] = set()
 
     def proves(self, claim: Sym, facts: Sequence[Sym]) -> bool:
         """Whether the claim holds at all valid sizes that meet the facts. False if the solver cannot tell."""
@@ -141,12 +143,14 @@ class Solver:
             self._context = z3.Context()
         encoder = Encoder(self._context, LARGEST_SIZE)
         exclusions: list[Any] = []
-        while len(exclusions) <= _MAX_FALSE_CANDIDATES:
+        while len(exclusions) <= _MAX_FALSE_CANDIDATES and frozenset(used) not in self._too_hard:
             formulas = [encoder.encode(condition) for condition in used]
             solver = z3.SimpleSolver(ctx=self._context)
             solver.set("rlimit", _RESOURCE_LIMIT)
             solver.add(*formulas, *encoder.side_conditions, *exclusions)
             status = solver.check()
+            if status == z3.unknown and not exclusions:
+                self._too_hard.add(frozenset(used))
             if status != z3.sat:
                 return Verdict.IMPOSSIBLE if status == z3.unsat else Verdict.UNDECIDED
             model = solver.model()

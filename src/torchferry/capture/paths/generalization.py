@@ -23,7 +23,6 @@ from __future__ import annotations
 import ast
 import collections
 import functools
-import linecache
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,6 +32,7 @@ from torchferry.capture.paths.equivalence import covers
 from torchferry.capture.paths.path_tree import Branch, PathSegment
 from torchferry.capture.paths.region import Region
 from torchferry.capture.symbolic.guards import CallFrame, Guard, ShapeConstraint
+from torchferry.capture.symbolic.source_analysis import SourceFile, source_in
 from torchferry.capture.trace import Trace
 from torchferry.core.origin import Origin
 from torchferry.shapes.domain import Domain
@@ -90,17 +90,13 @@ def _only_transforms(where: Origin | None) -> bool:
     """Whether the line is in the test of an `if` statement that does nothing but pass variables through functions."""
     if where is None:
         return False
-    return where.line in _lines_of_transforming_tests("".join(linecache.getlines(where.file)))
+    return where.line in _lines_of_transforming_tests(source_in(where.file))
 
 
 @functools.lru_cache(16)
-def _lines_of_transforming_tests(source: str) -> set[int]:
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:
-        return set()
+def _lines_of_transforming_tests(source: SourceFile) -> set[int]:
     lines: set[int] = set()
-    for node in ast.walk(tree):
+    for node in source.nodes:
         if isinstance(node, ast.If) and _is_transform(node):
             lines.update(range(node.test.lineno, (node.test.end_lineno or node.test.lineno) + 1))
     return lines

@@ -24,7 +24,6 @@ import contextlib
 import copy
 import gc
 import inspect
-import linecache
 import types
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,6 +35,7 @@ from torchferry.capture.loops.join_plans import JoinPlan
 from torchferry.capture.loops.plans import LoopSite
 from torchferry.capture.rewrite.interceptors import Interceptors
 from torchferry.capture.symbolic.guards import Guard
+from torchferry.capture.symbolic.source_analysis import source_of
 from torchferry.capture.symbolic.value_flow import LOOKUP_METHODS
 
 #: A syntax tree can only hold literals, so this string stands for the interceptors until the code is compiled.
@@ -74,7 +74,6 @@ class Rewriter:
     def __init__(self) -> None:
         self.interceptors = Interceptors()
         self._attempted: set[_CodeLocation] = set()
-        self._syntax_trees: dict[str, ast.Module] = {}
         #: The file and line of each loop that is to be run by a `LoopDriver`.
         self._driven_loops: set[tuple[str, int]] = set()
         self._versions: dict[types.FunctionType, _CodeVersions] = {}
@@ -179,7 +178,7 @@ class Rewriter:
 
         A comprehension or a nested function cannot be rewritten alone, as each call of its parent makes it anew.
         """
-        tree = self._syntax_tree(code.co_filename)
+        tree = source_of(code).tree
         definitions = [copy.copy(statement) for statement in _statements_around(tree.body, code.co_firstlineno)]
         for definition in definitions:
             if isinstance(definition, ast.ClassDef):
@@ -206,16 +205,6 @@ class Rewriter:
         if drives_loops:
             definition = syntax.LoopTransformer(file, _PLACEHOLDER, self.interceptors.sites).visit(definition)
         return _InterceptorTransformer(drives_loops).visit(definition)
-
-    def _syntax_tree(self, file: str) -> ast.Module:
-        """The parsed file. It is empty if the source is missing or invalid, and nothing is rewritten then."""
-        if file not in self._syntax_trees:
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    self._syntax_trees[file] = ast.parse("".join(linecache.getlines(file)))
-            except SyntaxError:
-                self._syntax_trees[file] = ast.Module([], [])
-        return self._syntax_trees[file]
 
     def _insert_interceptors(self, code: CodeType) -> CodeType:
         """Replaces the placeholder among the constants of the code, and of all the code nested in it."""

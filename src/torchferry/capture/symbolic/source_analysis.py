@@ -49,9 +49,14 @@ class SourceFile:
     def __init__(self, source: str) -> None:
         try:
             with warnings.catch_warnings(action="ignore"):
-                self.nodes = list(ast.walk(ast.parse(source)))
+                #: All who read the file share it, so none may change it.
+                self.tree = ast.parse(source)
         except SyntaxError:
-            self.nodes = []
+            self.tree = ast.Module([], [])
+
+    @functools.cached_property
+    def nodes(self) -> list[ast.AST]:
+        return list(ast.walk(self.tree))
 
     @functools.cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
@@ -106,7 +111,11 @@ _parsed = functools.lru_cache(_CACHED_FILES)(SourceFile)
 
 
 def source_of(code: CodeType) -> SourceFile:
-    return _parsed("".join(linecache.getlines(code.co_filename)))
+    return source_in(code.co_filename)
+
+
+def source_in(file: str) -> SourceFile:
+    return _parsed("".join(linecache.getlines(file)))
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
     python benchmarks/against_stock.py
     python benchmarks/against_stock.py --only zoo torchvision:resnet18 text:bert
+    python benchmarks/against_stock.py --only zoo --stock-files FOLDER
 
 Both converters are timed in one process, after each has converted a small model, so imports count for neither.
 Latency is the median CPU time of shuffled rounds on one thread. The columns for each model are:
@@ -10,7 +11,10 @@ Latency is the median CPU time of shuffled rounds on one thread. The columns for
     capturing    the same, up to where our graph is ready to be written
     latency      our file against the fastest stock file: of either exporter, with or without onnxslim
     twice        our file against itself, which shows the noise
-    fused        as latency, for a text model that is converted with `--for onnxruntime`
+    fused        as latency, for a text model or a vision transformer that is converted with `--for onnxruntime`
+
+torch's exporters take most of the time. `--stock-files` keeps their files in a folder, and a later run uses those that
+it finds there. It still times the stock export again, unless `--latency-only` is given.
 
 The other parts are `depth` (how our time grows with the number of layers), `memory` (peak_memory.py) and `int8`
 (int8_resnet.py).
@@ -48,6 +52,8 @@ FEWEST_ROUNDS = 9
 #: A run that is shorter than this is timed after another run has warmed the caches.
 SHORT_RUN_SECONDS = 0.005
 RATIOS = ("converting", "capturing", "latency", "twice", "fused")
+#: The architectures that `fused` is measured on beside the text models. The zoo's hybrids are mostly convolutions.
+VISION_TRANSFORMERS = ("vit_b", "swin", "levit", "pvt", "coat", "xcit", "eva02", "davit", "crossvit")
 
 
 @dataclass
@@ -106,18 +112,25 @@ def time_limit(seconds: int) -> Iterator[None]:
         signal.alarm(0)
 
 
-def usable_stock_files(exported: Sequence[Path], feed: Feed, expected: np.ndarray) -> list[Path]:
-    """Returns each stock file and its copy after onnxslim, where they load and give our first output."""
-    usable = []
-    for path in exported:
-        slimmed = path.with_suffix(".slim")
+def write_stock_files(case: cases.Case, folder: Path) -> float | None:
+    """Fills a new folder with each exporter's file and its copy after onnxslim. Returns the seconds for dynamo's."""
+    folder.mkdir(parents=True)
+    seconds = export_with_torch(case, folder / "dynamo.onnx", dynamo=True)
+    export_with_torch(case, folder / "torchscript.onnx", dynamo=False)
+    for path in list(folder.glob("*.onnx")):
         with contextlib.suppress(Exception):
-            onnx.save(onnxslim.slim(str(path)), slimmed, format="protobuf")
-        for candidate in (path, slimmed):
-            with contextlib.suppress(Exception):
-                output = open_session(candidate).run(None, feed)[0]
-                if np.allclose(output, expected, atol=1e-3 * np.abs(expected).max()):
-                    usable.append(candidate)
+            onnx.save(onnxslim.slim(str(path)), path.with_suffix(".slim"), format="protobuf")
+    return seconds
+
+
+def usable_stock_files(folder: Path, feed: Feed, expected: np.ndarray) -> list[Path]:
+    """Returns those that load, and give our first output."""
+    usable = []
+    for name in ("dynamo.onnx", "dynamo.slim", "torchscript.onnx", "torchscript.slim"):
+        with contextlib.suppress(Exception):
+            output = open_session(folder / name).run(None, feed)[0]
+            if np.allclose(output, expected, atol=1e-3 * np.abs(expected).max()):
+                usable.append(folder / name)
     return usable
 
 
@@ -158,32 +171,34 @@ def count_nodes(graph: onnx.GraphProto) -> int:
     return len(graph.node) + nested
 
 
-def measure_model(name: str, folder: Path, seconds: float) -> dict[str, float]:
+def measure_model(name: str, folder: Path, options: argparse.Namespace) -> dict[str, float]:
     """Returns the figures for which there is a stock file to compare with."""
     case = cases.load(name)
     ours = folder / "ours.onnx"
-    dynamo_file = folder / "dynamo.onnx"
-    torchscript_file = folder / "torchscript.onnx"
+    stock_folder = (options.stock_files or folder) / name.replace(":", "_")
     figures = {}
-    exported = []
 
     our_time = convert_with_torchferry(case, ours)
-    stock_seconds = export_with_torch(case, dynamo_file, dynamo=True)
+    stock_seconds = None
+    if not stock_folder.exists():
+        stock_seconds = write_stock_files(case, stock_folder)
+    elif not options.latency_only:
+        stock_seconds = export_with_torch(case, folder / "timed.onnx", dynamo=True)
+    figures["seconds"] = our_time.total
     if stock_seconds:
-        exported.append(dynamo_file)
+        figures["stock seconds"] = stock_seconds
         figures["converting"] = our_time.total / stock_seconds
         figures["capturing"] = our_time.capturing / stock_seconds
-    if export_with_torch(case, torchscript_file, dynamo=False):
-        exported.append(torchscript_file)
 
     feed = {key: tensor.numpy() for key, tensor in case.example.items()}
-    stock_files = usable_stock_files(exported, feed, open_session(ours).run(None, feed)[0])
+    stock_files = usable_stock_files(stock_folder, feed, open_session(ours).run(None, feed)[0])
     if stock_files:
         fused = None
-        if name.startswith("text:"):
+        library, _, architecture = name.partition(":")
+        if library == "text" or architecture.startswith(VISION_TRANSFORMERS):
             fused = folder / "fused.onnx"
             convert_with_torchferry(case, fused, for_="onnxruntime")
-        figures |= latency_ratios(ours, fused, stock_files, feed, seconds)
+        figures |= latency_ratios(ours, fused, stock_files, feed, options.seconds)
 
     slimmed = [path for path in stock_files if path.suffix == ".slim"]
     if slimmed:
@@ -192,11 +207,11 @@ def measure_model(name: str, folder: Path, seconds: float) -> dict[str, float]:
     return figures
 
 
-def measure_zoo(names: Sequence[str], seconds: float) -> None:
+def measure_zoo(options: argparse.Namespace) -> None:
     rows = []
-    for name in names:
+    for name in options.names:
         with tempfile.TemporaryDirectory() as folder:
-            row = measure_model(name, Path(folder), seconds)
+            row = measure_model(name, Path(folder), options)
         print(f"{name:42}", *(f"{key} {value:.4g}" for key, value in row.items()), sep="  ", flush=True)
         rows.append(row)
     for key in RATIOS:
@@ -229,13 +244,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=cases.ZOO)
     parser.add_argument("--seconds", type=float, default=4, help="of timing for each model")
+    parser.add_argument("--stock-files", type=Path, metavar="FOLDER", help="where torch's files are kept between runs")
+    parser.add_argument("--latency-only", action="store_true", help="do not time exports whose files are kept")
     parser.add_argument("--only", choices=["zoo", "depth", "memory", "int8"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     warm_up()
     if options.only in (None, "zoo"):
-        measure_zoo(options.names, options.seconds)
+        measure_zoo(options)
     if options.only in (None, "depth"):
         measure_depth()
     if options.only in (None, "memory"):

@@ -52,11 +52,21 @@ class GuardOutcome(TypedDict):
 
 
 class QuantizationError(TypedDict):
-    """For a file in fp16 or int8: how far it is from the float file, and how far it was allowed to be."""
+    """For a quantized file: how far it is from the float file, and how far it was allowed to be."""
 
     kind: str
     error: float
     max_error: float
+    #: The error on the made-up inputs of its conversion. Older files lack these two.
+    median_probe_error: NotRequired[float]
+    worst_probe_error: NotRequired[float]
+    #: For int8: the least and the greatest value of each float input in calibration.
+    ranges: NotRequired[dict[str, list[float]]]
+    #: Its bytes and the seconds of one run, and those of the float file. They are reported, and never stored.
+    size: NotRequired[int]
+    float_size: NotRequired[int]
+    latency: NotRequired[float]
+    float_latency: NotRequired[float]
 
 
 class StatePair(TypedDict):
@@ -162,7 +172,7 @@ def write_metadata(interface: Interface, with_ports: bool = False) -> str:
     if interface.labels:
         stored["labels"] = interface.labels
     if interface.precision:
-        stored["precision"] = interface.precision
+        stored["precision"] = _stated_precision(interface.precision)
     if interface.written_for:
         stored["for"] = interface.written_for
     if interface.call:
@@ -196,7 +206,7 @@ def read_interface(inputs: list[Port], outputs: list[Port], metadata: str | None
             channels_last=bool(stored.get("channels_last")),
             image=dict(stored.get("image", {})),
             labels=[str(label) for label in stored.get("labels", ())],
-            precision=_read_precision(stored.get("precision")),
+            precision=_stated_precision(stored.get("precision")),
             call=stored.get("call"),
             state=[StatePair(input=str(pair["input"]), output=str(pair["output"])) for pair in stored.get("state", ())],
         )
@@ -208,7 +218,16 @@ def _read_ports(stored: Iterable[Any]) -> list[Port]:
     return [Port(name=port["name"], shape=list(port["shape"]), dtype=port["dtype"]) for port in stored]
 
 
-def _read_precision(stored: Any) -> QuantizationError | None:
+def _stated_precision(stored: Any) -> QuantizationError | None:
+    """Returns the fields that a file stores."""
     if not stored:
         return None
-    return QuantizationError(kind=stored["kind"], error=stored["error"], max_error=stored["max_error"])
+    stated = QuantizationError(
+        kind=str(stored["kind"]), error=float(stored["error"]), max_error=float(stored["max_error"])
+    )
+    if "median_probe_error" in stored:
+        stated["median_probe_error"] = float(stored["median_probe_error"])
+        stated["worst_probe_error"] = float(stored["worst_probe_error"])
+    if "ranges" in stored:
+        stated["ranges"] = {name: [float(low), float(high)] for name, (low, high) in dict(stored["ranges"]).items()}
+    return stated

@@ -58,7 +58,7 @@ class Result:
     notes: list[str] = field(default_factory=list)
     #: The time that the job took.
     seconds: float = 0.0
-    #: For a file in fp16 or int8, the error that quantization added.
+    #: For a quantized file: the error that quantization added, and what it gained.
     precision: QuantizationError | None = None
     #: Each guard of the model, and how the file accounts for it. Only a conversion knows that, so `verify` lists none.
     guards: list[GuardOutcome] = field(default_factory=list)

@@ -4,7 +4,7 @@
     verify FILE --cases DIR               runs the file on saved cases
     verify --cases DIR --outputs GOT      judges what another engine made of saved cases
 
-Only the first imports torch.
+Only the first imports torch. A quantized file is held to its stated error, by `quantize/stated_error.py`.
 """
 
 from __future__ import annotations
@@ -19,13 +19,14 @@ from torchferry.core import arrays, state_file
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.diagnostics import Diagnostics, make_result
 from torchferry.core.errors import MismatchError, UsageError
-from torchferry.core.interface import SAME_ORDER, Interface, Port
+from torchferry.core.interface import SAME_ORDER, Interface, Port, QuantizationError
 from torchferry.core.result import Result
 from torchferry.core.staging import Transaction
 from torchferry.jobs.reporting import describe_call, with_report
 from torchferry.options.declaration import FilePath
 from torchferry.options.groups import Request, TargetOptions
 from torchferry.options.signatures import takes_options_of
+from torchferry.quantize import cases_from_model, stated_error
 from torchferry.runtimes.runner import Runner, RuntimeFailure
 from torchferry.targets import registry
 from torchferry.verification import cases, port_matching
@@ -33,7 +34,7 @@ from torchferry.verification.captured_graph import Baseline
 from torchferry.verification.diagnosis import verify_and_diagnose
 from torchferry.verification.sequence_verifier import verifier_for
 from torchferry.verification.tolerance import differing_outputs
-from torchferry.verification.verifier import permute_4d
+from torchferry.verification.verifier import Verifier, permute_4d
 
 
 @takes_options_of("verify")
@@ -91,13 +92,59 @@ def _file_against_model(path: Path, request: Request, diagnostics: Diagnostics) 
             diagnostics.stage("Verifying")
             _check_first_state(path, interface, baseline)
             verifier = verifier_for(baseline, interface, runner, keeps_all_results=cases_folder is not None)
-            verify_and_diagnose(verifier, path, diagnostics.evidence)
+            quantized_cases = None
+            if interface.precision:
+                quantized_cases = _verify_quantized(path, baseline, verifier, diagnostics)
+            else:
+                verify_and_diagnose(verifier, path, diagnostics.evidence)
             interface.valid_for = baseline.plan.limits
             if cases_folder is not None and staged_cases is not None:
-                cases.save(verifier, staged_cases, Path(cases_folder), diagnostics)
+                if quantized_cases is None:
+                    cases.save(verifier, staged_cases, Path(cases_folder), diagnostics)
+                else:
+                    cases.save_quantized(quantized_cases, interface, staged_cases, Path(cases_folder), diagnostics)
         transaction.commit()
     diagnostics.merge(baseline.diagnostics)
-    return make_result(diagnostics, interface, [str(path)], verifier.checks)
+    return make_result(diagnostics, interface, [str(path)], diagnostics.evidence.checks)
+
+
+def _verify_quantized(path: Path, baseline: Baseline, verifier: Verifier, diagnostics: Diagnostics) -> list[cases.Case]:
+    """Returns the cases that the file has passed."""
+    runner = verifier.runner
+    interface = verifier.interface
+    assert interface.precision is not None
+    diagnostics.evidence.interface = interface
+    diagnostics.evidence.runtime = runner.name
+    try:
+        runner.open(path)
+    except RuntimeFailure as failure:
+        raise MismatchError(f"The file does not load. {failure.message}") from failure
+    diagnostics.notes += runner.notes
+
+    made = cases_from_model.cases_for(baseline, verifier)
+    got = [_run_case(runner, case.label, case.feed) for case in made]
+    for name, expected in made[0].expected.items():
+        if got[0][name].dtype != expected.dtype:
+            raise MismatchError(f"The file gives '{name}' as {got[0][name].dtype}, and the model as {expected.dtype}.")
+    _show_outputs(made[0].label, made[0].expected, got[0], interface, diagnostics)
+    stated_error.judge(made, got, interface.precision, diagnostics)
+    return made
+
+
+def _run_case(runner: Runner, label: str, feed: Feed) -> Outputs:
+    try:
+        return runner.run(feed)
+    except RuntimeFailure as failure:
+        raise MismatchError(f"The file fails on {label}. {failure.message}") from failure
+
+
+def _show_outputs(label: str, expected: Outputs, got: Outputs, layout: Interface, diagnostics: Diagnostics) -> None:
+    """Keeps the outputs of one case for a report."""
+    order = layout.to_model
+    diagnostics.evidence.probe = label
+    diagnostics.evidence.outputs = {
+        name: (permute_4d(expected[name], order), permute_4d(got[name], order)) for name in expected
+    }
 
 
 def _check_first_state(path: Path, interface: Interface, baseline: Baseline) -> None:
@@ -122,15 +169,18 @@ def _file_against_cases(path: Path, cases_folder: Path, options: TargetOptions, 
 
         def run_file(case_name: str, feed: Feed) -> Outputs:
             file_feed = {file_name: permute_4d(feed[name], to_file) for file_name, name in inputs.items()}
-            try:
-                results = runner.run(file_feed)
-            except RuntimeFailure as failure:
-                raise MismatchError(f"The file fails on case {case_name}. {failure.message}") from failure
+            results = _run_case(runner, f"case {case_name}", file_feed)
             return {name: permute_4d(results[file_name], to_saved) for file_name, name in outputs.items()}
 
         runner.open(path)
         diagnostics.notes += runner.notes
         diagnostics.evidence.runtime = runner.name
+        if interface.precision or saved.precision:
+            stated_error.check_weights(interface.call, saved.interface.call, diagnostics)
+        if interface.precision and not saved.precision:
+            ranges = {inputs[name]: bounds for name, bounds in interface.precision.get("ranges", {}).items()}
+            _judge_by_stated_error(saved, run_file, interface.precision | {"ranges": ranges}, interface, diagnostics)
+            return make_result(diagnostics, interface, [str(path)], diagnostics.evidence.checks)
         return _judge_cases(saved, run_file, interface, path, diagnostics)
 
 
@@ -160,20 +210,46 @@ def _judge_cases(
     diagnostics: Diagnostics,
 ) -> Result:
     """Judges every case, and keeps the evidence for a report. Raises MismatchError at the first that fails."""
-    diagnostics.stage("Verifying")
     evidence = diagnostics.evidence
+    if saved.precision:
+        _judge_by_stated_error(saved, get_outputs, saved.precision, interface, diagnostics)
+        return make_result(diagnostics, interface, [str(path)], evidence.checks)
+    diagnostics.stage("Verifying")
     evidence.interface = interface
-    to_model = saved.interface.to_model
     for check, expected, got in saved.judge(get_outputs):
         evidence.checks.append(check)
         # A report shows the outputs of the case that failed, or else those of the first.
         if evidence.probe is None or check["error"] > check["limit"]:
-            evidence.probe = check["probe"]
-            evidence.outputs = {
-                name: (permute_4d(expected[name], to_model), permute_4d(got[name], to_model)) for name in expected
-            }
+            _show_outputs(check["probe"], expected, got, saved.interface, diagnostics)
     evidence.largest_error = saved.largest_error
     return make_result(diagnostics, interface, [str(path)], evidence.checks)
+
+
+def _judge_by_stated_error(
+    saved: cases.SavedCases,
+    get_outputs: Callable[[str, Feed], Outputs],
+    precision: QuantizationError,
+    interface: Interface,
+    diagnostics: Diagnostics,
+) -> None:
+    """The ranges in `precision` have the names of the saved inputs. A float file's cases may go beyond them."""
+    diagnostics.stage("Verifying")
+    diagnostics.evidence.interface = interface
+    judged = []
+    got = []
+    for name, case in saved.ordinary_cases():
+        if saved.precision or case.is_real or not stated_error.inputs_beyond_ranges(case.feed, precision):
+            judged.append(case)
+            got.append(get_outputs(name, case.feed))
+        else:
+            diagnostics.warn("The made-up cases that go beyond the values of the file's calibration were left out.")
+    if not judged:
+        raise UsageError(
+            f"No case in {saved.folder} is within the values that the file was calibrated on.",
+            hint="Save cases for this file, with: torchferry verify FILE MODEL --save-cases DIR",
+        )
+    _show_outputs(judged[0].label, judged[0].expected, got[0], saved.interface, diagnostics)
+    stated_error.judge(judged, got, precision, diagnostics)
 
 
 def _names(ports: Sequence[Port]) -> list[str]:

@@ -48,8 +48,8 @@ def open_context(request: Request, transaction: Transaction, diagnostics: Diagno
     if warning is not None:
         diagnostics.warn(warning)
     quantization = quantization_settings(request.quantization, backend, output.generate)
-    if quantization is not None and (output.save_cases is not None or output.keep_unverified):
-        raise UsageError("--save-cases and --keep-unverified are for float files, and not for --precision.")
+    if quantization is not None and output.keep_unverified:
+        raise UsageError("--keep-unverified is for float files, and not for --precision.")
     staged_path = transaction.stage(path, backend.is_folder)
     staged_cases = None
     if output.save_cases is not None:

@@ -29,6 +29,7 @@ from torchferry.options.model import ModelOptions
 from torchferry.options.parsers import AUTO
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.source import Attempt, GraphSource
+from torchferry.quantize import stated_error
 from torchferry.sources import binding, call_form, dtypes
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.inputs import images
@@ -117,6 +118,9 @@ def open_model_baseline(
     ):
         input_names = port_matching.match_ports(ports, list(bound_model.example), "input")
         output_names = port_matching.match_ports(interface.own_outputs, bound_model.output_names, "output")
+        if interface.precision:
+            call = call_form.of(bound_model)
+            stated_error.check_weights(interface.call, call.to_json() if call else None, diagnostics)
         auto_axes.choose(bound_model)
         bound_model.axes = port_matching.declared_axes(ports, input_names, bound_model.example, bound_model.axes)
         bound_model.add_samples(inputs.samples)

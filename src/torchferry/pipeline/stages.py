@@ -119,7 +119,12 @@ def quantize(graph: CapturedGraph, verifier: Verifier | None, context: Conversio
     new_search = context.new_search or (WeightSearch if is_of_weights else PrecisionSearch)
     with staging.writing(context.path):
         search = new_search(context.quantization, graph.model, context.staged_path, verifier)
-        return search.run(context.diagnostics)
+        search.makes_real_cases = context.staged_cases is not None
+        interface = search.run(context.diagnostics)
+    if context.output.save_cases is not None and context.staged_cases is not None:
+        folder = Path(context.output.save_cases)
+        cases.save_quantized(search.cases, interface, context.staged_cases, folder, context.diagnostics)
+    return interface
 
 
 def finish(
@@ -127,7 +132,7 @@ def finish(
 ) -> BuiltFile:
     """Stages the side files, and collects what the user is told about the file."""
     diagnostics = context.diagnostics
-    if context.output.save_cases is not None and context.staged_cases is not None:
+    if context.output.save_cases is not None and context.staged_cases is not None and not interface.precision:
         if verifier is None or graph.stand_in is not None:
             diagnostics.warn("No cases were saved, as the file itself was not held against its model.")
         else:

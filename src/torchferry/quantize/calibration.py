@@ -47,6 +47,8 @@ class CalibrationData:
     selection: list[Feed]
     #: These measure the error.
     held_out: list[Feed]
+    #: Whether the held-out inputs are the user's data.
+    is_real: bool = False
 
 
 def gather(settings: QuantizationSettings, verifier: Verifier, diagnostics: Diagnostics) -> CalibrationData:
@@ -81,7 +83,7 @@ def gather(settings: QuantizationSettings, verifier: Verifier, diagnostics: Diag
                     f"{describe_range(name, calibration)}. To cover more, give .npz files that vary it."
                 )
     selection = calibration[: max(len(held_out), _FEWEST_SELECTION_INPUTS)]
-    return CalibrationData(calibration, selection, held_out)
+    return CalibrationData(calibration, selection, held_out, is_real=True)
 
 
 def _distinct(feeds: list[Feed]) -> list[Feed]:
@@ -115,6 +117,16 @@ def float_inputs(feed: Feed) -> list[str]:
 
 def own_float_inputs(feed: Feed, interface: Interface) -> list[str]:
     return float_inputs({port["name"]: feed[port["name"]] for port in interface.own_inputs})
+
+
+def input_ranges(feeds: list[Feed], interface: Interface) -> dict[str, list[float]]:
+    """Returns the least and the greatest value of each of the model's own float inputs, where those are finite."""
+    ranges = {}
+    for name in own_float_inputs(feeds[0], interface):
+        arrays = [feed[name] for feed in feeds if feed[name].size]
+        if arrays and all(np.isfinite(array).all() for array in arrays):
+            ranges[name] = [min(float(array.min()) for array in arrays), max(float(array.max()) for array in arrays)]
+    return ranges
 
 
 def describe_range(name: str, feeds: list[Feed]) -> str:

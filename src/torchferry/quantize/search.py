@@ -28,7 +28,8 @@ from __future__ import annotations
 
 import bisect
 import math
-import statistics
+import shutil
+import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -37,17 +38,17 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from torchferry.core import staging
 from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, list_briefly
 from torchferry.core.interface import Interface, QuantizationError, describe_sizes
-from torchferry.quantize import calibration, stateful_runs
+from torchferry.quantize import calibration, cost, own_cases, stateful_runs
 from torchferry.quantize.calibration import CalibrationData
 from torchferry.quantize.error import quantization_error
 from torchferry.quantize.quantizer import Quantization, Quantizer, Ranges, layer_key
 from torchferry.quantize.settings import QuantizationSettings
 from torchferry.runtimes.runner import RuntimeFailure, RuntimeTimeout
+from torchferry.verification.cases import Case
 from torchferry.verification.verifier import Verifier
 
 #: Ranking costs one file for each group, and one run of that file for each ranking input.
@@ -57,9 +58,6 @@ _RANKING_INPUTS = 8
 _SMALLEST_HALF = 3
 #: The tolerance bounds a mean over inputs. A single input beyond it gets a note, and beyond this multiple a warning.
 _WARNING_MULTIPLE = 2
-#: A file's speed is the median of this many rounds, each of this many seconds.
-_TIMING_ROUNDS = 5
-_SECONDS_PER_ROUND = 0.05
 
 
 class _TestSet(NamedTuple):
@@ -70,13 +68,6 @@ class _TestSet(NamedTuple):
 
     def part(self, start: int, stop: int | None = None) -> _TestSet:
         return _TestSet(self.feeds[start:stop], self.expected[start:stop])
-
-
-class _Cost(NamedTuple):
-    """A file's size in bytes, and the time of one run."""
-
-    size: int
-    seconds: float
 
 
 class PrecisionSearch:
@@ -102,34 +93,47 @@ class PrecisionSearch:
         self._ranges: Ranges = {}
         #: Why the runtime rejected a choice of layers, if it did.
         self._rejection: str | None = None
+        #: After `run`: the cases that the file can be held to elsewhere. Held-out inputs are among them if asked for.
+        self.cases: list[Case] = []
+        self.makes_real_cases = False
 
     def run(self, diagnostics: Diagnostics) -> Interface:
         """Writes the quantized file, and returns its interface. Raises ConversionError if no layer can be quantized."""
-        # All that is needed of the float file is taken first, as the search writes over it.
+        with tempfile.TemporaryDirectory() as folder:
+            # The search writes over the float file, and this copy is timed against the result.
+            float_path = Path(shutil.copytree(self._path.parent, Path(folder, "float")), self._path.name)
+            return self._quantize(float_path, diagnostics)
+
+    def _quantize(self, float_path: Path, diagnostics: Diagnostics) -> Interface:
         self._runner.open(self._path)
         data = self._gather(diagnostics)
         self._leading_feeds = data.calibration
-        float_cost = self._measure_cost()
         selection = self._test_set(data.selection)
         held_out = self._test_set(data.held_out)
         probes = self._test_set(self._probes)
         sized_probes = self._probes_with_values_of(data.calibration[0])
+        precision = QuantizationError(kind=self._settings.kind, error=0.0, max_error=self._settings.max_error)
+        if self._settings.kind == "int8":
+            precision["ranges"] = calibration.input_ranges(data.calibration, self._verifier.interface)
+        cases = own_cases.from_probes(self._verifier, precision)
+        if self.makes_real_cases and data.is_real:
+            cases += own_cases.from_real_inputs(self._verifier, data.held_out, cases)
         self._ranges = self._calibrate(data.calibration, diagnostics)
 
         node_names = self._layer_names()
-        chosen, error, unused_count = self._search(list(node_names), selection, held_out, diagnostics)
+        chosen, precision["error"], unused_count = self._search(list(node_names), selection, held_out, diagnostics)
 
-        precision = QuantizationError(kind=self._settings.kind, error=error, max_error=self._settings.max_error)
-        interface = replace(self._verifier.interface, precision=precision)
-        self._write_and_open(chosen, interface)
-        self._note_outcome(error, unused_count, float_cost, data, diagnostics)
+        self.cases, precision = own_cases.measured(cases, self._runner, precision)
+        self._write_and_open(chosen, replace(self._verifier.interface, precision=precision))
+        precision = cost.with_costs(precision, float_path, self._path, self._runner, self._probes[0])
+        self._note_outcome(precision, unused_count, data, diagnostics)
         self._compare_on_probes(probes, sized_probes, diagnostics)
         kept = [name for key, name in node_names.items() if key not in chosen]
         if kept:
             diagnostics.note(f"Kept {len(kept)} of {len(node_names)} layers in float32: {list_briefly(kept)}.")
             if self._rejection is not None:
                 diagnostics.note(f"Some choices of layers did not run. {self._rejection}")
-        return interface
+        return replace(self._verifier.interface, precision=precision)
 
     # Running the float file
 
@@ -189,7 +193,10 @@ class PrecisionSearch:
     def _search(
         self, layers: list[str], selection: _TestSet, held_out: _TestSet, diagnostics: Diagnostics
     ) -> tuple[set[str], float, int]:
-        """Returns the layers to quantize, their error, and on how many unused inputs that was measured."""
+        """Returns the layers to quantize, their error, and on how many unused inputs that was measured.
+
+        The file with those layers is left open.
+        """
         choosing_sets = [selection]
         chosen = self._choose(layers, choosing_sets, diagnostics)
         count = len(held_out.feeds)
@@ -282,12 +289,6 @@ class PrecisionSearch:
 
     # Reporting
 
-    def _measure_cost(self) -> _Cost:
-        """Measures the file that is open, on the example."""
-        size = staging.size_of(self._path.parent)
-        times = [self._runner.time(self._probes[0], _SECONDS_PER_ROUND) for _ in range(_TIMING_ROUNDS)]
-        return _Cost(size, statistics.median(times))
-
     def _compare_on_probes(self, probes: _TestSet, sized_probes: dict[str, _TestSet], diagnostics: Diagnostics) -> None:
         """Tells where the open file is beyond the tolerance. A sum over a long axis, say, can outgrow its range."""
         kind = self._settings.kind
@@ -307,7 +308,7 @@ class PrecisionSearch:
             diagnostics.note(f"On a single probe, the error is up to {errors[worst]:.3g} ({worst}).")
 
     def _note_outcome(
-        self, error: float, unused_count: int, float_cost: _Cost, data: CalibrationData, diagnostics: Diagnostics
+        self, precision: QuantizationError, unused_count: int, data: CalibrationData, diagnostics: Diagnostics
     ) -> None:
         kind = self._settings.kind
         inputs = f"inputs that neither calibrated nor chose the layers ({unused_count})"
@@ -317,12 +318,11 @@ class PrecisionSearch:
                 f"No input was left over to measure the error of {kind}, so it may be larger on new ones. "
                 "Give more with --calibration DIR."
             )
-        cost = self._measure_cost()
         diagnostics.note(
-            f"{kind}: the error is {error:.3g} of a permitted {self._settings.max_error:g}, on {inputs}. "
-            f"Against the float file, it has {cost.size / float_cost.size:.2f} of the size and takes "
-            f"{cost.seconds / float_cost.seconds:.2f} of the time here."
+            f"{kind}: the error is {precision['error']:.3g} of a permitted {precision['max_error']:g}, on {inputs}. "
+            f"{cost.describe(precision)}"
         )
+        cost.warn_unless_quicker(precision, diagnostics)
         ranges = [
             f"{name} {calibration.describe_range(name, data.calibration)}"
             for name in calibration.own_float_inputs(self._probes[0], self._verifier.interface)

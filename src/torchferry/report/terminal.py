@@ -41,6 +41,7 @@ from torchferry.report.wording import (
     describe_largest_error,
     describe_port,
     describe_ports,
+    describe_precision,
     describe_valid_sizes,
 )
 
@@ -97,7 +98,7 @@ def show_result(result: Result, largest_error: LargestError | None, screen: Cons
     screen.print(verdict + Text(files, "default not bold"))
 
     error_lines = []
-    # A quantized file has a note on its error instead, as the probes were compared on the float file.
+    # A quantized file has its own error instead, as the probes were compared on the float file.
     if largest_error is not None and result.checks and not result.precision:
         error_lines.append(describe_largest_error(largest_error, len(result.checks), result.outputs))
     sections: _Sections = {
@@ -106,6 +107,7 @@ def show_result(result: Result, largest_error: LargestError | None, screen: Cons
         "state": _describe_state(result.state),
         "valid for": describe_valid_sizes(result.inputs, result.valid_for),
         "largest error": error_lines,
+        **describe_precision(result.precision),
         **describe_discovered(result.discovered),
         "notes": result.notes,
         "repairs": result.repairs,

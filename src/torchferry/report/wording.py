@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from torchferry.core.evidence import LargestError
-from torchferry.core.interface import Limit, Port
+from torchferry.core.interface import Limit, Port, QuantizationError
 
 _CACHE_LAYER = re.compile(r"^(past_key_values|present)\.\d+\.")
 
@@ -49,6 +49,16 @@ def describe_largest_error(largest: LargestError, probes: int, outputs: Sequence
     if largest.has_quantization_steps:
         return f"{errors}, over {probes} probes: steps of the model's own quantization"
     return f"{errors}, over {probes} probes: {coarsest} rounding"
+
+
+def describe_precision(precision: QuantizationError | None) -> dict[str, list[str]]:
+    """Returns the lines of a conversion that quantized, by their title. `verify` has no float file to compare with."""
+    if precision is None or "size" not in precision:
+        return {}
+    size = f"{describe_bytes(precision['size'])}, and {describe_bytes(precision['float_size'])} in float32"
+    latency = f"{precision['latency'] * 1000:.3g} ms here, and {precision['float_latency'] * 1000:.3g} ms in float32"
+    error = f"{precision['error']:.3g} against the float file, of a permitted {precision['max_error']:g}"
+    return {"precision": [precision["kind"]], "size": [size], "latency": [latency], "error": [error]}
 
 
 def describe_bytes(count: int) -> str:

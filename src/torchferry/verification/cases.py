@@ -10,13 +10,16 @@ All arrays have the file's names and layout. An element passes if it is within i
 or of one of the ties. The verifier measures tolerances only as far as its own file needs them. Another engine rounds
 otherwise, and by then the reference is gone. So the tolerances are measured anew before they are saved. An edge
 of which anything was skipped says nothing about another engine either, and is not saved.
+
+The cases of a quantized file have no tolerances, as they are judged by the error that the file states.
 """
 
 from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,11 +35,27 @@ from torchferry.core.interface import Interface, Port, Sizes, describe_shape, re
 from torchferry.verification.tolerance import Tolerance, Verdict, distance, quantization_tolerance
 from torchferry.verification.verifier import ProbeResult, Verifier
 
-#: The version of the folder's format.
-VERSION = 1
+#: The newest version of the folder's format. Only the cases of a quantized file need it.
+VERSION = 2
+_FLOAT_VERSION = 1
 _INDEX = "cases.json"
 #: The number of the reference's perturbed runs for each case. It is enough to include the run in float64.
 _PERTURBED_RUNS = 4
+#: The first release did not store where a case's values come from, so there that is read from the label.
+_REAL_LABEL = re.compile(r"sample \d+|call \d+ of the script")
+_ORDINARY_LABEL = re.compile(r"the example|other values of .*|the other side of .*|\S+=\d+(, \S+=\d+)*")
+
+
+@dataclass
+class Case:
+    """An input with the right outputs, and without tolerances. The arrays have the file's names and layout."""
+
+    label: str
+    sizes: Sizes
+    #: Whether it is the user's data, and was not made up from the example.
+    is_real: bool
+    feed: Feed
+    expected: Outputs
 
 
 @dataclass
@@ -57,13 +76,37 @@ def save(verifier: Verifier, staged_folder: Path, folder: Path, diagnostics: Dia
         results = [result for result in verifier.all_results if not (result.probe.is_edge and result.skipped)]
         for number, result in enumerate(results):
             entries.append(_save_case(verifier, result, staged_folder, f"{number:02}"))
-        metadata = json.loads(write_metadata(verifier.interface, with_ports=True))
-        index = {"version": VERSION, "file": metadata, "cases": entries}
-        (staged_folder / _INDEX).write_text(json.dumps(index, indent=1), encoding="utf-8")
+        _write_index(_FLOAT_VERSION, verifier.interface, entries, staged_folder)
     diagnostics.note(f"Saved {len(results)} cases in {folder}.")
 
 
-def _save_case(verifier: Verifier, result: ProbeResult, folder: Path, name: str) -> dict[str, Any]:
+def save_quantized(
+    cases: Sequence[Case], interface: Interface, staged_folder: Path, folder: Path, diagnostics: Diagnostics
+) -> None:
+    """As `save`, for a file whose `interface` states an error."""
+    with staging.writing(folder):
+        staged_folder.mkdir()
+        entries = []
+        for number, case in enumerate(cases):
+            name = f"{number:02}"
+            arrays.write(staged_folder / f"{name}_inputs.npz", case.feed)
+            arrays.write(staged_folder / f"{name}_expected.npz", case.expected, compressed=True)
+            entries.append(_Entry(name, case.label, case.sizes, has_ties=False, is_real=case.is_real, is_edge=False))
+        _write_index(VERSION, interface, entries, staged_folder)
+    diagnostics.note(f"Saved {len(cases)} cases in {folder}.")
+
+
+def holds_cases(folder: Path) -> bool:
+    return (folder / _INDEX).is_file()
+
+
+def _write_index(version: int, interface: Interface, entries: Sequence[_Entry], folder: Path) -> None:
+    metadata = json.loads(write_metadata(interface, with_ports=True))
+    index = {"version": version, "file": metadata, "cases": [entry.to_json() for entry in entries]}
+    (folder / _INDEX).write_text(json.dumps(index, indent=1), encoding="utf-8")
+
+
+def _save_case(verifier: Verifier, result: ProbeResult, folder: Path, name: str) -> _Entry:
     """Writes the arrays of one case, and returns its entry in the index."""
     expectations = _measure_expectations(verifier, result)
     arrays.write(folder / f"{name}_inputs.npz", verifier.file_feed(result.probe))
@@ -71,7 +114,8 @@ def _save_case(verifier: Verifier, result: ProbeResult, folder: Path, name: str)
     arrays.write(folder / f"{name}_limits.npz", expectations.tolerances, compressed=True)
     if expectations.ties:
         arrays.write(folder / f"{name}_ties.npz", expectations.ties, compressed=True)
-    return {"name": name, "probe": result.probe.label, "sizes": result.sizes, "ties": bool(expectations.ties)}
+    probe = result.probe
+    return _Entry(name, probe.label, result.sizes, bool(expectations.ties), probe.is_given, probe.is_edge)
 
 
 def _measure_expectations(verifier: Verifier, result: ProbeResult) -> _Expectations:
@@ -111,7 +155,7 @@ def _measure_expectations(verifier: Verifier, result: ProbeResult) -> _Expectati
 
 
 @dataclass
-class _Case:
+class _Entry:
     """An entry of the index."""
 
     #: The start of its files' names.
@@ -119,11 +163,20 @@ class _Case:
     probe: str
     sizes: Sizes
     has_ties: bool
+    is_real: bool
+    is_edge: bool
 
     @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> _Case:
+    def from_json(cls, entry: dict[str, Any]) -> _Entry:
         name = Path(entry["name"]).name  # an index must not lead out of its folder
-        return cls(name, str(entry["probe"]), dict(entry["sizes"]), entry["ties"])
+        probe = str(entry["probe"])
+        is_real = entry.get("real", bool(_REAL_LABEL.fullmatch(probe)))
+        is_edge = entry.get("edge", not (is_real or _ORDINARY_LABEL.fullmatch(probe)))
+        return cls(name, probe, dict(entry["sizes"]), entry["ties"], is_real, is_edge)
+
+    def to_json(self) -> dict[str, Any]:
+        kind = {"ties": self.has_ties, "real": self.is_real, "edge": self.is_edge}
+        return {"name": self.name, "probe": self.probe, "sizes": self.sizes} | kind
 
     def __str__(self) -> str:
         return f"case {self.name} ({self.probe})"
@@ -152,12 +205,22 @@ class SavedCases:
                 raise UsageError(message, hint="Upgrade torchferry.")
             #: That of the file for which the cases were saved.
             self.interface: Interface = read_interface([], [], json.dumps(index["file"]), index_path)
-            self._cases = [_Case.from_json(entry) for entry in index["cases"]]
+            #: The error by which the cases are judged, if they have no tolerances.
+            self.precision = self.interface.precision if index["version"] > _FLOAT_VERSION else None
+            self._cases = [_Entry.from_json(entry) for entry in index["cases"]]
         except (OSError, ValueError, KeyError, TypeError) as error:
             hint = "Cases are written by --save-cases."
             raise UsageError(f"Cannot read {index_path}. {describe_exception(error)}", hint=hint) from error
         if not self._cases:
             raise UsageError(f"{index_path} lists no case.")
+
+    def ordinary_cases(self) -> Iterator[tuple[str, Case]]:
+        """Yields the cases that are not at an edge, each with the start of its files' names."""
+        for entry in self._cases:
+            if not entry.is_edge:
+                feed = self._read(entry, "inputs", self.interface.inputs)
+                expected = self._read(entry, "expected", self.interface.outputs)
+                yield entry.name, Case(entry.probe, entry.sizes, entry.is_real, feed, expected)
 
     def judge(self, run: Callable[[str, Feed], Outputs]) -> Iterator[CaseResult]:
         """Yields the result of each case. `run` gets the name and the inputs of a case, and returns its outputs.
@@ -183,7 +246,7 @@ class SavedCases:
             if not worst.passed:
                 raise MismatchError(f"On {case}, '{worst_output}' {worst}")
 
-    def _read(self, case: _Case, part: str, required: list[Port]) -> Outputs:
+    def _read(self, case: _Entry, part: str, required: list[Port]) -> Outputs:
         path = self.folder / f"{case.name}_{part}.npz"
         stored = arrays.read(path)
         for port in required:
@@ -192,7 +255,7 @@ class SavedCases:
         return stored
 
 
-def _judge_outputs(case: _Case, got: Outputs, expectations: _Expectations) -> dict[str, Verdict]:
+def _judge_outputs(case: _Entry, got: Outputs, expectations: _Expectations) -> dict[str, Verdict]:
     """Judges each element by its distance to the nearest right value. Raises MismatchError for a wrong shape."""
     verdicts = {}
     for name, expected in expectations.expected.items():

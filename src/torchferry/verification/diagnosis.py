@@ -36,9 +36,6 @@ def _explain(error: MismatchError, verifier: Verifier, path: Path, evidence: Evi
     verifier.runner.run_in_background(lambda: None).result()  # waits for a later probe, which may still be running
     if error.output is None:  # the file failed in another way than by a wrong output
         return
-    if verifier.interface.precision:
-        error.hint = "It was quantized with --precision, and `verify` checks every file with the tolerances of float32."
-        return
 
     failed_result = verifier.all_results[-1]
     found = _compare_layers(verifier, failed_result, path, error.output, evidence)

@@ -99,7 +99,7 @@ class WeakEvidence:
                 hint="Untrained weights do that. Load trained ones, give a sample without ties, or pass "
                 "--keep-unverified.",
             )
-        self._warn_of_unverified_sizes(prober)
+        self.warn_of_unverified_sizes(prober)
         for name in outputs:
             self._warn_if_trivial(name)
         if self._reference.is_quantized:
@@ -143,7 +143,7 @@ class WeakEvidence:
                 f"be verified there. It differs by {error:.2g}."
             )
 
-    def _warn_of_unverified_sizes(self, prober: Prober) -> None:
+    def warn_of_unverified_sizes(self, prober: Prober) -> None:
         if prober.dropped_limits:
             texts = "; ".join(limit["text"] for limit in prober.dropped_limits)
             self._diagnostics.warn(f"The original rejects some sizes, so the probes kept to these: {texts}.")

@@ -20,7 +20,7 @@ import torch
 import transformers
 
 import torchferry
-from torchferry.generation.audio import read_wav
+from torchferry.sources.inputs.audio import read_wav
 
 REPOS = ["distilbert/distilgpt2", "google/flan-t5-small"]
 SPEECH_REPO = "openai/whisper-tiny"

@@ -12,6 +12,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from torchferry.quantize import cost
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
 settings.load_profile("seeded")
 
@@ -26,6 +28,19 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def latencies(monkeypatch):
+    """No test depends on a real timing. A quantized file takes half of the time, unless a test changes this dict."""
+    seconds = {"float": 0.002, "quantized": 0.001}
+
+    def latency(runner, path, feed):
+        runner.open(path)
+        return seconds["float" if path.parent.name == "float" else "quantized"]
+
+    monkeypatch.setattr(cost, "latency", latency)
+    return seconds
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from scipy.io import wavfile
 
 import torchferry
 from torchferry import ConversionError
-from torchferry.generation.audio import read_wav
 from torchferry.generation.processors import TextStream
+from torchferry.sources.inputs.audio import read_wav
 
 
 def converted(tmp_path, *parts):

@@ -96,7 +96,7 @@ def test_cases_verify_a_file_of_another_layout(tmp_path):
 def test_cases_of_a_later_version_are_refused(folder):
     index_file = folder / "cases" / "cases.json"
     index = json.loads(index_file.read_text())
-    index["version"] = 2
+    index["version"] = 3
     index_file.write_text(json.dumps(index))
-    with pytest.raises(torchferry.ConversionError, match="version 2"):
+    with pytest.raises(torchferry.ConversionError, match="version 3"):
         torchferry.verify(folder / "m.onnx", cases=folder / "cases")

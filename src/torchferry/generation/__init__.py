@@ -5,7 +5,7 @@ Running a folder needs no torch:
 - `folder.py`: the names of its files and their inputs, and its manifest.
 - `decoding.py`: feeds the decoder step by step, and carries its cache.
 - `token_rules.py`: what a generation config allows as the next token.
-- `processors.py` and `audio.py`: from text or sound to inputs, and from tokens to text.
+- `processors.py`: from text or sound to inputs, and from tokens to text.
 - `step_timing.py`: what `bench` runs.
 
 Writing one does, and `pipeline/generating.py` puts these in order:

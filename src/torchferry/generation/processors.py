@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torchferry.core.errors import UsageError, describe_exception
-from torchferry.runtimes.runtime import require_package
+from torchferry.core.packages import require_package
 
 #: transformers imports these wherever they are installed, which takes seconds, though it does without them here.
 _UNWANTED_PACKAGES = ("torch", "torchvision", "torchaudio")

@@ -7,13 +7,13 @@ from typing import Any
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError
+from torchferry.core.packages import require_package
 from torchferry.core.result import Result
 from torchferry.generation import folder
 from torchferry.graph import files
 from torchferry.options.declaration import options_of
 from torchferry.options.groups import Request
 from torchferry.pipeline.ahead import Opened
-from torchferry.runtimes.runtime import require_package
 from torchferry.targets.selection import choose_backend
 
 #: The options that would change the inputs and outputs, which the folder's layout fixes, or that are for one file.

@@ -14,10 +14,11 @@ import numpy as np
 from torchferry.core.arrays import Feed
 from torchferry.core.errors import UsageError
 from torchferry.core.job_results import Generated
-from torchferry.generation import audio, decoding, folder, processors, token_rules
+from torchferry.generation import decoding, folder, processors, token_rules
 from torchferry.generation.token_rules import TokenRules
 from torchferry.jobs.load import FileSession
 from torchferry.options.groups import Request
+from torchferry.sources.inputs import audio
 
 #: Where neither the user nor the generation config says how many tokens to generate. It is about a page.
 _DEFAULT_NEW_TOKENS = 256

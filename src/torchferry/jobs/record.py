@@ -72,6 +72,8 @@ def _open_script_source(
         diagnostics.stage("Loading")
         if export_call is not None and request.script.module is None:
             bound_model = _bind_exported_model(export_call, request, context.backend, compat)
+            if context.quantization is not None:
+                _add_calls_as_samples(bound_model, watcher, request.inputs)
         else:
             bound_model = bind_called_model(_busiest_model(watcher, diagnostics), request, compat)
         yield ModelSource(bound_model, request.output.accept_limits)
@@ -121,6 +123,20 @@ def _bind_exported_model(call: Arguments, request: Request, backend: Backend, co
     model = arguments["model"]
     compat.diagnostics.note(f"Took {type(model).__name__} and its options from the script's call of torch.onnx.export.")
     return _bind(model, from_script, request, compat)
+
+
+def _add_calls_as_samples(bound_model: BoundModel, watcher: Watcher, options: InputOptions) -> None:
+    """A script may have run its model on real inputs before it exported it. Those that the file takes calibrate it."""
+    for watched in watcher.models.values():
+        if watched.model is not bound_model.model:
+            continue
+        for arguments, _ in watched.calls:
+            call = variables.bind(watched.model, arguments, options.variables)
+            if _signature(call) != _signature(bound_model.call):
+                continue
+            feed = bound_model.as_feed([tensor for _, tensor in call.tensors()])
+            if bound_model.accepts_feed(feed):
+                bound_model.samples.append(feed)
 
 
 def _export_arguments(call: Arguments) -> dict[str, Any]:

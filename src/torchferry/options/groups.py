@@ -79,8 +79,8 @@ class QuantizationOptions:
     )
     calibration: FilePath | None = option(
         "--calibration",
-        "DIR",
-        "Real images, .npy or .npz files, to calibrate and judge it on.",
+        "PATH",
+        "Real inputs to calibrate and judge it on: a folder of images, WAV, .npy or .npz files, a text file, or cases.",
         type=Path,
         check=is_path,
     )

@@ -27,6 +27,7 @@ from torchferry.shapes.axes import Axes, range_limits
 from torchferry.shapes.domain import Domain
 from torchferry.sources.inputs import feeding, images
 from torchferry.sources.inputs.images import ImagePreprocessing
+from torchferry.sources.inputs.preprocessors import Preprocessors
 from torchferry.targets import registry
 from torchferry.verification.call_sequences import CarriedState
 from torchferry.verification.captured_graph import Baseline, CapturedGraph
@@ -99,7 +100,13 @@ def open_edited_source(edited: EditedModel, inputs: InputOptions, context: Conve
                 reference = None
         yield FileSource(
             edited,
-            Baseline(plan, reference, aliases=edited.aliases, state=_state(edited, diagnostics)),
+            Baseline(
+                plan,
+                reference,
+                aliases=edited.aliases,
+                state=_state(edited, diagnostics),
+                preprocessors=Preprocessors.beside(edited.path),
+            ),
             inputs,
             diagnostics,
         )

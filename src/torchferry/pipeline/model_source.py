@@ -34,7 +34,9 @@ from torchferry.sources import binding, call_form, dtypes
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.inputs import images
 from torchferry.sources.inputs.images import ImagePreprocessing
+from torchferry.sources.inputs.preprocessors import Preprocessors
 from torchferry.sources.models import functions, loading, text_encoders
+from torchferry.sources.models.hub_hugging_face import Repo
 from torchferry.sources.snapshot import private_randomness
 from torchferry.sources.wrappers import unwrapped
 from torchferry.state.lifting import Lifter
@@ -67,6 +69,7 @@ class ModelSource(GraphSource):
             model_state.warn_of_state(self._bound_model)
         graph.image = self._bound_model.image
         graph.labels = self._bound_model.labels
+        graph.preprocessors = self._bound_model.preprocessors
         if self._call_form is not None:
             self._call_form.changed_arguments = list(self._bound_model.changed_arguments)
             if self._lifter is not None:
@@ -131,7 +134,12 @@ def open_model_baseline(
         plan = model_capture.plan_probes(bound_model)
         model_state.warn_of_state(bound_model)
         plan.add_stored_limits(interface.valid_for)
-        yield Baseline(plan, ModelReference(bound_model), aliases=input_names | output_names)
+        yield Baseline(
+            plan,
+            ModelReference(bound_model),
+            aliases=input_names | output_names,
+            preprocessors=bound_model.preprocessors,
+        )
 
 
 @contextlib.contextmanager
@@ -229,6 +237,8 @@ def bind_loaded_model(
         bound_model = _bind_loaded(loaded, examples, inputs, compat, model.dtype_name)
     bound_model.image = preprocessing.settings()
     bound_model.labels = loaded.labels
+    if isinstance(loaded.release, Repo):
+        bound_model.preprocessors = Preprocessors(loaded.release.name, loaded.release.auto_arguments())
     bound_model.aligned_arguments = loaded.aligned_arguments
     with contextlib.closing(bound_model):
         yield bound_model

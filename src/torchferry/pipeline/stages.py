@@ -123,7 +123,10 @@ def quantize(graph: CapturedGraph, verifier: Verifier | None, context: Conversio
         interface = search.run(context.diagnostics)
     if context.output.save_cases is not None and context.staged_cases is not None:
         folder = Path(context.output.save_cases)
-        cases.save_quantized(search.cases, interface, context.staged_cases, folder, context.diagnostics)
+        if search.cases:
+            cases.save_quantized(search.cases, interface, context.staged_cases, folder, context.diagnostics)
+        else:
+            context.diagnostics.warn("No cases were saved, as quantization changes an output's shape in each.")
     return interface
 
 

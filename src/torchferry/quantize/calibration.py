@@ -1,6 +1,6 @@
 """Gathers the inputs that calibrate a quantized file, that choose its layers, and that measure its error.
 
-*Real* inputs are the user's samples and the files in `--calibration DIR`, each counted once. Every third of them,
+*Real* inputs are the user's samples, a script's calls and what `--calibration` holds, each counted once. Every third,
 from the first on, is held out. Of seven, the numbers 1, 2, 4 and 5 calibrate and choose, and 0, 3 and 6 measure.
 
 Without real inputs, fp16 is calibrated on the example. That and half of the other probes choose, and the other half
@@ -13,26 +13,20 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from torchferry.core import arrays
 from torchferry.core.arrays import Feed
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.core.errors import UsageError, suggest
-from torchferry.core.interface import Interface, Port, Sizes, permute_ports
-from torchferry.quantize import stateful_runs
+from torchferry.core.errors import UsageError
+from torchferry.core.interface import Interface
+from torchferry.quantize.calibration_files import ENOUGH_INPUTS
+from torchferry.quantize.calibration_reader import CalibrationReader
 from torchferry.quantize.settings import QuantizationSettings
-from torchferry.runtimes.runner import RuntimeFailure
-from torchferry.sources.inputs import feeding, images
-from torchferry.verification import probe_values
 from torchferry.verification.verifier import Verifier
 
 #: One real input in this many is held out.
 _HELD_OUT_PERIOD = 3
-#: With fewer real inputs than this, int8 gets a warning.
-_ENOUGH_REAL_INPUTS = 6
 #: Each choice of layers runs on all selection inputs, so they are only as many as the held-out ones, or this many.
 _FEWEST_SELECTION_INPUTS = 8
 
@@ -55,16 +49,16 @@ def gather(settings: QuantizationSettings, verifier: Verifier, diagnostics: Diag
     """Reads and splits the inputs. The verifier's runner must have the float file open."""
     probes = [result.probe for result in verifier.probe_results]
     example, *other_probes = _distinct([verifier.file_feed(probe) for probe in probes])
-    reader = _FileReader(verifier, diagnostics)
+    reader = CalibrationReader(verifier, diagnostics)
     real = [verifier.file_feed(probe) for probe in probes if probe.is_given]
-    real += [reader.read(path) for path in settings.files]
+    real += reader.read(settings.files)
     real = _distinct(real)
 
     if not real:
         if settings.kind == "int8":
             raise UsageError(
                 "int8 needs real inputs beside the example, to calibrate on and to be judged on.",
-                hint="Give a folder of images or .npz files with --calibration DIR. A few dozen will do.",
+                hint="Give --calibration a folder of images, WAV or .npz files, or a text file. A few dozen will do.",
             )
         return CalibrationData([example], selection=[example, *other_probes[1::2]], held_out=other_probes[::2])
 
@@ -74,7 +68,7 @@ def gather(settings: QuantizationSettings, verifier: Verifier, diagnostics: Diag
         calibration = [example]
         held_out = _distinct([example, *held_out])[1:]
     if settings.kind == "int8":
-        if len(real) < _ENOUGH_REAL_INPUTS:
+        if len(real) < ENOUGH_INPUTS:
             diagnostics.warn(f"With so few real inputs ({len(real)}), the error of int8 says little. Give a few dozen.")
         for name in own_float_inputs(example, verifier.interface):
             if name in reader.made_up_inputs or _never_varies(name, real):
@@ -140,83 +134,3 @@ def describe_range(name: str, feeds: list[Feed]) -> str:
 def _never_varies(name: str, feeds: list[Feed]) -> bool:
     """Whether there are several feeds, and this input is the same in all of them."""
     return len(feeds) > 1 and all(np.array_equal(feed[name], feeds[0][name]) for feed in feeds)
-
-
-class _FileReader:
-    """Turns calibration files into feeds. Like samples, the files are in the model's layout."""
-
-    def __init__(self, verifier: Verifier, diagnostics: Diagnostics) -> None:
-        self._verifier = verifier
-        self._diagnostics = diagnostics
-        self._interface = verifier.interface
-        ports = permute_ports(self._interface.own_inputs, self._interface.to_model)
-        self._ports = {port["name"]: port for port in ports}
-        #: The inputs that some file lacked.
-        self.made_up_inputs: set[str] = set()
-        #: For a file with state: that of its first call, and what the last of the files has left.
-        self._first_state = verifier.first_state()
-        self._state = self._first_state
-
-    def read(self, path: Path) -> Feed:
-        """Returns a whole feed, which the float file has been shown to take."""
-        given = self._read_checked(path)
-        self.made_up_inputs |= self._ports.keys() - given.keys()
-        feed = self._completed(given) | self._state
-        if not stateful_runs.fits(self._interface, feed):
-            feed |= self._first_state
-        try:
-            self._state = self._interface.next_state(self._verifier.runner.run(feed))
-        except RuntimeFailure as failure:
-            raise UsageError(f"The float file rejects {path} as '{', '.join(given)}'. {failure.message}") from failure
-        return feed
-
-    def _completed(self, given: Feed) -> Feed:
-        """Fills in the inputs that are not given with the example's values, repeated to the sizes of the others."""
-        verifier = self._verifier
-        axes = verifier.plan.domain.axes
-        sizes = dict(axes.example)
-        for name, array in given.items():
-            for index, label in axes.labels.get(verifier.inputs[name], {}).items():
-                sizes[label] = array.shape[index]
-        # A graph that was cut starts at tensors that are outputs of its reference.
-        defaults = verifier.reference.expected | probe_values.repeated(verifier.reference.example, axes, sizes)
-
-        feed = {}
-        for name, reference_name in verifier.inputs.items():
-            feed[name] = verifier.to_file_layout(given.get(name, defaults[reference_name]))
-        return feed
-
-    def _read_checked(self, path: Path) -> Feed:
-        """Returns the file's arrays, checked against the declared inputs and cast to their dtypes."""
-        named = self._read_arrays(path)
-        for name in named:
-            if name not in self._ports:
-                raise UsageError(f"{path} holds '{name}', which is no input.", hint=suggest(name, self._ports))
-        sizes: Sizes = {}
-        try:
-            return {name: feeding.fit_array(self._ports[name], array, sizes) for name, array in named.items()}
-        except UsageError as error:
-            raise UsageError(f"{path} does not fit. {error.message}") from error
-
-    def _read_arrays(self, path: Path) -> Feed:
-        """A .npz names its inputs. An image or a .npy holds one input, and does not."""
-        if path.suffix.lower() == ".npz":
-            return arrays.read(path)
-        port = self._port_for_unnamed_array()
-        if not images.is_image(path):
-            return {port["name"]: images.read_array(path)}
-        preprocessing = images.ImagePreprocessing.of(self._interface.image).for_port(port)
-        pixels, _ = feeding.fit_image(path, preprocessing, port, self._interface.valid_for)
-        return {port["name"]: pixels}
-
-    def _port_for_unnamed_array(self) -> Port:
-        """Returns the first of the inputs that have the most axes. Where there is a choice, the user is told."""
-        most_axes = max(len(port["shape"]) for port in self._ports.values())
-        candidates = [port for port in self._ports.values() if len(port["shape"]) == most_axes]
-        taken = f"The images and .npy files for calibration were taken as '{candidates[0]['name']}'"
-        rest = "The other inputs keep the example's values. To name the inputs, give .npz files."
-        if len(candidates) > 1:
-            self._diagnostics.warn(f"{taken}, though '{candidates[1]['name']}' has as many axes. {rest}")
-        elif len(self._ports) > 1:
-            self._diagnostics.note(f"{taken}, the input with the most axes. {rest}")
-        return candidates[0]

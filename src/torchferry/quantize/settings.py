@@ -8,9 +8,9 @@ from typing import Protocol
 
 from torchferry.core.errors import UsageError
 from torchferry.options.groups import QuantizationOptions
+from torchferry.quantize import calibration_files
 from torchferry.quantize.quantizer import Quantization
 from torchferry.quantize.weights import WeightQuantization
-from torchferry.sources.inputs import feeding
 
 _DEFAULT_MAX_ERRORS = {"fp16": 0.01, "int8": 0.1, "int8-dynamic": 0.1, "int4": 0.25}
 _WITHOUT_CALIBRATION = ("int8-dynamic", "int4")
@@ -27,7 +27,7 @@ class QuantizationSettings:
     #: The value of `--precision`.
     kind: str
     max_error: float
-    #: The files in the calibration folder.
+    #: What `--calibration` holds.
     files: list[Path]
     quantization: Quantization | WeightQuantization
 
@@ -48,6 +48,6 @@ def quantization_settings(
         quantization = backend.quantization(options.precision)
     files = []
     if options.calibration is not None:
-        files = feeding.files_in(Path(options.calibration), (".npy", ".npz"))
+        files = calibration_files.find(Path(options.calibration))
     max_error = options.max_error or _DEFAULT_MAX_ERRORS[options.precision]
     return QuantizationSettings(options.precision, max_error, files, quantization)

@@ -35,8 +35,10 @@ from torchferry.verification.cases import Case
 _MARGIN = 2
 #: An output of fewer elements has no deviation to speak of, so its error is taken over all probes together.
 _FEWEST_ELEMENTS = 32
-#: A limit above this lets much damage pass. A larger `max_error` only said to quantize every layer.
+#: A limit above this lets much damage pass.
 _WEAK_LIMIT = 0.5
+#: A `max_error` above the weak limit only said to quantize every layer. This takes its place.
+_USUAL_MAX_ERROR = 0.1
 #: A file that gives the mean of the right outputs, whatever its input, has this error.
 _USELESS_ERROR = 1.0
 _REAL_INPUTS_HINT = "Its error is stated for inputs like those of its calibration. Give such with --input and --sample."
@@ -55,7 +57,9 @@ class _Limits(NamedTuple):
     @classmethod
     def of(cls, precision: QuantizationError) -> _Limits:
         """An older file states no errors on probes. Its conversion warned of those beyond twice `max_error`."""
-        permitted = min(precision["max_error"], _WEAK_LIMIT)
+        permitted = precision["max_error"]
+        if permitted > _WEAK_LIMIT:
+            permitted = _USUAL_MAX_ERROR
         real = max(permitted, _MARGIN * precision["error"])
         median = max(real, _MARGIN * precision.get("median_probe_error", permitted))
         single = max(_MARGIN * real, _MARGIN * precision.get("worst_probe_error", _MARGIN * permitted))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchferry.core.errors import UsageError
 from torchferry.core.evidence import Activation
 
 if TYPE_CHECKING:
@@ -61,12 +59,3 @@ def worker_command(file: Path, *arguments: str, python: str = sys.executable) ->
     """Returns the command that runs a worker's file. The worker finds `arguments` in `sys.argv[3:]`."""
     package_folder = Path(__file__).parents[1]
     return [python, "-c", _BOOTSTRAP, str(package_folder), str(file), *arguments]
-
-
-def require_package(module: str, package: str, extra: str) -> None:
-    """Raises UsageError if a package from one of our extras is not installed."""
-    if importlib.util.find_spec(module) is None:
-        raise UsageError(
-            f"This needs the package {package}, a part of the extra '{extra}'.",
-            hint=f"Install it: pip install {package}",
-        )

@@ -39,6 +39,7 @@ from torchferry.sources import binding, dtypes, outputs, pytree, variables
 from torchferry.sources.call_log import CallLog
 from torchferry.sources.file_tensors import check_inputs, describe_array, to_numpy
 from torchferry.sources.gradient_use import GradientUse
+from torchferry.sources.inputs.preprocessors import Preprocessors
 from torchferry.sources.snapshot import Place, Snapshot
 from torchferry.sources.wrappers import unwrapped
 
@@ -123,6 +124,7 @@ class BoundModel:
         #: For the file's metadata: how an image is preprocessed, and the names of the classes.
         self.image: dict[str, Any] = {}
         self.labels: list[str] = []
+        self.preprocessors = Preprocessors.of_modules(self.model.modules())
         #: Arguments whose axes `--dynamic auto` keeps together, where they have one size in the example.
         self.aligned_arguments: Sequence[str] = ()
 

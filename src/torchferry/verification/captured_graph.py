@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.interface import GuardOutcome
+from torchferry.sources.inputs.preprocessors import Preprocessors
 from torchferry.verification.call_sequences import CallSequence, CarriedState
 from torchferry.verification.probes import ProbePlan
 from torchferry.verification.reference import Reference
@@ -30,6 +31,8 @@ class Baseline:
     state: CarriedState | None = None
     #: For a model with state: the calls in a row on which the file is verified.
     sequences: Sequence[CallSequence] = ()
+    #: What turns a text or a sound into inputs, for calibration.
+    preprocessors: Preprocessors = field(default_factory=Preprocessors)
 
 
 @dataclass(kw_only=True)

@@ -96,6 +96,7 @@ class Verifier:
         self.reference = baseline.reference
         self.plan = baseline.plan
         self.state = baseline.state
+        self.preprocessors = baseline.preprocessors
         self.diagnostics = baseline.diagnostics
         self.runner = runner
         self.interface = interface

@@ -133,13 +133,16 @@ def _divide_up(dividend: int, divisor: int) -> int:
     return (dividend + divisor - 1) // divisor
 
 
-def files_in(folder: Path, arrays: Sequence[str] = (".npy",)) -> list[Path]:
-    """The folder's images, and its files with a suffix in `arrays`, sorted by name. Hidden files are left out."""
+def image_suffixes() -> set[str]:
+    return {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+
+
+def files_in(folder: Path) -> list[Path]:
+    """The folder's images and .npy files, sorted by name. Hidden files are left out."""
     if not folder.is_dir():
         raise UsageError(f"There is no folder {folder}.")
-    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    suffixes.update(arrays)
+    suffixes = image_suffixes() | {".npy"}
     files = [file for file in folder.iterdir() if file.suffix.lower() in suffixes and not file.name.startswith(".")]
     if not files:
-        raise UsageError(f"{folder} holds no image and no {' or '.join(arrays)} file.")
+        raise UsageError(f"{folder} holds no image and no .npy file.")
     return sorted(files)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from torchferry.runtimes.runtime import Runtime, require_package, worker_command
+from torchferry.core.packages import require_package
+from torchferry.runtimes.runtime import Runtime, worker_command
 
 NCNN = Runtime(
     name="ncnn",

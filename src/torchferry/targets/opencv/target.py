@@ -7,7 +7,8 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchferry.runtimes.runtime import Runtime, require_package, worker_command
+from torchferry.core.packages import require_package
+from torchferry.runtimes.runtime import Runtime, worker_command
 from torchferry.targets.target import OnnxProfile, Package
 
 if TYPE_CHECKING:

@@ -6,8 +6,9 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchferry.core.packages import require_package
 from torchferry.options.groups import TargetOptions
-from torchferry.runtimes.runtime import Runtime, require_package, worker_command
+from torchferry.runtimes.runtime import Runtime, worker_command
 from torchferry.targets.listing import Listing
 from torchferry.targets.target import Package, Target
 

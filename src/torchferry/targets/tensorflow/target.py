@@ -7,9 +7,10 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchferry.core.packages import require_package
 from torchferry.core.staging import size_of
 from torchferry.options.groups import TargetOptions
-from torchferry.runtimes.runtime import Runtime, require_package, worker_command
+from torchferry.runtimes.runtime import Runtime, worker_command
 from torchferry.targets.listing import Listing
 from torchferry.targets.target import Package, Target, memory_mapped
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from torchferry.core.errors import UsageError, describe_exception
-from torchferry.runtimes.runtime import require_package
+from torchferry.core.packages import require_package
 
 #: Sound cards record at rates within these. Another is a damaged header, and resampling from it could fill the memory.
 _RATES = range(1_000, 768_001)
@@ -17,6 +17,22 @@ _RATES = range(1_000, 768_001)
 
 def read_wav(path: Path, rate: int) -> np.ndarray:
     """Returns float32 samples from -1 to 1, at this rate. The channels are averaged."""
+    own_rate, stored = _read_stored(path)
+    samples = _from_minus_one_to_one(stored).reshape(len(stored), -1).mean(axis=1)
+    if own_rate != rate:
+        from scipy.signal import resample_poly
+
+        common = math.gcd(rate, own_rate)
+        samples = resample_poly(samples, rate // common, own_rate // common)
+    return np.asarray(samples, np.float32)
+
+
+def rate_of(path: Path) -> int:
+    rate, _ = _read_stored(path)
+    return rate
+
+
+def _read_stored(path: Path) -> tuple[int, np.ndarray]:
     require_package("scipy", "scipy", extra="transformers")
     from scipy.io import wavfile
 
@@ -31,14 +47,7 @@ def read_wav(path: Path, rate: int) -> np.ndarray:
         raise UsageError(message, hint="Convert it, as with: ffmpeg -i FILE sound.wav") from error
     if not stored.size or own_rate not in _RATES:
         raise UsageError(f"{path} holds no sound: it has {len(stored)} samples, at {own_rate} a second.")
-
-    samples = _from_minus_one_to_one(stored).reshape(len(stored), -1).mean(axis=1)
-    if own_rate != rate:
-        from scipy.signal import resample_poly
-
-        common = math.gcd(rate, own_rate)
-        samples = resample_poly(samples, rate // common, own_rate // common)
-    return np.asarray(samples, np.float32)
+    return own_rate, stored
 
 
 def _from_minus_one_to_one(stored: np.ndarray) -> np.ndarray:

@@ -87,7 +87,7 @@ def test_a_tolerance_that_cannot_be_met_is_refused(tmp_path):
     ("options", "message"),
     [
         ({"precision": "int8"}, "needs real inputs"),
-        ({"precision": "int4"}, "fp32, fp16 or int8"),
+        ({"precision": "int3"}, "fp32, fp16, int8"),
         ({"precision": "int8", "opset": 11}, "opset 13"),
         ({"precision": "fp16", "to": "tf-frozen"}, "fp16 is not for TensorFlow"),
         ({"precision": "int8", "calibration": "nowhere"}, "no folder"),

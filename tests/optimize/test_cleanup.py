@@ -132,6 +132,23 @@ GRAPHS = {
             d = Transpose<perm = [0, 2, 1]>(c)  y = Transpose<perm = [1, 0, 2]>(d) }""",
         "Squeeze Transpose",
     ),
+    "keys that are transposed by way of three axes": (
+        """g (float[n,2,l,4] x) => (float[n,2,4,l] y) <int64[1] rest = {-1}, int64[1] four = {4}> {
+            last = Shape<start = 2>(x)  merged = Concat<axis = 0>(rest, last)  m = Reshape(x, merged)
+            t = Transpose<perm = [0, 2, 1]>(m)  first = Shape<end = 2>(x)  l = Shape<start = 2, end = 3>(x)
+            shape = Concat<axis = 0>(first, four, l)  y = Reshape(t, shape) }""",
+        "Transpose",
+    ),
+    "an empty cache of another batch size": (
+        """g (float[n,p] past, float[m,l] x) => (int64[1] y) {
+            c = Concat<axis = 1>(past, x)  y = Shape<end = 1>(c) }""",
+        "Concat Shape",
+    ),
+    "a large constant on the way to a small one": (
+        """g (float[n] x) => (float[n] y) <int64[2] large = {300, 300}, float tiny = {0.25}> {
+            e = Expand(tiny, large)  s = ReduceSum<keepdims = 0>(e)  y = Mul(x, s) }""",
+        "Mul",
+    ),
     "a Pad in front of a Conv": (
         """g (float[n,1,h,3] x) => (float[n,1,a,b] y)
             <int64[8] pads = {0, 0, 1, 0, 0, 0, 2, 1}, float[1,1,2,2] w = {1, 2, 3, 4}> {

@@ -31,7 +31,7 @@ def make_canonical(model: ir.Model, target: OpsetTarget) -> None:
 
 def _upgrade(node: ir.Node, opset: int, target: OpsetTarget) -> bool:
     """Returns False if the node has to stay in the form of its opset."""
-    if scan.is_batched(node, opset) or _is_training_batch_norm(node):
+    if scan.is_batched(node, opset) or _is_old_training_batch_norm(node):
         return False
     if node.op_type == "Gelu":  # Ours has the same signature.
         node.domain = operators.OWN_DOMAIN
@@ -47,10 +47,9 @@ def _upgrade(node: ir.Node, opset: int, target: OpsetTarget) -> bool:
     return True
 
 
-def _is_training_batch_norm(node: ir.Node) -> bool:
-    if node.op_type != "BatchNormalization":
-        return False
-    return len(node.outputs) > 1 or bool(node.attributes.get_int("training_mode", 0))
+def _is_old_training_batch_norm(node: ir.Node) -> bool:
+    """Before opset 14, only the number of its outputs says that it is training."""
+    return node.op_type == "BatchNormalization" and len(node.outputs) > 1 and "training_mode" not in node.attributes
 
 
 class _CanonicalBuilder(LoweringBuilder):

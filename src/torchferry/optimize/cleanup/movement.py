@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torchferry.capture.ir.shape_arithmetic import END
 from torchferry.graph.builder import Value, constant_value
 from torchferry.optimize.cleanup.rewriter import Rewriter, integers, producer, simplifies
+from torchferry.optimize.cleanup.size_symbols import is_positive
 from torchferry.optimize.patterns import is_private
 from torchferry.shapes.expr import Expr
 
@@ -29,6 +30,28 @@ def transpose_chain(op: Rewriter, x: Value, *, perm: Sequence[int] | None = None
     if combined == sorted(combined):
         return earlier.inputs[0]
     return op.Transpose(earlier.inputs[0], perm=combined)
+
+
+@simplifies("Reshape")
+def transposed_keys(op: Rewriter, x: Value, shape: Value, **_: Any) -> Value | None:
+    """torch's exporter swaps the last axes of attention's keys by way of three axes, where one Transpose will do.
+
+    A computed zero in the last shape does no harm: for the batch it copies a zero, and for the length it is an error.
+    """
+    swap = producer(x, "Transpose")
+    merge = swap and producer(swap.inputs[0], "Reshape")
+    if not merge or tuple(swap.attributes.get_ints("perm", ())) != (0, 2, 1):
+        return None
+    keys = merge.inputs[0]
+    dims = op.shapes.dims(keys)
+    if dims is None or len(dims) != 4:
+        return None
+    batch, heads, length, width = dims
+    if not is_positive(heads) or not is_positive(width) or op.shapes.elements(merge.inputs[1]) != [-1, length, width]:
+        return None
+    if op.shapes.elements(shape) != [batch, heads, width, length]:
+        return None
+    return op.Transpose(keys, perm=[0, 1, 3, 2])
 
 
 @simplifies("Concat")

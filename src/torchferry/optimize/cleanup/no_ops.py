@@ -133,18 +133,19 @@ def expanded_operand(op: Rewriter, *inputs: Value, **attrs: Any) -> Value | None
     return None
 
 
-@simplifies(*BROADCASTING, "Cast", "Ceil", "Floor", "Neg", "Not", "Sqrt")
+@simplifies(*BROADCASTING, "Cast", "Ceil", "Clip", "Floor", "Neg", "Not", "Sqrt")
 def arithmetic_on_vectors(op: Rewriter, *inputs: Value, **attrs: Any) -> Value | None:
     """Computes with vectors of one element in place of scalars that were squeezed out of them.
 
     Sizes are read from vectors and end in vectors, so the Squeeze moves on until an Unsqueeze cancels it.
     """
-    if op.result_dims != () or not any(producer(x, "Squeeze") for x in inputs):
+    count = 1 if op.anchor.op_type == "Clip" else len(inputs)  # Clip's bounds must stay scalars.
+    if op.result_dims != () or not any(producer(x, "Squeeze") for x in inputs[:count]):
         return None
-    vectors = [_as_vector(op, x) for x in inputs]
+    vectors = [_as_vector(op, x) for x in inputs[:count]]
     if None in vectors:
         return None
-    return op.Squeeze(op.call(op.anchor.op_type, *vectors, **attrs), [0])
+    return op.Squeeze(op.call(op.anchor.op_type, *vectors, *inputs[count:], **attrs), [0])
 
 
 def _as_vector(op: Rewriter, scalar: Value) -> Value | None:

@@ -29,7 +29,7 @@ BROADCASTING = frozenset(
     """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min
     Mod Mul Or Pow Sub Sum Where Xor""".split()  # noqa: SIM905
 )
-_EXACT_IN_CAPTURE = """Cast Clip Concat ConstantOfShape Cos CumSum Erf Flatten Gather GatherElements Gelu Gemm
+_EXACT_IN_CAPTURE = """Cast Clip ConstantOfShape Cos CumSum Erf Flatten Gather GatherElements Gelu Gemm
     GlobalAveragePool Identity IsNaN Neg Not Pad Reciprocal ReduceMean ReduceSum Relu Roll Sigmoid Sin Slice Softmax
     Sqrt Tanh Tile Transpose Unsqueeze""".split()  # noqa: SIM905
 
@@ -58,8 +58,8 @@ RULES.update({op_type: _from_capture(op_type) for op_type in _EXACT_IN_CAPTURE})
 
 
 @_rule_for("BatchNormalization", "GroupNorm", "InstanceNormalization", "LayerNormalization", "RMSNorm")
-def _normalization(symbols: SizeSymbols, x: Tensor, *_: Any, **__: Any) -> Shapes:
-    return [x.dims]
+def _normalization(symbols: SizeSymbols, x: Tensor, *_: Any, training_mode: int = 0, **__: Any) -> Shapes:
+    return None if training_mode else [x.dims]
 
 
 @_rule_for(*BROADCASTING)
@@ -73,6 +73,23 @@ def _expand(symbols: SizeSymbols, x: Tensor, shape: Tensor) -> Shapes:
     if target is None:
         return None
     return [symbols.broadcast(x.dims, [symbols.as_size(size) for size in target])]
+
+
+@_rule_for("Concat")
+def _concat(symbols: SizeSymbols, *parts: Tensor, axis: int) -> Shapes:
+    """ONNX Runtime lets an empty part have any other sizes, and programs do feed an empty cache with a batch of 1."""
+    telling = [part for part in parts if is_positive(part.dims[axis])] or parts
+    result = []
+    for sizes in zip(*(part.dims for part in telling)):
+        numbers = [size for size in sizes if not isinstance(size, Expr)]
+        if len(set(sizes)) == 1:
+            result.append(sizes[0])
+        elif telling is not parts:
+            result.append((numbers or sizes)[0])
+        else:
+            result.append(symbols.keyed((sizes, *(part.dims[axis] for part in parts))))
+    result[axis] = sym.total(*(part.dims[axis] for part in parts))
+    return [result]
 
 
 @_rule_for("MatMul", "MatMulInteger")

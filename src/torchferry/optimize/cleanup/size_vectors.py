@@ -23,12 +23,13 @@ import numpy as np
 import onnx_ir as ir
 
 from torchferry.graph.builder import Value, constant
-from torchferry.optimize.cleanup.rewriter import Rewriter
+from torchferry.optimize.cleanup.rewriter import Rewriter, producer
 from torchferry.shapes.expr import Expr, Sym
 
 _Run = tuple[Sym, ...]
 #: The operators that only read and arrange sizes, and that are therefore written anew.
 _ARRANGING = frozenset({"Cast", "Concat", "Gather", "Reshape", "Shape", "Slice", "Squeeze", "Unsqueeze"})
+_REORDERING = ("Reshape", "Slice", "Transpose")
 
 
 class _Axes(NamedTuple):
@@ -83,7 +84,7 @@ class SizeVectors:
     def _rebuild(self, op: Rewriter, elements: _Run, is_scalar: bool) -> Value | None:
         runs = self._split_into_runs(elements)
         if runs is None:
-            return None
+            return None if is_scalar else _gathered(op, elements)
         parts = [self._vector(op, run) for run in runs]
         vector = op.shape(*parts)
         self.remember(op, vector)
@@ -112,6 +113,21 @@ class SizeVectors:
             tensor, start, end = self._axes[run]
             self._values[key] = op.Shape(tensor, start=start, end=end)
         return self._values[key]
+
+
+def _gathered(op: Rewriter, elements: _Run) -> Value | None:
+    """One Gather, in place of several nodes that reorder a vector. That is how exporters arrange a Pad's amounts."""
+    if op.anchor.op_type not in _REORDERING:
+        return None
+    source = op.anchor.inputs[0]
+    while node := producer(source, *_REORDERING):
+        source = node.inputs[0]
+    available = op.shapes.elements(source)
+    if source is op.anchor.inputs[0] or available is None or op.shapes.dims(source) != (len(available),):
+        return None
+    if not set(available).issuperset(elements):
+        return None
+    return op.Gather(source, [available.index(element) for element in elements])
 
 
 def _are_numbers(run: Sequence[Sym]) -> bool:

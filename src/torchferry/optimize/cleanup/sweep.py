@@ -39,6 +39,7 @@ def simplify(model: ir.Model) -> None:
     while True:
         _Sweep(SymbolicShapes(model.graph), folder).run(model.graph)
         common.RemoveUnusedNodesPass()(model)
+        folder.fold_regions(model.graph)
         common.IdentityEliminationPass()(model)
         count_before = count
         count = editing.count_nodes(model.graph)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FLOORS := .venv/floors
-EXTRAS := ncnn,netron,opencv,openvino,tensorflow,torchvision,timm,transformers,dev
+EXTRAS := batch,ncnn,netron,opencv,openvino,tensorflow,torchvision,timm,transformers,dev
 PYTEST_FLAGS := -q -n 2 --dist loadgroup
 PYTEST := $(BIN)/pytest $(PYTEST_FLAGS)
 

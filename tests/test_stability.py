@@ -32,6 +32,7 @@ JSON_TYPES = (
     job_results.Generated,
     result.Results,
     job_results.CheckpointContents,
+    job_results.Batch,
 )
 
 

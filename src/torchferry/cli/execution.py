@@ -9,17 +9,19 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import typer
+from rich.console import Console
 
-from torchferry.core import origin
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.core.errors import ConversionError, MissingArgumentsError, UsageError, describe_exception
-from torchferry.core.job_results import Diagnosis, Generated, Replay, Review, Runs
+from torchferry.core.errors import ConversionError, MissingArgumentsError, UsageError
+from torchferry.core.job_results import Batch, Diagnosis, Generated, Replay, Review, Runs
 from torchferry.core.result import Result, Results
-from torchferry.jobs.reporting import with_report
+from torchferry.jobs.reporting import as_conversion_error, with_report
 from torchferry.report import data, terminal
+
+T = TypeVar("T")
 
 #: The exit status for a refusal, a mismatch, or a problem that `check` or `doctor` found.
 _REFUSED = 1
@@ -38,6 +40,23 @@ def run(job: Callable[[Diagnostics], object], as_json: bool, debug: bool) -> Non
             terminal.show_results(outcome, diagnostics.evidence, terminal.console(out))
         elif isinstance(outcome, Result):
             terminal.show_result(outcome, diagnostics.evidence.largest_error, terminal.console(out))
+        else:
+            terminal.show(outcome, terminal.console(out))
+        raise typer.Exit(_exit_status(outcome))
+
+
+def run_with_progress(
+    job: Callable[[T], object],
+    progress: Callable[[Console], contextlib.AbstractContextManager[T]],
+    as_json: bool,
+    debug: bool,
+) -> None:
+    """As `run`, for a job that has its own way to show progress."""
+    with _own_streams(debug) as (out, err):
+        with errors_shown(debug, as_json, out, err), progress(terminal.console(err)) as shown:
+            outcome = job(shown)
+        if as_json:
+            print(data.result_json(outcome), file=out)
         else:
             terminal.show(outcome, terminal.console(out))
         raise typer.Exit(_exit_status(outcome))
@@ -100,6 +119,8 @@ def _exit_status(outcome: object) -> int:
         return _REFUSED
     if isinstance(outcome, Diagnosis) and outcome.problems:
         return _REFUSED
+    if isinstance(outcome, Batch) and any(job["status"] == "failed" for job in outcome.jobs):
+        return _REFUSED
     return 0
 
 
@@ -113,7 +134,7 @@ def errors_shown(
     except Exception as error:
         if debug:
             raise
-        status = show_failure(_as_conversion_error(error), out or sys.stdout, err or sys.stderr, as_json)
+        status = show_failure(as_conversion_error(error), out or sys.stdout, err or sys.stderr, as_json)
         raise typer.Exit(status) from None
 
 
@@ -132,16 +153,6 @@ def _command_with(flags: list[str]) -> str:
     own = own_arguments()
     scripts = sys.argv[1 + len(own) :]
     return shlex.join(["torchferry", *own, *flags, *scripts])
-
-
-def _as_conversion_error(error: Exception) -> ConversionError:
-    if isinstance(error, ConversionError):
-        return error
-    cause = describe_exception(error)
-    if isinstance(error, ImportError):
-        return ConversionError(f"A package is missing or broken. {cause}", hint="Run `torchferry doctor`.")
-    hint = "Please report this, with the output of --debug."
-    return ConversionError(f"torchferry itself failed. {cause}", origin.of_exception(error), hint)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,21 @@ import sys
 
 import typer
 
-from torchferry.cli import bench, check, convert, doctor, edit, execution, inspect, record, replay, run, verify, view
+from torchferry.cli import (
+    batch,
+    bench,
+    check,
+    convert,
+    doctor,
+    edit,
+    execution,
+    inspect,
+    record,
+    replay,
+    run,
+    verify,
+    view,
+)
 from torchferry.cli.help import SectionedCommand
 from torchferry.cli.parameters import with_declared_options
 from torchferry.core import termination
@@ -22,7 +36,7 @@ def make_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for module in (convert, record, replay, verify, run, inspect, check, view, edit, bench, doctor):
+    for module in (convert, record, batch, replay, verify, run, inspect, check, view, edit, bench, doctor):
         name = module.__name__.rpartition(".")[2]
         register = app.command(cls=SectionedCommand, epilog=getattr(module, "EXAMPLES", None))
         register(with_declared_options(getattr(module, name)))

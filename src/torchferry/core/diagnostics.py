@@ -39,6 +39,11 @@ class Diagnostics:
         """The time since the job began."""
         return time.perf_counter() - self._start
 
+    def set_clock(self, seconds: float) -> None:
+        """For a job that has waited for others, which is not to count."""
+        self._last_news = time.perf_counter()
+        self._start = self._last_news - seconds
+
     def working_on(self, describe: Callable[[], str]) -> None:
         """Shows the current step of a slow job, now and then. A quick job shows none, and `describe` is not called."""
         now = time.perf_counter()

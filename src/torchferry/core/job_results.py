@@ -1,4 +1,4 @@
-"""What `check`, `run`, `inspect`, `doctor`, `bench` and `replay` report. The attributes are the fields of `--json`."""
+"""What `check`, `run`, `inspect`, `doctor`, `bench`, `replay` and `batch` report, as the fields of `--json`."""
 
 from __future__ import annotations
 
@@ -237,3 +237,29 @@ class Replay:
     warnings: list[str]
     #: Why what the script printed is not to be taken for the files' result. None if it is.
     error: Failure | None
+
+
+class BatchJob(TypedDict):
+    """One job of a batch. Unless it has failed, it has all the other fields of a `Result` too."""
+
+    output: str
+    #: `converted`, `unchanged` or `failed`.
+    status: str
+    #: The MODEL, and the target with its opset and precision.
+    model: str
+    target: str
+    #: The job's own page, unless that could not be written.
+    report: str | None
+    files: list[str]
+    verified: bool
+    seconds: NotRequired[float]
+    warnings: NotRequired[list[str]]
+    error: NotRequired[Failure]
+
+
+@dataclass
+class Batch:
+    """The outcome of `batch`."""
+
+    jobs: list[BatchJob]
+    seconds: float

@@ -27,6 +27,10 @@ from typing import Self
 from torchferry.core import termination
 from torchferry.core.errors import UsageError
 
+SCRATCH_PREFIX = ".torchferry-"
+#: Stands in the names of this process's scratch folders, after the prefix.
+_label = ""
+
 
 @dataclass
 class _Output:
@@ -67,7 +71,8 @@ class Transaction:
         """
         # `tempfile` would make the folder private, and on Windows its files would stay so after the rename.
         with writing(destination):
-            scratch = _nearest_existing_folder(destination, is_folder) / f".torchferry-{uuid.uuid4().hex[:12]}"
+            name = f"{SCRATCH_PREFIX}{_label}{uuid.uuid4().hex[:12]}"
+            scratch = _nearest_existing_folder(destination, is_folder) / name
             output = _Output(destination, is_folder, scratch)
             self._outputs.append(output)
             scratch.mkdir()
@@ -128,6 +133,20 @@ class Transaction:
     def _remove_scratch_folders(self) -> None:
         for output in self._outputs:
             shutil.rmtree(output.scratch, ignore_errors=True)
+
+
+def label_scratch_folders(label: str) -> None:
+    """Lets another process find this one's scratch folders with `remove_labeled`, should it be killed."""
+    global _label
+    _label = f"{label}-"
+
+
+def remove_labeled(label: str, destination: Path) -> None:
+    """Removes the scratch folders for a destination that have this label, whichever of its folders existed then."""
+    for folder in (destination, *destination.parents):
+        with contextlib.suppress(OSError):
+            for scratch in folder.glob(f"{SCRATCH_PREFIX}{label}-*"):
+                shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _nearest_existing_folder(destination: Path, is_folder: bool) -> Path:

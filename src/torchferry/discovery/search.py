@@ -76,6 +76,8 @@ class Findings:
 
 def run(job: Job, diagnostics: Diagnostics) -> Findings:
     diagnostics.stage("Reading the checkpoint and the code")
+    # `batch` watches what this process reads, and cannot see into the child.
+    sys.audit("torchferry.search", job.checkpoint, job.repo)
     findings = Findings()
     with _open_child(job) as child:
         plan = child.ask("plan")

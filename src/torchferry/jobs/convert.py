@@ -94,18 +94,20 @@ def capture_ahead(request: Request, diagnostics: Diagnostics) -> Opened[Any] | N
 
 @contextlib.contextmanager
 def _open_and_capture(request: Request, diagnostics: Diagnostics) -> Iterator[Any]:
-    from torchferry.jobs.convert_methods import open_methods
-    from torchferry.pipeline.generating import open_builder
-    from torchferry.pipeline.model_source import open_for_any_target
-
     if request.output.generate:
+        from torchferry.pipeline.generating import open_builder
+
         with open_builder(request, diagnostics) as builder:
             builder.capture_ahead()
             yield builder
     elif len(request.model.method_names) > 1:
+        from torchferry.jobs.convert_methods import open_methods
+
         with open_methods(request, diagnostics) as methods:
             methods.capture_ahead()
             yield methods
     else:
+        from torchferry.pipeline.model_source import open_for_any_target
+
         with captured(open_for_any_target(request, diagnostics)) as source:
             yield source

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torchferry.core import staging
+from torchferry.core import origin, staging
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.core.errors import ConversionError, UsageError
+from torchferry.core.errors import ConversionError, UsageError, describe_exception
 from torchferry.core.result import Result
 from torchferry.options.declaration import FilePath
 
@@ -16,15 +16,20 @@ from torchferry.options.declaration import FilePath
 _LITERAL_KEYWORDS = ("dynamic", "ranges", "image", "input_names", "output_names", "keep_outputs", "variables", "method")
 
 
-def with_report(job: Callable[[], Result], diagnostics: Diagnostics, path: FilePath | None, command: str) -> Result:
+def with_report(
+    job: Callable[[], Result],
+    diagnostics: Diagnostics,
+    path: FilePath | None,
+    command: str,
+    compares_layers: bool = True,
+) -> Result:
     """Runs the job, and writes a report if there is a path. `command` is shown there as the way to repeat the job."""
     if path is None:
         return job()
-    if Path(path).suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"A report is a web page, so its name must end in .html, unlike {path}.")
+    check_report_name(path)
     from torchferry.report import page
 
-    diagnostics.evidence.is_wanted = True
+    diagnostics.evidence.is_wanted = compares_layers
     outcome: Result | ConversionError
     with staging.staged_file(Path(path)) as staged_path:
         try:
@@ -37,6 +42,22 @@ def with_report(job: Callable[[], Result], diagnostics: Diagnostics, path: FileP
     if isinstance(outcome, ConversionError):
         raise outcome
     return outcome
+
+
+def check_report_name(path: FilePath) -> None:
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"A report is a web page, so its name must end in .html, unlike {path}.")
+
+
+def as_conversion_error(error: Exception) -> ConversionError:
+    """Any other exception is a fault of ours, or of the installation."""
+    if isinstance(error, ConversionError):
+        return error
+    cause = describe_exception(error)
+    if isinstance(error, ImportError):
+        return ConversionError(f"A package is missing or broken. {cause}", hint="Run `torchferry doctor`.")
+    hint = "Please report this, with the output of --debug."
+    return ConversionError(f"torchferry itself failed. {cause}", origin.of_exception(error), hint)
 
 
 def describe_call(function: str, keywords: Mapping[str, Any]) -> str:

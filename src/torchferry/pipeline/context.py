@@ -38,18 +38,25 @@ class ConversionContext:
     new_search: Callable[..., PrecisionSearch] | None = None
 
 
+def check_target(request: Request, path: Path) -> tuple[Backend, QuantizationSettings | None]:
+    """Raises UsageError for options that do not go with the target, or with each other."""
+    output = request.output
+    backend = choose_backend(request.target, path)
+    quantization = quantization_settings(request.quantization, backend, output.generate)
+    if quantization is not None and output.keep_unverified:
+        raise UsageError("--keep-unverified is for float files, and not for --precision.")
+    return backend, quantization
+
+
 @contextlib.contextmanager
 def open_context(request: Request, transaction: Transaction, diagnostics: Diagnostics) -> Iterator[ConversionContext]:
     """Checks the options before any work is done, and starts the runtime, which then loads during capture."""
     output = request.output
     path = Path(output.path)
-    backend = choose_backend(request.target, path)
+    backend, quantization = check_target(request, path)
     warning = misleading_name(request.target, path, backend)
     if warning is not None:
         diagnostics.warn(warning)
-    quantization = quantization_settings(request.quantization, backend, output.generate)
-    if quantization is not None and output.keep_unverified:
-        raise UsageError("--keep-unverified is for float files, and not for --precision.")
     staged_path = transaction.stage(path, backend.is_folder)
     staged_cases = None
     if output.save_cases is not None:

@@ -15,8 +15,12 @@ def result_json(outcome: Any) -> str:
 
 
 def error_json(error: ConversionError) -> str:
-    """The object has `files` and `verified` as a result does, so that a program can read those in either case."""
+    return json.dumps(error_fields(error))
+
+
+def error_fields(error: ConversionError) -> dict[str, Any]:
+    """They have `files` and `verified` as a result does, so that a program can read those in either case."""
     fields: dict[str, Any] = {"message": error.message, "where": error.where, "hint": error.hint}
     if isinstance(error, MismatchError) and error.first_wrong:
         fields["first_wrong"] = error.first_wrong
-    return json.dumps({"files": [], "verified": False, "error": fields})
+    return {"files": [], "verified": False, "error": fields}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import io
 import math
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata, resources
+from importlib import metadata
 from typing import NamedTuple
 
 import jinja2
@@ -20,6 +21,7 @@ from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.evidence import Evidence, LayerComparison
 from torchferry.core.interface import describe_sizes
 from torchferry.core.result import Result
+from torchferry.report import templates
 from torchferry.report.wording import describe_port, describe_valid_sizes
 from torchferry.sources.inputs.images import ImagePreprocessing
 
@@ -70,14 +72,11 @@ def render(outcome: Result | ConversionError, diagnostics: Diagnostics, command:
 
 
 def _load_template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
+    environment = templates.environment()
     environment.filters["port"] = describe_port
     environment.filters["sizes"] = describe_sizes
     environment.filters["short"] = lambda number: f"{number:.2g}"
-    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    return environment.from_string(source)
+    return environment.get_template("page.html")
 
 
 def _verdict(outcome: Result | ConversionError) -> _Verdict:
@@ -91,11 +90,10 @@ def _verdict(outcome: Result | ConversionError) -> _Verdict:
 
 
 def _versions() -> dict[str, str]:
-    installed = {str(package.name).replace("_", "-"): package for package in metadata.distributions()}
     versions = {"Python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
     for name in _PACKAGES:
-        if name in installed:
-            versions[name] = installed[name].version
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     return versions
 
 

@@ -77,14 +77,15 @@ def claim_reply_pipe() -> IO[bytes]:
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     if sys.platform == "linux":
-        _ask_to_die_with_parent()
+        ask_to_die_with_parent()
     # On Windows, loading a library can wait for a read of stdin that is under way.
     if sys.platform != "win32":
         _requests()
     return pipe
 
 
-def _ask_to_die_with_parent() -> None:
+def ask_to_die_with_parent() -> None:
+    """Only Linux can do this."""
     with contextlib.suppress(ImportError):  # Python can be built without ctypes
         import ctypes
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torchferry.core.errors import UsageError
 from torchferry.options.declaration import options_of
 from torchferry.options.groups import TargetOptions
 from torchferry.targets import registry
-from torchferry.targets.backend import Backend
 from torchferry.targets.target import OnnxProfile, Target
+
+if TYPE_CHECKING:
+    from torchferry.targets.backend import Backend
 
 #: The options that only some targets take, each with the values that ask for nothing.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
@@ -22,7 +25,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 
 def choose_backend(options: TargetOptions, path: Path = Path()) -> Backend:
     """Returns the backend for a file that is to be written to `path`."""
-    target = _choose_target(options, path)
+    target = choose_target(options, path)
     _check_options_fit(options, target)
     _check_weights_file(target, path)
     if options.for_ is None or options.for_ in registry.names():
@@ -49,7 +52,7 @@ def find_profile(for_: str) -> tuple[OnnxProfile, str]:
 
 def misleading_name(options: TargetOptions, path: Path, backend: Backend) -> str | None:
     """Returns a warning if the name of OUT does not fit its format. It is no error, as programs rely on such names."""
-    target = _choose_target(options, path)
+    target = choose_target(options, path)
     named = registry.for_output(path)
     if named is not target and path.suffix.lower() == named.suffix:
         flag = f"--to {options.to}" if options.to else f"--for {options.for_}"
@@ -76,7 +79,7 @@ def _check_weights_file(target: Target, path: Path) -> None:
         )
 
 
-def _choose_target(options: TargetOptions, path: Path) -> Target:
+def choose_target(options: TargetOptions, path: Path) -> Target:
     if options.to:
         return registry.by_name(options.to)
     if options.for_ is not None:

@@ -35,9 +35,9 @@ REQUIRED = {
     "z3-solver": "z3",
 }
 #: Optional packages that belong to no target. The module of each has the package's name.
-_EXTRAS = ("torchvision", "timm", "transformers", "netron")
+_EXTRAS = ("torchvision", "timm", "transformers", "netron", "distributed")
 #: The packages that conda-forge has, and those of them that have another name there.
-_ON_CONDA_FORGE = {*REQUIRED, "torchvision", "timm", "transformers", "tensorflow"}
+_ON_CONDA_FORGE = {*REQUIRED, "torchvision", "timm", "transformers", "tensorflow", "distributed"}
 _CONDA_NAMES = {"torch": "pytorch"}
 #: The endings of other builds of a package, as in onnxruntime-gpu and tensorflow-cpu.
 _BUILD_SUFFIXES = ("gpu", "cpu", "openvino", "directml", "migraphx", "rocm", "cann", "webgpu", "training", "macos")
@@ -65,8 +65,11 @@ def find_installed() -> Installed:
 
 def builds_of(name: str, installed: Installed) -> list[str]:
     """Returns the installed distributions that provide a package's module, with the plain one first."""
-    candidates = [name, *(f"{name}-{suffix}" for suffix in _BUILD_SUFFIXES), *_OTHER_BUILDS.get(name, ())]
-    return [candidate for candidate in candidates if candidate in installed]
+    return [candidate for candidate in build_names(name) if candidate in installed]
+
+
+def build_names(name: str) -> list[str]:
+    return [name, *(f"{name}-{suffix}" for suffix in _BUILD_SUFFIXES), *_OTHER_BUILDS.get(name, ())]
 
 
 def install_command(name: str, versions: str = "", reinstall: bool = False) -> str:

@@ -165,7 +165,7 @@ def test_a_model_that_padding_changes_is_refused(tmp_path):
     "options, message",
     [
         ({"to": "caffe2"}, "writes ONNX"),
-        ({"precision": "int8"}, "--precision does not go with --generate"),
+        ({"precision": "int8"}, "--precision int8 does not go with --generate"),
         ({"output_names": ["y"]}, "--output-names does not go"),
         ({"dynamic": {"input_ids": [0]}}, "any batch and length"),
     ],

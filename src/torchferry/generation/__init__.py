@@ -14,5 +14,6 @@ Writing one does, and `pipeline/generating.py` puts these in order:
 - `steps.py`: the encoder, and one step of the decoder, as modules of plain tensors that can be captured.
 - `ports.py`: gives a captured step the inputs that other programs expect.
 - `verification.py`: decodes with the file, and compares each step with the model's own.
+- `trials.py` and `quantizing.py`: for `--precision`, the texts to measure on, and the searches that decode them.
 - `side_files.py`: the configurations, the tokenizer and the feature extractor.
 """

@@ -73,7 +73,7 @@ class QuantizationOptions:
     max_error: float | None = option(
         "--max-error",
         "E",
-        "The error that it may add.  [default: 0.01 for fp16, 0.1 for int8, 0.25 for int4]",
+        "The error that it may add.  [default: fp16 0.01, int8 0.1, int8-dynamic 0.2, int4 0.25]",
         type=float,
         check=above_zero,
     )

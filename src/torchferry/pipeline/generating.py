@@ -9,6 +9,7 @@ them: the files generate from the same prompts as the model did, and must do the
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -23,16 +24,19 @@ from torchferry.core.diagnostics import Diagnostics, make_result
 from torchferry.core.errors import ConversionError, UsageError
 from torchferry.core.result import Result
 from torchferry.core.staging import Transaction
-from torchferry.generation import encoder_example, folder, own_generate, prompts, side_files, steps, token_rules
+from torchferry.generation import encoder_example, folder, own_generate, prompts, side_files, steps, token_rules, trials
 from torchferry.generation.encoder_example import EncoderExample
 from torchferry.generation.own_generate import OwnRun
+from torchferry.generation.quantizing import DecoderSearch, EncoderSearch
 from torchferry.generation.verification import GenerationCheck
-from torchferry.options.groups import Request
+from torchferry.options.groups import QuantizationOptions, Request
 from torchferry.pipeline import conversion, step_sources
 from torchferry.pipeline.ahead import Opened, captured
+from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.model_source import model_scope
 from torchferry.pipeline.publishing import BuiltFile
 from torchferry.pipeline.source import GraphSource
+from torchferry.quantize import calibration_files
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.inputs.images import ImagePreprocessing
 from torchferry.sources.models import loading
@@ -108,10 +112,17 @@ class FolderBuilder:
 
     def build(self, request: Request, transaction: Transaction, staged_folder: Path) -> list[BuiltFile]:
         """Returns the graphs' files, of which the decoder's is the last."""
+        folder_trials = self._quantization_trials(request.quantization)
 
         def build_file(name: str, source: _Opening) -> BuiltFile:
+            def open_source(_: Request, context: ConversionContext) -> _Opening:
+                if folder_trials is not None:
+                    search_type = EncoderSearch if name == folder.ENCODER_FILE else DecoderSearch
+                    context.new_search = functools.partial(search_type, folder_trials)
+                return source
+
             output = replace(request.output, path=Path(request.output.path, name))
-            return conversion.build(replace(request, output=output), lambda *_: source, transaction, self._diagnostics)
+            return conversion.build(replace(request, output=output), open_source, transaction, self._diagnostics)
 
         built = []
         if self._model.config.is_encoder_decoder:
@@ -123,6 +134,29 @@ class FolderBuilder:
             side_files.write(staged_folder, self._model, self._processors)
             self._manifest.write(staged_folder)
         return built
+
+    def _quantization_trials(self, options: QuantizationOptions) -> trials.Trials | None:
+        if options.precision in (None, "fp32"):
+            return None
+        files = []
+        if options.calibration is not None:
+            files = calibration_files.choose(calibration_files.find(Path(options.calibration)), self._diagnostics)
+        manifest = self._manifest
+        start = self._check.runs[0].tokens[0][:1]
+        if self._signal is None:
+            positions = min(filter(None, [manifest.max_length, manifest.max_encoder_length]), default=None)
+            decoder_start = start if self._model.config.is_encoder_decoder else None
+            return trials.of_text(files, self._processors.tokenizer, self._maker, decoder_start, positions)
+        if files:
+            name = self._model.main_input_name
+            signals = trials.read_signals(files, name, self._processors.extractor, self._preprocessing)
+        else:
+            signals = trials.shifted_copies(self._signal.feed)
+            self._diagnostics.warn(
+                f"The error of {options.precision} was measured on copies of the example alone. "
+                "Give a folder of real sounds or pictures with --calibration."
+            )
+        return trials.of_signals(signals, start, manifest.max_length)
 
     def _signal_example(self) -> EncoderExample | None:
         given = self._inputs
@@ -233,13 +267,16 @@ def _depends_on_padding(runs: Sequence[OwnRun]) -> bool:
 
 
 def _result(path: Path, built: Sequence[BuiltFile], diagnostics: Diagnostics) -> Result:
-    """One result for the folder. Its inputs and outputs are the decoder's."""
+    """One result for the folder. Its inputs and outputs are the decoder's, and so is a quantized latency."""
     interface = replace(
         built[-1].interface,
         verified=all(file.interface.verified for file in built),
         valid_for=[limit for file in built for limit in file.interface.valid_for],
     )
     for encoder in built[:-1]:
+        if interface.precision and encoder.interface.precision:
+            interface.precision["size"] += encoder.interface.precision["size"]
+            interface.precision["float_size"] += encoder.interface.precision["float_size"]
         inputs = [f"{port['name']} [{', '.join(map(str, port['shape']))}]" for port in encoder.interface.inputs]
         diagnostics.note(f"Those inputs are the decoder's. The encoder takes {' and '.join(inputs)}.")
     warnings = (_CACHE_OUTPUT.sub("the cache", warning) for warning in diagnostics.warnings)

@@ -12,7 +12,10 @@ from torchferry.quantize import calibration_files
 from torchferry.quantize.quantizer import Quantization
 from torchferry.quantize.weights import WeightQuantization
 
-_DEFAULT_MAX_ERRORS = {"fp16": 0.01, "int8": 0.1, "int8-dynamic": 0.1, "int4": 0.25}
+#: Trained text encoders come to about 0.15 with integer arithmetic throughout, as do the int8 files that hubs offer.
+_DEFAULT_MAX_ERRORS = {"fp16": 0.01, "int8": 0.1, "int8-dynamic": 0.2, "int4": 0.25}
+#: For logits, 0.1 costs about 1% in perplexity, and 0.25 about 6%.
+_DEFAULTS_FOR_GENERATING = _DEFAULT_MAX_ERRORS | {"int8-dynamic": 0.1}
 _WITHOUT_CALIBRATION = ("int8-dynamic", "int4")
 
 
@@ -40,14 +43,22 @@ def quantization_settings(
         if options.max_error is not None or options.calibration is not None:
             raise UsageError("--max-error and --calibration go with --precision fp16, int8, int8-dynamic or int4.")
         return None
-    quantization: Quantization | WeightQuantization
-    # A decoder's cache keeps growing, so calibration could not bound its values. There, fp16 is for the weights only.
-    if options.precision in _WITHOUT_CALIBRATION or is_generating:
-        quantization = backend.weight_quantization(options.precision)
-    else:
-        quantization = backend.quantization(options.precision)
+    quantization = _quantization(options.precision, backend, is_generating)
     files = []
     if options.calibration is not None:
         files = calibration_files.find(Path(options.calibration))
-    max_error = options.max_error or _DEFAULT_MAX_ERRORS[options.precision]
+    defaults = _DEFAULTS_FOR_GENERATING if is_generating else _DEFAULT_MAX_ERRORS
+    max_error = options.max_error or defaults[options.precision]
     return QuantizationSettings(options.precision, max_error, files, quantization)
+
+
+def _quantization(precision: str, backend: QuantizingBackend, is_generating: bool) -> Quantization | WeightQuantization:
+    """No calibration bounds the values of a text that keeps growing. So a generator's fp16 is for the weights only."""
+    if is_generating and precision == "int8":
+        raise UsageError(
+            "--precision int8 does not go with --generate, as no calibration bounds the values of a growing text.",
+            hint="Use int8-dynamic, which finds their range at each step, or int4.",
+        )
+    if is_generating or precision in _WITHOUT_CALIBRATION:
+        return backend.weight_quantization(precision)
+    return backend.quantization(precision)

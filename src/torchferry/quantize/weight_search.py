@@ -1,13 +1,12 @@
 """Chooses a form for each weight, so that the error stays within `--max-error`. `search.py` says how that is measured.
 
-A precision has a mild form and a strong one, such as 8 bits and 4. A weight that hurts in the strong form takes the
-mild one, and only if it hurts there too does it stay in float32:
+A precision has a ladder of forms from mild to strong, such as 8 bits and then 4. A weight that hurts in a strong form
+takes a milder one, and only if it hurts in all of them does it stay in float32:
 
-1. Give every weight its strongest form. If that is within the tolerance, the search is over.
-2. Give as many weights as possible the mild form, which is mostly all of them.
-3. Starting from that, give as many as possible the strong form.
+1. Find the strongest form that all weights can take together. If it is the last, the search is over.
+2. Move as many weights as possible to the next form. Repeat that, with those that moved, for each further form.
 
-Steps 2 and 3 try groups of neighbors alone, and rank them by the squared error that they add for each element. So of
+Step 2 tries groups of neighbors alone, and ranks them by the squared error that they add for each element. So of
 two weights that hurt alike, the larger is quantized first. A bisection then finds how many groups fit.
 """
 
@@ -31,7 +30,7 @@ from torchferry.quantize.error import quantization_error
 from torchferry.quantize.quantizer import Ranges
 from torchferry.quantize.search import PrecisionSearch, _TestSet
 from torchferry.quantize.token_error import token_error
-from torchferry.quantize.weights import FORMS, Form, Role, Weight, WeightQuantization, WeightWriter
+from torchferry.quantize.weights import Form, Role, Weight, WeightQuantization, WeightWriter
 
 #: Ranking costs one file for each group.
 _MAX_GROUPS = 16
@@ -89,26 +88,34 @@ class WeightSearch(PrecisionSearch):
     def _weights(self) -> list[Weight]:
         return self._new_writer().weights()
 
+    @property
+    def _ladder(self) -> Sequence[Form]:
+        """The forms of this precision, from the mildest to the strongest."""
+        return self._quantization.writer.FORMS[self._settings.kind]
+
+    @property
+    def _quantization(self) -> WeightQuantization:
+        assert isinstance(self._settings.quantization, WeightQuantization)
+        return self._settings.quantization
+
     def _keys(self, form: Form) -> dict[str, Weight]:
         """Returns the weights that can take this form, by the key that chooses it for them."""
         weights = enumerate(self._weights)
         return {f"{form.name} {index}": weight for index, weight in weights if weight.can_take(form)}
 
     def _layer_names(self) -> dict[str, str]:
-        mildest = FORMS[self._settings.kind][0]
+        mildest = self._ladder[0]
         return {key: weight.name for key, weight in self._keys(mildest).items()}
 
     def _quantized(self, chosen: Collection[str]) -> ir.Model:
         """Each weight takes the strongest of the forms that are chosen for it."""
         self._forms = {}
-        for form in FORMS[self._settings.kind]:
+        for form in self._ladder:
             self._forms |= {weight: form for key, weight in self._keys(form).items() if key in chosen}
         return self._new_writer().quantize(self._forms)
 
     def _new_writer(self) -> WeightWriter:
-        quantization = self._settings.quantization
-        assert isinstance(quantization, WeightQuantization)
-        return quantization.writer(quantization.final_graph(self._model))
+        return self._quantization.writer(self._quantization.final_graph(self._model))
 
     # The search
 
@@ -119,31 +126,31 @@ class WeightSearch(PrecisionSearch):
             hint = "Only matrices of float32 with at least 256 elements are. Leave out --precision."
             raise ConversionError(f"The file has no weight that can be {kind}.", hint=hint)
         diagnostics.stage("Rounding the weights")
-        mild, *stronger = FORMS[kind]
-        everything = {key for form in FORMS[kind] for key in self._keys(form)}
-        if self._error_with(everything, test_sets) <= tolerance:
-            return everything
+        ladder = self._ladder
+        for passed in range(len(ladder), -1, -1):
+            chosen = {key for form in ladder[:passed] for key in self._keys(form)}
+            if not chosen or self._error_with(chosen, test_sets) <= tolerance:
+                break
 
-        chosen = set(layers)
-        mild_error = self._error_with(chosen, test_sets)
-        if mild_error > tolerance:
-            chosen = self._extended(set(), self._keys(mild), test_sets, diagnostics)
+        eligible = set(self._weights)
+        for form in ladder[passed:]:
+            candidates = {key: weight for key, weight in self._keys(form).items() if weight in eligible}
+            chosen = self._extended(chosen, candidates, test_sets, diagnostics)
+            eligible = {weight for key, weight in candidates.items() if key in chosen}
         if not chosen:
             raise ConversionError(
-                f"The file cannot be quantized: no weight can be {mild.value} within an error of {tolerance:g}. "
-                f"All together give {mild_error:.3g}. {self._rejection or ''}".strip(),
+                f"The file cannot be quantized: no weight can be {ladder[0].value} within an error of {tolerance:g}. "
+                f"All together give {self._error_with(layers, test_sets):.3g}. {self._rejection or ''}".strip(),
                 hint="Nothing was written. Raise --max-error, give more typical inputs, or leave out --precision.",
             )
-        quantized = {weight for key, weight in self._keys(mild).items() if key in chosen}
-        for form in stronger:
-            candidates = {key: weight for key, weight in self._keys(form).items() if weight in quantized}
-            chosen = self._extended(chosen, candidates, test_sets, diagnostics)
         return chosen
 
     def _extended(
         self, base: set[str], candidates: dict[str, Weight], test_sets: list[_TestSet], diagnostics: Diagnostics
     ) -> set[str]:
         """Returns `base` with as many of the candidates as the tolerance permits, which may be none."""
+        if not candidates:
+            return base
         ranking_sets = [test_set.part(0, self._ranking_inputs) for test_set in test_sets]
         base_error = self._error_with(base, ranking_sets) if base else 0
         groups = _grouped({key: weight.matrix.size for key, weight in candidates.items()})
@@ -166,17 +173,16 @@ class WeightSearch(PrecisionSearch):
 
     def _note_forms(self, diagnostics: Diagnostics) -> None:
         """Tells which weights have a milder form than they could have had."""
-        strongest = FORMS[self._settings.kind][-1]
+        strongest = self._ladder[-1]
         held_back = collections.defaultdict(list)
         for weight, form in self._forms.items():
             if form is not strongest and weight.can_take(strongest):
                 held_back[form].append(weight.name)
         for form, names in held_back.items():
             kept = f"Kept {len(names)} of {len(self._weights)} weights {form.value}"
-            if strongest in self._forms.values():
-                diagnostics.note(f"{kept}: {list_briefly(names)}.")
-            else:
-                diagnostics.warn(f"{kept}, as none can be {strongest.value} within --max-error.")
+            diagnostics.note(f"{kept}: {list_briefly(names)}.")
+        if held_back and set(self._forms.values()) == {self._ladder[0]}:
+            diagnostics.warn(f"Within --max-error, no weight can be {self._ladder[1].value}.")
 
 
 def _grouped(sizes: dict[str, int]) -> list[dict[str, int]]:

@@ -16,10 +16,10 @@ import abc
 import collections
 import enum
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -42,13 +42,14 @@ class Form(enum.Enum):
 
     FP16 = "in float16"
     INT8 = "in 8 bits with float inputs"
-    #: The layer rounds its input to 8 bits at each call, and multiplies integers.
-    DYNAMIC = "in 8 bits with integer arithmetic"
+    #: With these two, a product rounds its input to 8 bits at each call, and multiplies integers.
+    DYNAMIC_ROWS = "in 8 bits with a scale for each row of the input"
+    DYNAMIC = "in 8 bits with one scale for the input"
     INT4 = "in 4 bits"
 
-
-#: For each precision, the forms that a weight may take instead of float32, from the most exact on.
-FORMS = {"fp16": (Form.FP16,), "int8-dynamic": (Form.INT8, Form.DYNAMIC), "int4": (Form.INT8, Form.INT4)}
+    @property
+    def is_dynamic(self) -> bool:
+        return self in (Form.DYNAMIC_ROWS, Form.DYNAMIC)
 
 
 class Role(enum.Enum):
@@ -91,7 +92,7 @@ class Weight:
         return any(reader.role is role for reader in self.readers)
 
     def can_take(self, form: Form) -> bool:
-        if form is Form.DYNAMIC:
+        if form.is_dynamic:
             return self.has_reader(Role.PRODUCT)
         return form is not Form.INT4 or self.matrix.shape[1] >= _FEWEST_COLUMNS_FOR_BLOCKS
 
@@ -107,6 +108,9 @@ class Weight:
 
 class WeightWriter(abc.ABC):
     """Rewrites one copy of a target's final graph in place. The search makes a new one for each choice of forms."""
+
+    #: For each precision, the forms that a weight may take instead of float32, from the most exact on.
+    FORMS: ClassVar[Mapping[str, Sequence[Form]]]
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model

@@ -14,7 +14,7 @@ which are quicker than ConvInteger.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -30,6 +30,10 @@ from torchferry.targets.onnx import weight_readers
 LOWEST_OPSETS = {"int8-dynamic": 11, "int4": 21}
 #: The first opset whose DequantizeLinear has a scale for each channel.
 _OPSET_WITH_CHANNEL_SCALES = 13
+#: The same for the form of ReduceMax.
+_OPSET_WITH_AXES_AS_INPUT = 18
+#: It keeps a row of zeros from being divided by zero.
+_SMALLEST_MAGNITUDE = np.array(1e-30, np.float32)
 #: An x86 CPU without VNNI adds two products of a uint8 input and an int8 weight in 16 bits, and 2 * 255 * 64 just
 #: fits. Unsigned weights would not saturate either, but ONNX Runtime takes three times as long with them.
 _HIGHEST_LEVEL_IN_PRODUCTS = 64
@@ -47,6 +51,12 @@ class Stored(NamedTuple):
 
 
 class OnnxWeights(WeightWriter):
+    FORMS: ClassVar = {
+        "fp16": (Form.FP16,),
+        "int8-dynamic": (Form.INT8, Form.DYNAMIC_ROWS, Form.DYNAMIC),
+        "int4": (Form.INT8, Form.INT4),
+    }
+
     def __init__(self, model: ir.Model) -> None:
         super().__init__(model)
         #: The node that is being rewritten. New nodes take its name and source line.
@@ -88,6 +98,9 @@ class OnnxWeights(WeightWriter):
         """Returns `x @ weight.matrix.T`."""
         if form is Form.DYNAMIC:
             return self._integer_product(x, weight)
+        if form is Form.DYNAMIC_ROWS:
+            scaled, magnitudes = self.once((x, self._anchor.graph, form), lambda: self._with_equal_rows(x))
+            return self.at_call("Mul", self._integer_product(scaled, weight), magnitudes)
         # ONNX Runtime fuses DequantizeLinear with the MatMul. Inside an If or a Loop, it fails to load the file then.
         is_in_main_graph = self._anchor.graph is self.model.graph
         if form is Form.FP16 or not is_in_main_graph or self.model.opset_imports[""] < _OPSET_WITH_CHANNEL_SCALES:
@@ -105,6 +118,19 @@ class OnnxWeights(WeightWriter):
         sums = self.at_call("MatMulInteger", levels, stored.levels, zero_point, np.zeros((), np.int8))
         return self.at_call("Mul", self.at_call("Cast", sums, to=_FLOAT), self.at_call("Mul", scale, stored.scales))
 
+    def _with_equal_rows(self, x: Value) -> tuple[Value, Value]:
+        """Divides each row by its largest magnitude, and returns those too.
+
+        DynamicQuantizeLinear has one scale. Without this, one token's outliers leave all others only a few levels.
+        """
+        absolute = self.at_call("Abs", x)
+        if self.model.opset_imports[""] >= _OPSET_WITH_AXES_AS_INPUT:
+            largest = self.at_call("ReduceMax", absolute, np.array([-1], np.int64))
+        else:
+            largest = self.at_call("ReduceMax", absolute, axes=[-1])
+        magnitudes = self.at_call("Add", largest, _SMALLEST_MAGNITUDE)
+        return self.at_call("Div", x, magnitudes), magnitudes
+
     def lookup(self, indices: Value, weight: Weight, form: Form) -> Value:
         """Returns `weight.matrix[indices]`."""
         rows = [self.at_call("Gather", table, indices) for table in filter(None, self.by_rows(weight, form))]
@@ -121,7 +147,7 @@ class OnnxWeights(WeightWriter):
             uint4 = ir.DataType.UINT4.numpy()
             blocks = weight.blocks
             arrays = [blocks.levels.view(uint4), blocks.scales, blocks.zero_points.view(uint4)]
-        elif form is Form.DYNAMIC:
+        elif form.is_dynamic:
             arrays = list(weight.rows(_HIGHEST_LEVEL_IN_PRODUCTS))
         else:
             arrays = list(weight.rows())

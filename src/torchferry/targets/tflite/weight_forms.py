@@ -8,6 +8,7 @@ node, which the runtime computes once.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
@@ -28,6 +29,8 @@ _WEIGHT_INPUTS = {
 
 
 class TFLiteWeights(WeightWriter):
+    FORMS: ClassVar = {"int8-dynamic": (Form.INT8, Form.DYNAMIC_ROWS)}
+
     def __init__(self, model: ir.Model) -> None:
         super().__init__(model)
         self._levels: dict[tuple[Weight, tuple[int, ...], int], Value] = {}
@@ -49,7 +52,7 @@ class TFLiteWeights(WeightWriter):
         levels = self._levels_for(node, reader, weight)
         if reader.role is Role.LOOKUP:
             _gather_levels(node, levels, weight.rows().scales)
-        elif reader.role is Role.PRODUCT and form is Form.DYNAMIC:
+        elif reader.role is Role.PRODUCT and form.is_dynamic:
             node.replace_input_with(reader.position, levels)
             if node.op_type == "FullyConnected":
                 node.attributes.add(ir.AttrInt64("asymmetric_quantize_inputs", 1))

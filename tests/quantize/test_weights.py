@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -145,6 +146,16 @@ def test_nothing_is_written_if_no_weight_is_within_the_tolerance(tmp_path):
     with pytest.raises(torchferry.ConversionError, match="no weight can be in 8 bits"):
         torchferry.convert(nn.Linear(64, 64), torch.randn(4, 64), tmp_path / "m.onnx", precision="int4", max_error=1e-6)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("precision", "kernel"), [("int4", "MatMulNBits"), ("int8-dynamic", "DynamicQuantizeMatMul")])
+def test_onnx_runtime_fuses_each_product_into_its_quantized_kernel(tmp_path, precision, kernel):
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
+    torchferry.convert(model, torch.randn(4, 64), tmp_path / "m.onnx", precision=precision)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(tmp_path / "m.onnx", options)
+    assert [node.op_type for node in ir.load(tmp_path / "fused.onnx").graph].count(kernel) == 2
 
 
 def test_integer_products_cannot_saturate_without_vnni(tmp_path):

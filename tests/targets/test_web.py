@@ -111,3 +111,18 @@ def test_an_installation_that_fails_says_why_and_leaves_nothing(tmp_path, bare_m
 def test_webgpu_is_only_for_check(tmp_path):
     with pytest.raises(UsageError, match="--for web"):
         torchferry.convert(nn.ReLU(), torch.randn(2), tmp_path / "m.onnx", for_="webgpu")
+
+
+@needs_web
+@pytest.mark.parametrize("precision", ["int4", pytest.param("int8-dynamic", marks=pytest.mark.sweep)])
+def test_quantized_weights_run_there(tmp_path, precision):
+    model = nn.Sequential(nn.Embedding(100, 96), nn.Linear(96, 64), nn.Conv1d(12, 64, 3))
+    result = torchferry.convert(
+        model, torch.randint(100, (2, 12)), tmp_path / "m.onnx", for_="web", precision=precision
+    )
+    assert result.precision["size"] < 0.36 * result.precision["float_size"]
+    tokens = torch.randint(100, (2, 12))
+    with torchferry.load(tmp_path / "m.onnx") as loaded:
+        [got] = loaded(tokens).values()
+    expected = model(tokens).detach().numpy()
+    assert 0 < np.std(got - expected) < result.precision["max_error"] * expected.std()

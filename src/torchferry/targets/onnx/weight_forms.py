@@ -21,6 +21,7 @@ import onnx_ir as ir
 
 from torchferry.graph import editing
 from torchferry.graph.builder import Builder, Value, constant
+from torchferry.optimize.patterns import made_by
 from torchferry.quantize.quantizer import input_of
 from torchferry.quantize.rounding import BLOCK_SIZE
 from torchferry.quantize.weights import Form, Reader, Reading, Role, Weight, WeightWriter
@@ -89,10 +90,14 @@ class OnnxWeights(WeightWriter):
     # Readers
 
     def _rewrite_product(self, node: ir.Node, weight: Weight, form: Form) -> None:
-        y = self.product(input_of(node, 0), weight, form)
+        x = input_of(node, 0)
+        product = self.product(x, weight, form)
+        y = product
         for bias in filter(None, node.inputs[2:]):
             y = self.at_call("Add", y, bias)
         editing.replace(node, [y])
+        if x.shape is None or len(x.shape) == 2:
+            _keep_from_becoming_gemm(product)
 
     def product(self, x: Value, weight: Weight, form: Form) -> Value:
         """Returns `x @ weight.matrix.T`."""
@@ -227,6 +232,18 @@ class OnnxWeights(WeightWriter):
         node = Builder(self._anchor).like_anchor(op_type, inputs, attrs, count)
         self._anchor.prepend(node)
         return node
+
+
+def _keep_from_becoming_gemm(product: Value) -> None:
+    """ONNX Runtime merges a MatMul, an Add and an activation, and then dequantizes the whole weight at every call.
+
+    It leaves a Sum alone.
+    """
+    matmul = made_by(product, "MatMul")
+    if matmul and made_by(matmul.inputs[1], "DequantizeLinear"):
+        for reader in product.consumers():
+            if reader.op_type == "Add":
+                reader.op_type = "Sum"
 
 
 def named_constants(weight: Weight, arrays: list[np.ndarray]) -> Stored:

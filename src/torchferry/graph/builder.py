@@ -74,6 +74,8 @@ _MAY_BE_EMPTY = re.compile(rf"({SELECTED}|{DETECTIONS}|{COMPUTED})(_\d+)*")
 
 #: A key in the `meta` of a captured graph: the expression behind the name of each size that follows from the inputs'.
 SIZE_FORMULAS = "size_formulas"
+#: Another such key: the size of each dynamic axis in the example. Passes use it only to judge whether a rewrite pays.
+EXAMPLE_SIZES = "example_sizes"
 #: A key in the `meta` of a captured Gather: true if it comes from `x[i]`, where PyTorch takes negative indices.
 COUNTS_FROM_END = "counts_from_end"
 

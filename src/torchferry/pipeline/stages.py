@@ -22,6 +22,7 @@ from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.evidence import Evidence
 from torchferry.core.interface import SAME_ORDER, TO_NHWC, Interface, permute_ports
 from torchferry.graph import files
+from torchferry.graph.builder import EXAMPLE_SIZES
 from torchferry.lower.target import EngineTarget
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.publishing import BuiltFile
@@ -52,6 +53,9 @@ def optimize(graph: CapturedGraph, context: ConversionContext, exact_outputs: bo
         if context.output.optimize:
             optimizer.fuse(model)
         optimizer.make_exact(model, feeds, is_for_engine, graph.diagnostics, exact_outputs)
+        model.graph.meta[EXAMPLE_SIZES] = graph.plan.domain.axes.example
+        if context.output.optimize and context.backend.is_for_onnxruntime_cpu and context.quantization is None:
+            optimizer.tune_convolutions(model)
 
 
 def lower(graph: CapturedGraph, context: ConversionContext) -> None:

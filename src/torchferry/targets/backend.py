@@ -46,6 +46,11 @@ class Backend(abc.ABC):
     #: For ONNX that has a runtime of its own: the profile's name. The file stores it, so that it is run there later.
     written_for: str | None = None
 
+    @property
+    def is_for_onnxruntime_cpu(self) -> bool:
+        """Whether its files are best tuned to ONNX Runtime on a CPU, as the user has named nothing else."""
+        return False
+
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         """Rewrites the graph in place. It may rename inputs and outputs, but not reorder them.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -14,8 +15,8 @@ from torchferry.core.interface import METADATA_KEY, Interface, write_metadata
 from torchferry.graph import editing, files, streaming, tied_weights
 from torchferry.graph.operators import CANONICAL_OPSET
 from torchferry.graph.origins import source_line
-from torchferry.lower import OpsetTarget
-from torchferry.optimize.patterns import nodes_of
+from torchferry.lower import EngineTarget, OpsetTarget
+from torchferry.optimize.patterns import made_by, nodes_of
 from torchferry.optimize.quantized_weights import keep_activations_float, keep_weights_float
 from torchferry.quantize.quantizer import Quantization
 from torchferry.quantize.weights import WeightQuantization, WeightWriter
@@ -23,6 +24,7 @@ from torchferry.runtimes.runner import Runner
 from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.backend import Backend
 from torchferry.targets.onnx.quantizers import OnnxFp16, OnnxInt8
+from torchferry.targets.onnx.runtime import ONNX_RUNTIME
 from torchferry.targets.onnx.weight_forms import LOWEST_OPSETS, OnnxWeights
 
 LOWEST_OPSET = 9
@@ -43,6 +45,14 @@ class OnnxBackend(Backend):
         self.lowering_target = lowering_target
         self._is_opset_given = is_opset_given
         self.runtime = runtime
+
+    @property
+    def is_for_onnxruntime_cpu(self) -> bool:
+        """An old opset is asked for where another tool is to read the file."""
+        target = self.lowering_target
+        if target is None or isinstance(target, EngineTarget) or target.opset < CANONICAL_OPSET:
+            return False
+        return self.written_for is None and self.runtime is ONNX_RUNTIME
 
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         is_quantized = not imported and bool(nodes_of(model, "DequantizeLinear"))
@@ -137,13 +147,14 @@ def _unname_inner_sizes(model: ir.Model) -> None:
     """Removes the names of dynamic sizes from all but the graph's inputs and outputs.
 
     Told which tensors have one size, ONNX Runtime plans to reuse buffers that have left the cache, and is slower.
-    The exception is Slice at opset 10, whose shape inference gives a sliced axis the name that it had before,
-    unless the file states another.
+    One exception is Slice at opset 10, whose shape inference gives a sliced axis the name that it had before,
+    unless the file states another. The other is a residual, which a convolution adds only if it is known to fit.
     """
+    residual_terms = {term for add in nodes_of(model, "Add") if _adds_to_convolution(add) for term in add.inputs}
     for node in model.graph.all_nodes():
         needs_names = node.op_type == "Slice" and model.opset_imports[""] == 10
         for value in node.outputs:
-            if value.shape is None or value.is_graph_output():
+            if value.shape is None or value.is_graph_output() or value in residual_terms:
                 continue
             sizes: list[int | str | None] = []
             for axis, size in enumerate(value.shape):
@@ -154,6 +165,13 @@ def _unname_inner_sizes(model: ir.Model) -> None:
                 else:
                     sizes.append(None)
             value.shape = ir.Shape(sizes)
+
+
+def _adds_to_convolution(add: Any) -> bool:
+    if add.domain:
+        return False
+    x, y = add.inputs
+    return x.shape == y.shape and any(made_by(term, "Conv") for term in add.inputs)
 
 
 def check(path: Path, model: ir.Model | None = None) -> None:

@@ -7,6 +7,7 @@ costs nodes and time, so each of those passes writes it only where the graph sho
 - Quicker in ONNX Runtime on a CPU: `same_padding.py`, `pointwise_layers.py`, `channel_shuffles.py`,
   `concatenations.py`, `resizes.py`, `global_pooling.py` and `gates.py`. They share `convolutions.py` and
   `size_expressions.py`.
+- For transformers: `linear_affine.py` and `selections.py`, and `tuning/` for ONNX Runtime on a CPU.
 - Exact: `non_finite.py`, `saturation.py`, `signed_zeros.py`, `far_samples.py`, `flat_frames.py` and
   `quantized_weights.py`.
 - For a graph from a file: `imported.py`, which also runs `cleanup/` and `written_out.py`.
@@ -29,6 +30,7 @@ from torchferry.optimize.flat_frames import steady_means
 from torchferry.optimize.gates import gate_weights
 from torchferry.optimize.global_pooling import pool_means
 from torchferry.optimize.input_scales import fold_input_scales
+from torchferry.optimize.linear_affine import fold_linear_affine
 from torchferry.optimize.norms import fuse_rms_norms
 from torchferry.optimize.patterns import nodes_of
 from torchferry.optimize.pointwise_layers import make_layers_pointwise
@@ -36,11 +38,20 @@ from torchferry.optimize.quantized_weights import make_weights_unsigned
 from torchferry.optimize.resizes import convolve_before_upsampling
 from torchferry.optimize.same_padding import fuse_same_padding
 from torchferry.optimize.saturation import make_tails_exact
+from torchferry.optimize.selections import select_rows_early
 from torchferry.optimize.signed_zeros import keep_signed_zeros
 from torchferry.optimize.splits import merge_slices
 
 #: They run on imported graphs too, where any dynamic axis may be empty, and sizes have names but no formulas.
-FUSIONS = [fold_affine, fold_qat_batch_norms, fold_input_scales, fuse_rms_norms, merge_slices]
+FUSIONS = [
+    fold_affine,
+    fold_qat_batch_norms,
+    fold_input_scales,
+    fold_linear_affine,
+    fuse_rms_norms,
+    select_rows_early,
+    merge_slices,
+]
 #: Only for captured graphs, whose reference is PyTorch.
 EXACT_EDGES = [keep_signed_zeros, bound_grids, steady_means, make_weights_unsigned]
 #: These suit ONNX Runtime's float32 kernels on a CPU. Other runtimes and int8 have their own ways with these patterns.

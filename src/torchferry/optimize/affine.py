@@ -23,7 +23,7 @@ from torchferry.optimize.patterns import is_private, made_by, nodes_of
 _CANCELLED = 1e-6
 
 
-class _Affine(NamedTuple):
+class Affine(NamedTuple):
     """Each is a vector of one number, or of one for each channel."""
 
     scale: np.ndarray
@@ -40,7 +40,7 @@ def fold_affine(model: ir.Model) -> None:
         arrays = [constant_value(parameter) for parameter in parameters]
         if len(node.outputs) > 1 or any(array is None for array in arrays):
             continue
-        affine = _as_affine(node, len(layer.inputs[1].shape), arrays)
+        affine = as_affine(node, len(layer.inputs[1].shape), arrays)
         if affine is not None:
             _fold(layer, node, affine)
 
@@ -67,17 +67,17 @@ def fold_qat_batch_norms(model: ir.Model) -> None:
         editing.replace(layer, [result])
 
 
-def _composed(chain: list[Any], rank: int) -> _Affine | None:
+def _composed(chain: list[Any], rank: int) -> Affine | None:
     """What these nodes do one after the other. Each must be the only reader of its first input."""
-    total = _Affine(np.ones(1), np.zeros(1))
+    total = Affine(np.ones(1), np.zeros(1))
     for node in chain:
         arrays = [constant_value(parameter) for parameter in node.inputs[1:]]
         if not is_private(node.inputs[0]) or any(array is None for array in arrays):
             return None
-        affine = _as_affine(node, rank, arrays)
+        affine = as_affine(node, rank, arrays)
         if affine is None:
             return None
-        total = _Affine(total.scale * affine.scale, total.shift * affine.scale + affine.shift)
+        total = Affine(total.scale * affine.scale, total.shift * affine.scale + affine.shift)
     return total
 
 
@@ -88,25 +88,25 @@ def _has_own_float32_weights(layer: Any) -> bool:
     return is_constant and weight.dtype == ir.DataType.FLOAT and len(weight.uses()) == 1
 
 
-def _as_affine(node: ir.Node, rank: int, arrays: list[Any]) -> _Affine | None:
+def as_affine(node: ir.Node, rank: int, arrays: list[Any]) -> Affine | None:
     """What the node does to a tensor of this rank. None if it is not the same throughout each channel."""
     arrays = [array.astype(np.float64) for array in arrays]
     if node.op_type == "BatchNormalization":
         gamma, beta, mean, variance = arrays
         scale = gamma / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-        return _Affine(scale, beta - scale * mean)
+        return Affine(scale, beta - scale * mean)
     [operand] = arrays
     broadcast_shape = [1] * (rank - operand.ndim) + list(operand.shape)
     if operand.ndim > rank or broadcast_shape[1] != operand.size or not np.isfinite(operand).all():
         return None
     if node.op_type == "Div":
-        return _Affine(1 / operand.reshape(-1), np.zeros(1)) if operand.all() else None
+        return Affine(1 / operand.reshape(-1), np.zeros(1)) if operand.all() else None
     if node.op_type == "Mul":
-        return _Affine(operand.reshape(-1), np.zeros(1))
-    return _Affine(np.ones(1), operand.reshape(-1))
+        return Affine(operand.reshape(-1), np.zeros(1))
+    return Affine(np.ones(1), operand.reshape(-1))
 
 
-def _fold(layer: Any, node: Any, affine: _Affine) -> None:
+def _fold(layer: Any, node: Any, affine: Affine) -> None:
     attrs = attribute_values(layer)
     weight, *biases = [value.const_value.numpy() for value in layer.inputs[1:]]
     channel_axis = 0 if layer.op_type == "Conv" or attrs.get("transB") else 1

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from torchferry.graph.builder import Builder, Value, constant_value
 from torchferry.graph.operators import attribute_values
+
+#: Common operators that compute each element of their result from the same element of their broadcast inputs.
+ELEMENTWISE = frozenset(
+    """Abs Add Cast Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Mish Mul Neg Pow Relu Sigmoid Softplus
+    Sqrt Sub Tanh""".split()  # noqa: SIM905
+)
 
 
 def is_private(value: Value) -> bool:
@@ -38,3 +45,19 @@ def rebuilt(op: Builder, node: ir.Node, *inputs: Any) -> Any:
         result.type = original.type
         result.shape = original.shape
     return results
+
+
+def copy_with(node: ir.Node, inputs: Sequence[Any], shapes: Sequence[Any], **attrs: Any) -> Sequence[Value]:
+    """Writes the node once more, with other inputs and these changed attributes. `shapes` are those of its results."""
+    copy = Builder(node).like_anchor(node.op_type, inputs, attribute_values(node) | attrs, len(node.outputs))
+    copy.domain = node.domain
+    node.prepend(copy)
+    for result, original, shape in zip(copy.outputs, node.outputs, shapes, strict=True):
+        result.type = original.type
+        result.shape = shape
+    return copy.outputs
+
+
+def are_same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two runs of sizes are known to be equal. Two sizes without a name are not."""
+    return list(first) == list(second) and ir.SymbolicDim(None) not in first

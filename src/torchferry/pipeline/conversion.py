@@ -1,6 +1,6 @@
 """The stages of a conversion, in order, and what is tried again when a file does not match.
 
-    open the source -> capture -> optimize -> lower -> write -> verify -> quantize -> publish
+    open the source -> capture -> optimize -> tune -> lower -> write -> verify -> quantize -> publish
 
 An imported graph that fails in any way once it has been optimized is tried again as it was.
 
@@ -74,6 +74,7 @@ def _build_graph(graph: CapturedGraph, attempt: Attempt, context: ConversionCont
 
 
 def _build_file(graph: CapturedGraph, context: ConversionContext) -> BuiltFile:
+    stages.tune(graph, context)
     stages.lower(graph, context)
     verifier = stages.write_and_verify(graph, context)
     if context.quantization is None:

@@ -21,9 +21,11 @@ from torchferry.core import arrays, staging, state_file
 from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.evidence import Evidence
 from torchferry.core.interface import SAME_ORDER, TO_NHWC, Interface, permute_ports
-from torchferry.graph import files
+from torchferry.graph import editing, files
 from torchferry.graph.builder import EXAMPLE_SIZES
 from torchferry.lower.target import EngineTarget
+from torchferry.optimize import tuning
+from torchferry.optimize.patterns import nodes_of
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.publishing import BuiltFile
 from torchferry.quantize.search import PrecisionSearch
@@ -56,6 +58,23 @@ def optimize(graph: CapturedGraph, context: ConversionContext, exact_outputs: bo
         model.graph.meta[EXAMPLE_SIZES] = graph.plan.domain.axes.example
         if context.output.optimize and context.backend.is_for_onnxruntime_cpu and context.quantization is None:
             optimizer.tune_convolutions(model)
+
+
+def tune(graph: CapturedGraph, context: ConversionContext) -> None:
+    """Rewrites a captured graph into what its runtime computes fastest. Quantizers get the layers as they are."""
+    if graph.imported:
+        return
+    backend = context.backend
+    is_wanted = context.output.optimize and context.quantization is None and backend.is_for_onnxruntime_cpu
+    for model in _models(graph):
+        if not is_wanted or nodes_of(model, "DequantizeLinear"):
+            backend.fuse(model, is_tuned=False)
+            continue
+        tuning.prepare(model)
+        backend.fuse(model, is_tuned=True)
+        tuning.tune(model)
+        backend.tune(model)
+        editing.clean_up(model)
 
 
 def lower(graph: CapturedGraph, context: ConversionContext) -> None:

@@ -51,6 +51,12 @@ class Backend(abc.ABC):
         """Whether its files are best tuned to ONNX Runtime on a CPU, as the user has named nothing else."""
         return False
 
+    def fuse(self, model: ir.Model, is_tuned: bool) -> None:  # noqa: B027  Most runtimes have no operators of their own.
+        """Writes the runtime's own operators into a canonical graph. `is_tuned` says that `tune` will follow."""
+
+    def tune(self, model: ir.Model) -> None:  # noqa: B027  Most need nothing beyond `optimize/tuning`.
+        """The last rewrites of a float32 graph that `is_for_onnxruntime_cpu`, before it is lowered."""
+
     def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         """Rewrites the graph in place. It may rename inputs and outputs, but not reorder them.
 

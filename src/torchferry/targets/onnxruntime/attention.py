@@ -22,9 +22,11 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from torchferry.graph import editing
-from torchferry.graph.builder import Builder, Value, constant_value
+from torchferry.graph.builder import Builder, Value
 from torchferry.graph.operators import OWN_DOMAIN
 from torchferry.optimize.patterns import is_private, made_by, number
+from torchferry.optimize.tuning import hidden_rows
+from torchferry.optimize.tuning.shared_heads import before_repeat
 from torchferry.targets.onnxruntime.heads import (
     BATCH,
     HEADS,
@@ -57,20 +59,24 @@ class _Appended(NamedTuple):
     new: Value
 
 
-def fuse(op: FusionBuilder, q: Value, k: Value, v: Value, mask: Value | None = None) -> Value | None:
+def fuse(
+    op: FusionBuilder, q: Value, k: Value, v: Value, mask: Value | None = None, *, in_float32: bool
+) -> Value | None:
     """Replaces a node of our own Attention."""
     if op.anchor.domain != OWN_DOMAIN:
         return None
     scale = op.anchor.attributes.get_float("scale")
     assert scale is not None
     hidden_row = math.nan if op.anchor.attributes.get_int("hidden_rows_are_nan") else 0.0
-    return _fused(op, _Attention(q, _before_repeat(k), _before_repeat(v), mask, scale, hidden_row))
+    attention = _Attention(q, before_repeat(k), before_repeat(v), mask, scale, hidden_row)
+    is_finite = in_float32 and hidden_row == 0 and mask is not None and hidden_rows.is_computed_condition(mask)
+    return _fused(op, attention, is_finite)
 
 
 def fuse_written_out(op: FusionBuilder, weights: Value, v: Value) -> Value | None:
     """Replaces the second product of `softmax(q @ k.T * scale + mask) @ v`, where `v` comes from a cache."""
     softmax = made_by(weights, "Softmax")
-    values = _before_repeat(v)
+    values = before_repeat(v)
     if softmax is None or softmax.attributes.get_int("axis", -1) not in (-1, 3) or not _is_cached(op, values):
         return None
     scores = softmax.inputs[0]
@@ -91,10 +97,11 @@ def fuse_written_out(op: FusionBuilder, weights: Value, v: Value) -> Value | Non
     transpose = made_by(transposed_keys, "Transpose")
     if transpose is None or list(transpose.attributes.get_ints("perm")) != [BATCH, HEADS, WIDTH, LENGTH]:
         return None
-    return _fused(op, _Attention(q, _before_repeat(transpose.inputs[0]), values, mask, scale, math.nan))
+    return _fused(op, _Attention(q, before_repeat(transpose.inputs[0]), values, mask, scale, math.nan))
 
 
-def _fused(op: FusionBuilder, attention: _Attention) -> Value | None:
+def _fused(op: FusionBuilder, attention: _Attention, has_finite_bias: bool = False) -> Value | None:
+    """With `has_finite_bias`, the mask is applied as in `tuning/hidden_rows.py`."""
     q, k, v, mask, scale, hidden_row = attention
     if not _fits_kernel(op, attention):
         return None
@@ -117,7 +124,7 @@ def _fused(op: FusionBuilder, attention: _Attention) -> Value | None:
     bias = None
     stacked_bias = None
     if mask is not None:
-        bias = _bias(op, mask, q, k, key_length)
+        bias = _bias(op, mask, q, k, key_length, has_finite_bias)
         stacked_bias = _stack_bias(op, bias, _broadcast_sizes(mask)[HEADS], q, groups)
     stacked = _stack_queries(op, q, groups)
     # The two inputs that are left out are the projections' bias and the padding mask.
@@ -129,12 +136,24 @@ def _fused(op: FusionBuilder, attention: _Attention) -> Value | None:
     if mask is None:
         return op.split_heads(y, like=q)
 
-    sees_nothing = op.Equal(op.ReduceMax(bias, [3]), -math.inf)
-    if _broadcast_sizes(mask)[HEADS] != 1:
-        return op.Where(sees_nothing, hidden_row, op.split_heads(y, like=q))
-    filled = op.Where(op.Squeeze(sees_nothing, [HEADS]), hidden_row, y)
+    is_for_each_head = _broadcast_sizes(mask)[HEADS] != 1
+    if is_for_each_head:
+        y = op.split_heads(y, like=q)
+    if has_finite_bias:
+        _, sees_any = hidden_rows.finite_bias(op, mask)
+        filled = op.Mul(y, _for_rows(op, sees_any, is_for_each_head))
+    else:
+        sees_nothing = op.Equal(op.ReduceMax(bias, [3]), -math.inf)
+        filled = op.Where(sees_nothing if is_for_each_head else op.Squeeze(sees_nothing, [HEADS]), hidden_row, y)
     filled.shape = y.shape
-    return op.split_heads(filled, like=q)
+    return filled if is_for_each_head else op.split_heads(filled, like=q)
+
+
+def _for_rows(op: Builder, column: Value, is_for_each_head: bool) -> Value:
+    """A value for each row of the mask, in the layout of the result. On fewer than four axes it fits either."""
+    if is_for_each_head or len(sizes_of(column)) < 4:
+        return column
+    return op.Squeeze(column, [HEADS])
 
 
 def _fits_kernel(op: FusionBuilder, attention: _Attention) -> bool:
@@ -199,26 +218,6 @@ def _take_over_output(old: Value, new: Value) -> None:
 # Shared heads
 
 
-def _before_repeat(x: Value) -> Value:
-    """Looks through `Reshape(Expand(Unsqueeze(source)))`, if that repeats each head of `source` in its place."""
-    reshape = made_by(x, "Reshape")
-    expand = reshape and made_by(reshape.inputs[0], "Expand")
-    unsqueeze = expand and made_by(expand.inputs[0], "Unsqueeze")
-    if not unsqueeze or not has_fixed_heads(x):
-        return x
-    source: Value = unsqueeze.inputs[0]
-    new_axes = constant_value(unsqueeze.inputs[1])
-    if not has_fixed_heads(source) or new_axes is None or new_axes.tolist() != [HEADS + 1]:
-        return x
-    batch, heads, length, width = sizes_of(x)
-    groups = sizes_of(source)[HEADS]
-    if sizes_of(expand.outputs[0]) != [batch, groups, heads / groups, length, width]:
-        return x
-    if sizes_of(expand.inputs[0]) != [batch, groups, 1, length, width]:
-        return x
-    return source
-
-
 def _stack_queries(op: FusionBuilder, q: Value, groups: int) -> Value:
     """Returns flat queries of (batch, repeats * length, groups * width)."""
     flat = op.merge_heads(q)
@@ -258,10 +257,12 @@ def _broadcast_sizes(x: Value) -> list[Any]:
     return [1, 1, 1, 1, *sizes_of(x)][-4:]
 
 
-def _bias(op: FusionBuilder, mask: Value, q: Value, k: Value, key_length: Value) -> Value:
+def _bias(op: FusionBuilder, mask: Value, q: Value, k: Value, key_length: Value, is_finite: bool) -> Value:
     """Returns the mask as floats to add to the scores. The kernel needs four axes, and both lengths in full."""
     is_complete = sizes_of(mask)[LENGTH:] == [sizes_of(q)[LENGTH], sizes_of(k)[LENGTH]]
-    if mask.dtype == ir.DataType.BOOL:
+    if is_finite:
+        mask, _ = hidden_rows.finite_bias(op, mask)
+    elif mask.dtype == ir.DataType.BOOL:
         mask = op.Where(mask, 0.0, -math.inf)
     if is_complete:
         return mask

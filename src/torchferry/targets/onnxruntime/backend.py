@@ -12,6 +12,7 @@ from torchferry.runtimes.runner import Runner
 from torchferry.targets.onnx.backend import OnnxBackend
 from torchferry.targets.onnxruntime import fusions
 from torchferry.targets.onnxruntime.heads import DOMAIN
+from torchferry.targets.onnxruntime.mlps import convolve_mlps
 from torchferry.targets.onnxruntime.weight_forms import OnnxRuntimeWeights
 
 
@@ -20,10 +21,14 @@ class OnnxRuntimeBackend(OnnxBackend):
 
     weight_writer = OnnxRuntimeWeights
 
-    def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
-        if not imported:  # the patterns are those of canonical graphs
-            fusions.fuse(model)
+    def fuse(self, model: ir.Model, is_tuned: bool) -> None:
+        fusions.fuse(model, in_float32=is_tuned)
         fusions.drop_round_trips(model)
+
+    def tune(self, model: ir.Model) -> None:
+        convolve_mlps(model)
+
+    def lower(self, model: ir.Model, imported: bool, diagnostics: Diagnostics) -> None:
         # Lowering removes this import again if no node uses it.
         model.opset_imports[DOMAIN] = 1
         super().lower(model, imported, diagnostics)

@@ -25,21 +25,25 @@ This module keeps these things true:
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import onnx_ir as ir
 
 from torchferry.graph import editing, tied_weights
-from torchferry.graph.builder import NodeCache, Value
+from torchferry.graph.builder import NodeCache, Value, constant_value
 from torchferry.optimize.patterns import nodes_of
 from torchferry.targets.onnxruntime import attention, heads, rotary
 from torchferry.targets.onnxruntime.heads import FusionBuilder
 
 
-def fuse(model: ir.Model) -> None:
-    """Rewrites a canonical graph in place. Rotary embeddings go first, so that attention finds their flat results."""
+def fuse(model: ir.Model, in_float32: bool = False) -> None:
+    """Rewrites a canonical graph in place. Rotary embeddings go first, so that attention finds their flat results.
+
+    `in_float32` promises that the graph will not be quantized, so that it may hold the largest floats.
+    """
     _fuse_each(model, "Add", rotary.fuse)
-    _fuse_each(model, "Attention", attention.fuse)
+    _fuse_each(model, "Attention", functools.partial(attention.fuse, in_float32=in_float32))
     _fuse_each(model, "MatMul", attention.fuse_written_out)
 
 
@@ -50,8 +54,13 @@ def drop_round_trips(model: ir.Model) -> None:
         if split is None or not heads.has_fixed_heads(split):
             continue
         flat = heads.flat_source(split)
-        if flat is not None and flat.shape == reshape.outputs[0].shape:
+        if flat is None:
+            continue
+        sizes = constant_value(reshape.inputs[1])
+        if flat.shape == reshape.outputs[0].shape:
             editing.replace(reshape, [flat])
+        elif sizes is not None and sizes.all():  # It copies no size of its input, as on the way to a matrix.
+            reshape.replace_input_with(0, flat)
     editing.clean_up(model)
 
 

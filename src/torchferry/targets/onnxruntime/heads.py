@@ -92,5 +92,6 @@ class FusionBuilder(Builder):
         key = (self.anchor.graph, size)
         if key not in self._cache or size == ir.SymbolicDim(None):
             flat = flat_source(x)
-            self._cache[key] = [self.size(x, LENGTH) if flat is None else self.size(flat, 1)]
+            source, axis = (x, LENGTH) if flat is None else (flat, 1)
+            self._cache[key] = [self.Shape(source, start=axis, end=axis + 1)]
         return self._cache[key][0]

@@ -8,39 +8,66 @@ import numpy as np
 
 from torchferry.graph.builder import Value, constant_value
 from torchferry.optimize.patterns import made_by, number
-from torchferry.targets.onnxruntime.heads import BATCH, LENGTH, WIDTH, FusionBuilder, before_swap, sizes_of
+from torchferry.optimize.tuning.rotations import before_rotated_pairs
+from torchferry.targets.onnxruntime.heads import LENGTH, WIDTH, FusionBuilder, before_swap, sizes_of
+
+#: What may lie between the angles and a table. Each treats all elements alike.
+_STEPS = ("Unsqueeze", "Cos", "Sin", "Mul")
 
 
 def fuse(op: FusionBuilder, left: Value, right: Value) -> Value | None:
-    """Matches `x * cos + rotate_half(x) * sin`, with the two terms in either order."""
+    """Matches `x * cos + rotate_half(x) * sin`, with the two terms in either order, or the same on pairs."""
     products = [made_by(left, "Mul"), made_by(right, "Mul")]
     if None in products:
         return None
     for cosine_term, sine_term in itertools.permutations(products):
         x, cosines = cosine_term.inputs
         rotated, sines = sine_term.inputs
-        if x.shape != op.anchor.outputs[0].shape or not _is_rotate_half(rotated, x):
+        if x.shape != op.anchor.outputs[0].shape or cosines.shape != sines.shape:
             continue
-        if cosines.shape == sines.shape and _fits_kernel(cosines, x) and _fits_kernel(sines, x):
-            return _rotated(op, x, cosines, sines)
+        tables = (cosines, sines)
+        if _is_rotate_half(rotated, x) and all(_fits_kernel(table, x) for table in tables):
+            return _rotated(op, x, [_first_half(op, table) for table in tables], _rows(op, x, cosines))
+        if before_rotated_pairs(rotated) is x and all(_is_stored_in_pairs(table, x) for table in tables):
+            halves = [op.Slice(table, [0], [sizes_of(x)[WIDTH]], [1], [2]) for table in tables]
+            return _rotated(op, x, halves, op.shape(0), interleaved=1)
     return None
 
 
-def _rotated(op: FusionBuilder, x: Value, cosines: Value, sines: Value) -> Value:
-    """The kernel looks each token's position up in tables. The model has done so, and left a row for each token."""
-    width = sizes_of(x)[WIDTH]
-    tables = [op.Slice(op.Reshape(table, [-1, width]), [0], [width // 2], [1]) for table in (cosines, sines)]
-    if [1, 1, *sizes_of(cosines)][-4] == 1:
-        rows = op.shape(0)  # The whole batch reads the tables from this row on.
-    else:
-        count = op.Gather(op.Shape(tables[0]), 0)
-        rows = op.Reshape(op.Range(0, count, 1), op.Gather(op.Shape(cosines), [BATCH, LENGTH]))
-    # The kernel takes either layout.
+def _rotated(op: FusionBuilder, x: Value, tables: list[Value], rows: Value, **attrs: int) -> Value:
+    """The kernel takes either layout of `x`."""
     operand = x if before_swap(x) is None else op.merge_heads(x)
-    [y] = op.fused("RotaryEmbedding", [operand, rows, *tables], like=[operand])
+    [y] = op.fused("RotaryEmbedding", [operand, rows, *tables], like=[operand], **attrs)
     if operand is x:
         return y
     return op.split_heads(y, like=x)
+
+
+def _rows(op: FusionBuilder, x: Value, table: Value) -> Value:
+    """The kernel looks each token's position up in tables. The model has done so, and left a row for each token."""
+    if [1, 1, *sizes_of(table)][-4] == 1:
+        return op.shape(0)  # The whole batch reads the tables from this row on.
+    count = op.Gather(op.Shape(_first_half(op, table)), 0)
+    return op.Reshape(op.Range(0, count, 1), op.shape(-1, op.length(x)))
+
+
+def _first_half(op: FusionBuilder, table: Value) -> Value:
+    """Computes a table that `_has_equal_halves` from its angles alone, as a matrix with a row for each token."""
+    step = made_by(table, "Concat", *_STEPS)
+    if step.op_type == "Concat":
+        return op.Reshape(step.inputs[0], [-1, sizes_of(table)[-1] // 2])
+    half = _first_half(op, step.inputs[0])
+    if step.op_type == "Unsqueeze":
+        return half
+    return op.call(step.op_type, half, *map(number, step.inputs[1:]))
+
+
+def _is_stored_in_pairs(table: Value, x: Value) -> bool:
+    """Whether a table is a constant with a row for each position, in which both numbers of each pair are equal."""
+    array = constant_value(table)
+    if array is None or list(array.shape) != sizes_of(x)[LENGTH:]:
+        return False
+    return np.array_equal(array[:, ::2], array[:, 1::2])
 
 
 def _is_rotate_half(rotated: Value, x: Value) -> bool:
@@ -77,7 +104,7 @@ def _fits_kernel(table: Value, x: Value) -> bool:
 def _has_equal_halves(table: Value, width: int) -> bool:
     """Whether the table comes from `cat(angles, angles)` on its last axis, by steps that treat all elements alike."""
     source = table
-    while step := made_by(source, "Unsqueeze", "Cos", "Sin", "Mul"):
+    while step := made_by(source, *_STEPS):
         if step.op_type == "Mul" and number(step.inputs[1]) is None:
             return False
         source = step.inputs[0]

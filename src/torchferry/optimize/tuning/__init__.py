@@ -1,0 +1,55 @@
+"""Rewrites a graph into the standard operators that ONNX Runtime's kernels for the CPU run fastest.
+
+Unlike the passes one folder up, these may add nodes, and other runtimes have other tastes. So only a float32 file that
+is plain ONNX or `--for onnxruntime` gets them. Each is exact in real arithmetic, at every size. They rely on what
+capture knows: two sizes with one name are equal.
+
+There is one pass in each file. `prepare` comes first, a backend may then fuse what it can, and `tune` comes last.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from torchferry.optimize.tuning.batched_products import keep_heads_apart
+from torchferry.optimize.tuning.broadcasts import broadcast_late
+from torchferry.optimize.tuning.cubic_resizes import separate_cubic_resizes
+from torchferry.optimize.tuning.denormals import flush_denormal_weights
+from torchferry.optimize.tuning.hidden_rows import zero_hidden_rows_by_product
+from torchferry.optimize.tuning.long_axes import reduce_along_fast_axes
+from torchferry.optimize.tuning.matrices import compute_on_matrices
+from torchferry.optimize.tuning.packed_projections import unpack_projections
+from torchferry.optimize.tuning.rotations import rotate_pairs_by_product
+from torchferry.optimize.tuning.shared_heads import broadcast_shared_heads
+from torchferry.optimize.tuning.token_convolutions import convolve_around_convolutions
+from torchferry.optimize.tuning.token_layouts import add_residuals_to_kernels, transpose_as_images
+from torchferry.optimize.tuning.windows import gather_windows
+
+PASSES = [
+    broadcast_late,
+    keep_heads_apart,
+    rotate_pairs_by_product,
+    broadcast_shared_heads,
+    zero_hidden_rows_by_product,
+    flush_denormal_weights,
+    reduce_along_fast_axes,
+    add_residuals_to_kernels,
+    transpose_as_images,
+    convolve_around_convolutions,
+    gather_windows,
+    separate_cubic_resizes,
+]
+
+
+def prepare(model: ir.Model) -> None:
+    """Gives queries, keys and values a projection each, which is what a fused attention takes."""
+    unpack_projections(model)
+
+
+def tune(model: ir.Model) -> None:
+    for apply in PASSES:
+        apply(model)
+    # A reader that is itself unused would make a matrix get its old shape back.
+    common.RemoveUnusedNodesPass()(model)
+    compute_on_matrices(model)

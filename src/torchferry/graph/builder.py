@@ -23,7 +23,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from torchferry.graph import folding, operators
+from torchferry.graph import folding, operators, spilling
 
 Value = ir.Value
 #: The outputs of the nodes written so far, by their operator, inputs and attributes.
@@ -46,6 +46,7 @@ def constant_value(value: Value | None) -> np.ndarray | None:
 
 def constant(array: np.ndarray) -> Value:
     """A constant that is in no graph yet. `editing.clean_up` makes it an initializer if a node uses it."""
+    array = spilling.stored(array)
     # `ir.tensor` takes ten times as long, to find out that an array is no tensor yet.
     tensor = ir.Tensor(array) if array.dtype.kind in "biuf" else ir.tensor(array)
     return Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)

@@ -6,23 +6,28 @@ import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
-from torchferry.core import resource_limits
+from torchferry.core import mapped_files, resource_limits
 from torchferry.core.errors import ConversionError, UsageError, describe_exception
 from torchferry.core.interface import METADATA_KEY, Interface, Port, read_interface
+from torchferry.graph import stored_weights
 from torchferry.graph.builder import shape_of
 from torchferry.graph.operators import schema
 
 #: The limit of protobuf and of flatbuffers in bytes, less room for the graph itself.
 LARGEST_FILE = 2**31 - 2**26
+#: From this many bytes on, a second copy of the weights would be more than Python, torch and a runtime take together.
+LARGE_MODEL_BYTES = 2**29
 #: Before this opset, broadcasting was an attribute. ONNX's own converter upgrades such a file.
 _OLDEST_OPSET = 7
 #: From this IR version on, an initializer need not be an input.
 _OLDEST_IR_VERSION = 4
+_UNQUANTIZED_TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 
 
 def is_onnx(model: object) -> bool:
@@ -33,6 +38,13 @@ def weight_bytes(model: ir.Model) -> int:
     return sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
 
 
+def is_large_float_model(model: ir.Model) -> bool:
+    """Whether a runtime should leave the weights on disk. For quantized ones, it would then take other kernels."""
+    tensors = [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
+    is_quantized = any(tensor.dtype not in _UNQUANTIZED_TYPES for tensor in tensors)
+    return not is_quantized and weight_bytes(model) >= LARGE_MODEL_BYTES
+
+
 def interface(model: ir.Model, path: Path) -> Interface:
     return read_interface(inputs(model), outputs(model), model.metadata_props.get(METADATA_KEY), path)
 
@@ -41,7 +53,7 @@ def read(path: Path) -> ir.Model:
     """Loads and checks a file, and sorts its nodes. Weights in a file of their own are not read until they are used."""
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     try:
-        model = ir.load(path.absolute(), format="protobuf")
+        model = _load(path.absolute())
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:
@@ -60,6 +72,23 @@ def read(path: Path) -> ir.Model:
         raise UsageError(f"The graph in {path} has a cycle: some node depends on its own result.") from error
     for node in model.graph.all_nodes():
         _check_inputs(node, model.opset_imports.get(node.domain, 0), path)
+    return model
+
+
+def _load(path: Path) -> ir.Model:
+    """The weights of a large file are mapped from it."""
+    if path.stat().st_size < LARGE_MODEL_BYTES or not mapped_files.CAN_DROP_PAGES:
+        return ir.load(path, format="protobuf")
+    with path.open("rb") as file:
+        content = mapped_files.map_transiently(file)
+    graph = stored_weights.cut_out_weights(path, content)
+    model = ir.from_proto(onnx.ModelProto.FromString(graph.serialized))
+    for name, offset in graph.offsets.items():
+        weight = model.graph.initializers[name]
+        tensor = weight.const_value
+        assert tensor is not None
+        elements = np.frombuffer(content, tensor.dtype.numpy(), tensor.size, offset)
+        weight.const_value = ir.Tensor(elements.reshape(tensor.shape.numpy()), name=name, doc_string=tensor.doc_string)
     return model
 
 

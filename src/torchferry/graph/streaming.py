@@ -5,12 +5,16 @@ model is serialized without its weights, and each weight is then appended to the
 
     model's other fields | graph header | graph without weights | initializer header | name, shape, type | bytes | ...
 
-Only the lengths in the headers have to be known beforehand.
+Only the lengths in the headers have to be known beforehand. A weight that is a transposed view, as that of each
+Linear is, gets its order in pieces of a few MB as it is written.
 """
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import onnx
@@ -21,6 +25,10 @@ from google.protobuf.internal.encoder import _VarintBytes
 _LARGEST_INLINE_CONSTANT = 4096
 #: Protobuf's wire type for messages and bytes.
 _LENGTH_DELIMITED = 2
+#: About this many bytes of a weight are put in order at a time.
+_PIECE_BYTES = 2**22
+#: A transposed matrix is copied in strips of this many columns, whose lines stay in the cache until they are used up.
+_STRIP_COLUMNS = 64
 
 
 def save(model: ir.Model, path: Path) -> None:
@@ -38,7 +46,39 @@ def save(model: ir.Model, path: Path) -> None:
         file.write(graph_bytes)
         for prefix, tensor in zip(prefixes, tensors):
             file.write(prefix)
-            file.write(_raw_data(tensor))
+            _write_elements(tensor, file)
+
+
+def save_with_data_file(model: ir.Model, path: Path, data_name: str) -> None:
+    """Writes the weights into a file of that name, beside the graph."""
+    with _replaced(_large_weights(model), _streamed):
+        ir.save(model, path, format="protobuf", external_data=data_name)
+
+
+class _StreamedTensor(ir.Tensor[np.ndarray]):
+    """onnx_ir would write a transposed view one element at a time."""
+
+    def tofile(self, file: Any) -> None:
+        _write_elements(self, file)
+
+
+def _streamed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if not isinstance(tensor, ir.Tensor):
+        return tensor
+    return _StreamedTensor(tensor.numpy(), tensor.dtype, name=tensor.name, doc_string=tensor.doc_string)
+
+
+@contextlib.contextmanager
+def _replaced(weights: list[ir.Value], replace: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> Iterator[None]:
+    """Gives the weights other tensors for the duration of the block."""
+    tensors = [_tensor_of(value) for value in weights]
+    try:
+        for value, tensor in zip(weights, tensors):
+            value.const_value = replace(tensor)
+        yield
+    finally:
+        for value, tensor in zip(weights, tensors):
+            value.const_value = tensor
 
 
 def without_weights(model: ir.Model) -> onnx.ModelProto:
@@ -67,14 +107,8 @@ def _tensor_of(weight: ir.Value) -> ir.TensorProtocol:
 
 def _proto_without(model: ir.Model, weights: list[ir.Value]) -> onnx.ModelProto:
     """Serializes the model with empty tensors in place of the weights, and then takes those out."""
-    tensors = [value.const_value for value in weights]
-    try:
-        for value in weights:
-            value.const_value = ir.Tensor(np.zeros(0, np.uint8))
+    with _replaced(weights, lambda _: ir.Tensor(np.zeros(0, np.uint8))):
         proto = ir.to_proto(model)
-    finally:
-        for value, tensor in zip(weights, tensors):
-            value.const_value = tensor
     names = {value.name for value in weights}
     for field in (proto.graph.initializer, proto.graph.value_info):
         kept = [entry for entry in field if entry.name not in names]
@@ -95,8 +129,30 @@ def _field_header(field_number: int, length: int) -> bytes:
     return bytes(_VarintBytes(field_number << 3 | _LENGTH_DELIMITED) + _VarintBytes(length))
 
 
-def _raw_data(tensor: ir.TensorProtocol) -> bytes | memoryview:
-    """A view of the elements. Those of less than a byte have to be packed, which makes a copy."""
+def _write_elements(tensor: ir.TensorProtocol, file: IO[bytes]) -> None:
+    """Elements of less than a byte have to be packed, which makes a copy."""
     if tensor.dtype.bitwidth < 8:
-        return tensor.tobytes()
-    return np.ascontiguousarray(tensor.numpy()).view(np.uint8).data
+        file.write(tensor.tobytes())
+        return
+    for piece in _pieces(tensor.numpy()):
+        file.write(_in_order(piece).reshape(-1).view(np.uint8).data)
+
+
+def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Splits an array along its first axis."""
+    if array.flags.c_contiguous:
+        yield array
+        return
+    rows = max(1, _PIECE_BYTES // array[0].nbytes)
+    for start in range(0, len(array), rows):
+        yield array[start : start + rows]
+
+
+def _in_order(array: np.ndarray) -> np.ndarray:
+    """The array with its elements in row-major order in memory."""
+    if array.flags.c_contiguous or array.ndim != 2:
+        return np.ascontiguousarray(array)
+    ordered = np.empty(array.shape, array.dtype)
+    for start in range(0, array.shape[1], _STRIP_COLUMNS):
+        ordered[:, start : start + _STRIP_COLUMNS] = array[:, start : start + _STRIP_COLUMNS]
+    return ordered

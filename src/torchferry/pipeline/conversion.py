@@ -17,6 +17,7 @@ from torchferry.core.errors import MismatchError, RejectedByConsumer
 from torchferry.core.evidence import Check
 from torchferry.core.result import Result
 from torchferry.core.staging import Transaction
+from torchferry.graph import spilling
 from torchferry.options.groups import Request
 from torchferry.pipeline import imported, stages
 from torchferry.pipeline.context import ConversionContext, open_context
@@ -39,7 +40,11 @@ def convert(request: Request, open_source: SourceOpener, diagnostics: Diagnostic
 
 def build(request: Request, open_source: SourceOpener, transaction: Transaction, diagnostics: Diagnostics) -> BuiltFile:
     """Leaves a verified file in the transaction. The source is a model, an ONNX file or a script."""
-    with open_context(request, transaction, diagnostics) as context, open_source(request, context) as source:
+    with (
+        open_context(request, transaction, diagnostics) as context,
+        open_source(request, context) as source,
+        spilling.scratch_in(context.staged_path.parent),
+    ):
         attempts = [Attempt()]
         first_failure = None
         while attempts:

@@ -84,7 +84,11 @@ def open_edited_source(edited: EditedModel, inputs: InputOptions, context: Conve
     if edited.defaults:
         diagnostics.repair(f"Inputs that have a stored value became constants: {list_briefly(edited.defaults)}.")
     inputs = _with_files_read(edited, inputs)
-    with Runner(registry.ONNX.runtime()) as runner, tempfile.TemporaryDirectory() as folder:
+    with (
+        Runner(registry.ONNX.runtime()) as runner,
+        runner.mapping_weights(files.is_large_float_model(edited.model)),
+        tempfile.TemporaryDirectory() as folder,
+    ):
         reference = original_file.as_reference(edited, inputs, runner, Path(folder), diagnostics)
         if reference is None:
             plan = ProbePlan(Domain(Axes(), {}), list(edited.limits), [], keeps_learned_limits=False)

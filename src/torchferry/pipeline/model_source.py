@@ -30,7 +30,7 @@ from torchferry.options.parsers import AUTO
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.source import Attempt, GraphSource
 from torchferry.quantize import stated_error
-from torchferry.sources import binding, call_form, dtypes
+from torchferry.sources import binding, call_form, dtypes, mapped_weights
 from torchferry.sources.bound_model import BoundModel
 from torchferry.sources.inputs import images
 from torchferry.sources.inputs.images import ImagePreprocessing
@@ -233,15 +233,16 @@ def bind_loaded_model(
             return (binding.inputs_from_feed(unwrapped(loaded.model), feed) for feed in made_up())
         return _with_images_read(example, preprocessing, compat.diagnostics)
 
-    with functions.both_readings(loaded.factory_error, loaded.model, example):
-        bound_model = _bind_loaded(loaded, examples, inputs, compat, model.dtype_name)
-    bound_model.image = preprocessing.settings()
-    bound_model.labels = loaded.labels
-    if isinstance(loaded.release, Repo):
-        bound_model.preprocessors = Preprocessors(loaded.release.name, loaded.release.auto_arguments())
-    bound_model.aligned_arguments = loaded.aligned_arguments
-    with contextlib.closing(bound_model):
-        yield bound_model
+    with mapped_weights.copied_to_memory(loaded.model):
+        with functions.both_readings(loaded.factory_error, loaded.model, example):
+            bound_model = _bind_loaded(loaded, examples, inputs, compat, model.dtype_name)
+        bound_model.image = preprocessing.settings()
+        bound_model.labels = loaded.labels
+        if isinstance(loaded.release, Repo):
+            bound_model.preprocessors = Preprocessors(loaded.release.name, loaded.release.auto_arguments())
+        bound_model.aligned_arguments = loaded.aligned_arguments
+        with contextlib.closing(bound_model):
+            yield bound_model
 
 
 def _extra_ports(inputs: InputOptions, stored_names: Collection[str] | None) -> Collection[str]:

@@ -21,7 +21,7 @@ from torchferry.core import arrays, staging, state_file
 from torchferry.core.errors import ConversionError, MismatchError
 from torchferry.core.evidence import Evidence
 from torchferry.core.interface import SAME_ORDER, TO_NHWC, Interface, permute_ports
-from torchferry.graph import editing, files
+from torchferry.graph import editing, files, spilling
 from torchferry.graph.builder import EXAMPLE_SIZES
 from torchferry.lower.target import EngineTarget
 from torchferry.optimize import tuning
@@ -105,7 +105,8 @@ def write_and_verify(graph: CapturedGraph, context: ConversionContext) -> Verifi
         context.diagnostics.stage("Verifying")
         verifier = verifier_for(graph, interface, context.runner, keeps_all_results=keeps_results)
         try:
-            verify_and_diagnose(verifier, context.staged_path, context.diagnostics.evidence)
+            with context.runner.mapping_weights(files.is_large_float_model(model)):
+                verify_and_diagnose(verifier, context.staged_path, context.diagnostics.evidence)
         except MismatchError as error:
             repair = None if error.output is None else backend.trade_speed_for_precision(model)
             if repair is None:
@@ -140,7 +141,8 @@ def quantize(graph: CapturedGraph, verifier: Verifier | None, context: Conversio
         raise ConversionError("Only a file that is itself verified in float32 can be quantized.")
     is_of_weights = isinstance(context.quantization.quantization, WeightQuantization)
     new_search = context.new_search or (WeightSearch if is_of_weights else PrecisionSearch)
-    with staging.writing(context.path):
+    # The search drops each trial's weights, which on disk would pile up.
+    with staging.writing(context.path), spilling.scratch_in(None):
         search = new_search(context.quantization, graph.model, context.staged_path, verifier)
         search.makes_real_cases = context.staged_cases is not None
         interface = search.run(context.diagnostics)

@@ -19,7 +19,7 @@ import subprocess
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
@@ -62,6 +62,7 @@ class Runner:
         #: Notes for the user on how the open file runs.
         self.notes: list[str] = []
         self._patience = patience
+        self._maps_weights = False
         #: What `run_and_carry` keeps, if the worker cannot keep it.
         self._held: protocol.Arrays | None = None
         #: Held from a request until its reply.
@@ -81,10 +82,19 @@ class Runner:
     def open(self, path: Path) -> dict[str, Any]:
         """Loads a file, and returns what the runtime knows of it, such as its inputs, outputs and metadata."""
         self._restart_if_stopped()
-        facts = self._request({"open": str(path.absolute())}).header
+        facts = self._request({"open": str(path.absolute()), "mapped": self._maps_weights}).header
         self._held = None if facts.pop("carries", False) else {}
         self.notes = [facts["note"]] if "note" in facts else []
         return facts
+
+    @contextlib.contextmanager
+    def mapping_weights(self, is_wanted: bool) -> Iterator[None]:
+        """Files that are opened inside the block leave their weights on disk, if the runtime can. They run slower."""
+        self._maps_weights = is_wanted
+        try:
+            yield
+        finally:
+            self._maps_weights = False
 
     def write(self, **arguments: Any) -> None:
         """Calls the worker's `write`. This is for a runtime that writes its own files."""

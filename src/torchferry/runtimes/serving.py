@@ -11,6 +11,7 @@ A worker calls `claim_reply_pipe`, imports its runtime, and calls `serve`. It th
     {"costs": path}          inputs        the time of each type of operator, or {} if the runtime cannot tell
     {"write": arguments}                   {}
 
+If "open" comes with "mapped": true, a worker may leave the weights on disk.
 A worker that takes "carry" says so with "carries" in its reply to "open".
 A request that raises gets the reply {"error": message}.
 
@@ -104,7 +105,7 @@ def serve(pipe: IO[bytes], open_file: Callable[[str], Any], **commands: Callable
     """Answers requests until the process ends.
 
     `open_file` takes a path. It returns a function from inputs to outputs, and what the runtime knows of the file.
-    `commands` are those of `trace`, `costs`, `write` and `ask` that the runtime has.
+    `commands` are those of `trace`, `costs`, `write`, `ask` and `open_mapped` that the runtime has.
     """
     session = _Session(open_file, commands)
     while True:
@@ -142,7 +143,10 @@ class _Session:
         if "open" in header:
             self._run = None  # frees the previous file's weights first
             self._held = {}
-            self._run, facts = self._open_file(header["open"])
+            open_file = self._open_file
+            if header.get("mapped"):
+                open_file = self._commands.get("open_mapped", open_file)
+            self._run, facts = open_file(header["open"])
             return Message({**facts, "carries": True}, {})
         if "trace" in header:
             return Message({}, self._commands["trace"](header["trace"], feeds))

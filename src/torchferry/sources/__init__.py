@@ -10,6 +10,7 @@ model. It leans on these:
   where a model keeps things. `saved_state.py`, `copy_on_write.py` and `random_state.py` keep what was in them.
   `change_detector.py` tells quickly which of them may have changed, and `change_watcher.py` spares it the modules
   that a run has not been near.
+- `mapped_weights.py` copies weights out of a mapped checkpoint, so that they are in memory only once.
 - `call_log.py` logs the functions that a run goes through, and `wrappers.py` looks through torch's wrappers.
 
 The folders come before that:

@@ -277,8 +277,9 @@ class _RoundingNoiseMode(TorchFunctionMode):
         if not _is_dense_float(result):
             return result
         operands = [leaf for leaf in torch_private.tree_leaves((args, kwargs)) if _is_dense_float(leaf)]
-        memory = result.untyped_storage().data_ptr()
-        is_view = any(operand.untyped_storage().data_ptr() == memory for operand in operands)
+        # To ask for a weight's address would count as a write, and copy what it shares with the snapshot.
+        memory = torch_private.storage_identity(result)
+        is_view = any(torch_private.storage_identity(operand) == memory for operand in operands)
         if is_view or not operands:  # nothing was rounded, and the memory may be the model's own
             return result
 

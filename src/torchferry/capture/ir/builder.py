@@ -35,7 +35,7 @@ from torchferry.capture.ir.values import CARRIED, CONSTANT, SIZES, Node, Value, 
 from torchferry.core import resource_limits
 from torchferry.core.origin import Origin
 from torchferry.core.patching import patched
-from torchferry.graph import operators
+from torchferry.graph import operators, spilling
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym, kind_of
 
@@ -128,7 +128,7 @@ class GraphBuilder:
             if sample_is_whole or _same_bytes(candidate.content, array):
                 return candidate
         node = Node(CONSTANT)
-        content = array if is_immutable else array.copy()
+        content = spilling.stored(array if is_immutable else array.copy())
         value = Value(node, ir.DataType.from_numpy(array.dtype), array.shape, content, name)
         node.outputs = [value]
         candidates.append(value)

@@ -22,6 +22,7 @@ from torchferry.compat import torch_private
 from torchferry.core import origin
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError, describe_exception, list_briefly, suggest
+from torchferry.sources import mapped_weights
 from torchferry.sources.models import pickles, shards, state_dicts
 from torchferry.sources.models.state_dicts import LayerVersions, SavedWeights, StateDict
 from torchferry.sources.wrappers import WRAPPED_CHILD_NAMES
@@ -80,7 +81,9 @@ def load_weights(
     ignored: Sequence[str] = (),
 ) -> None:
     """Loads the weights in the file that fit the model best. `key` and `ignored` are --weights-key and --ignore-key."""
-    load_content(model, shards.load(path, trust), path, diagnostics, key, ignored)
+    content = shards.load(path, trust)
+    with mapped_weights.DropReadPages():
+        load_content(model, content, path, diagnostics, key, ignored)
 
 
 def load_content(

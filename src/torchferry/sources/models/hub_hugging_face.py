@@ -21,6 +21,7 @@ import torch
 from torchferry.compat import torch_private
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError, list_briefly
+from torchferry.sources import mapped_weights
 from torchferry.sources.models import image_processors
 from torchferry.sources.models.built_model import (
     DEFAULT_IMAGE_SIDE,
@@ -101,9 +102,8 @@ def build(request: HubRequest) -> BuiltModel:
 
 def _read_into_memory(model: torch.nn.Module) -> None:
     """transformers maps weights from their file. A snapshot would copy those, and compare them after each run."""
-    for parameter in model.parameters():
-        is_plain = type(parameter) is torch.nn.Parameter and parameter.is_cpu
-        if is_plain and not parameter.untyped_storage().resizable():
+    with mapped_weights.DropReadPages():
+        for parameter in filter(mapped_weights.has_foreign_memory, model.parameters()):
             parameter.data = parameter.data.clone()
 
 

@@ -23,6 +23,7 @@ import torch
 from torchferry.compat import torch_private
 from torchferry.core.errors import UsageError, describe_exception
 from torchferry.core.staging import head_of
+from torchferry.sources import mapped_weights
 
 _SAFE_CONTAINERS = {
     ("collections", "OrderedDict"): collections.OrderedDict,
@@ -87,10 +88,11 @@ def holds_inert(value: Any) -> bool:
     return value is Inert or isinstance(value, Inert)
 
 
-def load(path: Path, trust: bool, allow_layers: bool = False) -> LoadedFile:
+def load(path: Path, trust: bool, allow_layers: bool = False, may_map: bool = False) -> LoadedFile:
     """Reads a pickle or a safetensors file.
 
     With `trust`, the pickle's code runs. With `allow_layers`, the classes of `torch.nn` are real even without trust.
+    With `may_map`, the tensors of a large pickle are read only when they are used, as those of safetensors always are.
     """
     head = check_file(path)
     if is_torchscript(path) and not trust:
@@ -101,7 +103,7 @@ def load(path: Path, trust: bool, allow_layers: bool = False) -> LoadedFile:
     try:
         if head[8:9] == b"{":  # safetensors starts with a length of 8 bytes, and then JSON
             return LoadedFile(safetensors.torch.load_file(path), [])
-        return _unpickle(path, trust, allow_layers)
+        return _unpickle(path, trust, allow_layers, is_mapped=may_map and _is_worth_mapping(path))
     except UsageError:
         raise
     except Exception as error:  # a damaged pickle can raise anything
@@ -113,12 +115,21 @@ def load(path: Path, trust: bool, allow_layers: bool = False) -> LoadedFile:
         raise UsageError(message, hint=hint) from error
 
 
-def _unpickle(path: Path, trust: bool, allow_layers: bool) -> LoadedFile:
+def _is_worth_mapping(path: Path) -> bool:
+    """torch would map an archive that someone has compressed, too, and take the compressed bytes for the weights."""
+    if path.stat().st_size < mapped_weights.LARGE_BYTES or head_of(path, 2) != b"PK" or is_torchscript(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
+
+
+def _unpickle(path: Path, trust: bool, allow_layers: bool, is_mapped: bool) -> LoadedFile:
     refused: list[str] = []
     pickle_module = pickle if trust else _restricted_pickle_module(allow_layers, refused)
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), path.open("rb") as file:
         # latin1 reads the strings of Python 2.
-        content = torch.load(file, "cpu", pickle_module, weights_only=False, encoding="latin1")
+        source = path if is_mapped else file
+        content = torch.load(source, "cpu", pickle_module, weights_only=False, mmap=is_mapped, encoding="latin1")
     return LoadedFile(content, refused)
 
 

@@ -29,7 +29,7 @@ def load(path: Path, trust: bool) -> Any:
         with contextlib.suppress(_NoIndexError):
             if path.name in _read_index(index).values():
                 return _load_shards(index, trust)
-    return pickles.load(path, trust).content
+    return pickles.load(path, trust, may_map=True).content
 
 
 class _NoIndexError(UsageError):
@@ -63,7 +63,7 @@ def _load_shards(index: Path, trust: bool) -> dict[str, Any]:
     for name in dict.fromkeys(shard_names.values()):
         if not (index.parent / name).is_file():
             raise UsageError(f"{index} lists the shard {name}, which is not there.", hint="Download it too.")
-        shards[name] = pickles.load(index.parent / name, trust).content
+        shards[name] = pickles.load(index.parent / name, trust, may_map=True).content
     for key, name in shard_names.items():
         if not isinstance(shards[name], Mapping) or key not in shards[name]:
             raise UsageError(f"{index} says that {name} holds {key}, and it does not.", hint="Download both again.")

@@ -6,8 +6,8 @@ import math
 
 from torchferry.core.interface import METADATA_KEY, Port
 from torchferry.core.job_results import Node
+from torchferry.core.protobuf_wire import Message, fields, parse, text, texts
 from torchferry.targets.listing import Listing, named
-from torchferry.targets.protobuf_wire import Message, fields, parse, text, texts
 
 # Field numbers from caffe2.proto, each named after its message and its field.
 _NET_OP = 2

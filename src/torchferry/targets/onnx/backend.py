@@ -126,7 +126,7 @@ def write(model: ir.Model, path: Path) -> None:
         _drop_node_metadata(model)
     _unname_inner_sizes(model)
     if files.weight_bytes(model) > files.LARGEST_FILE:
-        ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
+        streaming.save_with_data_file(model, path, f"{path.name}.data")
     else:
         streaming.save(model, path)
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
+from torchferry.core import protobuf_wire
 from torchferry.core.interface import METADATA_KEY
 from torchferry.core.job_results import Node
 from torchferry.graph import files
 from torchferry.graph.origins import source_line
-from torchferry.targets import protobuf_wire
 from torchferry.targets.listing import Listing
 
 #: A tensor or node up to this size is kept whole. It may hold a shape, which shape inference needs.

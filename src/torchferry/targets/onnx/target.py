@@ -7,11 +7,11 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchferry.core import protobuf_wire
 from torchferry.core.errors import UsageError
 from torchferry.core.interface import METADATA_KEY, Interface
 from torchferry.options.groups import TargetOptions
 from torchferry.runtimes.runtime import Runtime
-from torchferry.targets import protobuf_wire
 from torchferry.targets.listing import Listing
 from torchferry.targets.target import OnnxProfile, Package, Target, memory_mapped
 

@@ -28,7 +28,7 @@ _LOG_FATAL_ONLY = 4
 _PROFILED_RUNS = 5
 
 
-def _create_session(path: str, profile_prefix: str = "") -> onnxruntime.InferenceSession:
+def _session_options(profile_prefix: str = "") -> onnxruntime.SessionOptions:
     # Optimization stays at its default level, as that is how users will run the file.
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_FATAL_ONLY
@@ -37,6 +37,11 @@ def _create_session(path: str, profile_prefix: str = "") -> onnxruntime.Inferenc
     options.profile_file_prefix = profile_prefix
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1" if _REQUESTED_PROVIDERS else "0")
+    return options
+
+
+def _create_session(path: str, profile_prefix: str = "") -> onnxruntime.InferenceSession:
+    options = _session_options(profile_prefix)
     providers = [(name, _provider_options(name)) for name in _REQUESTED_PROVIDERS]
     return onnxruntime.InferenceSession(path, options, providers=[*providers, _CPU_PROVIDER])
 
@@ -61,6 +66,26 @@ def _open(path: str) -> tuple[Callable[[Arrays], Arrays], dict[str, str]]:
         return dict(zip(output_names, session.run(None, feed)))
 
     return run, facts
+
+
+def _open_mapped(path: str) -> tuple[Callable[[Arrays], Arrays], dict[str, str]]:
+    """As `_open`, with the weights left on disk. Whether a file loads at all is for the default session to say."""
+    from torchferry.targets.onnx import mapped_session  # It imports onnx, which a small file need not wait for.
+
+    if _REQUESTED_PROVIDERS:
+        return _open(path)
+    try:
+        mapped = mapped_session.MappedSession(Path(path), _session_options())
+    except Exception:
+        return _open(path)
+    mapped.session.disable_fallback()
+    output_names = [output.name for output in mapped.session.get_outputs()]
+
+    def run(feed: Arrays) -> Arrays:
+        with mapped.dropping_pages():
+            return dict(zip(output_names, mapped.session.run(None, feed)))
+
+    return run, {"note": mapped_session.NOTE}
 
 
 def _describe_assignment(session: onnxruntime.InferenceSession, provider: str) -> str:
@@ -96,4 +121,4 @@ def _costs(path: str, feed: Arrays) -> dict[str, int]:
     return {op_type: cost for op_type, cost in costs.items() if op_type not in ("If", "Loop")}
 
 
-serving.serve(_REPLIES, _open, trace=_activations, costs=_costs)
+serving.serve(_REPLIES, _open, trace=_activations, costs=_costs, open_mapped=_open_mapped)

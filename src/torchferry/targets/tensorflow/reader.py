@@ -6,8 +6,8 @@ import math
 
 from torchferry.core.interface import METADATA_KEY, Port
 from torchferry.core.job_results import Node
+from torchferry.core.protobuf_wire import Message, integer, parse, submessage, text, texts
 from torchferry.targets.listing import Listing, named
-from torchferry.targets.protobuf_wire import Message, integer, parse, submessage, text, texts
 
 # Field numbers from TensorFlow's .proto files, each named after its message and its field.
 _SAVED_MODEL_META_GRAPHS = 2

@@ -6,7 +6,7 @@ parameters for every tensor of a layer, such that the runtime can use its intege
 - An activation has one scale. Its calibrated range is spread over the 256 levels. In uint8, the range from -1 to
   4.1 gets the scale 5.1 / 255 = 0.02 and the zero point 50.
 - A weight has one scale for each output channel, and is symmetric. A channel whose largest magnitude is 0.254 gets
-  the scale 0.254 / 127 = 0.002.
+  the scale 0.254 / 127 = 0.002. A target may need a coarser one, and may make up for the rounding in the bias.
 - A bias is int32, and has the scale of the sums that it is added to: here 0.02 * 0.002.
 
 The search chooses only among layers with weights. Pooling, sums and reshapes follow where all their float inputs
@@ -62,7 +62,7 @@ class Int8Quantizer(Quantizer):
     SCALE_KEEPING_OPS: ClassVar[set[str]]
     #: Operators without weights whose result needs parameters of its own.
     RESCALING_OPS: ClassVar[set[str]]
-    #: The type of activations and weights: int8 or uint8.
+    #: The type of activations: int8 or uint8. Weights are int8.
     DTYPE: ClassVar[ir.DataType]
 
     @abc.abstractmethod
@@ -80,6 +80,18 @@ class Int8Quantizer(Quantizer):
     @abc.abstractmethod
     def quantize_result(self, node: ir.Node, parameters: QuantizationParameters | None) -> None:
         """Quantizes the node's result with these parameters, or else with those of its calibrated range."""
+
+    def weight_magnitudes(self, rows: np.ndarray) -> np.ndarray:
+        """Returns what the level 127 is to stand for in each output channel. `rows` has the weights of each."""
+        return np.abs(rows).max(axis=1)
+
+    def rounded(self, exact_levels: np.ndarray) -> np.ndarray:
+        """Rounds a weight that has been divided by its scales."""
+        return np.rint(exact_levels)
+
+    def corrected_biases(self, node: ir.Node, biases: np.ndarray, weight_errors: np.ndarray) -> np.ndarray:
+        """Returns the biases to use with weights that rounding has moved by so much."""
+        return biases
 
     def can_quantize(self, node: ir.Node) -> bool:
         if node.op_type not in self.WEIGHTED_OPS:
@@ -145,19 +157,19 @@ class Int8Quantizer(Quantizer):
         if biases is None:
             biases = np.zeros(channels)
 
-        scales_for_weights = np.abs(weights).max(other_axes) / 127
+        scales_for_weights = self.weight_magnitudes(np.moveaxis(weights, axis, 0).reshape(channels, -1)) / 127
         scales_for_biases = np.abs(biases) / input_scale / _LARGEST_BIAS
         scales = np.maximum(scales_for_weights, scales_for_biases)
         scales = np.maximum(scales, _SMALLEST_WEIGHT_SCALE).astype(np.float32)
 
-        dtype = self.DTYPE.numpy()
-        zero_point = np.iinfo(dtype).min + 128  # the middle level: 0 in int8, and 128 in uint8
-        levels = np.rint(weights / np.expand_dims(scales, other_axes)) + zero_point
-        quantized_weight = constant(levels.astype(dtype))
-        set_parameters(quantized_weight, QuantizationParameters(scales, np.full(len(scales), zero_point, dtype), axis))
+        steps = np.expand_dims(scales, other_axes)
+        levels = self.rounded(weights / steps)
+        quantized_weight = constant(levels.astype(np.int8))
+        set_parameters(quantized_weight, QuantizationParameters(scales, np.zeros(channels, np.int8), axis))
         if weight.name:
             quantized_weight.name = f"{weight.name}_int8"
 
+        biases = self.corrected_biases(node, biases, levels * steps - weights)
         bias_scales = scales * input_scale
         quantized_bias = constant(np.rint(biases / bias_scales).astype(np.int32))
         set_parameters(quantized_bias, QuantizationParameters(bias_scales, np.zeros(len(scales), np.int32)))

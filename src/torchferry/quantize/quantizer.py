@@ -24,9 +24,10 @@ import onnx_ir as ir
 from torchferry.core.interface import Interface
 from torchferry.graph import editing
 from torchferry.graph.builder import Builder, Value
+from torchferry.quantize.tensor_statistics import TensorStatistics
 
-#: The least and the greatest value of each tensor, by its name, over the calibration inputs.
-Ranges = Mapping[str, tuple[float, float]]
+#: The range of each tensor and of its channels, by its name, over the calibration inputs.
+Ranges = Mapping[str, TensorStatistics]
 
 
 def layer_key(node: ir.Node) -> str:
@@ -61,7 +62,7 @@ class Quantizer(abc.ABC):
 
     def __init__(self, model: ir.Model, ranges: Ranges) -> None:
         self.model = model
-        self.ranges = ranges
+        self.ranges = dict(ranges)
         #: The quantized copy of each float value that has one.
         self.quantized_copies: dict[Value, Value] = {}
 
@@ -95,7 +96,8 @@ class Quantizer(abc.ABC):
         copies = [use.node.outputs[0] for use in value.uses() if use.node.op_type == "Identity"]
         for candidate in (value, *copies):
             if candidate.name in self.ranges:
-                return self.ranges[str(candidate.name)]
+                statistics = self.ranges[str(candidate.name)]
+                return statistics.low, statistics.high
         return None
 
     def convert_back(self, result: Value, *chain: ir.Node) -> None:

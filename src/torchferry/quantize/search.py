@@ -47,6 +47,7 @@ from torchferry.quantize.calibration import CalibrationData
 from torchferry.quantize.error import quantization_error
 from torchferry.quantize.quantizer import Quantization, Quantizer, Ranges, layer_key
 from torchferry.quantize.settings import QuantizationSettings
+from torchferry.quantize.tensor_statistics import TensorStatistics
 from torchferry.runtimes.runner import RuntimeFailure, RuntimeTimeout
 from torchferry.verification.cases import Case
 from torchferry.verification.verifier import Verifier
@@ -169,11 +170,11 @@ class PrecisionSearch:
         return by_label
 
     def _calibrate(self, feeds: Sequence[Feed], diagnostics: Diagnostics) -> Ranges:
-        """Returns the range of each float32 tensor's finite values, widened to include zero.
+        """Returns the statistics of each float32 tensor's finite values.
 
         A tensor that never had one, such as an empty selection, gets no range, and so stays in float32.
         """
-        ranges: dict[str, tuple[float, float]] = {}
+        ranges: dict[str, TensorStatistics] = {}
         with self._runner.runtime.instrumented(self._path) as instrumented:
             for done, feed in enumerate(feeds):
                 diagnostics.stage("Calibrating", done, len(feeds))
@@ -181,11 +182,9 @@ class PrecisionSearch:
                 for name, array in tensors.items():
                     if array.dtype != np.float32:
                         continue
-                    finite = array[np.isfinite(array)]
-                    if not finite.size:
-                        continue
-                    low, high = ranges.get(name, (0.0, 0.0))
-                    ranges[name] = (float(finite.min(initial=low)), float(finite.max(initial=high)))
+                    seen = TensorStatistics.of(array)
+                    if seen is not None:
+                        ranges[name] = ranges[name].joined(seen) if name in ranges else seen
         return ranges
 
     # The search

@@ -23,7 +23,7 @@ from torchferry.quantize.weights import WeightQuantization, WeightWriter
 from torchferry.runtimes.runner import Runner
 from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.backend import Backend
-from torchferry.targets.onnx.quantizers import OnnxFp16, OnnxInt8
+from torchferry.targets.onnx.quantizers import OnnxFp16, OnnxRuntimeInt8
 from torchferry.targets.onnx.runtime import ONNX_RUNTIME
 from torchferry.targets.onnx.weight_forms import LOWEST_OPSETS, OnnxWeights
 
@@ -79,7 +79,7 @@ class OnnxBackend(Backend):
             return Quantization(OnnxFp16, ir.Model.clone, _write_converted)
         if self.lowering_target.opset < _LOWEST_OPSET_FOR_INT8:
             raise UsageError("int8 needs opset 13 or higher, which has a scale for each channel.")
-        return Quantization(OnnxInt8, ir.Model.clone, _write_converted)
+        return Quantization(OnnxRuntimeInt8, ir.Model.clone, _write_converted)
 
     def weight_quantization(self, precision: str) -> WeightQuantization:
         assert self.lowering_target is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import ClassVar
 
 import numpy as np
@@ -10,6 +11,7 @@ import onnx_ir as ir
 
 from torchferry.graph import operators
 from torchferry.graph.builder import Value, constant, constant_value
+from torchferry.quantize import convolutions
 from torchferry.quantize.fp16 import LARGEST_FP16, as_fp16
 from torchferry.quantize.int8 import Int8Quantizer, QuantizationParameters, parameters_of, set_parameters
 from torchferry.quantize.quantizer import Quantizer, Ranges, input_of, new_node, put_before
@@ -136,23 +138,83 @@ def _accumulates_dynamic_tensor(node: ir.Node) -> bool:
 
 
 class OnnxInt8(Int8Quantizer):
-    """Puts QuantizeLinear and DequantizeLinear around float operators. Runtimes fuse those into integer operators."""
+    """Puts QuantizeLinear and DequantizeLinear around float operators. Runtimes fuse those into integer operators.
+
+    Unsigned activations with signed weights get the quickest kernels on x86, by a factor of three. But a CPU without
+    VNNI adds two such products in 16 bits, and saturates. So no two weights of a channel may add up to more than 128:
+    then 255 * 128 fits, whichever two a kernel pairs. That costs the weights up to one bit, which is more than won back
+    by how they are rounded, and by correcting the biases.
+    """
 
     WEIGHTED_OPS: ClassVar = {"Conv", "Gemm", "MatMul"}
     SCALE_KEEPING_OPS: ClassVar = {"MaxPool", "Flatten", "Reshape"}
     RESCALING_OPS: ClassVar = {"Add", "GlobalAveragePool"}
-    #: Weights are unsigned too. With signed ones, sums saturate on x86 without VNNI, and only there.
     DTYPE = ir.DataType.UINT8
 
     def can_quantize(self, node: ir.Node) -> bool:
         if not super().can_quantize(node):
             return False
-        return node.op_type == "Conv" or _weight_rank(node) == 2
+        return node.op_type == "Conv" or len(_weight_shape(node)) == 2
+
+    def quantize(self, chosen: Collection[str]) -> ir.Model:
+        convolutions.equalize(self.model.graph, chosen, self.ranges)
+        return super().quantize(chosen)
+
+    def rewrite(self, node: ir.Node, is_chosen: bool) -> None:
+        if is_chosen and node.op_type == "Conv" and not any(node.inputs[2:]):  # The correction needs a bias.
+            node.resize_inputs(3)
+            node.replace_input_with(2, constant(np.zeros(_weight_shape(node)[0], np.float32)))
+        super().rewrite(node, is_chosen)
+
+    def weight_magnitudes(self, rows: np.ndarray) -> np.ndarray:
+        """Rounding adds less than 1 to each weight, so a pair of up to 127 stays within 128."""
+        ordered = np.sort(rows, axis=1)
+        largest_pairs = np.maximum(ordered[:, -2:].sum(axis=1), -ordered[:, :2].sum(axis=1))
+        return np.maximum(super().weight_magnitudes(rows), largest_pairs)
+
+    def rounded(self, exact_levels: np.ndarray) -> np.ndarray:
+        """Neighboring pixels are alike, so what counts is the sum of the errors in each window of a convolution.
+
+        Where that is a whole level or more, the weights that are nearest to a half are rounded the other way.
+        """
+        if exact_levels.ndim < 3:
+            return super().rounded(exact_levels)
+        windows = exact_levels.reshape(*exact_levels.shape[:2], -1)
+        levels = np.rint(windows)
+        shortfalls = windows - levels
+        missing = np.rint(shortfalls.sum(axis=2, keepdims=True))
+        direction = np.sign(missing)
+        ranks = (-shortfalls * direction).argsort(axis=2).argsort(axis=2)
+        levels += direction * (ranks < np.abs(missing))
+        return levels.reshape(exact_levels.shape)
+
+    def corrected_biases(self, node: ir.Node, biases: np.ndarray, weight_errors: np.ndarray) -> np.ndarray:
+        """An input's mean is seldom zero, so the errors of the weights shift each result. The bias takes that back."""
+        shifts = self._mean_shifts(node, weight_errors)
+        if shifts is None or not np.isfinite(shifts).all():
+            return biases
+        if node.op_type == "MatMul":
+            _subtract_from_following_bias(node, shifts)
+        return biases - shifts
+
+    def _mean_shifts(self, node: ir.Node, weight_errors: np.ndarray) -> np.ndarray | None:
+        statistics = self.ranges.get(str(input_of(node, 0).name))
+        if statistics is None:
+            return None
+        means = statistics.feature_means if node.op_type == "MatMul" else statistics.channel_means
+        attributes = node.attributes
+        is_scaled = attributes.get_float("alpha", 1) != 1 or attributes.get_float("beta", 1) != 1
+        if means is None or is_scaled or attributes.get_int("transA"):
+            return None
+        if node.op_type == "Conv":
+            shifts = weight_errors * convolutions.along_input_channels(node, means)
+            return shifts.reshape(len(shifts), -1).sum(axis=1)
+        return np.moveaxis(weight_errors, self.channel_axis(node), 0) @ means
 
     def channel_axis(self, node: ir.Node) -> int:
         if node.op_type == "Conv" or node.attributes.get_int("transB"):
             return 0
-        return _weight_rank(node) - 1
+        return len(_weight_shape(node)) - 1
 
     def quantize_input(self, node: ir.Node, x: Value, parameters: QuantizationParameters) -> Value:
         quantize = _conversion(node, "QuantizeLinear", x, parameters, self.DTYPE)
@@ -180,10 +242,31 @@ class OnnxInt8(Int8Quantizer):
         self.quantized_copies[dequantize.outputs[0]] = quantize.outputs[0]
 
 
-def _weight_rank(node: ir.Node) -> int:
-    shape = input_of(node, 1).shape
-    assert shape is not None
-    return len(shape)
+class OnnxRuntimeInt8(OnnxInt8):
+    """Also rewrites the first layer of an image model for ONNX Runtime's kernels. The operators stay standard ones."""
+
+    def rewrite(self, node: ir.Node, is_chosen: bool) -> None:
+        if is_chosen and node.op_type == "Conv":
+            convolutions.move_stride_into_depth(node, self.ranges)
+        super().rewrite(node, is_chosen)
+
+
+def _weight_shape(node: ir.Node) -> tuple[int, ...]:
+    weight = input_of(node, 1).const_value
+    assert weight is not None
+    return weight.shape.numpy()
+
+
+def _subtract_from_following_bias(node: ir.Node, shifts: np.ndarray) -> None:
+    """A MatMul has no bias of its own, but an Add of a constant vector that alone reads its result is one."""
+    y = node.outputs[0]
+    readers = y.consumers()
+    if y.is_graph_output() or len(readers) != 1 or readers[0].op_type != "Add":
+        return
+    for index, operand in enumerate(readers[0].inputs):
+        biases = constant_value(operand)
+        if biases is not None and biases.shape == shifts.shape:
+            convolutions.replace_constant(readers[0], index, biases - shifts)
 
 
 def _after_activation(y: Value) -> Value:

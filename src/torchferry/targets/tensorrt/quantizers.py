@@ -33,6 +33,10 @@ class SymmetricInt8(OnnxInt8):
         magnitude = max(*map(abs, calibrated), _SMALLEST_MAGNITUDE)
         return QuantizationParameters(np.float32(magnitude / 127), np.zeros((), np.int8))
 
+    def weight_magnitudes(self, rows: np.ndarray) -> np.ndarray:
+        """A GPU adds in 32 bits, so the weights may use all levels."""
+        return np.abs(rows).max(axis=1)
+
     def rewrite(self, node: ir.Node, is_chosen: bool) -> None:
         if is_chosen:
             self._quantize_layer(node)

@@ -125,14 +125,18 @@ class CalibrationReader:
                 f"Images for calibration were resized to fit '{port['name']}'. If your program sizes them otherwise, "
                 "say so with --resize, --crop or --letterbox."
             )
-            # A dynamic side beside a fixed one gets the example's size.
-            sides = [self._interface.example.get(str(size), size or side) for size, side in pairs]
-            return replace(preprocessing, resize=tuple(map(int, sides)))
+            return replace(preprocessing, resize=tuple(self._resized_side(size, side) for size, side in pairs))
         sides = [self._longest_side(label, side) for label, side in zip(declared, own_sides)]
         if tuple(sides) == own_sides:
             return preprocessing
         self._diagnostics.note("Of images for calibration that are very large, only the middle was taken.")
         return replace(preprocessing, crop=tuple(sides))
+
+    def _resized_side(self, declared: int | str | None, side: int) -> int:
+        """A dynamic side beside a fixed one gets the example's size."""
+        if isinstance(declared, int):
+            return declared
+        return self._interface.example.get(str(declared), side)
 
     def _longest_side(self, label: object, side: int) -> int:
         """Returns `side`, or less if that is too costly or beyond every size that the file is valid for."""
@@ -157,11 +161,12 @@ class CalibrationReader:
 
     def _with_full_batch(self, named: Feed) -> Feed:
         """Repeats a batch of one for a file whose batch is fixed at another size."""
-        full = {}
+        full = dict(named)
         for name, array in named.items():
             shape = self._ports[name]["shape"]
-            is_repeated = len(shape) == array.ndim > 1 and len(array) == 1 and isinstance(shape[0], int)
-            full[name] = array.repeat(shape[0], axis=0) if is_repeated else array
+            batch = shape[0] if len(shape) == array.ndim > 1 else None
+            if isinstance(batch, int) and len(array) == 1:
+                full[name] = array.repeat(batch, axis=0)
         return full
 
     # From arrays to feeds

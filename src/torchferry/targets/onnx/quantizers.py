@@ -254,7 +254,7 @@ class OnnxRuntimeInt8(OnnxInt8):
 def _weight_shape(node: ir.Node) -> tuple[int, ...]:
     weight = input_of(node, 1).const_value
     assert weight is not None
-    return weight.shape.numpy()
+    return tuple(weight.shape.numpy())
 
 
 def _subtract_from_following_bias(node: ir.Node, shifts: np.ndarray) -> None:

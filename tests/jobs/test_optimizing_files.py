@@ -26,7 +26,7 @@ def test_a_file_is_optimized_and_keeps_its_ports_and_metadata(tmp_path):
     written = onnx.load(result.files[0])
     assert result.verified
     assert op_types(result.files[0]) == ["Conv"]
-    assert "from 3 to 1" in " ".join(result.notes)
+    assert "has 3 nodes, and the new file 1." in " ".join(result.notes)
     assert (written.graph.input, written.graph.output) == (proto.graph.input, proto.graph.output)
     assert proto.metadata_props[0] in written.metadata_props
 

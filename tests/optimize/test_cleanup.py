@@ -11,10 +11,9 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from torchferry.graph import editing, files
+from torchferry.graph import files
 from torchferry.lower import OpsetTarget, legalise
-from torchferry.lower.canonical import make_canonical
-from torchferry.optimize.imported import declared_sizes_hidden, optimize_imported
+from torchferry.pipeline.imported import optimize_model
 
 
 def parse(text, opset=18):
@@ -23,10 +22,7 @@ def parse(text, opset=18):
 
 def optimized(proto):
     model = files.normalize(ir.from_proto(onnx.ModelProto.FromString(proto.SerializeToString())))
-    with declared_sizes_hidden(model):
-        make_canonical(model, OpsetTarget(18))
-        optimize_imported(model)
-    editing.clean_up(model)
+    optimize_model(model, OpsetTarget(18))
     return model
 
 
@@ -219,6 +215,16 @@ def test_the_nodes_of_an_old_opset_are_upgraded_first():
     model = optimized(proto)
     assert "Squeeze" not in op_types(model)
     assert_same(proto, model, sizes=(1, 2, 5))
+
+
+def test_an_old_softmax_on_the_last_axis_stays_one_node_where_onnx_infers_no_rank():
+    text = """g (float[n,12] x) => (float[n,3,4] y) <int64[1] zero = {0}, int64[2] rest = {3, 4}> {
+        s = Shape(x)  n = Gather(s, zero)  shape = Concat<axis = 0>(n, rest)  r = Reshape(x, shape)
+        y = Softmax<axis = 2>(r) }"""
+    proto = parse(text, opset=11)
+    model = optimized(proto)
+    assert op_types(model) == "Reshape Softmax"
+    assert_same(proto, model)
 
 
 def test_declared_sizes_of_results_are_not_computed_with():

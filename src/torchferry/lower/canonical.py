@@ -16,17 +16,30 @@ from torchferry.graph.builder import Value
 from torchferry.lower import scan
 from torchferry.lower.builder import LoweringBuilder, NoEquivalent
 from torchferry.lower.legaliser import is_standard
+from torchferry.lower.reductions import SOFTMAXES
 from torchferry.lower.registry import UPGRADES, find_rules
 from torchferry.lower.target import Inputs, OpsetTarget
 
 
 def make_canonical(model: ir.Model, target: OpsetTarget) -> None:
-    """`target` is what the graph will be lowered to. An old node that it takes as it is does not make the detour."""
-    opset = model.opset_imports[""]
-    for node in list(model.graph.all_nodes()):
-        if is_standard(node) and not _upgrade(node, opset, target):
+    """`target` is what the graph will be lowered to. An old node that it takes as it is does not make the detour.
+
+    A second call tries the nodes that are left, which is of use once `awaits_ranks` is true and those are known.
+    """
+    for node in list(filter(is_standard, model.graph.all_nodes())):
+        opset = node.meta.get(operators.SOURCE_OPSET, model.opset_imports[""])
+        if not _upgrade(node, opset, target):
             node.meta[operators.SOURCE_OPSET] = opset
     model.opset_imports[""] = operators.CANONICAL_OPSET
+
+
+def awaits_ranks(model: ir.Model) -> bool:
+    """Whether a node was left as it is, since its upgrade would take more nodes without the rank of its input."""
+    return any(operators.SOURCE_OPSET in node.meta and _needs_rank(node) for node in model.graph.all_nodes())
+
+
+def _needs_rank(node: Any) -> bool:
+    return node.op_type in SOFTMAXES and node.inputs[0].shape is None
 
 
 def _upgrade(node: ir.Node, opset: int, target: OpsetTarget) -> bool:
@@ -37,6 +50,8 @@ def _upgrade(node: ir.Node, opset: int, target: OpsetTarget) -> bool:
         node.domain = operators.OWN_DOMAIN
     if not find_rules(UPGRADES, node.op_type, opset):
         return operators.is_canonical(node)
+    if _needs_rank(node):
+        return False
     op = _CanonicalBuilder(node, target)
     inputs = operators.given_inputs(node)
     try:

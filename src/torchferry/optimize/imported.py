@@ -72,7 +72,9 @@ def declared_sizes_hidden(model: ir.Model) -> Iterator[None]:
             value.shape = _rank_only(shape)
     input_axes: dict[Any, Any] = {}
     for value in graph.inputs:
-        input_axes.update(zip(shape_of(value) or (), inputs[value] or ()))
+        for size, stated in zip(shape_of(value) or (), inputs[value] or ()):
+            if isinstance(size, str):
+                input_axes[size] = None if isinstance(stated, int) else stated  # Some exporters write -1.
     for value, sizes in zip(graph.outputs, outputs):
         if value not in inputs:
             value.shape = _output_shape(value, sizes, input_axes)

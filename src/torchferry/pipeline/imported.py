@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 
+import onnx_ir as ir
+
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, describe_exception
 from torchferry.graph import editing, operators
-from torchferry.lower.canonical import make_canonical
+from torchferry.lower import OpsetTarget, canonical
+from torchferry.optimize.cleanup import simplify
 from torchferry.optimize.imported import declared_sizes_hidden, optimize_imported
 from torchferry.pipeline.context import ConversionContext
 from torchferry.targets import registry
@@ -33,9 +36,7 @@ def optimized_copy(graph: CapturedGraph, context: ConversionContext) -> Captured
     assert target is not None
     context.diagnostics.stage("Optimizing")
     model = graph.model.clone()
-    with declared_sizes_hidden(model):
-        make_canonical(model, target)
-        optimize_imported(model)
+    optimize_model(model, target)
     # Quantization needs each weight as one constant, even where folding it makes the float file larger.
     if context.quantization is None:
         for node in filter(operators.is_canonical, model.graph.all_nodes()):
@@ -46,14 +47,25 @@ def optimized_copy(graph: CapturedGraph, context: ConversionContext) -> Captured
     return dataclasses.replace(graph, model=model, diagnostics=diagnostics, aliases=dict(graph.aliases))
 
 
+def optimize_model(model: ir.Model, target: OpsetTarget) -> None:
+    """Leaves the model in canonical form, ready to be lowered to the target."""
+    with declared_sizes_hidden(model):
+        canonical.make_canonical(model, target)
+        if canonical.awaits_ranks(model):
+            simplify(model)
+            canonical.make_canonical(model, target)
+        optimize_imported(model)
+
+
 def note_node_counts(optimized: CapturedGraph, context: ConversionContext) -> None:
     """An ONNX file is counted as it was written. For another format, the count is that of the lowered graph."""
     if optimized.nodes_in_file is None:
         return
-    count = editing.count_nodes(optimized.model.graph)
+    after = f"the lowered graph {editing.count_nodes(optimized.model.graph):,}"
     if context.backend.suffix == registry.ONNX.suffix:
-        count = len(registry.ONNX.read_listing(context.staged_path, with_shapes=False).nodes)
-    context.diagnostics.note(f"Optimized the graph. Its nodes went from {optimized.nodes_in_file:,} to {count:,}.")
+        listing = registry.ONNX.read_listing(context.staged_path, with_shapes=False)
+        after = f"the new file {len(listing.nodes):,}"
+    context.diagnostics.note(f"Optimized the graph. The original has {optimized.nodes_in_file:,} nodes, and {after}.")
 
 
 def report_failure(graph: CapturedGraph, error: Exception) -> None:

@@ -56,4 +56,8 @@ def rewrite_called_functions(session: TraceSession, called: CallLog) -> None:
     suspects = set()
     if session.axes.example or session.bound_model.variables:
         suspects = {code for code in called.python_functions if not _NAMES_TO_INTERCEPT.isdisjoint(code.co_names)}
-    session.rewriter.add(code for code in suspects | called.kernel_callers if origin.is_user_code(code.co_filename))
+    in_model = {code for code in suspects | called.kernel_callers if origin.is_user_code(code.co_filename)}
+    if session.trace_options.exporting:
+        session.rewriter.add_called(in_model, called.python_functions, session.bound_model.snapshot.functions)
+    else:  # The first attempt has failed, perhaps as a closure that only a library holds shares its code with another.
+        session.rewriter.add(in_model)

@@ -26,7 +26,7 @@ import gc
 import inspect
 import types
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -35,7 +35,7 @@ from torchferry.capture.loops.join_plans import JoinPlan
 from torchferry.capture.loops.plans import LoopSite
 from torchferry.capture.rewrite.interceptors import Interceptors
 from torchferry.capture.symbolic.guards import Guard
-from torchferry.capture.symbolic.source_analysis import source_of
+from torchferry.capture.symbolic.source_analysis import COMPREHENSIONS, source_of
 from torchferry.capture.symbolic.value_flow import LOOKUP_METHODS
 
 #: A syntax tree can only hold literals, so this string stands for the interceptors until the code is compiled.
@@ -77,22 +77,55 @@ class Rewriter:
         #: The file and line of each loop that is to be run by a `LoopDriver`.
         self._driven_loops: set[tuple[str, int]] = set()
         self._versions: dict[types.FunctionType, _CodeVersions] = {}
+        #: The rewritten code whose functions have not been looked for in the whole heap yet.
+        self._unsearched: dict[_CodeLocation, _CodeVersions] = {}
 
     def add(self, codes: Iterable[CodeType]) -> bool:
         """Rewrites the functions that have these code objects. Returns whether that changed any function."""
-        compiled: dict[_CodeLocation, _CodeVersions] = {}
+        codes = list(codes)
+        if not self._compile_new(codes) and not any(_CodeLocation.of(code) in self._unsearched for code in codes):
+            return False
+        return self._search_heap()
+
+    def add_called(
+        self, codes: Collection[CodeType], called: Sequence[CodeType], reachable: Sequence[types.FunctionType]
+    ) -> None:
+        """Does what `add` does, for some of the code that a plain run has `called`.
+
+        Searching the heap can take longer than a trace. If the functions that ran this code are among the `reachable`
+        ones, it is put off until a trace asks for the code again.
+        """
+        self._compile_new(codes)
+        found = {id(function.__code__) for function in reachable}
+        missing = [code for code in called if id(code) not in found and code.co_name not in COMPREHENSIONS]
+        needed = [code for code in missing if any(nested in codes for nested in _nested_code(code))]
+        if any(_CodeLocation.of(code) in self._unsearched for code in needed):
+            self._search_heap()
+        else:
+            self._assign_versions(reachable)
+
+    def _compile_new(self, codes: Iterable[CodeType]) -> bool:
+        """Returns whether any code is new."""
+        is_new = False
         for code in codes:
             location = _CodeLocation.of(code)
             if location in self._attempted:
                 continue
             for versions in self._compile_versions(code):
-                compiled[_CodeLocation.of(versions.original)] = versions
-            self._attempted.update(compiled, [location])
-        if not compiled:
-            return False
+                self._unsearched[_CodeLocation.of(versions.original)] = versions
+                is_new = True
+            self._attempted.update(self._unsearched, [location])
+        return is_new
+
+    def _search_heap(self) -> bool:
+        has_changed = self._assign_versions(_functions_named({location.name for location in self._unsearched}))
+        self._unsearched.clear()
+        return has_changed
+
+    def _assign_versions(self, functions: Iterable[types.FunctionType]) -> bool:
         before = dict(self._versions)
-        for function in _functions_named({location.name for location in compiled}):
-            match = compiled.get(_CodeLocation.of(function.__code__))
+        for function in functions:
+            match = self._unsearched.get(_CodeLocation.of(function.__code__))
             # The outlines differ if the file has changed since it was imported.
             if match is not None and _outline(match.original) == _outline(function.__code__):
                 self._versions[function] = _CodeVersions(function.__code__, match.rewritten)

@@ -35,6 +35,9 @@ UNKNOWN: Any = object()
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
+#: The names of their code. The function around one makes it anew each time.
+COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
 _CACHED_FILES = 64
 #: Looking these up on an instance binds them, and runs no Python code.
 _PLAIN_DESCRIPTORS = (
@@ -135,7 +138,7 @@ class Scope:
         """The scope of the function that holds the node. A comprehension counts as part of that function."""
         source = source_of(frame.f_code)
         function = source.function_around(node)
-        while frame.f_code.co_name in ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"):
+        while frame.f_code.co_name in COMPREHENSIONS:
             if frame.f_back is None or frame.f_code not in frame.f_back.f_code.co_consts:
                 return None
             frame = frame.f_back

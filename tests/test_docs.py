@@ -27,6 +27,7 @@ NEEDS_MORE = re.compile(
     r"|--repo |checkpoints/"
     r"|hf:sentence-transformers/"
     r"|--for web"
+    r"|--scheduler "
     r"|replay |:Autoencoder"
 )
 NET = """
@@ -74,6 +75,7 @@ def anchors(page):
 def readers_folder(tmp_path):
     """A folder with the files that the pages' commands name."""
     write(tmp_path, {"stream.py": first_block(ROOT / "docs/state.md", "python")})
+    write(tmp_path, {"jobs.toml": first_block(ROOT / "docs/batch.md", "toml")})
     write(tmp_path, {"models.py": NET, "net.py": first_block(ARCHITECTURE, "python")})
     model = f"{tmp_path}/models.py:Net"
     x = torch.rand(1, 3, 32, 32)

@@ -42,7 +42,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["methods", pytest.param("encoder and decoder", marks=pytest.mark.sweep)])
 def test_several_graphs_are_all_captured_ahead(tmp_path, case):
     keywords = CASES[case]()
     alone = torchferry.convert(path=tmp_path / "alone", **keywords)

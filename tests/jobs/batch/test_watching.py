@@ -117,6 +117,16 @@ def test_a_file_that_changes_and_changes_back_during_the_run_is_not_trusted(tmp_
     assert not all_hold(tmp_path, observe(tmp_path, code))
 
 
+def test_a_variable_counts_if_the_users_code_has_read_it(tmp_path, monkeypatch):
+    write(tmp_path, {"late/settings.py": "import os\nos.getenv('NET_WIDTH')\nos.environ.copy()"})
+    monkeypatch.setenv("BUILD_NUMBER", "1")
+    observations = observe(tmp_path, "import settings")
+    monkeypatch.setenv("BUILD_NUMBER", "2")
+    assert all_hold(tmp_path, observations)
+    monkeypatch.setenv("NET_WIDTH", "8")
+    assert not all_hold(tmp_path, observations)
+
+
 def test_old_bytecode_is_not_run(tmp_path):
     source = tmp_path / "late/edited.py"
     write(tmp_path, {"late/edited.py": "VALUE = 1"})

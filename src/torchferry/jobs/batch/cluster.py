@@ -24,6 +24,7 @@ from typing import IO, Any
 import distributed
 import psutil
 from dask.system import CPU_COUNT
+from distributed.comm import get_address_host_port
 
 from torchferry.core.errors import ConversionError, UsageError, describe_exception
 from torchferry.jobs.batch.job import Assignment
@@ -82,6 +83,7 @@ def _local_cluster(workers: int) -> Iterator[distributed.Client]:
 def _connected(address: str) -> distributed.Client:
     """Closing this client leaves the scheduler and its workers running."""
     try:
+        get_address_host_port(address)  # A client would take long to give up on a malformed one.
         return distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         message = f"Cannot reach a Dask scheduler at {address}. {describe_exception(error)}"

@@ -17,6 +17,10 @@ from torchferry.jobs.batch.job import Assignment
 
 #: On this signal, a process prints its stack. Windows has none.
 STACK_SIGNAL = getattr(signal, "SIGUSR1", None)
+#: These say how many threads torch, NumPy and the runtimes take. A value of the user's is kept.
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHFERRY_THREADS")
+#: All the environment variables that the supervisor sets for its processes.
+SUPERVISORS_VARIABLES = (*THREAD_VARIABLES, "TMPDIR", "PYTHONPATH")
 #: The bytes at the end of a log that are read.
 _LOG_TAIL = 2**20
 

@@ -1,4 +1,4 @@
-"""Describes what a job saw of the file system, in a way that a later run can compare.
+"""Describes what a job saw of its surroundings, in a way that a later run can compare.
 
 A job depends on more than the files that it opened. It may have found that `finetuned.pth` is not there, listed a
 folder of images, or searched three folders for `utils`. Each of those is an `Observation`: a question, and its answer.
@@ -28,7 +28,8 @@ from typing import Literal, NamedTuple
 #: - `listing`: the names in a folder that match a pattern.
 #: - `module`: the files from which a path without a suffix could be imported.
 #: - `tree`: all the files under a folder that match one of some patterns, which are joined with `/`.
-Kind = Literal["content", "presence", "link", "listing", "module", "tree"]
+#: - `variable`: the value of an environment variable, whose name stands for the path.
+Kind = Literal["content", "presence", "link", "listing", "module", "tree", "variable"]
 
 ABSENT = "absent"
 #: Past this size, the stamp stands for a file that may never have been read.
@@ -54,6 +55,8 @@ class FileStates:
         """`own_paths` are the real paths of what the batch writes. A listing leaves them out, and their folders."""
         self._own_paths = own_paths
         self._own_folders = {str(folder) for path in own_paths for folder in Path(path).parents}
+        #: The model's own code may set variables later.
+        self._variables = dict(os.environ)
         self._digests: dict[tuple[str, str], str] = {}
 
     def is_own(self, real_path: str) -> bool:
@@ -70,6 +73,8 @@ class FileStates:
         try:
             if kind == "link":
                 answer = os.readlink(path)
+            elif kind == "variable":
+                answer = digest_of([repr(self._variables.get(path))])
             elif kind == "module":
                 answer = " ".join(_module_suffixes(path))
             elif kind == "listing":

@@ -33,15 +33,13 @@ import psutil
 from torchferry.core import origin, termination
 from torchferry.core.errors import ConversionError
 from torchferry.jobs.batch import outcomes, record
-from torchferry.jobs.batch.exchange import STACK_SIGNAL, Event, Exchange
+from torchferry.jobs.batch.exchange import STACK_SIGNAL, THREAD_VARIABLES, Event, Exchange
 from torchferry.jobs.batch.file_states import FileStates
 from torchferry.jobs.batch.job import Assignment
 
 _POLL_SECONDS = 0.05
 #: The seconds between SIGTERM and SIGKILL, in which a process that is publishing can finish or roll back.
 _GRACE_SECONDS = 3
-#: These say how many threads torch, NumPy and the runtimes take. A value of the user's is kept.
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHFERRY_THREADS")
 #: The heading and the lines of a stack, as `faulthandler` prints it.
 _STACK_HEADING = "(most recent call first):"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -129,7 +127,7 @@ class _Supervisor:
 
     def _start_capture(self, exchange: Exchange) -> subprocess.Popen[bytes]:
         exchange.write_assignment(dataclasses.replace(self._assignment, jobs=self._pending))
-        environment = dict.fromkeys(_THREAD_VARIABLES, str(self._assignment.threads)) | dict(os.environ)
+        environment = dict.fromkeys(THREAD_VARIABLES, str(self._assignment.threads)) | dict(os.environ)
         environment |= {"TMPDIR": str(exchange.folder), "PYTHONPATH": os.pathsep.join(record.python_path())}
         with exchange.log(None).open("ab") as log:
             return subprocess.Popen(

@@ -5,7 +5,7 @@ this module watches the process itself, from the moment that `Watcher.start` is 
 
 - Python's audit events tell of each file that is opened, and each folder that is listed.
 - A finder on `sys.meta_path` is asked for each import, and finds nothing. It notes where the others will look.
-- `os.stat` and `os.readlink` have no events, and safetensors reads in compiled code, so those are wrapped.
+- `os.stat`, `os.readlink` and `os.environ` have no events, and safetensors reads in compiled code. Those are wrapped.
 
 A file is stamped when it is first seen, and digested later. If its stamp has moved by then, nobody knows which content
 the job got, and the job never counts as unchanged.
@@ -29,6 +29,7 @@ from typing import Any
 import safetensors
 
 from torchferry.core import origin, staging
+from torchferry.jobs.batch.exchange import SUPERVISORS_VARIABLES
 from torchferry.jobs.batch.file_states import ABSENT, FileStates, Kind, Observation, settled_stamp, stamp_of
 
 #: The answer for a file that changed while the job ran. No file has it.
@@ -36,6 +37,8 @@ CHANGED = "changed meanwhile"
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
 #: The events by which a process changes a path, each with the position of that path among its arguments.
 _WRITES = {"os.mkdir": 0, "os.remove": 0, "os.rename": 1, "os.symlink": 1, "os.link": 1}
+#: The functions of the standard library through which code asks for one variable.
+_ENVIRON_FUNCTIONS = ("getenv", "get", "__contains__", "setdefault")
 #: What the search for a bare checkpoint's class may read: code, configs, and the commands in scripts and READMEs.
 _CONFIG_PATTERNS = ("*.yaml", "*.yml", "*.json", "*.toml", "*.ini", "*.cfg")
 _SCRIPT_PATTERNS = ("*.sh", "*.bash", "*.bat", "*.ps1", "*.slurm", "*.sbatch", "*.pbs", "makefile")
@@ -79,6 +82,7 @@ class Watcher:
         sys.meta_path.insert(0, self)
         self._wrap_os("stat", self._on_stat)
         self._wrap_os("readlink", functools.partial(self._see_other, "link"))
+        self._wrap_environ()
         self._wrap_safetensors()
         self._compile_sources_anew()
 
@@ -158,6 +162,14 @@ class Watcher:
         for folder in folders:
             self._see_other("module", Path(folder, name.rpartition(".")[2]))
 
+    def _on_variable(self, name: Any) -> None:
+        """Libraries read many that change with every shell, so only the user's own code counts."""
+        if not isinstance(name, str) or name in SUPERVISORS_VARIABLES:
+            return
+        file = _calling_file(through=_ENVIRON_FUNCTIONS)
+        if origin.is_user_code(file) and not origin.is_installed(file):
+            self._others["variable", name, ""] = self._states.observe("variable", name)
+
     def _on_search(self, checkpoint: Path, repo: Path | None) -> None:
         """The search reads in a process of its own."""
         for pattern in _CONFIG_PATTERNS:
@@ -217,6 +229,16 @@ class Watcher:
             if original in functions:
                 functions.add(watched)
 
+    def _wrap_environ(self) -> None:
+        environ_class: Any = type(os.environ)
+        original = environ_class.__getitem__
+
+        def get_item(environ: Any, name: Any) -> Any:
+            self._notify(self._on_variable, name)
+            return original(environ, name)
+
+        environ_class.__getitem__ = get_item
+
     def _wrap_safetensors(self) -> None:
         original = safetensors.safe_open
 
@@ -256,7 +278,16 @@ def _is_standard_library(folder: str) -> bool:
 
 def _is_listed_for_an_import() -> bool:
     """importlib lists every folder on the path. It cares only for the names that `_on_lookup` has noted."""
+    return "importlib" in _calling_file()
+
+
+def _calling_file(through: Sequence[str] = ()) -> str:
+    """The file of the code that is being watched, past any of the standard library's functions with these names."""
     frame = sys._getframe()
-    while frame.f_back is not None and origin.is_own_code(frame.f_code.co_filename):
+    while frame.f_back is not None:
+        code = frame.f_code
+        is_passed = code.co_name in through and not origin.is_user_code(code.co_filename)
+        if code.co_filename != __file__ and not is_passed:
+            break
         frame = frame.f_back
-    return "importlib" in frame.f_code.co_filename
+    return frame.f_code.co_filename

@@ -1,13 +1,14 @@
 """Measures the peak memory of converting a large model, over all its processes, as a multiple of the weights.
 
     python benchmarks/peak_memory.py                            # a model of 3 GB, from Python
-    python benchmarks/peak_memory.py --layers 15 python norms checkpoint mapped onnx
+    python benchmarks/peak_memory.py --layers 15 python norms llama checkpoint mapped onnx
 
 The conversion runs in a child process, whose resident memory is polled together with that of its own children. That
 includes the pages of mapped files, which the system can take back at any time. The second figure leaves those out.
 
     python       Linear layers, converted from Python. With up to 30 layers, the weights are inside the ONNX file.
     norms        the same with a batch norm after each layer, which is folded into new weights
+    llama        a Llama with layers of the same size, whose projections the passes merge into new weights
     checkpoint   the first model, from the command line with --weights
     mapped       the first model from Python, with weights that are mapped from a file, as transformers leaves them
     onnx         the first model's ONNX file, converted again
@@ -48,6 +49,13 @@ def convert_norms():
     layers = [nn.Sequential(nn.Linear({width}, {width}), nn.BatchNorm1d({width}), nn.GELU()) for _ in range({layers})]
     assert torchferry.convert(nn.Sequential(*layers).eval(), torch.randn(16, {width}), "out.onnx").verified
 
+def convert_llama():
+    import transformers
+    sizes = dict(hidden_size={width} // 4, intermediate_size={width}, num_attention_heads=16, vocab_size=256)
+    model = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers={layers}, use_cache=False, **sizes))
+    example = {{"input_ids": torch.randint(256, (1, 8))}}
+    assert torchferry.convert(model.eval(), example, "out.onnx", dynamic={{"input_ids": {{1: "length"}}}}).verified
+
 def mapped():
     with torch.device("meta"):
         model = layers()
@@ -73,6 +81,7 @@ COMMAND = ["-m", "torchferry", "convert", "-o", "out.onnx", "--input", f"input=2
 CASES = {
     "python": Case(_code(ONNX_FILE[1])),
     "norms": Case(_code("convert_norms()")),
+    "llama": Case(_code("convert_llama()")),
     "checkpoint": Case([*COMMAND, "large.py:layers", "--weights", "weights.pt"], CHECKPOINT),
     "mapped": Case(_code("convert(mapped(), 'out.onnx')"), CHECKPOINT),
     "onnx": Case([*COMMAND, "large.onnx"], ONNX_FILE),

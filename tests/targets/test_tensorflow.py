@@ -15,6 +15,7 @@ from processes import run_python
 from torch import nn
 
 import torchferry
+from torchferry.targets.tensorflow import reader
 
 FILE_NAMES = {"tf": "saved", "tf-frozen": "model.pb", "tflite": "model.tflite"}
 
@@ -25,6 +26,14 @@ print(json.dumps({node.name: {"op": node.op, "attributes": sorted(node.attr)} fo
 SERVE_ZEROS = """
 serve = tf.saved_model.load(sys.argv[1]).signatures["serving_default"]
 print(serve(input=tf.zeros([2, 3]))["output"].numpy().tolist())
+"""
+#: As TensorFlow 1 and TensorFlow Serving load it.
+SERVE_ZEROS_IN_A_SESSION = """
+with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    meta_graph = tf.compat.v1.saved_model.load(session, ["serve"], sys.argv[1])
+    assert not any("debug_name" in node.attr for node in meta_graph.graph_def.node)
+    serve = meta_graph.signature_def["serving_default"]
+    print(session.run(serve.outputs["output"].name, {serve.inputs["input"].name: [[0, 0, 0]] * 2}).tolist())
 """
 #: Adds x to a total while that is below 10, at most 20 times, and stacks the totals.
 RUNNING_SUMS = """
@@ -110,6 +119,34 @@ def test_a_saved_model_serves_by_name_and_keeps_the_folders_other_files(tmp_path
     assert sorted(file.name for file in (tmp_path / "saved").iterdir()) == ["notes.txt", "saved_model.pb"]
     actual = in_tensorflow(SERVE_ZEROS, tmp_path / "saved")
     np.testing.assert_allclose(actual, np.full((2, 3), np.log(2)), rtol=1e-6)
+
+
+def test_a_large_saved_model_has_its_weights_in_variables(tmp_path, monkeypatch):
+    def forward(x, first, second, last):
+        x = first(x)
+        if x.shape[0] > 1:
+            x = second(x).relu()
+        for _ in range(x.shape[0]):
+            x = second(x).tanh()
+        return last(x)
+
+    monkeypatch.setattr("torchferry.targets.tensorflow.backend.MOST_CONSTANT_BYTES", 0)
+    model = Apply(forward, first=nn.Linear(3, 200), second=nn.Linear(200, 200), last=nn.Linear(200, 100))
+    path = tmp_path / "saved"
+    options = {"input_names": ["input"], "output_names": ["output"], "dynamic": {"input": {0: "batch"}}}
+    assert torchferry.convert(model, torch.randn(2, 3), path, "tf", **options).verified
+
+    assert (path / "saved_model.pb").stat().st_size < 4 * 200 * 100
+    assert sorted(file.name for file in (path / "variables").iterdir()) == [
+        "variables.data-00000-of-00001",
+        "variables.index",
+    ]
+    expected = model(torch.zeros(2, 3)).detach()
+    np.testing.assert_allclose(in_tensorflow(SERVE_ZEROS, path), expected, atol=1e-5)
+    np.testing.assert_allclose(in_tensorflow(SERVE_ZEROS_IN_A_SESSION, path), expected, atol=1e-5)
+    listing = reader.read_saved(memoryview((path / "saved_model.pb").read_bytes()))
+    assert not {"SaveV2", "AssignVariableOp"} & {node["op_type"] for node in listing.nodes}
+    assert listing.parameters >= sum(parameter.numel() for parameter in model.parameters())
 
 
 def test_without_the_extra_the_message_says_what_to_install(tmp_path, monkeypatch):

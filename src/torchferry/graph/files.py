@@ -53,7 +53,7 @@ def read(path: Path) -> ir.Model:
     """Loads and checks a file, and sorts its nodes. Weights in a file of their own are not read until they are used."""
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     try:
-        model = _load(path.absolute())
+        model = load(path.absolute())
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:
@@ -75,8 +75,8 @@ def read(path: Path) -> ir.Model:
     return model
 
 
-def _load(path: Path) -> ir.Model:
-    """The weights of a large file are mapped from it."""
+def load(path: Path) -> ir.Model:
+    """Parses a file, and checks nothing. The weights of a large one are mapped from it."""
     if path.stat().st_size < LARGE_MODEL_BYTES or not mapped_files.CAN_DROP_PAGES:
         return ir.load(path, format="protobuf")
     with path.open("rb") as file:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.interface import Interface, write_metadata
-from torchferry.graph import editing, surgery, tied_weights
+from torchferry.graph import editing, files, streaming, surgery, tied_weights
 from torchferry.graph.builder import Builder
 from torchferry.runtimes.runner import Runner
 from torchferry.runtimes.runtime import Runtime
@@ -19,6 +19,8 @@ from torchferry.targets.tensorflow import layout_rules, operators, supported_ops
 from torchferry.targets.tensorflow.layout import Layout
 from torchferry.targets.translation import Rules
 
+#: Up to this many bytes of weights, a SavedModel is one file. TensorFlow loads each MB of constants in about 0.06 s.
+MOST_CONSTANT_BYTES = 2**26
 #: The names that TensorFlow allows for a node.
 _NODE_NAME = re.compile(r"[A-Za-z0-9.]([A-Za-z0-9_./-]*[A-Za-z0-9_.-])?")
 
@@ -47,9 +49,14 @@ class SavedModelBackend(ChannelsLastBackend):
         """The worker builds the graph, so that this process never imports TensorFlow."""
         with tempfile.TemporaryDirectory() as folder:
             graph = Path(folder, "graph.onnx")
-            ir.save(self.translated(_with_tied_lookups(model), operators.rules), graph)
-            metadata = write_metadata(interface, with_ports=True)
-            runner.write(graph=str(graph), path=str(path.absolute()), metadata=metadata, frozen=not self.is_folder)
+            streaming.save(self.translated(_with_tied_lookups(model), operators.rules), graph)
+            runner.write(
+                graph=str(graph),
+                path=str(path.absolute()),
+                metadata=write_metadata(interface, with_ports=True),
+                frozen=not self.is_folder,
+                with_variables=self.is_folder and files.weight_bytes(model) > MOST_CONSTANT_BYTES,
+            )
 
 
 class FrozenGraphBackend(SavedModelBackend):

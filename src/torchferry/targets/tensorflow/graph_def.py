@@ -7,7 +7,6 @@ operators, so all but control flow are calls of `tf.raw_ops`.
 from __future__ import annotations
 
 import inspect
-import re
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,10 @@ import onnx_ir as ir
 import tensorflow as tf
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
+from torchferry.graph import files
 from torchferry.graph.operators import attribute_values
+from torchferry.targets.tensorflow.names import valid_name
+from torchferry.targets.tensorflow.variables import Variables
 
 #: The name of the string constant that holds our metadata.
 METADATA_NODE = "torchferry/metadata"
@@ -26,26 +28,32 @@ Tensors = dict[ir.Value, tf.Tensor]
 v1 = tf.compat.v1
 
 
-def write(graph: str, path: str, metadata: str, frozen: bool) -> None:
+def write(graph: str, path: str, metadata: str, frozen: bool, with_variables: bool) -> None:
     """Reads the translated graph from the file `graph`, and saves it at `path`.
 
     Both formats are written as in 1.x, which 2.x reads too. A frozen graph also has the control flow of 1.x.
     """
-    source = ir.load(graph).graph
+    source = files.load(Path(graph)).graph
     if frozen:
         v1.disable_control_flow_v2()
     else:
         v1.enable_control_flow_v2()
     with tf.Graph().as_default() as tf_graph:
-        inputs, outputs = _build_main_graph(source, _reserve_names(tf_graph, source, frozen))
+        names = _reserve_names(tf_graph, source, frozen)
+        variables = Variables(source.initializers.values() if with_variables else ())
+        inputs, outputs = _build_main_graph(source, names, variables.read())
         tf.constant(metadata, name=_exactly(METADATA_NODE))
-        meta_graph = v1.train.export_meta_graph(strip_default_attrs=True, collection_list=["none"])
+        meta_graph = v1.train.export_meta_graph(
+            saver_def=variables.saver_def(), strip_default_attrs=True, collection_list=[v1.GraphKeys.GLOBAL_VARIABLES]
+        )
         for node in meta_graph.graph_def.node:
             node.attr.pop("_output_shapes", None)
+            node.attr.pop("debug_name", None)  # of a variable; an old release would reject it
         if frozen:
             Path(path).write_bytes(meta_graph.graph_def.SerializeToString())
         else:
             _write_saved_model(Path(path), meta_graph, inputs, outputs)
+    variables.save(Path(path))
 
 
 def _reserve_names(tf_graph: tf.Graph, source: ir.Graph, frozen: bool) -> dict[ir.Value, str]:
@@ -55,7 +63,7 @@ def _reserve_names(tf_graph: tf.Graph, source: ir.Graph, frozen: bool) -> dict[i
     """
     names = {}
     for value in dict.fromkeys([*source.inputs, *source.outputs]):
-        names[value] = str(value.name) if frozen else tf_graph.unique_name(_valid_name(value.name))
+        names[value] = str(value.name) if frozen else tf_graph.unique_name(valid_name(value.name))
     for name in (*names.values(), METADATA_NODE):
         tf_graph.unique_name(name)
     return names
@@ -64,10 +72,6 @@ def _reserve_names(tf_graph: tf.Graph, source: ir.Graph, frozen: bool) -> dict[i
 def _exactly(name: str) -> str:
     """TensorFlow takes a name that ends in a slash as it is, even if it has been reserved."""
     return f"{name}/"
-
-
-def _valid_name(name: str | None) -> str:
-    return re.sub(r"[^A-Za-z0-9_./-]", "_", name or "").strip("_/-") or "node"
 
 
 def _write_saved_model(
@@ -98,11 +102,11 @@ def _shape(value: ir.Value) -> tf.TensorShape:
     return tf.TensorShape([size if isinstance(size, int) else None for size in value.shape])
 
 
-def _build_main_graph(source: ir.Graph, names: dict[ir.Value, str]) -> tuple[Tensors, Tensors]:
+def _build_main_graph(source: ir.Graph, names: dict[ir.Value, str], weights: Tensors) -> tuple[Tensors, Tensors]:
     """Builds the graph in TensorFlow's default graph, and returns the tensors of its inputs and of its outputs."""
     inputs = {value: v1.placeholder(_dtype(value), _shape(value), _exactly(names[value])) for value in source.inputs}
     outputs = {}
-    for value, result in zip(source.outputs, _build_graph(source, inputs)):
+    for value, result in zip(source.outputs, _build_graph(source, inputs | weights)):
         if value in inputs:
             outputs[value] = inputs[value]
         else:
@@ -116,7 +120,7 @@ def _build_graph(graph: ir.Graph, visible: Tensors, is_branch: bool = False) -> 
 
     def tensor_of(value: Any) -> tf.Tensor:
         if value not in tensors:
-            tensors[value] = tf.constant(value.const_value.numpy(), name=_valid_name(value.name))
+            tensors[value] = tf.constant(value.const_value.numpy(), name=valid_name(value.name))
         return tensors[value]
 
     for node in graph:
@@ -157,7 +161,7 @@ def _build_if(node: ir.Node, condition: tf.Tensor, visible: Tensors) -> list[tf.
         lambda: _build_graph(branches["then_branch"], visible, is_branch=True),
         lambda: _build_graph(branches["else_branch"], visible, is_branch=True),
         strict=True,
-        name=_valid_name(node.name),
+        name=valid_name(node.name),
     )
     return list(results)
 
@@ -171,7 +175,7 @@ def _build_while(node: ir.Node, inputs: list[tf.Tensor], visible: Tensors) -> li
         results = _build_graph(body, visible | dict(zip(body.inputs, carried)))
         return [tf.ensure_shape(x, shape) if x.shape.rank is None else x for x, shape in zip(results, shape_invariants)]
 
-    name = _valid_name(node.name)
+    name = valid_name(node.name)
     return list(v1.while_loop(lambda condition, *_: condition, iteration, inputs, shape_invariants, name=name))
 
 
@@ -198,5 +202,5 @@ def _build_raw_op(node: ir.Node, inputs: list[Any]) -> list[tf.Tensor]:
     # The functions in `tf.raw_ops` take keywords only.
     raw_op = getattr(tf.raw_ops, node.op_type)
     named_inputs = dict(zip(inspect.signature(raw_op).parameters, inputs))
-    results = raw_op(**named_inputs, **attrs, name=_valid_name(node.name))
+    results = raw_op(**named_inputs, **attrs, name=valid_name(node.name))
     return list(results) if isinstance(results, list | tuple) else [results]

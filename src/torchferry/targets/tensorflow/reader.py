@@ -8,6 +8,7 @@ from torchferry.core.interface import METADATA_KEY, Port
 from torchferry.core.job_results import Node
 from torchferry.core.protobuf_wire import Message, integer, parse, submessage, text, texts
 from torchferry.targets.listing import Listing, named
+from torchferry.targets.tensorflow.names import STORAGE_SCOPE
 
 # Field numbers from TensorFlow's .proto files, each named after its message and its field.
 _SAVED_MODEL_META_GRAPHS = 2
@@ -64,6 +65,8 @@ def read_frozen(view: memoryview) -> Listing:
         name = text(node[_NODE_NAME])
         op_type = text(node[_NODE_OP])
         attrs = _parse_map(node[_NODE_ATTR])
+        if name.startswith(f"{STORAGE_SCOPE}/") and op_type != "VarHandleOp":
+            continue
         if op_type == "Const":
             tensor = parse(attrs["value"][_ATTR_TENSOR][0])
             typed[name] = _port(name, tensor[_TENSOR_DTYPE], tensor[_TENSOR_SHAPE])

@@ -39,6 +39,9 @@ _FEWEST_ELEMENTS = 32
 _WEAK_LIMIT = 0.5
 #: A `max_error` above the weak limit only said to quantize every layer. This takes its place.
 _USUAL_MAX_ERROR = 0.1
+#: An older file states no errors on probes. On noise, a trained ResNet-18 has about these multiples of its `max_error`.
+_ASSUMED_MEDIAN = 1.5
+_ASSUMED_WORST = 2.5
 #: A file that gives the mean of the right outputs, whatever its input, has this error.
 _USELESS_ERROR = 1.0
 _REAL_INPUTS_HINT = "Its error is stated for inputs like those of its calibration. Give such with --input and --sample."
@@ -56,13 +59,12 @@ class _Limits(NamedTuple):
 
     @classmethod
     def of(cls, precision: QuantizationError) -> _Limits:
-        """An older file states no errors on probes. Its conversion warned of those beyond twice `max_error`."""
         permitted = precision["max_error"]
         if permitted > _WEAK_LIMIT:
             permitted = _USUAL_MAX_ERROR
         real = max(permitted, _MARGIN * precision["error"])
-        median = max(real, _MARGIN * precision.get("median_probe_error", permitted))
-        single = max(_MARGIN * real, _MARGIN * precision.get("worst_probe_error", _MARGIN * permitted))
+        median = max(real, _MARGIN * precision.get("median_probe_error", _ASSUMED_MEDIAN * permitted))
+        single = max(_MARGIN * real, _MARGIN * precision.get("worst_probe_error", _ASSUMED_WORST * permitted))
         return cls(real, median, single)
 
 
@@ -123,7 +125,7 @@ def judge(
 
     diagnostics.note(
         f"The outputs are held to the stated error of {precision['kind']}, and not to the tolerances of float32: "
-        f"{precision['error']:.3g} of a permitted {precision['max_error']:g}. A smaller fault would go unnoticed."
+        f"{precision['error']:.3g} of a permitted {precision['max_error']:.3g}. A smaller fault would go unnoticed."
     )
     diagnostics.note(f"The error here is {'; '.join(findings)}.")
     if (limits.real if real else limits.median) > _WEAK_LIMIT:

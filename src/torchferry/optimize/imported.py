@@ -9,6 +9,7 @@ graphs, and this module gives them what they count on:
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -70,18 +71,11 @@ def declared_sizes_hidden(model: ir.Model) -> Iterator[None]:
     for value, shape in declared.items():
         if value.shape is None:
             value.shape = _rank_only(shape)
-    input_axes: dict[Any, Any] = {}
-    for value in graph.inputs:
-        for size, stated in zip(shape_of(value) or (), inputs[value] or ()):
-            if isinstance(size, str):
-                input_axes[size] = None if isinstance(stated, int) else stated  # Some exporters write -1.
+    input_axes = _names_of_input_axes(graph, inputs)
+    _name_inner_sizes(graph, input_axes)
     for value, sizes in zip(graph.outputs, outputs):
         if value not in inputs:
             value.shape = _output_shape(value, sizes, input_axes)
-    for node in graph.all_nodes():
-        for value in node.outputs:
-            if value.shape is not None and value not in graph.outputs:
-                value.shape = ir.Shape([_as_declared(size, input_axes) for size in shape_of(value) or ()])
     for value, shape in inputs.items():
         value.shape = shape
 
@@ -90,9 +84,25 @@ def _rank_only(shape: ir.Shape | None) -> ir.Shape | None:
     return None if shape is None else ir.Shape([None] * len(shape))
 
 
-def _as_declared(size: Any, input_axes: dict[Any, Any]) -> Any:
-    """A number, or the file's name for an input's axis. Other sizes have no name outside the passes."""
-    return size if isinstance(size, int) else input_axes.get(size)
+def _names_of_input_axes(graph: ir.Graph, declared: dict[Value, ir.Shape | None]) -> dict[Any, str | None]:
+    """Maps the inferred name of each dynamic axis of the inputs to the file's. Some exporters give none, or -1."""
+    names = {}
+    for value in graph.inputs:
+        for size, stated in zip(shape_of(value) or (), declared[value] or ()):
+            if isinstance(size, str):
+                names[size] = None if isinstance(stated, int) else stated.value
+    return names
+
+
+def _name_inner_sizes(graph: ir.Graph, input_axes: dict[Any, str | None]) -> None:
+    """A size gets the file's name only if no other axis has that, so equal names still mean equal sizes."""
+    counts = collections.Counter(input_axes.values())
+    names = {size: name for size, name in input_axes.items() if name and counts[name] == 1}
+    outputs = set(graph.outputs)
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            if value.shape is not None and value not in outputs:
+                value.shape = ir.Shape([names.get(size, size) for size in shape_of(value) or ()])
 
 
 def _output_shape(output: Value, declared: operators.Shape | None, input_axes: dict[Any, Any]) -> ir.Shape | None:
@@ -101,12 +111,14 @@ def _output_shape(output: Value, declared: operators.Shape | None, input_axes: d
         return None if declared is None else ir.Shape(declared)
     if declared is None or len(declared) != len(inferred):
         declared = [None] * len(inferred)
-    sizes = []
+    sizes: list[int | str | None] = []
     for stated, found in zip(declared, inferred):
         # A runtime computes with a fixed size that is declared, so one that is not proven stays only on a last result.
         is_in_doubt = isinstance(stated, int) and (found in input_axes or bool(output.uses()))
-        if isinstance(found, int) or stated is None or is_in_doubt:
-            sizes.append(_as_declared(found, input_axes))
+        if isinstance(found, int):
+            sizes.append(found)
+        elif stated is None or is_in_doubt:
+            sizes.append(input_axes.get(found))
         else:
             sizes.append(stated)
     return ir.Shape(sizes)

@@ -87,7 +87,7 @@ class SymbolicShapes:
             weight = value.const_value
             is_small = weight.size <= LONGEST_CONTENT and not weight.dtype.is_string()
             content = weight.numpy() if is_small else None
-            self._tensors[value] = Tensor(_CONSTANT, weight.dtype, weight.shape.numpy(), content)
+            self._tensors[value] = Tensor(_CONSTANT, weight.dtype, tuple(weight.shape.numpy()), content)
         return self._tensors.get(value)
 
     def _record(self, value: Value, shape: Sequence[Sym], content: np.ndarray | None = None) -> None:
@@ -111,7 +111,7 @@ class SymbolicShapes:
     def _name(self, size: Sym) -> int | str:
         if not isinstance(size, Expr):
             return size
-        name = self._names.setdefault(size, f"size_{len(self._names)}")
+        name = self._names.setdefault(size, f"inferred_{len(self._names)}")
         self._sizes_by_name[name] = size
         return name
 

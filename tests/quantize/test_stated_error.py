@@ -99,6 +99,13 @@ def test_a_file_that_is_wrong_at_one_size_fails(tmp_path):
         torchferry.verify(tmp_path / "m.onnx", other, rows())
 
 
+def test_a_fault_within_the_permitted_error_gets_a_warning(tmp_path):
+    layers = make_model()
+    quantized(tmp_path, Apply(lambda x, layers: layers(x), layers=layers))
+    result = torchferry.verify(tmp_path / "m.onnx", Apply(lambda x, layers: 1.08 * layers(x), layers=layers), rows())
+    assert any("far above" in warning for warning in result.warnings)
+
+
 def test_a_loose_max_error_does_not_let_a_damaged_file_pass(tmp_path):
     model = make_model()
     quantized(tmp_path, model, max_error=100)

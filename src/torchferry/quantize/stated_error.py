@@ -39,6 +39,8 @@ _FEWEST_ELEMENTS = 32
 _WEAK_LIMIT = 0.5
 #: A `max_error` above the weak limit only said to quantize every layer. This takes its place.
 _USUAL_MAX_ERROR = 0.1
+#: An error of this multiple of what was measured gets a warning, even within its limit.
+_SUSPICIOUS_MULTIPLE = 5
 #: An older file states no errors on probes. On noise, a trained ResNet-18 has about these multiples of its `max_error`.
 _ASSUMED_MEDIAN = 1.5
 _ASSUMED_WORST = 2.5
@@ -128,6 +130,13 @@ def judge(
         f"{precision['error']:.3g} of a permitted {precision['max_error']:.3g}. A smaller fault would go unnoticed."
     )
     diagnostics.note(f"The error here is {'; '.join(findings)}.")
+    typical = statistics.median_low(each.error for each in worst)
+    measured = max(precision["error"], precision.get("median_probe_error", 0))
+    if typical > _SUSPICIOUS_MULTIPLE * measured > 0:
+        diagnostics.warn(
+            f"The error is permitted, but at {typical:.3g} it is far above the {measured:.3g} that was measured when "
+            "the file was made. These inputs are unlike those, or the file has a small fault."
+        )
     if (limits.real if real else limits.median) > _WEAK_LIMIT:
         hint = "" if real else f" {_REAL_INPUTS_HINT}"
         diagnostics.warn(f"The stated error is so large that a match proves little.{hint}")

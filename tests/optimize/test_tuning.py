@@ -57,14 +57,13 @@ def test_for_onnxruntime_packed_attention_is_fused_and_the_mlp_is_convolved(tmp_
     assert (found["MultiHeadAttention"], found["Conv"], found["Softmax"]) == (1, 2, 0)
 
 
-@pytest.mark.parametrize(("is_gate_read", "convolutions"), [(False, 3), (True, 0)])
-def test_a_gated_mlp_is_convolved_unless_its_inside_is_read(tmp_path, is_gate_read, convolutions):
-    def function(x, up, down):
-        gate, value = up(x).chunk(2, -1)
-        return down(F.silu(gate) * value), gate.sum() if is_gate_read else None
+def test_an_mlp_whose_inside_is_read_is_not_convolved(tmp_path):
+    def function(x, up, down, last):
+        hidden = up(x).relu()
+        return last(down(hidden)), hidden.sum(-1)
 
-    model = Apply(function, up=nn.Linear(16, 2048), down=nn.Linear(1024, 16))
-    assert counts(tmp_path, model, for_="onnxruntime")["Conv"] == convolutions
+    model = Apply(function, up=nn.Linear(16, 1024), down=nn.Linear(1024, 16), last=nn.Linear(16, 2))
+    assert counts(tmp_path, model, for_="onnxruntime")["Conv"] == 0
 
 
 @pytest.mark.parametrize("for_", [None, "onnxruntime"])
@@ -140,6 +139,14 @@ def test_denormal_weights_are_rounded_to_zero(tmp_path, hidden, is_flushed):
     result = convert_right(tmp_path, lambda x: (x + mask).softmax(-1) @ torch.eye(4), [(2, 4, 4)])
     assert ("Sub" in op_types(result.files[0])) == is_flushed
     assert not torch.from_numpy(run_file(result.files[0], torch.zeros(2, 4, 4))[0]).triu(1).any()
+
+
+def test_for_onnxruntime_no_weight_is_denormal_and_a_high_hidden_score_still_counts(tmp_path):
+    mask = torch.full((4, 4), -100.0).triu(1)
+    model = Apply(lambda x: (x + mask).softmax(-1) @ torch.eye(4))
+    path = convert_right(tmp_path, model, [(2, 4, 4)], for_="onnxruntime").files[0]
+    assert run_file(path, torch.zeros(2, 4, 4))[0].min() > torch.finfo().tiny
+    assert_matches(path, model, torch.randn(2, 4, 4) - mask)
 
 
 ANGLES = torch.rand(6, 4).repeat_interleave(2, -1)

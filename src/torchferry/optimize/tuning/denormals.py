@@ -11,6 +11,7 @@ In real arithmetic that changes nothing. In float32 it rounds what is below 1e-3
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -29,17 +30,24 @@ _HIGHEST_MASK = -67
 
 
 def flush_denormal_weights(model: ir.Model) -> None:
-    softmaxes = [node for node in nodes_of(model, "Softmax") if is_standard(only_reader(node.outputs[0]), "MatMul")]
+    for softmax in softmaxes_with_denormals(model):
+        op = Builder(softmax)
+        [rough] = copy_with(softmax, softmax.inputs, [softmax.outputs[0].shape])
+        editing.replace(softmax, [op.Sub(op.Add(rough, _TINY), _TINY)])
+
+
+def softmaxes_with_denormals(model: ir.Model) -> list[Any]:
+    """Those that weight a product in float32, and to whose scores such a mask is added."""
+    softmaxes = [node for node in nodes_of(model, "Softmax") if _weights_a_product(node)]
     if not softmaxes:
-        return
+        return []
     control_flow = ControlFlow(model)
-    for softmax in softmaxes:
-        [weights] = softmax.outputs
-        terms = upstream(softmax.inputs, _terms, control_flow)
-        if weights.dtype == ir.DataType.FLOAT and any(map(_makes_denormals, terms)):
-            op = Builder(softmax)
-            [rough] = copy_with(softmax, softmax.inputs, [weights.shape])
-            editing.replace(softmax, [op.Sub(op.Add(rough, _TINY), _TINY)])
+    return [node for node in softmaxes if any(map(_makes_denormals, upstream(node.inputs, _terms, control_flow)))]
+
+
+def _weights_a_product(softmax: Any) -> bool:
+    [weights] = softmax.outputs
+    return not softmax.domain and weights.dtype == ir.DataType.FLOAT and is_standard(only_reader(weights), "MatMul")
 
 
 def _terms(node: ir.Node) -> Sequence[Value | None]:

@@ -173,6 +173,7 @@ class _Flattener:
             matrix = self._computed[node.inputs[0]].matrix
             if (shape_of(results[0]) or [])[1:] == [matrix.shape[1]] and not results[0].is_graph_output():
                 node.outputs[0].replace_all_uses_with(matrix)
+                self._graph.remove(node, safe=True)
                 return
             sizes = self._spelled_out(node)
             if sizes is not None:

@@ -28,8 +28,6 @@ from torchferry.optimize.convolutions import (
 from torchferry.optimize.linear_layers import Linear, as_linear, is_standard
 from torchferry.optimize.patterns import copy_with, nodes_of
 
-_ACTIVATIONS = {(OWN_DOMAIN, "Gelu"), ("", "Relu"), ("", "HardSwish")}
-
 
 def convolve_around_convolutions(model: ir.Model) -> None:
     for product in nodes_of(model, "MatMul"):
@@ -56,8 +54,8 @@ def _widen_as_image(linear: Linear) -> None:
 
 
 def _narrow_as_image(linear: Linear) -> None:
-    activation = linear.x.producer()
-    if activation is None or (activation.domain, activation.op_type) not in _ACTIVATIONS:
+    activation: Any = linear.x.producer()
+    if not keeps_blocks(activation):
         return
     reshape = activation.inputs[0].producer()
     if not _keeps_width(reshape, linear.weight.shape[0]):
@@ -97,3 +95,10 @@ def pointwise(op: Builder, image: Value, weight: Any, bias: Value | None) -> Val
     """A linear layer on each pixel. The kernel is a view of its matrix."""
     kernel = in_place_of(weight, weight.const_value.numpy().T[:, :, None, None])
     return op.Conv(image, kernel, bias, kernel_shape=[1, 1])
+
+
+def keeps_blocks(activation: Any) -> bool:
+    """Whether ONNX Runtime computes an activation in the blocked layout of its convolutions."""
+    if activation is not None and (activation.domain, activation.op_type) == (OWN_DOMAIN, "Gelu"):
+        return bool(activation.attributes.get_string("approximate", "none") == "none")
+    return is_standard(activation, "Relu", "HardSwish")

@@ -11,6 +11,7 @@ from torchferry.core.interface import Interface
 from torchferry.runtimes.runner import Runner
 from torchferry.targets.onnx.backend import OnnxBackend
 from torchferry.targets.onnxruntime import fusions
+from torchferry.targets.onnxruntime.far_scores import raise_far_scores
 from torchferry.targets.onnxruntime.heads import DOMAIN
 from torchferry.targets.onnxruntime.mlps import convolve_mlps
 from torchferry.targets.onnxruntime.weight_forms import OnnxRuntimeWeights
@@ -24,6 +25,8 @@ class OnnxRuntimeBackend(OnnxBackend):
     def fuse(self, model: ir.Model, is_tuned: bool) -> None:
         fusions.fuse(model, in_float32=is_tuned)
         fusions.drop_round_trips(model)
+        if is_tuned:
+            raise_far_scores(model)
 
     def tune(self, model: ir.Model) -> None:
         convolve_mlps(model)

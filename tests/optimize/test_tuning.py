@@ -75,7 +75,7 @@ def test_layers_take_no_tokens_at_all(tmp_path, for_):
 
 def test_what_is_broadcast_over_the_rows_is_added_in_the_old_shape(tmp_path):
     def function(x, first, second, third):
-        y = first(x)
+        y = first(x).clamp(max=0.5)
         return third(second(y + x.mean(1, keepdim=True)) * x[:1]), y
 
     model = Apply(function, first=nn.Linear(16, 16), second=nn.Linear(16, 16), third=nn.Linear(16, 4))
@@ -210,6 +210,13 @@ def test_the_layers_around_a_convolution_on_tokens_are_convolutions(tmp_path):
     model = Apply(function, up=nn.Linear(3, 8), conv=nn.Conv2d(8, 8, 3, groups=8), down=nn.Linear(8, 3, bias=False))
     found = counts(tmp_path, model, [(2, 3, 5, 6), (1, 3, 3, 9)], IMAGE)
     assert (found["Conv"], found["MatMul"]) == (3, 0)
+
+
+@pytest.mark.parametrize(("first", "last", "transposes"), [(16, 4, 2), (4, 16, 2), (4, 3, 1)])
+def test_reversed_axes_take_two_steps_if_one_of_them_is_long(tmp_path, first, last, transposes):
+    shapes = [(2, first, 5, last), (1, first, 1, last)]
+    found = counts(tmp_path, lambda x: x[:, :, 1:].transpose(1, 3), shapes, {"x": {0: "batch", 2: "patches"}})
+    assert found["Transpose"] == transposes
 
 
 @pytest.mark.parametrize(("rolled_axes", "gathers"), [((1, 2), 2), ((3,), 1)], ids=["pixels", "channels"])

@@ -81,7 +81,7 @@ def _selected_by(node: Any) -> _Rows | None:
     """The rows that a Gather or a Slice takes, if their number is fixed, and at most half of a fixed size."""
     if not is_standard(node, "Gather", "Slice"):
         return None
-    x, *arguments = given_inputs(node)
+    x, *arguments = node.inputs
     if not is_float(x) or not x.shape or not all(is_fixed(each) and each.const_value.size == 1 for each in arguments):
         return None
     numbers = [each.const_value.numpy().item() for each in arguments]
@@ -119,10 +119,12 @@ def _needed_of(node: ir.Node, needs: dict[Any, _Rows]) -> _Rows | None:
 
 def _input_axes(node: Any, axis: int) -> _InputAxes | None:
     """None if the node mixes the rows of this axis, or if that cannot be told."""
-    values = [node.outputs[0], *given_inputs(node)]
-    if node.domain not in ("", OWN_DOMAIN) or any(value is None or value.shape is None for value in values):
+    values: list[Any] = [node.outputs[0], *given_inputs(node)]
+    if node.domain not in ("", OWN_DOMAIN) or len(values) < 2:
         return None
-    y, x, *others = [*values, None]
+    if any(value is None or value.shape is None for value in values):
+        return None
+    y, x, *others = values
     rank = len(y.shape)
     if node.op_type in ELEMENTWISE:
         return _broadcast_axes(node, range(len(node.inputs)), axis)

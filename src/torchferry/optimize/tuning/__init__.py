@@ -20,6 +20,7 @@ from torchferry.optimize.tuning.hidden_rows import zero_hidden_rows_by_product
 from torchferry.optimize.tuning.long_axes import reduce_along_fast_axes
 from torchferry.optimize.tuning.matrices import compute_on_matrices
 from torchferry.optimize.tuning.packed_projections import unpack_projections
+from torchferry.optimize.tuning.reversed_axes import reverse_axes_in_steps
 from torchferry.optimize.tuning.rotations import rotate_pairs_by_product
 from torchferry.optimize.tuning.shared_heads import broadcast_shared_heads
 from torchferry.optimize.tuning.token_convolutions import convolve_around_convolutions
@@ -38,6 +39,7 @@ PASSES = [
     transpose_as_images,
     convolve_around_convolutions,
     gather_windows,
+    reverse_axes_in_steps,
     separate_cubic_resizes,
 ]
 

@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from torchferry.graph import editing
 from torchferry.graph.builder import Builder, Value, constant_value, elements, shape_of
-from torchferry.graph.operators import attribute_values, given_inputs
+from torchferry.graph.operators import attribute_values
 from torchferry.optimize.patterns import are_same_sizes, nodes_of
 
 #: The neighbours of a position, counted from the one at or in front of it.
@@ -65,7 +65,7 @@ def _aligns_corners(resize: ir.Node) -> bool:
 
 def _sizes_and_steps(op: Builder, resize: Any) -> list[tuple[Value, Value]] | None:
     """For the height and the width: the new size, and how far apart its positions are in the input."""
-    x, _, scales, *sizes = given_inputs(resize)
+    x, _, scales, *sizes = resize.inputs
     old_sizes = [op.cast(op.size(x, axis), ir.DataType.FLOAT) for axis in (2, 3)]
     if not sizes:
         factors = constant_value(scales)

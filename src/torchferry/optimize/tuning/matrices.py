@@ -20,7 +20,7 @@ import onnx_ir as ir
 
 from torchferry.graph import editing, tied_weights
 from torchferry.graph.builder import Builder, NodeCache, Value, shape_of
-from torchferry.graph.operators import OWN_DOMAIN, given_inputs
+from torchferry.graph.operators import OWN_DOMAIN
 from torchferry.optimize.convolutions import is_fixed
 from torchferry.optimize.linear_layers import Linear, as_linear, is_standard
 from torchferry.optimize.patterns import ELEMENTWISE, are_same_sizes, copy_with
@@ -126,7 +126,7 @@ class _Flattener:
         x = next((value for value in node.inputs if value in self._computed), None)
         if x is None or node.domain not in ("", OWN_DOMAIN) or not all(map(_has_named_rows, node.outputs)):
             return False
-        inputs = given_inputs(node)
+        inputs = [value for value in node.inputs if value is not None]
         if node.op_type in ELEMENTWISE:
             return all(_is_one_row(value) or _has_rows_of(value, x) for value in inputs)
         if node.op_type == "MatMul":

@@ -43,7 +43,7 @@ class _Part(NamedTuple):
     #: The axis of the packed value from which it is taken.
     axis: int
     #: A number, if the part does not have that axis.
-    index: int | slice
+    positions: int | slice
 
 
 def unpack_projections(model: ir.Model) -> None:
@@ -135,13 +135,13 @@ def _unpack(linear: Linear, packed: _Packed, parts: list[_Part]) -> None:
     column_axis = source_axis - (len(packed.perm) - packed.columns.ndim)
     if column_axis < 0:
         return  # The parts are rows.
-    columns = [packed.columns[(slice(None),) * column_axis + (part.index,)] for part in parts]
+    columns = [packed.columns[(slice(None),) * column_axis + (part.positions,)] for part in parts]
     if any(each.ndim == 0 or each.size == 0 for each in columns):
         return
     if not all(map(_are_adjacent, columns)) and linear.weight.const_value.size > _LARGEST_COPIED:
         return
     perm = packed.perm
-    if isinstance(parts[0].index, int):
+    if isinstance(parts[0].positions, int):
         perm = [axis - (axis > source_axis) for axis in perm if axis != source_axis]
 
     results = {}

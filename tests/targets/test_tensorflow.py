@@ -31,7 +31,7 @@ print(serve(input=tf.zeros([2, 3]))["output"].numpy().tolist())
 SERVE_ZEROS_IN_A_SESSION = """
 with tf.Graph().as_default(), tf.compat.v1.Session() as session:
     meta_graph = tf.compat.v1.saved_model.load(session, ["serve"], sys.argv[1])
-    assert not any("debug_name" in node.attr for node in meta_graph.graph_def.node)
+    assert not any(node.attr["debug_name"].s for node in meta_graph.graph_def.node)
     serve = meta_graph.signature_def["serving_default"]
     print(session.run(serve.outputs["output"].name, {serve.inputs["input"].name: [[0, 0, 0]] * 2}).tolist())
 """

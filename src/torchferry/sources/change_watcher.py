@@ -141,7 +141,6 @@ class ChangeWatcher:
         return {identity: position for position, identity in enumerate(self.snapshot.containers)}
 
 
-@functools.lru_cache(256)
 def _reads_attributes_itself(kind: type) -> bool:
     before_module = kind.__mro__[: kind.__mro__.index(Module)]
     return any("__getattribute__" in vars(base) for base in before_module)

@@ -14,15 +14,17 @@ from torch.nn import functional
 from torchvision.models.convnext import CNBlock
 from torchvision.models.shufflenetv2 import InvertedResidual
 
+import torchferry
 from torchferry.graph import editing
-from torchferry.optimize.channel_shuffles import remove_channel_shuffles
-from torchferry.optimize.concatenations import avoid_concatenations
-from torchferry.optimize.gates import gate_weights
-from torchferry.optimize.global_pooling import pool_means
+from torchferry.optimize import convolutions
 from torchferry.optimize.input_scales import fold_input_scales
-from torchferry.optimize.pointwise_layers import make_layers_pointwise
-from torchferry.optimize.resizes import convolve_before_upsampling
-from torchferry.optimize.same_padding import fuse_same_padding
+from torchferry.optimize.tuning.channel_shuffles import remove_channel_shuffles
+from torchferry.optimize.tuning.concatenations import avoid_concatenations
+from torchferry.optimize.tuning.gates import gate_weights
+from torchferry.optimize.tuning.global_pooling import pool_means
+from torchferry.optimize.tuning.pointwise_layers import make_layers_pointwise
+from torchferry.optimize.tuning.same_padding import fuse_same_padding
+from torchferry.optimize.tuning.upsampling import convolve_before_upsampling
 
 
 def graph(body, shape="2,16,6,5", outputs="y", **constants):
@@ -287,9 +289,18 @@ def test_a_captured_network_is_tuned(tmp_path):
     assert op_types(path)[-1] == "Resize"
 
 
-def test_a_file_for_an_old_opset_is_not_tuned(tmp_path):
-    [path] = convert_right(tmp_path, CNBlock(8, 0.5, 0), [(1, 8, 4, 4)], opset=13).files
-    assert op_types(path).count("MatMul") == 2
+def test_a_file_for_an_old_opset_is_tuned_only_when_it_is_upgraded(tmp_path):
+    [old] = convert_right(tmp_path, CNBlock(8, 0.5, 0), [(1, 8, 4, 4)], opset=13).files
+    [upgraded] = torchferry.convert(old, None, tmp_path / "upgraded.onnx", opset=18).files
+    assert op_types(old).count("MatMul") == 2
+    assert op_types(upgraded).count("Conv") == 3
+
+
+def test_a_tuned_graph_that_fails_gives_way_to_the_plain_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(convolutions, "weights_of", lambda layer: 2 * layer.inputs[1].const_value.numpy())
+    result = convert_right(tmp_path, CNBlock(8, 0.5, 0), [(1, 8, 4, 4)])
+    assert op_types(result.files[0]).count("MatMul") == 2
+    assert "the model's own layers" in " ".join(result.repairs)
 
 
 def test_onnxruntime_adds_a_residual_in_the_convolution(tmp_path):

@@ -19,7 +19,7 @@ import onnx_ir as ir
 from torchferry import optimize
 from torchferry.graph import editing, operators
 from torchferry.graph.builder import Value, shape_of
-from torchferry.optimize import written_out
+from torchferry.optimize import tuning, written_out
 from torchferry.optimize.cleanup import simplify
 
 #: They run before the other fusions, which look for these operators.
@@ -28,7 +28,7 @@ _WRITTEN_OUT = [written_out.fuse_layer_norms, written_out.fuse_gelus, written_ou
 _ROUNDING_TO_LEVELS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
-def optimize_imported(model: ir.Model) -> None:
+def optimize_imported(model: ir.Model, is_to_be_tuned: bool) -> None:
     """A graph that quantizes its activations gets only the clean-up, since the fusions round otherwise."""
     simplify(model)
     if any(node.op_type in _ROUNDING_TO_LEVELS for node in model.graph.all_nodes()):
@@ -38,6 +38,8 @@ def optimize_imported(model: ir.Model) -> None:
             apply(model)
         editing.clean_up(model)
         optimize.fuse(model)
+        if is_to_be_tuned:
+            tuning.tune_convolutions(model, imported=True)
     simplify(model)
 
 

@@ -37,6 +37,11 @@ class ConversionContext:
     #: Makes the search for the quantized file, where the source has inputs and a measure of its own for that.
     new_search: Callable[..., PrecisionSearch] | None = None
 
+    @property
+    def is_to_be_tuned(self) -> bool:
+        """Whether the graph may be rewritten for ONNX Runtime's float32 kernels on a CPU."""
+        return self.output.optimize and self.quantization is None and self.backend.is_for_onnxruntime_cpu
+
 
 def check_target(request: Request, path: Path) -> tuple[Backend, QuantizationSettings | None]:
     """Raises UsageError for options that do not go with the target, or with each other."""

@@ -28,6 +28,7 @@ from torchferry.verification.captured_graph import CapturedGraph
 
 #: A runtime's approximation of an activation is off by less than this.
 _APPROXIMATION_ERROR = 1e-5
+_UNTUNED = "The graph that was tuned for ONNX Runtime failed, so the file has the model's own layers."
 
 
 def convert(request: Request, open_source: SourceOpener, diagnostics: Diagnostics) -> Result:
@@ -60,6 +61,8 @@ def build(request: Request, open_source: SourceOpener, transaction: Transaction,
                 if first_failure is None:
                     first_failure = stages.Failure.of(error, graph, context)
                     attempts += _retries(source, error, first_failure.evidence.checks)
+                    if graph is not None and graph.is_tuned:
+                        attempts.append(Attempt(f"{_UNTUNED} {error.message}", allows_tuning=False))
         assert first_failure is not None
         return stages.refuse_or_keep_unverified(first_failure, context)
 
@@ -69,17 +72,17 @@ def _build_graph(graph: CapturedGraph, attempt: Attempt, context: ConversionCont
     if imported.is_to_be_optimized(graph, context):
         try:
             optimized = imported.optimized_copy(graph, context)
-            built = _build_file(optimized, context)
+            built = _build_file(optimized, attempt, context)
             imported.note_node_counts(optimized, context)
             return built
         except Exception as error:  # Files from other tools are odd in any number of ways, which a pass may trip over.
             imported.report_failure(graph, error)
     stages.optimize(graph, context, attempt.exact_outputs)
-    return _build_file(graph, context)
+    return _build_file(graph, attempt, context)
 
 
-def _build_file(graph: CapturedGraph, context: ConversionContext) -> BuiltFile:
-    stages.tune(graph, context)
+def _build_file(graph: CapturedGraph, attempt: Attempt, context: ConversionContext) -> BuiltFile:
+    stages.tune(graph, context, attempt.allows_tuning)
     stages.lower(graph, context)
     verifier = stages.write_and_verify(graph, context)
     if context.quantization is None:

@@ -36,7 +36,7 @@ def optimized_copy(graph: CapturedGraph, context: ConversionContext) -> Captured
     assert target is not None
     context.diagnostics.stage("Optimizing")
     model = graph.model.clone()
-    optimize_model(model, target)
+    optimize_model(model, target, context.is_to_be_tuned)
     # Quantization needs each weight as one constant, even where folding it makes the float file larger.
     if context.quantization is None:
         for node in filter(operators.is_canonical, model.graph.all_nodes()):
@@ -47,14 +47,14 @@ def optimized_copy(graph: CapturedGraph, context: ConversionContext) -> Captured
     return dataclasses.replace(graph, model=model, diagnostics=diagnostics, aliases=dict(graph.aliases))
 
 
-def optimize_model(model: ir.Model, target: OpsetTarget) -> None:
+def optimize_model(model: ir.Model, target: OpsetTarget, is_to_be_tuned: bool = False) -> None:
     """Leaves the model in canonical form, ready to be lowered to the target."""
     with declared_sizes_hidden(model):
         canonical.make_canonical(model, target)
         if canonical.awaits_ranks(model):
             simplify(model)
             canonical.make_canonical(model, target)
-        optimize_imported(model)
+        optimize_imported(model, is_to_be_tuned)
 
 
 def note_node_counts(optimized: CapturedGraph, context: ConversionContext) -> None:

@@ -26,6 +26,8 @@ class Attempt:
     size_one_axes: tuple[str, ...] = ()
     #: Whether a Sigmoid or a Tanh that leads straight to an output is written exactly, at some cost in speed.
     exact_outputs: bool = False
+    #: Whether the graph may be rewritten for the runtime's kernels, which changes how it rounds.
+    allows_tuning: bool = True
     #: For an edited file: a mismatch with the original, which is taken to be what the user wants.
     accepted_mismatch: MismatchError | None = None
 

@@ -55,26 +55,26 @@ def optimize(graph: CapturedGraph, context: ConversionContext, exact_outputs: bo
         if context.output.optimize:
             optimizer.fuse(model)
         optimizer.make_exact(model, feeds, is_for_engine, graph.diagnostics, exact_outputs)
-        model.graph.meta[EXAMPLE_SIZES] = graph.plan.domain.axes.example
-        if context.output.optimize and context.backend.is_for_onnxruntime_cpu and context.quantization is None:
-            optimizer.tune_convolutions(model)
 
 
-def tune(graph: CapturedGraph, context: ConversionContext) -> None:
+def tune(graph: CapturedGraph, context: ConversionContext, is_allowed: bool) -> None:
     """Rewrites a captured graph into what its runtime computes fastest. Quantizers get the layers as they are."""
     if graph.imported:
         return
     backend = context.backend
-    is_wanted = context.output.optimize and context.quantization is None and backend.is_for_onnxruntime_cpu
     for model in _models(graph):
-        if not is_wanted or nodes_of(model, "DequantizeLinear"):
+        if not is_allowed or not context.is_to_be_tuned or nodes_of(model, "DequantizeLinear"):
             backend.fuse(model, is_tuned=False)
             continue
+        untuned_nodes = list(model.graph.all_nodes())
+        model.graph.meta[EXAMPLE_SIZES] = graph.plan.domain.axes.example
+        tuning.tune_convolutions(model, imported=False)
         tuning.prepare(model)
         backend.fuse(model, is_tuned=True)
         tuning.tune(model)
         backend.tune(model)
         editing.clean_up(model)
+        graph.is_tuned |= list(model.graph.all_nodes()) != untuned_nodes
 
 
 def lower(graph: CapturedGraph, context: ConversionContext) -> None:

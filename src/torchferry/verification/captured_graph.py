@@ -50,6 +50,8 @@ class CapturedGraph(Baseline):
     imported: bool = False
     #: For a graph from an ONNX file: how many nodes that has.
     nodes_in_file: int | None = None
+    #: Whether `stages.tune` has rewritten any of it.
+    is_tuned: bool = False
     #: Called with the `Verifier` once its probes have passed, while the runtime has the file open. It may raise a
     #: MismatchError, as a probe does.
     further_check: Callable[[Any], None] | None = None

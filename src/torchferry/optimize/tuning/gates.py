@@ -18,7 +18,7 @@ from torchferry.graph.builder import Builder, Value, constant_value
 from torchferry.graph.operators import given_inputs
 from torchferry.optimize import convolutions
 from torchferry.optimize.patterns import nodes_of
-from torchferry.optimize.size_expressions import SizeExpressions
+from torchferry.optimize.tuning.size_expressions import SizeExpressions
 
 #: With fewer pixels for each channel of the result, scaling and packing the weights at each call takes the gain.
 _FEWEST_PIXELS_PER_CHANNEL = 16

@@ -12,7 +12,7 @@ from torchferry.graph.builder import Builder, Value, constant_value
 from torchferry.graph.operators import given_inputs
 from torchferry.optimize import convolutions
 from torchferry.optimize.patterns import made_by, nodes_of
-from torchferry.optimize.size_expressions import SizeExpressions
+from torchferry.optimize.tuning.size_expressions import SizeExpressions
 
 #: What stands between a convolution and its pooling: an activation, which may be `x * Sigmoid(x)`, or a residual.
 _ELEMENTWISE = ("Add", "Clip", "Gelu", "HardSwish", "Mul", "Relu")

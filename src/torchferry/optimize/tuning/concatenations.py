@@ -19,7 +19,7 @@ from torchferry.graph.builder import Builder, Value
 from torchferry.graph.operators import attribute_values
 from torchferry.optimize import convolutions
 from torchferry.optimize.patterns import made_by, nodes_of
-from torchferry.optimize.resizes import interpolates_pixels
+from torchferry.optimize.tuning.upsampling import interpolates_pixels
 
 #: The widest of ONNX Runtime's blocks of channels. A part that does not fill its blocks would take a slower kernel.
 _CHANNEL_BLOCK = 16

@@ -18,7 +18,7 @@ from torchferry.graph.builder import Builder, Value, constant_value, elements, s
 from torchferry.graph.operators import attribute_values, given_inputs
 from torchferry.optimize import convolutions
 from torchferry.optimize.patterns import nodes_of
-from torchferry.optimize.size_expressions import SizeExpressions
+from torchferry.optimize.tuning.size_expressions import SizeExpressions
 
 #: These move the samples along an axis even where its size stays.
 _SHIFTING_MODES = ("tf_crop_and_resize", "tf_half_pixel_for_nn")
@@ -34,7 +34,8 @@ def convolve_before_upsampling(model: ir.Model) -> None:
         out_channels, in_channels = weights.shape[:2]
         if out_channels > in_channels or not interpolates_pixels(resize) or not _adds_pixels(resize, sizes):
             continue
-        x, *arguments = given_inputs(resize)
+        x = resize.inputs[0]
+        arguments = given_inputs(resize)[1:]
         op = Builder(conv)
         if len(arguments) == 3:
             arguments[2] = _with_new_channels(op, resize, out_channels)

@@ -20,7 +20,7 @@ from torchferry.graph.builder import Builder, entries
 from torchferry.graph.operators import attribute_values, given_inputs
 from torchferry.optimize import convolutions
 from torchferry.optimize.patterns import nodes_of, number
-from torchferry.optimize.size_expressions import SizeExpressions
+from torchferry.optimize.tuning.size_expressions import SizeExpressions
 from torchferry.shapes import algebra, expr, solver
 from torchferry.shapes.expr import Sym
 
@@ -38,7 +38,7 @@ def fuse_same_padding(model: ir.Model) -> None:
         same_widths = _same_widths(pad.inputs[0], layer, sizes)
         if widths is None or same_widths is None or not _are_always_equal(widths, same_widths):
             continue
-        attrs = attribute_values(layer) | {"auto_pad": "SAME_UPPER", "pads": None}
+        attrs: dict[str, Any] = attribute_values(layer) | {"auto_pad": "SAME_UPPER", "pads": None}
         editing.replace(layer, [Builder(layer).call(layer.op_type, pad.inputs[0], *layer.inputs[1:], **attrs)])
 
 

@@ -1,16 +1,20 @@
 """Quantizes the files of a folder, and measures their error as they decode.
 
-The float decoder first continues some prompts, by drawing each token from its own distribution. Each quantized decoder
-then reads those texts one token at a time, on a cache that it builds itself. The error is that of its logits at those
-steps, as `quantize/token_error.py` defines it.
+The float model first continues some prompts, by drawing each token from its own distribution. Each quantized file then
+reads those texts one token at a time, with a cache that is built up from nothing. The error is that of the logits at
+those steps, as `quantize/token_error.py` defines it.
 
-An encoder comes first, and may use half of the tolerance on its own output. Each quantized decoder is then fed by the
-quantized encoder, and compared with the two float files. So the decoder's error is that of the whole folder.
+An encoder is quantized before the decoder has a file. How far its own output is off says little about the logits, so
+the model's decoder in PyTorch reads that output, and the encoder may use a share of the tolerance there. Each quantized
+decoder is then fed by the quantized encoder, and compared with the two float files. So the decoder's error is that of
+the whole folder.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,8 +24,9 @@ import onnx_ir as ir
 from torchferry.core.arrays import Feed
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.interface import Interface, QuantizationError
-from torchferry.generation import decoding
+from torchferry.generation import decoding, own_generate
 from torchferry.generation.trials import SELECTION_BATCHES, Trials
+from torchferry.generation.verification import GenerationCheck
 from torchferry.quantize import cost
 from torchferry.quantize.calibration import CalibrationData
 from torchferry.quantize.search import _TestSet
@@ -30,114 +35,143 @@ from torchferry.quantize.token_error import token_error
 from torchferry.quantize.weight_search import WeightSearch
 from torchferry.verification.verifier import Verifier
 
-_ENCODER_SHARE = 0.5
-#: The keys of a feed that stands for a whole decoding: the prompts with their continuations, and the logits that those
-#: were drawn from. Its other keys are the inputs that come from the encoder.
-_TEXT = "text"
-_FLOAT_LOGITS = "float_logits"
+#: Errors add up in their squares, so this leaves 0.8 of the tolerance to the decoder.
+_ENCODER_SHARE = 0.6
+
+#: Appends tokens to each row of a batch, and returns the logits after its last.
+_Step = Callable[[np.ndarray], np.ndarray]
 
 
-class _FolderSearch(WeightSearch):
+class _DecodingSearch(WeightSearch, abc.ABC):
+    """A search in which each feed stands for a whole decoding.
+
+    A feed holds the number of its `batch` among the trials, its `text`, and the float `logits` it was drawn from.
+    """
+
     _ranking_inputs = 1
-    #: Names what is compared, in messages.
-    _measured: str
+    #: Names what is quantized, in messages.
+    _subject: str
 
     def __init__(
-        self, trials: Trials, settings: QuantizationSettings, model: ir.Model, path: Path, verifier: Verifier
+        self,
+        trials: Trials,
+        check: GenerationCheck,
+        settings: QuantizationSettings,
+        model: ir.Model,
+        path: Path,
+        verifier: Verifier,
     ) -> None:
         super().__init__(settings, model, path, verifier)
         self._trials = trials
+        self._check = check
 
-    def _split(self, feeds: Sequence[Feed]) -> CalibrationData:
-        return CalibrationData(self._probes[:1], list(feeds[:SELECTION_BATCHES]), list(feeds[SELECTION_BATCHES:]))
+    @abc.abstractmethod
+    def _decoding(self, batch: int, is_float: bool) -> contextlib.AbstractContextManager[_Step]:
+        """Starts to decode one batch with the file that is open."""
+
+    def _gather(self, diagnostics: Diagnostics) -> CalibrationData:
+        random = np.random.default_rng(0)
+        feeds = []
+        for batch in range(len(self._trials.batches)):
+            diagnostics.stage("Writing texts to measure on", batch, len(self._trials.batches))
+            feeds.append(self._drawn(batch, random))
+        return CalibrationData(self._probes[:1], feeds[:SELECTION_BATCHES], feeds[SELECTION_BATCHES:])
+
+    def _drawn(self, batch: int, random: np.random.Generator) -> Feed:
+        text = self._trials.prompts(batch)
+        with self._decoding(batch, is_float=True) as step:
+            logits = [step(text)]
+            for _ in range(self._trials.steps - 1):
+                # The largest logit after adding Gumbel noise is a draw from their softmax.
+                tokens = (logits[-1] + random.gumbel(size=logits[-1].shape)).argmax(axis=1, keepdims=True)
+                text = np.concatenate([text, tokens], axis=1)
+                logits.append(step(tokens))
+        return {"batch": np.array(batch), "text": text, "logits": np.stack(logits)}
+
+    def _test_set(self, feeds: list[Feed]) -> _TestSet:
+        """The feeds hold their own float logits."""
+        return _TestSet(feeds, expected=[])
+
+    def _error_on(self, test_set: _TestSet) -> float:
+        got = [self._decoded(feed) for feed in test_set.feeds]
+        return token_error(got, [feed["logits"] for feed in test_set.feeds])
+
+    def _decoded(self, feed: Feed) -> np.ndarray:
+        """Returns the logits at each step of a text."""
+        text = feed["text"]
+        prompt_length = text.shape[1] - self._trials.steps + 1
+        pieces = np.split(text, range(prompt_length, text.shape[1]), axis=1)
+        with self._decoding(int(feed["batch"]), is_float=False) as step:
+            return np.stack([step(np.ascontiguousarray(tokens)) for tokens in pieces])
 
     def _probes_with_values_of(self, values: Feed) -> dict[str, _TestSet]:
         return {}
 
-    def _note_outcome(
-        self, precision: QuantizationError, unused_count: int, data: CalibrationData, diagnostics: Diagnostics
-    ) -> None:
-        inputs = "inputs that did not choose the weights"
-        if not unused_count:
-            inputs = "the inputs that chose the weights"
-            diagnostics.warn(f"No input was left over to measure {self._measured} on, so that error may be larger.")
-        diagnostics.note(
-            f"{precision['kind']}: the error of {self._measured} is {precision['error']:.3g} of a permitted "
-            f"{precision['max_error']:g}, on {inputs}. {cost.describe(precision)}"
-        )
-        cost.warn_unless_quicker(precision, diagnostics)
-
     def _compare_on_probes(self, probes: _TestSet, sized_probes: dict[str, _TestSet], diagnostics: Diagnostics) -> None:
-        """The probes hold random tokens and random caches, on which the error means nothing. They only have to run."""
+        """The probes hold random tokens and random caches, on which this error means nothing. They only have to run."""
         for feed in probes.feeds:
             self._runner.run(feed)
 
+    def _note_outcome(
+        self, precision: QuantizationError, unused_count: int, data: CalibrationData, diagnostics: Diagnostics
+    ) -> None:
+        texts = "texts that did not choose the weights"
+        if not unused_count:
+            texts = "the texts that chose the weights"
+            diagnostics.warn(f"No text was left over to measure {self._subject} on, so the error may be larger.")
+        diagnostics.note(
+            f"With {self._subject} in {precision['kind']}, the error of the logits is {precision['error']:.3g} of a "
+            f"permitted {precision['max_error']:g}, decoding {texts}. {cost.describe(precision)}"
+        )
 
-class EncoderSearch(_FolderSearch):
-    _measured = "the encoder's output"
+
+class EncoderSearch(_DecodingSearch):
+    _subject = "the encoder"
 
     def run(self, diagnostics: Diagnostics) -> Interface:
+        batches = range(len(self._trials.batches))
+        self._runner.open(self._path)
+        self._trials.encoded = [self._encoded(batch) for batch in batches]
         self._settings = replace(self._settings, max_error=_ENCODER_SHARE * self._settings.max_error)
         interface = super().run(diagnostics)
-        self._trials.encoded_quantized = self._encode()
+        self._trials.encoded_quantized = [self._encoded(batch) for batch in batches]
         return interface
 
-    def _gather(self, diagnostics: Diagnostics) -> CalibrationData:
-        self._trials.encoded = self._encode()
-        return self._split(self._feeds())
+    def _encoded(self, batch: int) -> Feed:
+        arrays = self._trials.batches[batch]
+        feed = {port["name"]: arrays[port["name"]].astype(port["dtype"]) for port in self._verifier.interface.inputs}
+        return decoding.from_encoder(feed, self._runner.run(feed))
 
-    def _feeds(self) -> list[Feed]:
-        dtypes = {port["name"]: port["dtype"] for port in self._verifier.interface.inputs}
-        return [{name: batch[name].astype(dtype) for name, dtype in dtypes.items()} for batch in self._trials.batches]
+    @contextlib.contextmanager
+    def _decoding(self, batch: int, is_float: bool) -> Iterator[_Step]:
+        """No row is padded, so the model needs no mask."""
+        model = self._check.model
+        convention = self._check.runs[0].convention
+        assert convention is not None and convention.encoder_output_type is not None
+        encoded = self._trials.encoded[batch] if is_float else self._encoded(batch)
+        states = own_generate.as_input(encoded["encoder_hidden_states"], model)
+        arguments = {"encoder_outputs": convention.encoder_output_type(last_hidden_state=states), "use_cache": True}
 
-    def _encode(self) -> list[Feed]:
-        return [decoding.from_encoder(feed, self._runner.run(feed)) for feed in self._feeds()]
+        def step(tokens: np.ndarray) -> np.ndarray:
+            outputs = model(decoder_input_ids=own_generate.as_input(tokens, model), return_dict=True, **arguments)
+            arguments[convention.cache_keyword] = outputs[convention.cache_keyword]
+            return outputs.logits[:, -1].float().numpy(force=True)
+
+        with own_generate.evaluating(model), self._check.compat.running():
+            yield step
 
 
-class DecoderSearch(_FolderSearch):
-    _measured = "the decoded logits"
+class DecoderSearch(_DecodingSearch):
+    _subject = "the decoder"
 
-    def _gather(self, diagnostics: Diagnostics) -> CalibrationData:
-        trials = self._trials
-        random = np.random.default_rng(0)
-        feeds = []
-        for index, batch in enumerate(trials.batches):
-            diagnostics.stage("Writing texts to measure on", index, len(trials.batches))
-            if trials.start is None:
-                text, logits = self._continued(batch["input_ids"], {}, random)
-                feeds.append({_TEXT: text, _FLOAT_LOGITS: logits})
-            else:
-                encoded = trials.encoded[index]
-                prompts = np.tile(trials.start, (len(encoded["encoder_hidden_states"]), 1))
-                text, logits = self._continued(prompts, encoded, random)
-                feeds.append({_TEXT: text, _FLOAT_LOGITS: logits} | trials.encoded_quantized[index])
-        return self._split(feeds)
+    @contextlib.contextmanager
+    def _decoding(self, batch: int, is_float: bool) -> Iterator[_Step]:
+        all_encoded = self._trials.encoded if is_float else self._trials.encoded_quantized
+        encoded = all_encoded[batch] if all_encoded else None
+        yield decoding.Decoding(self._runner, self._verifier.interface.inputs, encoded).step
 
-    def _continued(self, text: np.ndarray, encoded: Feed, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the prompts with the tokens that the float file draws, and its logits at each step."""
-        file = decoding.Decoding(self._runner, self._verifier.interface.inputs, encoded)
-        logits = [file.step(text)]
-        for _ in range(self._trials.steps - 1):
-            # The largest logit after adding Gumbel noise is a draw from their softmax.
-            tokens = (logits[-1] + random.gumbel(size=logits[-1].shape)).argmax(axis=1, keepdims=True)
-            text = np.concatenate([text, tokens], axis=1)
-            logits.append(file.step(tokens))
-        return text, np.stack(logits)
-
-    def _test_set(self, feeds: list[Feed]) -> _TestSet:
-        if all(_TEXT in feed for feed in feeds):
-            return _TestSet(feeds, [{"logits": feed[_FLOAT_LOGITS]} for feed in feeds])
-        return super()._test_set(feeds)
-
-    def _error_on(self, test_set: _TestSet) -> float:
-        got = [self._decoded(feed) for feed in test_set.feeds]
-        return token_error(got, [outputs["logits"] for outputs in test_set.expected])
-
-    def _decoded(self, feed: Feed) -> np.ndarray:
-        """Returns the open file's logits at each step of a text."""
-        text = feed[_TEXT]
-        encoded = {name: array for name, array in feed.items() if name not in (_TEXT, _FLOAT_LOGITS)}
-        file = decoding.Decoding(self._runner, self._verifier.interface.inputs, encoded)
-        prompt_length = text.shape[1] - self._trials.steps + 1
-        pieces = np.split(text, range(prompt_length, text.shape[1]), axis=1)
-        return np.stack([file.step(np.ascontiguousarray(tokens)) for tokens in pieces])
+    def _note_outcome(
+        self, precision: QuantizationError, unused_count: int, data: CalibrationData, diagnostics: Diagnostics
+    ) -> None:
+        super()._note_outcome(precision, unused_count, data, diagnostics)
+        cost.warn_unless_quicker(precision, diagnostics)

@@ -62,6 +62,14 @@ class Trials:
     encoded: list[Feed] = field(default_factory=list)
     encoded_quantized: list[Feed] = field(default_factory=list)
 
+    def prompts(self, batch: int) -> np.ndarray:
+        """Returns the tokens of the decoder's first step."""
+        inputs = self.batches[batch]
+        if self.start is None:
+            return inputs["input_ids"]
+        rows = len(next(iter(inputs.values())))
+        return np.tile(self.start, (rows, 1))
+
 
 def of_text(
     files: Sequence[Path], tokenizer: Any, maker: PromptMaker, start: np.ndarray | None, positions: int | None

@@ -118,7 +118,7 @@ class FolderBuilder:
             def open_source(_: Request, context: ConversionContext) -> _Opening:
                 if folder_trials is not None:
                     search_type = EncoderSearch if name == folder.ENCODER_FILE else DecoderSearch
-                    context.new_search = functools.partial(search_type, folder_trials)
+                    context.new_search = functools.partial(search_type, folder_trials, self._check)
                 return source
 
             output = replace(request.output, path=Path(request.output.path, name))

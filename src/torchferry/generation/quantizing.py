@@ -35,8 +35,8 @@ from torchferry.quantize.token_error import token_error
 from torchferry.quantize.weight_search import WeightSearch
 from torchferry.verification.verifier import Verifier
 
-#: Errors add up in their squares, so this leaves 0.8 of the tolerance to the decoder.
-_ENCODER_SHARE = 0.6
+#: Errors add up in their squares, so even this share leaves half of the tolerance to the decoder.
+_ENCODER_SHARE = 0.85
 
 #: Appends tokens to each row of a batch, and returns the logits after its last.
 _Step = Callable[[np.ndarray], np.ndarray]
@@ -127,6 +127,8 @@ class _DecodingSearch(WeightSearch, abc.ABC):
 
 class EncoderSearch(_DecodingSearch):
     _subject = "the encoder"
+    #: The decoder has more weights and runs more often, so it gains more from the tolerance.
+    _share_of_tolerance = 0.6
 
     def run(self, diagnostics: Diagnostics) -> Interface:
         batches = range(len(self._trials.batches))

@@ -17,6 +17,7 @@ import collections
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -29,22 +30,28 @@ from torchferry.quantize.calibration import CalibrationData
 from torchferry.quantize.error import quantization_error
 from torchferry.quantize.quantizer import Ranges
 from torchferry.quantize.search import PrecisionSearch, _TestSet
+from torchferry.quantize.settings import QuantizationSettings
 from torchferry.quantize.token_error import token_error
 from torchferry.quantize.weights import Form, Role, Weight, WeightQuantization, WeightWriter
+from torchferry.verification.verifier import Verifier
 
 #: Ranking costs one file for each group.
 _MAX_GROUPS = 16
-#: A choice that only just passes would fail on half of all new inputs. So the bisection stops at this share of it.
-_SHARE_OF_TOLERANCE = 0.92
 
 
 class WeightSearch(PrecisionSearch):
     """The search of the precisions that need no calibration. What it chooses are pairs of a weight and a form."""
 
-    #: So many of each set's inputs rank the groups.
+    #: So many of a set's inputs rank the groups.
     _ranking_inputs = 8
-    #: The forms of the file that was written last.
-    _forms: dict[Weight, Form]
+    #: A choice that only just passes would fail on half of all new inputs. So a bisection stops at this share.
+    _share_of_tolerance = 0.92
+
+    def __init__(self, settings: QuantizationSettings, model: ir.Model, path: Path, verifier: Verifier) -> None:
+        super().__init__(settings, model, path, verifier)
+        #: The forms of the file that was written last.
+        self._forms: dict[Weight, Form] = {}
+        self._rankings: dict[Form, list[set[str]]] = {}
 
     def run(self, diagnostics: Diagnostics) -> Interface:
         interface = super().run(diagnostics)
@@ -135,7 +142,11 @@ class WeightSearch(PrecisionSearch):
         eligible = set(self._weights)
         for form in ladder[passed:]:
             candidates = {key: weight for key, weight in self._keys(form).items() if weight in eligible}
-            chosen = self._extended(chosen, candidates, test_sets, diagnostics)
+            if not candidates:
+                break
+            # The last set is the one on which the choice so far has failed.
+            groups = [group & candidates.keys() for group in self._ranking(form, chosen, test_sets[-1], diagnostics)]
+            chosen = self._extended(chosen, [group for group in groups if group], test_sets)
             eligible = {weight for key, weight in candidates.items() if key in chosen}
         if not chosen:
             raise ConversionError(
@@ -145,21 +156,8 @@ class WeightSearch(PrecisionSearch):
             )
         return chosen
 
-    def _extended(
-        self, base: set[str], candidates: dict[str, Weight], test_sets: list[_TestSet], diagnostics: Diagnostics
-    ) -> set[str]:
-        """Returns `base` with as many of the candidates as the tolerance permits, which may be none."""
-        if not candidates:
-            return base
-        ranking_sets = [test_set.part(0, self._ranking_inputs) for test_set in test_sets]
-        base_error = self._error_with(base, ranking_sets) if base else 0
-        groups = _grouped({key: weight.matrix.size for key, weight in candidates.items()})
-        costs = []
-        for done, group in enumerate(groups):
-            diagnostics.stage("Trying weights", done, len(groups))
-            error = self._error_with(base | group.keys(), ranking_sets)
-            costs.append((error**2 - base_error**2) / sum(group.values()))
-        ranked = [groups[index] for index in np.argsort(costs, kind="stable")]
+    def _extended(self, base: set[str], ranked: list[set[str]], test_sets: list[_TestSet]) -> set[str]:
+        """Returns `base` with as many of the groups as the tolerance permits, which may be none."""
 
         def with_groups(count: int) -> set[str]:
             return base.union(*ranked[:count])
@@ -168,8 +166,23 @@ class WeightSearch(PrecisionSearch):
             return self._error_with(with_groups(count), test_sets)
 
         # The counts start at 1, so the number of those that pass is also the largest that does.
-        goal = _SHARE_OF_TOLERANCE * self._settings.max_error
+        goal = self._share_of_tolerance * self._settings.max_error
         return with_groups(bisect.bisect(range(1, len(ranked) + 1), goal, key=error_with_groups))
+
+    def _ranking(self, form: Form, base: set[str], test_set: _TestSet, diagnostics: Diagnostics) -> list[set[str]]:
+        """Returns the keys of this form in groups, by what each adds to `base`. It is slow, and so is done once."""
+        if form in self._rankings:
+            return self._rankings[form]
+        ranking_sets = [test_set.part(0, self._ranking_inputs)]
+        base_error = self._error_with(base, ranking_sets) if base else 0
+        groups = _grouped({key: weight.matrix.size for key, weight in self._keys(form).items()})
+        costs = []
+        for done, group in enumerate(groups):
+            diagnostics.stage("Trying weights", done, len(groups))
+            error = self._error_with(base | group.keys(), ranking_sets)
+            costs.append((error**2 - base_error**2) / sum(group.values()))
+        self._rankings[form] = [set(groups[index]) for index in np.argsort(costs, kind="stable")]
+        return self._rankings[form]
 
     def _note_forms(self, diagnostics: Diagnostics) -> None:
         """Tells which weights have a milder form than they could have had."""

@@ -162,7 +162,8 @@ def test_integer_products_cannot_saturate_without_vnni(tmp_path):
     torchferry.convert(nn.Linear(64, 64), torch.randn(4, 64), tmp_path / "m.onnx", precision="int8-dynamic")
     [product] = [node for node in ir.load(tmp_path / "m.onnx").graph if node.op_type == "MatMulInteger"]
     levels = product.inputs[1].const_value.numpy().astype(int)
-    assert 2 * 255 * np.abs(levels).max() <= np.iinfo(np.int16).max
+    ordered = np.sort(levels, axis=0)
+    assert 255 * max(ordered[-2:].sum(0).max(), -ordered[:2].sum(0).min()) <= np.iinfo(np.int16).max
 
 
 def test_a_table_of_indices_stays_exact(tmp_path):

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 BLOCK_SIZE = 32
+_HIGHEST_8_BIT_LEVEL = 127
 _HIGHEST_4_BIT_LEVEL = 15
 #: The shares of a block's range that are tried. On normally distributed weights, further ones gain under 1%.
 _RANGE_SHARES = (1.04, 1.0, 0.96, 0.92, 0.87)
@@ -40,14 +41,27 @@ class Blocks(NamedTuple):
     zero_points: np.ndarray
 
 
-def round_rows(matrix: np.ndarray, highest_level: int) -> Rows:
+def round_rows(matrix: np.ndarray, bounds_pairs: bool) -> Rows:
+    """With `bounds_pairs`, the sum of any two levels of a row is from -128 to 128. That costs up to one bit."""
     levels = np.empty(matrix.shape, np.int8)
     scales = np.empty(len(matrix), np.float32)
     for rows in _chunks(matrix):
         weights = np.ascontiguousarray(matrix[rows])
-        scales[rows] = np.maximum(np.abs(weights).max(axis=1) / highest_level, _SMALLEST_SCALE)
+        extents = np.abs(weights).max(axis=1)
+        if bounds_pairs:
+            extents = np.maximum(_largest_pairs(weights), _largest_pairs(-weights))
+        scales[rows] = np.maximum(extents / _HIGHEST_8_BIT_LEVEL, _SMALLEST_SCALE)
         levels[rows] = np.rint(weights / scales[rows, None])
     return Rows(levels, scales)
+
+
+def _largest_pairs(weights: np.ndarray) -> np.ndarray:
+    """Returns the sum of the two largest weights of each row, of which a negative one counts as zero."""
+    positive = np.maximum(weights, 0)
+    places = (np.arange(len(positive)), positive.argmax(axis=1))
+    largest = positive[places]
+    positive[places] = 0
+    return largest + positive.max(axis=1)
 
 
 def round_blocks(matrix: np.ndarray) -> Blocks:

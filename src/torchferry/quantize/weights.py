@@ -86,7 +86,7 @@ class Weight:
     name: str
     matrix: np.ndarray
     readers: list[Reader] = field(default_factory=list)
-    _rows: dict[int, rounding.Rows] = field(default_factory=dict)
+    _rows: dict[bool, rounding.Rows] = field(default_factory=dict)
 
     def has_reader(self, role: Role) -> bool:
         return any(reader.role is role for reader in self.readers)
@@ -96,10 +96,10 @@ class Weight:
             return self.has_reader(Role.PRODUCT)
         return form is not Form.INT4 or self.matrix.shape[1] >= _FEWEST_COLUMNS_FOR_BLOCKS
 
-    def rows(self, highest_level: int = 127) -> rounding.Rows:
-        if highest_level not in self._rows:
-            self._rows[highest_level] = rounding.round_rows(self.matrix, highest_level)
-        return self._rows[highest_level]
+    def rows(self, bounds_pairs: bool = False) -> rounding.Rows:
+        if bounds_pairs not in self._rows:
+            self._rows[bounds_pairs] = rounding.round_rows(self.matrix, bounds_pairs)
+        return self._rows[bounds_pairs]
 
     @functools.cached_property
     def blocks(self) -> rounding.Blocks:

@@ -35,9 +35,6 @@ _OPSET_WITH_CHANNEL_SCALES = 13
 _OPSET_WITH_AXES_AS_INPUT = 18
 #: It keeps a row of zeros from being divided by zero.
 _SMALLEST_MAGNITUDE = np.array(1e-30, np.float32)
-#: An x86 CPU without VNNI adds two products of a uint8 input and an int8 weight in 16 bits, and 2 * 255 * 64 just
-#: fits. Unsigned weights would not saturate either, but ONNX Runtime takes three times as long with them.
-_HIGHEST_LEVEL_IN_PRODUCTS = 64
 
 _FLOAT = ir.DataType.FLOAT
 _UINT8 = ir.DataType.UINT8
@@ -152,10 +149,10 @@ class OnnxWeights(WeightWriter):
             uint4 = ir.DataType.UINT4.numpy()
             blocks = weight.blocks
             arrays = [blocks.levels.view(uint4), blocks.scales, blocks.zero_points.view(uint4)]
-        elif form.is_dynamic:
-            arrays = list(weight.rows(_HIGHEST_LEVEL_IN_PRODUCTS))
         else:
-            arrays = list(weight.rows())
+            # An x86 CPU without VNNI adds two products of a uint8 and an int8 in 16 bits, where 255 * 128 just fits.
+            # Unsigned weights would not saturate either, but ONNX Runtime takes three times as long with them.
+            arrays = list(weight.rows(bounds_pairs=form.is_dynamic))
         if transposed:
             arrays = [array.T for array in arrays]
         return named_constants(weight, arrays)

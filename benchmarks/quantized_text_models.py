@@ -35,7 +35,7 @@ SENTENCES = 200
 #: Latency is measured at this many tokens, and perplexity on so many windows of that length.
 LENGTH = 128
 WINDOWS = 24
-ROUNDS = 40
+ROUNDS = 100
 
 
 def prose() -> list[str]:
@@ -83,8 +83,9 @@ def minilm(folder: Path) -> None:
     options = {"dynamic": "auto", "precision": "int8-dynamic"}
     paths = {
         "Xenova": Path(huggingface_hub.hf_hub_download(*PEER)),
-        "ours": convert(ENCODER, folder / "minilm.onnx", **options),
-        "--for onnxruntime": convert(ENCODER, folder / "minilm_ort.onnx", for_="onnxruntime", **options),
+        # Theirs has no other output. By default, ours computes the pooler and the sentence's embedding too.
+        "ours": convert(ENCODER, folder / "minilm.onnx", keep_outputs=["last_hidden_state"], **options),
+        "ours, all outputs": convert(ENCODER, folder / "minilm_all.onnx", **options),
     }
     paths["Xenova again"] = paths["Xenova"]
     files = {name: session(path) for name, path in paths.items()}
@@ -98,7 +99,7 @@ def minilm(folder: Path) -> None:
             expected = model(**tokenizer(sentence, return_tensors="pt")).last_hidden_state[0].mean(0).numpy()
         for name, file in files.items():
             [found] = first_output(file, dict(tokenizer(sentence, return_tensors="np")))
-            cosines[name].append(cosine(found.mean(0) if found.ndim == 2 else found, expected))
+            cosines[name].append(cosine(found.mean(0), expected))
 
     feed = dict(tokenizer(" ".join(sentences[:50]), truncation=True, max_length=LENGTH, return_tensors="np"))
     times = latencies(files, feed)

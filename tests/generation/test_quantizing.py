@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from helpers import command_json
+from scipy.io import wavfile
 
 import torchferry
 from torchferry import ConversionError
@@ -82,3 +83,21 @@ def test_a_quantized_folder_is_small_and_decodes_as_it_states(tmp_path, build, p
 def test_an_old_opset_is_refused_before_the_model_is_loaded(tmp_path):
     with pytest.raises(ConversionError, match="int4 needs opset 21"):
         torchferry.convert(f"hf:{tmp_path}/absent", None, tmp_path / "out", generate=True, precision="int4", opset=17)
+
+
+@sweep
+def test_a_model_of_speech_is_measured_on_the_sounds_that_are_given(tmp_path):
+    sizes = {"d_model": 64, "num_mel_bins": 8, "max_source_positions": 50, "init_std": 0.05}
+    tokens = {"suppress_tokens": None, "begin_suppress_tokens": None}
+    config = transformers.WhisperConfig(**generators.SEQ2SEQ | generators.ENCODER | sizes | tokens)
+    extractor = transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
+    repo = generators.save(tmp_path / "repo", transformers.WhisperForConditionalGeneration(config), extractor)
+    (tmp_path / "sounds").mkdir()
+    for number in range(4):
+        tone = np.sin(np.arange(8000, dtype=np.float32) * (number + 1) / 10)
+        wavfile.write(tmp_path / f"sounds/{number}.wav", 8000, tone)
+    options = {"generate": True, "precision": "int8-dynamic", "calibration": tmp_path / "sounds"}
+    result = torchferry.convert(repo, None, tmp_path / "out", **options)
+    assert 0 < result.precision["error"] <= result.precision["max_error"]
+    assert result.precision["size"] == sum(path.stat().st_size for path in tmp_path.glob("out/onnx/*"))
+    assert not any("copies of the example" in warning for warning in result.warnings)

@@ -21,7 +21,6 @@ from torchferry.options.inputs import InputOptions
 from torchferry.pipeline import original_file
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.source import Attempt, GraphSource
-from torchferry.quantize.weights import WeightQuantization
 from torchferry.runtimes.runner import Runner
 from torchferry.shapes.axes import Axes, range_limits
 from torchferry.shapes.domain import Domain
@@ -154,7 +153,7 @@ def _check_quantization(edited: EditedModel, inputs: InputOptions, context: Conv
         raise UsageError(f"{edited.path} is {edited.original.precision['kind']} already. Quantize the float file.")
     if not context.quantization.files and not inputs.samples and inputs.inputs is None:
         risk = "larger ones may overflow fp16"
-        if isinstance(context.quantization.quantization, WeightQuantization):
+        if context.quantization.is_of_weights:
             risk = "the error may be another on real ones"
         context.diagnostics.warn(f"The inputs were made up, and {risk}. Give a real one with --input.")
 

@@ -30,7 +30,6 @@ from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.publishing import BuiltFile
 from torchferry.quantize.search import PrecisionSearch
 from torchferry.quantize.weight_search import WeightSearch
-from torchferry.quantize.weights import WeightQuantization
 from torchferry.targets.backend import Backend
 from torchferry.verification import cases
 from torchferry.verification.captured_graph import CapturedGraph
@@ -62,17 +61,24 @@ def tune(graph: CapturedGraph, context: ConversionContext, is_allowed: bool) -> 
     if graph.imported:
         return
     backend = context.backend
+    settings = context.quantization
+    keeps_activations = settings is None or settings.is_of_weights
+    is_wanted = is_allowed and keeps_activations and context.output.optimize and backend.is_for_onnxruntime_cpu
     for model in _models(graph):
-        if not is_allowed or not context.is_to_be_tuned or nodes_of(model, "DequantizeLinear"):
+        if not is_wanted or nodes_of(model, "DequantizeLinear"):
             backend.fuse(model, is_tuned=False)
             continue
         untuned_nodes = list(model.graph.all_nodes())
         model.graph.meta[EXAMPLE_SIZES] = graph.plan.domain.axes.example
-        tuning.tune_convolutions(model, imported=False)
+        if settings is None:
+            tuning.tune_convolutions(model, imported=False)
         tuning.prepare(model)
         backend.fuse(model, is_tuned=True)
-        tuning.tune(model)
-        backend.tune(model)
+        if settings is None:
+            tuning.tune(model)
+            backend.tune(model)
+        else:
+            tuning.tune_attention(model)
         editing.clean_up(model)
         graph.is_tuned |= list(model.graph.all_nodes()) != untuned_nodes
 
@@ -139,8 +145,7 @@ def quantize(graph: CapturedGraph, verifier: Verifier | None, context: Conversio
     assert context.quantization is not None
     if verifier is None or _has_stand_in(graph, context):
         raise ConversionError("Only a file that is itself verified in float32 can be quantized.")
-    is_of_weights = isinstance(context.quantization.quantization, WeightQuantization)
-    new_search = context.new_search or (WeightSearch if is_of_weights else PrecisionSearch)
+    new_search = context.new_search or (WeightSearch if context.quantization.is_of_weights else PrecisionSearch)
     # The search drops each trial's weights, which on disk would pile up.
     with staging.writing(context.path), spilling.scratch_in(None):
         search = new_search(context.quantization, graph.model, context.staged_path, verifier)

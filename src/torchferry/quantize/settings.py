@@ -34,6 +34,11 @@ class QuantizationSettings:
     files: list[Path]
     quantization: Quantization | WeightQuantization
 
+    @property
+    def is_of_weights(self) -> bool:
+        """Whether the tensors between the layers stay in float32, so that nothing is calibrated."""
+        return isinstance(self.quantization, WeightQuantization)
+
 
 def quantization_settings(
     options: QuantizationOptions, backend: QuantizingBackend, is_generating: bool = False

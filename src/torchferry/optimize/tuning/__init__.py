@@ -1,8 +1,8 @@
 """Rewrites a graph into the standard operators that ONNX Runtime's kernels for the CPU run fastest.
 
 Unlike the passes one folder up, these may add nodes, and other runtimes have other tastes. So only a float32 file that
-is plain ONNX or `--for onnxruntime` gets them. Each is exact in real arithmetic, at every size. They rely on what
-capture knows: two sizes with one name are equal.
+is plain ONNX or `--for onnxruntime` gets all of them. Each is exact in real arithmetic, at every size. They rely on
+what capture knows: two sizes with one name are equal.
 
 There is one pass in each file. `tune_convolutions` and `prepare` come first, a backend may then fuse what it can, and
 `tune` comes last.
@@ -41,12 +41,16 @@ from torchferry.optimize.tuning.windows import gather_windows
 _FOR_ANY_CONVOLUTIONS = [fuse_same_padding, make_layers_pointwise, remove_channel_shuffles, convolve_before_upsampling]
 #: These need the example's sizes, or the names of sizes that only a captured graph keeps in its file.
 _FOR_CAPTURED_CONVOLUTIONS = [avoid_concatenations, pool_means, gate_weights]
-PASSES = [
+#: These leave every layer with weights as it is, so a file whose weights alone are quantized gets them too.
+ATTENTION_PASSES = [
     broadcast_late,
     keep_heads_apart,
     rotate_pairs_by_product,
     broadcast_shared_heads,
     zero_hidden_rows_by_product,
+]
+PASSES = [
+    *ATTENTION_PASSES,
     flush_denormal_weights,
     reduce_along_fast_axes,
     add_residuals_to_kernels,
@@ -72,6 +76,11 @@ def tune_convolutions(model: ir.Model, imported: bool) -> None:
 def prepare(model: ir.Model) -> None:
     """Gives queries, keys and values a projection each, which is what a fused attention takes."""
     unpack_projections(model)
+
+
+def tune_attention(model: ir.Model) -> None:
+    for apply in ATTENTION_PASSES:
+        apply(model)
 
 
 def tune(model: ir.Model) -> None:

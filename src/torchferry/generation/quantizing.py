@@ -29,7 +29,7 @@ from torchferry.generation.trials import SELECTION_BATCHES, Trials
 from torchferry.generation.verification import GenerationCheck
 from torchferry.quantize import cost
 from torchferry.quantize.calibration import CalibrationData
-from torchferry.quantize.search import _TestSet
+from torchferry.quantize.search import ReferenceSet
 from torchferry.quantize.settings import QuantizationSettings
 from torchferry.quantize.token_error import token_error
 from torchferry.quantize.weight_search import WeightSearch
@@ -88,11 +88,11 @@ class _DecodingSearch(WeightSearch, abc.ABC):
                 logits.append(step(tokens))
         return {"batch": np.array(batch), "text": text, "logits": np.stack(logits)}
 
-    def _test_set(self, feeds: list[Feed]) -> _TestSet:
+    def _test_set(self, feeds: list[Feed]) -> ReferenceSet:
         """The feeds hold their own float logits."""
-        return _TestSet(feeds, expected=[])
+        return ReferenceSet(feeds, expected=[])
 
-    def _error_on(self, test_set: _TestSet) -> float:
+    def _error_on(self, test_set: ReferenceSet) -> float:
         got = [self._decoded(feed) for feed in test_set.feeds]
         return token_error(got, [feed["logits"] for feed in test_set.feeds])
 
@@ -104,10 +104,12 @@ class _DecodingSearch(WeightSearch, abc.ABC):
         with self._decoding(int(feed["batch"]), is_float=False) as step:
             return np.stack([step(np.ascontiguousarray(tokens)) for tokens in pieces])
 
-    def _probes_with_values_of(self, values: Feed) -> dict[str, _TestSet]:
+    def _probes_with_values_of(self, values: Feed) -> dict[str, ReferenceSet]:
         return {}
 
-    def _compare_on_probes(self, probes: _TestSet, sized_probes: dict[str, _TestSet], diagnostics: Diagnostics) -> None:
+    def _compare_on_probes(
+        self, probes: ReferenceSet, sized_probes: dict[str, ReferenceSet], diagnostics: Diagnostics
+    ) -> None:
         """The probes hold random tokens and random caches, on which this error means nothing. They only have to run."""
         for feed in probes.feeds:
             self._runner.run(feed)

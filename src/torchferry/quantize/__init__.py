@@ -1,4 +1,4 @@
-"""Turns a verified float file into one in fp16 or int8, and keeps in float32 the layers that would add too much error.
+"""Turns a verified float file into a quantized one, and keeps in float32 the layers that would add too much error.
 
 Read `search.py` first: it decides which layers to quantize, on the inputs that `calibration.py` gathers, and
 by the measure in `error.py`.
@@ -6,4 +6,8 @@ by the measure in `error.py`.
 Each of those two targets has the rest in its own `quantizers.py`, and ONNX's also uses `convolutions.py`.
 `calibration_files.py` finds the user's files, and `calibration_reader.py` with `sequence_inputs.py` reads them.
 `stated_error.py` is how `verify` judges the result, and `cost.py` measures its size and latency.
+
+int8-dynamic and int4 need no calibration. For those, `weights.py` finds what is stored, `rounding.py` rounds it, and
+`weight_search.py` chooses each weight's form, with `token_error.py` as its measure for logits. A target writes the
+forms in its own `weight_forms.py`.
 """

@@ -61,14 +61,14 @@ _SMALLEST_HALF = 3
 _WARNING_MULTIPLE = 2
 
 
-class _TestSet(NamedTuple):
+class ReferenceSet(NamedTuple):
     """Inputs, with the float file's outputs for each."""
 
     feeds: list[Feed]
     expected: list[Outputs]
 
-    def part(self, start: int, stop: int | None = None) -> _TestSet:
-        return _TestSet(self.feeds[start:stop], self.expected[start:stop])
+    def part(self, start: int, stop: int | None = None) -> ReferenceSet:
+        return ReferenceSet(self.feeds[start:stop], self.expected[start:stop])
 
 
 class PrecisionSearch:
@@ -141,8 +141,8 @@ class PrecisionSearch:
     def _gather(self, diagnostics: Diagnostics) -> CalibrationData:
         return calibration.gather(self._settings, self._verifier, diagnostics)
 
-    def _test_set(self, feeds: list[Feed]) -> _TestSet:
-        return _TestSet(feeds, [self._run(feed) for feed in feeds])
+    def _test_set(self, feeds: list[Feed]) -> ReferenceSet:
+        return ReferenceSet(feeds, [self._run(feed) for feed in feeds])
 
     def _run(self, feed: Feed) -> Outputs:
         interface = self._verifier.interface
@@ -150,7 +150,7 @@ class PrecisionSearch:
             return stateful_runs.run_after_others(self._runner, interface, feed, self._leading_feeds)
         return self._runner.run(feed)
 
-    def _probes_with_values_of(self, values: Feed) -> dict[str, _TestSet]:
+    def _probes_with_values_of(self, values: Feed) -> dict[str, ReferenceSet]:
         """Returns one input for each of the probes' sizes, by a description of those.
 
         A probe's own values are made up, and may be unlike calibration's. With these, only the sizes are new.
@@ -190,7 +190,7 @@ class PrecisionSearch:
     # The search
 
     def _search(
-        self, layers: list[str], selection: _TestSet, held_out: _TestSet, diagnostics: Diagnostics
+        self, layers: list[str], selection: ReferenceSet, held_out: ReferenceSet, diagnostics: Diagnostics
     ) -> tuple[set[str], float, int]:
         """Returns the layers to quantize, their error, and on how many unused inputs that was measured.
 
@@ -213,7 +213,7 @@ class PrecisionSearch:
         measuring_sets = [unused] if unused.feeds else choosing_sets
         return chosen, self._error_with(chosen, measuring_sets), len(unused.feeds)
 
-    def _choose(self, layers: list[str], test_sets: list[_TestSet], diagnostics: Diagnostics) -> set[str]:
+    def _choose(self, layers: list[str], test_sets: list[ReferenceSet], diagnostics: Diagnostics) -> set[str]:
         """Returns the keys of layers that can be quantized within the tolerance on each of the sets."""
         kind = self._settings.kind
         tolerance = self._settings.max_error
@@ -242,7 +242,9 @@ class PrecisionSearch:
             )
         return least_sensitive(count)
 
-    def _ranked_groups(self, layers: list[str], test_sets: list[_TestSet], diagnostics: Diagnostics) -> list[list[str]]:
+    def _ranked_groups(
+        self, layers: list[str], test_sets: list[ReferenceSet], diagnostics: Diagnostics
+    ) -> list[list[str]]:
         """Splits the layers into groups of neighbors, and sorts those by the error that each adds alone."""
         groups = [group.tolist() for group in np.array_split(layers, _MAX_GROUPS) if group.size]
         errors = []
@@ -251,7 +253,7 @@ class PrecisionSearch:
             errors.append(self._error_with(group, test_sets))
         return [groups[index] for index in np.argsort(errors, kind="stable")]
 
-    def _error_with(self, chosen: Collection[str], test_sets: Sequence[_TestSet]) -> float:
+    def _error_with(self, chosen: Collection[str], test_sets: Sequence[ReferenceSet]) -> float:
         """Writes the file with these layers quantized, and measures its error on the worst of the sets."""
         try:
             self._write_and_open(chosen, self._verifier.interface)
@@ -262,7 +264,7 @@ class PrecisionSearch:
             self._rejection = failure.message
             return math.inf
 
-    def _error_on(self, test_set: _TestSet) -> float:
+    def _error_on(self, test_set: ReferenceSet) -> float:
         """Measures the error of the file that is open."""
         got = [self._run(feed) for feed in test_set.feeds]
         return quantization_error(got, test_set.expected)
@@ -288,7 +290,9 @@ class PrecisionSearch:
 
     # Reporting
 
-    def _compare_on_probes(self, probes: _TestSet, sized_probes: dict[str, _TestSet], diagnostics: Diagnostics) -> None:
+    def _compare_on_probes(
+        self, probes: ReferenceSet, sized_probes: dict[str, ReferenceSet], diagnostics: Diagnostics
+    ) -> None:
         """Tells where the open file is beyond the tolerance. A sum over a long axis, say, can outgrow its range."""
         kind = self._settings.kind
         tolerance = self._settings.max_error

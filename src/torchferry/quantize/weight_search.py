@@ -29,7 +29,7 @@ from torchferry.core.interface import Interface
 from torchferry.quantize.calibration import CalibrationData
 from torchferry.quantize.error import quantization_error
 from torchferry.quantize.quantizer import Ranges
-from torchferry.quantize.search import PrecisionSearch, _TestSet
+from torchferry.quantize.search import PrecisionSearch, ReferenceSet
 from torchferry.quantize.settings import QuantizationSettings
 from torchferry.quantize.token_error import token_error
 from torchferry.quantize.weights import Form, Role, Weight, WeightQuantization, WeightWriter
@@ -73,7 +73,7 @@ class WeightSearch(PrecisionSearch):
     def _calibrate(self, feeds: Sequence[Feed], diagnostics: Diagnostics) -> Ranges:
         return {}
 
-    def _error_on(self, test_set: _TestSet) -> float:
+    def _error_on(self, test_set: ReferenceSet) -> float:
         """An output with a score for each token of an embedding must also keep its distribution."""
         got = [self._run(feed) for feed in test_set.feeds]
         errors = [quantization_error(got, test_set.expected)]
@@ -126,7 +126,7 @@ class WeightSearch(PrecisionSearch):
 
     # The search
 
-    def _choose(self, layers: list[str], test_sets: list[_TestSet], diagnostics: Diagnostics) -> set[str]:
+    def _choose(self, layers: list[str], test_sets: list[ReferenceSet], diagnostics: Diagnostics) -> set[str]:
         kind = self._settings.kind
         tolerance = self._settings.max_error
         if not layers:
@@ -156,7 +156,7 @@ class WeightSearch(PrecisionSearch):
             )
         return chosen
 
-    def _extended(self, base: set[str], ranked: list[set[str]], test_sets: list[_TestSet]) -> set[str]:
+    def _extended(self, base: set[str], ranked: list[set[str]], test_sets: list[ReferenceSet]) -> set[str]:
         """Returns `base` with as many of the groups as the tolerance permits, which may be none."""
 
         def with_groups(count: int) -> set[str]:
@@ -169,7 +169,7 @@ class WeightSearch(PrecisionSearch):
         goal = self._share_of_tolerance * self._settings.max_error
         return with_groups(bisect.bisect(range(1, len(ranked) + 1), goal, key=error_with_groups))
 
-    def _ranking(self, form: Form, base: set[str], test_set: _TestSet, diagnostics: Diagnostics) -> list[set[str]]:
+    def _ranking(self, form: Form, base: set[str], test_set: ReferenceSet, diagnostics: Diagnostics) -> list[set[str]]:
         """Returns the keys of this form in groups, by what each adds to `base`. It is slow, and so is done once."""
         if form in self._rankings:
             return self._rankings[form]

@@ -109,7 +109,7 @@ class OnnxWeights(WeightWriter):
             transposed = self.once((weight, "float"), lambda: self._transposed(self._restored(weight, form)))
             return self.at_call("MatMul", x, transposed)
         stored = filter(None, self._by_columns(weight, form))
-        layout = {"axis": 0, "block_size": BLOCK_SIZE} if form is Form.INT4 else {"axis": 1}
+        layout: dict[str, Any] = {"axis": 0, "block_size": BLOCK_SIZE} if form is Form.INT4 else {"axis": 1}
         return self.at_call("MatMul", x, self.at_call("DequantizeLinear", *stored, **layout))
 
     def _integer_product(self, x: Value, weight: Weight) -> Value:

@@ -10,4 +10,5 @@ Read `scope.py` first: its `Compat` puts all the repairs in force for one job, a
 A repair reports itself through `Diagnostics.repair` when it acts, so that the user learns of it.
 
 `torch_private.py` has another job: it is the one door to torch's private API, for the whole of torchferry.
+The other files that are named `*_private.py` each hold one subject's share of that.
 """

@@ -83,7 +83,7 @@ def literal(value: Any, dtype: ir.DataType | None) -> np.ndarray:
 
 def attributes(values: Mapping[str, Any]) -> list[ir.Attr]:
     """Makes attributes of Python values and arrays. None is left out."""
-    given = {}
+    given: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, np.ndarray):
             given[name] = ir.tensor(value)

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -91,6 +91,14 @@ class _DecodingSearch(WeightSearch, abc.ABC):
     def _test_set(self, feeds: list[Feed]) -> ReferenceSet:
         """The feeds hold their own float logits."""
         return ReferenceSet(feeds, expected=[])
+
+    def _error_with(self, chosen: Collection[str], test_sets: Sequence[ReferenceSet]) -> float:
+        """Takes the mean over all the sets, and not the worst of them.
+
+        On a rare text, any rounding tips a model's attention. In a small set, that one would keep most weights float.
+        """
+        pooled = self._test_set([feed for test_set in test_sets for feed in test_set.feeds])
+        return super()._error_with(chosen, [pooled])
 
     def _error_on(self, test_set: ReferenceSet) -> float:
         got = [self._decoded(feed) for feed in test_set.feeds]

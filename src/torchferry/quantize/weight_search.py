@@ -195,7 +195,7 @@ class WeightSearch(PrecisionSearch):
             kept = f"Kept {len(names)} of {len(self._weights)} weights {form.value}"
             diagnostics.note(f"{kept}: {list_briefly(names)}.")
         if held_back and set(self._forms.values()) == {self._ladder[0]}:
-            diagnostics.warn(f"Within --max-error, no weight can be {self._ladder[1].value}.")
+            diagnostics.warn(f"Within --max-error, no weight of {self._path.name} can be {self._ladder[1].value}.")
 
 
 def _grouped(sizes: dict[str, int]) -> list[dict[str, int]]:

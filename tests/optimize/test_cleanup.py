@@ -145,6 +145,11 @@ GRAPHS = {
             e = Expand(tiny, large)  s = ReduceSum<keepdims = 0>(e)  y = Mul(x, s) }""",
         "Mul",
     ),
+    "an unbind": (
+        """g (float[n,2,3] x) => (float[n,3] y) <int64[1] axis = {-2}> {
+            a, b = Split<axis = 1, num_outputs = 2>(x)  c = Squeeze(a, axis)  d = Squeeze(b, axis)  y = Sub(c, d) }""",
+        "Gather Gather Sub",
+    ),
     "a Pad in front of a Conv": (
         """g (float[n,1,h,3] x) => (float[n,1,a,b] y)
             <int64[8] pads = {0, 0, 1, 0, 0, 0, 2, 1}, float[1,1,2,2] w = {1, 2, 3, 4}> {

@@ -21,6 +21,7 @@ from torchferry.graph import editing, operators
 from torchferry.graph.builder import Value, shape_of
 from torchferry.optimize import tuning, written_out
 from torchferry.optimize.cleanup import simplify
+from torchferry.optimize.tuning.long_axes import reduce_along_fast_axes
 
 #: They run before the other fusions, which look for these operators.
 _WRITTEN_OUT = [written_out.fuse_layer_norms, written_out.fuse_gelus, written_out.fuse_gemms]
@@ -40,6 +41,8 @@ def optimize_imported(model: ir.Model, is_to_be_tuned: bool) -> None:
         optimize.fuse(model)
         if is_to_be_tuned:
             tuning.tune_convolutions(model, imported=True)
+            # Most of the tuning for transformers adds nodes. This keeps attention across channels from slowing down.
+            reduce_along_fast_axes(model)
     simplify(model)
 
 

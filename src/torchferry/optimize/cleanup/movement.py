@@ -141,6 +141,23 @@ def squeezed_slice(op: Rewriter, x: Value, axes: Value | None = None) -> Value |
     return op.Gather(earlier.inputs[0], span.start, axis=axis)
 
 
+@simplifies("Squeeze")
+def unbound_piece(op: Rewriter, x: Value, axes: Value | None = None) -> Value | None:
+    """`unbind` is a Split whose pieces are all squeezed, or a Gather for each, which is what capture writes."""
+    split = producer(x, "Split")
+    dims = op.shapes.dims(split.inputs[0]) if split else None
+    if not dims:
+        return None
+    axis = split.attributes.get_int("axis", 0) % len(dims)
+    if axis == len(dims) - 1 or [each % len(dims) for each in integers(axes) or []] != [axis]:
+        return None
+    for piece in split.outputs:
+        is_squeezed = not piece.is_graph_output() and all(reader.op_type == "Squeeze" for reader in piece.consumers())
+        if not is_squeezed or op.shapes.dims(piece) != (*dims[:axis], 1, *dims[axis + 1 :]):
+            return None
+    return op.Gather(split.inputs[0], x.index(), axis=axis)
+
+
 @simplifies("Unsqueeze")
 def unsqueezed_gather(op: Rewriter, x: Value, axes: Value) -> Value | None:
     earlier = producer(x, "Gather")

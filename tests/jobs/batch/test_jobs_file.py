@@ -67,6 +67,17 @@ def test_lists_make_a_job_of_each_combination(tmp_path):
     assert len({job.capture_key for job in jobs}) == 1
 
 
+def test_a_default_list_of_opsets_makes_one_job_for_a_target_that_has_none(tmp_path):
+    jobs, errors = read(tmp_path, f'[defaults]\nopset = [13, 17]\n{JOB}output = "m.tflite"')
+    assert not errors
+    assert [job.target_text for job in jobs] == ["tflite"]
+
+
+def test_empty_inputs_take_back_the_default(tmp_path):
+    job = only_job(tmp_path, 'inputs = {}\n[defaults]\ninputs = "2x3"')
+    assert job.request().inputs.inputs is None
+
+
 @pytest.mark.parametrize("keys", ['weights = "w.pt"', 'dynamic = "auto"', "accept_limits = true", 'keep_ops = ["a"]'])
 def test_an_option_that_capture_reads_makes_another_capture(tmp_path, keys):
     assert only_job(tmp_path, keys).capture_key != only_job(tmp_path, "").capture_key
@@ -86,6 +97,7 @@ def test_an_option_that_capture_reads_makes_another_capture(tmp_path, keys):
         ('image = {resize = "4x6", bgr = true}', "image", {"resize": [4, 6], "bgr": True}),
         ('for = "opencv"', "for_", "opencv"),
         ('weights = "~/w.pt"', "weights", Path.home() / "w.pt"),
+        ('inputs = {x = "~/x.npy"}', "inputs", [f"x={os.path.expanduser('~/x.npy')}"]),
     ],
 )
 def test_a_value_is_written_as_in_python_or_as_on_the_command_line(tmp_path, keys, keyword, expected):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import site
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -179,6 +180,37 @@ def test_another_version_of_what_a_job_ran_on_puts_it_out_of_date(converted, tmp
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(record, "_version", record._version.__wrapped__)
     assert stale_outputs(converted[0]) == expected
+
+
+def test_an_editable_package_that_leads_to_another_checkout_puts_jobs_out_of_date(converted, tmp_path, monkeypatch):
+    write(tmp_path, {"__editable__.layers-1.0.pth": "/checkouts/v2"})
+    folders = [*site.getsitepackages(), str(tmp_path)]
+    monkeypatch.setattr(site, "getsitepackages", lambda: folders)
+    monkeypatch.setattr(record, "_path_files", record._path_files.__wrapped__)
+    assert stale_outputs(converted[0]) == EVERY
+
+
+def test_a_name_that_the_locale_cannot_spell_is_refused_with_a_way_out_that_works(tmp_path):
+    (tmp_path / "jobs.toml").write_text(onnx_job(tmp_path, "plain", keys='output = "é/m.onnx"'), encoding="utf-8")
+
+    def run(utf8):
+        environment = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": utf8}
+        words = [sys.executable, "-m", "torchferry", "batch", tmp_path / "jobs.toml", "--json"]
+        return json.loads(subprocess.run(words, env=environment, capture_output=True).stdout)
+
+    assert "PYTHONUTF8=1" in run("0")["error"]["message"]
+    assert run("1")["jobs"][0]["verified"]
+    batches.assert_whole(tmp_path / "é/m.onnx")
+
+
+@sweep
+def test_a_calibration_file_counts_only_for_the_job_that_has_it(tmp_path):
+    keys = 'precision = ["fp16", "fp32"]\ncalibration = "x.npy"\noutput = "{precision}.onnx"'
+    write(tmp_path, {"jobs.toml": onnx_job(tmp_path, "plain", keys=keys)})
+    np.save(tmp_path / "x.npy", np.ones((2, 3), np.float32))
+    assert command("batch", tmp_path / "jobs.toml").returncode == 0
+    np.save(tmp_path / "x.npy", np.zeros((2, 3), np.float32))
+    assert stale_outputs(tmp_path) == ["fp16.onnx"]
 
 
 def test_a_job_that_segfaults_hangs_or_is_killed_fails_alone(tmp_path):

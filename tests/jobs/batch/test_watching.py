@@ -3,6 +3,7 @@
 import json
 import os
 import py_compile
+import tempfile
 
 import numpy as np
 import pytest
@@ -21,9 +22,12 @@ FILES = {
     "v1/w": "1",
     "v2/w": "2",
     "repo/models/net.py": "",
+    "runs/1/log": "",
+    "tables/a": "",
+    "store/a": "1",
 }
 WATCHED = """
-import json, os, sys, tempfile
+import glob, json, os, sys, tempfile
 from pathlib import Path
 import safetensors.numpy
 from torchferry.jobs.batch.file_states import FileStates
@@ -42,7 +46,11 @@ try:
 except ImportError:
     pass
 open("config.json").read()
+list(Path("photos").glob("labels.txt"))
 os.listdir("photos")
+glob.glob("runs/*/best.pt")
+os.access("override.json", os.R_OK)
+watcher.add(Path("tables"))
 list(Path().glob("*.index"))
 os.path.exists("tuned.pt")
 Path("current/w").resolve().read_text()
@@ -57,6 +65,8 @@ pytestmark = pytest.mark.skipif(os.name == "nt", reason="It makes symbolic links
 def observe(folder, code):
     write(folder, FILES)
     (folder / "current").symlink_to("v1")
+    (folder / "tables/linked").symlink_to("../store")
+    (folder / "store/loop").symlink_to("../tables")
     save_weights(folder, 1)
     done = run_python("-c", WATCHED.format(code), cwd=folder)
     assert done.returncode == 0, done.stderr
@@ -90,6 +100,9 @@ CHANGES = {
     "a file in a listed folder": lambda folder: write(folder, {"photos/b.jpg": ""}),
     "a file that matches a pattern": lambda folder: write(folder, {"a.index": ""}),
     "a file that was not there": lambda folder: write(folder, {"tuned.pt": ""}),
+    "a file that a pattern did not find": lambda folder: write(folder, {"runs/1/best.pt": ""}),
+    "a file that was not readable": lambda folder: write(folder, {"override.json": ""}),
+    "a file in a linked subfolder": lambda folder: write(folder, {"store/a": "2"}),
     "a link": relink,
     "a file that compiled code read": lambda folder: save_weights(folder, 2),
     "a class in a searched repo": lambda folder: write(folder, {"repo/new/net.py": ""}),
@@ -117,8 +130,18 @@ def test_a_file_that_changes_and_changes_back_during_the_run_is_not_trusted(tmp_
     assert not all_hold(tmp_path, observe(tmp_path, code))
 
 
-def test_a_variable_counts_if_the_users_code_has_read_it(tmp_path, monkeypatch):
-    write(tmp_path, {"late/settings.py": "import os\nos.getenv('NET_WIDTH')\nos.environ.copy()"})
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="There is no folder in memory.")
+def test_a_file_in_shared_memory_is_no_device(tmp_path):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm", buffering=0) as file:
+        observations = observe(tmp_path, f"open({file.name!r}).read()")
+        assert all_hold(tmp_path, observations)
+        file.write(b"new")
+        assert not all_hold(tmp_path, observations)
+
+
+@pytest.mark.parametrize("call", ["os.getenv('NET_WIDTH')", "os.path.expandvars('$NET_WIDTH/w.pt')"])
+def test_a_variable_counts_if_the_users_code_has_read_it(tmp_path, monkeypatch, call):
+    write(tmp_path, {"late/settings.py": f"import os\n{call}\nos.environ.copy()"})
     monkeypatch.setenv("BUILD_NUMBER", "1")
     observations = observe(tmp_path, "import settings")
     monkeypatch.setenv("BUILD_NUMBER", "2")

@@ -101,9 +101,7 @@ class _Capture:
         self._exchange.send("ready")
         self._diagnostics.set_clock(0)
 
-        for path in first.named_inputs():
-            if not path.is_dir():
-                self._watcher.add(path)
+        self._watch_named_files(first.without_target())
         for index, job in jobs.items():
             try:
                 self._watch_dependencies(job)
@@ -116,6 +114,12 @@ class _Capture:
         self._seconds = self._diagnostics.seconds
         self._exchange.send("captured")
         self._watcher.observations()  # The forks inherit the digests.
+
+    def _watch_named_files(self, job: Job) -> None:
+        """They count even if only compiled code reads them. Of a folder, only what is read counts."""
+        for path in job.named_inputs():
+            if not path.is_dir():
+                self._watcher.add(path)
 
     def _watch_dependencies(self, job: Job) -> None:
         for path in job.depends_on:
@@ -144,6 +148,7 @@ class _Capture:
         job = self._assignment.jobs[index]
         self._exchange.send("started", index, os.getpid())
         staging.label_scratch_folders(job.label)
+        self._watch_named_files(job)
         diagnostics = self._diagnostics
         diagnostics.stage = self._stage_sender(index)
         diagnostics.set_clock(self._seconds)

@@ -40,6 +40,8 @@ _COARSE_TICK = 2.0
 
 
 class Observation(NamedTuple):
+    """A question about one path, and the answer that a job got. Its record keeps these."""
+
     kind: Kind
     path: str
     pattern: str
@@ -110,10 +112,18 @@ class FileStates:
         return [name for name in names if not self.is_own(os.path.join(real_folder, name))]
 
     def _tree(self, top: str, patterns: Collection[str]) -> list[str]:
+        """Where every file counts, linked folders do too. A repo's link to a data set is not worth a walk."""
         entries = []
-        for folder, subfolders, names in os.walk(os.path.realpath(top)):
-            subfolders[:] = self._entries(folder, subfolders)
-            for name in self._entries(folder, names):
+        visited = set()
+        for folder, subfolders, names in os.walk(os.path.realpath(top), followlinks="*" in patterns):
+            real_folder = os.path.realpath(folder)
+            if real_folder in visited:
+                entries += [folder, real_folder]
+                subfolders.clear()
+                continue
+            visited.add(real_folder)
+            subfolders[:] = self._entries(real_folder, subfolders)
+            for name in self._entries(real_folder, names):
                 if any(fnmatch.fnmatch(name.lower(), pattern) for pattern in patterns):
                     path = os.path.join(folder, name)
                     entries += [path, self.observe("presence", path).answer]

@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ WRITTEN = [keyword for keyword, declared in options_of(OutputOptions).items() if
 _AFTER_CAPTURE = {*options_of(TargetOptions), *options_of(QuantizationOptions), *WRITTEN, "keep_unverified", "optimize"}
 #: The keywords that take a MODEL, or a function in the same form.
 _MODEL_STRINGS = ("model", "reference", "pre", "post")
+#: An optional `NAME=`, and then a SPEC that ends in a suffix and is no text.
 _FILE_SPEC = re.compile(r"(?:[\w./:-]+\s*=)?+\s*+(?!str:)(.*\.[a-zA-Z]\w*)\s*")
 
 
@@ -78,7 +79,13 @@ class Job:
 
     @property
     def capture_key(self) -> str:
-        return _as_text({keyword: value for keyword, value in self.keywords.items() if keyword not in _AFTER_CAPTURE})
+        """Jobs with the same key share a capture."""
+        return _as_text(self.without_target().keywords)
+
+    def without_target(self) -> Job:
+        """The part of the job that its capture depends on."""
+        keywords = {keyword: value for keyword, value in self.keywords.items() if keyword not in _AFTER_CAPTURE}
+        return replace(self, keywords=keywords)
 
     @property
     def settings(self) -> str:
@@ -144,10 +151,13 @@ def record_folder(jobs_file: Path) -> Path:
 def file_of_input(text: str) -> Path | None:
     """The file in a value of `--input` that can only be meant as one, as in `x=photos/cat.jpg`."""
     match = _FILE_SPEC.fullmatch(text)
-    return None if match is None else Path(match[1])
+    if match is None:
+        return None
+    return Path(match[1])
 
 
 def _paths_in_model_string(text: str) -> list[Path]:
+    """The file or folder in `net.py:Net`, `hf:folder` or `net.pt`. There is none in `module:Net` or `timm:resnet18`."""
     location, _, name = text.rpartition(":")
     if text.startswith("hf:"):
         return [Path(os.path.expanduser(text.removeprefix("hf:")))]

@@ -77,14 +77,14 @@ def read(file: Path, problems: Problems) -> list[Job]:
         place = f"job {number}"
         own = _read_table(table, place, problems)
         keywords = defaults | own
-        for key, keyword in (("model", "model"), ("output", "path")):
-            if keyword not in keywords:
-                problems.add(place, UsageError(f"`{key}` is missing."))
-        if None in (keywords.get(keyword, ()) for keyword in ("model", "path", "for_", *_VARYING)):
+        missing = [key for key in ("model", "output") if values.keyword_of(key) not in keywords]
+        for key in missing:
+            problems.add(place, UsageError(f"`{key}` is missing."))
+        wrong = {keyword for keyword, value in keywords.items() if value is None}
+        if missing or wrong & {"model", "path", "for_", *_VARYING}:
             continue  # What it would write is unknown.
-        if "model" in keywords and "path" in keywords:
-            valid = {keyword: value for keyword, value in keywords.items() if value is not None}
-            jobs += _expand(absolute, number, valid, inherited=defaults.keys() - own.keys(), problems=problems)
+        valid = {keyword: value for keyword, value in keywords.items() if keyword not in wrong}
+        jobs += _expand(absolute, number, valid, inherited=defaults.keys() - own.keys(), problems=problems)
     return jobs
 
 
@@ -133,16 +133,24 @@ def _expand(file: Path, table: int, keywords: dict[str, Any], inherited: set[str
             _fill_placeholders(job)
             # An option for some of the combinations, or for some of the tables, is no error in the others.
             is_shared = "opset" in inherited or len(varying.get("to", ())) > 1
-            if is_shared and ("opset" not in job.target.options or "for_" in keywords):
-                job.keywords.pop("opset", None)
+            drops_opset = "opset" in varying and is_shared and not _takes_opset(job)
+            if drops_opset:
+                del job.keywords["opset"]
             for keyword in _unused_by(job.keywords.get("precision")):
                 if keyword in inherited or len(varying.get("precision", ())) > 1:
                     job.keywords.pop(keyword, None)
-            jobs.append(job)
+            # Several opsets are one job for a target that has none, unless `output` tells them apart.
+            if not (drops_opset and job in jobs):
+                jobs.append(job)
     return jobs
 
 
+def _takes_opset(job: Job) -> bool:
+    return "opset" in job.target.options and "for_" not in job.keywords
+
+
 def _unused_by(precision: str | None) -> list[str]:
+    """The options of quantization, if the precision is none."""
     if precision not in (None, "fp32"):
         return []
     return [keyword for keyword in options_of(QuantizationOptions) if keyword != "precision"]
@@ -193,6 +201,7 @@ def check_combinations(jobs: Sequence[Job], problems: Problems) -> None:
 
 
 def _request_without_files(job: Job) -> Request:
+    """A missing calibration folder is to fail only its own job, so it is left out where it would be listed."""
     keywords = job.keywords | {"path": job.output, "to": job.target.name}
     if not _unused_by(job.keywords.get("precision")):
         keywords.pop("calibration", None)

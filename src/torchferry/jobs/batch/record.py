@@ -11,6 +11,7 @@ import functools
 import json
 import os
 import platform
+import site
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ _PACKAGE_FOLDER = Path(__file__).parents[2]
 
 @dataclass
 class Record:
+    """One finished job. The process that built it writes this, and later runs read it."""
+
     #: A digest of the job's options, and of the software that ran it.
     conditions: str
     #: The run of the batch that converted it.
@@ -48,7 +51,7 @@ def conditions_of(job: Job) -> str:
     for entry in (job.target, *(each for each in registry.PROFILES if each.name == profile)):
         if entry.package is not None:
             names.append(entry.package.name)
-    interpreter = [platform.python_version(), sys.prefix, *python_path()]
+    interpreter = [platform.python_version(), sys.prefix, *python_path(), _path_files()]
     return digest_of([job.settings, _own_source(), *interpreter, *map(_version, names)])
 
 
@@ -120,6 +123,17 @@ def _version(name: str) -> str:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{build} {metadata.version(build)}")
     return " ".join(versions)
+
+
+@functools.cache
+def _path_files() -> str:
+    """The files by which `pip install -e` says in which checkout a package lies. Python reads them as it starts."""
+    texts = []
+    for folder in (*site.getsitepackages(), site.getusersitepackages()):
+        for file in sorted([*Path(folder).glob("*.pth"), *Path(folder).glob("__editable__*.py")]):
+            with contextlib.suppress(OSError):
+                texts.append(file.read_text(encoding="utf-8", errors="replace"))
+    return digest_of(texts)
 
 
 @functools.cache

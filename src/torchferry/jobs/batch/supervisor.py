@@ -37,12 +37,14 @@ from torchferry.jobs.batch.exchange import STACK_SIGNAL, THREAD_VARIABLES, Event
 from torchferry.jobs.batch.file_states import FileStates
 from torchferry.jobs.batch.job import Assignment
 
+#: How often the events and the timeouts are looked at.
 _POLL_SECONDS = 0.05
 #: The seconds between SIGTERM and SIGKILL, in which a process that is publishing can finish or roll back.
 _GRACE_SECONDS = 3
 #: The heading and the lines of a stack, as `faulthandler` prints it.
 _STACK_HEADING = "(most recent call first):"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+#: The characters of a log's last line that an error quotes.
 _LONGEST_LAST_LINE = 300
 
 
@@ -61,6 +63,8 @@ class _Watched:
 
 
 class _Supervisor:
+    """Runs the jobs of one assignment, and tells the outcome of each exactly once."""
+
     def __init__(self, assignment: Assignment, abandoned: threading.Event) -> None:
         self._assignment = assignment
         self._abandoned = abandoned

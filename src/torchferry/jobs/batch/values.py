@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -58,8 +59,12 @@ def make_request(keywords: Mapping[str, Any]) -> Request:
     values = dict(keywords)
     for keyword, value in keywords.items():
         declared = OPTIONS.get(keyword)
-        if declared is not None and declared.parse is not None and _is_parsed_late(declared):
+        if declared is None or declared.parse is None or not _is_parsed_late(declared):
+            continue
+        if value:
             values[keyword] = declared.parse(value)
+        else:
+            del values[keyword]  # An empty list is a flag that is not given. So a job can take back a default.
     return Request.from_keywords(**values)
 
 
@@ -108,8 +113,18 @@ def _typed(key: str, value: Any, kind: type) -> Any:
     if isinstance(value, str) and (not value or "\0" in value):
         raise UsageError(f"`{key}` cannot be {value!r}.")
     if kind is Path:
-        return Path(os.path.expanduser(str(value)))
+        return Path(_expanded(str(value)))
     return value
+
+
+def _expanded(path: str) -> str:
+    """Expands `~`, and checks that the system can take the name."""
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:
+        message = f"The locale's encoding, {sys.getfilesystemencoding()}, cannot spell the name '{path}'."
+        raise UsageError(message, hint="Set PYTHONUTF8=1, or use a UTF-8 locale.") from None
+    return os.path.expanduser(path)
 
 
 def _flattened(table: Mapping[str, Any], keeps_axes: bool = False) -> Iterator[tuple[str, Any]]:
@@ -126,20 +141,28 @@ def _is_axis(name: str, label: Any) -> bool:
 
 
 def _read_model(key: str, value: Any) -> str:
-    return os.path.expanduser(_typed(key, value, str))
+    return _expanded(_typed(key, value, str))
 
 
 def _read_inputs(key: str, value: Any) -> list[str]:
     """Returns the texts of `--input`."""
     if not isinstance(value, dict):
-        return _read_declared(key, value, OPTIONS["inputs"])
+        return [_read_spec(key, text) for text in as_list(value)]
     texts = []
     for name, spec in _flattened(value):
         if not isinstance(spec, str | int | float):
             hint = 'Write a shape as "1x3x224x224", and a tensor\'s values as "[0.5, 1]".'
             raise UsageError(f"The input '{name}' takes a SPEC, not {spec!r}.", hint=hint)
-        texts.append(f"{name}={_typed(name, str(spec), str)}")
+        texts.append(f"{name}={_read_spec(name, str(spec))}")
     return texts
+
+
+def _read_spec(key: str, value: Any) -> str:
+    """Any SPEC but a text may be a path."""
+    spec = _typed(key, value, str)
+    if "str:" in spec:
+        return spec
+    return _expanded(spec)
 
 
 def _read_dynamic(key: str, value: Any) -> Any:
@@ -198,9 +221,12 @@ def _read_paths(key: str, value: Any) -> list[Path]:
     return [_typed(key, item, Path) for item in as_list(value)]
 
 
-#: For the keys that take a table, and those that no option declares.
+#: For the keys that take a table or a MODEL, and those that no option declares.
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     "model": _read_model,
+    "reference": _read_model,
+    "pre": _read_model,
+    "post": _read_model,
     "inputs": _read_inputs,
     "dynamic": _read_dynamic,
     "ranges": _read_ranges,

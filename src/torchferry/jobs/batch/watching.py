@@ -5,7 +5,7 @@ this module watches the process itself, from the moment that `Watcher.start` is 
 
 - Python's audit events tell of each file that is opened, and each folder that is listed.
 - A finder on `sys.meta_path` is asked for each import, and finds nothing. It notes where the others will look.
-- `os.stat`, `os.readlink` and `os.environ` have no events, and safetensors reads in compiled code. Those are wrapped.
+- `os.stat` and its like, and `os.environ`, have no events, and safetensors reads in compiled code. Those are wrapped.
 
 A file is stamped when it is first seen, and digested later. If its stamp has moved by then, nobody knows which content
 the job got, and the job never counts as unchanged.
@@ -23,7 +23,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from importlib import machinery
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import safetensors
@@ -34,11 +34,13 @@ from torchferry.jobs.batch.file_states import ABSENT, FileStates, Kind, Observat
 
 #: The answer for a file that changed while the job ran. No file has it.
 CHANGED = "changed meanwhile"
+#: These hold no ordinary files, but for the folder in memory, where people do put checkpoints.
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
+_MEMORY_FOLDER = "/dev/shm/"
 #: The events by which a process changes a path, each with the position of that path among its arguments.
 _WRITES = {"os.mkdir": 0, "os.remove": 0, "os.rename": 1, "os.symlink": 1, "os.link": 1}
 #: The functions of the standard library through which code asks for one variable.
-_ENVIRON_FUNCTIONS = ("getenv", "get", "__contains__", "setdefault")
+_ENVIRON_FUNCTIONS = ("getenv", "get", "__contains__", "setdefault", "expandvars", "expanduser", "home")
 #: What the search for a bare checkpoint's class may read: code, configs, and the commands in scripts and READMEs.
 _CONFIG_PATTERNS = ("*.yaml", "*.yml", "*.json", "*.toml", "*.ini", "*.cfg")
 _SCRIPT_PATTERNS = ("*.sh", "*.bash", "*.bat", "*.ps1", "*.slurm", "*.sbatch", "*.pbs", "makefile")
@@ -57,7 +59,7 @@ class Watcher:
         self._written: set[str] = set()
         #: The folder and the pattern of the `Path.glob` that is about to list it.
         self._glob: tuple[str, str] | None = None
-        self._ignored_folders = (*_SYSTEM_FOLDERS, tempfile.gettempdir() + os.sep)
+        self._temporary_folder = tempfile.gettempdir() + os.sep
         self._thread = threading.local()
 
     def start(self) -> None:
@@ -80,8 +82,10 @@ class Watcher:
 
         sys.addaudithook(hook)
         sys.meta_path.insert(0, self)
-        self._wrap_os("stat", self._on_stat)
-        self._wrap_os("readlink", functools.partial(self._see_other, "link"))
+        self._wrap(os, "stat", self._on_stat)
+        self._wrap(os, "access", self._on_stat)
+        self._wrap(os.path, "lexists", self._on_stat)  # `glob` asks so for a name with no wildcard.
+        self._wrap(os, "readlink", functools.partial(self._see_other, "link"))
         self._wrap_environ()
         self._wrap_safetensors()
         self._compile_sources_anew()
@@ -140,7 +144,8 @@ class Watcher:
             self._see_file("presence", path)
 
     def _on_glob(self, folder: Path, pattern: Any) -> None:
-        if len(Path(pattern).parts) == 1 and "**" not in str(pattern):
+        """With no wildcard, it may list nothing, and the folder's next listing would be taken for its own."""
+        if len(Path(pattern).parts) == 1 and "*" in str(pattern) and "**" not in str(pattern):
             self._glob = (str(folder.absolute()), str(pattern))
 
     def _on_listing(self, folder: Any) -> None:
@@ -209,23 +214,27 @@ class Watcher:
         if not isinstance(file, str | bytes | os.PathLike):
             return None
         path = str(Path(os.fsdecode(file)).absolute())
-        if (path + os.sep).startswith(self._ignored_folders) or staging.SCRATCH_PREFIX in path:
+        as_folder = path + os.sep
+        if as_folder.startswith(self._temporary_folder) or staging.SCRATCH_PREFIX in path:
+            return None
+        if as_folder.startswith(_SYSTEM_FOLDERS) and not as_folder.startswith(_MEMORY_FOLDER):
             return None
         return path if origin.is_user_code(path) else None
 
     # Wrappers
 
-    def _wrap_os(self, name: str, handler: Callable[[Any], None]) -> None:
-        original = getattr(os, name)
+    def _wrap(self, module: ModuleType, name: str, handler: Callable[[Any], None]) -> None:
+        """Tells the handler of each path that a function gets."""
+        original = getattr(module, name)
 
         @functools.wraps(original)
-        def watched(path: Any, **options: Any) -> Any:
+        def watched(path: Any, *args: Any, **options: Any) -> Any:
             if options.get("dir_fd") is None:
                 self._notify(handler, path)
-            return original(path, **options)
+            return original(path, *args, **options)
 
-        setattr(os, name, watched)
-        for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        setattr(module, name, watched)
+        for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             if original in functions:
                 functions.add(watched)
 

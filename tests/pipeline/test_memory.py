@@ -174,3 +174,38 @@ def test_a_map_that_was_written_to_is_not_dropped(tmp_path):
         assert str(path) in {each.path for each in mapped_files.unwritten_ranges()}
         mapping[5] = 1
         assert str(path) not in {each.path for each in mapped_files.unwritten_ranges()}
+
+
+def test_a_map_whose_written_pages_are_swapped_out_is_not_dropped(tmp_path, monkeypatch):
+    entry = "{0}000-{0}fff rw-p 00000000 08:01 7   /{1}\nAnonymous:   0 kB\nSwap:   {2} kB\nVmFlags: rd wr\n"
+    (tmp_path / "smaps").write_text(entry.format("a", "written", 4) + entry.format("b", "read", 0))
+    monkeypatch.setattr(mapped_files, "_SMAPS", tmp_path / "smaps")
+    assert [each.path for each in mapped_files.unwritten_ranges()] == ["/read"]
+
+
+class WritesThroughAlias(nn.Module):
+    def __init__(self, array, make_alias):
+        super().__init__()
+        self.weight = nn.Parameter(torch.from_numpy(array), requires_grad=False)
+        self.aliases = [make_alias(array, self.weight)]
+
+    def forward(self, x):
+        self.aliases[0][0, 1] = 5.0
+        return x @ self.weight
+
+
+ALIASES = {
+    "array": lambda array, _: array[::-1],
+    "view": lambda _, weight: weight.data,
+    "tensor": lambda array, _: torch.from_numpy(array[3:]),
+}
+
+
+@pytest.mark.parametrize("name", ALIASES)
+def test_a_mapped_weight_stays_shared_with_its_aliases(tmp_path, name):
+    np.save(tmp_path / "weight.npy", np.eye(WIDTH, dtype=np.float32))
+    model = WritesThroughAlias(np.load(tmp_path / "weight.npy", mmap_mode="c"), ALIASES[name])
+    x = torch.randn(4, WIDTH)
+    torchferry.convert(model, x, tmp_path / "m.onnx")
+    assert torch.equal(model.weight, torch.eye(WIDTH))
+    assert_matches(tmp_path / "m.onnx", model, x)

@@ -26,11 +26,14 @@ SECONDS_BETWEEN_DROPS = 0.02
 #: Windows cannot drop pages, nor replace a file while it is mapped.
 CAN_DROP_PAGES = hasattr(mmap, "MADV_DONTNEED")
 
-#: An entry of /proc/self/smaps that has a path, up to the count of the pages that have been written to.
+_SMAPS = Path("/proc/self/smaps")
+#: The entry of a private map that has a path: its first line, and then a line for each count.
 _ENTRY = re.compile(
-    r"^(?P<start>[0-9a-f]+)-(?P<end>[0-9a-f]+) ...p \S+ \S+ \S+ +(?P<path>/.*)\n(?:.*\n)*?Anonymous: +(?P<written>\d+)",
+    r"^(?P<start>[0-9a-f]+)-(?P<end>[0-9a-f]+) ...p \S+ \S+ \S+ +(?P<path>/.*)\n(?P<counts>(?:[A-Z].*\n)*)",
     re.MULTILINE,
 )
+#: A page that was written to is counted as one of these. It leaves `Anonymous` when it is swapped out.
+_WRITTEN_KB = re.compile(r"^(?:Anonymous|Swap|Private_Hugetlb|Shared_Hugetlb): +(\d+)", re.MULTILINE)
 
 
 def map_transiently(file: IO[bytes]) -> mmap.mmap:
@@ -60,8 +63,8 @@ def unwritten_ranges() -> list[MappedRange]:
         return []
     found = []
     with contextlib.suppress(OSError):
-        for entry in _ENTRY.finditer(Path("/proc/self/smaps").read_text(errors="surrogateescape")):
-            if entry["written"] == "0":
+        for entry in _ENTRY.finditer(_SMAPS.read_text(errors="surrogateescape")):
+            if set(_WRITTEN_KB.findall(entry["counts"])) == {"0"}:
                 found.append(MappedRange(range(int(entry["start"], 16), int(entry["end"], 16)), entry["path"]))
     return found
 

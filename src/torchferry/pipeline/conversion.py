@@ -44,7 +44,8 @@ def build(request: Request, open_source: SourceOpener, transaction: Transaction,
     with (
         open_context(request, transaction, diagnostics) as context,
         open_source(request, context) as source,
-        spilling.scratch_in(context.staged_path.parent),
+        # Not in the staged file's own folder, all of which is published. On NFS, a file without a name shows there.
+        spilling.scratch_in(context.staged_path.parent.parent),
     ):
         attempts = [Attempt()]
         first_failure = None

@@ -10,16 +10,16 @@ are copied in two cases:
 
 from __future__ import annotations
 
-import collections
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchferry.compat import torch_private
 from torchferry.core import mapped_files
+from torchferry.sources import snapshot
 
 #: Weights of fewer bytes are left as they are, and pages are dropped whenever this many more have been read.
 LARGE_BYTES = 2**27
@@ -75,18 +75,32 @@ def copied_to_memory(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _mapped_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:
-    """Those that share their memory with no other tensor of a module, since a copy would not."""
+    """Those that share their memory with nothing else that the model reaches, since a copy would not."""
     foreign = list(filter(has_foreign_memory, model.parameters()))
     if sum(parameter.nbytes for parameter in foreign) < LARGE_BYTES:
         return []
-    attributes = [value for module in model.modules() for value in vars(module).values()]
-    tensors = filter(has_foreign_memory, [*foreign, *model.buffers(), *attributes])
-    users = collections.Counter(map(torch_private.storage_identity, tensors))
+    reached = {id(value): value for _, value, _ in snapshot.walk_from(model)}
+    users = [value for value in reached.values() if issubclass(type(value), np.ndarray) or has_foreign_memory(value)]
+    addresses = [_addresses_of(user) for user in users]
+    starts = np.array([each.start for each in addresses])
+    stops = np.array([each.stop for each in addresses])
     ranges = mapped_files.unwritten_ranges()
 
     def can_be_copied(parameter: torch.nn.Parameter) -> bool:
-        if users[torch_private.storage_identity(parameter)] > 1 or parameter.is_inference():
+        own = _addresses_of(parameter)
+        user_count = np.count_nonzero((starts < own.stop) & (own.start < stops))
+        if user_count > 1 or parameter.is_inference():
             return False
         return parameter.is_contiguous() and any(parameter.data_ptr() in each.addresses for each in ranges)
 
     return list(filter(can_be_copied, foreign))
+
+
+def _addresses_of(user: torch.Tensor | np.ndarray) -> range:
+    """The memory of a tensor's storage, or from an array's lowest element to its highest."""
+    if isinstance(user, torch.Tensor):
+        storage = user.untyped_storage()
+        return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+    extents = [(size - 1) * stride for size, stride in zip(user.shape, user.strides)]
+    start = user.ctypes.data + sum(extent for extent in extents if extent < 0)
+    return range(start, start + sum(map(abs, extents)) + user.itemsize)

@@ -94,10 +94,8 @@ class Snapshot:
         # A scripted module keeps its mode and its tensors outside `__dict__`, so those are asked for by name.
         self._modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
         self._has_plain_modes = all(map(_has_plain_mode, model.modules()))
-        walk = ObjectWalk(_is_open)
+        walk = walk_from(model)
         self._walk = walk
-        for name, value in (("", model), *model.named_modules(), *model.named_parameters(), *model.named_buffers()):
-            walk.add(("self", Attribute(name)) if name else ("self",), value)
         self._scripted = list(_scripted_attributes(model))
         for name, value in (arguments or {}).items():
             walk.add((name,), value)
@@ -318,6 +316,14 @@ class Snapshot:
         for opaque in self._all_opaque():
             changed |= opaque.restore()
         return changed
+
+
+def walk_from(model: torch.nn.Module) -> ObjectWalk:
+    """A walk over all that the model reaches, which has yet to be taken."""
+    walk = ObjectWalk(_is_open)
+    for name, value in (("", model), *model.named_modules(), *model.named_parameters(), *model.named_buffers()):
+        walk.add(("self", Attribute(name)) if name else ("self",), value)
+    return walk
 
 
 def _is_open(kind: type) -> bool:

@@ -82,3 +82,10 @@ def test_a_file_that_tests_its_limits_still_fails_outside_them(tmp_path):
     assert "Optimized" in " ".join(result.notes)
     with pytest.raises(Exception, match="out of data bounds"):
         run_file(result.files[0], np.ones(5, np.float32))
+
+
+def test_the_nodes_that_quantizing_adds_are_not_counted(tmp_path):
+    source = save_onnx_text(tmp_path, PADDED)
+    result = torchferry.convert(source, None, tmp_path / "out.onnx", precision="fp16")
+    assert "Cast" in op_types(result.files[0])
+    assert "has 3 nodes, and the lowered graph 1, before it was quantized." in " ".join(result.notes)

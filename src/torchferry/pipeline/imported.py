@@ -58,13 +58,15 @@ def optimize_model(model: ir.Model, target: OpsetTarget, is_to_be_tuned: bool = 
 
 
 def note_node_counts(optimized: CapturedGraph, context: ConversionContext) -> None:
-    """An ONNX file is counted as it was written. For another format, the count is that of the lowered graph."""
+    """A float ONNX file is counted as it was written. Quantizing adds nodes, and other formats have their own."""
     if optimized.nodes_in_file is None:
         return
     after = f"the lowered graph {editing.count_nodes(optimized.model.graph):,}"
-    if context.backend.suffix == registry.ONNX.suffix:
+    if context.backend.suffix == registry.ONNX.suffix and context.quantization is None:
         listing = registry.ONNX.read_listing(context.staged_path, with_shapes=False)
         after = f"the new file {len(listing.nodes):,}"
+    if context.quantization is not None:
+        after += ", before it was quantized"
     context.diagnostics.note(f"Optimized the graph. The original has {optimized.nodes_in_file:,} nodes, and {after}.")
 
 

@@ -202,3 +202,24 @@ def test_the_summary_gives_size_latency_and_error(tmp_path, latencies, seconds, 
     printed = io.StringIO()
     terminal.show_result(result, None, terminal.console(printed))
     assert f"{seconds * 1000:g} ms here, and 2 ms in float32" in printed.getvalue()
+
+
+def test_a_limit_that_any_one_probe_would_meet_gets_a_warning(tmp_path):
+    model = make_model()
+    quantized(tmp_path, model)
+    rewrite(tmp_path / "m.onnx", lambda _, metadata: metadata["precision"].update(worst_probe_error=3))
+    assert any("on one branch" in warning for warning in torchferry.verify(tmp_path / "m.onnx", model, rows()).warnings)
+
+
+def test_a_file_whose_input_another_tool_renamed_is_judged_on_float_cases(tmp_path):
+    def rename_input(graph, _):
+        graph.input[0].name = "rows"
+        for node in graph.node:
+            node.input[:] = ["rows" if name == "x" else name for name in node.input]
+
+    model = make_model()
+    quantized(tmp_path, model, "fp16")
+    rewrite(tmp_path / "m.onnx", lambda _, metadata: metadata["precision"].update(ranges={"x": [0, 1]}))
+    rewrite(tmp_path / "m.onnx", rename_input)
+    torchferry.convert(model, rows(), tmp_path / "float.onnx", input_names=["x"], save_cases=tmp_path / "cases")
+    assert torchferry.verify(tmp_path / "m.onnx", cases=tmp_path / "cases").verified

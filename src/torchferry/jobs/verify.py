@@ -178,8 +178,8 @@ def _file_against_cases(path: Path, cases_folder: Path, options: TargetOptions, 
         if interface.precision or saved.precision:
             stated_error.check_weights(interface.call, saved.interface.call, diagnostics)
         if interface.precision and not saved.precision:
-            ranges = {inputs[name]: bounds for name, bounds in interface.precision.get("ranges", {}).items()}
-            _judge_by_stated_error(saved, run_file, interface.precision | {"ranges": ranges}, interface, diagnostics)
+            precision = stated_error.with_inputs_renamed(interface.precision, inputs)
+            _judge_by_stated_error(saved, run_file, precision, interface, diagnostics)
             return make_result(diagnostics, interface, [str(path)], diagnostics.evidence.checks)
         return _judge_cases(saved, run_file, interface, path, diagnostics)
 

@@ -22,12 +22,9 @@ def cases_for(baseline: Baseline, verifier: Verifier) -> list[Case]:
     """The verifier has run nothing. It only gives the arrays the file's names and layout."""
     stated = verifier.interface.precision
     assert stated is not None
-    ranges = {
-        verifier.inputs[name]: bounds for name, bounds in stated.get("ranges", {}).items() if name in verifier.inputs
-    }
-    precision = stated | {"ranges": ranges}
+    precision = stated_error.with_inputs_renamed(stated, verifier.inputs)
     for name in stated_error.inputs_beyond_ranges(verifier.reference.example, precision):
-        low, high = ranges[name]
+        low, high = precision["ranges"][name]
         verifier.diagnostics.warn(
             f"The example's '{name}' goes beyond the values that the file was calibrated on, from {low:.3g} to "
             f"{high:.3g}. The file clips such values, and was verified only within that range."

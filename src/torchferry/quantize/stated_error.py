@@ -70,6 +70,12 @@ class _Limits(NamedTuple):
         return cls(real, median, single)
 
 
+def with_inputs_renamed(precision: QuantizationError, names: Mapping[str, str]) -> QuantizationError:
+    """`names` has the new name of each of the file's inputs. Another tool may have renamed one that has a range."""
+    ranges = {names[name]: bounds for name, bounds in precision.get("ranges", {}).items() if name in names}
+    return precision | {"ranges": ranges}
+
+
 def within_ranges(feed: Feed, precision: QuantizationError) -> Feed:
     """Clips made-up inputs to the values that calibration saw. Beyond those, the file states no error."""
     clipped = dict(feed)
@@ -140,6 +146,11 @@ def judge(
     if (limits.real if real else limits.median) > _WEAK_LIMIT:
         hint = "" if real else f" {_REAL_INPUTS_HINT}"
         diagnostics.warn(f"The stated error is so large that a match proves little.{hint}")
+    elif limits.single > _USELESS_ERROR:
+        diagnostics.warn(
+            f"The file states so large an error on its worst probe that each may have {limits.single:.3g}. "
+            "A fault at one size or on one branch would go unnoticed."
+        )
 
 
 def check_weights(call: Mapping[str, Any] | None, other: Mapping[str, Any] | None, diagnostics: Diagnostics) -> None:

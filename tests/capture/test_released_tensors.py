@@ -3,7 +3,7 @@
 import weakref
 
 import torch
-from helpers import assert_matches
+from helpers import ROWS, assert_matches, convert_right
 from torch import nn
 
 import torchferry
@@ -29,6 +29,18 @@ def test_strides_are_known_after_a_sweep(monkeypatch, tmp_path):
     model = Windows()
     torchferry.convert(model, torch.randn(5), tmp_path / "m.onnx", dynamic={"x": {0: "length"}})
     assert_matches(tmp_path / "m.onnx", model, torch.randn(9))
+
+
+def test_a_sweep_leaves_it_known_whether_a_reshape_is_a_view(monkeypatch, tmp_path):
+    def function(x):
+        y = x * 2
+        z = y[:, ::2].reshape(-1)
+        y += x.tanh()
+        return z
+
+    monkeypatch.setattr(aliasing, "_BYTES_BETWEEN_SWEEPS", 0)
+    monkeypatch.setattr(aliasing, "_BYTES_PER_VISIT", 0)
+    convert_right(tmp_path, function, [(2, 7), (2, 6), (1, 7), (3, 2)], ROWS)
 
 
 def test_no_activation_outlives_its_trace(monkeypatch, tmp_path):

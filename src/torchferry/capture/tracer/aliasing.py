@@ -249,6 +249,8 @@ class AliasTracker:
                 continue
             if state.view is None:
                 self._roots_by_storage.pop(torch_private.storage_identity(state.tensor), None)
+            if state.root in self._may_aliases_by_root and state.tensor.layout == torch.strided:
+                state.released_layout = torch.empty_strided(state.tensor.shape, state.tensor.stride(), device="meta")
             state.tensor = None
             del self._states[key]
 

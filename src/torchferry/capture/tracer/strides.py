@@ -85,7 +85,7 @@ def guard_on_view_or_copy(translator: Translator, may_alias: MayAlias) -> None:
     """Adds the guards under which a `reshape` or a `contiguous` gives a view or a copy, as it does in this trace."""
     source = may_alias.source
     layout = _layout(translator, source)
-    if layout is None or not _has_real_strides(translator, layout, source.tensor):
+    if layout is None or not _has_real_strides(translator, layout, source.real_layout):
         for state in source.lineage():
             for size in _dims(translator, state):
                 translator.guards.specialize_always(size, translator.guards.hints(size))
@@ -203,7 +203,7 @@ def _layout(translator: Translator, state: TensorState) -> Layout | None:
 
 
 def _root_layout(translator: Translator, root: TensorState) -> Layout | None:
-    real = root.tensor
+    real = root.real_layout
     if real is None:
         return None
     value = root.first_value

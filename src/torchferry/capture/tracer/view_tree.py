@@ -49,6 +49,13 @@ class TensorState:
     version: int = 0
     #: The value that it was made with, which decided its strides. Later writes do not change those.
     first_value: Value | None = None
+    #: A meta tensor with the sizes and strides of a released one, if a `MayAlias` may still have to be decided by them.
+    released_layout: torch.Tensor | None = None
+
+    @property
+    def real_layout(self) -> torch.Tensor | None:
+        """A tensor from which to read the sizes and strides that this one has in the trace."""
+        return self.released_layout if self.tensor is None else self.tensor
 
     @property
     def root(self) -> TensorState:

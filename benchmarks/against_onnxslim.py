@@ -3,9 +3,8 @@
     python benchmarks/against_onnxslim.py
     python benchmarks/against_onnxslim.py FOLDER --only resnet18 --seconds 2
 
-Without a folder, the zoo is exported first. A folder holds one folder for each model, with `dynamo.onnx` or
-`torchscript.onnx` or both, and an example in `feed.npz`. onnxslim's result is read from `NAME.slim` where that exists.
-Nothing is written there. The columns for each file are:
+Without a folder, the zoo is exported first. FOLDER is one that `against_stock.py --stock-files` has filled, and
+nothing is written there. The columns for each file are:
 
     nodes      ours against onnxslim's, with those of subgraphs
     size       the same for the bytes

@@ -1,8 +1,8 @@
 """Measures our time to convert, and our files' latency and size, as ratios to those of `torch.onnx.export`.
 
     python benchmarks/against_stock.py
-    python benchmarks/against_stock.py --only zoo torchvision:resnet18 text:bert
-    python benchmarks/against_stock.py --only zoo --stock-files FOLDER
+    python benchmarks/against_stock.py torchvision:resnet18 text:bert
+    python benchmarks/against_stock.py --stock-files FOLDER
 
 Both converters are timed in one process, after each has converted a small model, so imports count for neither.
 Latency is the median CPU time of shuffled rounds on one thread. The columns for each model are:
@@ -14,10 +14,8 @@ Latency is the median CPU time of shuffled rounds on one thread. The columns for
     fused        as latency, for a text model or a vision transformer that is converted with `--for onnxruntime`
 
 torch's exporters take most of the time. `--stock-files` keeps their files in a folder, and a later run uses those that
-it finds there. It still times the stock export again, unless `--latency-only` is given.
-
-The other parts are `depth` (how our time grows with the number of layers), `memory` (peak_memory.py) and `int8`
-(int8_resnet.py).
+it finds there. It still times the stock export again, unless `--latency-only` is given. `against_onnxslim.py` reads
+that folder too.
 """
 
 import argparse
@@ -113,8 +111,9 @@ def time_limit(seconds: int) -> Iterator[None]:
 
 
 def write_stock_files(case: cases.Case, folder: Path) -> float | None:
-    """Fills a new folder with each exporter's file and its copy after onnxslim. Returns the seconds for dynamo's."""
+    """Fills a new folder with the example, and each exporter's file before and after onnxslim. Returns dynamo's time."""
     folder.mkdir(parents=True)
+    np.savez(folder / "feed.npz", **{key: tensor.numpy() for key, tensor in case.example.items()})
     seconds = export_with_torch(case, folder / "dynamo.onnx", dynamo=True)
     export_with_torch(case, folder / "torchscript.onnx", dynamo=False)
     for path in list(folder.glob("*.onnx")):
@@ -224,14 +223,6 @@ def measure_zoo(options: argparse.Namespace) -> None:
     print(f"nodes: {our_nodes} against {stock_nodes}")
 
 
-def measure_depth() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        shallow = convert_with_torchferry(cases.text_case("llama", layers=20), path)
-        deep = convert_with_torchferry(cases.text_case("llama", layers=200), path)
-    print(f"200 layers against 20: {deep.total / shallow.total:.1f}")
-
-
 def warm_up() -> None:
     """Has both converters import what they need."""
     case = cases.text_case("bert", layers=1)
@@ -246,23 +237,11 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=4, help="of timing for each model")
     parser.add_argument("--stock-files", type=Path, metavar="FOLDER", help="where torch's files are kept between runs")
     parser.add_argument("--latency-only", action="store_true", help="do not time exports whose files are kept")
-    parser.add_argument("--only", choices=["zoo", "depth", "memory", "int8"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     warm_up()
-    if options.only in (None, "zoo"):
-        measure_zoo(options)
-    if options.only in (None, "depth"):
-        measure_depth()
-    if options.only in (None, "memory"):
-        import peak_memory
-
-        peak_memory.main()
-    if options.only in (None, "int8"):
-        import int8_resnet
-
-        int8_resnet.main()
+    measure_zoo(options)
 
 
 if __name__ == "__main__":

@@ -111,7 +111,7 @@ def time_limit(seconds: int) -> Iterator[None]:
 
 
 def write_stock_files(case: cases.Case, folder: Path) -> float | None:
-    """Fills a new folder with the example, and each exporter's file before and after onnxslim. Returns dynamo's time."""
+    """Fills a new folder with the example, and the stock files before and after onnxslim. Returns dynamo's time."""
     folder.mkdir(parents=True)
     np.savez(folder / "feed.npz", **{key: tensor.numpy() for key, tensor in case.example.items()})
     seconds = export_with_torch(case, folder / "dynamo.onnx", dynamo=True)

@@ -277,6 +277,8 @@ def _watched(value: Any, path: ArgumentPath, read: dict[ArgumentPath, None]) -> 
             read[(*path, name)] = None
 
     class WatchedConfig(Config):
+        """It is made anew for each config, so that it needs no attribute that could be taken for a setting."""
+
         def __getitem__(self, name: str) -> Any:
             note(name)
             return super().__getitem__(name)

@@ -50,6 +50,8 @@ class Undecided(Exception):
 
 @dataclass
 class Decision:
+    """The model that the search settled on, with where each argument came from, and what is still in doubt."""
+
     choice: Choice
     arguments: list[DiscoveredArgument]
     warnings: list[str]

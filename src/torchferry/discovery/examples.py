@@ -41,6 +41,8 @@ _SETTINGS = (bool, int, float, str, "bool", "int", "float", "str")
 
 @dataclass
 class Example:
+    """An input that the model has accepted in a trial run."""
+
     #: The values of --input that give it, such as `x=1x3x64x64`.
     specs: list[str]
     values: dict[str, Any]
@@ -50,6 +52,8 @@ class Example:
 
 @dataclass
 class _Trial:
+    """How far the model got with one proposed input."""
+
     is_accepted: bool = False
     layers_run: int = 0
     #: How many features too many a Linear layer was given.

@@ -41,6 +41,8 @@ class Fit:
 
 @dataclass
 class Outcome:
+    """What came of comparing one constructor with the checkpoint."""
+
     fits: list[Fit]
     #: The build that came nearest, or one that failed.
     nearest: Build

@@ -67,6 +67,8 @@ class Report:
 
 @dataclass
 class Findings:
+    """What a whole search found, from which `opening.py` makes options or an error."""
+
     reports: list[Report] = field(default_factory=list)
     #: The fields of a `Decision`, or `undecided` and `choices`. It is None if nothing fits.
     verdict: dict[str, Any] | None = None

@@ -37,6 +37,8 @@ class _Import(NamedTuple):
 
 @dataclass(eq=False)
 class SourceFile:
+    """One parsed Python file of the repo. The `SourceTree` owns it."""
+
     path: Path
     #: The path within the repo, for messages.
     label: str
@@ -67,6 +69,8 @@ class Definition(NamedTuple):
 
 
 class CallSite(NamedTuple):
+    """A call in the repo's source, with the scope in which its arguments are to be evaluated."""
+
     call: ast.Call
     scope: Scope
 

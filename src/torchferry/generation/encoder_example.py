@@ -25,6 +25,8 @@ _STRIDES = (2, 1, 4)
 
 
 class EncoderExample(NamedTuple):
+    """The input on which an encoder is traced, and the axes of it that may vary."""
+
     feed: Feed
     #: As `convert` takes it.
     dynamic: dict[str, dict[int, str]]

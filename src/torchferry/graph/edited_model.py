@@ -13,6 +13,8 @@ from torchferry.shapes import axes
 
 
 class EditedModel:
+    """An ONNX file that has been read for editing. It remembers the original's interface while `model` is changed."""
+
     def __init__(self, path: Path) -> None:
         original = files.read(path)
         #: Inputs that have a stored value, which they now always have.

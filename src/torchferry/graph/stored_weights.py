@@ -30,6 +30,8 @@ _LONGEST_MESSAGE = 2**31 - 1
 
 
 class GraphWithReferences(NamedTuple):
+    """A model whose large weights have been replaced by references into its own file."""
+
     #: A serialized ModelProto. The references are relative to the folder of the file, with links resolved.
     serialized: bytes
     #: The offset of each weight that was cut out, by its name.

@@ -21,6 +21,8 @@ from torchferry.targets import registry
 
 
 class _PaddedImage(NamedTuple):
+    """How an input image was padded, so that the padding can be cut off the outputs again."""
+
     padding: feeding.Padding
     layout: str
 

@@ -25,6 +25,8 @@ from torchferry.lower.registry import Rule
 
 
 class _Expansion(NamedTuple):
+    """A rule that writes one type of custom node in standard operators."""
+
     #: The type of the custom node, alone or as `domain::Type`.
     op_type: str
     rule: Rule

@@ -25,6 +25,8 @@ from torchferry.lower.registry import decomposes
 
 
 class _Operand(NamedTuple):
+    """A tensor, with the equation's letter for each of its axes."""
+
     tensor: Value
     subscripts: str
 

@@ -36,6 +36,8 @@ BEYOND_ANY_OPSET = 1000
 
 
 class _MissingKernels(NamedTuple):
+    """The types for which ONNX Runtime cannot run an operator, at the opsets below `before_opset`."""
+
     dtypes: set[DataType]
     before_opset: int = BEYOND_ANY_OPSET
 

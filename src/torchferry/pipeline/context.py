@@ -20,6 +20,8 @@ from torchferry.targets.selection import choose_backend, misleading_name
 
 @dataclass
 class ConversionContext:
+    """The options, paths, backend and runtime for one file. `open_context` makes it, and the stages share it."""
+
     output: OutputOptions
     #: Where the file is to be published.
     path: Path

@@ -51,18 +51,24 @@ class StepSource(GraphSource):
 
 
 class DecoderOnlySource(StepSource):
+    """The one graph of a model that has no encoder, such as GPT-2."""
+
     def _finish(self, graph: CapturedGraph) -> None:
         ports.take_whole_mask(graph.model)
         graph.further_check = self._check.decode
 
 
 class EncoderSource(StepSource):
+    """The encoder of a model such as T5 or Whisper, which runs once before decoding."""
+
     def _finish(self, graph: CapturedGraph) -> None:
         graph.image = self._bound_model.image
         graph.further_check = self._check.encode
 
 
 class MergedDecoderSource(StepSource):
+    """The decoder that follows an encoder. One graph holds both its first step and the later ones, with a cache."""
+
     _keeps_first_branch_whole = True
 
     def _finish(self, graph: CapturedGraph) -> None:

@@ -219,6 +219,8 @@ class SavedScriptedAttribute:
 
 
 class ScriptedAttribute(NamedTuple):
+    """Names an attribute of a scripted module. It stands for the value, which has no lasting identity in Python."""
+
     module: torch.nn.Module
     name: str
 

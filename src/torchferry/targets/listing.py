@@ -11,6 +11,8 @@ from torchferry.core.job_results import Node
 
 @dataclass
 class Listing:
+    """A file's inputs, outputs and nodes, in one form for every target."""
+
     inputs: list[Port]
     outputs: list[Port]
     nodes: list[Node]

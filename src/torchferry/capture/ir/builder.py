@@ -59,6 +59,8 @@ class RandomOperator(Untranslatable):
 
 
 class _CallResult(NamedTuple):
+    """What a call of an operator gave. The builder keeps it, and returns it again for an equal call."""
+
     values: Sequence[Value]
     #: The shape constraints that the call needs.
     conditions: list[Expr]

@@ -64,6 +64,8 @@ class _CodeLocation(NamedTuple):
 
 
 class _CodeVersions(NamedTuple):
+    """A function's own code, and the code that takes its place while a trace runs."""
+
     original: CodeType
     rewritten: CodeType
 

@@ -137,6 +137,8 @@ def _restricted_pickle_module(allow_layers: bool, refused: list[str]) -> types.M
     """A replacement for `pickle` in `torch.load`. It appends to `refused` each name that it makes `Inert`."""
 
     class Unpickler(pickle.Unpickler):
+        """Gives an inert object for each global that is not known to be safe, and notes its name."""
+
         def find_class(self, module: str, name: str) -> Any:
             found = _find_safe_global(module, name, allow_layers)
             if found is not None:

@@ -15,6 +15,8 @@ from torchferry.targets.caffe2 import net_files, nets, operators, supported_ops
 
 
 class Caffe2Backend(NativeBackend):
+    """Writes a graph as Caffe2's init net and predict net, for the CPU or for CUDA."""
+
     def __init__(self, lowering_target: OpsetTarget, runtime: Runtime, on_cuda: bool) -> None:
         self.lowering_target = lowering_target
         self.runtime = runtime

@@ -26,6 +26,8 @@ from torchferry.targets.ncnn.refusals import MixesBatch, NeedsFixedSizes, Refusa
 
 
 class NcnnBackend(NativeBackend):
+    """Writes a graph as ncnn's `.param` and `.bin`. It translates while it lowers, and keeps the layers for `write`."""
+
     lowering_target = supported_ops.NCNN
     runtime = runtime.NCNN
     suffix = ".param"

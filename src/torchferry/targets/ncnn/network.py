@@ -38,6 +38,8 @@ rules = Rules()
 
 @dataclass(eq=False)
 class Blob:
+    """A tensor of the ncnn network: the value in the graph of layers, with its shape in ncnn's axes."""
+
     value: ir.Value
     shape: Shape
     #: The content, if it is the result of a MemoryData.

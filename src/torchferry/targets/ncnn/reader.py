@@ -26,6 +26,8 @@ _BIDIRECTIONAL = 2
 
 
 class Layer(NamedTuple):
+    """One line of a `.param` file."""
+
     type: str
     name: str
     inputs: list[str]

@@ -37,6 +37,8 @@ _LOWEST_OPSET_FOR_INT8 = 13
 
 
 class OnnxBackend(Backend):
+    """Writes a graph as an ONNX file. The profiles of `--for` subclass it, for what their consumers need."""
+
     suffix = ".onnx"
     #: How quantized weights are written. It is None for a consumer that is not known to compute them rightly.
     weight_writer: type[WeightWriter] | None = OnnxWeights

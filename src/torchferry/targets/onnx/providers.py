@@ -12,6 +12,8 @@ NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 
 @dataclass(frozen=True)
 class Provider:
+    """One of ONNX Runtime's execution providers, such as CUDA."""
+
     name: str
     #: Its name in ONNX Runtime, less the ending that all of them share.
     stem: str

@@ -28,6 +28,8 @@ _VALUE_FIELD = 2
 
 
 class OnnxTarget(Target):
+    """`--to onnx`, the default: an ONNX file that is verified in ONNX Runtime."""
+
     name = "onnx"
     suffix = ".onnx"
     output_endings = (".onnx.pb",)
@@ -77,6 +79,8 @@ class OnnxTarget(Target):
 
 
 class OpsetProfile(OnnxProfile):
+    """`--for opset:N`: any consumer that takes the whole of that opset."""
+
     name = "opset"
     argument = "N"
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class OpenCvProfile(OnnxProfile):
+    """`--for opencv`: an ONNX file that is verified in OpenCV's `dnn`."""
+
     name = "opencv"
     package = Package("opencv-python-headless", "cv2")
 

@@ -27,6 +27,8 @@ _QUANTIZERS: dict[str, type[Quantizer]] = {"fp16": Fp16Weights, "int8": OnnxInt8
 
 
 class OpenVinoBackend(Backend):
+    """Writes a graph as OpenVINO's `.xml` and `.bin`. The worker does the translation, as only it imports OpenVINO."""
+
     lowering_target = supported_ops.OPENVINO
     suffix = ".xml"
     #: Its Gather gives zeros for an index that is out of bounds.

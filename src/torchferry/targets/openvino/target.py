@@ -23,6 +23,8 @@ OPENVINO = Runtime(
 
 
 class OpenVinoTarget(Target):
+    """`--to openvino`: an `.xml` with its weights in a `.bin`."""
+
     name = "openvino"
     suffix = ".xml"
     weights_suffix = ".bin"

@@ -42,6 +42,8 @@ class ChannelsLastBackend(NativeBackend):
 
 
 class SavedModelBackend(ChannelsLastBackend):
+    """Writes a graph as a SavedModel, which is a folder."""
+
     lowering_target = supported_ops.TENSORFLOW
     is_folder = True
 
@@ -60,6 +62,8 @@ class SavedModelBackend(ChannelsLastBackend):
 
 
 class FrozenGraphBackend(SavedModelBackend):
+    """Writes a graph as one GraphDef, with its weights as constants."""
+
     lowering_target = supported_ops.FROZEN
     is_folder = False
 

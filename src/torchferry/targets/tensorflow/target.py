@@ -30,6 +30,8 @@ _GRAPH_DEF_START = re.compile(rb"\n[\x80-\xff]*[\x00-\x7f]\n")
 
 
 class _TensorFlowTarget(Target):
+    """What a SavedModel and a frozen graph share: their options and their runtime."""
+
     options = ("channels_last",)
     package = Package("tensorflow", "tensorflow")
 
@@ -64,6 +66,8 @@ class SavedModelTarget(_TensorFlowTarget):
 
 
 class FrozenGraphTarget(_TensorFlowTarget):
+    """`--to tf-frozen`: a GraphDef in one `.pb` file."""
+
     name = "tf-frozen"
     output_endings = (".pb",)
 

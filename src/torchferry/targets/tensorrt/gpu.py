@@ -158,6 +158,8 @@ def _new_allocator(trt: Any, device: Device) -> Any:
     """Returns what TensorRT asks for an output's memory during a run, once it knows a size that depends on data."""
 
     class Allocator(trt.IOutputAllocator):
+        """Holds the memory and the shape of one output. TensorRT fixes the names of the methods that it calls."""
+
         def __init__(self) -> None:
             trt.IOutputAllocator.__init__(self)
             self.reset()

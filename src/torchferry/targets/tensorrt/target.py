@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class TensorRtProfile(OnnxProfile):
+    """`--for tensorrt:VERSION`: an ONNX file with only the operators which that version's parser takes."""
+
     name = "tensorrt"
     argument = "VERSION"
 

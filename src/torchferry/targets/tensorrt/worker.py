@@ -92,6 +92,8 @@ class _TensorRt:
         lists = {base.INTERNAL_ERROR: self.errors, base.ERROR: self.errors, base.WARNING: self.warnings}
 
         class Logger(base):  # type: ignore[misc, valid-type]
+            """Collects TensorRT's messages by their severity, in place of printing them."""
+
             def __init__(self) -> None:
                 base.__init__(self)
 

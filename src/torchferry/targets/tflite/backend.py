@@ -23,6 +23,8 @@ from torchferry.targets.tflite.weight_forms import TFLiteWeights
 
 
 class TFLiteBackend(ChannelsLastBackend):
+    """Writes a graph as a TFLite flatbuffer, with no need of TensorFlow."""
+
     lowering_target = supported_ops.LITE
     suffix = ".tflite"
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class TFLiteTarget(Target):
+    """`--to tflite`: a flatbuffer that is verified in LiteRT."""
+
     name = "tflite"
     suffix = ".tflite"
     options = ("channels_last",)

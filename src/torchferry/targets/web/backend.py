@@ -20,6 +20,8 @@ from torchferry.targets.onnxruntime.weight_forms import OnnxRuntimeWeights
 
 @dataclass(frozen=True)
 class _WebTarget(OpsetTarget):
+    """An ordinary opset, which messages call by the runtime's name."""
+
     def __str__(self) -> str:
         return "onnxruntime-web"
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class WebProfile(OnnxProfile):
+    """`--for web`: an ONNX file that is verified in onnxruntime-web, under Node.js."""
+
     name = "web"
     is_installable = True
 

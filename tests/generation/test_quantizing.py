@@ -7,11 +7,14 @@ import pytest
 import torch
 import transformers
 from helpers import command_json
+from PIL import Image
 from scipy.io import wavfile
 
 import torchferry
 from torchferry import ConversionError
+from torchferry.generation import trials
 from torchferry.quantize.token_error import token_error
+from torchferry.sources.inputs.images import ImagePreprocessing
 
 sweep = pytest.mark.sweep
 #: The most that the graphs may have of the bytes of the model's weights. In models so small, the nodes count too.
@@ -29,10 +32,11 @@ def bart():
     return transformers.BartForConditionalGeneration(config).eval()
 
 
-def logits_of_folder(folder, tokens):
+def logits_of_folder(folder, tokens, **signals):
     """Runs one step on the whole text, with an empty cache."""
     feed = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "use_cache_branch": np.array([False])}
     feed["position_ids"] = feed["attention_mask"].cumsum(1) - 1
+    feed |= signals
     path = folder / "onnx/model.onnx"
     if not path.exists():
         encoder = onnxruntime.InferenceSession(folder / "onnx/encoder_model.onnx")
@@ -101,3 +105,35 @@ def test_a_model_of_speech_is_measured_on_the_sounds_that_are_given(tmp_path):
     assert 0 < result.precision["error"] <= result.precision["max_error"]
     assert result.precision["size"] == sum(path.stat().st_size for path in tmp_path.glob("out/onnx/*"))
     assert not any("copies of the example" in warning for warning in result.warnings)
+
+
+@sweep
+def test_a_model_of_pictures_is_measured_on_the_pictures_that_are_given(tmp_path):
+    layers = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    encoder = transformers.ViTConfig(**layers, image_size=32, patch_size=8, initializer_range=0.1)
+    decoder = transformers.TrOCRConfig(**generators.SEQ2SEQ | {"init_std": 0.1})
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    model = transformers.VisionEncoderDecoderModel(config).eval()
+    model.generation_config.update(**generators.SPECIAL, decoder_start_token_id=1)
+    repo = generators.save(tmp_path / "repo", model)
+    (tmp_path / "pictures").mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (4, 40, 50, 3), np.uint8)):
+        Image.fromarray(pixels).save(tmp_path / f"pictures/{number}.png")
+    folder = tmp_path / "out"
+    options = {"generate": True, "precision": "int4", "calibration": tmp_path / "pictures"}
+    with pytest.raises(ConversionError, match=r"(?s)rejects an input for calibration.*--resize"):
+        torchferry.convert(repo, None, folder, **options)
+    result = torchferry.convert(repo, None, folder, image={"resize": (32, 32)}, **options)
+
+    pictures = torch.rand(8, 3, 32, 32)
+    tokens = torch.randint(4, 60, (8, 16))
+    expected = model(pictures, decoder_input_ids=tokens).logits.detach().numpy()
+    error = token_error([logits_of_folder(folder, tokens.numpy(), pixel_values=pictures.numpy())], [expected])
+    assert 0.5 < error / result.precision["error"] < 2
+
+
+def test_only_the_start_of_a_long_sound_is_measured_on(tmp_path):
+    wavfile.write(tmp_path / "long.wav", 8000, np.sin(np.arange(40 * 8000, dtype=np.float32)))
+    extractor = transformers.Wav2Vec2FeatureExtractor(sampling_rate=8000)
+    [feed] = trials.read_signals([tmp_path / "long.wav"], "input_values", extractor, ImagePreprocessing())
+    assert feed["input_values"].shape == (1, 30 * 8000)

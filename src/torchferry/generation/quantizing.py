@@ -23,7 +23,8 @@ import onnx_ir as ir
 
 from torchferry.core.arrays import Feed
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.core.interface import Interface, QuantizationError
+from torchferry.core.errors import UsageError
+from torchferry.core.interface import Interface, QuantizationError, describe_shape
 from torchferry.generation import decoding, own_generate
 from torchferry.generation.trials import SELECTION_BATCHES, Trials
 from torchferry.generation.verification import GenerationCheck
@@ -33,6 +34,7 @@ from torchferry.quantize.search import ReferenceSet
 from torchferry.quantize.settings import QuantizationSettings
 from torchferry.quantize.token_error import token_error
 from torchferry.quantize.weight_search import WeightSearch
+from torchferry.runtimes.runner import RuntimeFailure, RuntimeTimeout
 from torchferry.verification.verifier import Verifier
 
 #: Errors add up in their squares, so even this share leaves half of the tolerance to the decoder.
@@ -143,11 +145,29 @@ class EncoderSearch(_DecodingSearch):
     def run(self, diagnostics: Diagnostics) -> Interface:
         batches = range(len(self._trials.batches))
         self._runner.open(self._path)
-        self._trials.encoded = [self._encoded(batch) for batch in batches]
+        self._trials.encoded = [self._encoded_in_float(batch) for batch in batches]
         self._settings = replace(self._settings, max_error=_ENCODER_SHARE * self._settings.max_error)
         interface = super().run(diagnostics)
         self._trials.encoded_quantized = [self._encoded(batch) for batch in batches]
         return interface
+
+    def _encoded_in_float(self, batch: int) -> Feed:
+        """The float file is verified, so a failure is the fault of the input, such as a picture of another size."""
+        try:
+            return self._encoded(batch)
+        except RuntimeTimeout:
+            raise
+        except RuntimeFailure as failure:
+            port = self._verifier.interface.inputs[0]
+            given = self._trials.batches[batch][port["name"]]
+            hint = None
+            if port["name"] == "pixel_values":
+                hint = "Say how a picture is sized, with --resize, --crop or --letterbox."
+            raise UsageError(
+                f"The float encoder rejects an input for calibration of the shape {describe_shape(given.shape)}. "
+                f"Its '{port['name']}' is {describe_shape(port['shape'])}. {failure.message}",
+                hint=hint,
+            ) from failure
 
     def _encoded(self, batch: int) -> Feed:
         arrays = self._trials.batches[batch]

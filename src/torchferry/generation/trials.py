@@ -18,7 +18,8 @@ from torchferry.core.arrays import Feed
 from torchferry.core.errors import UsageError, describe_exception
 from torchferry.generation.prompts import PromptMaker
 from torchferry.quantize.calibration_files import SOUND_SUFFIXES
-from torchferry.sources.inputs import audio, feeding
+from torchferry.quantize.sequence_inputs import read_sound
+from torchferry.sources.inputs import feeding
 from torchferry.sources.inputs.images import ImagePreprocessing
 
 _PROMPT_LENGTH = 16
@@ -135,7 +136,7 @@ def read_signals(files: Sequence[Path], name: str, extractor: Any, preprocessing
         raise UsageError("The model has no feature extractor to read sounds with.", hint="Leave out --calibration.")
     else:
         rate = extractor.sampling_rate
-        sounds = [audio.read_wav(path, rate) for path in _with_suffix(files, SOUND_SUFFIXES, "WAV file")]
+        sounds = [read_sound(path, rate) for path in _with_suffix(files, SOUND_SUFFIXES, "WAV file")]
         arrays = [extractor(sound, sampling_rate=rate, return_tensors="np")[name] for sound in sounds]
     return [{name: np.asarray(array)} for array in arrays]
 

@@ -51,6 +51,11 @@ def read_lines(path: Path, diagnostics: Diagnostics) -> dict[str, str]:
     return texts
 
 
+def read_sound(path: Path, rate: int) -> np.ndarray:
+    """Returns the samples of a WAV file, or of the start of a long one."""
+    return audio.read_wav(path, rate)[: _MOST_SECONDS * rate]
+
+
 class TextEncoder:
     """Gives the inputs of one text, by the file's names."""
 
@@ -108,7 +113,7 @@ class SoundEncoder:
         )
 
     def encode(self, path: Path) -> Feed:
-        sound = audio.read_wav(path, self._rate)[: _MOST_SECONDS * self._rate]
+        sound = read_sound(path, self._rate)
         if self._extractor is None:
             return self._as_samples(sound)
         try:

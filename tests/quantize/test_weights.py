@@ -219,3 +219,59 @@ def test_the_error_of_logits_is_the_root_of_their_divergence():
     flat, flat_noisy = logits.numpy() / 100, noisy.numpy() / 100
     plain = quantization_error([{"y": flat_noisy}], [{"y": flat}])
     assert token_error([flat_noisy], [flat]) == pytest.approx(plain, rel=0.05)
+
+
+def test_layers_that_omit_their_first_result_keep_their_own_weights(tmp_path):
+    class LastStates(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.GRU(32, 32)
+            self.second = nn.GRU(32, 32)
+
+        def forward(self, x):
+            return self.first(x)[1] - self.second(x)[1]
+
+    model = LastStates()
+    path = tmp_path / "m.onnx"
+    torchferry.convert(model, torch.randn(5, 3, 32), path, precision="int8-dynamic")
+    assert path.stat().st_size < 0.5 * float_bytes(model)
+    assert error_against(model, path, torch.randn(5, 3, 32)) < 0.05
+
+
+def test_a_row_of_one_block_is_looked_up_by_a_scalar(tmp_path):
+    model = nn.Embedding(200, 32)
+    path = tmp_path / "m.onnx"
+    torchferry.convert(model, torch.tensor(7), path, precision="int4")
+    assert path.stat().st_size < 0.28 * float_bytes(model)
+    assert error_against(model, path, torch.tensor(150)) < 0.2
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + torch.tensor([0.0] * 60 + [-1e4, -1e4, -1e9, -1e9])
+
+
+def test_a_mask_in_an_output_does_not_hide_its_error(tmp_path):
+    model = Masked(64, 64)
+    path = tmp_path / "m.onnx"
+    result = torchferry.convert(model, torch.randn(32, 64), path, precision="int4", max_error=0.02)
+    x = torch.randn(32, 64)
+    with torchferry.load(path) as loaded:
+        [got] = loaded(x).values()
+    expected = model(x).detach().numpy()[:, :60]
+    error = np.sqrt(np.mean((got[:, :60] - expected) ** 2)) / expected.std()
+    assert error < 0.02
+    assert result.precision["error"] == pytest.approx(error, rel=0.3)
+
+
+def test_an_output_that_is_always_empty_is_said_to_be_unmeasured(tmp_path):
+    class Detector(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)[x[:, 0] > 20]
+
+    model = Detector(64, 64)
+    x = torch.randn(8, 64)
+    converted = torchferry.convert(model, x, tmp_path / "m.onnx", precision="int4")
+    verified = torchferry.verify(tmp_path / "m.onnx", model, x)
+    for result in (converted, verified):
+        assert any("The error says nothing of 'output'" in warning for warning in result.warnings)

@@ -2,6 +2,9 @@
 
 Scores with a standard deviation of 2 that are typically 0.1 off have the error 0.05. So do class ids of which one in
 twenty is wrong.
+
+A mask, such as -1e9 in place of some scores, has a deviation beside which any error vanishes. So the values beneath
+a mask are also measured on their own.
 """
 
 from __future__ import annotations
@@ -12,6 +15,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from torchferry.core.arrays import Outputs
+from torchferry.core.diagnostics import Diagnostics
+
+#: The values of a mask are within a factor of ten of the output's largest magnitude, which is at least this.
+_SMALLEST_MASK = 1e3
+#: And that is more than this multiple of every other value.
+_GAP_BELOW_MASK = 100
 
 
 def quantization_error(got: Sequence[Outputs], expected: Sequence[Outputs]) -> float:
@@ -24,6 +33,16 @@ def quantization_error(got: Sequence[Outputs], expected: Sequence[Outputs]) -> f
             return math.inf
         errors.append(_output_error(_flattened(got_arrays), _flattened(expected_arrays)))
     return max(errors)
+
+
+def warn_of_unmeasured_outputs(expected: Sequence[Outputs], diagnostics: Diagnostics) -> None:
+    """An output without a finite element has the error 0, whatever quantization did to the layers before it."""
+    for name in expected[0]:
+        if not any(np.isfinite(outputs[name]).any() for outputs in expected):
+            diagnostics.warn(
+                f"The error says nothing of '{name}', which is empty or not finite for every input that it was "
+                "measured on. Give inputs for which the model has a result."
+            )
 
 
 def _flattened(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -42,8 +61,18 @@ def _output_error(got: np.ndarray, expected: np.ndarray) -> float:
         return math.inf
     if not is_finite.any():
         return 0.0
-    got = got[is_finite].astype(np.float64)
-    expected = expected[is_finite].astype(np.float64)
+    return _finite_error(got[is_finite].astype(np.float64), expected[is_finite].astype(np.float64))
+
+
+def _finite_error(got: np.ndarray, expected: np.ndarray) -> float:
     root_mean_square = np.sqrt(np.mean((got - expected) ** 2))
     scale = expected.std() or abs(expected[0]) or 1  # a constant output has no deviation
-    return float(root_mean_square / scale)
+    error = float(root_mean_square / scale)
+
+    magnitudes = np.abs(expected)
+    largest = magnitudes.max()
+    is_ordinary = magnitudes < largest / 10
+    largest_ordinary = magnitudes.max(initial=0, where=is_ordinary)
+    if largest >= _SMALLEST_MASK and 0 < largest_ordinary < largest / _GAP_BELOW_MASK:
+        return max(error, _finite_error(got[is_ordinary], expected[is_ordinary]))
+    return error

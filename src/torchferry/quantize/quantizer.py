@@ -31,8 +31,11 @@ Ranges = Mapping[str, TensorStatistics]
 
 
 def layer_key(node: ir.Node) -> str:
-    """Identifies a node in all copies of a graph, by the name of its first result."""
-    return str(node.outputs[0].name)
+    """Identifies a node in all copies of a graph, by the name of its first result.
+
+    An omitted result has no name. A recurrent layer whose last state alone is used omits its first.
+    """
+    return next((y.name for y in node.outputs if y.name), "")
 
 
 def new_node(anchor: ir.Node, op_type: str, inputs: list[Value], dtype: ir.DataType, **attrs: Any) -> ir.Node:

@@ -44,7 +44,7 @@ from torchferry.core.errors import ConversionError, list_briefly
 from torchferry.core.interface import Interface, QuantizationError, describe_sizes
 from torchferry.quantize import calibration, cost, own_cases, stateful_runs
 from torchferry.quantize.calibration import CalibrationData
-from torchferry.quantize.error import quantization_error
+from torchferry.quantize.error import quantization_error, warn_of_unmeasured_outputs
 from torchferry.quantize.quantizer import Quantization, Quantizer, Ranges, layer_key
 from torchferry.quantize.settings import QuantizationSettings
 from torchferry.quantize.tensor_statistics import TensorStatistics
@@ -211,6 +211,9 @@ class PrecisionSearch:
 
         unused = held_out.part(first_unused)
         measuring_sets = [unused] if unused.feeds else choosing_sets
+        expected = [outputs for test_set in measuring_sets for outputs in test_set.expected]
+        if expected:
+            warn_of_unmeasured_outputs(expected, diagnostics)
         return chosen, self._error_with(chosen, measuring_sets), len(unused.feeds)
 
     def _choose(self, layers: list[str], test_sets: list[ReferenceSet], diagnostics: Diagnostics) -> set[str]:

@@ -28,7 +28,7 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import MismatchError
 from torchferry.core.evidence import Check
 from torchferry.core.interface import QuantizationError, describe_shape
-from torchferry.quantize.error import quantization_error
+from torchferry.quantize.error import quantization_error, warn_of_unmeasured_outputs
 from torchferry.verification.cases import Case
 
 #: New inputs may have this multiple of an error that was measured.
@@ -136,6 +136,7 @@ def judge(
         f"{precision['error']:.3g} of a permitted {precision['max_error']:.3g}. A smaller fault would go unnoticed."
     )
     diagnostics.note(f"The error here is {'; '.join(findings)}.")
+    warn_of_unmeasured_outputs([case.expected for case in cases], diagnostics)
     typical = statistics.median_low(each.error for each in worst)
     measured = max(precision["error"], precision.get("median_probe_error", 0))
     if typical > _SUSPICIOUS_MULTIPLE * measured > 0:

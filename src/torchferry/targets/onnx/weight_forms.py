@@ -136,10 +136,14 @@ class OnnxWeights(WeightWriter):
     def lookup(self, indices: Value, weight: Weight, form: Form) -> Value:
         """Returns `weight.matrix[indices]`."""
         rows = [self.at_call("Gather", table, indices) for table in filter(None, self.by_rows(weight, form))]
-        if form is Form.INT4:
+        if form is Form.INT4 and weight.matrix.shape[1] > BLOCK_SIZE:
             return self.at_call("DequantizeLinear", *rows, axis=-1, block_size=BLOCK_SIZE)
-        levels, scales = rows
-        return self.at_call("Mul", self.at_call("Cast", levels, to=_FLOAT), scales)
+        # A row has one scale here. For a scalar index, ONNX Runtime would reject that beside a block size.
+        levels, scales, zero_points = Stored(*rows)
+        levels = self.at_call("Cast", levels, to=_FLOAT)
+        if zero_points is not None:
+            levels = self.at_call("Sub", levels, self.at_call("Cast", zero_points, to=_FLOAT))
+        return self.at_call("Mul", levels, scales)
 
     # Layouts
 

@@ -144,6 +144,30 @@ def test_a_candidate_that_dies_hangs_or_fills_the_memory_is_passed_over(tmp_path
     assert any("decoy.py:Decoy" in warning for warning in result.warnings)
 
 
+def test_a_malformed_config_is_named_in_a_warning(tmp_path):
+    files = {"config.yaml": "residual: [true", "notes.json": '{"url": "a //b"}', "empty.json": ""}
+    model = saved_net(tmp_path, files, channels=3)
+    result = torchferry.convert(tmp_path / "net.pth", None, tmp_path / "m.onnx", repo=tmp_path / "repo")
+    assert_is_net(tmp_path / "m.onnx", model)
+    [warning] = [warning for warning in result.warnings if "cannot be read" in warning]
+    assert "config.yaml. The first: ParserError" in warning
+    assert ".json" not in warning
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_malformed_config_is_named_in_a_refusal(tmp_path, is_named):
+    model = saved_net(tmp_path, {"config.toml": "width = "}, channels=3)
+    torch.save(model.state_dict() | {"tail.gate": torch.ones(3)}, tmp_path / "net.pth")
+    source = tmp_path / "net.pth"
+    options = {"repo": tmp_path / "repo"}
+    if is_named:
+        options["weights"] = source
+        source = f"{tmp_path}/repo/models/net.py:Net"
+    with pytest.raises(torchferry.ConversionError, match=r"config\.toml\. The first: TOMLDecodeError"):
+        torchferry.convert(source, None, tmp_path / "m.onnx", **options)
+
+
 @pytest.mark.sweep
 def test_a_named_class_gets_the_arguments_that_it_lacks(tmp_path):
     model = saved_net(tmp_path, channels=3, width=20, residual=True)

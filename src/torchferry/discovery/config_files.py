@@ -20,6 +20,7 @@ from typing import Any
 
 import yaml
 
+from torchferry.core.errors import describe_exception
 from torchferry.discovery.source_tree import MAX_FILE_BYTES
 
 SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini")
@@ -32,15 +33,22 @@ _MAX_ROOTS = 4
 _REFERENCE = re.compile(r"\$\{(.*)\}")
 
 
-def read(path: Path, children: tuple[Path, ...] = ()) -> dict[Any, Any]:
-    """Empty for a file that cannot be read. `children` are the files that inherit from it."""
-    own = _parse(path)
+def read(path: Path, unreadable: dict[Path, str], children: tuple[Path, ...] = ()) -> dict[Any, Any]:
+    """A file that cannot be read, even a parent, counts as empty, and is added to `unreadable` with the reason.
+
+    `children` are the files that inherit from this one.
+    """
+    try:
+        own = _parse(path)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError, configparser.Error) as error:
+        unreadable[path.resolve()] = describe_exception(error)
+        return {}
     if not isinstance(own, dict) or len(children) > _MAX_DEPTH:
         return {}
     settings: dict[Any, Any] = {}
     for section, parent in _parents(own, path):
         if parent not in (path, *children):
-            inherited = read(parent, (*children, path))
+            inherited = read(parent, unreadable, (*children, path))
             settings = _merged(settings, {section: inherited} if section else inherited, _MAX_DEPTH)
     return _merged(settings, own, _MAX_DEPTH)
 
@@ -64,13 +72,22 @@ def _parents(settings: dict[Any, Any], path: Path) -> Iterator[tuple[str, Path]]
     for key, value in settings.items():
         if not _PARENT_KEY.fullmatch(str(key)):
             continue
-        if isinstance(value, str):
-            value = [value]
-        for entry in value if isinstance(value, list) else []:
-            for section, name in entry.items() if isinstance(entry, dict) else [("", entry)]:
-                if isinstance(section, str) and isinstance(name, str):
-                    section = section.removeprefix("override ").strip("/")
-                    yield from ((section, parent) for parent in _find(Path(section, name), path)[:1])
+        for section, name in _named_parents(value):
+            if isinstance(section, str) and isinstance(name, str):
+                section = section.removeprefix("override ").strip("/")
+                yield from ((section, parent) for parent in _find(Path(section, name), path)[:1])
+
+
+def _named_parents(value: Any) -> Iterator[tuple[Any, Any]]:
+    """The sections and names in a value that is one name, or a list of names and of `{section: name}`."""
+    if isinstance(value, str):
+        yield "", value
+    elif isinstance(value, list):
+        for entry in value:
+            if isinstance(entry, dict):
+                yield from entry.items()
+            else:
+                yield "", entry
 
 
 def _find(name: Path, child: Path) -> list[Path]:
@@ -104,19 +121,28 @@ _YamlLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?
 
 
 def _parse(path: Path) -> Any:
-    with contextlib.suppress(OSError, ValueError, RecursionError, yaml.YAMLError, configparser.Error):
-        if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
-            return None
-        text = read_text(path)
-        if path.suffix.lower() == ".json":
-            text = re.sub(r"(?m)(^|\s)//.*$", "", text)  # some repos allow themselves comments, and trailing commas
-            return json.loads(re.sub(r",(?=\s*[}\]])", "", text))
-        if path.suffix.lower() == ".toml":
-            return tomllib.loads(text)
-        if path.suffix.lower() == ".ini":
-            return _parse_ini(text)
-        return yaml.load(text, _YamlLoader)
-    return None
+    """None for a file that is empty, or too large to hold settings."""
+    if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+        return None
+    text = read_text(path)
+    if not text.strip():
+        return None
+    suffix = path.suffix.lower()
+    if suffix == ".json":
+        return _parse_json(text)
+    if suffix == ".toml":
+        return tomllib.loads(text)
+    if suffix == ".ini":
+        return _parse_ini(text)
+    return yaml.load(text, _YamlLoader)
+
+
+def _parse_json(text: str) -> Any:
+    """Some repos allow themselves comments and trailing commas. To strip those could damage a valid file's strings."""
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    without_comments = re.sub(r"(?m)(^|\s)//.*$", "", text)
+    return json.loads(re.sub(r",(?=\s*[}\]])", "", without_comments))
 
 
 def read_text(path: Path) -> str:

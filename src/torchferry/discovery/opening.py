@@ -122,17 +122,20 @@ def _discover(
         raise error from None
 
     verdict = findings.verdict
-    if verdict is None:
-        raise _no_fit_error(job, findings) if source.model is None else error
-    if "undecided" in verdict:
-        choices = {shlex.join(_words(choice, source)): choice["where"] for choice in verdict["choices"]}
-        raise ChoiceError(verdict["undecided"], [(shlex.split(text), where) for text, where in choices.items()])
+    config_warning = _config_warning(findings)
+    if verdict is None or "undecided" in verdict:
+        refusal = _refusal(job, findings, source, error)
+        if config_warning is not None:
+            refusal.message += f"\n{config_warning}"
+        raise refusal
 
     # What the failed attempt said is not true of this model.
     diagnostics.notes[:] = notes
     diagnostics.warnings[:] = warnings
     for warning in (*verdict["warnings"], *_doubts(findings)):
         diagnostics.warn(warning)
+    if config_warning is not None:
+        diagnostics.warn(config_warning)
     choice = verdict["choice"]
     diagnostics.discovered = Discovered(
         command=shlex.join(["torchferry", "convert", *_words(choice, source)]),
@@ -227,6 +230,26 @@ def _doubts(findings: Findings) -> Iterator[str]:
         yield f"These might fit too, and were passed over: {labels}. The first: {failed[0].problem}"
     if findings.is_partial:
         yield "The repo is too large to search in full, so another class in it may fit too."
+
+
+def _config_warning(findings: Findings) -> str | None:
+    """Such a file may be the only place that states an argument which the weights do not show."""
+    if not findings.unreadable_configs:
+        return None
+    names = list_briefly([str(_as_short_path(Path(path))) for path in findings.unreadable_configs], _MAX_SHOWN)
+    first_reason = next(iter(findings.unreadable_configs.values()))
+    return f"These config files cannot be read, so their settings were not used: {names}. The first: {first_reason}"
+
+
+def _refusal(job: Job, findings: Findings, source: ModelOptions, error: UsageError) -> ConversionError:
+    """For a search that found several models, or none. `error` is why `source` could not be loaded as it is."""
+    verdict = findings.verdict
+    if verdict is not None:
+        choices = {shlex.join(_words(choice, source)): choice["where"] for choice in verdict["choices"]}
+        return ChoiceError(verdict["undecided"], [(shlex.split(text), where) for text, where in choices.items()])
+    if source.model is not None:
+        return error
+    return _no_fit_error(job, findings)
 
 
 def _no_fit_error(job: Job, findings: Findings) -> ConversionError:

@@ -74,6 +74,8 @@ class Findings:
     verdict: dict[str, Any] | None = None
     #: Whether the repo was too large to read or to try in full.
     is_partial: bool = False
+    #: The config files that could not be read, by their real paths, each with the reason.
+    unreadable_configs: dict[str, str] = field(default_factory=dict)
 
 
 def run(job: Job, diagnostics: Diagnostics) -> Findings:
@@ -84,6 +86,7 @@ def run(job: Job, diagnostics: Diagnostics) -> Findings:
     with _open_child(job) as child:
         plan = child.ask("plan")
         findings.is_partial = not plan["is_complete"]
+        findings.unreadable_configs = plan["unreadable_configs"]
         for round_index, labels in enumerate(plan["rounds"]):
             findings.is_partial |= len(labels) > _MAX_CANDIDATES
             findings.reports += _try_round(child, round_index, labels[:_MAX_CANDIDATES], diagnostics)

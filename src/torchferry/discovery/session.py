@@ -81,7 +81,12 @@ class Session:
     def plan(self) -> dict[str, Any]:
         """The labels of the candidates, in rounds. A round is needed only if none before it has a fit."""
         rounds = [[candidate.label for candidate in found] for found in self._rounds]
-        return {"rounds": rounds, "is_complete": self._tree.is_complete, "unreadable": self._tree.unreadable}
+        return {
+            "rounds": rounds,
+            "is_complete": self._tree.is_complete,
+            "unreadable": self._tree.unreadable,
+            "unreadable_configs": {str(path): reason for path, reason in self._repo.settings.unreadable.items()},
+        }
 
     def screen(self, round_index: int, index: int) -> dict[str, Any]:
         """Tries a candidate with the arguments that the repo gives it."""

@@ -112,6 +112,8 @@ class Settings:
         self.stored.add((), {str(name): data for name, data in stored.items()}, "checkpoint", checkpoint.name)
         self.defaults = Document()
         self.documents: list[Document] = []
+        #: The config files that could not be read, each with the reason.
+        self.unreadable: dict[Path, str] = {}
         flags = command_lines.declared_flags(tree)
         for flag in flags:
             if flag.has_default:
@@ -152,7 +154,7 @@ class Settings:
             self.documents.append(document)
 
     def _add_config_file(self, path: Path, where: str) -> None:
-        root = config_files.read(path)
+        root = config_files.read(path, self.unreadable)
         document = Document(where)
         document.add((), root, "repo", where)
         resolved = Document(where)

@@ -5,6 +5,7 @@ model. It leans on these:
 
 - `binding.py` and `signatures.py` match arguments to `forward`, and `pytree.py` finds the tensors in containers.
 - `variables.py`, `outputs.py` and `dtypes.py` apply `--variable`, `--keep-outputs` and `--dtype`.
+- `sample_feeds.py` reads the user's further inputs.
 - `file_tensors.py` turns inputs and outputs into arrays, and `gradient_use.py` serves a model that takes gradients.
 - `snapshot.py` undoes what a run changes. `object_graph.py`, `access_paths.py` and `code_names.py` find the places
   where a model keeps things. `saved_state.py`, `copy_on_write.py` and `random_state.py` keep what was in them.

@@ -27,19 +27,19 @@ from torchferry.core.arrays import Feed, Outputs
 from torchferry.core.errors import (
     ConversionError,
     InputRejected,
-    MissingArgumentsError,
     ResourcesExhausted,
     UsageError,
     describe_exception,
 )
-from torchferry.core.interface import describe_shape
 from torchferry.options.inputs import InputOptions
 from torchferry.options.parsers import AUTO
+from torchferry.shapes.axes import Axes
 from torchferry.sources import binding, dtypes, outputs, pytree, variables
 from torchferry.sources.call_log import CallLog
 from torchferry.sources.file_tensors import check_inputs, describe_array, to_numpy
 from torchferry.sources.gradient_use import GradientUse
 from torchferry.sources.inputs.preprocessors import Preprocessors
+from torchferry.sources.sample_feeds import read_sample
 from torchferry.sources.snapshot import Place, Snapshot
 from torchferry.sources.wrappers import unwrapped
 
@@ -70,38 +70,17 @@ class BoundModel:
         self.model = unwrapped(model)
         self.compat = compat
         self.diagnostics = compat.diagnostics
-        self._given = given
+        self.given = given
         self._dtype = dtype
         #: Whether the file is to carry the model's state. Otherwise it stands for the first call.
         self.is_stateful = given.stateful
 
         #: The example as arguments of `forward`. Every run uses these, with other tensors in them.
         self.call = variables.bind(self.model, given.inputs, given.variables)
-        found = self.call.tensors()
-        if not found:
-            raise UsageError("The example holds no tensor, so a file would have no input.")
-        #: Where each input is in those arguments.
-        self.paths = [path for path, _ in found]
-        names = binding.choose_names(pytree.unique_names(self.paths, "input"), given.input_names, "input")
-        #: The inputs that the model gets as Python numbers.
-        self.variables = [name for name, path in zip(names, self.paths) if path in self.call.variables]
-        tensors = {name: self._cast(name, tensor) for name, (_, tensor) in zip(names, found)}
-        _check_weights(self.model)
-        check_inputs(tensors)
-        self.gradient_use = GradientUse(dict(zip(names, self.call.arrays_as_given())))
-        self._devices = [tensor.device for tensor in tensors.values()]
-        #: The inputs and outputs that are bfloat16 for the model, and float32 for a file.
-        self.bfloat16_names = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16}
-        self.example: Feed = {name: to_numpy(tensor) for name, tensor in tensors.items()}
         #: Whether the axes are ours to choose. Until `set_axes`, all are dynamic, so that any sample fits.
         self.has_auto_axes = isinstance(given.dynamic, str) and given.dynamic == AUTO
-        if self.has_auto_axes:
-            every_axis = {name: list(range(tensor.dim())) for name, tensor in tensors.items()}
-            self.axes = binding.bind_axes(tensors, self.paths, every_axis, None)
-        else:
-            self.axes = binding.bind_axes(tensors, self.paths, given.dynamic, given.ranges)
-        if AUTO in self.axes.example:
-            self.diagnostics.warn("An axis is named 'auto'. To have the axes found, pass just --dynamic auto.")
+        tensors = self._bind_inputs()
+        self.axes = self._first_axes(tensors)
 
         #: Further inputs from the user, on which the file is verified.
         self.samples: list[Feed] = []
@@ -134,27 +113,61 @@ class BoundModel:
         self.call_log = CallLog()
         #: The model's outputs for the example.
         self.expected = self._first_run()
-        types = {name: self.call.variables[path] for name, path in zip(names, self.paths) if name in self.variables}
-        self.example, self.expected = variables.narrow(types, self.example, self.expected, self.run, self.diagnostics)
+        self._narrow_variables()
         self.add_samples(given.samples)
+
+    def _bind_inputs(self) -> dict[str, torch.Tensor]:
+        """Makes the tensors in the call the file's inputs, and returns them by their names."""
+        found = self.call.tensors()
+        if not found:
+            raise UsageError("The example holds no tensor, so a file would have no input.")
+        #: Where each input is in the arguments.
+        self.paths = [path for path, _ in found]
+        names = binding.choose_names(pytree.unique_names(self.paths, "input"), self.given.input_names, "input")
+        #: The inputs that the model gets as Python numbers.
+        self.variables = [name for name, path in zip(names, self.paths) if path in self.call.variables]
+        tensors = {name: self._cast(name, tensor) for name, (_, tensor) in zip(names, found)}
+        _check_weights(self.model)
+        check_inputs(tensors)
+        self.gradient_use = GradientUse(dict(zip(names, self.call.arrays_as_given())))
+        self._devices = [tensor.device for tensor in tensors.values()]
+        #: The inputs and outputs that are bfloat16 for the model, and float32 for a file.
+        self.bfloat16_names = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16}
+        self.example: Feed = {name: to_numpy(tensor) for name, tensor in tensors.items()}
+        return tensors
+
+    def _first_axes(self, tensors: dict[str, torch.Tensor]) -> Axes:
+        if self.has_auto_axes:
+            every_axis = {name: list(range(tensor.dim())) for name, tensor in tensors.items()}
+            axes = binding.bind_axes(tensors, self.paths, every_axis, None)
+        else:
+            axes = binding.bind_axes(tensors, self.paths, self.given.dynamic, self.given.ranges)
+        if AUTO in axes.example:
+            self.diagnostics.warn("An axis is named 'auto'. To have the axes found, pass just --dynamic auto.")
+        return axes
+
+    def _narrow_variables(self) -> None:
+        paths = dict(zip(self.example, self.paths))
+        types = {name: self.call.variables[paths[name]] for name in self.variables}
+        self.example, self.expected = variables.narrow(types, self.example, self.expected, self.run, self.diagnostics)
 
     def set_axes(self, dynamic: Mapping[str, Any]) -> None:
         """Takes these dynamic axes in place of "auto". The user's ranges refer to their names."""
         tensors = dict(zip(self.example, self.tensors(self.example)))
-        self.axes = binding.bind_axes(tensors, self.paths, dynamic, self._given.ranges)
-        self.samples = [self._read_sample(number, feed) for number, feed in enumerate(self.samples, 1)]
+        self.axes = binding.bind_axes(tensors, self.paths, dynamic, self.given.ranges)
+        self.samples = [read_sample(self, number, feed) for number, feed in enumerate(self.samples, 1)]
         self.observed_calls = [(feed, outputs) for feed, outputs in self.observed_calls if self.accepts_feed(feed)]
 
     def add_samples(self, samples: Sequence[Any] | None) -> None:
         """Each sample has the form of the example, or is a dict of arrays by the file's input names."""
         if not isinstance(samples, list | tuple | None):
             raise UsageError("`samples` must be a list, of inputs in the form of the example.")
-        self.samples += [self._read_sample(number, sample) for number, sample in enumerate(samples or [], 1)]
+        self.samples += [read_sample(self, number, sample) for number, sample in enumerate(samples or [], 1)]
 
     def accepts_feed(self, feed: Feed) -> bool:
         """Whether a file with these axes and ranges can be fed these tensors."""
         try:
-            self._read_sample(0, feed)
+            read_sample(self, 0, feed)
         except UsageError:
             return False
         return True
@@ -275,7 +288,7 @@ class BoundModel:
 
     def _choose_outputs(self, result: Any) -> Any:
         """Chooses and names the outputs in the example's result, and returns what is kept of that."""
-        self.selection = outputs.select(result, self._given, list(self.example), self.diagnostics)
+        self.selection = outputs.select(result, self.given, list(self.example), self.diagnostics)
         self.output_names = self.selection.names
         kept = self.selection.apply(result)
         for name, (_, output) in zip(self.output_names, pytree.output_tensors(kept)):
@@ -312,61 +325,6 @@ class BoundModel:
             if name in self.variables and np.can_cast(feed[name].dtype, example.dtype, "same_kind"):
                 feed[name] = feed[name].astype(example.dtype)
         return feed
-
-    def _read_sample(self, number: int, sample: Any) -> Feed:
-        """Turns a sample into a feed, and checks that the file will take it. `number` is for messages."""
-        if self._is_feed(sample):
-            feed = self.as_feed([sample[name] for name in self.example])
-        else:
-            call = self._bind_sample(number, sample)
-            self._check_constants(number, call)
-            feed = self.as_feed([tensor for _, tensor in call.tensors()])
-        for name, array in feed.items():
-            self._check_shape_and_dtype(number, name, array)
-        for label, size in self.axes.sizes(feed).items():
-            low, high = self.axes.bounds(label)
-            if not low <= size <= high:
-                raise UsageError(f"Sample {number} has {label}={size}, outside the range of that axis.")
-        return feed
-
-    def _is_feed(self, sample: Any) -> bool:
-        """Whether it holds arrays under the file's input names, as a .npz does."""
-        if not isinstance(sample, Mapping) or set(sample) != set(self.example):
-            return False
-        return all(map(pytree.is_array, sample.values()))
-
-    def _bind_sample(self, number: int, sample: Any) -> binding.Call:
-        try:
-            call = variables.bind(self.model, sample, self._given.variables)
-        except MissingArgumentsError as error:  # its own hint is about the example
-            raise UsageError(f"Sample {number}: {error.message}", hint="A sample has the example's form.") from error
-        except UsageError as error:
-            raise UsageError(f"Sample {number}: {error.message}", hint=error.hint) from error
-        if [path for path, _ in call.tensors()] != self.paths:
-            raise UsageError(f"Sample {number} must hold the same tensors as the example: {', '.join(self.example)}.")
-        return call
-
-    def _check_constants(self, number: int, call: binding.Call) -> None:
-        """A sample cannot change a number or a string among the arguments, as the file holds the example's."""
-        in_example = dict(self.call.constants())
-        for path, value in call.constants():
-            if isinstance(value, int | float | str | None) and value != in_example.get(path, value):
-                raise UsageError(
-                    f"Sample {number} has {path[0]}={value!r}, but the file holds the example's {in_example[path]!r}.",
-                    hint="Only tensors become inputs of a file, and the numbers that --variable names.",
-                )
-
-    def _check_shape_and_dtype(self, number: int, name: str, array: np.ndarray) -> None:
-        example = self.example[name]
-        # A dynamic axis is given as its label, and takes any size.
-        declared = self.axes.shape(name, example.shape, {label: label for label in self.axes.example})
-        sizes_fit = all(isinstance(wanted, str) or wanted == size for wanted, size in zip(declared, array.shape))
-        if array.ndim != len(declared) or not sizes_fit or array.dtype != example.dtype:
-            raise UsageError(
-                f"In sample {number}, '{name}' is {describe_array(array)}, but the "
-                f"file takes {describe_shape(declared)} {example.dtype}.",
-                hint="Samples have the example's dtypes, and differ from it only on dynamic axes.",
-            )
 
 
 def _is_exhaustion(error: BaseException) -> bool:

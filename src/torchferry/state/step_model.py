@@ -66,10 +66,8 @@ class StepModel(ModelWithState):
         self._latest_state = State((), {})
 
         self.output_names = [*model.output_names, *(pair["output"] for pair in self.pairs)]
-        self.variables = [
-            *model.variables,
-            *(each.input for each in layout.tensors if each.slot and each.slot.is_number),
-        ]
+        numbers = [each.input for each in layout.tensors if each.slot and each.slot.is_number]
+        self.variables = [*model.variables, *numbers]
         first_tensors = layout.encode(places.read())
         self.first_state = {each.input: to_numpy(tensor) for each, tensor in zip(layout.tensors, first_tensors)}
         self._devices = [*self._devices, *(tensor.device for tensor in first_tensors)]
@@ -78,39 +76,50 @@ class StepModel(ModelWithState):
             if each.dtype == torch.bfloat16:
                 self.bfloat16_names |= {each.input, each.output}
 
-        self.example = model.example | self.first_state
+        self._choose_example()
+        self.axes = self._with_state_axes(model.axes)
+
+    def _choose_example(self) -> None:
+        """Takes the second call on the user's input, or the first if the model rejects a second."""
+        self.example = self.own.example | self.first_state
         self.expected = self.run(self.example)
-        second_call = model.example | self.next_state(self.expected)
+        second_call = self.own.example | self.next_state(self.expected)
         with contextlib.suppress(InputRejected):
             self.expected = self.run(second_call)
             self.example = second_call
-        self.axes = self._with_state_axes(model.axes)
 
     def next_state(self, outputs: Outputs) -> Feed:
-        return {pair["input"]: outputs[pair["output"]] for pair in self.pairs}
+        """Picks the state from a call's outputs, and names it as the inputs that the next call is fed."""
+        return {tensor.input: outputs[tensor.output] for tensor in self.layout.tensors}
 
     def invoke(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if torch.get_default_dtype() != self._default_dtype:
             raise InputRejected("The state has its own dtypes.")  # Verification tries a run in float64.
         own_count = len(self.own.example)
-        state_tensors = tensors[own_count:]
-        facts = self.layout.facts_for(state_tensors)
-        sizes = self.layout.axis_sizes(state_tensors)
+        nonempty_sizes = self._write_state(tensors[own_count:])
+        outputs = self._call_with_state(tensors[:own_count])
+        return [*outputs, *self._read_state(nonempty_sizes)]
+
+    def _write_state(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """Puts the state's tensors into the model. Returns those of their sizes that are known not to be 0."""
+        facts = self.layout.facts_for(tensors)
+        sizes = self.layout.axis_sizes(tensors)
         try:
-            self.places.write(self.layout.decode(facts, state_tensors))
+            self.places.write(self.layout.decode(facts, tensors))
         except RuntimeError as error:
             raise InputRejected(f"No call leaves such a state. {error}") from error
+        return [sizes[label] for label in facts.nonempty_axes]
 
-        outputs = self._call_with_state(tensors[:own_count])
-
+    def _read_state(self, nonempty_sizes: list[Any]) -> list[torch.Tensor]:
+        """The state that the call has left in the model, as the layout's tensors."""
         try:
             self._latest_state = self.places.read()
         except UnevenItems as error:
             raise InputRejected(f"The items of a list do not fit into one tensor. {error}") from error
-        observation = Observation.of(self._latest_state, [sizes[label] for label in facts.nonempty_axes])
+        observation = Observation.of(self._latest_state, nonempty_sizes)
         if not observation.fits(self.layout):
             raise LayoutOutgrown(observation)
-        return [*outputs, *self.layout.encode(self._latest_state)]
+        return self.layout.encode(self._latest_state)
 
     def evaluate(self, feed: Feed) -> Outputs:
         outputs = super().evaluate(feed)

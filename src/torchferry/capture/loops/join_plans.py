@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchferry.capture.loops.lists import NUMBER_DTYPES, LoopList, PackedItems, as_tensor, sizes_along
-from torchferry.capture.loops.plans import LoopPlans, Replan
+from torchferry.capture.loops.plans import LoopPlans, Replan, ragged_axis_in
 from torchferry.capture.loops.reachable_state import ReachableState, leads_through_code
 from torchferry.capture.symbolic import python_data
 from torchferry.capture.tracer.aliasing import AliasTracker
@@ -44,9 +44,7 @@ class ListLayout(NamedTuple):
 
     @property
     def ragged_axis(self) -> int | None:
-        if None not in self.item_dims:
-            return None
-        return self.item_dims.index(None)
+        return ragged_axis_in(self.item_dims)
 
     def pack(self, recorder: Recorder, items: list[Any]) -> list[Tensor]:
         """Any number of items as one tensor. If they are ragged, their sizes follow as a second."""

@@ -21,7 +21,7 @@ A trace is kept only if its loops did nothing outside their plans.
 from __future__ import annotations
 
 import dis
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -113,10 +113,14 @@ class AppendedList:
 
     @property
     def ragged_axis(self) -> int | None:
-        """The axis on which the items differ in size, if there is one."""
-        if None not in self.item_dims:
-            return None
-        return self.item_dims.index(None)
+        return ragged_axis_in(self.item_dims)
+
+
+def ragged_axis_in(item_dims: Sequence[Any]) -> int | None:
+    """The axis on which a list's items differ in size, if there is one. Its entry in `item_dims` is None."""
+    if None not in item_dims:
+        return None
+    return item_dims.index(None)
 
 
 @dataclass

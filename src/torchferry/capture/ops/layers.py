@@ -5,9 +5,10 @@ GroupNorm, RMSNorm and Attention are operators of our own (see `graph/operators.
 
 from __future__ import annotations
 
+import functools
 import math
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,9 +31,8 @@ _KEY_PADDING_MASK = 1
 
 @translates("matmul", "mm", "bmm", "mv", "dot", "linalg_matmul")
 def matmul(op: GraphBuilder, a: Value, b: Value) -> Value:
-    if (
-        b.rank == 1 and a.node.op == "Transpose"
-    ):  # ONNX Runtime fuses the two, and then misreads `a` if `b` is a vector.
+    if b.rank == 1 and a.node.op == "Transpose":
+        # ONNX Runtime fuses the two, and then misreads `a` if `b` is a vector.
         return op.Squeeze(op.MatMul(a, op.Unsqueeze(b, [1])), [a.rank - 1])
     return op.MatMul(a, b)
 
@@ -135,8 +135,9 @@ def batch_norm_with_statistics(
     return output, mean, (variance + eps).rsqrt()
 
 
-@decomposition("batch_norm")
-def batch_norm_in_training(
+def _normalize_in_training(
+    normalize: Callable[..., Tensor],
+    statistics: Callable[[Tensor], tuple[Tensor, Tensor]],
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -147,36 +148,28 @@ def batch_norm_in_training(
     eps: float,
     *_: Any,
 ) -> Any:
-    """The operator then writes to the running statistics, though its schema does not say so."""
+    """Batch norm and instance norm then write to the running statistics, though their schemas do not say so."""
     if not training or running_mean is None or running_variance is None:
         return NotImplemented
-    output = torch.batch_norm(x, weight, bias, None, None, True, momentum, eps, False)
-    variance, mean = torch.var_mean(x.to(running_mean.dtype), [0, *range(2, x.dim())])
+    output = normalize(x, weight, bias, None, None, True, momentum, eps, False)
+    variance, mean = statistics(x.to(running_mean.dtype))
     running_mean.lerp_(mean, momentum)
     running_variance.lerp_(variance, momentum)
     return output
 
 
-@decomposition("instance_norm")
-def instance_norm_in_training(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_variance: Tensor | None,
-    use_input_statistics: bool,
-    momentum: float,
-    eps: float,
-    *_: Any,
-) -> Any:
-    """As `batch_norm_in_training`. The running statistics follow the average of each instance's own."""
-    if not use_input_statistics or running_mean is None or running_variance is None:
-        return NotImplemented
-    output = torch.instance_norm(x, weight, bias, None, None, True, momentum, eps, False)
-    variance, mean = torch.var_mean(x.to(running_mean.dtype), list(range(2, x.dim())))
-    running_mean.lerp_(mean.mean(0), momentum)
-    running_variance.lerp_(variance.mean(0), momentum)
-    return output
+def _batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.var_mean(x, [0, *range(2, x.dim())])
+
+
+def _instance_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The average of each instance's own variance and mean."""
+    variance, mean = torch.var_mean(x, list(range(2, x.dim())))
+    return variance.mean(0), mean.mean(0)
+
+
+decomposition("batch_norm")(functools.partial(_normalize_in_training, torch.batch_norm, _batch_statistics))
+decomposition("instance_norm")(functools.partial(_normalize_in_training, torch.instance_norm, _instance_statistics))
 
 
 @translates("instance_norm")

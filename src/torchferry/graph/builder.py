@@ -299,7 +299,9 @@ def _fold(op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any]) -
         dims = inputs[0].shape[attrs.get("start") : attrs.get("end")]
         fixed = [size for size in dims if isinstance(size, int)]
         if len(fixed) == len(dims):
-            return np.array(fixed if op_type == "Shape" else math.prod(fixed), np.int64)
+            if op_type == "Shape":
+                return np.array(fixed, np.int64)
+            return np.array(math.prod(fixed), np.int64)
     if not inputs or any(value is not None and value.const_value is None for value in inputs):
         return None
     return folding.fold(op_type, [constant_value(value) for value in inputs], attrs)

@@ -23,7 +23,8 @@ class EditedModel:
         ]
         bodies = [function.graph for function in original.functions.values()]
         self.nodes_in_file = sum(map(editing.count_nodes, (original.graph, *bodies)))
-        self.path, self.model = path, files.normalize(original)
+        self.path = path
+        self.model = files.normalize(original)
         self.original = files.interface(self.model, path)
         self.original_inputs = {port["name"]: port for port in self.original.inputs}
         self.limits = self.original.valid_for
@@ -52,7 +53,10 @@ class EditedModel:
 
     def was_fixed(self, name: str, axis: int) -> bool:
         shape = self.original_inputs[name]["shape"] if name in self.original_inputs else []
-        return axis < len(shape) and isinstance(size := shape[axis], int) and size >= 0
+        if axis >= len(shape):
+            return False
+        size = shape[axis]
+        return isinstance(size, int) and size >= 0
 
     def finish(self) -> None:
         """Names what is new, drops what is unused, and infers the shapes again."""

@@ -80,7 +80,10 @@ _SCRATCH: contextvars.ContextVar[_Scratch | None] = contextvars.ContextVar("scra
 def scratch_in(folder: Path | None) -> Iterator[None]:
     """Lets `stored` use this folder inside the block, or with None, no folder. Its arrays outlive the block."""
     with contextlib.ExitStack() as files:
-        token = _SCRATCH.set(_Scratch(folder, files) if folder and mapped_files.CAN_DROP_PAGES else None)
+        scratch = None
+        if folder and mapped_files.CAN_DROP_PAGES:
+            scratch = _Scratch(folder, files)
+        token = _SCRATCH.set(scratch)
         try:
             yield
         finally:

@@ -25,7 +25,7 @@ from torchferry.core import protobuf_wire
 
 #: Smaller weights are not worth a map, and shape inference may need their values.
 SMALLEST_REFERRED_BYTES = 2**16
-#: Protobuf parses no longer message.
+#: Protobuf cannot parse a message of more bytes than this.
 _LONGEST_MESSAGE = 2**31 - 1
 
 

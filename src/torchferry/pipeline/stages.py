@@ -145,7 +145,8 @@ def quantize(graph: CapturedGraph, verifier: Verifier | None, context: Conversio
     assert context.quantization is not None
     if verifier is None or _has_stand_in(graph, context):
         raise ConversionError("Only a file that is itself verified in float32 can be quantized.")
-    new_search = context.new_search or (WeightSearch if context.quantization.is_of_weights else PrecisionSearch)
+    default_search = WeightSearch if context.quantization.is_of_weights else PrecisionSearch
+    new_search = context.new_search or default_search
     # The search drops each trial's weights, which on disk would pile up.
     with staging.writing(context.path), spilling.scratch_in(None):
         search = new_search(context.quantization, graph.model, context.staged_path, verifier)

@@ -224,8 +224,10 @@ class Snapshot:
 
         `suspects` are the keys of the only `containers` that may have changed, if the caller knows them.
         """
+        if suspects is None:
+            suspects = self._suspects()
         found = []
-        for identity in self._suspects() if suspects is None else suspects:
+        for identity in suspects:
             found += _as_changes(identity, self._containers[identity].changes())
         for fields in self._all_fields():
             found += _as_changes(id(fields.holder), {step.name: item for step, item in fields.changes().items()})

@@ -74,7 +74,9 @@ class CounterGuards:
     def _far_calls(self, trends: Mapping[str, Trend]) -> np.ndarray:
         calls = [np.arange(_DENSE_CALLS), np.geomspace(_DENSE_CALLS, _FARTHEST_CALL, 64)]
         for value, step in trends.values():
-            for constant in self._constants if step else ():
+            if not step:
+                continue
+            for constant in self._constants:
                 calls += [(sign * constant - value) / step + np.arange(-2, 3) for sign in (1, -1)]
         joined = np.rint(np.concatenate(calls))
         return joined[(joined >= 0) & (joined <= _FARTHEST_CALL)]

@@ -95,7 +95,8 @@ def read_places(bound_model: BoundModel, feed: Feed, places: Mapping[str, Place]
     """The names of those places that a second call on `feed` is not shown to leave unread."""
     read: set[str] = set()
     has_arrays = any(_is_array(place) for place in places.values())
-    for fill_value in _FILL_VALUES if has_arrays else _FILL_VALUES[:1]:
+    fill_values = _FILL_VALUES if has_arrays else _FILL_VALUES[:1]
+    for fill_value in fill_values:
         while len(read) < len(places):
             remaining = {name: place for name, place in places.items() if name not in read}
             found = _SecondCall(bound_model, remaining, fill_value).run(feed)

@@ -159,13 +159,18 @@ def _direction(
     Every range includes zero, so padding that is zero has no effect on a scale.
     """
     input_weights, hidden_weights, reduce_range = packed_weights.unpack_cell(parameters)
-    from_input = _project(x if is_valid is None else x * is_valid, input_weights, reduce_range)
+    valid_steps = x if is_valid is None else x * is_valid
+    from_input = _project(valid_steps, input_weights, reduce_range)
     length = x.shape[0]
 
     def step(index: Tensor, output: Tensor, *old: Tensor) -> list[Tensor]:
-        time = (length - 1 - index if is_reversed else index).view(1)
-        is_active = None if is_valid is None else is_valid.index_select(0, time)[0]
-        hidden = old[0] if is_active is None else old[0] * is_active
+        position = length - 1 - index if is_reversed else index
+        time = position.view(1)
+        hidden = old[0]
+        is_active = None
+        if is_valid is not None:
+            is_active = is_valid.index_select(0, time)[0]
+            hidden = hidden * is_active
         new = gates(from_input.index_select(0, time)[0], _project(hidden, hidden_weights, reduce_range), *old)
         if is_active is not None:
             new = [torch.where(is_active, after, before) for after, before in zip(new, old)]
@@ -199,10 +204,12 @@ def _layers(gates: Gates, x: Tensor, *args: Any, **_: Any) -> Any:
         return NotImplemented
     if is_padded:
         batch_first = args[7]
-        y, *states = _padded_layers(
-            gates, x.transpose(0, 1) if batch_first else x, None, state, parameters, bidirectional
-        )
-        return y.transpose(0, 1) if batch_first else y, *states
+        if batch_first:
+            x = x.transpose(0, 1)
+        y, *states = _padded_layers(gates, x, None, state, parameters, bidirectional)
+        if batch_first:
+            y = y.transpose(0, 1)
+        return y, *states
 
     batch_sizes = args[0]
     padded, _lengths = recurrent.pad_packed_sequence(x, batch_sizes, False, 0.0, batch_sizes.shape[0])

@@ -87,7 +87,9 @@ def _sparse_rank(x: Entries | Tensor, dense_rank: int | None) -> int:
 
 @sparse_decomposition("to_sparse", "_to_sparse")
 def to_sparse(x: Any, rank: int | None = None, *, layout: Any = None, dense_dim: int | None = None, **_: Any) -> Any:
-    return _convert(layout or torch.sparse_coo, x, _sparse_rank(x, dense_dim) if rank is None else rank)
+    if rank is None:
+        rank = _sparse_rank(x, dense_dim)
+    return _convert(layout or torch.sparse_coo, x, rank)
 
 
 @sparse_decomposition("to_sparse_csr", "_to_sparse_csr")
@@ -119,7 +121,9 @@ def offsets_to_indices(offsets: Tensor, columns: Tensor, *, out_int32: bool, tra
     if offsets.dim() != 1:
         return NotImplemented
     places = [sparse_entries.expand_offsets(offsets.long(), columns.shape[0]), columns.long()]
-    return torch.stack(places[::-1] if transpose else places).to(torch.int32 if out_int32 else torch.int64)
+    if transpose:
+        places.reverse()
+    return torch.stack(places).to(torch.int32 if out_int32 else torch.int64)
 
 
 @sparse_decomposition("detach", "alias")
@@ -184,7 +188,9 @@ def transpose(x: Entries, first: int = -2, second: int = -1) -> Any:
     order = list(range(len(x.shape)))
     order[first] = second
     order[second] = first
-    return permute(clone(x) if x.layout == torch.sparse_coo else x, order)
+    if x.layout == torch.sparse_coo:
+        x = clone(x)
+    return permute(x, order)
 
 
 # Arithmetic.
@@ -287,7 +293,9 @@ def sparse_mask(dense: Any, mask: Entries) -> Any:
 @sparse_decomposition("sum", "_sparse_sum")
 def sum_(x: Entries, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
     rank = len(x.shape)
-    axes = [axis % rank for axis in as_list(dim)] if dim not in (None, []) else list(range(rank))
+    axes = list(range(rank))
+    if dim not in (None, []):
+        axes = [axis % rank for axis in as_list(dim)]
     values = x.values.to(dtype or x.values.dtype)
     if dtype is None and not values.is_floating_point():
         values = values.long()
@@ -324,7 +332,9 @@ def segment_reduce(
     if reduce != "mean":
         return reduced.clone()
     sizes = (offsets[1:] - offsets[:-1]).view(count, *[1] * (x.dim() - 1))
-    return reduced / (sizes if initial is None else sizes.clamp_min(1))
+    if initial is not None:
+        sizes = sizes.clamp_min(1)
+    return reduced / sizes
 
 
 def _softmax(is_log: bool, x: Entries, dim: int, dtype: Any = None) -> Entries:
@@ -342,7 +352,9 @@ def _softmax(is_log: bool, x: Entries, dim: int, dtype: Any = None) -> Entries:
     largest = lowest.scatter_reduce(0, sparse_entries.per_element(group, x.values), x.values, "amax")
     shifted = x.values - largest[group]
     totals = sum_by_index(shifted.exp(), group, count)[group]
-    return replace(x, values=shifted - totals.log() if is_log else shifted.exp() / totals)
+    if is_log:
+        return replace(x, values=shifted - totals.log())
+    return replace(x, values=shifted.exp() / totals)
 
 
 def _groups_along(x: Entries, dim: int) -> tuple[Tensor, int]:

@@ -51,7 +51,8 @@ def _dft(op: GraphBuilder, z: Value, length: Sym, bins: Sym, norm: str | None, i
     """Transforms the last axis, after it is cut or padded with zeros to `length`. Returns the first `bins` results."""
     samples = sym.minimum(z.dims[-1], length)
     z = op.slice(z, z.rank - 1, 0, samples)
-    norm_power = _NORM_POWERS[_OPPOSITE_NORMS[norm] if inverse else norm]
+    forward_norm = _OPPOSITE_NORMS[norm] if inverse else norm
+    norm_power = _NORM_POWERS[forward_norm]
     op.require(sym.ge(length, 1))
     is_static = all(isinstance(size, int) for size in (length, samples, bins))
     if is_static and length <= _MAX_MATRIX_LENGTH:

@@ -34,7 +34,7 @@ def trace_flipped(session: TraceSession, open_paths: Collection[UnexploredPath])
     in_iterations = [path for path in paths if path.branch.guard.joined_iteration is not None]
     if in_iterations:
         return _flip_iterations(session, in_iterations)
-    return _flip_blocks(session, [path for path in paths if not path.branch.fails_in_company])
+    return _flip_blocks(session, [path for path in paths if not path.branch.failed_in_joint_flip])
 
 
 def _can_flip(path: UnexploredPath) -> bool:
@@ -81,7 +81,7 @@ def _leave_out_line(blamed: Guard, paths: Sequence[UnexploredPath]) -> None:
     """The line may be an `assert`, which would end the next such trace too, in the next block."""
     for path in paths:
         if _place(path.branch.guard) == _place(blamed):
-            path.branch.fails_in_company = True
+            path.branch.failed_in_joint_flip = True
 
 
 def _place(guard: Guard) -> str | None:

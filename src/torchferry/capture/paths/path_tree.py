@@ -61,7 +61,7 @@ class Branch:
     #: Whether it has been the first of many branches that one trace was to flip. See `joint_flips`.
     was_flipped_first: bool = False
     #: Whether a trace failed that flipped this line of some module together with other modules' branches.
-    fails_in_company: bool = False
+    failed_in_joint_flip: bool = False
 
 
 @dataclass(eq=False)

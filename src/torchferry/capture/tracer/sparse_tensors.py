@@ -155,9 +155,8 @@ class SparseTracker:
         if not any(map(self._depends_on_inputs, sparse_args)) and not any(map(is_sparse, tensors_in(real))):
             return NotImplemented
         error = refusals.sparse_operator(call.name, self._recorder.guards.current_origin())
-        for arg in filter(
-            is_sparse, tree_leaves(args)
-        ):  # It has no entries, so an earlier operator or a loop is to blame.
+        # Such an argument has no entries, so an earlier operator or a loop is to blame.
+        for arg in filter(is_sparse, tree_leaves(args)):
             value = self._recorder.aliases.state_of(arg).value
             if value is not None:
                 error = value.node.attrs.get("error", refusals.sparse_result(self._recorder.guards.current_origin()))

@@ -12,7 +12,7 @@ Read the files in this order:
   paths that must be apart.
 - `record.py` says whether a job is unchanged. It keeps what `watching.py` saw the job read, in the terms of
   `file_states.py`.
-- The four above, with `exchange.py` for how the processes talk, and `outcomes.py` for how a job has ended.
+- The four files in the diagram, with `exchange.py` for how the processes talk, and `outcomes.py` for how a job ended.
 
 Only `capturing.py` imports torch, and only `cluster.py` imports Dask.
 """

@@ -77,7 +77,7 @@ class _Capture:
         if not _prepare_to_fork():
             self._build(pending[0])
             return
-        running: dict[int, int] = {}
+        running: dict[int, int] = {}  # each fork's job, by its process id
         while pending or running:
             if pending and len(running) < self._assignment.targets_at_once:
                 index = pending.pop(0)

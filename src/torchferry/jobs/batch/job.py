@@ -171,8 +171,10 @@ def _paths_in_model_string(text: str) -> list[Path]:
 def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, ArgumentTexts):
         yield from (text.partition("=")[2] for text in value.texts)
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _leaves(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
             yield from _leaves(item)
     else:
         yield value

@@ -186,5 +186,6 @@ def _clean_up_after(jobs: Sequence[Job]) -> None:
     """A supervisor lets go of its locks once its processes have ended. If it was killed, its leftovers are ours."""
     deadline = time.monotonic() + _STOP_PATIENCE
     for job in jobs:
-        with contextlib.suppress(OSError), outcomes.locked([job], max(deadline - time.monotonic(), 0)):
-            pass
+        patience = max(deadline - time.monotonic(), 0)
+        with contextlib.suppress(OSError), outcomes.locked([job], patience):
+            pass  # Taking the lock removes the leftovers.

@@ -101,7 +101,7 @@ class _Supervisor:
         process = self._start_capture(exchange)
         capture = _Watched(process.pid)
         self._watched = {None: capture}
-        count = len(self._pending)
+        pending_before = len(self._pending)
         try:
             while process.poll() is None:
                 for event in exchange.receive():
@@ -124,7 +124,7 @@ class _Supervisor:
             _tell("output", None, exchange.read_log(None))
         for index in [index for index in self._watched if index is not None]:
             self._on_end(index, process.returncode, exchange)
-        if len(self._pending) == count:
+        if len(self._pending) == pending_before:
             error = _reason("The capture", process.returncode, capture, exchange.read_log(None))
             for index, job in list(self._pending.items()):
                 self._finish(index, outcomes.of_lost_job(job, error))

@@ -55,7 +55,7 @@ class Watcher:
         #: For each file, whether it was opened or only asked about, and its stamp at first sight.
         self._files: dict[str, tuple[Kind, str]] = {}
         self._others: dict[tuple[Kind, str, str], Observation] = {}
-        #: What the process has made itself, such as a download. That is no change under its feet.
+        #: What the process has made itself, such as a download. That does not count as a change while the job ran.
         self._written: set[str] = set()
         #: The folder and the pattern of the `Path.glob` that is about to list it.
         self._glob: tuple[str, str] | None = None

@@ -62,8 +62,9 @@ class WatchedModel:
     @classmethod
     def before_first_call(cls, model: Module, arguments: Arguments | None = None) -> WatchedModel:
         """An object among the `arguments`, such as a cache that the calls fill, is saved with the model."""
-        has_lazy_parameters = any(map(torch.nn.parameter.is_lazy, model.parameters()))
-        snapshot = None if has_lazy_parameters else Snapshot(model, vars(arguments) if arguments else None)
+        snapshot = None
+        if not any(map(torch.nn.parameter.is_lazy, model.parameters())):
+            snapshot = Snapshot(model, vars(arguments) if arguments else None)
         return cls(model, snapshot, [layer for layer in model.modules() if layer.training and _keeps_statistics(layer)])
 
 

@@ -138,6 +138,8 @@ class _DecodingSearch(WeightSearch, abc.ABC):
 
 
 class EncoderSearch(_DecodingSearch):
+    """Quantizes an encoder, which the model's decoder in PyTorch judges. It leaves its outputs in the trials."""
+
     _subject = "the encoder"
     #: The decoder has more weights and runs more often, so it gains more from the tolerance.
     _share_of_tolerance = 0.6
@@ -194,12 +196,18 @@ class EncoderSearch(_DecodingSearch):
 
 
 class DecoderSearch(_DecodingSearch):
+    """Quantizes a decoder. After an encoder's search, it reads the outputs of the quantized encoder."""
+
     _subject = "the decoder"
 
     @contextlib.contextmanager
     def _decoding(self, batch: int, is_float: bool) -> Iterator[_Step]:
-        all_encoded = self._trials.encoded if is_float else self._trials.encoded_quantized
-        encoded = all_encoded[batch] if all_encoded else None
+        if not self._trials.encoded:  # a model without an encoder
+            encoded = None
+        elif is_float:
+            encoded = self._trials.encoded[batch]
+        else:
+            encoded = self._trials.encoded_quantized[batch]
         yield decoding.Decoding(self._runner, self._verifier.interface.inputs, encoded).step
 
     def _note_outcome(

@@ -79,7 +79,8 @@ def of_text(
     positions = positions or _PROMPT_LENGTH + _STEPS
     length = min(_PROMPT_LENGTH, max(positions // 2, 1))
     if tokenizer is not None:
-        tokens = _token_runs(_words_in(files) if files else _PASSAGE.split(), tokenizer, length)
+        words = _words_in(files) if files else _PASSAGE.split()
+        tokens = _token_runs(words, tokenizer, length)
     elif not files:
         tokens = maker.tokens(sum(_BATCH_SIZES), length)
     else:

@@ -48,7 +48,8 @@ def verify(path: FilePath | None = None, model: Any = None, inputs: Any = None, 
     diagnostics = Diagnostics()
 
     def job() -> Result:
-        return run(None if path is None else Path(path), Request.from_keywords(**keywords), diagnostics)
+        file = None if path is None else Path(path)
+        return run(file, Request.from_keywords(**keywords), diagnostics)
 
     call = describe_call("verify", {"path": path, **keywords})
     return with_report(job, diagnostics, options.get("report"), call)

@@ -30,8 +30,9 @@ def cases_for(baseline: Baseline, verifier: Verifier) -> list[Case]:
             f"{high:.3g}. The file clips such values, and was verified only within that range."
         )
 
+    probes = _calls_in_a_row(baseline) if baseline.sequences else _ordinary_probes(verifier)
     cases = []
-    for probe in _calls_in_a_row(baseline) if baseline.sequences else _ordinary_probes(verifier):
+    for probe in probes:
         clipped = probe if probe.is_given else _clipped(probe, precision, verifier)
         tensors = clipped.tensors()
         expected = {file_name: verifier.to_file_layout(tensors[name]) for file_name, name in verifier.outputs.items()}

@@ -183,8 +183,11 @@ class PrecisionSearch:
                     if array.dtype != np.float32:
                         continue
                     seen = TensorStatistics.of(array)
-                    if seen is not None:
-                        ranges[name] = ranges[name].joined(seen) if name in ranges else seen
+                    if seen is None:
+                        continue
+                    if name in ranges:
+                        seen = ranges[name].joined(seen)
+                    ranges[name] = seen
         return ranges
 
     # The search

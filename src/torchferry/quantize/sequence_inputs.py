@@ -133,7 +133,8 @@ class SoundEncoder:
             if axis is None:
                 continue
             # Each channel gets the same samples. The batch is filled later.
-            shape = [size if isinstance(size, int) and index else 1 for index, size in enumerate(port["shape"])]
+            shape = [size if isinstance(size, int) else 1 for size in port["shape"]]
+            shape[0] = 1
             shape[axis] = len(sound)
             samples = np.expand_dims(sound, tuple(index for index in range(len(shape)) if index != axis))
             return {port["name"]: _with_length(np.broadcast_to(samples, shape), port, axis, self._interface)}
@@ -157,7 +158,7 @@ def _axis_of_samples(port: Port) -> int | None:
     if np.dtype(port["dtype"]).kind != "f" or not 1 <= len(shape) <= 3:
         return None
     axes = range(1, len(shape)) or range(1)
-    long_axes = [axis for axis in axes if not (isinstance(size := shape[axis], int) and size <= _MOST_CHANNELS)]
+    long_axes = [axis for axis in axes if shape[axis] not in range(_MOST_CHANNELS + 1)]
     if len(long_axes) != 1:
         return None
     return long_axes[0]

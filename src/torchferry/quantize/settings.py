@@ -20,6 +20,8 @@ _WITHOUT_CALIBRATION = ("int8-dynamic", "int4")
 
 
 class QuantizingBackend(Protocol):
+    """What this package needs of a target's `Backend`, which it may not import."""
+
     def quantization(self, precision: str) -> Quantization: ...
 
     def weight_quantization(self, precision: str) -> WeightQuantization: ...
@@ -27,6 +29,8 @@ class QuantizingBackend(Protocol):
 
 @dataclass
 class QuantizationSettings:
+    """What one conversion is to quantize to. Its `ConversionContext` owns it."""
+
     #: The value of `--precision`.
     kind: str
     max_error: float

@@ -50,11 +50,15 @@ _REAL_INPUTS_HINT = "Its error is stated for inputs like those of its calibratio
 
 
 class _WorstOutput(NamedTuple):
+    """The output with the largest error in one case. The error comes first, so that `max` compares by it."""
+
     error: float
     name: str
 
 
 class _Limits(NamedTuple):
+    """The most error for the real inputs together, for the median of the made-up ones, and for any single one."""
+
     real: float
     median: float
     single: float
@@ -124,7 +128,9 @@ def judge(
         error = math.sqrt(statistics.fmean(each.error**2 for each in real))
         findings.append(_held(precision, f"the real inputs ({len(real)})", max(real).name, error, limits.real))
     if made_up:
-        limit = limits.median if real else min(limits.median, _USELESS_ERROR)
+        limit = limits.median
+        if not real:
+            limit = min(limit, _USELESS_ERROR)
         error = statistics.median_low(each.error for each in made_up)
         inputs = f"the median of the made-up inputs ({len(made_up)})"
         findings.append(_held(precision, inputs, max(made_up).name, error, limit))
@@ -144,9 +150,11 @@ def judge(
             f"The error is permitted, but at {typical:.3g} it is far above the {measured:.3g} that was measured when "
             "the file was made. These inputs are unlike those, or the file has a small fault."
         )
-    if (limits.real if real else limits.median) > _WEAK_LIMIT:
-        hint = "" if real else f" {_REAL_INPUTS_HINT}"
-        diagnostics.warn(f"The stated error is so large that a match proves little.{hint}")
+    proves_little = "The stated error is so large that a match proves little."
+    if real and limits.real > _WEAK_LIMIT:
+        diagnostics.warn(proves_little)
+    elif not real and limits.median > _WEAK_LIMIT:
+        diagnostics.warn(f"{proves_little} {_REAL_INPUTS_HINT}")
     elif limits.single > _USELESS_ERROR:
         diagnostics.warn(
             f"The file states so large an error on its worst probe that each may have {limits.single:.3g}. "

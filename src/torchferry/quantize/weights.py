@@ -53,6 +53,8 @@ class Form(enum.Enum):
 
 
 class Role(enum.Enum):
+    """What a reader does with its weight, which decides the forms that it gains from."""
+
     #: The reader multiplies its input by the weight, and the target has an integer kernel for that.
     PRODUCT = enum.auto()
     #: It selects rows, so only those need to become floats.

@@ -208,6 +208,8 @@ def evaluate_json(value: Any, sizes: Mapping[str, Any]) -> Any:
 
 
 class _Infix(NamedTuple):
+    """How an operator is written between its operands. One of higher precedence binds tighter."""
+
     symbol: str
     precedence: int
 

@@ -48,6 +48,8 @@ _SCANNED_SIZES = 2048
 
 
 class Verdict(enum.Enum):
+    """The solver's answer where it has found no sizes: a proof that there are none, or that it gave up."""
+
     IMPOSSIBLE = enum.auto()
     UNDECIDED = enum.auto()
 
@@ -151,8 +153,10 @@ class Solver:
             status = solver.check()
             if status == z3.unknown and not exclusions:
                 self._too_hard.add(frozenset(used))
+            if status == z3.unsat:
+                return Verdict.IMPOSSIBLE
             if status != z3.sat:
-                return Verdict.IMPOSSIBLE if status == z3.unsat else Verdict.UNDECIDED
+                return Verdict.UNDECIDED
             model = solver.model()
             chosen = {name: model.eval(size, model_completion=True).as_long() for name, size in encoder.axes.items()}
             candidate = self._axes.example | chosen

@@ -49,6 +49,8 @@ class Stored(NamedTuple):
 
 
 class OnnxWeights(WeightWriter):
+    """The writer for any consumer of ONNX. A subclass may override `product` and `lookup` with its own operators."""
+
     FORMS: ClassVar = {
         "fp16": (Form.FP16,),
         "int8-dynamic": (Form.INT8, Form.DYNAMIC_ROWS, Form.DYNAMIC),
@@ -109,8 +111,11 @@ class OnnxWeights(WeightWriter):
             transposed = self.once((weight, "float"), lambda: self._transposed(self._restored(weight, form)))
             return self.at_call("MatMul", x, transposed)
         stored = filter(None, self._by_columns(weight, form))
-        layout: dict[str, Any] = {"axis": 0, "block_size": BLOCK_SIZE} if form is Form.INT4 else {"axis": 1}
-        return self.at_call("MatMul", x, self.at_call("DequantizeLinear", *stored, **layout))
+        if form is Form.INT4:
+            restored = self.at_call("DequantizeLinear", *stored, axis=0, block_size=BLOCK_SIZE)
+        else:
+            restored = self.at_call("DequantizeLinear", *stored, axis=1)
+        return self.at_call("MatMul", x, restored)
 
     def _integer_product(self, x: Value, weight: Weight) -> Value:
         """These are the very nodes that ONNX Runtime fuses into one. Products of one input share its rounding."""
@@ -171,13 +176,19 @@ class OnnxWeights(WeightWriter):
 
     def _new_by_rows(self, weight: Weight, form: Form) -> Stored:
         is_transposed = weight.has_reader(Role.PRODUCT)
-        stored = self._by_columns(weight, form) if is_transposed else self._stored(weight, form, transposed=False)
-        if stored.zero_points is None:
-            levels = self._transposed(stored.levels) if is_transposed else stored.levels
-            return Stored(levels, self.reshaped(stored.scales, (-1, 1)))
-        levels = self.at_load("Cast", stored.levels, to=_UINT8)
-        stored = Stored(levels, stored.scales, self.at_load("Cast", stored.zero_points, to=_UINT8))
-        return Stored(*map(self._transposed, filter(None, stored))) if is_transposed else stored
+        if is_transposed:
+            levels, scales, zero_points = self._by_columns(weight, form)
+        else:
+            levels, scales, zero_points = self._stored(weight, form, transposed=False)
+        if zero_points is None:
+            if is_transposed:
+                levels = self._transposed(levels)
+            return Stored(levels, self.reshaped(scales, (-1, 1)))
+        levels = self.at_load("Cast", levels, to=_UINT8)
+        zero_points = self.at_load("Cast", zero_points, to=_UINT8)
+        if is_transposed:
+            return Stored(self._transposed(levels), self._transposed(scales), self._transposed(zero_points))
+        return Stored(levels, scales, zero_points)
 
     def _restored(self, weight: Weight, form: Form) -> Value:
         """Returns the matrix in float32."""

@@ -67,7 +67,8 @@ def _role_and_matrix(node: ir.Node, position: int, array: np.ndarray) -> tuple[R
     if array.ndim == 2 and node.op_type == "Gather" and attributes.get_int("axis", 0) in (0, -2):
         return Role.LOOKUP, array
     if array.ndim == 2 and position == 1 and _is_plain_product(node):
-        return Role.PRODUCT, array if attributes.get_int("transB") else array.T
+        matrix = array if attributes.get_int("transB") else array.T
+        return Role.PRODUCT, matrix
     if node.op_type in ("Conv", "ConvTranspose"):
         return Role.OTHER, array.reshape(len(array), -1)
     return Role.OTHER, array.reshape(-1, array.shape[-1])

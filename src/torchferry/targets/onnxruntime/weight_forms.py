@@ -25,6 +25,8 @@ _MIDDLE_LEVEL = 128
 
 
 class OnnxRuntimeWeights(OnnxWeights):
+    """The writer for ONNX Runtime. What its own operators do not cover keeps the standard form."""
+
     def product(self, x: Value, weight: Weight, form: Form) -> Value:
         rows, columns = weight.matrix.shape
         attrs = {"K": columns, "N": rows, "accuracy_level": _ACCURACY_LEVEL}

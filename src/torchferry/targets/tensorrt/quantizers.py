@@ -25,6 +25,8 @@ _SMALLEST_MAGNITUDE = 1e-6
 
 
 class SymmetricInt8(OnnxInt8):
+    """ONNX's int8 with every zero point at 0, which is all that TensorRT takes."""
+
     DTYPE: ClassVar = ir.DataType.INT8
 
     def calibrated_parameters(self, activation: Value) -> QuantizationParameters:

@@ -29,6 +29,8 @@ _WEIGHT_INPUTS = {
 
 
 class TFLiteWeights(WeightWriter):
+    """The writer for a graph of TFLite operators, in which an int8 constant carries its own scales."""
+
     FORMS: ClassVar = {"int8-dynamic": (Form.INT8, Form.DYNAMIC_ROWS)}
 
     def __init__(self, model: ir.Model) -> None:
@@ -80,8 +82,9 @@ def _role(node: ir.Node) -> Role:
     shapes = [dims(x) for x in node.inputs[:2] if x is not None]
     if node.op_type == "FullyConnected" or (node.op_type == "Conv2D" and shapes[0][3] == shapes[1][3]):
         return Role.PRODUCT
-    if node.op_type == "GatherV2" and len(shapes[0]) == 2 and not node.attributes.get_int("batch_dims"):
-        return Role.LOOKUP if constant_value(node.inputs[2]) == 0 else Role.OTHER
+    gathers_from_matrix = node.op_type == "GatherV2" and len(shapes[0]) == 2
+    if gathers_from_matrix and not node.attributes.get_int("batch_dims") and constant_value(node.inputs[2]) == 0:
+        return Role.LOOKUP
     return Role.OTHER
 
 

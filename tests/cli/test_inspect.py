@@ -64,3 +64,11 @@ def test_a_truncated_file_is_a_usage_error(tmp_path, name):
     path.write_bytes(path.read_bytes()[:700])
     status, _ = command_json("inspect", path)
     assert status == 2
+
+
+def test_a_quantized_files_error_is_shown_in_words(tmp_path):
+    path = tmp_path / "m.onnx"
+    result = torchferry.convert(nn.Linear(32, 32), torch.randn(2, 32), path, precision="int8-dynamic")
+    shown = command("inspect", path).stdout
+    assert "int8-dynamic" in shown
+    assert f"{result.precision['error']:.3g} against the float file, of a permitted 0.2" in shown

@@ -85,6 +85,19 @@ def test_the_report_does_not_call_a_skipped_probe_a_pass(browser, tmp_path):
         assert "although the graph is right" in page.inner_text("#probes")
 
 
+def test_the_report_of_a_quantized_file_does_not_give_it_the_float_files_errors(browser, tmp_path):
+    path = tmp_path / "m.onnx"
+    model = nn.Linear(32, 32)
+    x = torch.randn(2, 32)
+    result = torchferry.convert(model, x, path, precision="int8-dynamic", report=tmp_path / "convert.html")
+    torchferry.verify(path, model, x, report=tmp_path / "verify.html")
+    with open_page(browser, (tmp_path / "convert.html").as_uri()) as page:
+        assert "was quantized from a float file that matched" in page.inner_text("header")
+        assert f"{result.precision['error']:.3g} against the float file" in page.inner_text("#quantization")
+    with open_page(browser, (tmp_path / "verify.html").as_uri()) as page:
+        assert "stated int8-dynamic error" in page.inner_text("header")
+
+
 def test_the_report_of_a_mismatch_names_the_first_wrong_layer(browser, tmp_path):
     model = two_convolutions()
     x = torch.rand(1, 3, 16, 16)

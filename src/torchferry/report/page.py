@@ -22,7 +22,7 @@ from torchferry.core.evidence import Evidence, LayerComparison
 from torchferry.core.interface import describe_sizes
 from torchferry.core.result import Result
 from torchferry.report import templates
-from torchferry.report.wording import describe_port, describe_valid_sizes
+from torchferry.report.wording import describe_port, describe_precision, describe_valid_sizes
 from torchferry.sources.inputs.images import ImagePreprocessing
 
 #: The packages whose versions the page lists, if they are installed.
@@ -56,6 +56,9 @@ def render(outcome: Result | ConversionError, diagnostics: Diagnostics, command:
     valid_for = None
     if evidence.interface is not None:
         valid_for = describe_valid_sizes(evidence.interface.inputs, evidence.interface.valid_for)
+    quantization = {}
+    if isinstance(outcome, Result):
+        quantization = describe_precision(outcome.precision)
     return _load_template().render(
         verdict=_verdict(outcome),
         result=outcome if isinstance(outcome, Result) else None,
@@ -64,6 +67,7 @@ def render(outcome: Result | ConversionError, diagnostics: Diagnostics, command:
         diagnostics=diagnostics,
         evidence=evidence,
         valid_for=valid_for,
+        quantization=quantization,
         plot=_plot(evidence.layers),
         pictures=_output_pictures(evidence),
         versions=_versions(),

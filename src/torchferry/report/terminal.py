@@ -42,7 +42,9 @@ from torchferry.report.wording import (
     describe_port,
     describe_ports,
     describe_precision,
+    describe_stored_precision,
     describe_valid_sizes,
+    describe_version,
 )
 
 #: Output that is piped gets this width, so that no line is wrapped.
@@ -88,6 +90,11 @@ def show_error(screen: Console, error: ConversionError) -> None:
         screen.print(f"  {error.where}", soft_wrap=True)
     if error.hint:
         screen.print(error.hint, soft_wrap=True)
+
+
+def show_notes(screen: Console, notes: Sequence[str]) -> None:
+    if notes:
+        _print_sections(screen, {"notes": notes})
 
 
 def show_result(result: Result, largest_error: LargestError | None, screen: Console) -> None:
@@ -284,7 +291,7 @@ def _show_contents(contents: Contents, screen: Console) -> None:
 def _metadata_sections(metadata: Mapping[str, Any]) -> dict[str, list[str]]:
     sections = {
         "verified": ["yes" if metadata.get("verified") else "no"],
-        "precision": [f"{name}: {value}" for name, value in metadata.get("precision", {}).items()],
+        **describe_stored_precision(metadata.get("precision")),
         "state": _describe_state(metadata.get("state", [])),
         "valid for": [limit["text"] for limit in metadata.get("valid_for", [])],
         "images": [f"{name}: {value}" for name, value in metadata.get("image", {}).items()],
@@ -322,6 +329,7 @@ def _show_checkpoint(contents: CheckpointContents, screen: Console) -> None:
 
 @show.register
 def _show_diagnosis(diagnosis: Diagnosis, screen: Console) -> None:
+    screen.print(describe_version())
     screen.print(diagnosis.python, soft_wrap=True)
     opsets = "none"
     if diagnosis.opsets:

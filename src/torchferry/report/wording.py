@@ -57,8 +57,34 @@ def describe_precision(precision: QuantizationError | None) -> dict[str, list[st
         return {}
     size = f"{describe_bytes(precision['size'])}, and {describe_bytes(precision['float_size'])} in float32"
     latency = f"{precision['latency'] * 1000:.3g} ms here, and {precision['float_latency'] * 1000:.3g} ms in float32"
-    error = f"{precision['error']:.3g} against the float file, of a permitted {precision['max_error']:g}"
-    return {"precision": [precision["kind"]], "size": [size], "latency": [latency], "error": [error]}
+    return {"precision": [precision["kind"]], "size": [size], "latency": [latency], "error": [_stated_error(precision)]}
+
+
+def describe_stored_precision(precision: QuantizationError | None) -> dict[str, list[str]]:
+    """Returns the lines for what a quantized file states about itself, by their title."""
+    if precision is None:
+        return {}
+    errors = [_stated_error(precision)]
+    if "median_probe_error" in precision:
+        median = precision["median_probe_error"]
+        worst = precision["worst_probe_error"]
+        errors.append(f"{median:.3g} on the median of the made-up probes, and {worst:.3g} on the worst")
+    ranges = [f"{name} from {low:.3g} to {high:.3g}" for name, (low, high) in precision.get("ranges", {}).items()]
+    return {"precision": [precision["kind"]], "error": errors, "calibrated on": ranges}
+
+
+def _stated_error(precision: QuantizationError) -> str:
+    return f"{precision['error']:.3g} against the float file, of a permitted {precision['max_error']:g}"
+
+
+def describe_version() -> str:
+    """As in `torchferry 0.1.0`."""
+    from importlib import metadata  # It is slow to import, and few commands need it.
+
+    try:
+        return f"torchferry {metadata.version('torchferry')}"
+    except metadata.PackageNotFoundError:
+        return "torchferry, from a checkout that is not installed"
 
 
 def describe_bytes(count: int) -> str:

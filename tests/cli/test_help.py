@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import tomllib
+from pathlib import Path
 
 import pytest
 from helpers import command
@@ -60,3 +62,16 @@ def test_converts_help_ends_with_four_examples_that_use_only_its_flags(convert_h
         assert title.endswith(":")
         assert words[:2] == ["torchferry", "convert"]
         assert {word for word in words if word.startswith("-")} <= flags
+
+
+def test_no_commands_summary_is_cut_off():
+    listed = sections_of(command("--help").stdout)["Commands"]
+    assert "..." not in listed
+    assert "and convert the model that it calls." in " ".join(listed.split())
+
+
+def test_the_version_is_the_projects():
+    pyproject = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))
+    done = command("--version")
+    assert done.returncode == 0
+    assert done.stdout == f"torchferry {pyproject['project']['version']}\n"

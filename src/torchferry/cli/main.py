@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -25,11 +27,32 @@ from torchferry.cli.help import SectionedCommand
 from torchferry.cli.parameters import with_declared_options
 from torchferry.core import termination
 from torchferry.core.errors import UsageError
+from torchferry.report.wording import describe_version
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(describe_version())
+        raise typer.Exit
+
+
+_Version = Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")]
+
+
+def _global_options(version: _Version = False) -> None:
+    """Declares the options that come before a command's name."""
+
+
+def _summary(command: Callable[..., None]) -> str:
+    """Returns the first sentence of a command's help. Left to itself, Typer cuts that off at the end of the line."""
+    first_line = (command.__doc__ or "").partition("\n")[0]
+    return first_line.partition(". ")[0].removesuffix(".") + "."
 
 
 def make_app() -> typer.Typer:
     app = typer.Typer(
         help="Convert a PyTorch model as its author wrote it, and get a file that was run and shown to match.",
+        callback=_global_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -38,8 +61,10 @@ def make_app() -> typer.Typer:
     )
     for module in (convert, record, batch, replay, verify, run, inspect, check, view, edit, bench, doctor):
         name = module.__name__.rpartition(".")[2]
-        register = app.command(cls=SectionedCommand, epilog=getattr(module, "EXAMPLES", None))
-        register(with_declared_options(getattr(module, name)))
+        command = getattr(module, name)
+        examples = getattr(module, "EXAMPLES", None)
+        register = app.command(cls=SectionedCommand, short_help=_summary(command), epilog=examples)
+        register(with_declared_options(command))
     return app
 
 

@@ -9,6 +9,8 @@ import torch
 from helpers import command, command_json, run_file, write
 from PIL import Image
 
+import torchferry
+
 NOISY_NET = """
     import os, warnings, torch
 
@@ -173,3 +175,10 @@ def test_a_round_trip_through_numpy_converts_in_a_process_that_has_imported_noth
     write(tmp_path, {"net.py": source})
     _, report = command_json("convert", *CONVERT_NET, cwd=tmp_path, fresh=True)
     assert report["verified"]
+
+
+def test_a_mismatch_says_which_model_was_compared(tmp_path):
+    torchferry.convert(torch.nn.Softmax(dim=0), torch.rand(2, 3), tmp_path / "m.onnx")
+    done = command("verify", tmp_path / "m.onnx", "torch.nn:Softmax", "--arg", "dim=1")
+    assert done.returncode == 1
+    assert "Model: Softmax(dim=1)." in done.stderr.partition("does not match")[2]

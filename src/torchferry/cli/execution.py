@@ -15,7 +15,7 @@ import typer
 from rich.console import Console
 
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.core.errors import ConversionError, MissingArgumentsError, UsageError
+from torchferry.core.errors import ConversionError, MismatchError, MissingArgumentsError, UsageError
 from torchferry.core.job_results import Batch, Diagnosis, Generated, Replay, Review, Runs
 from torchferry.core.result import Result, Results
 from torchferry.jobs.reporting import as_conversion_error, with_report
@@ -31,8 +31,10 @@ _USAGE = 2
 
 def run(job: Callable[[Diagnostics], object], as_json: bool, debug: bool) -> None:
     with _own_streams(debug) as (out, err):
-        with errors_shown(debug, as_json, out, err), terminal.progress(terminal.console(err)) as show_stage:
-            diagnostics = Diagnostics(show_stage)
+        diagnostics = Diagnostics()
+        shown_errors = errors_shown(debug, as_json, out, err, diagnostics)
+        with shown_errors, terminal.progress(terminal.console(err)) as show_stage:
+            diagnostics.stage = show_stage
             outcome = job(diagnostics)
         if as_json:
             print(data.result_json(outcome), file=out)
@@ -126,7 +128,11 @@ def _exit_status(outcome: object) -> int:
 
 @contextlib.contextmanager
 def errors_shown(
-    debug: bool, as_json: bool = False, out: IO[str] | None = None, err: IO[str] | None = None
+    debug: bool,
+    as_json: bool = False,
+    out: IO[str] | None = None,
+    err: IO[str] | None = None,
+    diagnostics: Diagnostics | None = None,
 ) -> Iterator[None]:
     """Turns any exception into a message and an exit status. With `debug`, it goes on as a traceback."""
     try:
@@ -134,7 +140,11 @@ def errors_shown(
     except Exception as error:
         if debug:
             raise
-        status = show_failure(as_conversion_error(error), out or sys.stdout, err or sys.stderr, as_json)
+        err = err or sys.stderr
+        status = show_failure(as_conversion_error(error), out or sys.stdout, err, as_json)
+        if diagnostics is not None and isinstance(error, MismatchError):
+            # They say which arguments and weights the model had, and a wrong one of those is a common cause.
+            terminal.show_notes(terminal.console(err), diagnostics.notes)
         raise typer.Exit(status) from None
 
 

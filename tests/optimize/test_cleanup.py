@@ -196,6 +196,27 @@ GRAPHS = {
             a = Div(n, root)  f = Erf(a)  o = Add(f, one)  h = Mul(half, n)  y = Mul(h, o) }""",
         "LayerNormalization Gelu",
     ),
+    "a computed zero beyond the axes of an earlier view": (
+        """g (float[n,4,w] x) => (float[n,2,2,w] y) <int64[1] one = {1}, int64[2] twos = {2, 2}> {
+            u = Unsqueeze(x, one)  n = Shape<end = 1>(x)  w = Shape<start = 2>(x)
+            shape = Concat<axis = 0>(n, twos, w)  y = Reshape(u, shape) }""",
+        "Unsqueeze Reshape",
+    ),
+    "an Einsum that broadcasts": (
+        """g (float[1,4] x, float[m,4] z) => (int64[2] y) {
+            e = Einsum<equation = "ij,ij->ij">(x, z)  y = Shape(e) }""",
+        "Einsum Shape",
+    ),
+    "a Slice of any number of axes": (
+        """g (float[n] x, float[m] z) => (float[k] y) {
+            i = Identity(z)  starts = Cast<to = 7>(i)  y = Slice(x, starts, starts) }""",
+        "Cast Slice",
+    ),
+    "a constant that NumPy refuses to compute": (
+        """g (float[n] x) => (float[n] y) <int64 base = {2}, int64 exponent = {-1}> {
+            p = Pow(base, exponent)  f = Cast<to = 1>(p)  i = Identity(x)  y = Add(i, f) }""",
+        "Pow Cast Add",
+    ),
     "a batch norm in training mode": (
         """g (float[2,1,2] x) => (float[2,1,2] y) <float[1,1,1] w = {2}, float[1] v = {3}> {
             c = Conv(x, w)  y, mean, variance = BatchNormalization<training_mode = 1>(c, v, v, v, v) }""",
@@ -240,6 +261,33 @@ def test_declared_sizes_of_results_are_not_computed_with():
     _, of_output, of_inner = session(ir.to_proto(model)).run(None, {"x": np.ones((3, 4), np.float32)})
     assert of_output.tolist() == [3, 4]
     assert of_inner.tolist() == [6, 4]
+
+
+def test_the_declared_sizes_of_an_output_of_unknown_rank_are_not_computed_with():
+    text = "g (float[n,1,3] x) => (float[2,3] y, int64[2] s) { y = Squeeze(x)  s = Shape(y) }"
+    model = optimized(parse(text, opset=11))
+    legalise(model, OpsetTarget(11))
+    _, shape = session(ir.to_proto(model)).run(None, {"x": np.ones((5, 1, 3), np.float32)})
+    assert shape.tolist() == [5, 3]
+
+
+def test_the_declared_sizes_of_what_a_loop_carries_are_not_computed_with():
+    text = """g (float[1,2,2] x) => (float[m,2,2] y) <int64 trips = {3}, bool yes = {1}> {
+        y = Loop(trips, yes, x) <body = b (int64 i, bool go, float[1,2,2] a) => (bool on, float[m,2,2] c) {
+            on = Identity(go)  s = Softmax<axis = 1>(a)  c = Concat<axis = 0>(a, s) }> }"""
+    proto = parse(text, opset=11)
+    assert_same(proto, optimized(proto))
+
+
+def test_a_limit_is_still_tested_when_a_view_follows_it():
+    text = """g (float[n,2] x) => (float[m] y) <int64[1] zeros = {0}, int64[1] three = {3}, int64[1] flat = {-1}> {
+        n = Shape<end = 1>(x)  beyond = Greater(n, three)  index = Cast<to = 7>(beyond)  zero = Gather(zeros, index)
+        s = Shape(x)  shape = Add(s, zero)  checked = Reshape<allowzero = 1>(x, shape)  y = Reshape(checked, flat) }"""
+    proto = parse(text)
+    model = optimized(proto)
+    assert_same(proto, model)
+    with pytest.raises(Exception, match="out of data bounds"):
+        session(ir.to_proto(model)).run(None, {"x": np.ones((4, 2), np.float32)})
 
 
 def test_a_zero_that_changes_a_sign_is_still_added():

@@ -69,7 +69,8 @@ def declared_sizes_hidden(model: ir.Model) -> Iterator[None]:
     declared = {value: value.shape for value in results}
     inputs = {value: value.shape for each in (graph, *graph.subgraphs()) for value in each.inputs}
     outputs = [shape_of(value) for value in graph.outputs]
-    for value in results:
+    carried = [value for subgraph in graph.subgraphs() for value in subgraph.inputs]
+    for value in (*results, *carried):
         value.shape = _rank_only(value.shape)
     yield
 
@@ -111,9 +112,12 @@ def _name_inner_sizes(graph: ir.Graph, input_axes: dict[Any, str | None]) -> Non
 
 
 def _output_shape(output: Value, declared: operators.Shape | None, input_axes: dict[Any, Any]) -> ir.Shape | None:
+    """Has the sizes that inference proved, and for the other axes what the file declared, if that can do no harm."""
     inferred = shape_of(output)
     if inferred is None:
-        return None if declared is None else ir.Shape(declared)
+        if declared is None:
+            return None
+        inferred = [None] * len(declared)
     if declared is None or len(declared) != len(inferred):
         declared = [None] * len(inferred)
     sizes: list[int | str | None] = []

@@ -151,7 +151,10 @@ def _compute(node: ir.Node, arrays: Sequence[np.ndarray | None]) -> list[np.ndar
 
     proto = operators.node_proto(node.op_type, [array is not None for array in arrays], attrs, len(node.outputs))
     feed = {name: array for name, array in zip(proto.input, arrays) if name}
-    with np.errstate(all="ignore"):
-        results: Any = ReferenceEvaluator(proto, opsets={"": operators.CANONICAL_OPSET}).run(None, feed)
+    try:
+        with np.errstate(all="ignore"):
+            results: Any = ReferenceEvaluator(proto, opsets={"": operators.CANONICAL_OPSET}).run(None, feed)
+    except (ValueError, IndexError):  # NumPy refuses 2 ** -1 in integers, and a branch that never runs may be invalid.
+        return None
     outputs: Any = node.outputs
     return [np.asarray(array, output.dtype.numpy()) for array, output in zip(results, outputs)]

@@ -20,11 +20,14 @@ from torchferry.capture.ir.values import Dims
 from torchferry.graph import operators
 from torchferry.graph.builder import Builder, Value, constant_value
 from torchferry.optimize.cleanup.symbolic_shapes import SymbolicShapes
+from torchferry.optimize.patterns import made_by
 
 Rule = Callable[..., Value | None]
 
 #: The rules for each operator, in the order in which they are tried.
 RULES: dict[str, list[Rule]] = collections.defaultdict(list)
+#: A key in the `meta` of a node that may be there to fail. No rule replaces such a node, or reads past it.
+IS_ASSERTION = "is_assertion"
 
 
 def simplifies(*op_types: str) -> Callable[[Rule], Rule]:
@@ -60,9 +63,11 @@ class Rewriter(Builder):
 
 
 def producer(value: Value | None, *op_types: str) -> Any:
-    """The node that made the value, if it is one of these canonical operators."""
-    node = value.producer() if value else None
-    return node if node and node.op_type in op_types and operators.is_canonical(node) else None
+    """The node that made the value, if it is one of these canonical operators, and a rule may take it in."""
+    node = made_by(value, *op_types)
+    if node is None or not operators.is_canonical(node) or IS_ASSERTION in node.meta:
+        return None
+    return node
 
 
 def integers(value: Value | None) -> list[int] | None:

@@ -7,6 +7,7 @@ for each output, in which None is an unknown size. It returns None to leave the 
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from torchferry.capture.ir import shape_arithmetic
 from torchferry.capture.ir.shape_inference import RULES as CAPTURE_RULES
 from torchferry.capture.ir.values import Value as Tensor
+from torchferry.graph import operators
 from torchferry.optimize.cleanup.size_symbols import SizeSymbols, is_positive
 from torchferry.shapes import algebra as sym
 from torchferry.shapes.expr import Expr, Sym
@@ -30,8 +32,8 @@ BROADCASTING = frozenset(
     Mod Mul Or Pow Sub Sum Where Xor""".split()  # noqa: SIM905
 )
 _EXACT_IN_CAPTURE = """Cast Clip ConstantOfShape Cos CumSum Erf Flatten Gather GatherElements Gelu Gemm
-    GlobalAveragePool Identity IsNaN Neg Not Pad Reciprocal ReduceMean ReduceSum Relu Roll Sigmoid Sin Slice Softmax
-    Sqrt Tanh Tile Transpose Unsqueeze""".split()  # noqa: SIM905
+    GlobalAveragePool Identity IsNaN Neg Not Pad Reciprocal ReduceMean ReduceSum Relu Roll Sigmoid Sin Softmax Sqrt
+    Tanh Tile Transpose Unsqueeze""".split()  # noqa: SIM905
 
 
 def _rule_for(*op_types: str) -> Callable[[Rule], Rule]:
@@ -98,6 +100,17 @@ def _matmul(symbols: SizeSymbols, a: Tensor, b: Tensor, *_: Any) -> Shapes:
     return [[*symbols.broadcast(a.dims[:-2], b.dims[:-2]), *a.dims[-2:-1], *columns]]
 
 
+@_rule_for("Einsum")
+def _einsum(symbols: SizeSymbols, *inputs: Tensor, equation: str) -> Shapes:
+    """Runtimes broadcast the axes that share a letter, where ONNX's inference takes the first one's size."""
+    operand_letters, result_letters = operators.einsum_subscripts(equation, [x.rank for x in inputs])
+    sizes = collections.defaultdict(list)
+    for letters, x in zip(operand_letters, inputs):
+        for letter, size in zip(letters, x.dims):
+            sizes[letter].append(size)
+    return [[symbols.broadcast_sizes(sizes[letter]) for letter in result_letters]]
+
+
 @_rule_for("Attention")
 def _attention(symbols: SizeSymbols, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **_: Any) -> Shapes:
     rows = symbols.broadcast(q.dims[:-1], (*k.dims[:-2], 1), (*v.dims[:-2], 1), mask.dims[:-1] if mask else ())
@@ -121,10 +134,20 @@ def _reshape(symbols: SizeSymbols, x: Tensor, shape: Tensor, *, allowzero: int =
 
 
 def is_taken_literally(symbols: SizeSymbols, size: Sym, dims: Sequence[Sym], axis: int, allowzero: int) -> bool:
-    """Whether a Reshape of `dims` always gives `axis` this size, although -1 means "infer" and 0 means "copy"."""
+    """Whether a Reshape of `dims` gives `axis` this size wherever it runs. -1 means "infer", and 0 means "copy".
+
+    Beyond the axes of `dims` there is nothing to copy, so the Reshape fails on a 0 there.
+    """
     if sym.bounds(size)[0] < 0:
         return False
     return bool(allowzero) or axis >= len(dims) or symbols.vanishes_with(dims[axis], size)
+
+
+@_rule_for("Slice")
+def _slice(symbols: SizeSymbols, x: Tensor, starts: Tensor, *others: Tensor | None) -> Shapes:
+    if isinstance(starts.dims[0], Expr):  # Not even the number of sliced axes is known.
+        return [[None] * x.rank]
+    return _from_capture("Slice")(symbols, x, starts, *others)
 
 
 @_rule_for("Squeeze")

@@ -51,9 +51,10 @@ class SizeSymbols:
 
     def broadcast(self, *shapes: Sequence[Sym]) -> list[Sym]:
         axes = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
-        return [self._broadcast_sizes(sizes) for sizes in axes][::-1]
+        return [self.broadcast_sizes(sizes) for sizes in axes][::-1]
 
-    def _broadcast_sizes(self, sizes: Sequence[Sym]) -> Sym:
+    def broadcast_sizes(self, sizes: Sequence[Sym]) -> Sym:
+        """The size of one axis of a result, from those that its operands have there."""
         members: set[Expr] = set()
         for size in sizes:
             if isinstance(size, Expr):

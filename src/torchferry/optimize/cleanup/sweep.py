@@ -20,7 +20,7 @@ from onnx_ir.passes import common
 from torchferry.graph import editing, operators
 from torchferry.graph.builder import RANDOM_PREFIXES, Value, operand_key
 from torchferry.optimize.cleanup.constants import ConstantFolder
-from torchferry.optimize.cleanup.rewriter import RULES, Rewriter, producer
+from torchferry.optimize.cleanup.rewriter import IS_ASSERTION, RULES, Rewriter, producer
 from torchferry.optimize.cleanup.size_vectors import SizeVectors
 from torchferry.optimize.cleanup.symbolic_shapes import SymbolicShapes
 from torchferry.optimize.patterns import number
@@ -28,8 +28,8 @@ from torchferry.optimize.patterns import number
 #: Quantizers give each reader of a tensor its own pair of these, so that every layer can become an integer kernel.
 _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 _COMMUTATIVE = ("Add", "And", "Equal", "Mul", "Or", "Xor")
-#: A key in the `meta` of a value. See `_asserts`.
-_IS_ASSERTED = "is_asserted"
+#: The operators that take the shape in which an assertion ends.
+_ENDING_ASSERTIONS = ("Reshape", "Expand")
 
 
 def simplify(model: ir.Model) -> None:
@@ -88,9 +88,12 @@ class _Sweep:
         for subgraph in subgraphs:
             self._run_inner(subgraph)
         self._shapes.infer(node)
+        if _is_part_of_assertion(node):
+            node.meta[IS_ASSERTION] = True
+            return
         # The output of a graph needs a node of its own. Where it does not, IdentityEliminationPass sees to it.
         is_needed_copy = node.op_type == "Identity" and node.outputs[0].is_graph_output()
-        if subgraphs or is_needed_copy or _asserts(node) or not operators.is_canonical(node):
+        if subgraphs or is_needed_copy or not operators.is_canonical(node):
             return
         op = Rewriter(node, self._shapes)
         key = _key(node)
@@ -135,18 +138,15 @@ def _subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
 
 
-def _asserts(node: ir.Node) -> bool:
-    """Whether the node may be there to fail. Marks its results if it is, so that their readers stay too.
+def _is_part_of_assertion(node: ir.Node) -> bool:
+    """Whether the node may be there to fail, or passes on the result of one that may. Earlier nodes have been marked.
 
     ONNX has no assertion. So a file tests a limit on its sizes by looking up a zero with an index that may be out of
     bounds, and by adding that to a shape. The Reshape changes nothing, but without it the limit would go untested.
     """
-    if not _looks_up_zero(node) and not any(x is not None and _IS_ASSERTED in x.meta for x in node.inputs):
-        return False
-    if node.op_type not in ("Reshape", "Expand"):
-        for output in node.outputs:
-            output.meta[_IS_ASSERTED] = True
-    return True
+    if _looks_up_zero(node):
+        return True
+    return any(IS_ASSERTION in each.meta and each.op_type not in _ENDING_ASSERTIONS for each in node.predecessors())
 
 
 def _looks_up_zero(node: Any) -> bool:

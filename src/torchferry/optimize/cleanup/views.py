@@ -19,7 +19,7 @@ from torchferry.optimize.cleanup.rewriter import Rewriter, integers, producer, s
 from torchferry.optimize.cleanup.shape_rules import is_taken_literally
 from torchferry.optimize.cleanup.size_symbols import is_positive
 from torchferry.optimize.patterns import is_private
-from torchferry.shapes.expr import Expr
+from torchferry.shapes.expr import Expr, Sym
 
 
 @simplifies(*RESHAPES, "Transpose")
@@ -72,9 +72,11 @@ def _is_view(op: Rewriter, node: Any) -> bool:
 def _viewed_tensors(op: Rewriter, x: Value) -> list[Value]:
     """Returns x, the tensor that x is a view of, and so on."""
     chain = [x]
-    while (node := producer(chain[-1], *RESHAPES, "Transpose")) and _is_view(op, node):
+    while True:
+        node = producer(chain[-1], *RESHAPES, "Transpose")
+        if node is None or not _is_view(op, node):
+            return chain
         chain.append(node.inputs[0])
-    return chain
 
 
 def _reshape_from(op: Rewriter, source: Value, dims: Dims) -> Value | None:
@@ -92,15 +94,26 @@ def _reshape_from(op: Rewriter, source: Value, dims: Dims) -> Value | None:
     if shape is not None:
         return op.Reshape(source, shape)
 
-    requested = op.shapes.elements(op.anchor.inputs[1]) if op.anchor.op_type == "Reshape" else None
+    requested = _requested_sizes(op)
     if requested is None:
         return None
     allowzero = op.anchor.attributes.get_int("allowzero", 0)
     for axis, size in enumerate(requested):
-        is_same = size == dims[axis] and is_taken_literally(op.shapes.symbols, size, source_dims, axis, allowzero)
-        if size != -1 and not is_same:
+        if size == -1:
+            continue
+        if size != dims[axis] or not is_taken_literally(op.shapes.symbols, size, source_dims, axis, allowzero):
+            return None
+        # The anchor may copy a zero from an axis that the source does not have.
+        if not allowzero and axis >= len(source_dims) and not is_positive(size):
             return None
     return op.Reshape(source, op.anchor.inputs[1], allowzero=allowzero or None)
+
+
+def _requested_sizes(op: Rewriter) -> list[Sym] | None:
+    """The elements of the anchor's shape input, if it is a Reshape."""
+    if op.anchor.op_type != "Reshape":
+        return None
+    return op.shapes.elements(op.anchor.inputs[1])
 
 
 def _axes_of_ones(longer: Dims, shorter: Dims) -> list[int] | None:
@@ -118,6 +131,7 @@ def _axes_of_ones(longer: Dims, shorter: Dims) -> list[int] | None:
 
 
 def _constant_shape(op: Rewriter, source: Value, dims: Dims) -> list[int] | None:
+    """A shape input of numbers, 0 and -1 with which a Reshape of the source gives these sizes."""
     source_dims: Sequence[Any] = op.shapes.dims(source) or ()
     if 0 in dims:
         return None
@@ -133,7 +147,9 @@ def _constant_shape(op: Rewriter, source: Value, dims: Dims) -> list[int] | None
         return shape
     inferred = shape.index(-1)
     # A size cannot be inferred beside an empty axis. Where the anchor does just that, it fails there already.
-    requested = op.shapes.elements(op.anchor.inputs[1]) if op.anchor.op_type == "Reshape" else None
+    requested = _requested_sizes(op)
     was_inferred = requested is not None and requested[inferred] == -1
     others_are_positive = all(is_positive(size) for axis, size in enumerate(dims) if axis != inferred)
-    return shape if shape.count(-1) == 1 and (was_inferred or others_are_positive) else None
+    if shape.count(-1) == 1 and (was_inferred or others_are_positive):
+        return shape
+    return None

@@ -245,6 +245,13 @@ def test_a_mean_over_a_large_frame_stays():
     )
 
 
+@pytest.mark.parametrize(("stride", "pools"), [(1, 0), (32, 1)])
+def test_a_mean_stays_if_a_larger_image_makes_its_frame_large(tmp_path, stride, pools):
+    model = Apply(lambda x, conv: conv(x).mean((2, 3)), conv=nn.Conv2d(3, 16, 1, stride))
+    [path] = convert_right(tmp_path, model, [(2, 3, 16, 16), (1, 3, 70, 40)], IMAGE).files
+    assert op_types(path).count("GlobalAveragePool") == pools
+
+
 GATED = "p = GlobalMaxPool(x)  g = Sigmoid(p)  m = Mul(g, x)"
 
 
@@ -263,6 +270,15 @@ def test_a_gate_stays(weight, outputs):
 
 
 SIZES = [(2, 3, 16, 16), (1, 3, 21, 14)]
+
+
+def test_a_gate_takes_a_batch_that_may_be_empty(tmp_path):
+    def forward(x, stem, conv):
+        x = stem(x[1:])
+        return conv(x * x.mean((2, 3), keepdim=True))
+
+    model = Apply(forward, stem=nn.Conv2d(3, 16, 1), conv=nn.Conv2d(16, 4, 1))
+    assert "failed" not in " ".join(convert_right(tmp_path, model, SIZES, IMAGE).repairs)
 
 
 def pad_as_tensorflow(x):

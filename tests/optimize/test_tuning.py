@@ -114,14 +114,30 @@ def test_a_query_that_sees_no_key_gives_zeros_without_a_where(tmp_path, for_):
     assert_matches(path, Apply(function), x)
 
 
-def test_heads_that_share_a_cache_do_not_repeat_it(tmp_path):
+@pytest.mark.parametrize("for_", [None, "onnxruntime"])
+def test_a_query_that_sees_no_key_gives_zeros_for_huge_scores_too(tmp_path, for_):
     def function(x):
-        cache = torch.cat([heads(x), heads(x.cos())], 2)
-        k, v = (each[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for each in (cache, cache.sin()))
-        is_seen = cache[:, :1, None, :, 0] > -1
-        return F.scaled_dot_product_attention(heads(torch.cat([x, x.tanh()], -1), 4), k, v, is_seen)
+        return F.scaled_dot_product_attention(heads(x), heads(-x), heads(x.sin()), x[:, None, None, :, 0] > 0)
 
-    assert counts(tmp_path, function)["Expand"] == 0
+    path = convert_right(tmp_path, function, SHAPES, TOKENS, for_=for_).files[0]
+    assert_matches(path, Apply(function), torch.full((2, 5, 16), -1e17))
+
+
+def with_shared_heads(x):
+    cache = torch.cat([heads(x), heads(x.cos())], 2)
+    k, v = (each[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for each in (cache, cache.sin()))
+    is_seen = cache[:, :1, None, :, 0] > -1
+    return F.scaled_dot_product_attention(heads(torch.cat([x, x.tanh()], -1), 4), k, v, is_seen)
+
+
+def test_heads_that_share_a_cache_do_not_repeat_it(tmp_path):
+    assert counts(tmp_path, with_shared_heads)["Expand"] == 0
+
+
+@pytest.mark.parametrize("for_", [None, "onnxruntime"])
+def test_heads_that_share_a_cache_take_an_empty_batch(tmp_path, for_):
+    result = convert_right(tmp_path, lambda x: with_shared_heads(x[1:]), SHAPES, TOKENS, for_=for_)
+    assert "failed" not in " ".join(result.repairs)
 
 
 @pytest.mark.parametrize(("new_heads", "reshapes"), [(2, 1), (1, 3)], ids=["the same heads", "other heads"])
@@ -147,6 +163,19 @@ def test_for_onnxruntime_no_weight_is_denormal_and_a_high_hidden_score_still_cou
     path = convert_right(tmp_path, model, [(2, 4, 4)], for_="onnxruntime").files[0]
     assert run_file(path, torch.zeros(2, 4, 4))[0].min() > torch.finfo().tiny
     assert_matches(path, model, torch.randn(2, 4, 4) - mask)
+
+
+@pytest.mark.parametrize("hidden", [-100.0, -torch.inf, torch.finfo().min], ids=str)
+def test_for_onnxruntime_scores_of_any_size_keep_their_order(tmp_path, hidden):
+    mask = torch.full((4, 4), -100.0).triu(1)
+    mask[0, 3] = hidden
+    model = Apply(lambda x: (x + mask).softmax(-1) @ torch.eye(4))
+    path = convert_right(tmp_path, model, [(2, 4, 4)], for_="onnxruntime").files[0]
+    assert "Max" in op_types(path)
+    for scale in (1e8, 1e10, -1e10, 1e37, -1e37):
+        assert_matches(path, model, (torch.rand(2, 4, 4) + 1) * scale)
+    assert_matches(path, model, torch.full((2, 4, 4), torch.finfo().min))
+    assert torch.from_numpy(run_file(path, torch.full((2, 4, 4), -torch.inf))[0]).isnan().all()
 
 
 ANGLES = torch.rand(6, 4).repeat_interleave(2, -1)

@@ -14,7 +14,7 @@ from typing import Any
 import onnx_ir as ir
 
 from torchferry.graph import editing
-from torchferry.graph.builder import Builder, Value, constant_value
+from torchferry.graph.builder import Builder, Value, constant_value, may_be_empty
 from torchferry.graph.operators import given_inputs
 from torchferry.optimize import convolutions
 from torchferry.optimize.patterns import nodes_of
@@ -36,6 +36,8 @@ def gate_weights(model: ir.Model) -> None:
         out_channels, in_channels = conv.inputs[1].shape[:2]
         if not _is_gate_of(gate, x) or x.shape[1] != in_channels or in_channels < _LEAST_NARROWING * out_channels:
             continue
+        if may_be_empty(x.shape[0]):
+            continue  # ONNX Runtime puts -1 for a computed size of a Reshape, and cannot infer it without an image.
         pixels = sizes.pixels_in_example(x)
         if pixels is not None and pixels >= _FEWEST_PIXELS_PER_CHANNEL * out_channels:
             editing.replace(conv, [_as_matrix_product(conv, x, gate)])
@@ -54,7 +56,6 @@ def _as_matrix_product(conv: Any, x: Any, gate: Value) -> Value:
     out_channels, in_channels = conv.inputs[1].shape[:2]
     matrix = convolutions.in_place_of(weight, convolutions.weights_of(conv).reshape(out_channels, in_channels))
     gated_matrices = op.Mul(op.Reshape(gate, [-1, 1, in_channels]), matrix)
-    # A size of -1 would have no meaning for a selection of no images.
     frame = [op.size(x, axis) for axis in range(2, len(x.shape))]
     columns = op.Reshape(x, op.shape(0, in_channels, functools.reduce(op.Mul, frame)))
     result = op.MatMul(gated_matrices, columns)

@@ -20,6 +20,8 @@ _ELEMENTWISE = ("Add", "Clip", "Gelu", "HardSwish", "Mul", "Relu")
 _MOST_STEPS = 2
 #: The pooling adds its pixels one after another, which drifts on a large, flat frame (see `flat_frames.py`).
 _MOST_PIXELS = 1024
+#: A file gets larger images than its example, so the pixels are counted for dynamic axes of at least this size.
+_LARGE_IMAGE = 1024
 
 
 def pool_means(model: ir.Model) -> None:
@@ -28,8 +30,10 @@ def pool_means(model: ir.Model) -> None:
         x = mean.inputs[0]
         if x.dtype != ir.DataType.FLOAT or not convolutions.channels_of(x) or len(x.shape) != 4:
             continue
-        pixels = sizes.pixels_in_example(x)
-        if not convolutions.only_reader(x) or pixels is None or pixels > _MOST_PIXELS:
+        if not convolutions.only_reader(x):
+            continue
+        pixels = sizes.pixels_in_example(x, shortest_axis=_LARGE_IMAGE)
+        if pixels is None or pixels > _MOST_PIXELS:
             continue
         axes = constant_value(given_inputs(mean)[-1])
         if axes is None or sorted(axes.reshape(-1) % 4) != [2, 3] or not _follows_conv(x, _MOST_STEPS):

@@ -1,11 +1,11 @@
 """Gives zeros for a query that sees no key by a Mul, in the place of a Where.
 
 A boolean mask is otherwise added to the scores as -inf. A row that it hides entirely is then NaN, and a Where in each
-layer puts PyTorch's zeros there. ONNX Runtime's Where goes over its result three times. With the lowest finite number
+layer puts PyTorch's zeros there. ONNX Runtime's Where goes over its result three times. With a huge finite number
 for -inf, a hidden key still has a weight of exactly 0, and such a row is finite:
 
     seen = Cast(mask)
-    y = Attention(q, k, v, (seen - 1) * 3.4e38) * ReduceMax(seen, last axis)
+    y = Attention(q, k, v, (seen - 1) * 1.7e38) * ReduceMax(seen, last axis)
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from torchferry.graph.operators import OWN_DOMAIN, given_inputs
 from torchferry.optimize.convolutions import is_fixed
 from torchferry.optimize.patterns import copy_with, nodes_of
 
-_LARGEST = np.finfo(np.float32).max
+#: Half of the largest float32, so that its sum with a negative score does not overflow to -inf.
+_HUGE = np.finfo(np.float32).max / 2
 
 
 def zero_hidden_rows_by_product(model: ir.Model) -> None:
@@ -47,4 +48,4 @@ def finite_bias(op: Builder, mask: Value) -> tuple[Value, Value]:
     """The floats to add to the scores, and for each row 1 if it sees a key, or else 0."""
     seen = op.Cast(mask, to=ir.DataType.FLOAT)
     sees_any = op.Relu(op.ReduceMax(seen, [-1]))  # The maximum of no keys is -inf.
-    return op.Mul(op.Sub(seen, 1.0), _LARGEST), sees_any
+    return op.Mul(op.Sub(seen, 1.0), _HUGE), sees_any

@@ -13,7 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from torchferry.graph import editing
-from torchferry.graph.builder import Builder, NodeCache, Value, constant_value, shape_of
+from torchferry.graph.builder import Builder, NodeCache, Value, constant_value, may_be_empty, shape_of
 from torchferry.graph.operators import OWN_DOMAIN
 from torchferry.optimize.patterns import copy_with, made_by, nodes_of
 
@@ -34,6 +34,8 @@ def broadcast_shared_heads(model: ir.Model) -> None:
             continue
         if not keys.is_graph_input() and not made_by(keys, "Concat"):
             continue  # Without a cache there is little to save, and the runtime then needs more Transposes.
+        if may_be_empty(q.shape[0]):
+            continue  # The Reshapes could not infer the length.
         batch, heads, length, width = y.shape
         groups = keys.shape[_HEADS]
         if {x.shape[_HEADS] for x in (q, k, v)} != {heads} or values.shape[_HEADS] != groups:

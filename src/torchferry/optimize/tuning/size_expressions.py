@@ -36,14 +36,18 @@ class SizeExpressions:
             self._by_name |= {size: expr.axis(size) for size in shape_of(x) or () if isinstance(size, str)}
         self._by_name |= graph.meta.get(SIZE_FORMULAS, {})
         self._by_value: dict[Value, Sym | None] = {}
-        self._in_example = expr.Evaluator(graph.meta.get(EXAMPLE_SIZES, {}))
+        self._example: dict[str, int] = graph.meta.get(EXAMPLE_SIZES, {})
 
-    def pixels_in_example(self, x: Value) -> int | None:
-        """How many pixels a feature map has when the model runs on its example. None if that is not known."""
+    def pixels_in_example(self, x: Value, shortest_axis: int = 0) -> int | None:
+        """How many pixels a feature map has when the model runs on its example. None if that is not known.
+
+        With `shortest_axis`, each dynamic axis of the example is first enlarged to at least that size.
+        """
         if x.shape is None:
             return None
+        evaluate = expr.Evaluator({name: max(size, shortest_axis) for name, size in self._example.items()})
         try:
-            return math.prod(self._in_example(self.of_axis(x, axis)) for axis in range(2, len(x.shape)))
+            return math.prod(evaluate(self.of_axis(x, axis)) for axis in range(2, len(x.shape)))
         except KeyError:
             return None
 

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from torchferry.graph import editing
-from torchferry.graph.builder import Builder, Value
+from torchferry.graph.builder import Builder, Value, may_be_empty
 from torchferry.graph.operators import OWN_DOMAIN
 from torchferry.optimize.patterns import is_private, made_by, number
 from torchferry.optimize.tuning import hidden_rows
@@ -167,6 +167,8 @@ def _fits_kernel(op: FusionBuilder, attention: _Attention) -> bool:
         return False
     if any(query_sizes[axis] != key_sizes[axis] for axis in (BATCH, WIDTH)):
         return False
+    if query_sizes[HEADS] != key_sizes[HEADS] and may_be_empty(query_sizes[BATCH]):
+        return False  # The Reshapes that stack the queries could not infer the length.
     if mask is None:
         return True
     if mask.shape is None:

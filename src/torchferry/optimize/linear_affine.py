@@ -28,8 +28,8 @@ def fold_linear_affine(model: ir.Model) -> None:
         if linear is None:
             continue
         node = _reader_of_columns(linear)
-        affine = node and _on_columns(node, linear.width)
-        if affine:
+        affine = _on_columns(node, linear.width)
+        if affine is not None:
             foldable.append((linear, node, affine))
     if not foldable:
         return

@@ -50,15 +50,21 @@ def select_rows_early(model: ir.Model) -> None:
 
 
 def _select_in(graph: ir.Graph) -> None:
-    selections = {node: rows for node in graph if (rows := _selected_by(node))}
+    selections = {}
+    for node in graph:
+        rows = _selected_by(node)
+        if rows is not None:
+            selections[node] = rows
     if not selections:
         return
     needs = {(node, 0): rows for node, rows in selections.items()}
     plan = []
     for node in reversed(graph):
         rows = _needed_of(node, needs)
-        input_axes = rows and _input_axes(node, rows.axis)
-        if rows and input_axes:
+        if rows is None:
+            continue
+        input_axes = _input_axes(node, rows.axis)
+        if input_axes:
             plan.append((node, rows, input_axes))
             needs.update({(node, index): rows._replace(axis=axis) for index, axis in input_axes.items()})
 

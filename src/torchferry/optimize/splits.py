@@ -25,6 +25,8 @@ class _SlicedAxis(NamedTuple):
 
 
 class _Piece(NamedTuple):
+    """A Slice, and the positions that it takes."""
+
     span: range
     node: ir.Node
 

@@ -43,6 +43,8 @@ class _Copy(NamedTuple):
 
 
 class _Channel(NamedTuple):
+    """One entry of a route: the tensor that really holds a channel, and where."""
+
     source: Value
     position: int
 
@@ -97,8 +99,10 @@ def _copies(node: Any) -> list[tuple[Value, _Copy]]:
 def _as_shuffle(reshape: Any) -> _Copy | None:
     """Matches `x.view(n, groups, -1, h, w).transpose(1, 2).reshape(x.shape)` at its last node."""
     transpose = made_by(reshape.inputs[0], "Transpose")
-    grouping = transpose and made_by(transpose.inputs[0], "Reshape")
-    if not grouping or attribute_values(transpose).get("perm") != _SHUFFLE_PERM:
+    if not transpose or attribute_values(transpose).get("perm") != _SHUFFLE_PERM:
+        return None
+    grouping = made_by(transpose.inputs[0], "Reshape")
+    if not grouping:
         return None
     if not convolutions.only_reader(grouping.outputs[0]) or not convolutions.only_reader(transpose.outputs[0]):
         return None
@@ -149,7 +153,8 @@ def _layers_to_reorder(conv: Any) -> list[Any] | None:
     [result] = conv.outputs
     if not is_private(result):
         return None
-    later = _layers_to_reorder(next(reader for reader in result.consumers() if reader.op_type != "Shape"))
+    [next_layer] = [reader for reader in result.consumers() if reader.op_type != "Shape"]
+    later = _layers_to_reorder(next_layer)
     return None if later is None else [conv, *later]
 
 
@@ -177,7 +182,8 @@ def _plan(graph: ir.Graph, routes: dict[Value, list[_Channel]]) -> list[_Rewirin
 
 def _in_pieces(route: list[_Channel]) -> tuple[list[_Piece], list[int]]:
     """Sorts the channels by their source, and joins neighbours."""
-    ranks = {source: rank for rank, source in enumerate(dict.fromkeys(channel.source for channel in route))}
+    sources = dict.fromkeys(channel.source for channel in route)
+    ranks = {source: rank for rank, source in enumerate(sources)}
     order = sorted(range(len(route)), key=lambda index: (ranks[route[index].source], route[index].position))
     pieces: list[_Piece] = []
     for source, position in (route[index] for index in order):

@@ -79,12 +79,14 @@ def _convolve_each_part(concat: Any, conv: Any) -> None:
 
     [first_part, first_weights], *other_terms = terms
     [result] = conv.outputs
-    total = convolutions.with_channels(convolutions.conv_like(conv, first_part, first_weights), result, len(weights))
+    total = convolutions.conv_like(conv, first_part, first_weights)
+    convolutions.with_channels(total, result, len(weights))
     for part, part_weights in other_terms:
         pixel = _spread_pixel(part)
         term = convolutions.conv_like(conv, pixel or part, part_weights, with_bias=False)
         convolutions.with_channels(term, pixel or result, len(weights))
-        total = convolutions.with_channels(Builder(conv).Add(total, term), result, len(weights))
+        total = Builder(conv).Add(total, term)
+        convolutions.with_channels(total, result, len(weights))
     editing.replace(conv, [total])
 
 

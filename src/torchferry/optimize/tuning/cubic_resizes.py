@@ -38,7 +38,9 @@ def separate_cubic_resizes(model: ir.Model) -> None:
             continue
         y = x
         for axis, (new_size, step) in enumerate(axes, start=2):
-            y = _resize_height(op, y, op.size(x, axis), _positions(op, resize, new_size, step), resize)
+            old_size = op.size(x, axis)
+            positions = _positions(op, resize, new_size, step)
+            y = _resize_height(op, y, old_size, positions, resize)
             y = op.Transpose(y, perm=_SWAP_HEIGHT_AND_WIDTH)
         editing.replace(resize, [y])
 
@@ -89,7 +91,8 @@ def _sizes_and_steps(op: Builder, resize: Any) -> list[tuple[Value, Value]] | No
 
 def _positions(op: Builder, resize: ir.Node, new_size: Value, step: Value) -> Value:
     """A column with the coordinate in the input of each new position."""
-    indices = op.Unsqueeze(op.cast(op.Range(0, op.Squeeze(new_size, [0]), 1), ir.DataType.FLOAT), [1])
+    indices = op.Range(0, op.Squeeze(new_size, [0]), 1)
+    indices = op.Unsqueeze(op.cast(indices, ir.DataType.FLOAT), [1])
     if _aligns_corners(resize):
         return op.Mul(indices, step)
     return op.Sub(op.Mul(op.Add(indices, 0.5), step), 0.5)

@@ -39,6 +39,8 @@ class _Packed(NamedTuple):
 
 
 class _Part(NamedTuple):
+    """What a Split or a Gather takes out of a packed value, such as the queries."""
+
     value: Any
     #: The axis of the packed value from which it is taken.
     axis: int
@@ -50,9 +52,13 @@ def unpack_projections(model: ir.Model) -> None:
     found = []
     for product in nodes_of(model, "MatMul"):
         linear = as_linear(product)
-        packed = linear and _follow(linear)
-        parts = packed and _parts(packed.value)
-        if linear and packed and parts:
+        if linear is None:
+            continue
+        packed = _follow(linear)
+        if packed is None:
+            continue
+        parts = _parts(packed.value)
+        if parts:
             found.append((linear, packed, parts))
     if not found:
         return
@@ -69,7 +75,8 @@ def _follow(linear: Linear) -> _Packed | None:
     rank = len(linear.x.shape)
     row_sizes = None
     columns = np.arange(linear.width)
-    while is_standard(reshape := only_reader(value), "Reshape"):
+    while is_standard(only_reader(value), "Reshape"):
+        reshape = only_reader(value)
         sizes = entries(reshape.inputs[1])
         shape = shape_of(reshape.outputs[0])
         if sizes is None or shape is None or None in sizes or reshape.attributes.get_int("allowzero"):
@@ -159,7 +166,8 @@ def _unpack(linear: Linear, packed: _Packed, parts: list[_Part]) -> None:
         editing.replace(node, [results[value] for value in node.outputs])
     unused = [packed.value.producer()]
     while unused[-1] is not linear.product:
-        unused.append(min(unused[-1].inputs, key=is_fixed).producer())
+        data = min(unused[-1].inputs, key=is_fixed)
+        unused.append(data.producer())
     linear.product.graph.remove(unused, safe=True)
 
 

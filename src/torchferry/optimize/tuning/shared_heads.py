@@ -30,7 +30,9 @@ def broadcast_shared_heads(model: ir.Model) -> None:
         [y] = node.outputs
         keys = before_repeat(k)
         values = before_repeat(v)
-        if keys is k or values is v or not all(map(_has_fixed_heads, (q, y))) or not _is_same_for_all_heads(mask):
+        if keys is k or values is v:
+            continue
+        if not _has_fixed_heads(q) or not _has_fixed_heads(y) or not _is_same_for_all_heads(mask):
             continue
         if not keys.is_graph_input() and not made_by(keys, "Concat"):
             continue  # Without a cache there is little to save, and the runtime then needs more Transposes.

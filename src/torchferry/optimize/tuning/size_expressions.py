@@ -92,4 +92,6 @@ class SizeExpressions:
         if node.op_type == "Mod":
             return algebra.mod(x, y)
         # Div rounds towards zero.
-        return algebra.where(algebra.ge(x, 0), algebra.floordiv(x, y), algebra.neg(algebra.floordiv(algebra.neg(x), y)))
+        rounded_down = algebra.floordiv(x, y)
+        rounded_up = algebra.neg(algebra.floordiv(algebra.neg(x), y))
+        return algebra.where(algebra.ge(x, 0), rounded_down, rounded_up)

@@ -69,9 +69,12 @@ def _steps_around(transpose: Any) -> list[Any]:
     steps = [transpose]
     while only_reader(steps[0].inputs[0]) and _keeps_channels(steps[0].inputs[0].producer()):
         steps.insert(0, steps[0].inputs[0].producer())
-    while _keeps_channels(reader := only_reader(steps[-1].outputs[0])) and reader.inputs[0] is steps[-1].outputs[0]:
+    while True:
+        result = steps[-1].outputs[0]
+        reader = only_reader(result)
+        if not _keeps_channels(reader) or reader.inputs[0] is not result:
+            return steps
         steps.append(reader)
-    return steps
 
 
 def _gather(steps: list[Any], numbering: _Numbering) -> None:

@@ -32,8 +32,10 @@ def convolve_mlps(model: ir.Model) -> None:
         if first.graph is None or not _is_layer(first):
             continue
         activation = only_reader(first.outputs[0])
-        second = keeps_blocks(activation) and only_reader(activation.outputs[0])
-        if not second or not _is_layer(second):
+        if not keeps_blocks(activation):
+            continue
+        second = only_reader(activation.outputs[0])
+        if not _is_layer(second):
             continue
         op = Builder(first)
         hidden = pointwise(op, _as_image(op, first), *first.inputs[1:])

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class OnnxRuntimeProfile(OnnxProfile):
+    """The target of `--for onnxruntime`: an ONNX file that may hold that runtime's own operators."""
+
     name = "onnxruntime"
 
     def backend(self, argument: str, runtime: Runtime) -> Backend:

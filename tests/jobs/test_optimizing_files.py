@@ -89,3 +89,21 @@ def test_the_nodes_that_quantizing_adds_are_not_counted(tmp_path):
     result = torchferry.convert(source, None, tmp_path / "out.onnx", precision="fp16")
     assert "Cast" in op_types(result.files[0])
     assert "has 3 nodes, and the lowered graph 1, before it was quantized." in " ".join(result.notes)
+
+
+def test_a_size_of_minus_one_is_a_dynamic_axis(tmp_path):
+    text = "g (float[-1,3,-1] x) => (float[-1,3,-1] y) { s = Softmax<axis = 1>(x)  y = Concat<axis = 0>(s, s) }"
+    source = save_onnx_text(tmp_path, text)
+    result = torchferry.convert(source, None, tmp_path / "out.onnx")
+    x = np.random.default_rng(0).standard_normal((5, 3, 7)).astype(np.float32)
+    np.testing.assert_allclose(run_file(result.files[0], x), run_file(source, x), rtol=1e-5)
+
+
+def test_a_false_name_of_an_outputs_axis_does_not_reach_other_nodes(tmp_path):
+    """ONNX Runtime would give a tensor of 2 * n rows the buffer of one of n rows."""
+    text = """g (float[n,2] x) => (float[n,2] y, float[k,2] z) {
+        y = Concat<axis = 0>(x, x)  again = Concat<axis = 0>(x, x)  e = Exp(x)  f = Sin(e)  g = Cos(f)
+        total = ReduceSum(g)  b = Mul(again, total)  c = Sin(b)  z = Cos(c) }"""
+    result = torchferry.convert(save_onnx_text(tmp_path, text), None, tmp_path / "out.onnx")
+    assert result.verified
+    assert op_types(result.files[0]).count("Concat") == 1

@@ -36,7 +36,9 @@ def fuse_layer_norms(model: ir.Model) -> None:
         x, mean = difference.inputs
         for variance, epsilon in _operands(root.inputs[0], "Add"):
             squares, count = _mean_over_last_axes(variance)
-            if squares is None or not _is_power(squares, centered, 2) or _mean_over_last_axes(mean) != (x, count):
+            if squares is None or not _is_power(squares, centered, 2):
+                continue
+            if _mean_over_last_axes(mean) != (x, count):
                 continue
             if _is_scalar_for(epsilon, x) and all(isinstance(size, int) for size in x.shape[-count:]):
                 _fuse_layer_norm(node, x, count, number(epsilon))
@@ -56,6 +58,7 @@ def _mean_over_last_axes(value: Value) -> tuple[Value | None, int]:
 
 
 def _fuse_layer_norm(last: Any, x: Any, count: int, epsilon: float | None) -> None:
+    """Replaces the Div that normalizes x, and also the Mul by a weight and the Add of a bias, where those follow."""
     shape = tuple(x.shape[-count:])
     parameters = {"Mul": constant(np.ones(shape, np.float32)), "Add": None}
     for op_type in parameters:
@@ -76,7 +79,9 @@ def fuse_gelus(model: ir.Model) -> None:
         if node.outputs[0].dtype != ir.DataType.FLOAT:
             continue
         for x, half, gate in _three_factors(node.outputs[0]):
-            approximate = _gelu_kind(x, gate) if _is_about(half, 0.5, x) else None
+            if not _is_about(half, 0.5, x):
+                continue
+            approximate = _gelu_kind(x, gate)
             if approximate is not None:
                 gelu = Builder(node).like_anchor("Gelu", [x], {"approximate": approximate})
                 gelu.domain = OWN_DOMAIN

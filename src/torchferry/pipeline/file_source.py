@@ -30,11 +30,12 @@ from torchferry.sources.inputs.preprocessors import Preprocessors
 from torchferry.targets import registry
 from torchferry.verification.call_sequences import CarriedState
 from torchferry.verification.captured_graph import Baseline, CapturedGraph
+from torchferry.verification.file_reference import FileReference
 from torchferry.verification.probes import ProbePlan
 
 
 class FileSource(GraphSource):
-    """Its graph is the file's, with the user's edits."""
+    """Gives a conversion the graph of an ONNX file, with the user's edits. Every attempt gets that same graph."""
 
     def __init__(self, edited: EditedModel, baseline: Baseline, inputs: InputOptions, diagnostics: Diagnostics) -> None:
         self.edits_may_change_values = edited.may_change_values
@@ -89,30 +90,30 @@ def open_edited_source(edited: EditedModel, inputs: InputOptions, context: Conve
         tempfile.TemporaryDirectory() as folder,
     ):
         reference = original_file.as_reference(edited, inputs, runner, Path(folder), diagnostics)
-        if reference is None:
-            plan = ProbePlan(Domain(Axes(), {}), list(edited.limits), [], keeps_learned_limits=False)
-        else:
-            shapes = {name: array.shape for name, array in reference.example.items()}
-            limits = list(edited.limits)
-            limits += [limit for limit in range_limits(reference.axes) if limit not in limits]
-            has_freed_axes = original_file.check_changed_axes(edited, reference, diagnostics)
-            plan = ProbePlan(Domain(reference.axes, shapes), limits, [], keeps_learned_limits=has_freed_axes)
-            if edited.may_change_values and original_file.report_changes(
-                edited, reference, context.staged_path, context.runner, diagnostics
-            ):
+        plan = _probe_plan(edited, reference, diagnostics)
+        if reference is not None and edited.may_change_values:
+            differs = original_file.report_changes(edited, reference, context.staged_path, context.runner, diagnostics)
+            if differs:
                 reference = None
-        yield FileSource(
-            edited,
-            Baseline(
-                plan,
-                reference,
-                aliases=edited.aliases,
-                state=_state(edited, diagnostics),
-                preprocessors=Preprocessors.beside(edited.path),
-            ),
-            inputs,
-            diagnostics,
+        baseline = Baseline(
+            plan,
+            reference,
+            aliases=edited.aliases,
+            state=_state(edited, diagnostics),
+            preprocessors=Preprocessors.beside(edited.path),
         )
+        yield FileSource(edited, baseline, inputs, diagnostics)
+
+
+def _probe_plan(edited: EditedModel, reference: FileReference | None, diagnostics: Diagnostics) -> ProbePlan:
+    """Its limits are those that the file states, and those of `--range`."""
+    limits = list(edited.limits)
+    if reference is None:
+        return ProbePlan(Domain(Axes(), {}), limits, [], keeps_learned_limits=False)
+    limits += [limit for limit in range_limits(reference.axes) if limit not in limits]
+    shapes = {name: array.shape for name, array in reference.example.items()}
+    has_freed_axes = original_file.check_changed_axes(edited, reference, diagnostics)
+    return ProbePlan(Domain(reference.axes, shapes), limits, [], keeps_learned_limits=has_freed_axes)
 
 
 @contextlib.contextmanager

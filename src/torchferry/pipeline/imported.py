@@ -15,7 +15,8 @@ from torchferry.core.errors import ConversionError, describe_exception
 from torchferry.graph import editing, operators
 from torchferry.lower import OpsetTarget, canonical
 from torchferry.optimize.cleanup import simplify
-from torchferry.optimize.imported import declared_sizes_hidden, optimize_imported
+from torchferry.optimize.cleanup.declared_sizes import declared_sizes_hidden
+from torchferry.optimize.imported import optimize_imported
 from torchferry.pipeline.context import ConversionContext
 from torchferry.targets import registry
 from torchferry.verification.captured_graph import CapturedGraph

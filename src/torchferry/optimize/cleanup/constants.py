@@ -54,7 +54,9 @@ class ConstantFolder:
                 break
             self._bytes_left -= growth
             for node in region:
-                constants = _constants_for(node) if _is_computable(node, from_nodes=()) else None
+                if not _is_computable(node, from_nodes=()):  # An earlier node of the region was not folded.
+                    continue
+                constants = _constants_for(node)
                 if constants is not None:
                     editing.replace(node, constants)
 
@@ -126,7 +128,8 @@ def _constants_for(node: ir.Node) -> list[Value] | None:
         return None
     constants = [constant(array) for array in results]
     for value, output in zip(constants, node.outputs):
-        value.name = None if output.is_graph_output() else output.name
+        if not output.is_graph_output():  # The name of an output goes to the Identity that copies the constant.
+            value.name = output.name
     return constants
 
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from torchferry.capture.ir.shape_arithmetic import END
 from torchferry.graph.builder import Value, constant_value
-from torchferry.optimize.cleanup.rewriter import Rewriter, integers, producer, simplifies
+from torchferry.optimize.cleanup.rewriter import Rewriter, integers, private_producer, producer, simplifies
 from torchferry.optimize.cleanup.size_symbols import is_positive
-from torchferry.optimize.patterns import is_private
 from torchferry.shapes.expr import Expr
 
 _REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
@@ -20,7 +19,9 @@ _NO_AUTO_PAD = ("NOTSET", "VALID")
 def transpose_chain(op: Rewriter, x: Value, *, perm: Sequence[int] | None = None) -> Value | None:
     if perm is None:
         dims = op.shapes.dims(x)
-        return op.Transpose(x, perm=list(range(len(dims)))[::-1]) if dims else None
+        if not dims:
+            return None
+        return op.Transpose(x, perm=list(reversed(range(len(dims)))))
     if list(perm) == sorted(perm):
         return x
     earlier = producer(x, "Transpose")
@@ -62,9 +63,9 @@ def concat_chain(op: Rewriter, *parts: Value, axis: int) -> Value | None:
     rank = len(op.result_dims)
     flat: list[Value] = []
     for part in parts:
-        earlier = producer(part, "Concat")
+        earlier = private_producer(part, "Concat")
         dims = op.shapes.dims(part)
-        if earlier and is_private(part) and earlier.attributes.get_int("axis") % rank == axis % rank:
+        if earlier and earlier.attributes.get_int("axis") % rank == axis % rank:
             flat += earlier.inputs
         elif dims is None or dims[axis] != 0:
             flat.append(part)
@@ -88,8 +89,10 @@ def _spans(op: Rewriter, node: Any) -> dict[int, _Span] | None:
         return None
     bounds: list[Any] = [integers(x) for x in (*node.inputs[1:], None, None)]
     starts, ends, axes, steps = bounds[:4]
+    axes = axes or range(len(starts))
+    steps = steps or [1] * len(starts)
     spans = {}
-    for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts)):
+    for axis, start, end, step in zip(axes, starts, ends, steps):
         size = dims[axis]
         reaches_end = end == END or (not isinstance(size, Expr) and end >= size)
         if (start, step) != (0, 1) or not reaches_end:
@@ -111,8 +114,8 @@ def slice_chain(op: Rewriter, x: Value, *bounds: Value | None) -> Value | None:
     spans = _spans(op, op.anchor)
     if not spans:
         return None
-    earlier = producer(x, "Slice")
-    earlier_spans = _spans(op, earlier) if earlier and is_private(x) else None
+    earlier = private_producer(x, "Slice")
+    earlier_spans = earlier and _spans(op, earlier)
     source = x
     if earlier_spans and earlier_spans.keys().isdisjoint(spans):
         source = earlier.inputs[0]
@@ -129,14 +132,14 @@ def slice_chain(op: Rewriter, x: Value, *bounds: Value | None) -> Value | None:
 @simplifies("Squeeze")
 def squeezed_slice(op: Rewriter, x: Value, axes: Value | None = None) -> Value | None:
     """`x[:, 2:3].squeeze(1)` is `x[:, 2]`. Not on the last axis, where Gather copies element by element."""
-    earlier = producer(x, "Slice")
-    spans = _spans(op, earlier) if earlier and is_private(x) else None
+    earlier = private_producer(x, "Slice")
+    spans = earlier and _spans(op, earlier)
     dims = op.shapes.dims(x)
     if not spans or not dims or len(spans) > 1:
         return None
     [(axis, span)] = spans.items()
     is_single = span.step == 1 and span.start >= 0 and span.end == span.start + 1
-    if not is_single or axis == len(dims) - 1 or [each % len(dims) for each in integers(axes) or []] != [axis]:
+    if not is_single or axis == len(dims) - 1 or not _is_only_axis(axes, axis, len(dims)):
         return None
     return op.Gather(earlier.inputs[0], span.start, axis=axis)
 
@@ -145,11 +148,11 @@ def squeezed_slice(op: Rewriter, x: Value, axes: Value | None = None) -> Value |
 def unbound_piece(op: Rewriter, x: Value, axes: Value | None = None) -> Value | None:
     """`unbind` is a Split whose pieces are all squeezed, or a Gather for each, which is what capture writes."""
     split = producer(x, "Split")
-    dims = op.shapes.dims(split.inputs[0]) if split else None
+    dims = split and op.shapes.dims(split.inputs[0])
     if not dims:
         return None
     axis = split.attributes.get_int("axis", 0) % len(dims)
-    if axis == len(dims) - 1 or [each % len(dims) for each in integers(axes) or []] != [axis]:
+    if axis == len(dims) - 1 or not _is_only_axis(axes, axis, len(dims)):
         return None
     for piece in split.outputs:
         is_squeezed = not piece.is_graph_output() and all(reader.op_type == "Squeeze" for reader in piece.consumers())
@@ -160,21 +163,30 @@ def unbound_piece(op: Rewriter, x: Value, axes: Value | None = None) -> Value | 
 
 @simplifies("Unsqueeze")
 def unsqueezed_gather(op: Rewriter, x: Value, axes: Value) -> Value | None:
-    earlier = producer(x, "Gather")
-    index = constant_value(earlier.inputs[1]) if earlier and is_private(x) else None
+    """`x[:, 2].unsqueeze(1)` is `x[:, [2]]`."""
+    earlier = private_producer(x, "Gather")
+    if earlier is None:
+        return None
+    index = constant_value(earlier.inputs[1])
     if index is None or index.ndim or not op.result_dims:
         return None
-    rank = len(op.result_dims)
     axis = earlier.attributes.get_int("axis", 0)
-    if [each % rank for each in integers(axes) or []] != [axis % rank]:
+    if not _is_only_axis(axes, axis, len(op.result_dims)):
         return None
     return op.Gather(earlier.inputs[0], index.reshape(1), axis=axis)
 
 
+def _is_only_axis(axes: Value | None, axis: int, rank: int) -> bool:
+    """Whether a constant list of axes names this one alone. Either may count from the end."""
+    listed = integers(axes) or []
+    return len(listed) == 1 and listed[0] % rank == axis % rank
+
+
 @simplifies("Unsqueeze")
 def unsqueezed_reduction(op: Rewriter, x: Value, axes: Value) -> Value | None:
-    earlier = producer(x, *_REDUCTIONS)
-    if not earlier or not is_private(x) or earlier.attributes.get_int("keepdims", 1) or len(earlier.inputs) < 2:
+    """Putting back the axes that a reduction dropped is `keepdims=1`."""
+    earlier = private_producer(x, *_REDUCTIONS)
+    if not earlier or earlier.attributes.get_int("keepdims", 1) or len(earlier.inputs) < 2:
         return None
     dims = op.shapes.dims(earlier.inputs[0])
     reduced = integers(earlier.inputs[1])
@@ -204,7 +216,9 @@ def padded_conv(op: Rewriter, x: Value, *weights: Value | None, **attrs: Any) ->
         return None
     amounts = integers(pad.inputs[1])
     pads_with_zeros = all(value is None or integers(value) == [0] for value in pad.inputs[2:])
-    if not amounts or min(amounts) < 0 or not pads_with_zeros or attrs.get("auto_pad", "NOTSET") not in _NO_AUTO_PAD:
+    if not amounts or min(amounts) < 0 or not pads_with_zeros:
+        return None
+    if attrs.get("auto_pad", "NOTSET") not in _NO_AUTO_PAD:
         return None
     rank = len(amounts) // 2
     if any(amounts[:2]) or any(amounts[rank : rank + 2]):

@@ -20,7 +20,7 @@ from torchferry.capture.ir.values import Dims
 from torchferry.graph import operators
 from torchferry.graph.builder import Builder, Value, constant_value
 from torchferry.optimize.cleanup.symbolic_shapes import SymbolicShapes
-from torchferry.optimize.patterns import made_by
+from torchferry.optimize.patterns import is_private, made_by
 
 Rule = Callable[..., Value | None]
 
@@ -68,6 +68,11 @@ def producer(value: Value | None, *op_types: str) -> Any:
     if node is None or not operators.is_canonical(node) or IS_ASSERTION in node.meta:
         return None
     return node
+
+
+def private_producer(value: Value, *op_types: str) -> Any:
+    """Like `producer`, but only if the value has one reader. Taking the node into that reader then saves a node."""
+    return producer(value, *op_types) if is_private(value) else None
 
 
 def integers(value: Value | None) -> list[int] | None:

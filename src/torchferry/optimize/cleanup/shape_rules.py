@@ -80,13 +80,13 @@ def _expand(symbols: SizeSymbols, x: Tensor, shape: Tensor) -> Shapes:
 @_rule_for("Concat")
 def _concat(symbols: SizeSymbols, *parts: Tensor, axis: int) -> Shapes:
     """ONNX Runtime lets an empty part have any other sizes, and programs do feed an empty cache with a batch of 1."""
-    telling = [part for part in parts if is_positive(part.dims[axis])] or parts
+    never_empty = [part for part in parts if is_positive(part.dims[axis])]
     result = []
-    for sizes in zip(*(part.dims for part in telling)):
-        numbers = [size for size in sizes if not isinstance(size, Expr)]
+    for sizes in zip(*(part.dims for part in never_empty or parts)):
         if len(set(sizes)) == 1:
             result.append(sizes[0])
-        elif telling is not parts:
+        elif never_empty:  # Their sizes must be equal, so any will do, and a number is best.
+            numbers = [size for size in sizes if not isinstance(size, Expr)]
             result.append((numbers or sizes)[0])
         else:
             result.append(symbols.keyed((sizes, *(part.dims[axis] for part in parts))))
@@ -113,7 +113,8 @@ def _einsum(symbols: SizeSymbols, *inputs: Tensor, equation: str) -> Shapes:
 
 @_rule_for("Attention")
 def _attention(symbols: SizeSymbols, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **_: Any) -> Shapes:
-    rows = symbols.broadcast(q.dims[:-1], (*k.dims[:-2], 1), (*v.dims[:-2], 1), mask.dims[:-1] if mask else ())
+    mask_rows = () if mask is None else mask.dims[:-1]
+    rows = symbols.broadcast(q.dims[:-1], (*k.dims[:-2], 1), (*v.dims[:-2], 1), mask_rows)
     return [[*rows, v.dims[-1]]]
 
 

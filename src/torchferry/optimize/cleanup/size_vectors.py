@@ -33,7 +33,7 @@ _REORDERING = ("Reshape", "Slice", "Transpose")
 
 
 class _Axes(NamedTuple):
-    """Consecutive axes of a tensor, whose sizes one Shape node can read."""
+    """Consecutive axes of a tensor, whose sizes one Shape node can read. None leaves out that attribute."""
 
     tensor: Value
     start: int | None
@@ -79,7 +79,8 @@ class SizeVectors:
         dims = op.shapes.dims(tensor)
         assert tensor is not None and dims is not None
         for start, end in itertools.combinations(range(len(dims) + 1), 2):
-            self._axes.setdefault(dims[start:end], _Axes(tensor, start or None, end if end < len(dims) else None))
+            stop = end if end < len(dims) else None
+            self._axes.setdefault(dims[start:end], _Axes(tensor, start or None, stop))
 
     def _rebuild(self, op: Rewriter, elements: _Run, is_scalar: bool) -> Value | None:
         runs = self._split_into_runs(elements)
@@ -120,8 +121,10 @@ def _gathered(op: Rewriter, elements: _Run) -> Value | None:
     if op.anchor.op_type not in _REORDERING:
         return None
     source = op.anchor.inputs[0]
-    while node := producer(source, *_REORDERING):
-        source = node.inputs[0]
+    earlier = producer(source, *_REORDERING)
+    while earlier is not None:
+        source = earlier.inputs[0]
+        earlier = producer(source, *_REORDERING)
     available = op.shapes.elements(source)
     if source is op.anchor.inputs[0] or available is None or op.shapes.dims(source) != (len(available),):
         return None

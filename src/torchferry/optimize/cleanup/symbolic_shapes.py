@@ -44,7 +44,8 @@ class SymbolicShapes:
         for value in graph.inputs:
             declared = shape_of(value)
             if declared is not None:
-                self._record(value, [size if isinstance(size, int) and size > 0 else None for size in declared])
+                fixed_sizes = [size if isinstance(size, int) and size > 0 else None for size in declared]
+                self._record(value, fixed_sizes)
 
     def dims(self, value: Value | None) -> Dims | None:
         """None if not even the rank is known."""
@@ -95,7 +96,8 @@ class SymbolicShapes:
             return
         dims = tuple(map(self.symbols.as_size, shape))
         value.shape = ir.Shape([self._name(size) for size in dims])
-        self._tensors[value] = Tensor(_COMPUTED, value.type.dtype, dims, self._completed(content, value.dtype, dims))
+        content = self._completed(content, value.dtype, dims)
+        self._tensors[value] = Tensor(_COMPUTED, value.type.dtype, dims, content)
 
     def _completed(self, content: np.ndarray | None, dtype: ir.DataType | None, dims: Dims) -> np.ndarray | None:
         """Gives each unknown element of a small tensor of integers a symbol."""

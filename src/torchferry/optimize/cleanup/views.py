@@ -10,12 +10,13 @@ size, and -1, which infers one. For x of shape [n, length, 64]:
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from torchferry.capture.ir.values import RESHAPES, Dims
 from torchferry.graph.builder import Value
-from torchferry.optimize.cleanup.rewriter import Rewriter, integers, producer, simplifies
+from torchferry.optimize.cleanup.rewriter import Rewriter, integers, private_producer, producer, simplifies
 from torchferry.optimize.cleanup.shape_rules import is_taken_literally
 from torchferry.optimize.cleanup.size_symbols import is_positive
 from torchferry.optimize.patterns import is_private
@@ -32,8 +33,8 @@ def view_chain(op: Rewriter, x: Value, *_: Any, **__: Any) -> Value | None:
         if op.keeps_shape_of(source):
             return source
     # Skipping a view saves a node only if nothing else reads it.
-    skippable = next((index for index, value in enumerate(chain) if not is_private(value)), len(chain) - 1)
-    for source in reversed(chain[1 : skippable + 1]):
+    skippable = list(itertools.takewhile(is_private, chain))
+    for source in reversed(chain[1 : len(skippable) + 1]):
         result = _reshape_from(op, source, dims)
         if result is not None:
             return result
@@ -45,8 +46,8 @@ def view_chain(op: Rewriter, x: Value, *_: Any, **__: Any) -> Value | None:
 
 @simplifies("Unsqueeze")
 def unsqueeze_chain(op: Rewriter, x: Value, axes: Value) -> Value | None:
-    earlier = producer(x, "Unsqueeze")
-    if earlier is None or op.result_dims is None or not is_private(x):
+    earlier = private_producer(x, "Unsqueeze")
+    if earlier is None or op.result_dims is None:
         return None
     first_axes = integers(earlier.inputs[1])
     last_axes = integers(axes)

@@ -6,6 +6,7 @@ rules. An operator that has no translation here goes to onnxscript's `torch_lib`
 Some files register nothing. `repeating.py` gives decompositions a loop, `factoring.py` holds the matrix algorithms
 behind `linear_algebra.py`, and `random_ops.py` has a table of its own, which the tracer consults for random ops.
 `grouped_convolution.py` serves `convolution.py`, and `sparse_entries.py` the decompositions in `sparse.py`.
+`constraints.py` lets a decomposition note a shape constraint.
 """
 
 from torchferry.capture.ops import (  # noqa: F401  Importing them registers their rules.

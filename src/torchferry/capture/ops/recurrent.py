@@ -11,7 +11,7 @@ a [time, batch] mask. For sequences of the lengths [3, 1], `batch_sizes` is [2, 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,8 +21,10 @@ from torch.nn.functional import linear, pad
 
 from torchferry.capture.ir.builder import BOOL, INT64, GraphBuilder, RandomOperator, Untranslatable
 from torchferry.capture.ir.values import Value
+from torchferry.capture.ops.constraints import require_equal
 from torchferry.capture.ops.elementwise import INT32
 from torchferry.capture.ops.registry import as_list, decomposition, translates
+from torchferry.capture.symbolic.sym_node import hint
 
 
 @dataclass(frozen=True)
@@ -194,20 +196,50 @@ def pad_packed_sequence(
     return padded, mask.sum(0)
 
 
+def _require_states_fit(x: Tensor, states: Sequence[Tensor], w_hh: Tensor) -> bool:
+    """Notes that each state of a cell must be [batch, hidden], and returns whether that holds in this run.
+
+    PyTorch checks it, whereas the cell's arithmetic would broadcast a size of 1. Where it does not hold, the cell
+    declines, so that the real operator raises.
+    """
+    wanted = [x.shape[0], w_hh.shape[1]]
+    for state in states:
+        require_equal(state.shape[:2], wanted)
+        if list(map(hint, state.shape[:2])) != list(map(hint, wanted)):
+            return False
+    return True
+
+
 @decomposition("lstm_cell")
 def lstm_cell(
-    x: Tensor, state: Sequence[Tensor], w_x: Tensor, w_h: Tensor, b_x: Tensor | None, b_h: Tensor | None
-) -> tuple[Tensor, Tensor]:
+    x: Tensor, state: Sequence[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Any:
+    if not _require_states_fit(x, state, w_hh):
+        return NotImplemented
     hidden, cell = state
-    gates = linear(x, w_x, b_x) + linear(hidden, w_h, b_h)
+    gates = linear(x, w_ih, b_ih) + linear(hidden, w_hh, b_hh)
     input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
     cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
     return output_gate.sigmoid() * cell.tanh(), cell
 
 
 @decomposition("gru_cell")
-def gru_cell(x: Tensor, hidden: Tensor, w_x: Tensor, w_h: Tensor, b_x: Tensor | None, b_h: Tensor | None) -> Tensor:
-    reset_x, update_x, candidate_x = linear(x, w_x, b_x).chunk(3, -1)
-    reset_h, update_h, candidate_h = linear(hidden, w_h, b_h).chunk(3, -1)
+def gru_cell(x: Tensor, hidden: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
+    if not _require_states_fit(x, [hidden], w_hh):
+        return NotImplemented
+    reset_x, update_x, candidate_x = linear(x, w_ih, b_ih).chunk(3, -1)
+    reset_h, update_h, candidate_h = linear(hidden, w_hh, b_hh).chunk(3, -1)
     candidate = torch.tanh(candidate_x + torch.sigmoid(reset_x + reset_h) * candidate_h)
     return (hidden - candidate) * torch.sigmoid(update_x + update_h) + candidate
+
+
+def rnn_cell(
+    activation: Callable[[Tensor], Tensor], x: Tensor, hidden: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any
+) -> Any:
+    if not _require_states_fit(x, [hidden], w_hh):
+        return NotImplemented
+    return activation(linear(hidden, w_hh, b_hh) + linear(x, w_ih, b_ih))
+
+
+decomposition("rnn_tanh_cell")(functools.partial(rnn_cell, torch.tanh))
+decomposition("rnn_relu_cell")(functools.partial(rnn_cell, torch.relu))

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from torchferry.capture.ops import sparse_entries
+from torchferry.capture.ops.constraints import require_equal
 from torchferry.capture.ops.registry import as_list, decomposition, sparse_decomposition
-from torchferry.capture.ops.sparse_entries import COMPRESSED_AXES, Entries, coalesce, coo, require_equal, sum_by_index
+from torchferry.capture.ops.sparse_entries import COMPRESSED_AXES, Entries, coalesce, coo, sum_by_index
 
 aten = torch.ops.aten
 

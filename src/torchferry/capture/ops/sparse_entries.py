@@ -14,15 +14,11 @@ All of this is plain PyTorch, to be traced. Its cost follows the number of entri
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from torchferry.capture.symbolic.sym_node import expression, is_symbolic
-from torchferry.shapes import algebra as sym
 
 #: The axis whose indices each compressed layout stores as offsets.
 COMPRESSED_AXES = {torch.sparse_csr: 0, torch.sparse_csc: 1}
@@ -57,13 +53,6 @@ class Entries:
 
 def coo(indices: Tensor, values: Tensor, shape: Any, *, is_coalesced: bool = False, is_exact: bool = True) -> Entries:
     return Entries(torch.sparse_coo, (indices,), values, tuple(shape), is_coalesced, is_exact)
-
-
-def require_equal(sizes: Sequence[Any], others: Sequence[Any]) -> None:
-    """Notes the shape constraint that two shapes are equal, for a decomposition that would itself broadcast them."""
-    for pair in zip(sizes, others, strict=True):
-        for size in filter(is_symbolic, pair):
-            size.node.guards.require(sym.eq(*map(expression, pair)))
 
 
 def expand_offsets(offsets: Tensor, count: int) -> Tensor:

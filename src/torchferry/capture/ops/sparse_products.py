@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from torchferry.capture.ops import sparse_entries
+from torchferry.capture.ops.constraints import require_equal
 from torchferry.capture.ops.registry import sparse_decomposition
-from torchferry.capture.ops.sparse_entries import Entries, coo, require_equal, sum_by_index
+from torchferry.capture.ops.sparse_entries import Entries, coo, sum_by_index
 
 #: The name that `scatter_reduce` has for each `reduce` of `torch.sparse.mm`, where it is another.
 _REDUCTIONS = {"max": "amax", "min": "amin"}

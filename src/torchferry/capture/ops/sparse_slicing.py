@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from torchferry.capture.ops import sparse_entries
+from torchferry.capture.ops.constraints import require_equal
 from torchferry.capture.ops.registry import sparse_decomposition
-from torchferry.capture.ops.sparse_entries import Entries, coo, require_equal
+from torchferry.capture.ops.sparse_entries import Entries, coo
 
 
 def _with_item(items: Sequence[Any], position: int, item: Any) -> list[Any]:

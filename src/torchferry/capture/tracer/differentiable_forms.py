@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchferry.capture import ops
+from torchferry.capture.ops import recurrent
 from torchferry.capture.ops.registry import as_list
 from torchferry.capture.symbolic.sym_node import is_symbolic
 from torchferry.capture.tracer import scale_factors
@@ -69,22 +70,6 @@ def _max_pool1d(
 ) -> Tensor:
     window = [[1, *as_list(kernel_size)], [1, *as_list(stride or kernel_size)], [0, *as_list(padding)]]
     return torch.max_pool2d(x.unsqueeze(-2), *window, [1, *as_list(dilation)], ceil_mode).squeeze(-2)
-
-
-def _lstm_cell(
-    x: Tensor, state: Sequence[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
-) -> tuple[Tensor, Tensor]:
-    gates = F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh)
-    admit, keep, candidate, emit = gates.chunk(4, -1)
-    cell = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell
-
-
-def _gru_cell(x: Tensor, hidden: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Tensor:
-    x_reset, x_update, x_candidate = F.linear(x, w_ih, b_ih).chunk(3, -1)
-    h_reset, h_update, h_candidate = F.linear(hidden, w_hh, b_hh).chunk(3, -1)
-    candidate = (x_candidate + (x_reset + h_reset).sigmoid() * h_candidate).tanh()
-    return (hidden - candidate) * (x_update + h_update).sigmoid() + candidate
 
 
 def _recurrent_layer(name: str, *args: Any) -> Any:
@@ -236,8 +221,8 @@ _FORMS[torch.det] = _FORMS[Tensor.det] = _FORMS[torch.linalg.det] = _determinant
 _FORMS[torch.var] = _FORMS[Tensor.var] = _variance
 _FORMS[torch.std] = _FORMS[Tensor.std] = _deviation
 _FORMS[torch.max_pool1d] = _max_pool1d
-_FORMS[torch.lstm_cell] = _lstm_cell
-_FORMS[torch.gru_cell] = _gru_cell
+_FORMS[torch.lstm_cell] = recurrent.lstm_cell
+_FORMS[torch.gru_cell] = recurrent.gru_cell
 for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
     _FORMS[getattr(torch, _name)] = functools.partial(_recurrent_layer, _name)
 _FORMS[F.scaled_dot_product_attention] = _attention

@@ -354,3 +354,11 @@ def test_a_script_is_known_by_its_syntax(tmp_path, code, is_script):
     write(tmp_path, {"file.py": code, "tools.py": tools})
     tree = SourceTree(tmp_path)
     assert bool(scripts.work_on_import(tree.files[tmp_path.resolve() / "file.py"], tree)) == is_script
+
+
+def test_a_choice_says_which_arguments_its_line_does_not_state(repo):
+    write(repo.folder, {"train.py": FLAGS, "README.md": "python train.py --act tanh"})
+    repo.save("Stages", "base=12")
+    citations = {choice["where"] for choice in repo.search()["choices"]}
+    assert "train.py:8, with act from README.md:1, except for base" in citations
+    assert all(citation.endswith("except for base") for citation in citations)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import inspect
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torchferry.core.errors import list_briefly
@@ -36,7 +36,7 @@ class Choice:
 
     model: str
     arguments: list[str]
-    #: The place in the repo that it is from.
+    #: The place in the repo that it is from, with the arguments that are not from there.
     where: str | None
 
 
@@ -186,7 +186,31 @@ def _as_choice(fit: Fit, recipe: Recipe, trial: Trial) -> Choice:
     }
     used = {*fit.build.arguments, *trial.read}
     values = {path: value for path, value in recipe.values.items() if path in used and defaults.get(path) != value.text}
-    return Choice(recipe.model, replace(recipe, values=values).argument_texts(), fit.where)
+    return Choice(recipe.model, replace(recipe, values=values).argument_texts(), _citation(fit, recipe, used))
+
+
+def _citation(fit: Fit, recipe: Recipe, used: Collection[ArgumentPath]) -> str | None:
+    """Says where the arguments are from, as in `train.py:8, with act from small.yaml, except for width, depth`."""
+    if fit.where is None:
+        return None
+    from_settings = []
+    from_elsewhere = []
+    for path, value in recipe.values.items():
+        if path not in used:
+            continue
+        stated = [each for each in fit.seed.options.get(path, []) if each.source != "guess" and each.text == value.text]
+        if not stated:
+            from_elsewhere.append(".".join(path))
+        elif stated[0].where == fit.where:
+            from_settings.append(".".join(path))
+
+    place = fit.seed.call or fit.where
+    parts = [place]
+    if from_settings and place != fit.where:
+        parts.append(f"with {list_briefly(from_settings)} from {fit.where}")
+    if from_elsewhere:
+        parts.append(f"except for {list_briefly(from_elsewhere)}")
+    return ", ".join(parts)
 
 
 class _Review:

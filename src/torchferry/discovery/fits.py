@@ -34,7 +34,8 @@ class Fit:
 
     build: Build
     solver: Solver
-    #: The place in the repo whose values it has, or None for the defaults.
+    seed: Seed
+    #: The place in the repo whose values it has as far as the weights allow, or None for the defaults.
     where: str | None
     contradictions: int
 
@@ -109,7 +110,7 @@ def find_in_zoo(model: str, seed: Seed, solver: Solver) -> Outcome:
     build = solver.builder.build(seed.recipe(model), set(solver.builder.saved.shapes.values()))
     if build.misfit is not None and build.misfit.has_same_keys:
         build = solver.solve(build, needs_all_names=True)
-    return Outcome([Fit(build, solver, None, 0)] if build.fits else [], build)
+    return Outcome([Fit(build, solver, seed, None, 0)] if build.fits else [], build)
 
 
 def _with_borrowed_values(recipe: Recipe, lender: Build) -> Recipe:
@@ -161,9 +162,9 @@ def _variants(solution: Build, seed: Seed, solver: Solver) -> Iterator[Fit]:
     recipe = Recipe(first.recipe.model, {**first.recipe.values, **unread}, first.recipe.makers)
     first = _keeps_fit(solution, recipe, builder) or first
 
-    yield Fit(first, solver, seed.where, contradictions)
+    yield Fit(first, solver, seed, seed.where, contradictions)
     for path, values in allowed.items():
         for value in values[1:]:
             build = _keeps_fit(solution, first.recipe.with_value(path, value), builder)
             if build is not None:
-                yield Fit(build, solver, value.where or seed.where, contradictions)
+                yield Fit(build, solver, seed, value.where or seed.where, contradictions)

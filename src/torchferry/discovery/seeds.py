@@ -42,6 +42,8 @@ class Seed:
     where: str | None
     options: Fields = field(default_factory=dict)
     makers: dict[ArgumentPath, str] = field(default_factory=dict)
+    #: The line that calls the constructor, if one does. `where` may be a config or a command whose settings it reads.
+    call: str | None = None
 
     def recipe(self, model: str) -> Recipe:
         return Recipe(model, {path: values[0] for path, values in self.options.items()}, self.makers)
@@ -154,6 +156,8 @@ class Seeder:
 
     def _seed(self, site: CallSite | None, where: str | None, by_name: bool, section: Fields | None = None) -> Seed:
         seed = Seed(where)
+        if site is not None:
+            seed.call = site.scope.where(site.call)
         self._bind(seed, (), self.parameters, site, by_name, section or {})
         self._apply_given(seed)
         return seed

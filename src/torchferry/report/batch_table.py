@@ -9,6 +9,8 @@ from torchferry.core.job_results import Batch, BatchJob
 
 
 class Row(NamedTuple):
+    """One line of the table: a model, with at most one job for each target."""
+
     model: str
     #: The position of the model's job for each target that it has.
     jobs: dict[str, int]
@@ -43,7 +45,12 @@ def describe_status(job: BatchJob) -> str:
 def describe_counts(batch: Batch) -> str:
     counts = collections.Counter(job["status"] for job in batch.jobs)
     listed = ", ".join(f"{counts[status]} {status}" for status in ("converted", "unchanged", "failed"))
-    return f"{listed}, in {batch.seconds:.1f} s."
+    summary = f"{listed}, in {batch.seconds:.1f} s."
+    warned = sum(1 for job in batch.jobs if job.get("warnings"))
+    if warned == 0:
+        return summary
+    subject = "1 job has" if warned == 1 else f"{warned} jobs have"
+    return f"{summary} {subject} warnings."
 
 
 def describe_error(job: BatchJob) -> str:

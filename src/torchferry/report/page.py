@@ -114,12 +114,16 @@ class _Point:
 
 
 class _GridLine(NamedTuple):
+    """A horizontal line of the plot, at a power of ten."""
+
     y: float
     label: str
 
 
 @dataclass
 class _Plot:
+    """What the template needs to draw the error of each layer, on a logarithmic scale."""
+
     points: list[_Point]
     grid_lines: list[_GridLine]
     #: The points whose modules are named under the plot.
@@ -156,6 +160,8 @@ def _y_of_power(power: float) -> float:
 
 @dataclass
 class _OutputPictures:
+    """An output that is shaped like an image, for the page to show beside the reference's."""
+
     name: str
     #: The reference's output, the file's, and their difference, as data URLs.
     images: list[str]

@@ -370,3 +370,17 @@ def test_a_capture_that_crashes_fails_all_its_targets(tmp_path):
     for job in report["jobs"]:
         assert "The capture crashed with SIGSEGV" in job["error"]["message"]
         assert "string_at" in job["error"]["where"]
+
+
+def test_the_end_of_a_batch_warns_of_a_class_without_weights(tmp_path):
+    jobs = """
+        [[job]]
+        model = "repo/net.py:Net"
+        inputs = {x = "2x3"}
+        output = "net.onnx"
+    """
+    write(tmp_path, {"repo/net.py": NET, "repo/utils.py": "from torch import relu as activation", "jobs.toml": jobs})
+    done = command("batch", "jobs.toml", "--workers", "1", cwd=tmp_path)
+    assert done.returncode == 0
+    assert "net.onnx: No --weights were given" in done.stdout
+    assert done.stdout.rstrip().endswith("1 job has warnings.")

@@ -338,7 +338,9 @@ def _instantiate(found: Any, name: str, source: ModelOptions, diagnostics: Diagn
             raise
         return functions.as_model(found, name, args, error, has_weights=source.weights is not None)
     if source.weights is None and next(model.parameters(), None) is not None:
-        diagnostics.note("No --weights were given, so the file holds those that the model was built with.")
+        # A class most likely leaves them random, whereas a function often loads its own.
+        report = diagnostics.warn if isinstance(found, type) else diagnostics.note
+        report("No --weights were given, so the model has those that it was built with.")
     return BuiltModel(model)
 
 

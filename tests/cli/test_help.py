@@ -75,3 +75,13 @@ def test_the_version_is_the_projects():
     done = command("--version")
     assert done.returncode == 0
     assert done.stdout == f"torchferry {pyproject['project']['version']}\n"
+
+
+def test_only_check_offers_webgpu(convert_help):
+    assert "webgpu" not in convert_help.partition("--for TARGET")[2].partition("--channels-last")[0]
+    assert "webgpu" in command("check", "--help").stdout.partition("--for TARGET")[2].partition("as --to")[0]
+
+
+def test_every_interpolation_is_offered(convert_help):
+    offered = convert_help.partition("--interpolation")[2].partition("--crop")[0]
+    assert all(name in offered for name in ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"))

@@ -167,3 +167,18 @@ def test_an_input_is_never_overwritten(classifier, x, tmp_path):
     done = command("run", classifier, "--input", "x.npy", "-o", "x.npy", cwd=tmp_path)
     assert done.returncode == 2
     assert np.array_equal(np.load(tmp_path / "x.npy"), x)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        (["cat.png"], "No value was given for 'sigma'."),
+        (["cat.png", "image=cat.png"], "'image' was given twice"),
+        (["cat.png", "[0.1]", "[0.2]"], "Too many inputs"),
+    ],
+)
+def test_the_input_at_fault_is_named(denoiser, inputs, message):
+    folder, _ = denoiser
+    status, report = command_json("run", "m.onnx", *(f"--input={spec}" for spec in inputs), cwd=folder)
+    assert status == 2
+    assert message in report["error"]["message"]

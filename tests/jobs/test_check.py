@@ -1,10 +1,12 @@
 """`check` lists the nodes of an ONNX file that a target would reject, and the faults of an invalid file."""
 
+import shutil
+
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from helpers import command, command_json
+from helpers import Apply, command, command_json
 from onnx_files import save_onnx_text
 from torch import nn
 
@@ -61,3 +63,19 @@ def test_only_the_node_whose_meaning_changes_at_the_old_opset_is_listed(tmp_path
     _, report = command_json("check", save_onnx_text(tmp_path, text), "--for", "opset:11")
     nodes = report["findings"][0]["nodes"]
     assert [node["name"] for node in nodes] == ["y"]
+
+
+def test_an_input_that_was_an_attribute_is_named(tmp_path):
+    path = tmp_path / "m.onnx"
+    torchferry.convert(Apply(lambda x: x.sum(1)), torch.rand(2, 3), path)
+    _, report = command_json("check", path, "--for", "opset:11")
+    reasons = {finding["op_type"]: finding["reason"] for finding in report["findings"]}
+    assert "it takes 'axes' as an attribute, and not as an input" in reasons["ReduceSum"]
+
+
+def test_for_a_folder_the_files_in_it_are_named(tmp_path, detector):
+    (tmp_path / "onnx").mkdir()
+    inner = shutil.copy(detector, tmp_path / "onnx")
+    status, report = command_json("inspect", tmp_path)
+    assert status == 2
+    assert str(inner) in report["error"]["hint"]

@@ -25,7 +25,7 @@ def with_declared_options(command: Callable[..., None]) -> Callable[..., None]:
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own if each.kind != each.VAR_KEYWORD]
     for group in GROUPS:
         for keyword, declared in options_for(command.__name__, group).items():
-            parameters.append(_parameter(_parameter_name(group, keyword), declared, group.TITLE))
+            parameters.append(_parameter(_parameter_name(group, keyword), declared, group.TITLE, command.__name__))
 
     def typer_command(**values: Any) -> None:
         command(**values)
@@ -42,7 +42,7 @@ def _parameter_name(group: Any, keyword: str) -> str:
     return f"image_{keyword}" if group is ImageOptions else keyword
 
 
-def _parameter(keyword: str, declared: Option, section: str) -> inspect.Parameter:
+def _parameter(keyword: str, declared: Option, section: str, command: str) -> inspect.Parameter:
     value_type: Any = declared.type
     default = declared.default
     if declared.repeated:
@@ -53,7 +53,8 @@ def _parameter(keyword: str, declared: Option, section: str) -> inspect.Paramete
     elif default is None:
         value_type = value_type | None
     help_text = declared.help.replace("{targets}", ", ".join(registry.names()))
-    help_text = help_text.replace("{profiles}", ", ".join(profile.usage for profile in registry.PROFILES))
+    profiles = [profile.usage for profile in registry.PROFILES if command == "check" or not profile.is_check_only]
+    help_text = help_text.replace("{profiles}", ", ".join(profiles))
     option = typer.Option(
         *declared.flag.split(),
         metavar=declared.metavar,

@@ -105,10 +105,26 @@ class FileSession:
                 raise UsageError(f"The file has no input '{name}'.", hint=suggest(name, self.input_ports))
         names = [port["name"] for port in self.interface.own_inputs]
         own = {name: value for name, value in kwargs.items() if name not in self.state}
-        named = dict(zip(names, args)) | own
-        if len(args) + len(own) != len(names) or len(named) != len(names):
-            raise UsageError(f"The file takes each of these inputs once: {', '.join(names)}.")
+        named = bind_inputs(names, args, own)
+        missing = [f"'{name}'" for name in names if name not in named]
+        if missing:
+            raise UsageError(f"No value was given for {', '.join(missing)}. {_describe_inputs(names)}")
         return named | self.state | dict(kwargs)
+
+
+def bind_inputs(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives the positional inputs their names. Raises UsageError for too many, and for one that is named as well."""
+    if len(args) > len(names):
+        raise UsageError(f"Too many inputs were given: {len(args)} without a name. {_describe_inputs(names)}")
+    positional = dict(zip(names, args))
+    for name in positional:
+        if name in kwargs:
+            raise UsageError(f"'{name}' was given twice, by position and by name. {_describe_inputs(names)}")
+    return positional | dict(kwargs)
+
+
+def _describe_inputs(names: Sequence[str]) -> str:
+    return f"The file takes each of these inputs once: {', '.join(names)}."
 
 
 class Loaded:

@@ -22,7 +22,7 @@ from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import ConversionError, UsageError, suggest
 from torchferry.core.interface import Port
 from torchferry.core.job_results import Run, Runs, Summary
-from torchferry.jobs.load import FileSession
+from torchferry.jobs.load import FileSession, bind_inputs
 from torchferry.options.groups import Request
 from torchferry.options.inputs import Arguments
 from torchferry.sources.inputs import feeding
@@ -77,10 +77,7 @@ def run(path: Path, request: Request, saving: SaveOptions, diagnostics: Diagnost
 
 def _named_inputs(inputs: Arguments, ports: Mapping[str, Port]) -> dict[str, Any]:
     """Gives the positional inputs their names, and fits literals to their ports."""
-    positional = dict(zip(ports, inputs.args))
-    if len(inputs.args) > len(ports) or positional.keys() & inputs.kwargs:
-        raise UsageError(f"The file takes each of these inputs once: {', '.join(ports)}.")
-    named = positional | inputs.kwargs
+    named = bind_inputs(list(ports), inputs.args, inputs.kwargs)
     for name, value in named.items():
         if name in ports and not isinstance(value, Path):
             named[name] = _fit_literal(value, ports[name])

@@ -306,11 +306,20 @@ def _check_attributes(node: PendingNode, schema: onnx.defs.OpSchema) -> str | No
     return None
 
 
+def _describe_extra_inputs(node: PendingNode, schema: onnx.defs.OpSchema) -> str:
+    """Most inputs that an operator has gained were attributes before, as Squeeze's axes were until opset 13."""
+    newest = operators.schema(node.op_type, onnx.defs.onnx_opset_version())
+    for formal in newest.inputs[schema.max_input : len(node.inputs)]:
+        if formal.name in schema.attributes:
+            return f"it takes '{formal.name}' as an attribute, and not as an input"
+    return f"it has {len(node.inputs)} inputs, and may have at most {schema.max_input}"
+
+
 def _check_arity(node: PendingNode, schema: onnx.defs.OpSchema) -> str | None:
     if node.output_count > schema.max_output:
         return "it has fewer outputs"
     if len(node.inputs) > schema.max_input:
-        return f"it takes {schema.max_input} of its {len(node.inputs)} inputs"
+        return _describe_extra_inputs(node, schema)
     for index, formal in enumerate(schema.inputs):
         if formal.option == formal.option.Single and node.input(index) is None:
             return f"it needs the input '{formal.name}'"

@@ -32,7 +32,7 @@ class ImageOptions:
     letterbox: Any = _image_numbers("--letterbox", "HxW", "Fit it into this size, and fill the rest.")
     fill: int | None = _image_option("--fill", "0..255", "The grey level of that filling.  [default: 114]", int)
     interpolation: str | None = _image_option(
-        "--interpolation", "NAME", "nearest, bilinear, bicubic or lanczos.  [default: bilinear]"
+        "--interpolation", "NAME", "nearest, bilinear, bicubic, lanczos, box or hamming.  [default: bilinear]"
     )
     crop: Any = _image_numbers("--crop", "HxW", "Keep this much of its centre.")
     bgr: bool | None = switch("--bgr/--rgb", "The order of its channels.", default=None, commands=_READING_IMAGES)

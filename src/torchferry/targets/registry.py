@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from torchferry.core.errors import UsageError, suggest
+from torchferry.core.errors import UsageError, list_briefly, suggest
 from torchferry.core.staging import head_of
 from torchferry.runtimes.runtime import Runtime
 from torchferry.targets.caffe2.target import Caffe2Target
@@ -93,8 +93,7 @@ def of_file(path: Path) -> Target:
         if target.recognizes(path, head):
             return target
     if path.is_dir():
-        hint = "If it holds several converted files, name one of them."
-        raise UsageError(f"{path} is a folder, and holds no saved_model.pb.", hint=hint)
+        raise _folder_error(path)
     head = head_of(path, _HEAD_BYTES)  # For a path that is no file, this raises with the system's reason.
     for target in TARGETS:
         if path.suffix.lower() == target.suffix:
@@ -103,6 +102,16 @@ def of_file(path: Path) -> Target:
         if target.resembles(head):
             return target
     return ONNX
+
+
+def _folder_error(folder: Path) -> UsageError:
+    """Names the converted files in a folder and in its subfolders, where `--generate` and `--method` put them."""
+    suffixes = {target.suffix for target in TARGETS if target.suffix}
+    paths = [*sorted(folder.glob("*")), *sorted(folder.glob("*/*"))]
+    files = [str(path) for path in paths if path.suffix.lower() in suffixes]
+    if not files:
+        return UsageError(f"{folder} is a folder, and holds no saved_model.pb.", hint="Name a converted file.")
+    return UsageError(f"{folder} is a folder, and no SavedModel.", hint=f"Name a file in it: {list_briefly(files)}.")
 
 
 def runtime_of(path: Path, provider: str | None = None) -> Runtime:

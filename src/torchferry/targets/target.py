@@ -113,6 +113,8 @@ class OnnxProfile(Entry, abc.ABC):
 
     #: How the help shows its argument, if it takes one.
     argument: str | None = None
+    #: Whether only `check` takes it, because no file can be written for it.
+    is_check_only = False
 
     @abc.abstractmethod
     def backend(self, argument: str, runtime: Runtime) -> Backend:

@@ -39,6 +39,7 @@ class WebGpuProfile(OnnxProfile):
     """Only `check` takes it, since Node.js has no WebGPU in which a file could be verified."""
 
     name = "webgpu"
+    is_check_only = True
 
     def backend(self, argument: str, runtime: Runtime) -> Backend:
         raise UsageError(

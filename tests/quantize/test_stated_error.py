@@ -13,7 +13,7 @@ from helpers import ROWS, Apply, run_file
 from torch import nn
 
 import torchferry
-from torchferry.core.errors import MismatchError
+from torchferry.core.errors import MismatchError, UsageError
 from torchferry.report import terminal
 
 
@@ -223,3 +223,13 @@ def test_a_file_whose_input_another_tool_renamed_is_judged_on_float_cases(tmp_pa
     rewrite(tmp_path / "m.onnx", rename_input)
     torchferry.convert(model, rows(), tmp_path / "float.onnx", input_names=["x"], save_cases=tmp_path / "cases")
     assert torchferry.verify(tmp_path / "m.onnx", cases=tmp_path / "cases").verified
+
+
+def test_a_file_that_is_converted_again_keeps_its_stated_error(tmp_path):
+    model = make_model()
+    first = torchferry.convert(model, rows(), tmp_path / "m.onnx", precision="int8-dynamic")
+    again = torchferry.convert(tmp_path / "m.onnx", None, tmp_path / "again.onnx", opset=13)
+    assert again.precision["error"] == first.precision["error"]
+    assert torchferry.verify(tmp_path / "again.onnx", model, rows()).verified
+    with pytest.raises(UsageError, match="is int8-dynamic already"):
+        torchferry.convert(tmp_path / "again.onnx", None, tmp_path / "twice.onnx", precision="fp16")

@@ -12,7 +12,7 @@ from typing import Any
 from torchferry.core import state_file
 from torchferry.core.diagnostics import Diagnostics
 from torchferry.core.errors import UsageError, list_briefly
-from torchferry.core.interface import Port
+from torchferry.core.interface import Port, QuantizationError
 from torchferry.graph import files
 from torchferry.graph.edited_model import EditedModel
 from torchferry.lower import custom_nodes
@@ -21,6 +21,7 @@ from torchferry.options.inputs import InputOptions
 from torchferry.pipeline import original_file
 from torchferry.pipeline.context import ConversionContext
 from torchferry.pipeline.source import Attempt, GraphSource
+from torchferry.quantize import stated_error
 from torchferry.runtimes.runner import Runner
 from torchferry.shapes.axes import Axes, range_limits
 from torchferry.shapes.domain import Domain
@@ -28,6 +29,7 @@ from torchferry.sources.inputs import feeding, images
 from torchferry.sources.inputs.images import ImagePreprocessing
 from torchferry.sources.inputs.preprocessors import Preprocessors
 from torchferry.targets import registry
+from torchferry.targets.onnx.backend import LOWEST_OPSET
 from torchferry.verification.call_sequences import CarriedState
 from torchferry.verification.captured_graph import Baseline, CapturedGraph
 from torchferry.verification.file_reference import FileReference
@@ -48,6 +50,7 @@ class FileSource(GraphSource):
             image=_image_settings(edited, inputs),
             labels=_labels(edited),
             call=_call(edited),
+            precision=_precision(edited),
         )
 
     def capture(self, attempt: Attempt) -> CapturedGraph:
@@ -66,6 +69,7 @@ def open_file_source(request: Request, context: ConversionContext) -> Iterator[G
     context.diagnostics.stage("Loading")
     edited = EditedModel(Path(request.model.model))
     _check_quantization(edited, request.inputs, context)
+    _note_change_of_opset(edited, request, context)
     _apply_input_options(edited, request.inputs)
     _report_dcn_nodes(edited, request, context.diagnostics)
     with contextlib.ExitStack() as stack:
@@ -147,6 +151,17 @@ def _reject_model_options(request: Request) -> None:
         )
 
 
+def _note_change_of_opset(edited: EditedModel, request: Request, context: ConversionContext) -> None:
+    """Someone who only wants a smaller file may not expect that it needs another runtime."""
+    target = context.backend.lowering_target
+    is_default = request.target.opset is None and request.target.for_ is None
+    if not is_default or target is None or context.backend.suffix != registry.ONNX.suffix:
+        return
+    opset = edited.model.opset_imports[""]
+    if LOWEST_OPSET <= opset < target.opset:
+        context.diagnostics.note(f"The opset rose from {opset} to {target.opset}. Pass --opset {opset} to keep it.")
+
+
 def _check_quantization(edited: EditedModel, inputs: InputOptions, context: ConversionContext) -> None:
     if context.quantization is None:
         return
@@ -224,6 +239,21 @@ def _call(edited: EditedModel) -> Mapping[str, Any] | None:
     if old_names == [port["name"] for port in (*edited.original.inputs, *edited.original.outputs)]:
         return edited.original.call
     return None
+
+
+def _precision(edited: EditedModel) -> QuantizationError | None:
+    """The original's stated error holds for as long as the graph computes the same from the same inputs."""
+    original = edited.original
+    inputs = files.inputs(edited.model)
+    ports = [*inputs, *files.outputs(edited.model)]
+    old_names = {edited.aliases.get(port["name"], port["name"]) for port in ports}
+    has_same_ports = old_names == {port["name"] for port in (*original.inputs, *original.outputs)}
+    if not original.precision or edited.may_change_values or not has_same_ports:
+        return None
+    if "ranges" not in original.precision:
+        return original.precision
+    new_names = {edited.aliases.get(port["name"], port["name"]): port["name"] for port in inputs}
+    return stated_error.with_inputs_renamed(original.precision, new_names)
 
 
 def _state(edited: EditedModel, diagnostics: Diagnostics) -> CarriedState | None:

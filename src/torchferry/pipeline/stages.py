@@ -166,7 +166,7 @@ def finish(
 ) -> BuiltFile:
     """Stages the side files, and collects what the user is told about the file."""
     diagnostics = context.diagnostics
-    if context.output.save_cases is not None and context.staged_cases is not None and not interface.precision:
+    if context.output.save_cases is not None and context.staged_cases is not None and context.quantization is None:
         if verifier is None or graph.stand_in is not None:
             diagnostics.warn("No cases were saved, as the file itself was not held against its model.")
         else:
@@ -263,6 +263,7 @@ def _write(
         image=graph.image,
         labels=graph.labels,
         call=graph.call,
+        precision=graph.precision,
         example=axes.example,
         ranges=axes.ranges,
         caveat=context.backend.caveat,

@@ -106,7 +106,7 @@ def show_result(result: Result, largest_error: LargestError | None, screen: Cons
 
     error_lines = []
     # A quantized file has its own error instead, as the probes were compared on the float file.
-    if largest_error is not None and result.checks and not result.precision:
+    if largest_error is not None and result.checks and "size" not in (result.precision or {}):
         error_lines.append(describe_largest_error(largest_error, len(result.checks), result.outputs))
     sections: _Sections = {
         "inputs": describe_ports(result.inputs),

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from torchferry.core.diagnostics import Diagnostics
-from torchferry.core.interface import GuardOutcome
+from torchferry.core.interface import GuardOutcome, QuantizationError
 from torchferry.sources.inputs.preprocessors import Preprocessors
 from torchferry.verification.call_sequences import CallSequence, CarriedState
 from torchferry.verification.probes import ProbePlan
@@ -62,3 +62,5 @@ class CapturedGraph(Baseline):
     labels: Sequence[str] = ()
     #: Also for the metadata: which call of which model the graph stands for.
     call: Mapping[str, Any] | None = None
+    #: For a graph from a quantized file: the error that this states against its model.
+    precision: QuantizationError | None = None

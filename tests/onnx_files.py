@@ -37,9 +37,9 @@ def export_with_torch(folder, model, opset, dynamic=True, dynamo=False):
     return path
 
 
-def save_onnx_text(folder, text):
-    """Writes folder/in.onnx from a graph in ONNX's text syntax, at opset 18 and with a custom domain `vendor`."""
+def save_onnx_text(folder, text, opset=18):
+    """Writes folder/in.onnx from a graph in ONNX's text syntax, with a custom domain `vendor`."""
     path = folder / "in.onnx"
-    header = '<ir_version: 8, opset_import: ["": 18, "vendor": 1]>'
+    header = f'<ir_version: 8, opset_import: ["": {opset}, "vendor": 1]>'
     onnx.save(onnx.parser.parse_model(f"{header}\n{text}"), path)
     return path

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from helpers import Apply, needs_caffe2, op_types, skip_up_to
+from helpers import Apply, convert_right, needs_caffe2, op_types, skip_up_to
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -115,3 +115,11 @@ def test_a_dynamic_batch_gets_no_spare_row(tmp_path):
     model = Apply(lambda x, lstm: lstm(x)[0], lstm=nn.LSTM(4, 3))
     result = torchferry.convert(model, torch.randn(5, 2, 4), tmp_path / "m.onnx", dynamic={"x": {1: "batch"}})
     assert "Slice" not in op_types(result.files[0])
+
+
+def test_attention_at_opset_23_takes_an_empty_batch(tmp_path):
+    def attend(x):
+        rest = x[1:]
+        return F.scaled_dot_product_attention(rest, rest, rest)
+
+    convert_right(tmp_path, Apply(attend), [(3, 2, 5, 4), (1, 2, 5, 4)], {"x": {0: "batch"}}, opset=23)

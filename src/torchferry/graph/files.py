@@ -149,8 +149,16 @@ def normalize(model: ir.Model) -> ir.Model:
     if model.functions:
         common.InlinePass()(model)
     common.RemoveUnusedNodesPass()(model)
+    for value in model.graph.inputs:
+        forget_negative_sizes(value)
     infer_shapes(model)
     return model
+
+
+def forget_negative_sizes(value: ir.Value) -> None:
+    """Some exporters write -1 for a dynamic size, which ONNX's inference and our builders would take for a number."""
+    if value.shape is not None:
+        value.shape = ir.Shape([None if isinstance(size, int) and size < 0 else size for size in value.shape])
 
 
 def infer_shapes(model: ir.Model, outputs_too: bool = False) -> None:

@@ -13,13 +13,18 @@ _LARGEST_EXPANDED = 1024
 _LARGEST_RESULT = 16 * 1024
 
 
-def _slice(x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> np.ndarray:
+def _slice(x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> np.ndarray | None:
     index = [slice(None)] * x.ndim
     if axes is None:
         axes = range(len(starts))
     if steps is None:
         steps = [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if step < 0 and end in (np.iinfo(np.int32).max, np.iinfo(np.int64).max):
+            return None  # The standard gives nothing here, but ONNX Runtime goes back to the first element.
+        if step < 0:
+            # From before the first element, NumPy would take nothing, where ONNX takes that element.
+            start = max(start, -x.shape[axis])
         index[axis] = slice(start, end, step)
     return x[tuple(index)]
 

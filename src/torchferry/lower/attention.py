@@ -6,7 +6,7 @@ import math
 
 from onnx_ir import DataType
 
-from torchferry.graph.builder import Value, constant_value
+from torchferry.graph.builder import Value, constant_value, may_be_empty
 from torchferry.lower.builder import LoweringBuilder
 from torchferry.lower.registry import lowers
 
@@ -25,6 +25,8 @@ def native_attention(
     batch_and_heads = shapes[0][:2]
     if any(len(shape) != 4 or shape[:2] != batch_and_heads for shape in shapes):
         return None
+    if may_be_empty(batch_and_heads[0]):
+        return None  # ONNX Runtime's kernel rejects an empty batch.
     return op.native("Attention", query, key, value, scale=scale)
 
 

@@ -96,7 +96,7 @@ def flattening_softmax(op: LoweringBuilder, x: Value, *, axis: int = 1) -> Value
     if axis == -1 or (x.shape is not None and axis == len(x.shape) - 1):
         return op.call(op.op_type, x, axis=-1)
     rows = op.call(op.op_type, op.Flatten(x, axis=axis), axis=-1)
-    return op.Reshape(rows, op.Shape(x))
+    return op.Reshape(rows, op.Shape(x), allowzero=1)
 
 
 @upgrades("Upsample")

@@ -44,6 +44,8 @@ def _match_inverse_rms(x: Value, factor: Value) -> float | None:
     if x.dtype != ir.DataType.FLOAT or x.shape is None or not isinstance(x.shape[-1], int):
         return None
     mean = nodes["ReduceMean"]
+    if len(mean.inputs) < 2:
+        return None
     if number(mean.inputs[1]) != len(x.shape) - 1 or not mean.attributes.get_int("keepdims", 1):
         return None
     return number(nodes["Add"].inputs[1])

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from torchferry.graph import operators
+from torchferry.graph import files, operators
 from torchferry.graph.builder import Value, shape_of
 
 #: Maps the inferred name of each dynamic axis of the inputs to the file's name for it, or to None.
@@ -39,8 +39,8 @@ def declared_sizes_hidden(model: ir.Model) -> Iterator[None]:
     graph = model.graph
     results = [value for node in graph.all_nodes() for value in node.outputs]
     carried = [value for subgraph in graph.subgraphs() for value in subgraph.inputs]
-    for value in (*graph.inputs, *carried, *graph.outputs):
-        _forget_negative_sizes(value)
+    for value in (*carried, *graph.outputs):
+        files.forget_negative_sizes(value)
     result_shapes = {value: value.shape for value in results}
     input_shapes = {value: value.shape for value in (*graph.inputs, *carried)}
     outputs = [_DeclaredOutput(shape_of(value), bool(value.uses())) for value in graph.outputs]
@@ -58,12 +58,6 @@ def declared_sizes_hidden(model: ir.Model) -> Iterator[None]:
             value.shape = _output_shape(value, declared, input_axes)
     for value, shape in input_shapes.items():
         value.shape = shape
-
-
-def _forget_negative_sizes(value: Value) -> None:
-    """Some exporters write -1 for a dynamic size, which ONNX's inference and our builders would take for a number."""
-    if value.shape is not None:
-        value.shape = ir.Shape([None if isinstance(size, int) and size < 0 else size for size in value.shape])
 
 
 def _rank_only(shape: ir.Shape | None) -> ir.Shape | None:

@@ -7,8 +7,8 @@ In PyTorch a NaN beats every number. A runtime's maximum keeps it or drops it, d
 The exact form takes the maximum a second time, of flags that mark the NaNs. It is written only if NaN is *expected*:
 the graph tests for it or writes it, or the example or a sample holds one.
 
-ONNX Runtime's elementwise maxima and its TopK treat NaN as PyTorch does, so those are rewritten only for other engines.
-So are Exp and AveragePool, whose kernels in TFLite clamp their results.
+ONNX Runtime's elementwise maxima treat NaN as PyTorch does, so those are rewritten only for other engines. So are Exp
+and AveragePool, whose kernels in TFLite clamp their results. Its TopK does so only in recent releases.
 """
 
 from __future__ import annotations
@@ -225,9 +225,9 @@ _RULES: dict[str, Rule] = {
     "GridSample": _grid_sample,
     "MaxPool": _max_pool,
     "Sign": _sign,
+    "TopK": _top_k,
 }
 _ENGINE_RULES: dict[str, Rule] = {
     **dict.fromkeys(("Clip", "Exp", "HardSigmoid", "Max", "Min", "Relu"), _elementwise),
     "AveragePool": _reduction,
-    "TopK": _top_k,
 }

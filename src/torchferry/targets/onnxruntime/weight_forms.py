@@ -42,11 +42,11 @@ class OnnxRuntimeWeights(OnnxWeights):
     def lookup(self, indices: Value, weight: Weight, form: Form) -> Value:
         if not self._is_packed(weight, form):
             return super().lookup(indices, weight, form)
-        rows, columns = weight.matrix.shape
-        levels, scales, zero_points = self._packed(weight)
-        inputs = [self.reshaped(levels, (rows, -1)), indices, scales, zero_points]
+        _, columns = weight.matrix.shape
+        levels, scales, zero_points = self.once((weight, "table"), lambda: self._table(weight))
+        inputs = [levels, indices, scales, zero_points]
         found = self.at_call("GatherBlockQuantized", *inputs, domain=DOMAIN, bits=4, block_size=BLOCK_SIZE)
-        if columns % BLOCK_SIZE == 0:
+        if columns % (2 * BLOCK_SIZE) == 0:
             return found
         return self.at_call("Slice", found, np.array([0]), np.array([columns]), np.array([-1]))
 
@@ -56,6 +56,17 @@ class OnnxRuntimeWeights(OnnxWeights):
 
     def _packed(self, weight: Weight) -> Stored:
         return self.once((weight, "packed"), lambda: _packed_constants(weight))
+
+    def _table(self, weight: Weight) -> Stored:
+        """Gives each row an even number of blocks, as ONNX Runtime 1.24 misreads the zero points of other rows."""
+        rows, _ = weight.matrix.shape
+        levels, scales, zero_points = self._packed(weight)
+        levels = self.reshaped(levels, (rows, -1))
+        _, block_count = weight.blocks.scales.shape
+        if block_count % 2:
+            levels = self.at_load("Pad", levels, np.array([0, 0, 0, BLOCK_SIZE // 2]))
+            scales = self.at_load("Pad", scales, np.array([0, 0, 0, 1]))
+        return Stored(levels, scales, zero_points)
 
     def _unsigned_blocks(self, weight: Weight, block_size: int) -> Stored:
         """Derives the kernel's layout from the standard one, as the file is loaded."""

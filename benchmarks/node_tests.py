@@ -21,8 +21,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import sweeps
+from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
-from onnx.backend.test.loader import load_model_tests
 from sweeps import Outcome, Verdict
 
 from torchferry.core.diagnostics import Diagnostics
@@ -94,7 +94,7 @@ def _matches(got: np.ndarray, wanted: np.ndarray) -> bool:
 
 def select_cases(options: argparse.Namespace) -> dict[str, NodeCase]:
     with warnings.catch_warnings(action="ignore"):
-        tests = {test.name: test for test in load_model_tests(kind="node")}
+        tests = {test.name: test for test in collect_testcases(None)}
     with tempfile.TemporaryDirectory() as folder, Runner(registry.ONNX.runtime()) as runner:
 
         @functools.cache

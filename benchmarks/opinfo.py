@@ -128,7 +128,8 @@ class RandomnessDetector(TorchDispatchMode):
 def build_case(name: str) -> Case | None:
     """Returns None for an operator that is not a case."""
     operator = OPERATORS[name]
-    if _is_out_of_scope(name) or operator.has_nondeterministic_output:
+    # torch 2.11 lacks this flag.
+    if _is_out_of_scope(name) or getattr(operator, "has_nondeterministic_output", False):
         return None
     pairs = list(zip(_draw_calls(operator, seed=0), _draw_calls(operator, seed=1)))
     random.Random(name).shuffle(pairs)

@@ -6,6 +6,8 @@ import os
 # The libraries read these when they are imported. Tests run side by side, so each gets one thread.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# transformers 4 would import TensorFlow wherever that is installed.
+os.environ.setdefault("USE_TF", "0")
 
 import processes
 import pytest

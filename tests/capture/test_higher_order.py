@@ -124,7 +124,7 @@ def reading_numbers(x: Tensor):
 def test_a_scripted_loop_becomes_a_loop(source, tmp_path):
     if source is reading_numbers:
         skip_up_to("onnxruntime", "1.24")  # It has no Cos for float64.
-    result = convert_right(tmp_path, torch.jit.script(source), SHAPES, ROWS)
+    result = convert_right(tmp_path, torch.jit._script.script(source), SHAPES, ROWS)
     assert loop_count(onnx.load(result.files[0]).graph) == 1
 
 
@@ -139,18 +139,18 @@ def forces(x: Tensor):
 
 
 def test_scripted_code_may_take_gradients(tmp_path):
-    convert_right(tmp_path, torch.jit.script(forces), SHAPES, ROWS)
+    convert_right(tmp_path, torch.jit._script.script(forces), SHAPES, ROWS)
 
 
 def forking(x: Tensor):
     with torch.no_grad():
         mean = x.mean()
-    futures = [torch.jit.fork(shrinking, x * scale) for scale in [1, 2]]
-    return torch.stack([torch.jit.wait(future) for future in futures]) + mean
+    futures = [torch.jit._async.fork(shrinking, x * scale) for scale in [1, 2]]
+    return torch.stack([torch.jit._async.wait(future) for future in futures]) + mean
 
 
 def test_scripted_code_may_fork_and_switch_autograd_off(tmp_path):
-    convert_right(tmp_path, torch.jit.script(forking), SHAPES, ROWS)
+    convert_right(tmp_path, torch.jit._script.script(forking), SHAPES, ROWS)
 
 
 class Remembering(nn.Module):
@@ -167,7 +167,7 @@ class Remembering(nn.Module):
 
 def test_a_scripted_loop_that_assigns_an_attribute_is_refused_with_a_way_out(tmp_path):
     with pytest.raises(torchferry.ConversionError, match="assigns an attribute") as refusal:
-        convert_right(tmp_path, torch.jit.script(Remembering()), SHAPES, ROWS)
+        convert_right(tmp_path, torch.jit._script.script(Remembering()), SHAPES, ROWS)
     assert "PYTORCH_JIT=0" in refusal.value.hint
 
 
@@ -266,7 +266,7 @@ def test_flex_attention_is_refused_at_its_line(function, reason, tmp_path):
 
 
 def test_a_scripted_power_of_ints_is_a_float(tmp_path):
-    @torch.jit.script
+    @torch.jit._script.script
     def powers(x):
         return torch.tensor(x.size(1) ** 2), x * 2 ** (6 - x.size(1))
 

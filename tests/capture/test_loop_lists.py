@@ -42,7 +42,7 @@ def test_items_may_be_added_at_the_front(tmp_path, function):
 
 
 def test_scripted_code_may_add_items_at_the_front(tmp_path):
-    convert_right(tmp_path, torch.jit.script(discounted_returns), SHAPES, ROWS)
+    convert_right(tmp_path, torch.jit._script.script(discounted_returns), SHAPES, ROWS)
 
 
 def at_both_ends(x):

@@ -65,7 +65,7 @@ def raises(x):
     return x + 1
 
 
-@torch.jit.script
+@torch.jit._script.script
 def scripted_message(x):
     text = f"got {x.size(1)}"
     if x.dim() != 2:
@@ -161,7 +161,7 @@ def through_message(x):
     return x * int(message[-1])
 
 
-@torch.jit.script
+@torch.jit._script.script
 def scripted_length(x):
     return x * len(f"{x.size(1)}")
 

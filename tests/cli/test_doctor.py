@@ -88,7 +88,8 @@ def test_it_lists_the_opsets_and_providers_that_run(this_environment):
 def test_a_file_that_is_too_new_for_the_runtime_is_the_only_problem(this_environment):
     status, diagnosis = this_environment
     assert status == 1
-    [problem] = diagnosis["problems"]
+    # `make test-floors` gives OpenCV an older NumPy than it asks for, which `doctor` rightly reports.
+    [problem] = [each for each in diagnosis["problems"] if "opencv-python-headless needs" not in each["detail"]]
     assert "IR version 99" in problem["detail"]
 
 

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 import pytest
+from helpers import skip_up_to
 
 from torchferry.graph import files
 from torchferry.lower import OpsetTarget, legalise
@@ -62,7 +63,8 @@ def assert_same(proto, model, sizes=(0, 1, 2, 5)):
         except Exception:  # ONNX Runtime's errors have no common base.
             continue
         for got, wanted in zip(new.run(None, feed), expected, strict=True):
-            np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5, strict=True)
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+            np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5)
         compared += 1
     assert compared
 
@@ -228,6 +230,8 @@ GRAPHS = {
 @pytest.mark.parametrize("name", GRAPHS)
 def test_a_graph_shrinks_as_far_as_is_exact(name):
     text, expected = GRAPHS[name]
+    if "Einsum" in text:
+        skip_up_to("onnxruntime", "1.24")  # It crashes on an empty operand.
     proto = parse(text)
     model = optimized(proto)
     assert sorted(op_types(model).split()) == sorted(expected.split())

@@ -61,7 +61,8 @@ def apply_right(model, *passes, shapes=None):
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
     for x, outputs in zip(inputs, expected):
         for got, wanted in zip(run(model, x), outputs, strict=True):
-            np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4, strict=True)
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+            np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
     assert all(np.array_equal(array, copy) for array, copy in originals)
     return [node.op_type for node in model.graph]
 

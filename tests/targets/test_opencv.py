@@ -8,7 +8,7 @@ import layers
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import IMAGE, ROWS, Apply, assert_loaded_matches, command_json
+from helpers import IMAGE, ROWS, Apply, assert_loaded_matches, command_json, skip_up_to
 from torch import nn
 
 import torchferry
@@ -71,6 +71,7 @@ def test_a_classifier_keeps_its_dynamic_axes_in_both_releases(tmp_path):
 
 
 def test_a_loop_works_and_is_said_to_need_release_5(tmp_path):
+    skip_up_to("opencv-python-headless", "4.14")
     model = Apply(lambda x, gru: gru(x)[0], gru=nn.GRU(3, 4, batch_first=True))
     result = torchferry.convert(model, torch.randn(2, 5, 3), tmp_path / "m.onnx", for_="opencv", dynamic=ROWS)
     assert any("needs OpenCV 5" in warning for warning in result.warnings)
@@ -92,6 +93,7 @@ def test_check_finds_a_wrong_fusion_that_convert_then_repairs(tmp_path):
 
 
 def test_a_mismatch_names_the_first_wrong_layer(tmp_path):
+    skip_up_to("opencv-python-headless", "4.14")  # The refusal names no layer there.
     model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.Tanh())
     x = torch.randn(SHAPES[0])
     torchferry.convert(model, x, tmp_path / "m.onnx", for_="opencv")

@@ -258,7 +258,7 @@ class Tally(nn.Module):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_state_in_a_scripted_module_is_named_and_restored(tmp_path):
-    model = torch.jit.script(Tally())
+    model = torch.jit._script.script(Tally())
     result = torchferry.convert(model, torch.randn(2, 3), tmp_path / "m.onnx")
     assert any("`self.calls`" in warning for warning in result.warnings)
     assert model.calls == 0

@@ -44,6 +44,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 OUT_OF_SCOPE = {
     "private and prototype functions": "_[!_]* torch.* masked.* hash_tensor",
     "layers that are random in training": "*dropout* *.rrelu",
+    "uninitialized memory": "*empty*",
     "gradients": "*backward* *.grad",
     "tests of one kernel, of an operator that is a case already": "jiterator* *.triton* *.chunked* *.without_cudnn",
     "operators on a tensor's storage or bits": "as_strided* resize* nextafter",

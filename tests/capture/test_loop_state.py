@@ -10,9 +10,10 @@ import sys
 import types
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
-from helpers import Apply, assert_matches, op_types
+from helpers import Apply, assert_matches
 
 import torchferry
 
@@ -147,7 +148,7 @@ def with_a_shadowed_sum(x):
 
 def assert_loop_is_right(tmp_path, function):
     result = torchferry.convert(Apply(function), torch.rand(4, 2), tmp_path / "m.onnx", dynamic=TIME)
-    assert "Loop" in op_types(result.files[0])
+    assert any(node.op_type == "Loop" for node in ir.load(result.files[0]).graph.all_nodes())
     assert not result.warnings
     for length in (1, 2 * LATE + 5):
         assert_matches(result.files[0], Apply(function), torch.rand(length, 2))

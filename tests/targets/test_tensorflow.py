@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import IMAGE, Apply, assert_loaded_matches, command, write
+from helpers import IMAGE, Apply, assert_loaded_matches, command, skip_up_to, write
 from layers import MODELS
 from onnx_files import save_onnx_text
 from processes import run_python
@@ -70,6 +70,8 @@ def in_tensorflow(program, path):
     ],
 )
 def test_layers_match_with_dynamic_axes(tmp_path, name, target):
+    if (name, target) == ("convolutions", "tflite"):
+        skip_up_to("ai-edge-litert", "2.2")  # It gets the dilated 3-D convolution wrong.
     build, shapes, options = MODELS[name]
     model = build()
     path = tmp_path / FILE_NAMES[target]

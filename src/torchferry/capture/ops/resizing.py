@@ -212,10 +212,19 @@ def _filter_weights(mode: str, op: GraphBuilder, x: Value, axis: _Axis, align_co
     return op.Div(weights, op.ReduceSum(weights, [0]))
 
 
+@functools.cache
+def _torch_repeats_the_first_row() -> bool:
+    """Whether the installed torch has that fault, which 2.14 has and 2.16 does not."""
+    image = torch.arange(12, dtype=torch.float32, device="cpu").view(1, 1, 4, 3)
+    column = torch.nn.functional.interpolate(image, size=(2, 1), mode="bilinear", antialias=True)
+    top, bottom = column.flatten().tolist()
+    return top == bottom
+
+
 def _repeat_first_row_of_a_single_column(op: GraphBuilder, weights: Value, height: _Axis, width: _Axis) -> Value:
     """Where a contiguous image gets a new height and a width of 1, PyTorch gives every row the first row's weights."""
     repeats = sym.all_of(sym.eq(width.new, 1), sym.ne(height.new, height.old))
-    if repeats is False:
+    if repeats is False or not _torch_repeats_the_first_row():
         return weights
     rows = op.Mul(op.arange(height.new), sym.where(repeats, 0, 1))
     return op.Gather(weights, rows, axis=1)

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torchferry.compat import torch_private
+from torchferry.compat import moved_names, torch_private
 from torchferry.core.patching import patched
 from torchferry.options.inputs import Arguments
 from torchferry.sources import methods
@@ -60,8 +60,8 @@ class Interceptor:
             self._wrap(torch.jit.ScriptModule, "__call__", "forward")
             for name in ("__init__", "__setstate__"):
                 stack.enter_context(patched(Module, name, self._noting_module(getattr(Module, name))))
-            for owner, name in _tracing_functions():
-                stack.enter_context(patched(owner, name, self._without_wrappers(getattr(owner, name))))
+            for owner, name, function in _tracing_functions():
+                stack.enter_context(patched(owner, name, self._without_wrappers(function)))
             stack.enter_context(patched(torch, "compile", _compiling_nothing(torch.compile, stack)))
             yield
 
@@ -169,12 +169,13 @@ def _attributes_for(cls: type, method: str) -> list[str]:
     return names
 
 
-def _tracing_functions() -> Iterator[tuple[Any, str]]:
+def _tracing_functions() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     for name in ("script", "trace", "trace_module"):
-        yield torch.jit, name
+        # torch 2.16 has these only in its private modules.
+        yield torch.jit, name, vars(torch.jit).get(name) or moved_names.lookup("torch.jit", name)
     for name in torch_private.ONNX_EXPORT_FUNCTIONS:
         if hasattr(torch.onnx, name):
-            yield torch.onnx, name
+            yield torch.onnx, name, getattr(torch.onnx, name)
 
 
 def _compiling_nothing(compile_model: Callable[..., Any], stack: contextlib.ExitStack) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 
 # The libraries read these when they are imported. Tests run side by side, so each gets one thread.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -21,6 +22,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # A script's background job starts with Ctrl-C ignored. The commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     session = contextlib.ExitStack()
     config.add_cleanup(session.close)
     session.enter_context(processes.fork_servers())

@@ -54,10 +54,11 @@ def test_functions_of_two_numbers_and_reductions(tmp_path):
     assert_right_on(tmp_path, table, 1 + torch.rand(PAIRS.shape), [PAIRS])
 
 
-def test_order_statistics_put_nan_after_infinity(tmp_path):
+@pytest.mark.parametrize("target", ["onnx", "tf-frozen"])
+def test_order_statistics_put_nan_after_infinity(tmp_path, target):
     table = {"kthvalue": lambda x: x.kthvalue(2).values, "nanmedian": lambda x: x.nanmedian(1).values}
     x = torch.tensor([[math.nan, math.inf, 1, math.inf], [math.nan, math.nan, math.inf, math.inf]])
-    assert_right_on(tmp_path, table, torch.rand(2, 4), [x])
+    assert_right_on(tmp_path, table, torch.rand(2, 4), [x], to=target)
 
 
 RESIZES = {

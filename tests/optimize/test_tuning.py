@@ -6,7 +6,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import IMAGE, Apply, assert_matches, convert_right, op_types, run_file
+from helpers import IMAGE, Apply, assert_matches, convert_right, op_types, run_file, skip_up_to
 from torch import nn
 
 import torchferry
@@ -136,6 +136,7 @@ def test_heads_that_share_a_cache_do_not_repeat_it(tmp_path):
 
 @pytest.mark.parametrize("for_", [None, "onnxruntime"])
 def test_heads_that_share_a_cache_take_an_empty_batch(tmp_path, for_):
+    skip_up_to("onnxruntime", "1.24")  # It fails on the empty batch.
     result = convert_right(tmp_path, lambda x: with_shared_heads(x[1:]), SHAPES, TOKENS, for_=for_)
     assert "failed" not in " ".join(result.repairs)
 

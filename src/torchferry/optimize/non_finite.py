@@ -211,11 +211,13 @@ def _elementwise(op: Builder, node: Any) -> list[Value]:
 
 
 def _top_k(op: Builder, node: Any) -> list[Value]:
-    """NaN is sorted as infinity, and infinity as the largest finite number."""
+    """In a row that holds NaN, that is sorted as infinity, and infinity as the largest finite number."""
     x = node.inputs[0]
-    keys = op.Where(op.IsNaN(x), math.inf, op.Min(x, float(x.dtype.max)))
-    _, indices = rebuilt(op, node, keys)
-    return [op.GatherElements(x, indices, axis=node.attributes.get_int("axis", -1)), indices]
+    axis = node.attributes.get_int("axis", -1)
+    has_nan = op.Greater(op.ReduceSum(_nan_flags(op, x), [axis]), 0.0)
+    numbers = op.Where(has_nan, op.Min(x, float(x.dtype.max)), x)
+    _, indices = rebuilt(op, node, op.Where(op.IsNaN(x), math.inf, numbers))
+    return [op.GatherElements(x, indices, axis=axis), indices]
 
 
 _RULES: dict[str, Rule] = {

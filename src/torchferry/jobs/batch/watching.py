@@ -39,8 +39,8 @@ _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
 _MEMORY_FOLDER = "/dev/shm/"
 #: The events by which a process changes a path, each with the position of that path among its arguments.
 _WRITES = {"os.mkdir": 0, "os.remove": 0, "os.rename": 1, "os.symlink": 1, "os.link": 1}
-#: The functions of the standard library through which code asks for one variable.
-_ENVIRON_FUNCTIONS = ("getenv", "get", "__contains__", "setdefault", "expandvars", "expanduser", "home")
+#: The functions of the standard library through which code asks for one variable. `repl` is inside `expandvars`.
+_ENVIRON_FUNCTIONS = ("getenv", "get", "__contains__", "setdefault", "expandvars", "repl", "expanduser", "home")
 #: What the search for a bare checkpoint's class may read: code, configs, and the commands in scripts and READMEs.
 _CONFIG_PATTERNS = ("*.yaml", "*.yml", "*.json", "*.toml", "*.ini", "*.cfg")
 _SCRIPT_PATTERNS = ("*.sh", "*.bash", "*.bat", "*.ps1", "*.slurm", "*.sbatch", "*.pbs", "makefile")

@@ -20,6 +20,8 @@ from torchferry.optimize.patterns import made_by, number
 
 #: The first opset with Gelu.
 _OPSET = 20
+#: In a larger graph, the CPU plugin has given garbage for a tensor of eight axes that was broadcast and then moved.
+_MOST_AXES = 6
 
 #: The CPU plugin would compute float64 in float32 without a word. Left out here, it gets a warning.
 _FLOATS = {T.FLOAT, T.FLOAT16}
@@ -128,6 +130,7 @@ _RESTRICTIONS = [
     shared.ROUNDED_SIZE,
     shared.IMPLICIT_WINDOW,
     shared.MIXED_POWER,
+    *shared.rank_limits(broadcast=_MOST_AXES, slice_=_MOST_AXES, pad=_MOST_AXES, transpose=_MOST_AXES),
     engine_forms.WINDOW_IN_PADDING,
     Restriction(
         ["MaxPool", "AveragePool"],

@@ -20,7 +20,6 @@ from torchferry.optimize import convolutions
 from torchferry.optimize.input_scales import fold_input_scales
 from torchferry.optimize.tuning.channel_shuffles import remove_channel_shuffles
 from torchferry.optimize.tuning.concatenations import avoid_concatenations
-from torchferry.optimize.tuning.gates import gate_weights
 from torchferry.optimize.tuning.global_pooling import pool_means
 from torchferry.optimize.tuning.pointwise_layers import make_layers_pointwise
 from torchferry.optimize.tuning.same_padding import fuse_same_padding
@@ -253,33 +252,7 @@ def test_a_mean_stays_if_a_larger_image_makes_its_frame_large(tmp_path, stride, 
     assert op_types(path).count("GlobalAveragePool") == pools
 
 
-GATED = "p = GlobalMaxPool(x)  g = Sigmoid(p)  m = Mul(g, x)"
-
-
-def test_a_gate_scales_the_weights():
-    model = graph(f"{GATED}  y = Conv(m, w, b)", "batch,8,9,8", w=(2, 8, 1, 1), b=(2,))
-    assert "Conv" not in apply_right(model, gate_weights, shapes=[(3, 8, 9, 8), (0, 8, 9, 8)])
-
-
-@pytest.mark.parametrize(
-    ("weight", "outputs"),
-    [((8, 8, 1, 1), "y"), ((2, 8, 3, 3), "y"), ((2, 8, 1, 1), "y m")],
-    ids=["few pixels", "3x3", "another reader"],
-)
-def test_a_gate_stays(weight, outputs):
-    assert_declines(graph(f"{GATED}  y = Conv(m, w)", "3,8,9,8", outputs, w=weight), gate_weights)
-
-
 SIZES = [(2, 3, 16, 16), (1, 3, 21, 14)]
-
-
-def test_a_gate_takes_a_batch_that_may_be_empty(tmp_path):
-    def forward(x, stem, conv):
-        x = stem(x[1:])
-        return conv(x * x.mean((2, 3), keepdim=True))
-
-    model = Apply(forward, stem=nn.Conv2d(3, 16, 1), conv=nn.Conv2d(16, 4, 1))
-    assert "failed" not in " ".join(convert_right(tmp_path, model, SIZES, IMAGE).repairs)
 
 
 def pad_as_tensorflow(x):

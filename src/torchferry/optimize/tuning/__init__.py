@@ -21,7 +21,6 @@ from torchferry.optimize.tuning.channel_shuffles import remove_channel_shuffles
 from torchferry.optimize.tuning.concatenations import avoid_concatenations
 from torchferry.optimize.tuning.cubic_resizes import separate_cubic_resizes
 from torchferry.optimize.tuning.denormals import flush_denormal_weights
-from torchferry.optimize.tuning.gates import gate_weights
 from torchferry.optimize.tuning.global_pooling import pool_means
 from torchferry.optimize.tuning.hidden_rows import zero_hidden_rows_by_product
 from torchferry.optimize.tuning.long_axes import reduce_along_fast_axes
@@ -40,7 +39,7 @@ from torchferry.optimize.tuning.windows import gather_windows
 #: A graph from a file gets these too. They need no more than the clean-up knows of sizes, and they save nodes.
 _FOR_ANY_CONVOLUTIONS = [fuse_same_padding, make_layers_pointwise, remove_channel_shuffles, convolve_before_upsampling]
 #: These need the example's sizes, or the names of sizes that only a captured graph keeps in its file.
-_FOR_CAPTURED_CONVOLUTIONS = [avoid_concatenations, pool_means, gate_weights]
+_FOR_CAPTURED_CONVOLUTIONS = [avoid_concatenations, pool_means]
 #: These leave every layer with weights as it is, so a file whose weights alone are quantized gets them too.
 ATTENTION_PASSES = [
     broadcast_late,

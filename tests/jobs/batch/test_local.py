@@ -247,6 +247,14 @@ def test_a_job_that_segfaults_hangs_or_is_killed_fails_alone(tmp_path):
     assert "\x1b" not in page + done.stdout + done.stderr
 
 
+def sockets_of(process):
+    """The processes of a finished job may end between being listed and being asked."""
+    try:
+        return process.net_connections("inet")
+    except psutil.NoSuchProcess:
+        return []
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=sweep)])
 def test_a_stopped_batch_leaves_nothing_running_and_resumes(tmp_path, number):
     keys = 'opset = [11, 12]\noutput = "out/{opset}.onnx"'
@@ -257,7 +265,7 @@ def test_a_stopped_batch_leaves_nothing_running_and_resumes(tmp_path, number):
             wait_until(lambda: len(pids_of(tmp_path, "slow")) == 2)
             own = psutil.Process(batch.pid)
             started = own.children(recursive=True)
-            sockets = [each for process in (own, *started) for each in process.net_connections("inet")]
+            sockets = [each for process in (own, *started) for each in sockets_of(process)]
             staged = batches.staging_folders(tmp_path)
         finally:
             batch.send_signal(number)

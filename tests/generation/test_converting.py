@@ -15,6 +15,7 @@ import torchferry
 from torchferry import ConversionError
 
 sweep = pytest.mark.sweep
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 
 def generate(model, folder, **options):
@@ -66,8 +67,9 @@ def test_one_file_with_no_branch_serves_the_prompt_and_later_steps(tmp_path, mod
     assert model.training
     assert result.verified
     assert result.files == [str(tmp_path)]
-    # In transformers 4, Mixtral's own code skips each expert that gets no token.
-    if model_type != "mixtral" or not transformers.__version__.startswith("4."):
+    # In transformers 4, Mixtral's own code skips each expert that gets no token, and Bloom's skips a lone token's mask.
+    has_own_branch = IS_TRANSFORMERS_4 and model_type in ("mixtral", "bloom")
+    if not has_own_branch:
         assert "If" not in {node.op_type for node in onnx.load(tmp_path / "onnx/model.onnx").graph.node}
     assert_decodes_padded_rows(tmp_path / "onnx/model.onnx", model.eval())
 
@@ -139,8 +141,12 @@ def test_a_cache_of_other_things_than_keys_and_values_is_refused(tmp_path):
 
 @sweep
 def test_a_model_that_drops_its_cache_needs_the_limit_accepted(tmp_path):
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0, 1.0], "long_factor": [2.0, 2.0]}
-    model = causal("phi3", original_max_position_embeddings=40, rope_parameters=rope)
+    factors = {"short_factor": [1.0, 1.0], "long_factor": [2.0, 2.0]}
+    if IS_TRANSFORMERS_4:
+        rope = {"rope_scaling": {"type": "longrope", **factors}}
+    else:
+        rope = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **factors}}
+    model = causal("phi3", original_max_position_embeddings=40, **rope)
     with pytest.raises(ConversionError, match=r"Past 40 tokens.*\n.*--accept-limits"):
         generate(model, tmp_path)
     assert generate(model, tmp_path, accept_limits=True).verified
